@@ -1,0 +1,77 @@
+"""A tensor compiler: ONNX models and your own computes, to fast native code.
+
+Names are imported when first used, so `import tilewright` loads neither onnx nor LLVM.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from tilewright.errors import Error
+
+if TYPE_CHECKING:
+    from tilewright import ops
+    from tilewright.compiler.kernels import build
+    from tilewright.compiler.models import compile
+    from tilewright.dispatch.backend import Backend
+    from tilewright.dispatch.knobs import Choice, Config
+    from tilewright.dispatch.plugins import hookimpl
+    from tilewright.dispatch.registry import Registry
+    from tilewright.dispatch.template import Decline, Rule, Template, Workload
+    from tilewright.graph import Graph
+    from tilewright.ir.compute import compute, require, require_equal
+    from tilewright.ir.dtype import DType
+    from tilewright.ir.expr import Expr, const, equal, where
+    from tilewright.ir.index import Index, dim
+    from tilewright.ir.math import ceil, erf, exp, floor, log, maximum, minimum, round, sqrt, tanh
+    from tilewright.ir.reduction import max, min, prod, reduce, reduce_axis, sum
+    from tilewright.ir.tensor import Tensor, constant, placeholder
+    from tilewright.ir.tree import Block, Loop
+    from tilewright.runtime.model import Kernel, Model
+    from tilewright.schedule import Schedule, ScheduleError
+    from tilewright.target import Target
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Backend", "Block", "Choice", "Config", "DType", "Decline", "Error", "Expr", "Graph", "Index", "Kernel", "Loop",
+    "Model", "Registry", "Rule", "Schedule", "ScheduleError", "Target", "Template", "Tensor", "Workload", "build",
+    "ceil", "compile", "compute", "const", "constant", "dim", "equal", "erf", "exp", "floor", "hookimpl", "log", "max",
+    "maximum", "min", "minimum", "ops", "placeholder", "prod", "reduce", "reduce_axis", "require", "require_equal",
+    "round", "sqrt", "sum", "tanh", "where",
+]  # fmt: skip
+
+_MODULES = {
+    "compiler.kernels": "build",
+    "compiler.models": "compile",
+    "dispatch.backend": "Backend",
+    "dispatch.knobs": "Choice Config",
+    "dispatch.plugins": "hookimpl",
+    "dispatch.registry": "Registry",
+    "dispatch.template": "Decline Rule Template Workload",
+    "graph": "Graph",
+    "ir.compute": "compute require require_equal",
+    "ir.dtype": "DType",
+    "ir.expr": "Expr const equal where",
+    "ir.index": "Index dim",
+    "ir.math": "ceil erf exp floor log maximum minimum round sqrt tanh",
+    "ir.reduction": "max min prod reduce reduce_axis sum",
+    "ir.tensor": "Tensor constant placeholder",
+    "ir.tree": "Block Loop",
+    "runtime.model": "Kernel Model",
+    "schedule": "Schedule ScheduleError",
+    "target": "Target",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name in ("ops", "onnx"):
+            return importlib.import_module(f"{__name__}.{name}")
+        for module, names in _MODULES.items():
+            if name in names.split():
+                globals()[name] = value = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+                return value
+        raise AttributeError(f"module 'tilewright' has no attribute '{name}'")
+
+    def __dir__():
+        return __all__

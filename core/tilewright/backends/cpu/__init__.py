@@ -1,0 +1,19 @@
+"""The `cpu` target, and the templates and rules that any CPU can use."""
+
+from tilewright.backends.cpu import conv, dense, depthwise, pool, rules
+from tilewright.backends.cpu.processors import describe
+from tilewright.codegen.llvm import LLVMCodegen
+from tilewright.dispatch.backend import Backend
+from tilewright.dispatch.plugins import hookimpl
+from tilewright.dispatch.registry import Registry
+
+
+@hookimpl
+def tilewright_register(registry: Registry) -> None:
+    summary = "this machine's processor, through LLVM; cpu:x86-64-v3 and the like name an older one"
+    registry.add_backend(Backend(name="cpu", summary=summary, describe=describe, codegen=LLVMCodegen()))
+    registry.add_templates(*conv.Direct.for_ops("conv1d", "conv2d", "conv3d"))
+    registry.add_templates(*conv.Direct.for_ops("group_conv1d", "group_conv2d", "group_conv3d"))
+    registry.add_templates(*depthwise.Direct.for_ops("depthwise_conv1d", "depthwise_conv2d", "depthwise_conv3d"))
+    registry.add_templates(*pool.Direct.for_ops("max_pool", "avg_pool"))
+    registry.add_templates(dense.Pack, rules.Elementwise, rules.Reduction)

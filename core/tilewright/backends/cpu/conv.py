@@ -1,0 +1,85 @@
+"""Convolution as a matrix product whose rows are output pixels, read in place with no im2col copy."""
+
+from collections.abc import Mapping
+
+from tilewright.backends.cpu.product import Product
+from tilewright.backends.cpu.tiles import typical
+from tilewright.dispatch.knobs import Choice, Config, Knobs
+from tilewright.dispatch.template import Decline, Template, Workload
+from tilewright.ir import expr, reduction
+from tilewright.ir.compute import compute
+from tilewright.ir.division import ravel, unravel
+from tilewright.ir.expr import Expr
+from tilewright.ir.index import Index, ceil_div, volume
+from tilewright.ir.tensor import Tensor
+from tilewright.ops.convolution import Convolution
+from tilewright.schedule import Schedule
+
+_FEW_CHANNELS = 8
+"""With fewer, a window's tap is too little work to pay for a test of its padding, or for a change of layout."""
+
+
+class Direct(Template, target="cpu", name="direct"):
+    """Channels last, packed weights, and register tiles of pixels by filters."""
+
+    def check(self, work: Workload) -> None:
+        c = Convolution(*work.inputs, work.attrs)
+        if c.groups > 1 and not isinstance(c.group_filters, int):
+            raise Decline("the number of filters in a group must be static")
+        if volume(c.shape) == 0:
+            raise Decline("the result is empty")
+
+    def layouts(self, work: Workload) -> Mapping[str, str]:
+        c = Convolution(*work.inputs, work.attrs)
+        last = f"N{c.spatial}C"
+        return {
+            "layout": c.layout if typical(c.group_channels * c.groups) < _FEW_CHANNELS else last,
+            "out_layout": last,
+        }
+
+    def knobs(self, work: Workload) -> Knobs:
+        c = Convolution(*work.inputs, work.attrs)
+        copy_padding = typical(c.group_channels) < _FEW_CHANNELS
+        return {**_product(c, work).knobs(), "copy_padding": Choice(False, True, default=copy_padding)}
+
+    def compute(self, work: Workload, config: Config) -> Tensor:
+        c = Convolution(*work.inputs, work.attrs)
+        width, pixels = _product(c, work).panel(config), c.shape[:-1]
+        panels = ceil_div(c.group_filters, width)
+
+        def pack(group: Index, panel: Index, *rest: Index) -> Expr:
+            *taps, channel, column = rest
+            filter_ = panel * width + column
+            return expr.where(filter_ < c.group_filters, c.weight(group * c.group_filters + filter_, taps, channel), 0)
+
+        shape = [c.groups, panels, *(axis.window for axis in c.axes), c.group_channels, width]
+        packed = compute(shape, pack, name="conv.packed", in_bounds=True)
+        taps, channel = c.taps(), reduction.reduce_axis(c.group_channels, "kc")
+
+        def accumulate(pixel: Index, group: Index, column: Index) -> Expr:
+            image, *outputs = unravel(pixel, pixels)
+            data = c.data(image, outputs, taps, group * c.group_channels + channel)
+            weight = packed[group, column // width, *taps, channel, column % width]
+            return reduction.sum(data * weight, over=[*taps, channel])
+
+        acc = compute([volume(pixels), c.groups, panels * width], accumulate, name="conv.acc", in_bounds=True)
+
+        def unpack(*at: Index) -> Expr:
+            group = c.group_of(at[-1])
+            return acc[ravel(at[:-1], pixels), group, at[-1] - group * c.group_filters]
+
+        return compute(c.shape, unpack, name="conv", axes=c.out_layout.lower(), in_bounds=True)
+
+    def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
+        c = Convolution(*work.inputs, work.attrs)
+        *pixels, filters = s.loops(s.output)
+        task, *reducing = _product(c, work).schedule(s, config, "conv.acc", "conv.packed", s.fuse(*pixels), filters)
+        if typical(c.group_channels) < _FEW_CHANNELS and isinstance(reducing[-1].extent, int):
+            s.unroll(reducing[-1])
+        if c.padded is not work.inputs[0] and not config["copy_padding"]:
+            s.compute_inline("conv.pad")
+
+
+def _product(c: Convolution, work: Workload) -> Product:
+    depth = volume([c.group_channels, *(axis.window for axis in c.axes)])
+    return Product(volume(c.shape[:-1]), c.group_filters, depth, c.groups, c.dtype, work.target)

@@ -1,0 +1,169 @@
+"""The rules of last resort. Between them they take any block, so every compute runs on a CPU."""
+
+import contextlib
+from collections.abc import Sequence
+
+from tilewright.backends.cpu.tiles import even_tile, lanes_for, typical
+from tilewright.dispatch.knobs import Choice, Config, Knobs
+from tilewright.dispatch.template import Decline, Rule
+from tilewright.ir import expr
+from tilewright.ir.division import ravel, unravel
+from tilewright.ir.index import Index, Var, volume
+from tilewright.ir.rewrite import Rewriter
+from tilewright.ir.tree import Block, Loop
+from tilewright.schedule import Schedule, ScheduleError
+from tilewright.target import Target
+
+_PARALLEL_POINTS = 1 << 14
+"""Below this many elements, waking other threads costs more than it saves."""
+_LONG_REDUCTION = 1 << 13
+
+
+class Elementwise(Rule, target="cpu", name="elementwise"):
+    """Vectors along the longest run of inner axes that all reads agree on, and threads over the rest."""
+
+    def check(self, s: Schedule, block: Block, target: Target) -> None:
+        if block.reducer is not None:
+            raise Decline("it is a reduction")
+
+    def knobs(self, s: Schedule, block: Block, target: Target) -> Knobs:
+        return {"vectors": Choice(1, 2, 4, default=1), "parallel": _parallel_knob(s, block)}
+
+    def schedule(self, s: Schedule, block: Block, target: Target, config: Config) -> None:
+        if not (loops := s.loops(block)):
+            return
+        run = _inner_run(block, loops)
+        inner = s.fuse(*run)
+        lanes = _lanes(block, inner, target)
+        steps = even_tile(-(-typical(inner.extent) // (lanes * config["vectors"])), 64)
+        chunk, _, vector, lane = s.split(inner, [None, steps, config["vectors"], lanes])
+        s.unroll(vector)
+        s.vectorize(lane)
+        if config["parallel"]:
+            s.parallel(s.fuse(*loops[: -len(run)], chunk))
+
+
+class Reduction(Rule, target="cpu", name="reduction"):
+    """Vectors along whichever of the kept and the reduced axes lies contiguous, with an elementwise consumer fused."""
+
+    def check(self, s: Schedule, block: Block, target: Target) -> None:
+        if block.reducer is None:
+            raise Decline("it is not a reduction")
+
+    def knobs(self, s: Schedule, block: Block, target: Target) -> Knobs:
+        kept, reduced = _kept_and_reduced(s, block)
+        across = _gathers(block, kept) <= _gathers(block, reduced) and typical(volume(k.extent for k in kept)) > 1
+        return {
+            "along": Choice("kept", "reduced", default="kept" if across else "reduced"),
+            "vectors": Choice(1, 2, 4, default=4 if len(block.values) == 1 else 1),
+            "parallel": _parallel_knob(s, block),
+        }
+
+    def schedule(self, s: Schedule, block: Block, target: Target, config: Config) -> None:
+        kept, reduced = _kept_and_reduced(s, block)
+        if reduced and (config["along"] == "reduced" or not kept):
+            tile = _along_reduced(s, block, target, config)
+        else:
+            tile = _along_kept(s, block, target, config) if kept else None
+        if tile is not None:
+            _write_back(s, block, tile)
+
+
+def _along_kept(s: Schedule, block: Block, target: Target, config: Config) -> Loop:
+    kept, reduced = _kept_and_reduced(s, block)
+    run = _inner_run(block, kept)
+    inner = s.fuse(*run)
+    lanes = _lanes(block, inner, target)
+    chunk, vector, lane = s.split(
+        inner, [None, even_tile(-(-typical(inner.extent) // lanes), config["vectors"]), lanes]
+    )
+    s.reorder(*reduced, vector, lane)
+    s.unroll(vector)
+    s.vectorize(lane)
+    tile = s.fuse(*kept[: -len(run)], chunk)
+    if config["parallel"]:
+        s.parallel(tile)
+    return tile
+
+
+def _along_reduced(s: Schedule, block: Block, target: Target, config: Config) -> Loop | None:
+    """Each lane keeps a partial result, and the lanes are folded at the end."""
+    kept, reduced = _kept_and_reduced(s, block)
+    inner = s.fuse(*_inner_run(block, reduced))
+    few = typical(volume(loop.extent for loop in kept)) < target.threads or not kept
+    if config["parallel"] and few and typical(inner.extent) > 2 * _LONG_REDUCTION:
+        pieces = s.rfactor(s.split(inner, [None, _LONG_REDUCTION])[0])
+        s.reorder(*(loop for part in _kept_and_reduced(s, pieces) for loop in part))
+        _along_reduced(s, pieces, target, config)
+        return None
+    lanes = _lanes(block, inner, target)
+    vectors = min(config["vectors"], max(typical(inner.extent) // (4 * lanes), 1))
+    partial = s.rfactor(s.split(inner, [None, vectors * lanes])[1])
+    tile = None
+    if kept:
+        tile = s.fuse(*_kept_and_reduced(s, block)[0])
+        s.compute_at(partial, tile)
+        if config["parallel"]:
+            s.parallel(tile)
+    kept, reduced = _kept_and_reduced(s, partial)
+    vector, lane = s.split(kept[-1], [None, lanes])
+    s.reorder(*reduced, vector, lane)
+    s.unroll(vector)
+    s.vectorize(lane)
+    return tile
+
+
+def _write_back(s: Schedule, block: Block, tile: Loop) -> None:
+    """Keep the accumulators in registers: hand each tile to the consumer, or else copy it out."""
+    consumers = s.tree.consumers(block)
+    if len(consumers) == 1:
+        with contextlib.suppress(ScheduleError):
+            s.reverse_compute_at(consumers[0], tile)
+            return
+    s.cache_write(block, at=tile)
+
+
+def _kept_and_reduced(s: Schedule, block: Block) -> tuple[list[Loop], list[Loop]]:
+    loops = s.loops(block)
+    return [loop for loop in loops if not loop.is_reduction], [loop for loop in loops if loop.is_reduction]
+
+
+def _parallel_knob(s: Schedule, block: Block) -> Choice:
+    points = volume(loop.extent for loop in s.loops(block))
+    return Choice(False, True, default=not isinstance(points, int) or points >= _PARALLEL_POINTS)
+
+
+def _lanes(block: Block, loop: Loop, target: Target) -> int:
+    """As many as fit a register, of the widest type that is read (or, if none is, written)."""
+    dtypes = [tensor.dtype for tensor in block.inputs or block.tensors]
+    return lanes_for(loop.extent, max(dtypes, key=lambda dtype: dtype.bytes), target)
+
+
+def _indices(block: Block) -> list[Index]:
+    """Every offset that the block reads, and every index that it tests or uses as a value."""
+    nodes = list(expr.walk(map(block.bind_expr, block.values)))
+    offsets = [ravel(node.args[1:], node.args[0].shape) for node in nodes if node.op == "load"]
+    return offsets + [node.args[0] for node in nodes if node.op in ("index", "below_zero")]
+
+
+def _inner_run(block: Block, loops: Sequence[Loop]) -> Sequence[Loop]:
+    """The most inner loops that can be fused while every index stays linear in the fused loop."""
+    indices = _indices(block)
+    for first in range(len(loops) - 1):
+        run = loops[first:]
+        fused = Var("fused", volume(loop.extent for loop in run))
+        positions = unravel(fused.index, [loop.extent for loop in run])
+        rewriter = Rewriter({loop.var: position for loop, position in zip(run, positions, strict=True)})
+        only_one_moves = sum(loop.extent != 1 for loop in run) <= 1
+        if only_one_moves or all(rewriter.index(index).coefficient(fused) is not None for index in indices):
+            return run
+    return loops[-1:]
+
+
+def _gathers(block: Block, loops: Sequence[Loop]) -> int:
+    """How many reads would be scattered if the innermost of `loops` that moves were a vector."""
+    moving = [loop for loop in loops if loop.extent != 1]
+    if not moving:
+        return len(block.loads) + 1
+    offsets = [ravel([block.bind(index) for index in load.args[1:]], load.args[0].shape) for load in block.loads]
+    return sum(offset.coefficient(moving[-1].var) not in (0, 1) for offset in offsets)

@@ -1,0 +1,40 @@
+"""The schedule under depthwise convolution and pooling: a vector of channels by a strip of one output row."""
+
+from tilewright.backends.cpu.tiles import even_tile, lanes_for, typical
+from tilewright.dispatch.knobs import Choice, Config, Knobs
+from tilewright.ir.dtype import DType
+from tilewright.ir.index import Size
+from tilewright.schedule import Schedule
+from tilewright.target import Target
+
+_MOST_UNROLLED_TAPS = 7
+
+
+def knobs(width: Size, target: Target) -> Knobs:
+    """A strip leaves registers for a row of the window and for the inputs that neighbouring outputs share."""
+    return {
+        "strip": Choice(1, 2, 4, 7, 8, 14, default=even_tile(width, 8)),
+        "unroll_window": Choice(False, True, default=False),
+    }
+
+
+def schedule(s: Schedule, config: Config, acc: str, pad: str, dtype: DType, target: Target) -> None:
+    *rows, column, channel = s.loops(s.output)
+    lanes = lanes_for(channel.extent, dtype, target)
+    strip, column = s.split(column, [None, config["strip"]])
+    vector, lane = s.split(channel, [None, lanes])
+    s.reorder(vector, column)
+    s.parallel(s.fuse(*rows))
+    s.unroll(column)
+    s.vectorize(lane)
+
+    loops = s.compute_at(acc, vector)
+    (*_, column, lane), taps = [loop for loop in loops if not loop.is_reduction], s.block(acc).reduction_loops
+    s.reorder(*taps[:-1], column, taps[-1], lane)
+    s.unroll(column)
+    s.vectorize(lane)
+    for tap in taps if config["unroll_window"] else taps[-1:]:
+        if isinstance(tap.extent, int) and tap.extent <= _MOST_UNROLLED_TAPS:
+            s.unroll(tap)
+    if any(block.name == pad for block in s.blocks):
+        s.compute_inline(pad)

@@ -1,0 +1,223 @@
+"""Writes one LLVM function as text.
+
+Each value knows the depth of the loop that defines it. A pure instruction goes in the outermost loop that has its
+operands, and is written only once. That is all the hoisting and sharing that kernels get, and LLVM need redo neither.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import struct
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tilewright.ir.dtype import DType
+
+
+class Value(NamedTuple):
+    scalar: str
+    """The type of one lane."""
+    ref: str
+    lanes: int = 0
+    """0 for a scalar."""
+    depth: int = 0
+
+    @property
+    def type(self) -> str:
+        return vector_type(self.scalar, self.lanes)
+
+    @property
+    def suffix(self) -> str:
+        """The type, as an overloaded intrinsic's name spells it."""
+        scalar = {"float": "f32", "double": "f64", "ptr": "p0"}.get(self.scalar, self.scalar)
+        return f"v{self.lanes}{scalar}" if self.lanes else scalar
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.ref}"
+
+
+def vector_type(scalar: str, lanes: int) -> str:
+    return f"<{lanes} x {scalar}>" if lanes else scalar
+
+
+def register_type(dtype: DType) -> str:
+    return "i1" if dtype is DType.BOOL else memory_type(dtype)
+
+
+def memory_type(dtype: DType) -> str:
+    return {DType.FLOAT32: "float", DType.FLOAT64: "double"}.get(dtype) or f"i{dtype.bytes * 8}"
+
+
+def literal(scalar: str, number: float) -> Value:
+    if scalar in ("float", "double"):
+        return Value(scalar, "0x" + struct.pack(">d", number).hex())
+    return Value(scalar, str(int(number)))
+
+
+def i64(number: int) -> Value:
+    return Value("i64", str(number))
+
+
+@dataclass
+class Module:
+    declarations: dict[str, None] = field(default_factory=dict)
+    functions: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        attributes = 'attributes #0 = { nounwind "min-legal-vector-width"="512" }'
+        return "\n".join([*self.declarations, *self.functions, attributes, "!0 = !{}", ""])
+
+
+@dataclass
+class _Scope:
+    floor: int
+    """The depth of the innermost branch. Nothing is hoisted out of a branch, as the other side would pay for it."""
+    lines: list[str] = field(default_factory=list)
+    remembered: list[Hashable] = field(default_factory=list)
+
+
+class Builder:
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.known: dict[Hashable, Value] = {}
+        """Values that are available here, by whatever key they were remembered under."""
+        self._numbers = itertools.count()
+        self._allocas: list[str] = []
+        self._scopes = [_Scope(0)]
+
+    @property
+    def depth(self) -> int:
+        return len(self._scopes) - 1
+
+    def finish(self, header: str) -> None:
+        body = "\n  ".join([*self._allocas, *self._scopes[0].lines])
+        self.module.functions.append(f"define {header} #0 {{\nentry:\n  {body}\n}}")
+
+    def remember(self, key: Hashable, value: Value) -> Value:
+        self.known[key] = value
+        self._scopes[value.depth].remembered.append(key)
+        return value
+
+    def line(self, text: str) -> None:
+        self._scopes[-1].lines.append(text)
+
+    def leave(self, result: Value) -> None:
+        """Return from the middle of the function."""
+        self._scopes[-1].lines += [f"ret {result}", f"unreached{next(self._numbers)}:"]
+
+    def here(self, scalar: str, lanes: int, text: str) -> Value:
+        """An instruction that must run at this very point."""
+        return self._write(scalar, lanes, text, self.depth)
+
+    def shared(self, scalar: str, lanes: int, text: str) -> Value:
+        """An instruction that may not be hoisted, but whose result stays good, such as a load of an input."""
+        return self.known.get(text) or self.remember(text, self.here(scalar, lanes, text))
+
+    def pure(self, scalar: str, lanes: int, text: str, *operands: Value) -> Value:
+        if value := self.known.get(text):
+            return value
+        depth = max(self._scopes[-1].floor, *[operand.depth for operand in operands])
+        return self.remember(text, self._write(scalar, lanes, text, depth))
+
+    def _write(self, scalar: str, lanes: int, text: str, depth: int) -> Value:
+        ref = f"%v{next(self._numbers)}"
+        self._scopes[depth].lines.append(f"{ref} = {text}")
+        return Value(scalar, ref, lanes, depth)
+
+    def alloca(self, type_: str, align: int = 64) -> Value:
+        ref = f"%v{next(self._numbers)}"
+        self._allocas.append(f"{ref} = alloca {type_}, align {align}")
+        return Value("ptr", ref)
+
+    def splat(self, value: Value, lanes: int) -> Value:
+        if value.lanes == lanes:
+            return value
+        if not value.ref.startswith("%"):
+            return Value(value.scalar, f"splat ({value})", lanes)
+        type_ = vector_type(value.scalar, lanes)
+        first = self.pure(value.scalar, lanes, f"insertelement {type_} poison, {value}, i32 0", value)
+        return self.pure(
+            value.scalar, lanes, f"shufflevector {first}, {type_} poison, <{lanes} x i32> zeroinitializer", first
+        )
+
+    def widen(self, *values: Value) -> list[Value]:
+        """Make all the values vectors if any is."""
+        lanes = max([value.lanes for value in values])
+        return [self.splat(value, lanes) for value in values] if lanes else list(values)
+
+    def binary(self, op: str, a: Value, b: Value) -> Value:
+        a, b = self.widen(a, b)
+        return self.pure("i1" if "cmp" in op else a.scalar, a.lanes, f"{op} {a}, {b.ref}", a, b)
+
+    def convert(self, op: str, value: Value, scalar: str) -> Value:
+        return self.pure(scalar, value.lanes, f"{op} {value} to {vector_type(scalar, value.lanes)}", value)
+
+    def select(self, condition: Value, a: Value, b: Value) -> Value:
+        a, b = self.widen(a, b, condition)[:2]
+        hint = "" if a.lanes else ", !unpredictable !0"
+        return self.pure(a.scalar, a.lanes, f"select {condition}, {a}, {b}{hint}", condition, a, b)
+
+    def call_text(self, result: str, name: str, *arguments: Value) -> str:
+        self.module.declarations[f"declare {result} @{name}({', '.join([a.type for a in arguments])})"] = None
+        return f"call {result} @{name}({', '.join(map(str, arguments))})"
+
+    def intrinsic(self, name: str, *arguments: Value) -> Value:
+        """A pure intrinsic whose operands and result all have one type."""
+        first, *rest = self.widen(*arguments)
+        text = self.call_text(first.type, f"llvm.{name}.{first.suffix}", first, *rest)
+        return self.pure(first.scalar, first.lanes, text, first, *rest)
+
+    def any_lane(self, mask: Value) -> Value:
+        if not mask.lanes:
+            return mask
+        return self.pure("i1", 0, self.call_text("i1", f"llvm.vector.reduce.or.{mask.suffix}", mask), mask)
+
+    def offset(self, pointer: Value, element: str, count: Value) -> Value:
+        if count.ref == "0":
+            return pointer
+        return self.pure("ptr", count.lanes, f"getelementptr {element}, {pointer}, {count}", pointer, count)
+
+    def slot(self, array: Value, position: int, scalar: str) -> Value:
+        """Read from an array of 8-byte slots that does not change while this function runs."""
+        address = self.offset(array, "i64", i64(position))
+        return self.pure(scalar, 0, f"load {scalar}, {address}", address)
+
+    def pack(self, values: list[Value], array: Value | None = None) -> Value:
+        """Write an array of 8-byte slots."""
+        array = array or self.alloca(f"[{len(values)} x i64]", 8)
+        for position, value in enumerate(values):
+            self.line(f"store {value}, {self.offset(array, 'i64', i64(position))}")
+        return array
+
+    @contextlib.contextmanager
+    def _nested(self, before: list[str], after: list[str], *, is_branch: bool) -> Iterator[None]:
+        scope = _Scope(self.depth + 1 if is_branch else self._scopes[-1].floor)
+        self._scopes.append(scope)
+        yield
+        self._scopes.pop()
+        for key in scope.remembered:
+            self.known.pop(key, None)
+        self._scopes[-1].lines += [*before, *scope.lines, *after]
+
+    @contextlib.contextmanager
+    def loop(self, begin: Value, end: Value, *, may_be_empty: bool) -> Iterator[Value]:
+        n = next(self._numbers)
+        enter = f"br label %pre{n}"
+        if may_be_empty:
+            enter = f"br {self.binary('icmp slt', begin, end)}, label %pre{n}, label %done{n}"
+        before = [enter, f"pre{n}:", f"br label %loop{n}", f"loop{n}:"]
+        before.append(f"%i{n} = phi i64 [{begin.ref}, %pre{n}], [%next{n}, %latch{n}]")
+        after = [f"br label %latch{n}", f"latch{n}:", f"%next{n} = add nuw nsw i64 %i{n}, 1"]
+        after += [f"%more{n} = icmp ne i64 %next{n}, {end.ref}", f"br i1 %more{n}, label %loop{n}, label %done{n}"]
+        with self._nested(before, [*after, f"done{n}:"], is_branch=False):
+            yield Value("i64", f"%i{n}", 0, self.depth)
+
+    def branch(self, condition: Value, then: Callable[[], None], otherwise: Callable[[], None] = lambda: None) -> None:
+        n = next(self._numbers)
+        join = f"br label %join{n}"
+        with self._nested([f"br {condition}, label %then{n}, label %else{n}", f"then{n}:"], [join], is_branch=True):
+            then()
+        with self._nested([f"else{n}:"], [join, f"join{n}:"], is_branch=True):
+            otherwise()

@@ -1,0 +1,80 @@
+"""Instructions for indices and addresses. Terms are added outermost loop first, so that partial sums hoist."""
+
+from collections.abc import Callable
+
+from tilewright.codegen.llvm.builder import Builder, Value, i64
+from tilewright.ir.index import Atom, Binary, Checked, Index, Product, Site
+from tilewright.ir.kernel import Lane
+
+Check = Callable[[Checked], Value]
+
+
+def _no_checks(atom: Checked) -> Value:
+    raise AssertionError("a checked index can stand only inside a store")
+
+
+class Indices:
+    """The caller remembers each variable's and size's value in the builder, with the atom as the key."""
+
+    def __init__(self, code: Builder) -> None:
+        self.code = code
+
+    def value(self, index: Index, check: Check = _no_checks) -> Value:
+        total = None
+        for term, _ in self.terms(index, check):
+            total = term if total is None else self.code.binary("add nsw", total, term)
+        if total is None:
+            return i64(index.const)
+        return self.code.binary("add nsw", total, i64(index.const)) if index.const else total
+
+    def is_negative(self, index: Index, check: Check = _no_checks) -> Value:
+        if index.lo >= 0 or index.hi < 0:
+            return Value("i1", str(int(index.hi < 0)))
+        if len(index.terms) == 1 and isinstance(lane := index.terms[0][0], Lane):
+            flags = (f"i1 {int(n * index.terms[0][1] + index.const < 0)}" for n in range(lane.extent.const))
+            return Value("i1", f"<{', '.join(flags)}>", lane.extent.const)
+        return self.code.binary("icmp slt", self.value(index - index.const, check), i64(-index.const))
+
+    def terms(self, index: Index, check: Check = _no_checks) -> list[tuple[Value, Index]]:
+        """Each term's value with the term itself: scalars by depth, then vectors."""
+        terms = []
+        for atom, coef in index.terms:
+            value = self._atom(atom, check)
+            terms.append((value.lanes, value.depth, len(terms), value, atom, coef))
+        return [
+            (value if coef == 1 else self.code.binary("mul nsw", value, i64(coef)), atom.index * coef)
+            for *_, value, atom, coef in sorted(terms)
+        ]
+
+    def _atom(self, atom: Atom, check: Check) -> Value:
+        if value := self.code.known.get(atom):
+            return value
+        if isinstance(atom, Lane):
+            return Value("i64", f"<{', '.join(f'i64 {n}' for n in range(atom.extent.const))}>", atom.extent.const)
+        if isinstance(atom, Checked):
+            return check(atom)
+        if isinstance(atom, Product):
+            value, *others = sorted((self._atom(factor, check) for factor in atom.factors), key=lambda v: v.depth)
+            for other in others:
+                value = self.code.binary("mul nsw", value, other)
+        else:
+            assert isinstance(atom, Binary), f"'{atom.index}' is not defined here"
+            value = self._binary(atom, self.value(atom.a, check), self.value(atom.b, check))
+        return value if any(isinstance(used, Site) for used in atom.uses) else self.code.remember(atom, value)
+
+    def _binary(self, atom: Binary, a: Value, b: Value) -> Value:
+        code = self.code
+        if atom.op in ("min", "max"):
+            return code.intrinsic(f"s{atom.op}", a, b)
+        if atom.b.lo < 1:
+            b = code.intrinsic("smax", b, i64(1))
+        if atom.a.lo >= 0:
+            op = "udiv" if atom.op == "div" else "urem"
+            if max(atom.a.hi, atom.b.hi) >= 2**31:
+                return code.binary(op, a, b)
+            narrow = [code.convert("trunc", v, "i32") if v.ref[0] in "%<" else Value("i32", v.ref) for v in (a, b)]
+            return code.convert("zext", code.binary(op, *narrow), "i64")
+        # For a negative a, floor(a / b) is ~(~a / b).
+        sign = code.binary("ashr", a, i64(63))
+        quotient = code.binary("xor", code.binary("udiv", code.binary("xor", a, sign), b), sign)
+        return quotient if atom.op == "div" else code.binary("sub", a, code.binary("mul", quotient, b))

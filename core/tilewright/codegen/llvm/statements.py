@@ -1,0 +1,114 @@
+"""A flat kernel as an LLVM module: one function for the kernel, and one for the body of each parallel loop."""
+
+import functools
+import itertools
+
+from tilewright.codegen.llvm.builder import Builder, Module, Value, i64, memory_type, vector_type
+from tilewright.codegen.llvm.indices import Indices
+from tilewright.codegen.llvm.stores import Frame, emit_store
+from tilewright.ir import kernel as flat
+from tilewright.ir.index import Index
+from tilewright.ir.kernel import Allocate, Body, Buffer, FlatKernel, For, If, Prefetch, Statement, Store
+from tilewright.ir.tree import LoopKind
+from tilewright.runtime.abi import Context
+
+
+def emit_kernel(kernel: FlatKernel) -> str:
+    module = Module()
+    code = Builder(module)
+    for position, buffer in enumerate(kernel.arguments):
+        code.remember(buffer, code.slot(Value("ptr", "%arguments"), position, "ptr"))
+    for position, dim in enumerate(kernel.dims):
+        code.remember(dim, code.slot(Value("ptr", "%sizes"), position, "i64"))
+    written = {target.args[0] for store in flat.stores(kernel.body) for target in store.targets}
+    frame = Frame(code, Value("ptr", "%context"), frozenset(kernel.arguments) - written, kernel.sites)
+    _FunctionEmitter(frame, {"arena": Value("ptr", "%workspace")}).body(kernel.body)
+    code.line("ret void")
+    code.finish(f"void @{kernel.name}(ptr %arguments, ptr %sizes, ptr %workspace, ptr %context)")
+    return str(module)
+
+
+class _FunctionEmitter:
+    def __init__(self, frame: Frame, scratch: dict[str, Value]) -> None:
+        self.frame, self.code, self.indices, self.scratch = frame, frame.code, Indices(frame.code), scratch
+
+    def body(self, body: Body) -> None:
+        for guards, run in itertools.groupby(body, _scalar_guards):
+            if guards:
+                conditions = map(self.indices.is_negative, guards)
+                condition = functools.reduce(functools.partial(self.code.binary, "and"), conditions)
+                self.code.branch(condition, functools.partial(self._statements, tuple(run)))
+            else:
+                self._statements(tuple(run))
+
+    def _statements(self, body: Body) -> None:
+        for statement in body:
+            if isinstance(statement, Store):
+                emit_store(self.frame, statement, [guard for guard in statement.guards if statement.lane in guard.uses])
+            elif isinstance(statement, Prefetch):
+                self._prefetch(statement)
+            elif isinstance(statement, If):
+                then, otherwise = (functools.partial(self.body, side) for side in (statement.body, statement.otherwise))
+                self.code.branch(self.indices.is_negative(statement.guard), then, otherwise)
+            elif isinstance(statement, Allocate):
+                self._allocate(statement)
+            elif statement.kind is LoopKind.PARALLEL:
+                self._parallel(statement)
+            else:
+                self._loop(statement, i64(0), self.indices.value(statement.extent), statement.extent.lo < 1)
+
+    def _loop(self, loop: For, begin: Value, end: Value, may_be_empty: bool) -> None:
+        with self.code.loop(begin, end, may_be_empty=may_be_empty) as position:
+            self.code.remember(loop.var, position)
+            self.body(loop.body)
+
+    def _allocate(self, statement: Allocate) -> None:
+        for buffer in statement.buffers:
+            element, count = memory_type(buffer.dtype), buffer.size.const
+            if buffer.offset is not None:
+                address = self.code.offset(self.scratch[buffer.scope], "i8", self.indices.value(buffer.offset))
+            elif buffer.scope == "register":
+                address = self.code.alloca(vector_type(element, count if count > 1 else 0))
+            else:
+                address = self.code.alloca(f"[{max(count, 1)} x {element}]")
+            self.code.remember(buffer, address)
+        self.body(statement.body)
+        for buffer in statement.buffers:
+            del self.code.known[buffer]
+
+    def _prefetch(self, statement: Prefetch) -> None:
+        pointer, element = self.code.known[statement.buffer], memory_type(statement.buffer.dtype)
+        for value in (*(term for term, _ in self.indices.terms(statement.offset)), i64(statement.offset.const)):
+            pointer = self.code.offset(pointer, element, value)
+        read, locality, data = (Value("i32", str(number)) for number in (0, 4 - statement.level, 1))
+        self.code.line(self.code.call_text("void", "llvm.prefetch.p0", pointer, read, locality, data))
+
+    def _parallel(self, loop: For) -> None:
+        """The body becomes a function of its own, and all that it uses from here travels in a closure."""
+        code, context = self.code, self.frame.context
+        used = flat.uses(loop.body)
+        captured = [key for key in code.known if key in used]
+        closure = code.pack([context, *(code.known[key] for key in captured)])
+
+        task = Builder(code.module)
+        task_closure = Value("ptr", "%closure")
+        task_context = task.slot(task_closure, 0, "ptr")
+        for position, key in enumerate(captured, start=1):
+            task.remember(key, task.slot(task_closure, position, "ptr" if isinstance(key, Buffer) else "i64"))
+        start = task.binary("mul", Value("i64", "%worker"), task.slot(task_context, Context.WORKER_BYTES, "i64"))
+        own_slice = task.offset(task.slot(task_context, Context.WORKER_MEMORY, "ptr"), "i8", start)
+        emitter = _FunctionEmitter(self.frame._replace(code=task, context=task_context), {"worker": own_slice})
+        emitter._loop(loop, Value("i64", "%begin"), Value("i64", "%end"), may_be_empty=False)
+        task.line("ret void")
+        name = f"@task{len(code.module.functions)}"
+        task.finish(f"internal void {name}(ptr %closure, i64 %begin, i64 %end, i64 %worker)")
+
+        pool, threads = code.slot(context, Context.POOL, "ptr"), code.slot(context, Context.THREADS, "i64")
+        arguments = f"{pool}, ptr {name}, {closure}, {self.indices.value(loop.extent)}, {threads}"
+        code.line(f"call void {code.slot(context, Context.PARALLEL, 'ptr').ref}({arguments})")
+
+
+def _scalar_guards(statement: Statement) -> tuple[Index, ...]:
+    if not isinstance(statement, Store):
+        return ()
+    return tuple(guard for guard in statement.guards if statement.lane not in guard.uses)

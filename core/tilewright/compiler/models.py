@@ -1,0 +1,123 @@
+"""`tw.compile`: the cache first, the compiler only if that fails. A hit imports neither onnx nor the compiler."""
+
+from __future__ import annotations
+
+import gc
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tilewright.compiler import fingerprint
+from tilewright.errors import Error
+from tilewright.ir.index import Size
+from tilewright.ir.tensor import as_shape
+from tilewright.runtime import abi, cache
+from tilewright.runtime.artifact import Artifact
+from tilewright.runtime.model import Model
+from tilewright.target import host
+
+if TYPE_CHECKING:
+    import onnx
+
+    from tilewright.graph import Graph
+
+Progress = Callable[[int, int, str], None]
+"""Told how many steps are done, how many there are, and what is being worked on."""
+
+
+def compile(
+    model: str | os.PathLike[str] | bytes | onnx.ModelProto | Graph,
+    target: str = "cpu",
+    *,
+    threads: int | None = None,
+    shapes: Mapping[str, Sequence[Size]] | None = None,
+    device: str | None = None,
+    progress: Progress | None = None,
+) -> Model:
+    """Compile an ONNX model (a path, bytes or a `ModelProto`) or a `Graph`. ONNX models go through the cache.
+
+    `threads` defaults to the physical cores that the process may use. `shapes` fixes the open sizes of an ONNX model's
+    inputs; any left open are chosen at each run. `device` is where to run, for targets that have a choice.
+    """
+    threads = checked_options(target, threads)
+    if not isinstance(shapes, Mapping | None):
+        raise Error(f"shapes must be a dict such as {{'x': (1, 3, 224, 224)}}, got {shapes!r}")
+    shapes = {name: as_shape(shape, f"input '{name}'") for name, shape in (shapes or {}).items()}
+    if (graphs := sys.modules.get("tilewright.graph")) and isinstance(model, graphs.Graph):
+        from tilewright.compiler.pipeline import compile_graph, opened
+
+        if shapes:
+            raise Error("shapes= is for ONNX models; give a graph's placeholders the shapes that you want")
+        return opened(compile_graph(model, target, threads, progress=progress), device)
+
+    source = _as_source(model)
+    settings = fingerprint.of_settings(target, threads, shapes)
+    artifact = cache.load(fingerprint.combine(settings, fingerprint.of_contents(source)))
+    if artifact is not None and artifact.sources == _digests(source, artifact.sources):
+        return artifact.open(device)
+    del artifact
+    key, result = _compile_onnx(source, settings, target, threads, shapes, progress)
+    gc.collect()  # The graph has cycles, and holds a second copy of the weights.
+    if isinstance(result, Artifact):
+        cache.store(key, result)
+    from tilewright.compiler.pipeline import opened
+
+    return opened(result, device)
+
+
+def checked_options(target: str, threads: int | None) -> int:
+    """The number of threads to use."""
+    if not isinstance(target, str):
+        raise Error(f"target must be a name such as 'cpu', got {target!r}")
+    if threads is None:
+        return min(host.default_threads(), abi.MAX_THREADS)
+    if not hasattr(threads, "__index__") or not 1 <= threads <= abi.MAX_THREADS:
+        raise Error(f"threads must be a whole number from 1 to {abi.MAX_THREADS}, got {threads!r}")
+    return int(threads)
+
+
+def _as_source(model: Any) -> Path | bytes:
+    if isinstance(model, str | os.PathLike):
+        return Path(os.fsdecode(model))
+    if isinstance(model, bytes | bytearray | memoryview):
+        return bytes(model)
+    if "onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto):
+        return bytes(model.SerializeToString())
+    raise Error(f"compile takes an ONNX path, bytes, an onnx.ModelProto or a tw.Graph, got {type(model).__name__}")
+
+
+def _digests(source: Path | bytes, files: Mapping[str, str] | set[str]) -> dict[str, str]:
+    if not isinstance(source, Path):
+        return {}
+    paths = {name: source.parent / name for name in files}
+    return {name: fingerprint.of_contents(path) for name, path in paths.items() if path.is_file()}
+
+
+def _compile_onnx(
+    source: Path | bytes,
+    settings: str,
+    target: str,
+    threads: int,
+    shapes: Mapping[str, Sequence[Size]],
+    progress: Progress | None,
+) -> tuple[str, Artifact | Model]:
+    from tilewright.compiler.pipeline import compile_graph
+    from tilewright.dispatch import plugins
+
+    plugins.installed().resolve(target, threads)  # A mistyped target should not wait for the model to be read.
+    from tilewright.onnx import import_model
+
+    if isinstance(source, Path):
+        with fingerprint.reading(source) as file:
+            data, origin, folder = file.read(), str(source), source.parent
+    else:
+        data, origin, folder = source, "the model", None
+    key = fingerprint.combine(settings, fingerprint.of_contents(data))  # Of the very bytes that are compiled.
+    graph, files = import_model(data, origin, folder, shapes)
+    del data
+    sources = _digests(source, files)
+    result = compile_graph(graph, target, threads, progress=progress)
+    return key, replace(result, sources=sources) if isinstance(result, Artifact) else result

@@ -1,0 +1,60 @@
+"""From a graph to something that runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tilewright import ops
+from tilewright.compiler.program import Program
+from tilewright.compiler.scheduling import Forced, Scheduler
+from tilewright.dispatch import plugins
+from tilewright.errors import Error
+from tilewright.graph.fold import fold_batch_norm, fold_constants
+from tilewright.graph.fuse import Group, fuse
+from tilewright.graph.graph import Graph
+from tilewright.graph.layout import settle_layouts
+from tilewright.runtime.artifact import Artifact
+from tilewright.runtime.model import Model
+
+
+def compile_graph(
+    graph: Graph,
+    target_name: str,
+    threads: int,
+    *,
+    forced: Forced | None = None,
+    progress: Callable[[int, int, str], None] | None = None,
+) -> Artifact | Model:
+    """A target that interprets has nothing to store, so it gives a model at once."""
+    registry = plugins.installed()
+    backend, target = registry.resolve(target_name, threads)
+    signature = graph.signature()
+    scheduler = Scheduler(registry, target, forced)
+    if backend.interpreter is not None:
+        scheduler.require_forced_was_used()
+        executable = backend.interpreter([*graph.inputs.values()], [*graph.outputs.values()])
+        return Model(signature, executable, str(target), threads)
+
+    graph = fold_constants(fold_batch_norm(fold_constants(graph)))
+    graph, templates = settle_layouts(graph, scheduler.choose)
+    program = Program(signature, [*graph.inputs.values()])
+    for group in fuse(graph, templates):
+        if group.is_view:
+            program.alias(group.result, group.inputs[0])
+        else:
+            program.launch(*scheduler.kernel_for(group, templates.get(group.anchor)), [group.result], group.label)
+    for output in graph.outputs.values():
+        if not program.claim_output(output):  # It is an input, a constant or another output.
+            copy = Group([ops.copy(output)])
+            program.launch(*scheduler.kernel_for(copy, None), [copy.result], copy.label)
+            program.claim_output(copy.result)
+    scheduler.require_forced_was_used()
+    return program.finish(backend, target, progress)
+
+
+def opened(result: Artifact | Model, device: str | None) -> Model:
+    if isinstance(result, Artifact):
+        return result.open(device)
+    if device is not None:
+        raise Error(f"target '{result.target}' has no devices; leave out device={device!r}")
+    return result

@@ -1,0 +1,152 @@
+"""From a fused group to a schedule: its template's, and the rules' for whatever that leaves."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+from tilewright import ops
+from tilewright.compiler.program import Argument, KernelSource, argument_for
+from tilewright.dispatch.knobs import Config, Knobs, configure
+from tilewright.dispatch.registry import Registry
+from tilewright.dispatch.template import Rule, Template, Workload
+from tilewright.errors import Error
+from tilewright.evaluate import evaluate
+from tilewright.graph.fuse import Group
+from tilewright.graph.graph import call_of, dims_of, is_constant
+from tilewright.ir import expr
+from tilewright.ir.compute import compute
+from tilewright.ir.index import volume
+from tilewright.ir.tensor import Call, Compute, Tensor, placeholder, stages
+from tilewright.ir.tree import Block, LoopKind
+from tilewright.schedule import Schedule, ScheduleError
+from tilewright.target import Target
+
+
+@dataclass
+class Forced:
+    """A user's choice of template (or rule) by name, and of its knobs."""
+
+    name: str
+    config: Config = field(default_factory=dict)
+
+
+class Scheduler:
+    def __init__(self, registry: Registry, target: Target, forced: Forced | None) -> None:
+        self._registry, self._target, self._forced = registry, target, forced
+        self._forced_name, self._forced_used = forced and forced.name, False
+        self._kernels: dict[Hashable, tuple[KernelSource, list[Tensor]]] = {}
+
+    def choose(self, call: Call) -> tuple[Template, dict[str, str]] | None:
+        """The template for a call, and the layouts that it wants."""
+        work = Workload(call, call.inputs, tuple(map(is_constant, call.inputs)), self._target)
+        template = self._registry.choose_template(work, self._forced_name)
+        return None if template is None else (template, dict(template.layouts(work)))
+
+    def kernel_for(self, group: Group, template: Template | None) -> tuple[KernelSource, list[Argument]]:
+        """The group's kernel, shared with every group of the same structure, and what to pass as its inputs."""
+        inputs = group.inputs
+        direct = call_of(group.anchor).inputs if group.anchor else ()
+        literals = {x: _literal(x) for x in inputs if is_constant(x) and volume(x.shape) == 1 and x not in direct}
+        number = {tensor: n for n, tensor in enumerate((*inputs, *group.nodes))}
+        key = (
+            template,
+            *((x.shape, x.dtype, is_constant(x), literals.get(x)) for x in inputs),
+            *((c.op, _frozen([*c.attrs.values()]), *map(number.get, c.inputs)) for c in map(call_of, group.nodes)),
+        )
+        if key not in self._kernels:
+            stand_ins = [_stand_in(x, literals.get(x)) for x in inputs]
+            self._kernels[key] = (
+                KernelSource(self._schedule(group, template, stand_ins, literals), group.label),
+                stand_ins,
+            )
+        kernel, stand_ins = self._kernels[key]
+        actual = {stand_in: x for stand_in, x in zip(stand_ins, inputs, strict=True) if x not in literals}
+        return kernel, [argument_for(tensor, actual) for tensor in kernel.schedule.tree.inputs]
+
+    def require_forced_was_used(self) -> None:
+        if self._forced is not None and not self._forced_used:
+            names = {name for op, key, name in self._registry.templates if key in self._target.keys}
+            raise Error(
+                f"no template or rule named '{self._forced.name}' applies to this kernel; "
+                f"those of target '{self._target}' are {', '.join(sorted(names)) or 'none'}"
+            )
+
+    def _schedule(
+        self, group: Group, template: Template | None, stand_ins: list[Tensor], literals: dict[Tensor, expr.Expr]
+    ) -> Schedule:
+        tensors = dict(zip(group.inputs, stand_ins, strict=True))
+        own: list[Compute] = []
+        for node in group.nodes:
+            call = call_of(node)
+            inputs = tuple(tensors[x] for x in call.inputs)
+            if template is not None and node is group.anchor:
+                work = Workload(call, inputs, tuple(map(is_constant, call.inputs)), self._target)
+                config = self._configure(template, template.knobs(work))
+                tensors[node] = template.compute(work, config)
+                if (tensors[node].shape, tensors[node].dtype) != (node.shape, node.dtype):
+                    raise Error(f"{template} computed {tensors[node]}, but the operator's result is {node}")
+                own = stages([tensors[node]], inputs)[:-1]
+            else:
+                tensors[node] = call.apply(inputs)
+        result = tensors[group.result]
+        assert isinstance(result.source, Compute)
+        if len(result.source.tensors) > 1 or (template is not None and result.source.reducer is not None):
+            result = ops.copy(result)
+        constants = [tensors[x] for x in group.inputs if is_constant(x) and x not in literals]
+        s = Schedule(result, given=_known_ahead(result, constants))
+        _inline_all(s, keep=own)
+        plain = {block: s.loops(block) for block in s.blocks}
+        if template is not None:
+            template.schedule(s, work, config)
+        for block, loops in plain.items():
+            if _is_untouched(s, block, loops):
+                rule = self._registry.choose_rule(s, block, self._target, self._forced_name)
+                rule.schedule(s, block, self._target, self._configure(rule, rule.knobs(s, block, self._target)))
+        return s
+
+    def _configure(self, owner: Template | Rule, knobs: Knobs) -> Config:
+        if self._forced is None or self._forced.name != owner.name:
+            return configure(str(owner), knobs, {})
+        self._forced_used = True
+        return configure(str(owner), knobs, self._forced.config)
+
+
+def _frozen(value: object) -> Hashable:
+    if isinstance(value, list | tuple):
+        return tuple(map(_frozen, value))
+    # Floats go by their text, which tells 0.0 from -0.0.
+    return value.hex() if isinstance(value, float) else value if isinstance(value, Hashable) else id(value)
+
+
+def _literal(tensor: Tensor) -> expr.Expr:
+    return expr.const(evaluate([tensor])[0].item(), tensor.dtype)
+
+
+def _stand_in(tensor: Tensor, literal: expr.Expr | None) -> Tensor:
+    if literal is None:
+        return placeholder(tensor.shape, tensor.dtype, "weights" if is_constant(tensor) else "data")
+    return compute(tensor.shape, lambda *_: literal, name="literal")
+
+
+def _known_ahead(result: Tensor, constants: Sequence[Tensor]) -> set[Tensor]:
+    """The constants, and the results of the stages that need nothing else. The last stage always runs."""
+    known = set(constants)
+    for stage in stages([result])[:-1]:
+        if stage.inputs and known.issuperset(stage.inputs) and not dims_of(stage):
+            known.update(stage.tensors)
+    return known
+
+
+def _inline_all(s: Schedule, keep: Sequence[Compute]) -> None:
+    for block in reversed(s.blocks[:-1]):
+        if block.reducer is None and block.tensors[0].source not in keep:
+            with contextlib.suppress(ScheduleError):  # It then stays a stage, which is just as right.
+                s.compute_inline(block)
+
+
+def _is_untouched(s: Schedule, block: Block, loops: Sequence[object]) -> bool:
+    if block not in s.blocks or block.placed or s.loops(block) != loops:
+        return False
+    return all(loop.kind is LoopKind.SERIAL and len(loop.body) == 1 for loop in s.loops(block))

@@ -1,0 +1,38 @@
+"""What a plugin supplies for a target: its description, and either a code generator or an interpreter."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from tilewright.ir.kernel import FlatKernel
+from tilewright.ir.tensor import Tensor
+from tilewright.runtime.model import Executable
+from tilewright.runtime.plan import Plan
+from tilewright.target import Target
+
+
+class Codegen(Protocol):
+    loader: str
+    """ "module:callable", which takes an `Artifact` and a device and returns an `Executable`. A cache hit imports
+    this module and nothing else of the plugin."""
+
+    def source(self, kernel: FlatKernel, target: Target) -> str:
+        """The kernel as text."""
+        ...
+
+    def compile(self, source: str, target: Target) -> bytes: ...
+
+    def link(self, plan: Plan, kernels: dict[str, bytes], target: Target) -> dict[str, bytes]:
+        """All the code that the loader needs, by name."""
+        ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    name: str
+    summary: str
+    describe: Callable[[str, int], Target]
+    """Takes the option after the colon in the target's name ("" if none), and the number of threads."""
+    codegen: Codegen | None = None
+    interpreter: Callable[[Sequence[Tensor], Sequence[Tensor]], Executable] | None = None
+    """In place of a code generator: runs the computes from these inputs to these outputs, just as they are."""

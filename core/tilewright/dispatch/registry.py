@@ -1,0 +1,101 @@
+"""The registry: backends by name, and templates and rules by (op, target, name)."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+from tilewright.dispatch.backend import Backend
+from tilewright.dispatch.template import Decline, Rule, Template, Workload
+from tilewright.errors import Error
+from tilewright.ir.tree import Block
+from tilewright.schedule import Schedule
+from tilewright.target import Target
+
+Key = tuple[str | None, str, str]
+"""(op, target key, name). A rule has no op."""
+
+
+class Registry:
+    def __init__(self, plugin: str = "") -> None:
+        """`plugin` is credited with whatever is added."""
+        self.backends: dict[str, Backend] = {}
+        self.templates: dict[Key, Template | Rule] = {}
+        self.plugin_of: dict[str | Key, str] = {}
+        self.failures: dict[str, str] = {}
+        """Why each plugin that was left out was."""
+        self._plugin = plugin
+
+    def add_backend(self, backend: Backend) -> None:
+        if not isinstance(backend, Backend) or (backend.codegen is None) == (backend.interpreter is None):
+            raise Error(f"add_backend takes a tw.Backend with either a codegen or an interpreter, got {backend!r}")
+        self._require_free(backend.name, self._plugin)
+        self.backends[backend.name], self.plugin_of[backend.name] = backend, self._plugin
+
+    def add_templates(self, *classes: type[Template] | type[Rule]) -> None:
+        """Add templates and rules."""
+        for cls in classes:
+            keyed = isinstance(cls, type) and hasattr(cls, "target") and hasattr(cls, "name")
+            if not keyed or not issubclass(cls, Rule if getattr(cls, "op", None) is None else Template):
+                raise Error(f"{cls!r} must be a tw.Template with op, target and name, or a tw.Rule with the last two")
+            key = (cls.op, cls.target, cls.name)
+            self._require_free(key, self._plugin)
+            self.templates[key], self.plugin_of[key] = cls(), self._plugin
+
+    def merge(self, other: "Registry") -> None:
+        """Take all that another registry holds, or on a clash none of it."""
+        for key, plugin in other.plugin_of.items():
+            self._require_free(key, plugin)
+        self.backends |= other.backends
+        self.templates |= other.templates
+        self.plugin_of |= other.plugin_of
+
+    def resolve(self, target: str, threads: int) -> tuple[Backend, Target]:
+        """Find a target such as "cpu" or "cpu:x86-64-v3"."""
+        name, _, option = target.partition(":")
+        if name not in self.backends:
+            failed = "".join(f"; plugin '{plugin}' failed to load: {why}" for plugin, why in self.failures.items())
+            raise Error(
+                f"unknown target '{name}'; the installed targets are {', '.join(sorted(self.backends))}{failed}"
+            )
+        return self.backends[name], self.backends[name].describe(option, threads)
+
+    def candidates(self, op: str | None, target: Target) -> list[Any]:
+        """The templates for an operator (the rules, for None) on a target, from its most specific key on."""
+        return [found for key in target.keys for (o, t, _), found in self.templates.items() if (o, t) == (op, key)]
+
+    def choose_template(self, work: Workload, forced: str | None = None) -> Template | None:
+        """None if every template declines, which leaves the operator to the rules. A forced one may not decline."""
+        candidates = self.candidates(work.op, work.target)
+        named = [template for template in candidates if template.name == forced]
+        template, reasons = _cheapest(named or candidates, work)
+        if named and template is None:
+            raise Error(reasons)
+        return cast(Template | None, template)
+
+    def choose_rule(self, s: Schedule, block: Block, target: Target, preferred: str | None = None) -> Rule:
+        candidates = self.candidates(None, target)
+        rule, reasons = _cheapest([rule for rule in candidates if rule.name == preferred], s, block, target)
+        if rule is None:
+            rule, reasons = _cheapest(candidates, s, block, target)
+        if rule is None:
+            raise Error(f"target '{target}' cannot schedule {block!r}: {reasons or 'it has no rules'}")
+        return cast(Rule, rule)
+
+    def _require_free(self, key: str | Key, plugin: str) -> None:
+        if key in self.plugin_of:
+            what = f"target '{key}'" if isinstance(key, str) else str(self.templates[key])
+            raise Error(f"{what} is registered by both plugin '{self.plugin_of[key]}' and plugin '{plugin}'")
+
+
+def _cheapest(candidates: Sequence[Any], *subject: object) -> tuple[Any, str]:
+    """The cheapest candidate that accepts, under the first key where any does; and why the others declined."""
+    accepted: list[Any] = []
+    reasons = []
+    for candidate in candidates:
+        if accepted and candidate.target != accepted[0].target:
+            break
+        try:
+            candidate.check(*subject)
+            accepted.append(candidate)
+        except Decline as reason:
+            reasons.append(f"{candidate} declines: {reason}")
+    return min(accepted, key=lambda candidate: candidate.estimate(*subject), default=None), "; ".join(reasons)

@@ -1,0 +1,114 @@
+"""The two ways in which a backend says how to run something: a template for an operator, and a rule for a loop nest."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from tilewright.dispatch.knobs import Config, Knobs
+from tilewright.errors import Error
+from tilewright.ir.tensor import Call, Tensor
+from tilewright.ir.tree import Block
+from tilewright.schedule import Schedule
+from tilewright.target import Target
+
+
+class Decline(Error):
+    """Raised by `check`, with the reason, to leave a workload to another template or rule."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One use of an operator on a target."""
+
+    call: Call
+    inputs: tuple[Tensor, ...]
+    constant: tuple[bool, ...]
+    """Which inputs are known while compiling."""
+    target: Target
+
+    @property
+    def op(self) -> str:
+        return self.call.op
+
+    @property
+    def attrs(self) -> Mapping[str, Any]:
+        return self.call.attrs
+
+
+class _Keyed(abc.ABC):
+    op: ClassVar[str | None] = None
+    target: ClassVar[str]
+    name: ClassVar[str]
+
+    def __init_subclass__(cls, **key: str) -> None:
+        if unknown := key.keys() - {"op", "target", "name"}:
+            raise Error(f"{cls.__name__} is keyed by op, target and name, not by {', '.join(unknown)}")
+        for part, value in key.items():
+            setattr(cls, part, value)
+
+    def __str__(self) -> str:
+        return (
+            f"rule '{self.target}/{self.name}'"
+            if self.op is None
+            else f"template '{self.target}/{self.op}/{self.name}'"
+        )
+
+
+class Template(_Keyed):
+    """Knobs, compute and schedule for one operator: `class Mine(tw.Template, op="dense", target="cpu", name="mine")`."""
+
+    @classmethod
+    def for_ops(cls, *ops: str) -> list[type[Template]]:
+        """The same template under each of several operators."""
+        return [type(cls.__name__, (cls,), {"__doc__": cls.__doc__, "op": op}) for op in ops]
+
+    def check(self, work: Workload) -> None:
+        """Raise `Decline` if this template should not run the workload."""
+
+    def estimate(self, work: Workload) -> float:
+        """The cost, relative to the plain algorithm well scheduled. The cheapest template under a key is chosen."""
+        return 1.0
+
+    def layouts(self, work: Workload) -> Mapping[str, str]:
+        """The `layout` of the first input and the `out_layout` that this template wants, for operators that have them.
+
+        `knobs`, `compute` and `schedule` get the workload in these layouts.
+        """
+        return {}
+
+    def knobs(self, work: Workload) -> Knobs:
+        """The defaults must be fast, so work them out from `work.target`."""
+        return {}
+
+    def compute(self, work: Workload, config: Config) -> Tensor:
+        """The operator's result, by any stages. Those that read only constants, such as packing, run while compiling."""
+        return work.call.apply(work.inputs)
+
+    @abc.abstractmethod
+    def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
+        """Schedule `s.output`, which has the result's shape and holds any fused epilogue, and the stages before it.
+
+        If the result is a reduction, `s.output` reads it; otherwise it has been inlined there. Stages that are left
+        alone go to the rules.
+        """
+
+
+class Rule(_Keyed):
+    """A template with no operator: it schedules any block whose loop structure it recognises."""
+
+    def check(self, s: Schedule, block: Block, target: Target) -> None:
+        """Raise `Decline` if this rule should not schedule the block."""
+
+    def estimate(self, s: Schedule, block: Block, target: Target) -> float:
+        """The cost, relative to a general rule. The cheapest rule under a key is chosen."""
+        return 1.0
+
+    def knobs(self, s: Schedule, block: Block, target: Target) -> Knobs:
+        return {}
+
+    @abc.abstractmethod
+    def schedule(self, s: Schedule, block: Block, target: Target, config: Config) -> None:
+        """The block still has its plain nest. The rule may take along consumers that do too."""

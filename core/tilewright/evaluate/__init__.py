@@ -1,0 +1,40 @@
+"""Computes evaluated with NumPy, for the `reference` target, constant folding and weight packing."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tilewright.errors import Error
+from tilewright.evaluate.stage import evaluate_stage
+from tilewright.ir.index import Dim, as_index
+from tilewright.ir.rewrite import Rewriter
+from tilewright.ir.tensor import Array, Constant, Tensor, stages
+
+__all__ = ["evaluate"]
+
+
+def evaluate(
+    tensors: Sequence[Tensor], given: Mapping[Tensor, Array] = {}, sizes: Mapping[Dim, int] = {}
+) -> list[Array]:
+    """The values of `tensors`. They may be read-only views of `given` arrays or of constants."""
+    values, known = dict(given), Rewriter({dim: as_index(size) for dim, size in sizes.items()})
+    order = stages(tensors, given)
+    readers = Counter([*tensors, *(tensor for stage in order for tensor in stage.inputs)])
+
+    def value_of(tensor: Tensor) -> Array:
+        if tensor not in values:
+            if not isinstance(tensor.source, Constant):
+                raise Error(f"no value was given for the input {tensor}")
+            values[tensor] = tensor.source.read()
+        return values[tensor]
+
+    with np.errstate(all="ignore"):
+        for stage in order:
+            results = evaluate_stage(stage, {tensor: value_of(tensor) for tensor in stage.inputs}, known)
+            values.update(zip(stage.tensors, results, strict=True))
+            for tensor in stage.inputs:
+                readers[tensor] -= 1
+                if not readers[tensor]:
+                    del values[tensor]
+    return [value_of(tensor) for tensor in tensors]

@@ -1,0 +1,115 @@
+"""Evaluates expressions at every point of a grid at once. Each variable is one axis of the arrays."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from tilewright.errors import Error
+from tilewright.ir.dtype import DType
+from tilewright.ir.expr import Expr
+from tilewright.ir.index import Atom, Binary, Checked, Index, Product, Var
+from tilewright.ir.tensor import Array, Tensor
+
+Path = tuple[tuple[Expr, bool], ...]
+"""The conditions of the enclosing `where`s, and which way each went."""
+
+
+def _divide(a: Array, b: Array) -> Array:
+    return np.asarray(a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b)
+
+
+def _erf(x: Array) -> Array:
+    return np.vectorize(math.erf, otypes=[x.dtype])(x)  # type: ignore[no-any-return]
+
+
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": _divide, "min": np.minimum, "max": np.maximum,
+    "lt": np.less, "le": np.less_equal, "eq": np.equal, "and": np.bitwise_and, "or": np.bitwise_or,
+    "xor": np.bitwise_xor, "not": np.invert, "neg": np.negative, "abs": np.abs, "sqrt": np.sqrt, "floor": np.floor,
+    "ceil": np.ceil, "round": np.rint, "exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": _erf,
+}  # fmt: skip
+_INDEX_OPERATIONS = {"div": np.floor_divide, "mod": np.mod, "min": np.minimum, "max": np.maximum}
+
+
+class Grid:
+    def __init__(self, variables: Sequence[Var], arrays: Mapping[Tensor, Array]) -> None:
+        self.variables, self.arrays = list(variables), arrays
+        self.shape = tuple(var.extent.const for var in variables)
+        self._unit = (1,) * len(variables)
+        self._done: dict[tuple[Expr, Path], Array] = {}
+
+    def value(self, node: Expr, path: Path = ()) -> Array:
+        if (node, path) not in self._done:
+            self._done[node, path] = np.asarray(self._value(node, path))
+        return self._done[node, path]
+
+    def _value(self, node: Expr, path: Path) -> Any:
+        op, args = node.op, node.args
+        if op == "const":
+            return np.full(self._unit, args[0], node.dtype.numpy)
+        if op in ("index", "below_zero"):
+            return self._index(args[0], path) if op == "index" else self._index(args[0], path) < 0
+        if op == "load":
+            return self._load(args[0], args[1:], path)
+        if op == "select":
+            then, otherwise = (
+                self.value(args[1], (*path, (args[0], True))),
+                self.value(args[2], (*path, (args[0], False))),
+            )
+            return np.where(self.value(args[0], path), then, otherwise)
+        if op == "cast":
+            return _cast(self.value(args[0], path), node.dtype)
+        return _OPERATIONS[op](*(self.value(arg, path) for arg in args))
+
+    def _index(self, index: Index, path: Path) -> Array:
+        return sum((self._atom(atom, path) * coef for atom, coef in index.terms), np.full(self._unit, index.const))
+
+    def _atom(self, atom: Atom, path: Path) -> Any:
+        if isinstance(atom, Var):
+            return np.arange(atom.extent.const).reshape([-1 if var is atom else 1 for var in self.variables])
+        if isinstance(atom, Product):
+            return functools.reduce(np.multiply, (self._atom(factor, path) for factor in atom.factors))
+        if isinstance(atom, Binary):
+            a, b = self._index(atom.a, path), self._index(atom.b, path)
+            return _INDEX_OPERATIONS[atom.op](a, np.maximum(b, 1) if atom.op in ("div", "mod") else b)
+        assert isinstance(atom, Checked)
+        return self._in_range(self.value(atom.value, path), atom.extent.const, path, atom.site.message)
+
+    def _in_range(self, positions: Array, size: int, path: Path, message: str) -> Array:
+        """Positions out of range are an error where they are really read, and become 0 where not."""
+        read = outside = (positions < 0) | (positions >= size)
+        for depth, (condition, taken) in enumerate(path):
+            read = read & (self.value(condition, path[:depth]) == taken)
+        if read.any():
+            raise Error(message)
+        return np.where(outside, 0, positions)
+
+    def _load(self, tensor: Tensor, indices: Sequence[Index], path: Path) -> Array:
+        array = self.arrays[tensor]
+        if not indices:
+            return array.reshape(self._unit) if self.variables else array
+        inside = all(index.lo >= 0 and index.hi < size for index, size in zip(indices, array.shape, strict=True))
+        if inside and all(isinstance(atom, Var) for index in indices for atom, _ in index.terms):
+            steps = [[index.coefficient(var) or 0 for index in indices] for var in self.variables]
+            shape = [size if any(step) else 1 for size, step in zip(self.shape, steps, strict=True)]
+            strides = [sum(a * b for a, b in zip(step, array.strides, strict=True)) for step in steps]
+            return as_strided(
+                array[tuple(slice(index.const, None) for index in indices)], shape, strides, writeable=False
+            )
+        positions = tuple(
+            self._in_range(self._index(index, path), size, path, f"a compute reads outside axis {axis} of {tensor}")
+            for axis, (index, size) in enumerate(zip(indices, array.shape, strict=True))
+        )
+        return np.asarray(array[positions]) if array.size else np.zeros(self._unit, array.dtype)
+
+
+def _cast(values: Array, dtype: DType) -> Array:
+    if values.dtype.kind != "f" or not dtype.is_integer:
+        return values.astype(dtype.numpy)
+    low, high = values <= float(dtype.lowest), values >= float(dtype.highest)
+    inside = np.where(low | high | np.isnan(values), 0, values).astype(dtype.numpy)
+    return np.where(low, dtype.numpy.type(dtype.lowest), np.where(high, dtype.numpy.type(dtype.highest), inside))

@@ -1,0 +1,110 @@
+"""Evaluates one compute over whole arrays."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tilewright.errors import Error
+from tilewright.evaluate.grid import Grid
+from tilewright.ir import expr
+from tilewright.ir.expr import Expr
+from tilewright.ir.index import Binary, Index, Var
+from tilewright.ir.rewrite import Rewriter
+from tilewright.ir.tensor import Array, Compute, Reducer, Tensor
+
+_MOST_POINTS = 1 << 24
+"""Larger grids are evaluated in pieces, to bound memory."""
+
+
+def evaluate_stage(stage: Compute, arrays: Mapping[Tensor, Array], sizes: Rewriter) -> list[Array]:
+    extents = {axis: max(sizes.index(axis.extent).const, 0) for axis in (*stage.axes, *stage.reduce_axes)}
+    shape = [extents[axis] for axis in stage.axes]
+    try:
+        if 0 in extents.values():
+            fills = stage.reducer.identity if stage.reducer else [expr.const(0, value.dtype) for value in stage.values]
+            return [np.full(shape, fill.args[0], fill.dtype.numpy) for fill in fills]
+        values = [sizes.expr(value) for value in stage.values]
+        parts = {axis: _parts(axis, extent, values) for axis, extent in extents.items()}
+        bind = Rewriter({axis: position for axis, (_, position) in parts.items()})
+        spatial, reducing = (
+            [var for axis in axes for var in parts[axis][0]] for axes in (stage.axes, stage.reduce_axes)
+        )
+        results = _evaluate([*map(bind.expr, values)], spatial, reducing, stage.reducer, arrays)
+        return [result.reshape(shape) for result in results]
+    except MemoryError:
+        raise Error(f"cannot allocate '{stage.tensors[0].name}' of shape {shape}; use smaller inputs") from None
+
+
+def _parts(axis: Var, extent: int, values: Sequence[Expr]) -> tuple[list[Var], Index]:
+    """Variables that span an axis. One that reads divide evenly becomes two, which turns those reads into views."""
+    for load in expr.loads(values):
+        for atom, _ in (term for index in load.args[1:] for term in index.terms):
+            divides = isinstance(atom, Binary) and atom.op in ("div", "mod") and atom.a is axis.index
+            if divides and isinstance(atom, Binary) and not atom.b.terms and extent % atom.b.const == 0:
+                outer, inner = Var(axis.name, extent // atom.b.const), Var(axis.name, atom.b.const)
+                return [outer, inner], outer.index * atom.b.const + inner.index
+    whole = Var(axis.name, extent)
+    return [whole], whole.index
+
+
+def _evaluate(
+    values: list[Expr], spatial: list[Var], reducing: list[Var], reducer: Reducer | None, arrays: Mapping[Tensor, Array]
+) -> list[Array]:
+    is_sum = reducer is not None and _is_sum(reducer)
+    factors = list(values[0].args) if is_sum and values[0].op == "mul" else values
+    variables = [*spatial, *reducing]
+    points = max(math.prod(var.extent.const for var in variables if var in factor.uses) for factor in factors)
+    if reducer is not None and not is_sum:
+        points = math.prod(var.extent.const for var in variables)
+    widest = max(spatial, key=lambda var: var.extent.const, default=None)
+    if points > _MOST_POINTS and reducer is not None and widest is not None and widest.extent.const > 1:
+        middle, halves = widest.extent.const // 2, []
+        for first, extent in ((0, middle), (middle, widest.extent.const - middle)):
+            half = Var(widest.name, extent)
+            shifted = [*map(Rewriter({widest: half.index + first}).expr, values)]
+            halves.append(_evaluate(shifted, [half if v is widest else v for v in spatial], reducing, reducer, arrays))
+        return [np.concatenate(pair, spatial.index(widest)) for pair in zip(*halves, strict=True)]
+
+    grid = Grid(variables, arrays)
+    shape = grid.shape[: len(spatial)]
+    if is_sum:
+        return [np.broadcast_to(_sum([*map(grid.value, factors)], grid.shape, len(spatial)), shape)]
+    results = [np.broadcast_to(grid.value(value), grid.shape) for value in values]
+    return results if reducer is None else _fold([result.reshape(*shape, -1) for result in results], reducer)
+
+
+def _is_sum(reducer: Reducer) -> bool:
+    total = reducer.combined[0]
+    operands = (reducer.left[0][()], reducer.right[0][()])
+    return (
+        len(reducer.combined) == 1 and total.op == "add" and total.args == operands and not reducer.identity[0].args[0]
+    )
+
+
+def _sum(factors: list[Array], shape: tuple[int, ...], kept: int) -> Array:
+    """Sum a product over all but the first `kept` axes. Floats are summed in float64, as befits an oracle."""
+    dtype = factors[0].dtype
+    factors[0] = np.broadcast_to(factors[0], [*factors[0].shape[:kept], *shape[kept:]])
+    operands: list[object] = []
+    for factor in factors:
+        wide = factor.astype(np.float64) if dtype.kind == "f" else factor
+        operands += [wide.squeeze(), [axis for axis, size in enumerate(factor.shape) if size > 1]]
+    sizes = [max(factor.shape[axis] for factor in factors) for axis in range(kept)]
+    total = np.einsum(*operands, [axis for axis in range(kept) if sizes[axis] > 1], optimize=len(factors) > 1)  # type: ignore[call-overload]
+    return np.asarray(total).astype(dtype).reshape(sizes)
+
+
+def _fold(terms: list[Array], reducer: Reducer) -> list[Array]:
+    """Combine the two halves of the last axis until one term is left."""
+
+    def combine(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+        grid = Grid([], dict(zip((*reducer.left, *reducer.right), (*left, *right), strict=True)))
+        return [np.broadcast_to(grid.value(value), right[0].shape) for value in reducer.combined]
+
+    while (count := terms[0].shape[-1]) > 1:
+        half = count // 2
+        pairs = combine([term[..., :half] for term in terms], [term[..., half : 2 * half] for term in terms])
+        terms = [np.concatenate([pair, term[..., 2 * half :]], -1) for pair, term in zip(pairs, terms, strict=True)]
+    identity = [np.array(value.args[0], value.dtype.numpy) for value in reducer.identity]
+    return combine(identity, [term[..., 0] for term in terms])

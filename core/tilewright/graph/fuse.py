@@ -1,0 +1,144 @@
+"""Cuts the graph into groups, each of which becomes one kernel with one result.
+
+A template's node or a reduction takes along its elementwise tail. Then every other node that has no reduction joins
+its readers, if they are all in one group and it would not be recomputed there. Nodes are judged by the structure of
+their computes, so a user's own fuse just as ours do.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from tilewright.graph.graph import Graph, call_of, stages_of
+from tilewright.ir import expr
+from tilewright.ir.division import ravel
+from tilewright.ir.index import ZERO, as_index, volume
+from tilewright.ir.rewrite import Rewriter
+from tilewright.ir.tensor import Compute, Tensor
+
+MOST_NODES = 24
+"""Bounds the depth of a kernel's expressions."""
+
+
+@dataclass(eq=False)
+class Group:
+    nodes: list[Tensor] = field(default_factory=list)
+    """In order; only the last is read from outside."""
+    anchor: Tensor | None = None
+    """The node that has a template."""
+
+    @property
+    def result(self) -> Tensor:
+        return self.nodes[-1]
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return list(dict.fromkeys(x for node in self.nodes for x in call_of(node).inputs if x not in self.nodes))
+
+    @property
+    def is_view(self) -> bool:
+        """Whether the result is its input's memory under another shape."""
+        return self.anchor is None and all(map(_is_view, self.nodes))
+
+    @property
+    def label(self) -> str:
+        calls = [call_of(node) for node in self.nodes]
+        return ", ".join(dict.fromkeys(call.label for call in calls if call.label)) or ", ".join(c.op for c in calls)
+
+
+def fuse(graph: Graph, anchors: Collection[Tensor]) -> list[Group]:
+    """The groups, in an order in which they can run."""
+    readers, position = graph.readers(), {node: n for n, node in enumerate(graph.nodes)}
+    group_of: dict[Tensor, Group] = {}
+    for node in graph.nodes:
+        if node in anchors or any(stage.reducer for stage in stages_of(node)):
+            group_of[node] = Group([node], node if node in anchors else None)
+    for head, group in list(group_of.items()):
+        group.nodes += _tail(head, graph.nodes, position, readers, group_of)
+        group_of.update(dict.fromkeys(group.nodes, group))
+    for node in reversed(graph.nodes):
+        if node not in group_of:
+            homes = {None if reader is None else group_of[reader] for reader in readers[node]}
+            home = homes.pop() if len(homes) == 1 else None
+            group_of[node] = home if home and _may_join(node, home, readers[node]) else Group()
+            group_of[node].nodes.append(node)
+    groups = list(dict.fromkeys(group_of.values()))
+    for group in groups:
+        group.nodes.sort(key=position.__getitem__)
+    return sorted(groups, key=lambda group: position[group.result])
+
+
+def _tail(
+    head: Tensor,
+    nodes: list[Tensor],
+    position: dict[Tensor, int],
+    readers: dict[Tensor, list[Tensor | None]],
+    taken: Collection[Tensor],
+) -> list[Tensor]:
+    """The longest run of elementwise nodes after `head` from which only the last value escapes."""
+    members, best = [head], 0
+    waiting = [len(nodes) if reader is None else position[reader] for reader in readers[head]]
+    heapq.heapify(waiting)
+    while waiting and waiting[0] < len(nodes) and len(members) < MOST_NODES:
+        node = nodes[heapq.heappop(waiting)]
+        if node in members:
+            continue
+        if node in taken or not all(_reads_in_place(node, x) for x in call_of(node).inputs if x in members):
+            break
+        members.append(node)
+        if all(nodes[n] is node for n in waiting if n < len(nodes)) and len(nodes) not in waiting:
+            best = len(members) - 1
+        for reader in readers[node]:
+            heapq.heappush(waiting, len(nodes) if reader is None else position[reader])
+    return members[1 : best + 1]
+
+
+def _may_join(node: Tensor, group: Group, readers: list[Tensor | None]) -> bool:
+    if len(group.nodes) >= MOST_NODES or group.anchor in readers:
+        return False
+    reads = [(stage, load) for r in readers if r is not None for stage in stages_of(r) for load in _loads(stage, node)]
+    if len(reads) > 1 and not all(reader is not None and _reads_in_place(reader, node) for reader in readers):
+        return _only_moves(node) and len(reads) <= 3
+    # Moving elements costs nothing extra, however often it is repeated. Arithmetic should be done once.
+    points = as_index(volume(node.shape))
+    visits = (volume(axis.extent for axis in (*stage.axes, *stage.reduce_axes)) for stage, _ in reads)
+    grows = any((visit - points).hi > 0 for visit in visits) or (volume(group.nodes[0].shape) - points).hi > 0
+    return _only_moves(node) or not grows
+
+
+def _loads(stage: Compute, source: Tensor) -> list[expr.Expr]:
+    return [load for load in expr.loads(stage.values) if load.args[0] is source]
+
+
+def _single_stage(node: Tensor) -> Compute | None:
+    stage, *others = stages_of(node)
+    return None if others or stage.reducer else stage
+
+
+def _reads_in_place(node: Tensor, source: Tensor) -> bool:
+    """Whether each element of `node` reads only the same element of `source`."""
+    stage = _single_stage(node)
+    if stage is None or node.shape != source.shape:
+        return False
+    return all(
+        index is axis.index or (index is ZERO and size == 1)
+        for load in _loads(stage, source)
+        for index, axis, size in zip(load.args[1:], stage.axes, node.shape, strict=True)
+    )
+
+
+def _only_moves(node: Tensor) -> bool:
+    stage = _single_stage(node)
+    return stage is not None and len(stage.values) == 1 and stage.values[0].op == "load"
+
+
+def _is_view(node: Tensor) -> bool:
+    stage = _single_stage(node)
+    if stage is None or not _only_moves(node):
+        return False
+    source, *indices = stage.values[0].args
+    moved = ravel(indices, source.shape) - ravel([axis.index for axis in stage.axes], node.shape)
+    units = Rewriter({axis: ZERO for axis, size in zip(stage.axes, node.shape, strict=True) if size == 1})
+    return units.index(moved) is ZERO and volume(node.shape) == volume(source.shape)

@@ -1,0 +1,146 @@
+"""The model graph. Its nodes are tensors, each linked by its `call` to the operator and inputs that made it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from tilewright.errors import Error
+from tilewright.ir import expr
+from tilewright.ir.index import Dim, as_index
+from tilewright.ir.rewrite import Rewriter
+from tilewright.ir.tensor import Call, Check, Compute, Constant, Tensor, postorder, stages
+from tilewright.runtime.plan import Signature, TensorInfo
+
+Tensors = Tensor | Sequence[Tensor] | Mapping[str, Tensor]
+
+
+class Graph:
+    """A model: the operators and computes that lead from some placeholders to some results.
+
+    Inputs and outputs go by their tensors' names, or by their keys if given as dicts.
+    """
+
+    def __init__(self, inputs: Tensors, outputs: Tensors) -> None:
+        self.inputs, self.outputs = named(inputs, "inputs"), named(outputs, "outputs")
+        tensors = postorder(self.outputs.values(), lambda tensor: call_of(tensor).inputs if is_node(tensor) else ())
+        self.nodes = [tensor for tensor in tensors if is_node(tensor)]
+        """The results of operators, each after those that it reads."""
+        require_inputs(self.inputs.values(), tensors)
+
+    def signature(self) -> Signature:
+        checks = [
+            replace(check, message=f"{label}: {check.message}") if (label := call_of(node).label) else check
+            for node in self.nodes
+            for stage in stages_of(node)
+            for check in stage.checks
+        ]
+        return make_signature(self.inputs, self.outputs, checks, (s for node in self.nodes for s in stages_of(node)))
+
+    def readers(self) -> dict[Tensor, list[Tensor | None]]:
+        """The nodes that read each tensor, once each. None stands for the caller, who reads the outputs."""
+        readers: dict[Tensor, list[Tensor | None]] = {output: [None] for output in self.outputs.values()}
+        for node in self.nodes:
+            for source in dict.fromkeys(call_of(node).inputs):
+                readers.setdefault(source, []).append(node)
+        return readers
+
+    def rewritten(self, rule: Callable[[Tensor, list[Tensor]], Tensor | None]) -> Graph:
+        """Offer `rule` each node with its rewritten inputs. It returns a replacement, or None to keep the operator."""
+        new: dict[Tensor, Tensor] = {}
+        for node in self.nodes:
+            inputs = [new.get(source, source) for source in call_of(node).inputs]
+            new[node] = rule(node, inputs) or reapply(node, inputs)
+        return Graph(self.inputs, {name: new.get(output, output) for name, output in self.outputs.items()})
+
+    def __str__(self) -> str:
+        names: dict[Tensor, str] = {tensor: name for name, tensor in self.inputs.items()}
+        lines = [f"graph({', '.join(str(TensorInfo(name, t.dtype, t.shape)) for name, t in self.inputs.items())})"]
+        for number, node in enumerate(self.nodes):
+            call, names[node] = call_of(node), f"%{number}"
+            arguments = [names.get(source, f"constant{list(source.shape)}") for source in call.inputs]
+            arguments += [f"{key}={value!r}" for key, value in call.attrs.items()]
+            lines.append(f"    %{number}: {node.dtype}{list(node.shape)} = {call.op}({', '.join(arguments)})")
+        results = (f"{name}={names.get(output, 'constant')}" for name, output in self.outputs.items())
+        return "\n".join([*lines, f"    return {', '.join(results)}"])
+
+
+def named(tensors: Tensors, what: str) -> dict[str, Tensor]:
+    """Tensors by name. Those that share one are numbered: `input`, `input_2`."""
+    listed = list(tensors.values()) if isinstance(tensors, Mapping) else tensors
+    listed = listed if isinstance(listed, list | tuple) else [listed]
+    if strays := [tensor for tensor in listed if not isinstance(tensor, Tensor)]:
+        raise Error(f"the {what} must be tensors, got {type(strays[0]).__name__}")
+    if isinstance(tensors, Mapping):
+        return dict(tensors)
+    result: dict[str, Tensor] = {}
+    for tensor in listed:
+        options = (tensor.name if n == 1 else f"{tensor.name}_{n}" for n in range(1, len(listed) + 1))
+        result[next(name for name in options if name not in result)] = tensor
+    return result
+
+
+def require_inputs(inputs: Iterable[Tensor], used: Iterable[Tensor]) -> None:
+    listed: set[Tensor] = set()
+    for tensor in inputs:
+        if tensor.source is not None or tensor in listed:
+            raise Error(f"each input must be a distinct tw.placeholder, and {tensor} is not")
+        listed.add(tensor)
+    if missing := [tensor for tensor in used if tensor.source is None and tensor not in listed]:
+        raise Error(f"the outputs depend on {', '.join(map(str, missing))}; add that to the inputs")
+
+
+def make_signature(
+    inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor], checks: Iterable[Check], computes: Iterable[Compute]
+) -> Signature:
+    distinct: dict[object, Check] = {}
+    for check in checks:
+        distinct.setdefault(check.condition, check)
+    infos = (tuple(TensorInfo(name, t.dtype, t.shape) for name, t in side.items()) for side in (inputs, outputs))
+    signature = Signature(next(infos), next(infos), tuple(distinct.values()))
+    needed = {dim for compute in computes for dim in dims_of(compute)}
+    needed.update(*(as_index(size).uses for tensor in inputs.values() for size in tensor.shape))  # type: ignore[arg-type]
+    if unknown := sorted(dim.name for dim in needed - set(signature.dims)):
+        raise Error(f"a run cannot tell the size '{unknown[0]}', because no axis of any input has exactly that size")
+    return signature
+
+
+def dims_of(compute: Compute) -> set[Dim]:
+    parts = [*compute.values, *(check.condition for check in compute.checks)]
+    used = [part.uses for part in parts] + [axis.extent.uses for axis in (*compute.axes, *compute.reduce_axes)]
+    return {item for uses in used for item in uses if isinstance(item, Dim)}
+
+
+def is_node(tensor: Tensor) -> bool:
+    return isinstance(tensor.source, Compute)
+
+
+def is_constant(tensor: Tensor) -> bool:
+    return isinstance(tensor.source, Constant)
+
+
+def call_of(node: Tensor) -> Call:
+    """The call that made a node. A bare `tw.compute` counts as an operator of its own."""
+    if node.call is None:
+        assert isinstance(node.source, Compute)
+        node.call = Call("compute", functools.partial(_recompute, node), node.source.inputs, {"of": id(node)})
+    return node.call
+
+
+def _recompute(node: Tensor, *inputs: Tensor, of: int) -> Tensor:
+    old = node.source
+    assert isinstance(old, Compute)
+    rewriter = Rewriter(loads={a: functools.partial(expr.load, b) for a, b in zip(old.inputs, inputs, strict=True)})
+    result = replace(old, values=tuple(map(rewriter.expr, old.values))).named("compute")[old.tensors.index(node)]
+    result.call = replace(call_of(node), inputs=inputs)
+    return result
+
+
+def reapply(node: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+    call = call_of(node)
+    return node if tuple(inputs) == call.inputs else call.apply(inputs)
+
+
+def stages_of(node: Tensor) -> list[Compute]:
+    return stages([node], call_of(node).inputs)

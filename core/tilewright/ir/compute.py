@@ -1,0 +1,123 @@
+"""`compute`, which defines a tensor by the expression for one element, and the checks that sizes must pass."""
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, overload
+
+from tilewright.errors import Error
+from tilewright.ir import expr
+from tilewright.ir.bounds import guard_reads
+from tilewright.ir.expr import Expr, Operand, as_expr
+from tilewright.ir.index import Index, Size, Var
+from tilewright.ir.reduction import Pending, Reduction
+from tilewright.ir.rewrite import LoadRule, Rewriter
+from tilewright.ir.tensor import Check, Compute, Tensor, as_shape
+
+
+def require(condition: Expr | bool, message: str) -> Check:
+    """A condition on sizes. It fails at once if it can; otherwise pass it to `compute`, and each run tests it."""
+    condition = as_expr(condition)
+    if condition is expr.FALSE:
+        raise Error(message)
+    if any(node.op not in ("and", "or", "not", "below_zero", "const") for node in expr.walk([condition])):
+        raise Error(f"a requirement may compare only sizes, got '{condition}'")
+    return Check(condition, message)
+
+
+def require_equal(a: Size, b: Size, message: str) -> Check:
+    return require(expr.equal(a, b), message)
+
+
+@overload
+def compute(
+    shape: Iterable[Size],
+    element: Callable[..., Operand],
+    *,
+    name: str = ...,
+    axes: Sequence[str] | None = ...,
+    checks: Iterable[Check] = ...,
+    in_bounds: bool = ...,
+) -> Tensor: ...
+
+
+@overload
+def compute(
+    shape: Iterable[Size],
+    element: Callable[..., tuple[Operand, ...]],
+    *,
+    name: str = ...,
+    axes: Sequence[str] | None = ...,
+    checks: Iterable[Check] = ...,
+    in_bounds: bool = ...,
+) -> tuple[Tensor, ...]: ...
+
+
+def compute(
+    shape: Iterable[Size],
+    element: Callable[..., Any],
+    *,
+    name: str = "compute",
+    axes: Sequence[str] | None = None,
+    checks: Iterable[Check] = (),
+    in_bounds: bool = False,
+) -> Tensor | tuple[Tensor, ...]:
+    """The tensor whose element at each index is `element(*index)`; several tensors, if that returns a tuple.
+
+    Axes take their names from `axes`, or else from the parameters of `element`. A reduction that is only part of the
+    element becomes a stage of its own, such as `name.sum`. A read that cannot be proven to stay inside its tensor is
+    checked at run time, unless you vouch for all reads with `in_bounds`.
+    """
+    sizes = as_shape(shape, f"compute '{name}'")
+    names = _axis_names(element, len(sizes), name) if axes is None else axes
+    if len(names) != len(sizes):
+        raise Error(f"compute '{name}' has {len(sizes)} axes, but {len(names)} names for them")
+    variables = tuple(Var(axis, size) for axis, size in zip(names, sizes, strict=True))
+    result = element(*(var.index for var in variables))
+    values = tuple(map(as_expr, result if isinstance(result, tuple) else [result]))
+    pending = tuple(check for check in checks if check.condition is not expr.TRUE)
+
+    def finish(stage: Compute, stage_name: str) -> tuple[Tensor, ...]:
+        bound = {*stage.axes, *stage.reduce_axes}
+        if stray := [var for value in stage.values for var in value.uses if isinstance(var, Var) and var not in bound]:
+            raise Error(f"compute '{name}' uses the axis '{stray[0].name}' outside any reduction over it")
+        stage.checks = pending
+        if not in_bounds:
+            guard_reads(stage, name)
+        return stage.named(stage_name)
+
+    parts = [load.args[0] for load in expr.loads(values) if isinstance(load.args[0], Pending)]
+    reductions = list(dict.fromkeys(part.reduction for part in parts))
+    if len(reductions) == 1 and _is_whole(reductions[0], values):
+        tensors = finish(_reduction_stage(reductions[0], variables), name)
+    else:
+        results = {r: finish(_reduction_stage(r, variables), f"{name}.{r.reducer.name}") for r in reductions}
+        here = [var.index for var in variables]
+        rewriter = Rewriter(loads={part: _reads(results[part.reduction][part.which], here) for part in parts})
+        tensors = finish(Compute(variables, tuple(map(rewriter.expr, values))), name)
+    return tensors if isinstance(result, tuple) else tensors[0]
+
+
+def _reads(tensor: Tensor, indices: Sequence[Index]) -> LoadRule:
+    return lambda _: tensor[indices]
+
+
+def _reduction_stage(reduction: Reduction, axes: tuple[Var, ...]) -> Compute:
+    return Compute(axes, reduction.values, reduction.axes, reduction.reducer)
+
+
+def _is_whole(reduction: Reduction, values: tuple[Expr, ...]) -> bool:
+    """Whether `values` are the reduction's results, all of them and in order."""
+    return len(values) == len(reduction.values) and all(
+        value.op == "load" and isinstance(value.args[0], Pending) and value.args[0].which == which
+        for which, value in enumerate(values)
+    )
+
+
+def _axis_names(element: Callable[..., Any], rank: int, name: str) -> list[str]:
+    signature = inspect.signature(element)
+    try:
+        bound = signature.bind(*range(rank)).arguments
+    except TypeError:
+        raise Error(f"compute '{name}' has {rank} axes, but its function takes {signature}") from None
+    names = {position: parameter for parameter, position in bound.items() if isinstance(position, int)}
+    return [names.get(axis, f"i{axis}") for axis in range(rank)]

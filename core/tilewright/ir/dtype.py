@@ -1,0 +1,75 @@
+"""Element types."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import Error
+
+
+class DType(enum.StrEnum):
+    """The type of a tensor's elements. Members equal their names, so `dtype == "float32"` works."""
+
+    BOOL = "bool"
+    INT8 = "int8"
+    INT16 = "int16"
+    INT32 = "int32"
+    INT64 = "int64"
+    UINT8 = "uint8"
+    UINT16 = "uint16"
+    UINT32 = "uint32"
+    UINT64 = "uint64"
+    FLOAT32 = "float32"
+    FLOAT64 = "float64"
+
+    @functools.cached_property
+    def numpy(self) -> np.dtype[Any]:
+        return np.dtype(self.value)
+
+    @property
+    def bytes(self) -> int:
+        return self.numpy.itemsize
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.value
+
+    @property
+    def is_integer(self) -> bool:
+        return "int" in self.value
+
+    @property
+    def is_signed(self) -> bool:
+        return self.is_float or self.value.startswith("int")
+
+    @property
+    def lowest(self) -> float:
+        """The identity of `max`."""
+        if self.is_float:
+            return -np.inf
+        return int(np.iinfo(self.numpy).min) if self.is_integer else False
+
+    @property
+    def highest(self) -> float:
+        """The identity of `min`."""
+        if self.is_float:
+            return np.inf
+        return int(np.iinfo(self.numpy).max) if self.is_integer else True
+
+    def __repr__(self) -> str:
+        return self.value
+
+
+DTypeLike = DType | str | np.dtype[Any] | type
+
+
+def as_dtype(dtype: DTypeLike) -> DType:
+    """Accept a name, a NumPy dtype or a NumPy scalar type."""
+    try:
+        return DType(dtype if isinstance(dtype, str) else np.dtype(dtype).name)
+    except (TypeError, ValueError):
+        raise Error(f"unsupported dtype '{dtype}'; the dtypes are {', '.join(DType)}") from None

@@ -1,0 +1,345 @@
+"""Integer expressions for indices and sizes, in one interned normal form.
+
+An `Index` is `const + c1*a1 + c2*a2 + ...` over opaque atoms: loop variables, symbolic sizes, products,
+floor divisions, remainders, minima, maxima and checked values. Equal forms are one object, so `is` compares them.
+Each caches its numeric bounds. The simplifying `//` and `%` are in `division`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from tilewright.errors import Error
+from tilewright.ir.interning import InternTable
+
+if TYPE_CHECKING:
+    from tilewright.ir.dtype import DTypeLike
+    from tilewright.ir.expr import Expr
+
+Uses: TypeAlias = frozenset[object]
+"""All that an expression depends on: variables, symbolic sizes, the memory it loads and its check sites."""
+
+_serials = itertools.count()
+_atoms: InternTable[Atom] = InternTable()
+_indices: InternTable[Index] = InternTable()
+
+
+class Atom:
+    """A term that addition cannot see into. `lo` and `hi` are inclusive bounds, infinite where unknown."""
+
+    __slots__ = ("__weakref__", "hi", "lo", "serial", "uses")
+
+    def __init__(self, lo: float, hi: float, uses: Uses) -> None:
+        self.serial = next(_serials)
+        self.lo, self.hi, self.uses = lo, hi, uses
+
+    @property
+    def index(self) -> Index:
+        return _intern(((self, 1),), 0)
+
+
+class Var(Atom):
+    """An axis or a loop variable. It runs from 0 to `extent - 1`."""
+
+    __slots__ = ("extent", "name")
+
+    def __init__(self, name: str, extent: IndexLike) -> None:
+        self.name, self.extent = name, as_index(extent)
+        super().__init__(0, max(self.extent.hi - 1, 0), frozenset((self,)))
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Dim(Atom):
+    """A size that is known only at run time."""
+
+    __slots__ = ("name",)
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        super().__init__(0, math.inf, frozenset((self,)))
+
+
+class Product(Atom):
+    """Two or more atoms multiplied."""
+
+    __slots__ = ("factors",)
+
+    def __init__(self, factors: tuple[Atom, ...]) -> None:
+        self.factors = factors
+        lo: float = 1
+        hi: float = 1
+        for factor in factors:
+            corners = [a * b if a and b else 0 for a in (lo, hi) for b in (factor.lo, factor.hi)]
+            lo, hi = min(corners), max(corners)
+        super().__init__(lo, hi, frozenset().union(*(factor.uses for factor in factors)))
+
+
+class Binary(Atom):
+    """`a // b`, `a % b`, `min(a, b)` or `max(a, b)`. A divisor below 1 counts as 1, so that none can trap."""
+
+    __slots__ = ("a", "b", "op")
+
+    def __init__(self, op: str, a: Index, b: Index) -> None:
+        self.op, self.a, self.b = op, a, b
+        super().__init__(*_binary_bounds(op, a, b), a.uses | b.uses)
+
+
+class Site:
+    """A place that can fail at run time, with the message that the user then sees."""
+
+    def __init__(self, message: str) -> None:
+        self.message = message
+
+
+class Checked(Atom):
+    """`value` clamped to `[0, extent)`. A value outside reports `site` in the run's status word."""
+
+    __slots__ = ("extent", "site", "value")
+
+    def __init__(self, value: Expr, extent: Index, site: Site) -> None:
+        self.value, self.extent, self.site = value, extent, site
+        super().__init__(0, max(extent.hi - 1, 0), value.uses | extent.uses | {site})
+
+
+Terms: TypeAlias = tuple[tuple[Atom, int], ...]
+
+
+class Index:
+    """An integer expression. `+ - * // %` simplify as they build; `< <= > >=` give a boolean `Expr`."""
+
+    __slots__ = ("__weakref__", "const", "hi", "lo", "terms", "uses")
+    __array_ufunc__ = None
+
+    def __init__(self, terms: Terms, const: int) -> None:
+        self.terms, self.const = terms, const
+        lo: float = const
+        hi: float = const
+        uses: Uses = frozenset()
+        for atom, coef in terms:
+            lo += coef * (atom.lo if coef > 0 else atom.hi)
+            hi += coef * (atom.hi if coef > 0 else atom.lo)
+            uses = uses | atom.uses if uses else atom.uses
+        self.lo, self.hi, self.uses = lo, hi, uses
+
+    @property
+    def atom(self) -> Atom | None:
+        """The atom that this index is, if it is nothing more."""
+        if len(self.terms) == 1 and not self.const and self.terms[0][1] == 1:
+            return self.terms[0][0]
+        return None
+
+    @property
+    def stride(self) -> int:
+        """The largest step by which the value moves; 0 for a constant."""
+        return math.gcd(*(coef for _, coef in self.terms))
+
+    def coefficient(self, var: Atom) -> int | None:
+        """How far the value moves when `var` grows by one, or None if that is not a constant."""
+        found = 0
+        for atom, coef in self.terms:
+            if atom is var:
+                found = coef
+            elif var in atom.uses:
+                return None
+        return found
+
+    def partition(self, inner: Iterable[object]) -> tuple[Index, Index]:
+        """Split into the terms that use none of `inner` (with the constant), and the terms that do."""
+        inner = inner if isinstance(inner, set | frozenset | dict) else frozenset(inner)
+        free = tuple(term for term in self.terms if term[0].uses.isdisjoint(inner))
+        bound = tuple(term for term in self.terms if not term[0].uses.isdisjoint(inner))
+        return _intern(free, self.const), _intern(bound, 0)
+
+    def astype(self, dtype: DTypeLike) -> Expr:
+        return _as_expr(self).astype(dtype)
+
+    def __add__(self, other: IndexLike) -> Index:
+        if isinstance(other, Index):
+            return linear((*self.terms, *other.terms), self.const + other.const)
+        if not hasattr(other, "__index__"):
+            return NotImplemented
+        return _intern(self.terms, self.const + operator.index(other))
+
+    __radd__ = __add__
+
+    def __neg__(self) -> Index:
+        return self * -1
+
+    def __sub__(self, other: IndexLike) -> Index:
+        if isinstance(other, Index):
+            return linear((*self.terms, *((atom, -coef) for atom, coef in other.terms)), self.const - other.const)
+        return self + -operator.index(other) if hasattr(other, "__index__") else NotImplemented
+
+    def __rsub__(self, other: int) -> Index:
+        return -self + other
+
+    def __mul__(self, other: IndexLike) -> Index:
+        if not isinstance(other, Index) and not hasattr(other, "__index__"):
+            return NotImplemented
+        other = as_index(other)
+        if not self.terms:
+            self, other = other, self
+        scale = other.const
+        scaled = tuple((atom, coef * scale) for atom, coef in self.terms) if scale else ()
+        if not other.terms:
+            return _intern(scaled, self.const * scale)
+        crossed = [(product((*factors_of(a), *factors_of(b))), i * j) for a, i in self.terms for b, j in other.terms]
+        return linear((*scaled, *crossed, *((b, j * self.const) for b, j in other.terms)), self.const * scale)
+
+    __rmul__ = __mul__
+
+    def __floordiv__(self, other: IndexLike) -> Index:
+        return _division().floordiv(self, as_index(other))
+
+    def __rfloordiv__(self, other: int) -> Index:
+        return as_index(other) // self
+
+    def __mod__(self, other: IndexLike) -> Index:
+        return _division().mod(self, as_index(other))
+
+    def __rmod__(self, other: int) -> Index:
+        return as_index(other) % self
+
+    def __lt__(self, other: IndexLike | Expr) -> Expr:
+        return _as_expr(self) < other
+
+    def __le__(self, other: IndexLike | Expr) -> Expr:
+        return _as_expr(self) <= other
+
+    def __gt__(self, other: IndexLike | Expr) -> Expr:
+        return _as_expr(self) > other
+
+    def __ge__(self, other: IndexLike | Expr) -> Expr:
+        return _as_expr(self) >= other
+
+    def __bool__(self) -> bool:
+        raise Error(f"'{self}' has no truth value while compiling; use tw.where to choose at run time")
+
+    def __repr__(self) -> str:
+        from tilewright.ir.printer import format_index
+
+        return format_index(self)
+
+
+IndexLike: TypeAlias = Index | int
+Size: TypeAlias = Index | int
+"""An extent: a plain `int` whenever it is static."""
+
+
+def _as_expr(index: Index) -> Expr:
+    from tilewright.ir.expr import from_index
+
+    return from_index(index)
+
+
+def _division() -> Any:
+    from tilewright.ir import division
+
+    return division
+
+
+def _intern(terms: Terms, const: int) -> Index:
+    key = (terms, const)
+    found = _indices.get(key)
+    return _indices.add(key, Index(terms, const)) if found is None else found
+
+
+def linear(terms: Iterable[tuple[Atom, int]], const: int = 0) -> Index:
+    """The sum of `coef * atom` over `terms`, plus `const`."""
+    merged: dict[Atom, int] = {}
+    for atom, coef in terms:
+        merged[atom] = merged.get(atom, 0) + coef
+    return _intern(tuple(sorted((term for term in merged.items() if term[1]), key=lambda term: term[0].serial)), const)
+
+
+def as_index(value: IndexLike) -> Index:
+    if isinstance(value, Index):
+        return value
+    try:
+        return _intern((), operator.index(value))
+    except TypeError:
+        raise Error(f"expected an integer or an index expression, got {value!r}") from None
+
+
+def as_size(value: IndexLike) -> Size:
+    index = as_index(value)
+    return index if index.terms else index.const
+
+
+ZERO, ONE = as_index(0), as_index(1)
+
+
+def dim(name: str) -> Index:
+    """A symbolic size. Sizes with the same name are equal."""
+    if not isinstance(name, str) or not name:
+        raise Error(f"a symbolic size needs a name, got {name!r}")
+    return (_atoms.get(name) or _atoms.add(name, Dim(name))).index
+
+
+def factors_of(atom: Atom) -> tuple[Atom, ...]:
+    return atom.factors if isinstance(atom, Product) else (atom,)
+
+
+def product(factors: Iterable[Atom]) -> Atom:
+    key = tuple(sorted(factors, key=lambda atom: atom.serial))
+    return key[0] if len(key) == 1 else _atoms.get(key) or _atoms.add(key, Product(key))
+
+
+def binary(op: str, a: Index, b: Index) -> Index:
+    """The atom `op(a, b)` as it stands, with no simplification."""
+    key = (op, a, b)
+    return (_atoms.get(key) or _atoms.add(key, Binary(op, a, b))).index
+
+
+def checked(value: Expr, extent: Index, site: Site) -> Index:
+    key = (id(value), extent, id(site))
+    return (_atoms.get(key) or _atoms.add(key, Checked(value, extent, site))).index
+
+
+def _binary_bounds(op: str, a: Index, b: Index) -> tuple[float, float]:
+    if op == "min":
+        return min(a.lo, b.lo), min(a.hi, b.hi)
+    if op == "max":
+        return max(a.lo, b.lo), max(a.hi, b.hi)
+    least, most = max(b.lo, 1), max(b.hi, 1)
+    if op == "mod":
+        return 0, min(a.hi, most - 1) if a.lo >= 0 else most - 1
+    corners = [x if math.isinf(x) else x // d for x in (a.lo, a.hi) for d in (least, most)]
+    return min(corners), max(corners)
+
+
+def _extreme(op: str, a: IndexLike, b: IndexLike) -> Index:
+    a, b = as_index(a), as_index(b)
+    gap = a - b
+    if gap.hi <= 0 or gap.lo >= 0:
+        return a if (gap.hi <= 0) == (op == "min") else b
+    for this, other in ((a, b), (b, a)):
+        if isinstance(inner := this.atom, Binary) and inner.op == op and (other is inner.a or other is inner.b):
+            return this
+    return binary(op, a, b) if gap.terms[0][1] > 0 else binary(op, b, a)
+
+
+def minimum(a: IndexLike, b: IndexLike) -> Index:
+    return _extreme("min", a, b)
+
+
+def maximum(a: IndexLike, b: IndexLike) -> Index:
+    return _extreme("max", a, b)
+
+
+def ceil_div(a: IndexLike, b: IndexLike) -> Size:
+    return as_size((as_index(a) + b - 1) // b)
+
+
+def volume(sizes: Iterable[IndexLike]) -> Size:
+    """The product of `sizes`."""
+    total: Size = 1
+    for size in sizes:
+        total = total * size
+    return as_size(total)

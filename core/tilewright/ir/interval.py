@@ -1,0 +1,118 @@
+"""The values that an index takes while some loops run, in terms of the loops that stand still."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Set
+from dataclasses import dataclass
+
+from tilewright.ir.index import (
+    ZERO,
+    Atom,
+    Binary,
+    Checked,
+    Dim,
+    Index,
+    IndexLike,
+    Product,
+    Var,
+    as_index,
+    maximum,
+    minimum,
+)
+
+
+@dataclass(frozen=True)
+class Interval:
+    """`first` to `first + span`, inclusive. The span uses no loop variable, so it can size a buffer."""
+
+    first: Index
+    span: Index
+
+    @property
+    def last(self) -> Index:
+        return self.first + self.span
+
+
+def is_size(index: Index) -> bool:
+    """Whether the index depends on nothing but symbolic sizes."""
+    return all(isinstance(used, Dim) for used in index.uses)
+
+
+def interval(index: Index, running: Set[object]) -> Interval | None:
+    """An interval that holds every value of `index` as the `running` variables vary; None if none is found."""
+    first, span = as_index(index.const), ZERO
+    for atom, coef in index.terms:
+        part = _atom_interval(atom, running)
+        if part is None:
+            return None
+        first += (part.first if coef > 0 else part.last) * coef
+        span += part.span * abs(coef)
+    return Interval(first, span)
+
+
+def covering(indices: Iterable[Index], running: Set[object], size: IndexLike) -> Interval:
+    """One interval for several reads of an axis of `size`; the whole axis where nothing tighter is known."""
+    whole = Interval(ZERO, as_index(size) - 1)
+    hull: Interval | None = None
+    for index in indices:
+        part = interval(index, running)
+        if part is None:
+            return whole
+        if hull is not None:
+            shift = part.first - hull.first
+            if shift.terms:
+                return whole
+            first = minimum(hull.first, part.first)
+            part = Interval(first, maximum(hull.last - first, part.last - first))
+        hull = part
+    return whole if hull is None or (hull.span - whole.span).lo >= 0 else hull
+
+
+def is_negative(index: Index) -> bool:
+    """Whether the index is provably below zero for every value of its variables."""
+    if index.hi < 0 or not math.isinf(index.hi):
+        return index.hi < 0
+    found = interval(index, {used for used in index.uses if not isinstance(used, Dim)})
+    return found is not None and found.last.hi < 0
+
+
+def _atom_interval(atom: Atom, running: Set[object]) -> Interval | None:
+    if isinstance(atom, Checked):
+        return Interval(ZERO, atom.extent - 1)
+    if all(isinstance(used, Var | Dim) and used not in running for used in atom.uses):
+        return Interval(atom.index, ZERO)
+    if isinstance(atom, Var):
+        return Interval(ZERO, atom.extent - 1)
+    if isinstance(atom, Product):
+        return _product_interval(atom, running)
+    assert isinstance(atom, Binary)
+    a, b = interval(atom.a, running), interval(atom.b, running)
+    if atom.op in ("min", "max"):
+        if a is None or b is None:
+            return None
+        pick = minimum if atom.op == "min" else maximum
+        return Interval(pick(a.first, b.first), maximum(a.span, b.span))
+    if not is_size(atom.b):
+        return None
+    if a is None:
+        return Interval(ZERO, atom.b - 1) if atom.op == "mod" else None
+    # How far past a multiple of the divisor the interval can start.
+    if atom.b.terms:
+        lead = ZERO if a.first % atom.b is ZERO else atom.b - 1
+    else:
+        step = math.gcd(a.first.stride, atom.b.const)
+        lead = as_index(atom.b.const - step + a.first.const % step)
+    crossings = (lead + a.span) // atom.b
+    if atom.op == "div":
+        return Interval(a.first // atom.b, crossings)
+    return Interval(a.first % atom.b, a.span) if crossings is ZERO else Interval(ZERO, atom.b - 1)
+
+
+def _product_interval(atom: Product, running: Set[object]) -> Interval | None:
+    moving = [factor for factor in atom.factors if not is_size(factor.index)]
+    found = _atom_interval(moving[0], running) if len(moving) == 1 else None
+    for factor in atom.factors:
+        if found is not None and factor is not moving[0]:
+            found = Interval(found.first * factor.index, found.span * factor.index) if factor.lo >= 0 else None
+    return found

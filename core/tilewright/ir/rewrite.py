@@ -1,0 +1,102 @@
+"""Substitution in indices and expressions. The result is simplified again as it is rebuilt."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tilewright.ir import division
+from tilewright.ir.expr import Expr, make
+from tilewright.ir.index import (
+    ONE,
+    Atom,
+    Binary,
+    Checked,
+    Index,
+    Product,
+    Site,
+    Uses,
+    checked,
+    linear,
+    maximum,
+    minimum,
+)
+
+LoadRule = Callable[[tuple[Index, ...]], Expr]
+
+_BINARY = {"div": division.floordiv, "mod": division.mod, "min": minimum, "max": maximum}
+
+
+class Rewriter:
+    """Replaces variables by indices, and loads from chosen memories by what a rule makes of their indices."""
+
+    def __init__(self, variables: Mapping[Any, Index] = {}, loads: Mapping[Any, LoadRule] = {}) -> None:
+        self._loads = loads
+        self._leaves: Callable[[Uses], bool] = frozenset((*variables, *loads)).isdisjoint
+        self._done: dict[object, Any] = dict(variables)
+
+    def index(self, index: Index) -> Index:
+        if self._leaves(index.uses):
+            return index
+        result: Index | None = self._done.get(index)
+        if result is None:
+            terms: list[tuple[Atom, int]] = []
+            const = index.const
+            for atom, coef in index.terms:
+                if self._leaves(atom.uses):
+                    terms.append((atom, coef))
+                else:
+                    part = self._atom(atom)
+                    terms += [(inner, coef * scale) for inner, scale in part.terms]
+                    const += coef * part.const
+            result = self._done[index] = division.recombine(linear(terms, const))
+        return result
+
+    def expr(self, expr: Expr) -> Expr:
+        if self._leaves(expr.uses):
+            return expr
+        result: Expr | None = self._done.get(expr)
+        if result is None:
+            if expr.op == "load":
+                memory, indices = expr.args[0], tuple(map(self.index, expr.args[1:]))
+                rule = self._loads.get(memory)
+                result = make("load", expr.dtype, memory, *indices) if rule is None else rule(indices)
+            else:
+                args = [self.index(arg) if isinstance(arg, Index) else self.expr(arg) for arg in expr.args]
+                result = make(expr.op, expr.dtype, *args)
+            self._done[expr] = result
+        return result
+
+    def _atom(self, atom: Atom) -> Index:
+        result: Index | None = self._done.get(atom)
+        if result is None:
+            if isinstance(atom, Binary):
+                a, b = self.index(atom.a), self.index(atom.b)
+                result = _BINARY[atom.op](a, ONE if atom.op in ("div", "mod") and b.hi < 1 else b)
+            elif isinstance(atom, Product):
+                result = ONE
+                for factor in atom.factors:
+                    result *= self.index(factor.index)
+            else:
+                assert isinstance(atom, Checked)
+                result = checked(self.expr(atom.value), self.index(atom.extent), atom.site)
+            self._done[atom] = result
+        return result
+
+
+class OperationRewriter(Rewriter):
+    """Replaces each use of some one-argument operations by what a rule makes of the argument."""
+
+    def __init__(self, rules: Mapping[str, Callable[[Expr], Expr]]) -> None:
+        super().__init__()
+        self._rules = rules
+        self._leaves = lambda uses: False
+
+    def index(self, index: Index) -> Index:
+        return super().index(index) if any(isinstance(used, Site) for used in index.uses) else index
+
+    def expr(self, expr: Expr) -> Expr:
+        if expr.op in self._rules and expr not in self._done:
+            self._done[expr] = self._rules[expr.op](self.expr(expr.args[0]))
+        return expr if expr.op == "const" else super().expr(expr)
+
+    def _atom(self, atom: Atom) -> Index:
+        return super()._atom(atom) if any(isinstance(used, Site) for used in atom.uses) else atom.index

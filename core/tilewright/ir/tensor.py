@@ -1,0 +1,184 @@
+"""Tensors, and the three things one can be: an input, a constant, or the result of a compute."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from tilewright.errors import Error
+from tilewright.ir import expr
+from tilewright.ir.dtype import DType, DTypeLike, as_dtype
+from tilewright.ir.expr import Expr, Memory
+from tilewright.ir.index import Index, IndexLike, Site, Size, Var, as_index, as_size, checked
+from tilewright.ir.interval import is_size
+from tilewright.ir.rewrite import Rewriter
+
+Array: TypeAlias = NDArray[Any]
+Shape: TypeAlias = tuple[Size, ...]
+Node = TypeVar("Node")
+
+
+class Tensor(Memory):
+    """A named array of known rank. Indexing it gives the expression for one element."""
+
+    def __init__(self, name: str, shape: Sequence[Size], dtype: DType, source: Compute | Constant | None = None):
+        self.name, self.dtype, self.source = name, dtype, source
+        self.shape: Shape = tuple(map(as_size, shape))
+        self.call: Call | None = None
+        """The operator that made this tensor, if one did. These links are the model graph."""
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __getitem__(self, key: IndexLike | Expr | Sequence[IndexLike | Expr]) -> Expr:
+        """An index that comes from data is checked at run time."""
+        indices = key if isinstance(key, tuple | list) else (key,)
+        if len(indices) != self.ndim:
+            raise Error(f"{self} has {self.ndim} axes, but was indexed with {len(indices)}")
+        return expr.load(self, [self._subscript(index, axis) for axis, index in enumerate(indices)])
+
+    def _subscript(self, index: Any, axis: int) -> Index:
+        if not isinstance(index, Expr):
+            return as_index(index)
+        if not index.dtype.is_integer:
+            raise Error(f"an index into {self} must be an integer, but '{index}' is {index.dtype}")
+        return self.check(index.astype(DType.INT64), axis)
+
+    def check(self, value: Expr, axis: int) -> Index:
+        """`value` as an index on `axis`, which fails the run if it is out of range."""
+        site = Site(f"an index into axis {axis} of '{self.name}' is out of range")
+        return checked(value, as_index(self.shape[axis]), site)
+
+    def __iter__(self) -> Any:
+        raise Error(f"cannot iterate over {self}; put it in a list where several tensors are expected")
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {self.dtype}{list(self.shape)}"
+
+
+@dataclass(eq=False)
+class Constant:
+    """Values known while compiling. They are read on demand, so that a model's weights need not all be in memory."""
+
+    read: Callable[[], Array]
+
+
+@dataclass(frozen=True, eq=False)
+class Reducer:
+    """An associative and commutative way to fold tuples. `combined` is written over the 0-d `left` and `right`."""
+
+    name: str
+    identity: tuple[Expr, ...]
+    left: tuple[Tensor, ...]
+    right: tuple[Tensor, ...]
+    combined: tuple[Expr, ...]
+
+    def combine(self, left: Sequence[Expr], right: Sequence[Expr]) -> tuple[Expr, ...]:
+        operands = zip((*self.left, *self.right), (*left, *right), strict=True)
+        rewriter = Rewriter(loads={slot: _always(value) for slot, value in operands})
+        return tuple(map(rewriter.expr, self.combined))
+
+
+def _always(value: Expr) -> Callable[[object], Expr]:
+    return lambda _: value
+
+
+@dataclass(frozen=True, eq=False)
+class Check:
+    """A condition on symbolic sizes, tested when a run starts."""
+
+    condition: Expr
+    message: str
+
+
+@dataclass(eq=False)
+class Compute:
+    """For every point of `axes`: `values`, folded over `reduce_axes` if there is a `reducer`."""
+
+    axes: tuple[Var, ...]
+    values: tuple[Expr, ...]
+    reduce_axes: tuple[Var, ...] = ()
+    reducer: Reducer | None = None
+    checks: tuple[Check, ...] = ()
+    tensors: tuple[Tensor, ...] = ()
+
+    def __post_init__(self) -> None:
+        self.inputs: tuple[Tensor, ...] = tuple(dict.fromkeys(load.args[0] for load in expr.loads(self.values)))
+
+    def named(self, name: str) -> tuple[Tensor, ...]:
+        """Make the tensors that hold the results."""
+        shape = [axis.extent for axis in self.axes]
+        names = [name] if len(self.values) == 1 else [f"{name}.{n}" for n in range(len(self.values))]
+        self.tensors = tuple(Tensor(n, shape, value.dtype, self) for n, value in zip(names, self.values, strict=True))
+        return self.tensors
+
+
+@dataclass(eq=False)
+class Call:
+    """One use of an operator. `label` is what errors call it, such as the name of an ONNX node."""
+
+    op: str
+    function: Callable[..., Tensor]
+    inputs: tuple[Tensor, ...]
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    label: str = ""
+    elementwise: bool = False
+    """Whether the operator broadcasts its inputs and treats all axes alike, so that any layout suits it."""
+
+    def apply(self, inputs: Sequence[Tensor], **changed: Any) -> Tensor:
+        """The same operator on other tensors."""
+        result = self.function(*inputs, **{**self.attrs, **changed})
+        if result.call is not None and not result.call.label:
+            result.call.label = self.label
+        return result
+
+
+def as_shape(shape: Iterable[Size], what: str) -> Shape:
+    if not isinstance(shape, Iterable):
+        raise Error(f"the shape of {what} must be a sequence of sizes, got {shape!r}")
+    sizes = tuple(map(as_index, shape))
+    if any(size.hi < 0 or not is_size(size) for size in sizes):
+        raise Error(f"the shape of {what} must hold non-negative integers or tw.dim sizes, got {sizes}")
+    return tuple(map(as_size, sizes))
+
+
+def placeholder(shape: Iterable[Size], dtype: DTypeLike = DType.FLOAT32, name: str = "input") -> Tensor:
+    """An input. Any extent may be a `tw.dim`."""
+    return Tensor(name, as_shape(shape, f"'{name}'"), as_dtype(dtype))
+
+
+def constant(value: ArrayLike, dtype: DTypeLike | None = None, name: str = "constant") -> Tensor:
+    """A tensor of known values, copied from `value`."""
+    array = np.array(value, None if dtype is None else as_dtype(dtype).numpy, order="C")
+    return Tensor(name, array.shape, as_dtype(array.dtype), Constant(lambda: array))
+
+
+def postorder(roots: Iterable[Node], inputs_of: Callable[[Node], Iterable[Node]]) -> list[Node]:
+    """Everything that `roots` depend on, each after its own inputs. Uses no recursion, so chains may be long."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((source, False) for source in reversed(list(inputs_of(node))))
+    return order
+
+
+def stages(outputs: Iterable[Tensor], given: Iterable[Tensor] = ()) -> list[Compute]:
+    """The computes between `given` and `outputs`, producers first."""
+    stop = set(given)
+
+    def computes(tensors: Iterable[Tensor]) -> list[Compute]:
+        return [t.source for t in tensors if isinstance(t.source, Compute) and t not in stop]
+
+    return postorder(computes(outputs), lambda compute: computes(compute.inputs))

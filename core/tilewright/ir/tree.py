@@ -1,0 +1,241 @@
+"""The loop tree that a schedule rewrites: loops, with pure blocks as leaves."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from tilewright.ir import expr
+from tilewright.ir.expr import Expr
+from tilewright.ir.index import Index, Size, Var, as_size
+from tilewright.ir.interval import Interval
+from tilewright.ir.rewrite import Rewriter
+from tilewright.ir.tensor import Reducer, Tensor
+
+
+class LoopKind(enum.StrEnum):
+    SERIAL = "serial"
+    PARALLEL = "parallel"
+    VECTOR = "vector"
+    UNROLLED = "unrolled"
+    BOUND = "bound"
+
+    @property
+    def is_expanded(self) -> bool:
+        """Whether the iterations exist side by side in the code, so that the extent must be a constant."""
+        return self in (LoopKind.VECTOR, LoopKind.UNROLLED)
+
+
+@dataclass(frozen=True, eq=False)
+class PrefetchHint:
+    """Fetch what iteration `ahead + distance` reads of `tensor`, a share per iteration of the loop with the hint."""
+
+    tensor: Tensor
+    ahead: Loop
+    distance: int
+    level: int
+
+
+@dataclass(eq=False, repr=False)
+class Loop:
+    """A loop over `var`, and the handle by which a schedule names it. Its extent never depends on another loop."""
+
+    var: Var
+    reduces: Tensor | None = None
+    """The tensor into which this loop's iterations accumulate, if it is a reduction loop."""
+    kind: LoopKind = LoopKind.SERIAL
+    thread: str | None = None
+    prefetches: list[PrefetchHint] = field(default_factory=list)
+    body: list[Node] = field(default_factory=list)
+    parent: Loop | None = None
+
+    @property
+    def name(self) -> str:
+        return self.var.name
+
+    @property
+    def extent(self) -> Size:
+        return as_size(self.var.extent)
+
+    @property
+    def is_reduction(self) -> bool:
+        return self.reduces is not None
+
+    def __repr__(self) -> str:
+        return f"loop '{self.name}'"
+
+
+@dataclass(eq=False, repr=False)
+class Block:
+    """Writes `values` to `tensors` at `axes`, or with a `reducer` folds them in.
+
+    The definition is in terms of the block's own axes. `steps` carry those to the variables of the loops around it,
+    one substitution per primitive. They are applied in turn, not composed, because a step may simplify by a range
+    that later steps blur: after `c = 24*g + o`, `c // 24` is `g`, even once `o` is split with a tail.
+    """
+
+    name: str
+    tensors: tuple[Tensor, ...]
+    axes: tuple[Var, ...]
+    values: tuple[Expr, ...]
+    reduce_axes: tuple[Var, ...] = ()
+    reducer: Reducer | None = None
+    domain: tuple[Index, ...] = ()
+    """A reduction takes a term only where each of these, over the block's axes, is negative."""
+    initialises: bool = True
+    """False for a reduction whose identity another block stores."""
+    steps: list[Rewriter] = field(default_factory=list)
+    guards: list[Index] = field(default_factory=list)
+    """Tails: the block runs only where each of these, over the loop variables, is negative."""
+    placed: bool = False
+    """Whether `compute_at` has put the block inside a consumer's loops."""
+    parent: Loop | None = None
+
+    def bind(self, index: Index) -> Index:
+        for step in self.steps:
+            index = step.index(index)
+        return index
+
+    def bind_expr(self, value: Expr) -> Expr:
+        for step in self.steps:
+            value = step.expr(value)
+        return value
+
+    @property
+    def written(self) -> tuple[Index, ...]:
+        """The indices stored to, over the loop variables."""
+        return tuple(self.bind(axis.index) for axis in self.axes)
+
+    @property
+    def conditions(self) -> tuple[Index, ...]:
+        """All that must be negative for the block to run, over the loop variables."""
+        return (*self.guards, *map(self.bind, self.domain))
+
+    @property
+    def reduction_loops(self) -> list[Loop]:
+        return [loop for loop in loops_around(self) if loop.reduces is self.tensors[0]]
+
+    @property
+    def loads(self) -> list[Expr]:
+        return expr.loads(self.values)
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return list(dict.fromkeys(load.args[0] for load in self.loads))
+
+    def reads(self, tensor: Tensor) -> bool:
+        return any(tensor in value.uses for value in self.values)
+
+    def __repr__(self) -> str:
+        return f"block '{self.name}'"
+
+
+Node: TypeAlias = Loop | Block
+
+
+@dataclass(frozen=True)
+class Digit:
+    """One axis of a stored layout: `index[axis] // divisor % extent`, with no `%` for an axis's leading digit."""
+
+    axis: int
+    divisor: int
+    extent: int | None
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Where and how an intermediate tensor is kept."""
+
+    scope: str | None = None
+    region: tuple[Interval, ...] | None = None
+    """The box that is live at any one time, over the enclosing loops' variables; None for the whole tensor."""
+    layout: tuple[Digit, ...] | None = None
+
+
+def descendants(nodes: Sequence[Node]) -> Iterator[Node]:
+    for node in nodes:
+        yield node
+        if isinstance(node, Loop):
+            yield from descendants(node.body)
+
+
+def blocks_in(nodes: Sequence[Node]) -> list[Block]:
+    return [node for node in descendants(nodes) if isinstance(node, Block)]
+
+
+def loops_in(nodes: Sequence[Node]) -> list[Loop]:
+    return [node for node in descendants(nodes) if isinstance(node, Loop)]
+
+
+def loops_around(node: Node) -> list[Loop]:
+    """Outermost first."""
+    loops = []
+    while node.parent is not None:
+        node = node.parent
+        loops.append(node)
+    return loops[::-1]
+
+
+def nest(loops: Sequence[Loop], body: Sequence[Node]) -> list[Node]:
+    """Put `body` inside `loops`, outermost first."""
+    nodes = list(body)
+    for loop in reversed(loops):
+        loop.body = nodes
+        for node in nodes:
+            node.parent = loop
+        nodes = [loop]
+    return nodes
+
+
+@dataclass(eq=False)
+class LoopTree:
+    """The nests of one kernel, in the order in which they run."""
+
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    body: list[Node] = field(default_factory=list)
+    storage: dict[Tensor, Storage] = field(default_factory=dict)
+    names: dict[Tensor, str] = field(default_factory=dict)
+    """A name for each tensor that no other has."""
+
+    def siblings(self, node: Node) -> list[Node]:
+        return self.body if node.parent is None else node.parent.body
+
+    def insert(self, nodes: Sequence[Node], beside: Node, *, after: bool = False) -> None:
+        siblings = self.siblings(beside)
+        position = siblings.index(beside) + after
+        siblings[position:position] = nodes
+        for node in nodes:
+            node.parent = beside.parent
+
+    def remove(self, node: Node) -> None:
+        self.siblings(node).remove(node)
+
+    def position(self, node: Node) -> int:
+        """Which of the top-level nests holds `node`."""
+        return self.body.index([*loops_around(node), node][0])
+
+    def writers(self, tensor: Tensor) -> list[Block]:
+        return [block for block in blocks_in(self.body) if tensor in block.tensors]
+
+    def consumers(self, block: Block) -> list[Block]:
+        return [other for other in blocks_in(self.body) if any(map(other.reads, block.tensors))]
+
+    def producers(self, block: Block) -> list[Block]:
+        return [other for other in blocks_in(self.body) if any(map(block.reads, other.tensors))]
+
+    def storage_of(self, tensor: Tensor) -> Storage:
+        return self.storage.get(tensor, Storage())
+
+    def substitute(self, nodes: Sequence[Node], variables: Mapping[Var, Index]) -> None:
+        """Replace loop variables in everything under `nodes`."""
+        step = Rewriter(variables)
+        for block in blocks_in(nodes):
+            block.steps.append(step)
+            block.guards = [step.index(guard) for guard in block.guards]
+        for tensor, storage in self.storage.items():
+            if storage.region is not None:
+                region = tuple(Interval(step.index(axis.first), axis.span) for axis in storage.region)
+                self.storage[tensor] = Storage(storage.scope, region, storage.layout)

@@ -1,0 +1,147 @@
+"""Spells `exp`, `log`, `tanh` and `erf` out as arithmetic, so that they vectorise and call no library.
+
+Each is within 4 units in the last place, and treats NaN, infinities, signed zeros and subnormals as NumPy does.
+The coefficients are Chebyshev fits, lowest power first, of the function named beside them.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from tilewright.ir import expr
+from tilewright.ir.dtype import DType
+from tilewright.ir.expr import Expr, const, extreme, make, where
+from tilewright.ir.kernel import Body, Store, map_stores
+from tilewright.ir.rewrite import OperationRewriter
+
+
+@dataclass(frozen=True)
+class _Format:
+    bits: DType
+    mantissa: int
+    bias: int
+    ln2: tuple[float, float]
+    """ln 2 in two parts, the first so short that its product with any exponent is exact."""
+    exp: tuple[float, ...]
+    """(exp(r) - 1 - r) / r**2, for |r| <= ln(2) / 2."""
+    log: tuple[float, ...]
+    """(2 atanh(s) / s - 2) / s**2, in powers of s**2, for |s| <= 0.172."""
+    erf: tuple[float, ...]
+    """erf(x) / x, in powers of x**2, for |x| <= 1."""
+
+
+# fmt: off
+_FORMATS = {
+    DType.FLOAT32: _Format(
+        DType.INT32, 23, 127, (0.693359375, math.log(2) - 0.693359375),
+        (0.5, 0.1666657702559799, 0.041666554662050534, 0.008363173074513711, 0.001392617611993558),
+        (0.6666668503957586, 0.3998878056602198, 0.2957994939197279),
+        (1.1283791658483509, -0.37612626666720334, 0.11283594715160218, -0.026854212010626412, 0.005189087423433974,
+         -0.000801686428716587, 7.875875062685488e-05),
+    ),
+    DType.FLOAT64: _Format(
+        DType.INT64, 52, 1023, (0.6931471803691238, 1.9082149292705877e-10),
+        (0.5, 0.1666666666666667, 0.04166666666666667, 0.008333333333326141, 0.0013888888888883752,
+         0.00019841269874800493, 2.4801587325533363e-05, 2.7557255425746435e-06, 2.7557273661348637e-07,
+         2.510520637395701e-08, 2.0914679376583935e-09),
+        (0.666666666666667, 0.39999999999899505, 0.28571428625975487, 0.2222221113479508, 0.18182889125261723,
+         0.15331721600556042, 0.14616449685043406),
+        (1.1283791670955126, -0.3761263890318375, 0.11283791670954879, -0.026866170645076792, 0.0052239776248180145,
+         -0.000854832698083379, 0.0001205533111164271, -1.4925595266831182e-05, 1.6461000484121368e-06,
+         -1.6350312701054695e-07, 1.4659775274047436e-08, -1.1372848856791674e-09, 5.957176147748911e-11),
+    ),
+}
+# log(erfc(x)), in powers of x - 1, for 1 <= x <= 4.
+_LOG_ERFC = (
+    -1.8496058399157782, -2.638953472846454, -0.843204155080985, -0.041311334666674825, 0.009732538008525199,
+    -0.0018094488437878013, 0.00022403048981273858, -1.3272361811238555e-05,
+)
+# erfc(x) exp(x**2), in powers of 1/x - 7/12, for 1 <= x <= 6.
+_SCALED_ERFC = (
+    0.2897221163234642, 0.3968704560302751, -0.1775868509285143, 0.038999327356093585, 0.034319978620917034,
+    -0.05879495995315363, 0.05075799640963184, -0.0253569989606195, -0.0044543789315782106, 0.028750144548516602,
+    -0.041198638230533595, 0.03929875250499522, -0.024255795071217705, 0.000252750252778213, 0.026965325060750125,
+    -0.04922198415905474, 0.05397757621385616, -0.044748647653066555, 0.05474666184919451, -0.03741634129231037,
+    -0.12983593562362408, 0.2510169158039844, -0.04385624586799439, -0.10669280535574305,
+)
+# fmt: on
+
+
+def expand_functions(body: Body) -> Body:
+    rewriter = OperationRewriter(_FUNCTIONS)
+
+    def expand(store: Store) -> Store:
+        return replace(store, values=tuple(map(rewriter.expr, store.values)))
+
+    return map_stores(body, expand)
+
+
+def _polynomial(x: Expr, coefficients: tuple[float, ...]) -> Expr:
+    total = const(coefficients[-1], x.dtype)
+    for coefficient in coefficients[-2::-1]:
+        total = total * x + coefficient
+    return total
+
+
+def _bits(x: Expr) -> Expr:
+    return make("bitcast", _FORMATS[x.dtype].bits, x)
+
+
+def _power_of_two(n: Expr, dtype: DType) -> Expr:
+    return make("bitcast", dtype, expr.bitwise("shl", n + _FORMATS[dtype].bias, _FORMATS[dtype].mantissa))
+
+
+def _with_sign(magnitude: Expr, x: Expr) -> Expr:
+    return make("bitcast", x.dtype, _bits(magnitude) | (_bits(x) & _FORMATS[x.dtype].bits.lowest))
+
+
+def _reduced_exp(x: Expr) -> tuple[Expr, Expr]:
+    """The integer n and the small q for which `exp(x) = 2**n * (1 + q)`."""
+    form = _FORMATS[x.dtype]
+    shift = const(1.5 * 2**form.mantissa, x.dtype)  # Adding it leaves the nearest integer in the low bits.
+    shifted = x * (1 / math.log(2)) + shift
+    n = shifted - shift
+    r = n * -form.ln2[1] + (n * -form.ln2[0] + x)
+    return _bits(shifted) - _bits(shift), r * r * _polynomial(r, form.exp) + r
+
+
+def _exp(x: Expr) -> Expr:
+    form = _FORMATS[x.dtype]
+    # Lanes that underflow are kept out of the arithmetic, where subnormals are slow.
+    vanishes = x < -(form.bias + form.mantissa) * math.log(2)
+    n, q = _reduced_exp(where(vanishes, 0, extreme("min", x, (form.bias + 2) * math.log(2))))
+    half = expr.bitwise("shr", n, 1)  # Two steps reach the subnormals and infinity.
+    return where(vanishes, 0, (q + 1) * _power_of_two(half, x.dtype) * _power_of_two(n - half, x.dtype))
+
+
+def _tanh(x: Expr) -> Expr:
+    n, q = _reduced_exp(extreme("min", abs(x), 20) * 2)
+    scale = _power_of_two(n, x.dtype)
+    grown = scale * q + (scale - 1)
+    return _with_sign(grown / (grown + 2), x)
+
+
+def _log(x: Expr) -> Expr:
+    form = _FORMATS[x.dtype]
+    subnormal = x < 2.0 ** (1 - form.bias)
+    root_half = _bits(const(math.sqrt(0.5), x.dtype))
+    above = _bits(where(subnormal, x * 2.0**form.mantissa, x)) - root_half
+    exponent = expr.bitwise("shr", above, form.mantissa).astype(DType.INT32).astype(x.dtype)
+    exponent = where(subnormal, exponent - form.mantissa, exponent)
+    f = make("bitcast", x.dtype, (above & (2**form.mantissa - 1)) + root_half) - 1
+    s = f / (f + 2)
+    finite = exponent * form.ln2[0] + (exponent * form.ln2[1] + (s * (s * s * _polynomial(s * s, form.log) - f) + f))
+    return where(x > 0, where(x < math.inf, finite, x), where(expr.equal(x, 0), const(-math.inf, x.dtype), math.nan))
+
+
+def _erf(x: Expr) -> Expr:
+    if x.dtype is DType.FLOAT32:
+        n, q = _reduced_exp(_polynomial(extreme("min", abs(x), 4) - 1, _LOG_ERFC))
+        erfc = (q + 1) * _power_of_two(n, x.dtype)
+    else:
+        far = extreme("max", extreme("min", abs(x), 6), 1)
+        erfc = _exp(-far * far) * _polynomial(1 / far - 7 / 12, _SCALED_ERFC)
+    return where(abs(x) < 1, x * _polynomial(x * x, _FORMATS[x.dtype].erf), _with_sign(1 - erfc, x))
+
+
+_FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {"exp": _exp, "log": _log, "tanh": _tanh, "erf": _erf}

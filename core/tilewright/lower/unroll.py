@@ -1,0 +1,41 @@
+"""Writes unrolled loops out. It runs late, so that every other pass sees one copy of each store.
+
+for j in unrolled(3): y[j] = x[j] if j < 2    ->    y[0] = x[0]; y[1] = x[1]
+"""
+
+from tilewright.errors import Error
+from tilewright.ir.index import as_index
+from tilewright.ir.kernel import Body, For, If, Prefetch, Statement, Store, rewrite, with_bodies
+from tilewright.ir.rewrite import Rewriter
+from tilewright.ir.tree import LoopKind
+
+MAX_STATEMENTS = 20_000
+
+
+def unroll(body: Body) -> Body:
+    if (count := _unrolled_size(body)) > MAX_STATEMENTS:
+        raise Error(f"unrolling would make {count} statements, and the limit is {MAX_STATEMENTS}; unroll fewer loops")
+    return _unroll(body)
+
+
+def _unroll(body: Body) -> Body:
+    result: list[Statement] = []
+    for statement in body:
+        if isinstance(statement, For) and statement.kind is LoopKind.UNROLLED:
+            for value in range(statement.extent.const):
+                result += _unroll(rewrite(statement.body, Rewriter({statement.var: as_index(value)})))
+        else:
+            result.append(with_bodies(statement, _unroll))
+    return tuple(result)
+
+
+def _unrolled_size(body: Body) -> int:
+    total = 0
+    for statement in body:
+        if isinstance(statement, Store | Prefetch):
+            total += 1
+        elif isinstance(statement, For) and statement.kind is LoopKind.UNROLLED:
+            total += statement.extent.const * _unrolled_size(statement.body)
+        else:
+            total += _unrolled_size(statement.body + (statement.otherwise if isinstance(statement, If) else ()))
+    return total

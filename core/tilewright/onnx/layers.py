@@ -1,0 +1,102 @@
+"""Converters for the layers of neural networks."""
+
+from typing import Any
+
+from tilewright import ops
+from tilewright.errors import Error
+from tilewright.ir.index import volume
+from tilewright.ir.tensor import Tensor
+from tilewright.onnx.node import Node, converts
+from tilewright.ops.definition import normalise_axes
+
+_AUTO_PADS = {"VALID": "VALID", "SAME_UPPER": "SAME", "SAME_LOWER": "SAME_LOWER"}
+
+
+def _window(node: Node) -> dict[str, Any]:
+    rank = node[0].ndim - 2
+    auto_pad, pads = node.attribute("auto_pad", str, "NOTSET"), node.attribute("pads", list[int], [0] * 2 * rank)
+    if auto_pad not in ("", "NOTSET", *_AUTO_PADS):
+        raise Error(f"its auto_pad must be NOTSET, {', '.join(_AUTO_PADS)}, not '{auto_pad}'")
+    if len(pads) != 2 * rank:
+        raise Error(f"its pads must hold two numbers for each of {rank} spatial axes, not {pads}")
+    return {
+        "stride": node.attribute("strides", list[int], [1] * rank),
+        "dilation": node.attribute("dilations", list[int], [1] * rank),
+        "padding": _AUTO_PADS.get(auto_pad, pads),
+    }
+
+
+@converts("Conv")
+def _conv(node: Node) -> Tensor:
+    x, w, bias = node[0], node[1], node.optional(2)
+    window = node.attribute("kernel_shape", list[int], None)
+    if window is not None and any(
+        isinstance(size, int) and size not in window[n : n + 1] for n, size in enumerate(w.shape[2:])
+    ):
+        raise Error(f"its kernel_shape {window} is not that of its weights, {list(w.shape)}")
+    result = ops.conv(x, w, groups=node.attribute("group", int, 1), **_window(node))
+    return result if bias is None else ops.add(result, ops.reshape(bias, [w.shape[0], *[1] * (x.ndim - 2)]))
+
+
+@converts("MaxPool", "AveragePool")
+def _pool(node: Node) -> Tensor:
+    node.ignore("storage_order")  # It concerns only the output of indices.
+    window, options = node.attribute("kernel_shape", list[int]), _window(node)
+    options["ceil_mode"] = bool(node.attribute("ceil_mode", int, 0))
+    if node.op_type == "MaxPool":
+        return ops.max_pool(node[0], window, **options)
+    return ops.avg_pool(node[0], window, count_include_pad=bool(node.attribute("count_include_pad", int, 0)), **options)
+
+
+@converts("GlobalAveragePool", "GlobalMaxPool")
+def _global_pool(node: Node) -> Tensor:
+    reduce = ops.mean if node.op_type == "GlobalAveragePool" else ops.max
+    return reduce(node[0], list(range(2, node[0].ndim)), keepdims=True)
+
+
+@converts("Gemm")
+def _gemm(node: Node) -> Tensor:
+    a, b, c = node[0], node[1], node.optional(2)
+    if a.ndim != 2 or b.ndim != 2:
+        raise Error(f"its operands must be matrices, not {list(a.shape)} and {list(b.shape)}")
+    a = ops.transpose(a) if node.attribute("transA", int, 0) else a
+    b = b if node.attribute("transB", int, 0) else ops.transpose(b)
+    alpha, beta = node.attribute("alpha", float, 1.0), node.attribute("beta", float, 1.0)
+    result = ops.dense(a, b) if alpha == 1 else ops.multiply(ops.dense(a, b), alpha)
+    return result if c is None or beta == 0 else ops.add(result, c if beta == 1 else ops.multiply(c, beta))
+
+
+@converts("MatMul")
+def _matmul(node: Node) -> Tensor:
+    a, b = node[0], node[1]
+    if b.ndim == 1:
+        return ops.squeeze(ops.dense(a, ops.expand_dims(b, 0)), -1)
+    if b.ndim != 2:
+        raise Error(f"its second operand must be a vector or a matrix; a batch, {list(b.shape)}, is not supported")
+    return ops.dense(a, ops.transpose(b))
+
+
+@converts("BatchNormalization")
+def _batch_norm(node: Node) -> Tensor:
+    node.ignore("momentum")
+    if node.attribute("training_mode", int, 0) or not node.attribute("spatial", int, 1):
+        raise Error("only inference with one statistic per channel is supported; export the model in eval mode")
+    return ops.batch_norm(node[0], node[1], node[2], node[3], node[4], epsilon=node.attribute("epsilon", float, 1e-5))
+
+
+@converts("Dropout")
+def _dropout(node: Node) -> Tensor:
+    node.ignore("ratio", "seed")
+    if node.optional(2) is not None and node.values(2).any():
+        raise Error("training mode is not supported; export the model in eval mode")
+    return node[0]
+
+
+@converts("Softmax")
+def _softmax(node: Node) -> Tensor:
+    x = node[0]
+    (axis,) = normalise_axes("softmax", node.attribute("axis", int, -1 if node.opset >= 13 else 1), x.ndim)
+    if node.opset >= 13 or axis == x.ndim - 1:
+        return ops.softmax(x, axis)
+    # Before opset 13, the axis and all after it are normalised together.
+    return ops.reshape(ops.softmax(ops.reshape(x, [*x.shape[:axis], volume(x.shape[axis:])])), x.shape)

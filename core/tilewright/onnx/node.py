@@ -1,0 +1,101 @@
+"""One ONNX node as its converter sees it, and the table of converters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, overload
+
+import onnx
+from onnx import AttributeProto
+
+from tilewright.errors import Error
+from tilewright.evaluate import evaluate
+from tilewright.ir.tensor import Array, Tensor, stages
+from tilewright.onnx.tensors import Weights
+
+T = TypeVar("T")
+Converter = Callable[["Node"], Tensor]
+
+CONVERTERS: dict[str, Converter] = {}
+
+_KINDS = {
+    int: AttributeProto.INT,
+    float: AttributeProto.FLOAT,
+    str: AttributeProto.STRING,
+    list[int]: AttributeProto.INTS,
+    list[float]: AttributeProto.FLOATS,
+    onnx.TensorProto: AttributeProto.TENSOR,
+}
+
+
+def converts(*op_types: str) -> Callable[[Converter], Converter]:
+    def register(converter: Converter) -> Converter:
+        CONVERTERS.update(dict.fromkeys(op_types, converter))
+        return converter
+
+    return register
+
+
+class Node:
+    def __init__(self, proto: onnx.NodeProto, inputs: Sequence[Tensor | None], opset: int, weights: Weights) -> None:
+        self.op_type, self.inputs, self.opset, self.weights = proto.op_type, inputs, opset, weights
+        self.output_name = proto.output[0]
+        self.unread = {attribute.name: attribute for attribute in proto.attribute}
+        """An attribute that no converter reads might have changed the result, so it is an error."""
+
+    def __getitem__(self, position: int) -> Tensor:
+        if (tensor := self.optional(position)) is None:
+            raise Error(f"its input {position} is missing")
+        return tensor
+
+    def optional(self, position: int) -> Tensor | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def all_inputs(self) -> list[Tensor]:
+        return [self[position] for position in range(max(len(self.inputs), 1))]
+
+    def values(self, position: int) -> Array:
+        """An input that must be known while compiling."""
+        tensor = self[position]
+        leaves = [source for stage in stages([tensor]) for source in stage.inputs]
+        if any(leaf.source is None for leaf in (tensor, *leaves)):
+            raise Error(
+                f"its input {position} decides a shape, so it must be constant, but it depends on the model's inputs"
+            )
+        return evaluate([tensor])[0]
+
+    def integers(self, name: str, position: int, since: int) -> list[int] | None:
+        """A list that was the attribute `name` until opset `since` made it an input."""
+        if self.opset < since:
+            return self.attribute(name, list[int], None)
+        if self.optional(position) is None:
+            return None
+        if not self[position].dtype.is_integer:
+            raise Error(f"its input {position} must hold integers, not {self[position].dtype}")
+        return [int(value) for value in self.values(position).flat]
+
+    @overload
+    def attribute(self, name: str, kind: type[T]) -> T: ...
+    @overload
+    def attribute(self, name: str, kind: type[T], default: T) -> T: ...
+    @overload
+    def attribute(self, name: str, kind: type[T], default: None) -> T | None: ...
+
+    def attribute(self, name: str, kind: Any, default: Any = ...) -> Any:
+        """Each attribute can be read once."""
+        if name not in self.unread:
+            if default is ...:
+                raise Error(f"its attribute '{name}' is missing")
+            return default
+        attribute = self.unread.pop(name)
+        if attribute.type != _KINDS[kind] or attribute.ref_attr_name:
+            raise Error(
+                f"its attribute '{name}' must be of type {AttributeProto.AttributeType.Name(_KINDS[kind]).lower()}"
+            )
+        value = onnx.helper.get_attribute_value(attribute)
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def ignore(self, *names: str) -> None:
+        """These attributes cannot change the result."""
+        for name in names:
+            self.unread.pop(name, None)

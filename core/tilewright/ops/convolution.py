@@ -1,0 +1,146 @@
+"""Convolution over 1 to 3 spatial axes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tilewright.errors import Error
+from tilewright.ir import reduction
+from tilewright.ir.compute import compute, require_equal
+from tilewright.ir.dtype import DTypeLike, as_dtype
+from tilewright.ir.expr import Expr
+from tilewright.ir.index import ZERO, Index, as_index, as_size
+from tilewright.ir.tensor import Tensor
+from tilewright.ops.definition import operator, require_same_dtype, require_tensors
+from tilewright.ops.windows import (
+    Ints,
+    Padding,
+    arrange,
+    default_layout,
+    pad_for,
+    sizes_by_letter,
+    spatial_letters,
+    window_axes,
+)
+
+
+class Convolution:
+    """The checked sizes of one convolution, and its reads by role. Templates build their computes on this."""
+
+    def __init__(self, x: Tensor, w: Tensor, attrs: Mapping[str, Any]) -> None:
+        self.w, self.groups, self.dtype = w, attrs["groups"], as_dtype(attrs["out_dtype"])
+        self.layout, self.weight_layout, self.out_layout = attrs["layout"], attrs["weight_layout"], attrs["out_layout"]
+        self.spatial = spatial_letters(self.layout)
+        data = sizes_by_letter("conv", x, self.layout, "NC" + self.spatial)
+        weights = sizes_by_letter("conv", w, self.weight_layout, "OI" + self.spatial)
+        sizes_by_letter("conv", x, self.out_layout, self.layout)
+        window = arrange(self.spatial, weights)
+        self.axes = window_axes("conv", data, window, attrs["stride"], attrs["padding"], attrs["dilation"])
+        self.batch, self.filters, self.group_channels = data["N"], weights["O"], weights["I"]
+        self.group_filters = as_size(as_index(self.filters) // self.groups)
+        channels = f"conv: the data has {data['C']} channels, but the weights expect {self.groups} x {weights['I']}"
+        uneven = f"conv: {self.filters} filters do not divide into {self.groups} groups"
+        self.checks = [
+            require_equal(data["C"], self.group_channels * self.groups, channels),
+            require_equal(self.filters, self.group_filters * self.groups, uneven),
+            *(axis.check for axis in self.axes),
+        ]
+        self.shape = arrange(
+            self.out_layout, {"N": self.batch, "C": self.filters, **{a.letter: a.outputs for a in self.axes}}
+        )
+        self.padded = pad_for(x, self.layout, self.axes, 0, "conv.pad")
+
+    def taps(self) -> list[Index]:
+        """A new reduction axis for each axis of the window."""
+        return [reduction.reduce_axis(axis.window, f"k{axis.letter.lower()}") for axis in self.axes]
+
+    def group_of(self, filter_: Index) -> Index:
+        return ZERO if self.groups == 1 or self.group_filters == 0 else filter_ // self.group_filters
+
+    def data(self, image: Index, outputs: Sequence[Index], taps: Sequence[Index], channel: Index) -> Expr:
+        positions = {axis.letter: axis.position(*at) for axis, *at in zip(self.axes, outputs, taps, strict=True)}
+        return self.padded[arrange(self.layout, {"N": image, "C": channel, **positions})].astype(self.dtype)
+
+    def weight(self, filter_: Index, taps: Sequence[Index], channel: Index) -> Expr:
+        positions = dict(zip(self.spatial, taps, strict=True))
+        return self.w[arrange(self.weight_layout, {"O": filter_, "I": channel, **positions})].astype(self.dtype)
+
+    def roles(self, at: Sequence[Index]) -> tuple[Index, list[Index], Index]:
+        """An index of the result, as its image, its spatial position and its filter."""
+        by_letter = dict(zip(self.out_layout, at, strict=True))
+        return by_letter["N"], arrange(self.spatial, by_letter), by_letter["C"]
+
+
+def conv(
+    x: Tensor,
+    w: Tensor,
+    *,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    layout: str | None = None,
+    weight_layout: str | None = None,
+    out_layout: str | None = None,
+    out_dtype: DTypeLike | None = None,
+) -> Tensor:
+    """Convolve (without flipping the window) over 1 to 3 spatial axes. Operands are widened before they multiply.
+
+    `layout` names the axes of `x`, and is NCW, NCHW or NCDHW by default. The weights are (O, C/groups, window) if C
+    comes before the spatial axes, and otherwise (window, C/groups, O). Filter f belongs to group f // (O/groups).
+    The operator's name, for templates, is `conv2d`, `group_conv2d` or `depthwise_conv2d`, and likewise for 1d and 3d.
+    """
+    require_tensors("conv", x=x, w=w)
+    standard = default_layout("conv", x)
+    layout = layout or standard
+    sizes_by_letter("conv", x, layout, "NC" + spatial_letters(layout))
+    spatial = "".join(letter for letter in layout if letter not in "NC")
+    weight_layout = weight_layout or ("OI" + spatial if layout.find("C") < layout.find(spatial[0]) else spatial + "IO")
+    if not isinstance(groups, int) or groups < 1:
+        raise Error(f"conv: groups must be a positive integer, got {groups!r}")
+    if out_dtype is None:
+        require_same_dtype("conv", x, w)
+    one_channel = sizes_by_letter("conv", w, weight_layout, "OI" + spatial)["I"] == 1
+    kind = "" if groups == 1 else "depthwise_" if one_channel else "group_"
+    return _OPERATORS[f"{kind}conv{len(spatial)}d"](
+        x,
+        w,
+        stride,
+        padding,
+        dilation,
+        groups,
+        layout,
+        weight_layout,
+        out_layout or layout,
+        as_dtype(out_dtype or x.dtype),
+    )
+
+
+def _conv(
+    x: Tensor,
+    w: Tensor,
+    stride: Ints,
+    padding: Padding,
+    dilation: Ints,
+    groups: int,
+    layout: str,
+    weight_layout: str,
+    out_layout: str,
+    out_dtype: DTypeLike,
+) -> Tensor:
+    c = Convolution(x, w, locals())
+    taps, channel = c.taps(), reduction.reduce_axis(c.group_channels, "kc")
+
+    def element(*at: Index) -> Expr:
+        image, outputs, filter_ = c.roles(at)
+        data = c.data(image, outputs, taps, c.group_of(filter_) * c.group_channels + channel)
+        return reduction.sum(data * c.weight(filter_, taps, channel), over=[*taps, channel])
+
+    return compute(c.shape, element, name="conv", axes=out_layout.lower(), checks=c.checks, in_bounds=True)
+
+
+_OPERATORS = {
+    name: operator(name)(_conv)
+    for name in (f"{kind}conv{rank}d" for kind in ("", "group_", "depthwise_") for rank in (1, 2, 3))
+}

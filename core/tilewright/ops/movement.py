@@ -1,0 +1,113 @@
+"""Operators that move elements without changing them."""
+
+from collections.abc import Sequence
+
+from tilewright.errors import Error
+from tilewright.ir import expr
+from tilewright.ir.compute import compute, require, require_equal
+from tilewright.ir.division import ravel, unravel
+from tilewright.ir.expr import Expr
+from tilewright.ir.index import ZERO, Index, Size, as_index, volume
+from tilewright.ir.tensor import Tensor
+from tilewright.ops.definition import Axes, normalise_axes, operator, require_same_dtype
+
+
+@operator()
+def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
+    """The same elements, in row-major order, under another shape. One size may be -1: whatever is left."""
+    message = f"reshape: {list(x.shape)} does not have the same number of elements as {list(shape)}"
+    known = volume(size for size in shape if size != -1)
+    if list(shape).count(-1) > 1 or (-1 in shape and known == 0):
+        raise Error(f"reshape: the size for -1 in {list(shape)} is ambiguous")
+    sizes = [as_index(volume(x.shape)) // known if size == -1 else size for size in shape]
+    check = require_equal(volume(sizes), volume(x.shape), message)
+    return compute(
+        sizes, lambda *at: x[unravel(ravel(at, sizes), x.shape)], name="reshape", checks=[check], in_bounds=True
+    )
+
+
+@operator()
+def transpose(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+    """Axis `n` of the result is axis `axes[n]` of `x`. By default the order is reversed."""
+    order = tuple(range(x.ndim))[::-1] if axes is None else normalise_axes("transpose", axes, x.ndim)
+    if len(order) != x.ndim:
+        raise Error(f"transpose: {axes} must list all {x.ndim} axes")
+    shape = [x.shape[axis] for axis in order]
+    return compute(shape, lambda *at: x[[at[order.index(n)] for n in range(x.ndim)]], name="transpose", in_bounds=True)
+
+
+@operator()
+def expand_dims(x: Tensor, axis: Axes) -> Tensor:
+    """Insert axes of size 1, at these positions of the result."""
+    rank = x.ndim + (len(axis) if isinstance(axis, Sequence) else 1)
+    added, sizes = normalise_axes("expand_dims", axis, rank), iter(x.shape)
+    shape = [1 if n in added else next(sizes) for n in range(rank)]
+    return compute(
+        shape, lambda *at: x[[i for n, i in enumerate(at) if n not in added]], name="expand_dims", in_bounds=True
+    )
+
+
+@operator()
+def squeeze(x: Tensor, axis: Axes | None = None) -> Tensor:
+    """Remove axes of size 1: these, or else all of them."""
+    if axis is None and not all(isinstance(size, int) for size in x.shape):
+        raise Error(f"squeeze: {list(x.shape)} has open sizes, so the rank would depend on the run; name the axes")
+    gone = (
+        [n for n, size in enumerate(x.shape) if size == 1] if axis is None else normalise_axes("squeeze", axis, x.ndim)
+    )
+    checks = [require_equal(x.shape[n], 1, f"squeeze: axis {n} of {list(x.shape)} is not of size 1") for n in gone]
+
+    def element(*at: Index) -> Expr:
+        rest = iter(at)
+        return x[[ZERO if n in gone else next(rest) for n in range(x.ndim)]]
+
+    shape = [size for n, size in enumerate(x.shape) if n not in gone]
+    return compute(shape, element, name="squeeze", checks=checks, in_bounds=True)
+
+
+@operator()
+def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """Join tensors along an axis. Their other sizes must agree."""
+    if not tensors or not all(isinstance(tensor, Tensor) for tensor in tensors):
+        raise Error("concat: it needs a list of one or more tensors")
+    require_same_dtype("concat", *tensors)
+    first, (along,) = tensors[0], normalise_axes("concat", axis, tensors[0].ndim)
+    message = f"concat: the shapes {', '.join(str(list(t.shape)) for t in tensors)} may differ only on axis {along}"
+    checks = [require(all(tensor.ndim == first.ndim for tensor in tensors), message)]
+    checks += [
+        require_equal(t.shape[n], size, message) for t in tensors for n, size in enumerate(first.shape) if n != along
+    ]
+    starts = [ZERO]
+    for tensor in tensors:
+        starts.append(starts[-1] + tensor.shape[along])
+
+    def element(at: Sequence[Index], begin: int, end: int) -> Expr:
+        if end - begin == 1:
+            return tensors[begin][[*at[:along], at[along] - starts[begin], *at[along + 1 :]]]
+        middle = (begin + end) // 2
+        return expr.where(at[along] < starts[middle], element(at, begin, middle), element(at, middle, end))
+
+    shape = [*first.shape[:along], starts[-1], *first.shape[along + 1 :]]
+    return compute(shape, lambda *at: element(at, 0, len(tensors)), name="concat", checks=checks, in_bounds=True)
+
+
+@operator()
+def pad(x: Tensor, widths: Sequence[tuple[Size, Size]], value: float = 0) -> Tensor:
+    """Add `(before, after)` cells of `value` to each axis. A negative width crops."""
+    if len(widths) != x.ndim or not all(isinstance(pair, Sequence) and len(pair) == 2 for pair in widths):
+        raise Error(f"pad: it needs a (before, after) pair for each of {x.ndim} axes, got {widths}")
+    return padded(x, widths, value, "pad")
+
+
+def padded(x: Tensor, widths: Sequence[tuple[Size, Size]], value: float, name: str) -> Tensor:
+    """`pad` as a stage of another operator."""
+    shape = [as_index(size) + before + after for size, (before, after) in zip(x.shape, widths, strict=True)]
+    checks = [require(size >= 0, f"pad: {list(widths)} crops more than {list(x.shape)} has") for size in shape]
+
+    def element(*at: Index) -> Expr:
+        source = [position - before for position, (before, _) in zip(at, widths, strict=True)]
+        edges = zip(source, x.shape, widths, strict=True)
+        inside = expr.all_of((at >= 0) & (expr.TRUE if after == 0 else at < size) for at, size, (_, after) in edges)
+        return expr.where(inside, x[source], value)
+
+    return compute(shape, element, name=name, checks=checks, in_bounds=True)

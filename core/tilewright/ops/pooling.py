@@ -1,0 +1,107 @@
+"""Max and average pooling over 1 to 3 spatial axes."""
+
+from collections.abc import Callable, Sequence
+
+from tilewright.errors import Error
+from tilewright.ir import index, reduction
+from tilewright.ir.compute import compute
+from tilewright.ir.expr import Expr
+from tilewright.ir.index import ONE, Index, as_index, ceil_div
+from tilewright.ir.tensor import Tensor
+from tilewright.ops.definition import operator
+from tilewright.ops.windows import (
+    Ints,
+    Padding,
+    WindowAxis,
+    arrange,
+    default_layout,
+    pad_for,
+    per_axis,
+    sizes_by_letter,
+    spatial_letters,
+    window_axes,
+)
+
+Fold = Callable[[Expr, Sequence[Index], Sequence[tuple[WindowAxis, Index]]], Expr]
+
+
+def _pool(
+    op: str,
+    x: Tensor,
+    window: Ints,
+    stride: Ints | None,
+    padding: Padding,
+    dilation: Ints,
+    ceil_mode: bool,
+    layout: str | None,
+    fill: float,
+    fold: Fold,
+) -> Tensor:
+    standard = default_layout(op, x)
+    layout = layout or standard
+    sizes = sizes_by_letter(op, x, layout, "NC" + spatial_letters(layout))
+    window = per_axis(op, "window", window, x.ndim - 2, 1)
+    axes = window_axes(op, sizes, window, window if stride is None else stride, padding, dilation, ceil_mode=ceil_mode)
+    source = pad_for(x, layout, axes, fill, "pool.pad")
+    taps = [reduction.reduce_axis(axis.window, f"k{axis.letter.lower()}") for axis in axes]
+
+    def element(*at: Index) -> Expr:
+        here = dict(zip(layout, at, strict=True))
+        read = {axis.letter: axis.position(here[axis.letter], tap) for axis, tap in zip(axes, taps, strict=True)}
+        return fold(source[arrange(layout, here | read)], taps, [(axis, here[axis.letter]) for axis in axes])
+
+    shape = arrange(layout, sizes | {axis.letter: axis.outputs for axis in axes})
+    return compute(shape, element, name="pool", axes=layout.lower(), checks=[a.check for a in axes], in_bounds=True)
+
+
+@operator()
+def max_pool(
+    x: Tensor,
+    window: Ints,
+    *,
+    stride: Ints | None = None,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    layout: str | None = None,
+) -> Tensor:
+    """The largest element in each window; padding never wins. The stride is the window's size by default.
+
+    `ceil_mode` keeps a last window that overhangs the input, unless it would start in the padding.
+    """
+
+    def fold(value: Expr, taps: Sequence[Index], _: object) -> Expr:
+        return reduction.max(value, over=taps)
+
+    return _pool("max_pool", x, window, stride, padding, dilation, ceil_mode, layout, x.dtype.lowest, fold)
+
+
+@operator()
+def avg_pool(
+    x: Tensor,
+    window: Ints,
+    *,
+    stride: Ints | None = None,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+    layout: str | None = None,
+) -> Tensor:
+    """The mean of each window, with the arguments of `max_pool`.
+
+    `count_include_pad` counts the padding in the divisor. Cells that `ceil_mode` reaches beyond it never count.
+    """
+    if not x.dtype.is_float:
+        raise Error(f"avg_pool: the data must be float, got {x.dtype}; cast it first")
+
+    def fold(value: Expr, taps: Sequence[Index], here: Sequence[tuple[WindowAxis, Index]]) -> Expr:
+        count = ONE
+        for axis, output in here:
+            low = as_index(0 if count_include_pad else axis.before)
+            high = as_index(axis.before) + axis.size + (axis.after if count_include_pad else 0)
+            first, end = (ceil_div(edge - output * axis.stride, axis.dilation) for edge in (low, high))
+            count *= index.minimum(end, axis.window) - index.maximum(first, 0)
+        return reduction.sum(value, over=taps) / index.maximum(count, 1)
+
+    return _pool("avg_pool", x, window, stride, padding, dilation, ceil_mode, layout, 0, fold)

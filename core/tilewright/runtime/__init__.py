@@ -1,0 +1,1 @@
+"""What it takes to run a compiled model. Nothing here imports the compiler."""

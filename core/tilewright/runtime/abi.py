@@ -1,0 +1,34 @@
+"""The binary interface between generated CPU code, the thread pool and the loader.
+
+    i64  tw_run(ptr caller_buffers, ptr sizes, ptr weights, ptr arena, ptr context)   0, or 1 + the step that failed
+    void kernel(ptr arguments, ptr sizes, ptr workspace, ptr context)
+    void tw_parallel(ptr pool, ptr task, ptr closure, i64 count, i64 threads)
+    void task(ptr closure, i64 begin, i64 end, i64 worker)
+    i32  tw_pool_start(ptr pool, i64 worker)                                          0, or an errno
+
+Every array is of 8-byte slots.
+"""
+
+import enum
+
+ENTRY = "tw_run"
+POOL_OBJECT = "pool"
+
+MAX_THREADS = 1024
+POOL_RECORD_BYTES = 512
+"""A pool is zeroed memory: one record for itself, then one per thread."""
+
+ZEROS_REACH = 128 << 10
+"""A read of padding is sent to a block of zeros, and may land this many bytes to either side of its middle."""
+
+
+class Context(enum.IntEnum):
+    """The slots of a run's context."""
+
+    STATUS = 0
+    THREADS = 1
+    POOL = 2
+    PARALLEL = 3
+    WORKER_MEMORY = 4
+    WORKER_BYTES = 5
+    ZEROS = 6

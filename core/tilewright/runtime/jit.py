@@ -1,0 +1,30 @@
+"""Links object code into this process."""
+
+from collections.abc import Iterable
+
+import llvmlite.binding as llvm
+
+
+class Library:
+    """The code stays loaded for as long as this object lives."""
+
+    def __init__(self, objects: Iterable[bytes]) -> None:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", llvm.create_context()), machine)
+        for code in objects:
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+
+    def address(self, function: str) -> int:
+        return int(self._engine.get_function_address(function))
+
+
+def host_processor() -> tuple[str, str, dict[str, bool]]:
+    """This machine's triple, processor and features, as LLVM names them."""
+    try:
+        features = dict(llvm.get_host_cpu_features())
+    except RuntimeError:  # LLVM cannot ask every operating system.
+        features = {}
+    return llvm.get_process_triple(), llvm.get_host_cpu_name(), features

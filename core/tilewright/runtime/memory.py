@@ -1,0 +1,27 @@
+"""Large blocks of host memory, for weights and arenas."""
+
+import contextlib
+import mmap
+
+import numpy as np
+
+from tilewright.errors import Error
+from tilewright.ir.tensor import Array
+
+_HUGE_PAGE = 2 << 20
+
+
+def allocate(size: int, purpose: str) -> Array:
+    """Zeroed, page-aligned bytes that a forked child does not share. Large blocks ask for huge pages."""
+    huge = size >= _HUGE_PAGE // 2 and hasattr(mmap, "MADV_HUGEPAGE")
+    try:
+        block = mmap.mmap(-1, size + (2 * _HUGE_PAGE if huge else 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError):
+        raise Error(f"cannot allocate {size / 2**20:,.0f} MB for {purpose}; use smaller inputs") from None
+    whole = np.frombuffer(block, np.uint8)
+    if not huge:
+        return whole[:size]
+    with contextlib.suppress(OSError):  # The kernel may be built without them.
+        block.madvise(mmap.MADV_HUGEPAGE)
+    start = -whole.ctypes.data % _HUGE_PAGE
+    return whole[start : start + size]

@@ -1,0 +1,158 @@
+"""The Plan: everything about a compiled model but its kernels' code and its weights. It converts to and from JSON."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.ir import expr, index
+from tilewright.ir.dtype import DType
+from tilewright.ir.expr import Expr
+from tilewright.ir.index import Atom, Binary, Dim, Index, Product, as_index, as_size
+from tilewright.ir.tensor import Check, Shape
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or an output of a model. Sizes that are open are expressions over `tw.dim`s."""
+
+    name: str
+    dtype: DType
+    shape: Shape
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.dtype}{list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a model takes and gives, and the conditions that its sizes must meet."""
+
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    checks: tuple[Check, ...] = ()
+
+    @property
+    def dims(self) -> list[Dim]:
+        """The symbolic sizes, in the order in which a run passes their values."""
+        atoms = (as_index(size).atom for info in self.inputs for size in info.shape)
+        return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, Dim)))
+
+
+class Space(enum.StrEnum):
+    CALLER = "caller"
+    WEIGHTS = "weights"
+    ARENA = "arena"
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a buffer is: a position among the caller's inputs and then outputs, or else an offset in bytes."""
+
+    space: Space
+    position: Index
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One call of a kernel. `sites` are the messages for the values that it may leave in the status word."""
+
+    kernel: str
+    arguments: tuple[Place, ...]
+    dims: tuple[Index, ...]
+    workspace: Index
+    sites: tuple[str, ...]
+    label: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    signature: Signature
+    steps: tuple[Launch, ...]
+    arena_bytes: Index
+    worker_bytes: Index
+    """Each thread's own slice, which follows the rest of the arena."""
+
+    def to_json(self) -> dict[str, Any]:
+        def infos(infos: tuple[TensorInfo, ...]) -> list[Any]:
+            return [[info.name, info.dtype, [_write(as_index(size)) for size in info.shape]] for info in infos]
+
+        return {
+            "inputs": infos(self.signature.inputs),
+            "outputs": infos(self.signature.outputs),
+            "checks": [[_write_condition(check.condition), check.message] for check in self.signature.checks],
+            "steps": [
+                {
+                    "kernel": step.kernel,
+                    "arguments": [[place.space, _write(place.position)] for place in step.arguments],
+                    "dims": [*map(_write, step.dims)],
+                    "workspace": _write(step.workspace),
+                    "sites": step.sites,
+                    "label": step.label,
+                }
+                for step in self.steps
+            ],
+            "arena_bytes": _write(self.arena_bytes),
+            "worker_bytes": _write(self.worker_bytes),
+        }
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> Plan:
+        def infos(items: list[Any]) -> tuple[TensorInfo, ...]:
+            return tuple(TensorInfo(n, DType(t), tuple(as_size(_read(s)) for s in shape)) for n, t, shape in items)
+
+        checks = tuple(Check(_read_condition(condition), message) for condition, message in data["checks"])
+        steps = tuple(
+            Launch(
+                step["kernel"],
+                tuple(Place(Space(space), _read(position)) for space, position in step["arguments"]),
+                tuple(map(_read, step["dims"])),
+                _read(step["workspace"]),
+                tuple(step["sites"]),
+                step["label"],
+            )
+            for step in data["steps"]
+        )
+        signature = Signature(infos(data["inputs"]), infos(data["outputs"]), checks)
+        return Plan(signature, steps, _read(data["arena_bytes"]), _read(data["worker_bytes"]))
+
+
+def _write(size: Index) -> Any:
+    """A number, or `[const, [atom, coef], ...]`."""
+    return [size.const, *([_write_atom(atom), coef] for atom, coef in size.terms)] if size.terms else size.const
+
+
+def _write_atom(atom: Atom) -> Any:
+    if isinstance(atom, Product):
+        return ["mul", *map(_write_atom, atom.factors)]
+    if isinstance(atom, Binary):
+        return [atom.op, _write(atom.a), _write(atom.b)]
+    assert isinstance(atom, Dim)
+    return atom.name
+
+
+def _read(data: Any) -> Index:
+    if isinstance(data, int):
+        return as_index(data)
+    return sum((_read_atom(atom) * coef for atom, coef in data[1:]), as_index(data[0]))
+
+
+def _read_atom(data: Any) -> Index:
+    if isinstance(data, str):
+        return index.dim(data)
+    if data[0] == "mul":
+        return as_index(index.volume(map(_read_atom, data[1:])))
+    return index.binary(data[0], _read(data[1]), _read(data[2]))
+
+
+def _write_condition(condition: Expr) -> Any:
+    if condition.op == "below_zero":
+        return [condition.op, _write(condition.args[0])]
+    return [condition.op, *map(_write_condition, condition.args)]
+
+
+def _read_condition(data: Any) -> Expr:
+    if data[0] == "below_zero":
+        return expr.below_zero(_read(data[1]))
+    return expr.make(data[0], DType.BOOL, *map(_read_condition, data[1:]))

@@ -1,0 +1,16 @@
+"""Schedules: a loop tree, and the primitives that rewrite it without changing what it computes."""
+
+from tilewright.schedule.base import ScheduleError
+from tilewright.schedule.caching import CachingPrimitives
+from tilewright.schedule.loops import LoopPrimitives
+from tilewright.schedule.reductions import ReductionPrimitives
+
+__all__ = ["Schedule", "ScheduleError"]
+
+
+class Schedule(LoopPrimitives, CachingPrimitives, ReductionPrimitives):
+    """The loop tree of one kernel. It starts with a plain nest for each compute that `outputs` depend on.
+
+    Each primitive checks, then rewrites at once, so `print(schedule)` works at any step, and a `ScheduleError`
+    leaves the schedule as it was. A loop's handle stays valid until that loop is itself replaced.
+    """

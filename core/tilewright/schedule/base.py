@@ -1,0 +1,190 @@
+"""What all primitives share: the tree, finding blocks and loops in it, names, refusals and the trace."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
+
+from tilewright.errors import Error
+from tilewright.ir.index import Size, Var
+from tilewright.ir.printer import format_tree
+from tilewright.ir.rewrite import Rewriter
+from tilewright.ir.tensor import Compute, Tensor, stages
+from tilewright.ir.tree import Block, Loop, LoopTree, Node, blocks_in, loops_around, loops_in, nest
+
+BlockRef: TypeAlias = Block | Tensor | str
+"""A block, the tensor that it computes, or its name."""
+Step: TypeAlias = dict[str, Any]
+
+Params = ParamSpec("Params")
+Result = TypeVar("Result")
+Self = TypeVar("Self", bound="ScheduleBase")
+
+
+class ScheduleError(Error):
+    """A primitive's refusal: which primitive, on what, why, and what might be meant instead."""
+
+    def __init__(self, primitive: str, subject: object, reason: str, try_instead: Iterable[Node | str] = ()) -> None:
+        self.primitive, self.reason = primitive, reason
+        place = repr(subject)
+        if isinstance(subject, Loop) and (blocks := blocks_in([subject])):
+            place += f" of {blocks[-1]!r}"
+        names = [f"'{option if isinstance(option, str) else option.name}'" for option in try_instead]
+        super().__init__(f"{primitive}: {place}: {reason}." + (f" Try {' or '.join(names)}." if names else ""))
+
+
+_PRIMITIVES: set[str] = set()
+
+
+def primitive(method: Callable[Concatenate[Self, Params], Result]) -> Callable[Concatenate[Self, Params], Result]:
+    """Record a method's successful calls in the trace."""
+    _PRIMITIVES.add(method.__name__)
+
+    @functools.wraps(method)
+    def traced(self: Self, /, *args: Params.args, **kwargs: Params.kwargs) -> Result:
+        result = method(self, *args, **kwargs)
+        encoded = {name: self._encode(value) for name, value in kwargs.items()}
+        self.trace.append({"primitive": method.__name__, "args": self._encode(args), "kwargs": encoded})
+        return result
+
+    return traced
+
+
+class ScheduleBase:
+    def __init__(self, outputs: Tensor | Sequence[Tensor], *, given: Iterable[Tensor] = ()) -> None:
+        """`given` tensors are read as inputs, however they were defined."""
+        results, given = list(dict.fromkeys([outputs] if isinstance(outputs, Tensor) else outputs)), set(given)
+        for result in results:
+            if not isinstance(result, Tensor) or not isinstance(result.source, Compute) or result in given:
+                raise Error(f"only the result of a compute can be scheduled, and {result!r} is not one")
+        computes = stages(results, given)
+        made = {tensor for compute in computes for tensor in compute.tensors}
+        inputs = dict.fromkeys(tensor for compute in computes for tensor in compute.inputs if tensor not in made)
+        self.tree = LoopTree(list(inputs), results)
+        self.trace: list[Step] = []
+        """The primitives applied so far, as data that JSON can hold and `replay` can apply."""
+        self._taken: dict[str, set[str]] = {"loop": set(), "block": set(), "tensor": set()}
+        for tensor in inputs:
+            self._register(tensor)
+        for compute in computes:
+            block = self._new_block(compute.tensors, compute.axes, compute.values)
+            block.reduce_axes, block.reducer = compute.reduce_axes, compute.reducer
+            self.tree.body += self._plain_nest(block)
+
+    def __str__(self) -> str:
+        return format_tree(self.tree)
+
+    @property
+    def blocks(self) -> list[Block]:
+        """Every block, in the order in which they run."""
+        return blocks_in(self.tree.body)
+
+    @property
+    def output(self) -> Block:
+        """The block that computes the last output."""
+        return self.block(self.tree.outputs[-1])
+
+    def block(self, block: BlockRef) -> Block:
+        """Find a block by its name or its tensor."""
+        return self._block("block", block)
+
+    def loops(self, block: BlockRef) -> list[Loop]:
+        """The loops around a block, outermost first."""
+        return loops_around(self._block("loops", block))
+
+    def replay(self, trace: Iterable[Step]) -> None:
+        """Apply the `trace` of another schedule of the same computes."""
+        for step in trace:
+            if not isinstance(step, Mapping) or step.get("primitive") not in _PRIMITIVES:
+                raise Error(f"replay: {step!r} is not a step of a schedule's trace")
+            kwargs = {name: self._decode(value) for name, value in step["kwargs"].items()}
+            getattr(self, step["primitive"])(*self._decode(step["args"]), **kwargs)
+
+    def _encode(self, value: Any) -> Any:
+        if isinstance(value, Loop | Block):
+            return {"loop" if isinstance(value, Loop) else "block": value.name}
+        if isinstance(value, Tensor):
+            return {"tensor": self.tree.names[value]}
+        if isinstance(value, list | tuple):
+            return [self._encode(item) for item in value]
+        return value
+
+    def _decode(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._decode(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        if "block" in value:
+            return self._block("replay", value["block"])
+        if "tensor" in value:
+            return self._tensor("replay", value["tensor"])
+        loops = {loop.name: loop for loop in loops_in(self.tree.body)}
+        if value.get("loop") not in loops:
+            raise ScheduleError("replay", value.get("loop"), "this schedule has no such loop")
+        return loops[value["loop"]]
+
+    def _block(self, name: str, wanted: BlockRef) -> Block:
+        blocks = self.blocks
+        for block in reversed(blocks):
+            if wanted is block or wanted == block.name or wanted in block.tensors:
+                return block
+        raise ScheduleError(name, wanted, "this schedule has no such block", blocks)
+
+    def _tensor(self, name: str, wanted: Tensor | str) -> Tensor:
+        live = [*self.tree.inputs, *(tensor for block in self.blocks for tensor in block.tensors)]
+        for tensor in live:
+            if wanted is tensor or wanted == self.tree.names[tensor]:
+                return tensor
+        raise ScheduleError(name, wanted, "this schedule has no such tensor", [self.tree.names[t] for t in live])
+
+    def _require_live(self, name: str, *loops: Loop) -> None:
+        live = set(loops_in(self.tree.body))
+        for loop in loops:
+            if not isinstance(loop, Loop):
+                raise ScheduleError(name, loop, "expected a loop; get one from s.loops(block)")
+            if loop not in live:
+                raise ScheduleError(name, loop, "it has been replaced, or is another schedule's; call s.loops again")
+
+    def _fresh(self, kind: str, name: str) -> str:
+        taken, unique, count = self._taken[kind], name, 1
+        while unique in taken:
+            count += 1
+            unique = f"{name}_{count}"
+        taken.add(unique)
+        return unique
+
+    def _register(self, tensor: Tensor) -> Tensor:
+        if tensor not in self.tree.names:
+            self.tree.names[tensor] = self._fresh("tensor", tensor.name)
+        return tensor
+
+    def _new_loop(self, name: str, extent: Size, reduces: Tensor | None = None) -> Loop:
+        return Loop(Var(self._fresh("loop", name), extent), reduces)
+
+    def _new_block(self, tensors: Sequence[Tensor], axes: Sequence[Var], values: Sequence[Any]) -> Block:
+        tensors = tuple(map(self._register, tensors))
+        name = tensors[0].name if len(tensors) == 1 else tensors[0].name.rpartition(".")[0]
+        return Block(self._fresh("block", name), tensors, tuple(axes), tuple(values))
+
+    def _plain_nest(self, block: Block) -> list[Node]:
+        """Give a block one loop per axis."""
+        loops = [self._new_loop(axis.name, axis.extent) for axis in block.axes]
+        loops += [self._new_loop(axis.name, axis.extent, block.tensors[0]) for axis in block.reduce_axes]
+        axes = (*block.axes, *block.reduce_axes)
+        block.steps = [Rewriter({axis: loop.var.index for axis, loop in zip(axes, loops, strict=True)})]
+        return nest(loops, [block])
+
+    def _own_nest(self, name: str, block: Block) -> Node:
+        """The top of the loops that hold this block alone. Refuses a block that others depend on staying put."""
+        if len(self.tree.writers(block.tensors[0])) > 1:
+            raise ScheduleError(name, block, "its reduction has been decomposed; do that last")
+        for producer in self.tree.producers(block):
+            if self.tree.position(producer) == self.tree.position(block):
+                raise ScheduleError(name, block, f"it shares loops with {producer!r}; place consumers before producers")
+        top: Node = block
+        while top.parent is not None and len(top.parent.body) == 1:
+            top = top.parent
+        if top.parent is not None and not block.placed:
+            raise ScheduleError(name, block, "a consumer has been placed inside its loops")
+        return top

@@ -1,0 +1,131 @@
+"""Primitives about memory: staged copies, scopes, stored layouts and prefetching."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilewright.ir import expr
+from tilewright.ir.index import Var
+from tilewright.ir.rewrite import Rewriter
+from tilewright.ir.tensor import Tensor
+from tilewright.ir.tree import Block, Digit, Loop, PrefetchHint, Storage, blocks_in, loops_around
+from tilewright.schedule.base import BlockRef, ScheduleError, primitive
+from tilewright.schedule.placement import PlacementPrimitives
+
+
+class CachingPrimitives(PlacementPrimitives):
+    @primitive
+    def cache_read(
+        self, block: BlockRef, tensor: Tensor | str, scope: str | None = None, at: Loop | None = None
+    ) -> Block:
+        """Make `block` read a copy of `tensor`, made whole beforehand or a tile at a time `at` a loop."""
+        name = "cache_read"
+        block, tensor = self._block(name, block), self._tensor(name, tensor)
+        if not block.reads(tensor):
+            options = [self.tree.names[read] for read in block.inputs]
+            raise ScheduleError(name, block, f"it does not read '{tensor.name}'", options)
+        if any(self.tree.position(writer) == self.tree.position(block) for writer in self.tree.writers(tensor)):
+            raise ScheduleError(name, block, f"it shares loops with the block that computes '{tensor.name}'")
+        if at is not None:
+            self._require_encloses(name, at, [block])
+        cache = self._cache_of(tensor, scope)
+        copy = self._copy([tensor], [cache], [f"{cache.name}.i{axis}" for axis in range(tensor.ndim)])
+        block.values = tuple(map(Rewriter(loads={tensor: functools.partial(expr.load, cache)}).expr, block.values))
+        if at is None:
+            self.tree.insert(self._plain_nest(copy), self.tree.body[self.tree.position(block)])
+        else:
+            self._place(copy, at)
+        return copy
+
+    @primitive
+    def cache_write(self, block: BlockRef, scope: str | None = None, at: Loop | None = None) -> Block:
+        """Make `block` write a cache, which is copied out afterwards, or a tile at a time `at` one of its loops.
+
+        Returns the block that copies.
+        """
+        name = "cache_write"
+        block = self._block(name, block)
+        if len(self.tree.writers(block.tensors[0])) > 1:
+            raise ScheduleError(name, block, "its reduction has been decomposed; do that last")
+        if any(self.tree.position(user) == self.tree.position(block) for user in self.tree.consumers(block)):
+            raise ScheduleError(name, block, "it shares loops with a consumer; set_scope moves such a tile")
+        if at is not None:
+            self._require_live(name, at)
+            self._require_finished_in(name, block, at)
+        results, caches = block.tensors, tuple(self._cache_of(tensor, scope) for tensor in block.tensors)
+        for loop in block.reduction_loops:
+            loop.reduces = caches[0]
+        block.tensors = caches
+        copy = self._copy(caches, results, [axis.name for axis in block.axes])
+        if at is None:
+            self.tree.insert(self._plain_nest(copy), self.tree.body[self.tree.position(block)], after=True)
+        else:
+            self._follow(copy, block, at, {own: axis.index for own, axis in zip(copy.axes, block.axes, strict=True)})
+        return copy
+
+    @primitive
+    def set_scope(self, block: BlockRef, scope: str) -> None:
+        """Keep a block's result in "local" memory (registers or the stack), the "arena", or a scope of the target's.
+
+        Without this, small tiles are local and the rest go to the arena, where each thread has a slice of its own.
+        """
+        block = self._block("set_scope", block)
+        self._require_intermediate("set_scope", block)
+        for tensor in block.tensors:
+            self.tree.storage[tensor] = replace(self.tree.storage_of(tensor), scope=scope)
+
+    @primitive
+    def transform_layout(self, block: BlockRef, order: Sequence[int | Sequence[int]]) -> None:
+        """Store a block's result, or its tile, with the axes in another order.
+
+        An entry is an axis, or `(axis, size)` for the position within blocks of that size, in which case the plain
+        entry counts the blocks. `[0, 1, 2, 3, (1, 8)]` stores NCHW as NCHW8c. The last block is padded.
+        """
+        name = "transform_layout"
+        block = self._block(name, block)
+        self._require_intermediate(name, block)
+        inner = [tuple(entry) for entry in order if not isinstance(entry, int)]
+        axes = sorted(entry for entry in order if isinstance(entry, int))
+        if axes != list(range(len(block.axes))):
+            raise ScheduleError(name, block, f"the order must name each of its {len(block.axes)} axes once: {order}")
+        sizes = {entry[0]: entry[1] for entry in inner if len(entry) == 2 and entry[0] in axes and entry[1] > 0}
+        if len(sizes) != len(inner):
+            raise ScheduleError(name, block, f"a block is (axis, positive size), at most one per axis: {order}")
+        layout = tuple(
+            Digit(entry, sizes.get(entry, 1), None) if isinstance(entry, int) else Digit(entry[0], 1, entry[1])
+            for entry in order
+        )
+        for tensor in block.tensors:
+            self.tree.storage[tensor] = replace(self.tree.storage_of(tensor), layout=layout)
+
+    @primitive
+    def prefetch(
+        self, tensor: Tensor | str, loop: Loop, distance: int = 1, *, spread: Loop | None = None, level: int = 1
+    ) -> None:
+        """During an iteration of `loop`, fetch into cache `level` what is read of `tensor`, `distance` iterations on.
+
+        That part is taken as one run of memory. It is fetched at once, or a share per iteration of the inner loop
+        `spread`, which hides the wait behind the arithmetic.
+        """
+        name = "prefetch"
+        tensor, spread = self._tensor(name, tensor), spread or loop
+        self._require_live(name, loop, spread)
+        if loop is not spread and loop not in loops_around(spread):
+            raise ScheduleError(name, spread, f"it is not inside {loop!r}")
+        if tensor not in self.tree.inputs:
+            raise ScheduleError(name, loop, f"'{tensor.name}' is not an input of the kernel")
+        if not any(block.reads(tensor) for block in blocks_in([spread])):
+            raise ScheduleError(name, spread, f"nothing in it reads '{tensor.name}'")
+        if distance < 1 or level not in (1, 2, 3):
+            raise ScheduleError(name, loop, "the distance must be positive, and the level 1, 2 or 3")
+        spread.prefetches.append(PrefetchHint(tensor, loop, distance, level))
+
+    def _cache_of(self, tensor: Tensor, scope: str | None) -> Tensor:
+        cache = self._register(Tensor(f"{tensor.name}.{scope or 'cache'}", tensor.shape, tensor.dtype))
+        self.tree.storage[cache] = Storage(scope)
+        return cache
+
+    def _copy(self, sources: Sequence[Tensor], results: Sequence[Tensor], names: Sequence[str]) -> Block:
+        axes = [Var(name, size) for name, size in zip(names, sources[0].shape, strict=True)]
+        values = [expr.load(source, [axis.index for axis in axes]) for source in sources]
+        return self._new_block(results, axes, values)

@@ -1,0 +1,157 @@
+"""Primitives that reshape loops (split, fuse, reorder) and say how they run (parallel, vectorize, unroll, bind)."""
+
+import math
+from collections.abc import Sequence
+
+from tilewright.ir.division import ravel, unravel
+from tilewright.ir.index import Size, ceil_div, volume
+from tilewright.ir.interval import is_negative
+from tilewright.ir.tree import Loop, LoopKind, blocks_in, loops_around, loops_in, nest
+from tilewright.schedule.base import ScheduleBase, ScheduleError, primitive
+
+MAX_LANES = 256
+MAX_UNROLL = 1024
+
+
+class LoopPrimitives(ScheduleBase):
+    @primitive
+    def split(self, loop: Loop, factors: Sequence[int | None]) -> list[Loop]:
+        """Replace a loop by one per factor, outermost first. One factor may be None: as large as is needed.
+
+        Any factor is legal. `for i in range(10)` split by `[None, 4]` is `for i.0 in range(3): for i.1 in range(4)`,
+        and its blocks run `if i.0*4 + i.1 < 10`.
+        """
+        self._require_plain("split", loop)
+        if not isinstance(factors, list | tuple):
+            raise ScheduleError("split", loop, f"the factors must be a list, such as [None, 8], got {factors!r}")
+        known = [factor for factor in factors if factor is not None]
+        if not factors or len(known) < len(factors) - 1 or not all(type(f) is int and f > 0 for f in known):
+            raise ScheduleError("split", loop, f"factors must be positive integers and at most one None, got {factors}")
+        if len(known) == len(factors) and not loop.var.extent.hi <= math.prod(known):
+            raise ScheduleError("split", loop, f"{factors} may not cover its {loop.extent} iterations; make one None")
+        extents: list[Size] = [factor or ceil_div(loop.extent, math.prod(known)) for factor in factors]
+        parts = [self._new_loop(f"{loop.name}.{n}", extent, loop.reduces) for n, extent in enumerate(extents)]
+        position = ravel([part.var.index for part in parts], extents)
+        self.tree.substitute(loop.body, {loop.var: position})
+        if not is_negative(position - loop.extent) and not is_negative(volume(extents) - loop.var.extent - 1):
+            for block in blocks_in(loop.body):
+                block.guards.append(position - loop.extent)
+        self._replace([loop], parts)
+        return parts
+
+    @primitive
+    def fuse(self, *loops: Loop) -> Loop:
+        """Replace directly nested loops, given outermost first, by one."""
+        if not loops:
+            raise ScheduleError("fuse", loops, "it needs at least one loop")
+        self._require_plain("fuse", *loops)
+        for outer, inner in zip(loops, loops[1:], strict=False):
+            if outer.body != [inner]:
+                raise ScheduleError("fuse", inner, f"it is not the only thing directly inside {outer!r}")
+            if outer.reduces is not inner.reduces:
+                raise ScheduleError("fuse", inner, f"only one of it and {outer!r} is a reduction loop")
+        if len(loops) == 1:
+            return loops[0]
+        extents = [loop.extent for loop in loops]
+        fused = self._new_loop("_".join(loop.name for loop in loops), volume(extents), loops[0].reduces)
+        positions = unravel(fused.var.index, extents)
+        self.tree.substitute(loops[-1].body, {loop.var: at for loop, at in zip(loops, positions, strict=True)})
+        self._replace(loops, [fused])
+        return fused
+
+    @primitive
+    def reorder(self, *loops: Loop) -> None:
+        """Put loops of one nest into this order, in the places that they hold now. Other loops stay where they are."""
+        self._require_live("reorder", *loops)
+        if len(loops) < 2:
+            return
+        deepest = max(loops, key=lambda loop: len(loops_around(loop)))
+        path = [*loops_around(deepest), deepest]
+        for loop in loops:
+            if loops.count(loop) > 1:
+                raise ScheduleError("reorder", loop, "it is listed twice")
+            if loop not in path:
+                raise ScheduleError("reorder", loop, f"it and {deepest!r} are in different nests")
+            self._require_no_prefetch("reorder", loop)
+        chain = path[min(map(path.index, loops)) :]
+        for loop in chain[:-1]:
+            if len(loop.body) > 1:
+                raise ScheduleError("reorder", loop, "it holds more than one nest; reorder before placing blocks in it")
+        wanted = iter(loops)
+        order = [next(wanted) if loop in loops else loop for loop in chain]
+        kinds = [loop.kind for loop in order]
+        if LoopKind.VECTOR in kinds and LoopKind.PARALLEL in kinds[kinds.index(LoopKind.VECTOR) :]:
+            raise ScheduleError("reorder", order[kinds.index(LoopKind.PARALLEL)], "it would run inside a vector")
+        self._replace(chain, order)
+
+    @primitive
+    def parallel(self, loop: Loop) -> None:
+        """Share a loop's iterations among the threads."""
+        self._require_independent("parallel", loop)
+        self._require_none_around("parallel", loop, (LoopKind.PARALLEL, LoopKind.VECTOR), (LoopKind.PARALLEL,))
+        loop.kind = LoopKind.PARALLEL
+
+    @primitive
+    def vectorize(self, loop: Loop) -> None:
+        """Run a loop's iterations as the lanes of one vector. A tail becomes a mask."""
+        self._require_independent("vectorize", loop)
+        self._require_constant("vectorize", loop, MAX_LANES)
+        self._require_none_around("vectorize", loop, (LoopKind.VECTOR,), (LoopKind.VECTOR, LoopKind.PARALLEL))
+        if len({block.tensors for block in blocks_in([loop])}) > 1:
+            raise ScheduleError("vectorize", loop, "it holds the blocks of more than one tensor")
+        loop.kind = LoopKind.VECTOR
+
+    @primitive
+    def unroll(self, loop: Loop) -> None:
+        """Repeat a loop's body in the code. Small tiles that are indexed only by unrolled loops live in registers."""
+        self._require_serial("unroll", loop)
+        self._require_constant("unroll", loop, MAX_UNROLL)
+        loop.kind = LoopKind.UNROLLED
+
+    @primitive
+    def bind(self, loop: Loop, thread: str) -> None:
+        """Give each iteration to one index of a GPU's thread axis, such as "block.x". The target must have the axis."""
+        self._require_independent("bind", loop)
+        for other in (*loops_around(loop), *loops_in(loop.body)):
+            if other.thread == thread:
+                raise ScheduleError("bind", loop, f"{other!r} in the same nest is already bound to '{thread}'")
+        loop.kind, loop.thread = LoopKind.BOUND, thread
+
+    def _replace(self, old: Sequence[Loop], new: Sequence[Loop]) -> None:
+        siblings, parent = self.tree.siblings(old[0]), old[0].parent
+        siblings[siblings.index(old[0])] = new[0]
+        nest(new, old[-1].body)
+        new[0].parent = parent
+
+    def _require_serial(self, name: str, loop: Loop) -> None:
+        self._require_live(name, loop)
+        if loop.kind is not LoopKind.SERIAL:
+            raise ScheduleError(name, loop, f"it is already marked {loop.kind}")
+
+    def _require_no_prefetch(self, name: str, loop: Loop) -> None:
+        if loop.prefetches or any(hint.ahead is loop for inner in loops_in(loop.body) for hint in inner.prefetches):
+            raise ScheduleError(name, loop, "a prefetch refers to it; add prefetches last")
+
+    def _require_plain(self, name: str, *loops: Loop) -> None:
+        for loop in loops:
+            self._require_serial(name, loop)
+            self._require_no_prefetch(name, loop)
+
+    def _require_independent(self, name: str, loop: Loop) -> None:
+        self._require_serial(name, loop)
+        if loop.reduces is not None:
+            spatial = [other for other in self.loops(loop.reduces) if not other.is_reduction]
+            raise ScheduleError(name, loop, "its iterations all add into one element (rfactor splits them)", spatial)
+
+    def _require_constant(self, name: str, loop: Loop, most: int) -> None:
+        if not isinstance(loop.extent, int) or loop.extent > most:
+            reason = f"its extent, {loop.extent}, is not a constant of at most {most}; split it and use the inner loop"
+            raise ScheduleError(name, loop, reason)
+
+    def _require_none_around(
+        self, name: str, loop: Loop, outside: Sequence[LoopKind], inside: Sequence[LoopKind]
+    ) -> None:
+        clashes = [other for other in loops_around(loop) if other.kind in outside]
+        clashes += [other for other in loops_in(loop.body) if other.kind in inside]
+        if clashes:
+            raise ScheduleError(name, loop, f"{clashes[0]!r} in the same nest is already marked {clashes[0].kind}")

@@ -1,0 +1,184 @@
+"""Primitives that move a block next to its consumers or its producer, or dissolve it into them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilewright.ir.expr import Expr
+from tilewright.ir.index import ONE, ZERO, Index, Site, Var
+from tilewright.ir.interval import Interval, covering, is_negative
+from tilewright.ir.rewrite import LoadRule, Rewriter
+from tilewright.ir.tree import Block, Loop, LoopKind, Node, blocks_in, loops_around, loops_in, nest
+from tilewright.schedule.base import BlockRef, ScheduleBase, ScheduleError, primitive
+from tilewright.schedule.mirror import mirror
+
+
+class PlacementPrimitives(ScheduleBase):
+    @primitive
+    def compute_at(self, block: BlockRef, loop: Loop) -> list[Loop]:
+        """In each iteration of a consumer's `loop`, compute just the tile of `block` that it reads, halo included.
+
+        The tensor's storage shrinks to one tile. The block gets new loops, one per axis, which are returned.
+        """
+        name = "compute_at"
+        block = self._block(name, block)
+        self._require_intermediate(name, block)
+        top = self._own_nest(name, block)
+        self._require_encloses(name, loop, self.tree.consumers(block))
+        self.tree.remove(top)
+        return self._place(block, loop)
+
+    @primitive
+    def reverse_compute_at(self, block: BlockRef, loop: Loop) -> list[Loop]:
+        """In each iteration of its producer's `loop`, run an elementwise `block` on the elements just finished.
+
+        The block gets copies of the producer's spatial loops inside `loop`, which are returned.
+        """
+        name = "reverse_compute_at"
+        block = self._block(name, block)
+        self._require_live(name, loop)
+        top = self._own_nest(name, block)
+        inside = [producer for producer in self.tree.producers(block) if loop in loops_around(producer)]
+        if not inside:
+            raise ScheduleError(name, loop, f"it holds no producer of {block!r}")
+        producer = inside[-1]
+        if any(other.tensors != producer.tensors for other in inside):
+            raise ScheduleError(name, loop, f"it holds more than one producer of {block!r}")
+        axes = self._elementwise_axes(name, block, producer)
+        self._require_finished_in(name, producer, loop)
+        self.tree.remove(top)
+        return self._follow(block, producer, loop, axes)
+
+    @primitive
+    def compute_inline(self, block: BlockRef) -> None:
+        """Replace every read of a block's result by its expression."""
+        name = "compute_inline"
+        block = self._block(name, block)
+        self._require_intermediate(name, block)
+        top = self._own_nest(name, block)
+        values = {consumer: self._inlined(name, block, consumer) for consumer in self.tree.consumers(block)}
+        self.tree.remove(top)
+        for consumer, inlined in values.items():
+            consumer.values = inlined
+
+    @primitive
+    def reverse_compute_inline(self, block: BlockRef) -> None:
+        """Merge an elementwise block with its last producer. The merged block has the producer's loops."""
+        name = "reverse_compute_inline"
+        block = self._block(name, block)
+        top = self._own_nest(name, block)
+        if not (producers := self.tree.producers(block)):
+            raise ScheduleError(name, block, "it reads only the kernel's inputs")
+        producer = producers[-1]
+        self._require_intermediate(name, producer)
+        if self.tree.consumers(producer) != [block]:
+            raise ScheduleError(name, block, f"it is not the only consumer of {producer!r}")
+        axes = self._elementwise_axes(name, block, producer)
+        block.values = self._inlined(name, producer, block)
+        block.steps, block.guards = [Rewriter(axes), *producer.steps], producer.guards
+        self.tree.remove(top)
+        self.tree.insert([block], producer)
+        self.tree.remove(producer)
+
+    def _place(self, block: Block, loop: Loop) -> list[Loop]:
+        consumers = self.tree.consumers(block)
+        reads = [
+            [consumer.bind(index) for index in load.args[1:]]
+            for consumer in consumers
+            for load in consumer.loads
+            if load.args[0] in block.tensors
+        ]
+        region = _box(block, reads, loop)
+        spatial = [self._new_loop(axis.name, part.span + 1) for axis, part in zip(block.axes, region, strict=True)]
+        reducing = [self._new_loop(axis.name, axis.extent, block.tensors[0]) for axis in block.reduce_axes]
+        bindings = {axis: new.var.index for axis, new in zip(block.reduce_axes, reducing, strict=True)}
+        block.guards = []
+        for axis, part, new in zip(block.axes, region, spatial, strict=True):
+            bindings[axis] = position = part.first + new.var.index
+            block.guards += [edge for edge in (-position - 1, position - axis.extent) if not is_negative(edge)]
+        block.steps, block.placed = [Rewriter(bindings)], True
+        first_user = next(child for child in loop.body if consumers[0] in blocks_in([child]))
+        self.tree.insert(nest([*spatial, *reducing], [block]), first_user)
+        self._shrink(block, region)
+        return [*spatial, *reducing]
+
+    def _follow(self, block: Block, producer: Block, loop: Loop, axes: dict[Var, Index]) -> list[Loop]:
+        path: list[Node] = [*loops_around(producer), producer]
+        top = path[path.index(loop) + 1]
+        block.steps = [Rewriter(axes)]
+        nodes = mirror(producer, top, block, lambda name: self._fresh("loop", name))
+        self.tree.insert(nodes, top, after=True)
+        is_output = any(tensor in self.tree.outputs for tensor in producer.tensors)
+        if not is_output and self.tree.consumers(producer) == [block]:
+            self._shrink(producer, _box(producer, [producer.written], loop))
+        return loops_in(nodes)
+
+    def _shrink(self, block: Block, region: tuple[Interval, ...]) -> None:
+        for tensor in block.tensors:
+            self.tree.storage[tensor] = replace(self.tree.storage_of(tensor), region=region)
+
+    def _inlined(self, name: str, producer: Block, consumer: Block) -> tuple[Expr, ...]:
+        if producer.reducer is not None:
+            raise ScheduleError(name, producer, "a reduction cannot be inlined; use compute_at")
+
+        def rule(value: Expr) -> LoadRule:
+            return lambda indices: Rewriter(dict(zip(producer.axes, indices, strict=True))).expr(value)
+
+        rewriter = Rewriter(loads=dict(zip(producer.tensors, map(rule, producer.values), strict=True)))
+        values = tuple(map(rewriter.expr, consumer.values))
+        if not _sites(consumer.values) <= _sites(values):
+            raise ScheduleError(name, producer, f"the range check on an index in {consumer!r} would be lost")
+        return values
+
+    def _require_intermediate(self, name: str, block: Block) -> None:
+        if any(tensor in self.tree.outputs for tensor in block.tensors):
+            raise ScheduleError(name, block, "it is an output of the kernel, so all of it must be stored")
+
+    def _require_encloses(self, name: str, loop: Loop, consumers: Sequence[Block]) -> None:
+        self._require_live(name, loop)
+        shared = [outer for outer in loops_around(consumers[0]) if all(outer in loops_around(c) for c in consumers)]
+        for consumer in consumers:
+            if loop not in loops_around(consumer):
+                raise ScheduleError(name, loop, f"the consumer {consumer!r} is not inside it", shared)
+        self._require_scalar(name, loop)
+
+    def _require_scalar(self, name: str, loop: Loop) -> None:
+        path = [*loops_around(loop), loop]
+        for depth, outer in enumerate(path):
+            if outer.kind is LoopKind.VECTOR:
+                raise ScheduleError(name, loop, "no block can be placed inside a vector", path[:depth])
+
+    def _require_finished_in(self, name: str, producer: Block, loop: Loop) -> None:
+        around = loops_around(producer)
+        if loop not in around:
+            raise ScheduleError(name, loop, f"{producer!r} is not inside it", around)
+        self._require_scalar(name, loop)
+        if reducing := producer.reduction_loops:
+            finished = around[: around.index(reducing[0])]
+            if loop not in finished:
+                raise ScheduleError(name, loop, f"the reduction of {producer!r} is not complete in it", finished)
+
+    def _elementwise_axes(self, name: str, block: Block, producer: Block) -> dict[Var, Index]:
+        """Each axis of `block` as an axis of `producer`, which it must read once per element."""
+        if block.placed or block.reducer is not None:
+            raise ScheduleError(name, block, "it is a reduction" if block.reducer else "it has already been placed")
+        for other in self.tree.producers(block):
+            if other.tensors != producer.tensors and self.tree.position(other) >= self.tree.position(producer):
+                raise ScheduleError(name, block, f"it also reads {other!r}, which is not complete by then")
+        reads = {load.args[1:] for load in block.loads if load.args[0] in producer.tensors}
+        pairs = [(index.atom, axis) for index, axis in zip(next(iter(reads)), producer.axes, strict=True)]
+        axes = {own: axis.index for own, axis in pairs if isinstance(own, Var) and own.extent is axis.extent}
+        unmatched = [axis for axis in block.axes if axis not in axes]
+        unmatched += [axis for axis in producer.axes if axis.index not in axes.values()]
+        if len(reads) > 1 or any(axis.extent is not ONE for axis in unmatched):
+            raise ScheduleError(name, block, f"it does not read {producer!r} element by element; use compute_at")
+        return {axis: axes.get(axis, ZERO) for axis in block.axes}
+
+
+def _box(block: Block, accesses: Sequence[Sequence[Index]], loop: Loop) -> tuple[Interval, ...]:
+    """The part of a block's result that `accesses` can touch during one iteration of `loop`."""
+    running = {inner.var for inner in loops_in(loop.body)}
+    return tuple(covering([at[n] for at in accesses], running, axis.extent) for n, axis in enumerate(block.axes))
+
+
+def _sites(values: Sequence[Expr]) -> set[Site]:
+    return {used for value in values for used in value.uses if isinstance(used, Site)}

@@ -1,0 +1,38 @@
+"""The description of a target, from which templates work out their defaults."""
+
+from dataclasses import dataclass
+
+from tilewright.ir.dtype import DType
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """A machine to compile for. A plugin may subclass it to describe more."""
+
+    name: str
+    keys: tuple[str, ...]
+    """Where templates are looked up, from specific to general."""
+    model: str = ""
+    """The processor, by the code generator's name for it."""
+    triple: str = ""
+    features: tuple[str, ...] = ()
+    """Instruction set extensions that are on ("+avx2") or off ("-avx512f"), over and above the model's own."""
+    threads: int = 1
+    vector_bytes: int = 16
+    vector_registers: int = 16
+    cache_bytes: tuple[int, int] = (32 << 10, 256 << 10)
+    """One core's level 1 and level 2 data caches."""
+    cache_line: int = 64
+    local_bytes: int = 16 << 10
+    """The most that one buffer may take of a thread's stack or private memory."""
+    scopes: tuple[str, ...] = ()
+    """Storage scopes besides "local" and "arena"."""
+    thread_axes: tuple[str, ...] = ()
+    """What a loop can be bound to."""
+
+    def lanes(self, dtype: DType) -> int:
+        """How many elements fill a vector register."""
+        return max(self.vector_bytes // dtype.bytes, 1)
+
+    def __str__(self) -> str:
+        return f"{self.name}:{self.model}" if self.model else self.name

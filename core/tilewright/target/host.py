@@ -1,0 +1,57 @@
+"""Facts about this machine that the operating system knows: its name, caches and the cores that we may use."""
+
+import math
+import os
+import platform
+from pathlib import Path
+
+_CPUS = Path("/sys/devices/system/cpu")
+_CGROUP = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def processor_name() -> str:
+    for line in _read(Path("/proc/cpuinfo")).splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def cache_bytes() -> tuple[int, int] | None:
+    """The level 1 and level 2 data caches, where the system reports them."""
+    sizes = {}
+    for cache in _CPUS.glob("cpu0/cache/index*"):
+        size = _read(cache / "size")
+        if _read(cache / "type") != "Instruction" and size.endswith("K") and size[:-1].isdigit():
+            sizes[_read(cache / "level")] = int(size[:-1]) << 10
+    return (sizes["1"], sizes["2"]) if sizes.get("1") and sizes.get("2") else None
+
+
+def default_threads() -> int:
+    """One per physical core that the process may run on, within its cgroup's CPU quota."""
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    cores = {_read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed}
+    return max(math.floor(min(len(cores), _cpu_quota())), 1)
+
+
+def _cpu_quota() -> float:
+    """The tightest quota on our cgroup or an ancestor, in CPUs, under either version of cgroups."""
+    limits = [math.inf]
+    for line in _read(_MEMBERSHIP).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        own = Path(group.lstrip("/"))
+        for folder in (_CGROUP / controllers / part for part in (own, *own.parents)):
+            numbers = _read(folder / "cpu.max").split()
+            numbers = numbers or [_read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us")]
+            if len(numbers) == 2 and all(number.isdigit() and int(number) for number in numbers):
+                limits.append(int(numbers[0]) / int(numbers[1]))
+    return min(limits)
