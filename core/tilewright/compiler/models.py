@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -59,8 +60,8 @@ def compile(
     if artifact is not None and artifact.sources == _digests(source, artifact.sources):
         return artifact.open(device)
     del artifact
-    key, result = _compile_onnx(source, settings, target, threads, shapes, progress)
-    gc.collect()  # The graph has cycles, and holds a second copy of the weights.
+    with _collecting_afterwards():
+        key, result = _compile_onnx(source, settings, target, threads, shapes, progress)
     if isinstance(result, Artifact):
         cache.store(key, result)
     from tilewright.compiler.pipeline import opened
@@ -77,6 +78,19 @@ def checked_options(target: str, threads: int | None) -> int:
     if not hasattr(threads, "__index__") or not 1 <= threads <= abi.MAX_THREADS:
         raise Error(f"threads must be a whole number from 1 to {abi.MAX_THREADS}, got {threads!r}")
     return int(threads)
+
+
+@contextlib.contextmanager
+def _collecting_afterwards() -> Iterator[None]:
+    """Compiling makes many small objects and little garbage, until the graph goes, with its copy of the weights."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+    gc.collect(0 if was_enabled else 2)
 
 
 def _as_source(model: Any) -> Path | bytes:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -86,15 +86,19 @@ class Program:
         assert backend.codegen is not None
         sources = list(dict.fromkeys(step.kernel for step in self._steps))
         report = progress or (lambda done, total, what: None)
-        kernels, code = {}, {}
-        for number, source in enumerate(sources):
-            report(number, len(sources) + 1, source.label)
-            kernel = kernels[source] = lower(source.schedule.tree, target, f"kernel{number}")
-            code[kernel.name] = backend.codegen.compile(backend.codegen.source(kernel, target), target)
+        kernels: dict[KernelSource, FlatKernel] = {}
+
+        def lowered() -> Iterator[FlatKernel]:
+            for number, source in enumerate(sources):
+                report(number, len(sources) + 1, source.label)
+                kernels[source] = lower(source.schedule.tree, target, f"kernel{number}")
+                yield kernels[source]
+
+        objects = backend.codegen.compile(lowered(), len(sources), target)
         report(len(sources), len(sources) + 1, "weights")
         weights, places = self._pack_weights()
         plan = self._plan(kernels, places)
-        code = backend.codegen.link(plan, code, target)
+        code = backend.codegen.link(plan, dict(zip((k.name for k in kernels.values()), objects, strict=True)), target)
         report(len(sources) + 1, len(sources) + 1, "done")
         return Artifact(plan, code, weights, str(target), target.threads, backend.codegen.loader)
 

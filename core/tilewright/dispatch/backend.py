@@ -1,6 +1,6 @@
 """What a plugin supplies for a target: its description, and either a code generator or an interpreter."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -16,11 +16,9 @@ class Codegen(Protocol):
     """ "module:callable", which takes an `Artifact` and a device and returns an `Executable`. A cache hit imports
     this module and nothing else of the plugin."""
 
-    def source(self, kernel: FlatKernel, target: Target) -> str:
-        """The kernel as text."""
+    def compile(self, kernels: Iterable[FlatKernel], count: int, target: Target) -> list[bytes]:
+        """Code for each of `count` kernels. They are lowered as they are drawn, so the work can overlap."""
         ...
-
-    def compile(self, source: str, target: Target) -> bytes: ...
 
     def link(self, plan: Plan, kernels: dict[str, bytes], target: Target) -> dict[str, bytes]:
         """All the code that the loader needs, by name."""

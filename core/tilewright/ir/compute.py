@@ -1,6 +1,7 @@
 """`compute`, which defines a tensor by the expression for one element, and the checks that sizes must pass."""
 
 import inspect
+import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, overload
 
@@ -114,6 +115,8 @@ def _is_whole(reduction: Reduction, values: tuple[Expr, ...]) -> bool:
 
 
 def _axis_names(element: Callable[..., Any], rank: int, name: str) -> list[str]:
+    if isinstance(element, types.FunctionType) and element.__code__.co_flags & inspect.CO_VARARGS:
+        return [f"i{axis}" for axis in range(rank)]
     signature = inspect.signature(element)
     try:
         bound = signature.bind(*range(rank)).arguments

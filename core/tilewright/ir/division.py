@@ -66,6 +66,8 @@ def mod(x: Index, divisor: Index) -> Index:
 def recombine(x: Index) -> Index:
     """Rejoin each remainder with its quotient, wherever both are there in proportion."""
     for atom, coef in x.terms:
+        if isinstance(atom, Var):
+            continue
         factors = factors_of(atom)
         for position, factor in enumerate(factors):
             if isinstance(factor, Binary) and factor.op == "mod":
@@ -78,10 +80,14 @@ def recombine(x: Index) -> Index:
 
 def ravel(indices: Sequence[IndexLike], shape: Sequence[IndexLike]) -> Index:
     """The row-major offset of an element."""
-    offset = ZERO
-    for index, size in zip(indices, shape, strict=True):
-        offset = offset * size + index
-    return recombine(offset)
+    terms: list[tuple[Atom, int]] = []
+    const = 0
+    stride: IndexLike = 1
+    for index, size in zip(reversed(indices), reversed(shape), strict=True):
+        part = as_index(index) * stride
+        terms += part.terms
+        const, stride = const + part.const, stride * size
+    return recombine(linear(terms, const))
 
 
 def unravel(offset: Index, shape: Sequence[IndexLike]) -> tuple[Index, ...]:

@@ -30,30 +30,30 @@ class DType(enum.StrEnum):
     def numpy(self) -> np.dtype[Any]:
         return np.dtype(self.value)
 
-    @property
+    @functools.cached_property
     def bytes(self) -> int:
         return self.numpy.itemsize
 
-    @property
+    @functools.cached_property
     def is_float(self) -> bool:
         return "float" in self.value
 
-    @property
+    @functools.cached_property
     def is_integer(self) -> bool:
         return "int" in self.value
 
-    @property
+    @functools.cached_property
     def is_signed(self) -> bool:
         return self.is_float or self.value.startswith("int")
 
-    @property
+    @functools.cached_property
     def lowest(self) -> float:
         """The identity of `max`."""
         if self.is_float:
             return -np.inf
         return int(np.iinfo(self.numpy).min) if self.is_integer else False
 
-    @property
+    @functools.cached_property
     def highest(self) -> float:
         """The identity of `min`."""
         if self.is_float:
@@ -69,6 +69,8 @@ DTypeLike = DType | str | np.dtype[Any] | type
 
 def as_dtype(dtype: DTypeLike) -> DType:
     """Accept a name, a NumPy dtype or a NumPy scalar type."""
+    if isinstance(dtype, DType):
+        return dtype
     try:
         return DType(dtype if isinstance(dtype, str) else np.dtype(dtype).name)
     except (TypeError, ValueError):

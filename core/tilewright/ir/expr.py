@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
@@ -11,7 +12,7 @@ import numpy as np
 from tilewright.errors import Error
 from tilewright.ir import index as indexing
 from tilewright.ir.dtype import DType, DTypeLike, as_dtype
-from tilewright.ir.index import Atom, Binary, Checked, Index, Product, Uses
+from tilewright.ir.index import Binary, Checked, Index, Site, Uses
 from tilewright.ir.interning import InternTable
 
 _table: InternTable[Expr] = InternTable()
@@ -144,7 +145,7 @@ def make(op: str, dtype: DType, *args: Any) -> Expr:
             for this, other in (args, args[::-1]):
                 if this.op == "const":
                     return other if this is neutral else this  # type: ignore[no-any-return]
-    # Keys hold ids, not objects: freeing a long chain of tensors must not recurse through the table.
+    # Keys hold ids, not objects, so that a stale entry keeps no tensor alive.
     key = (op, dtype, *map(id, args))
     found = _table.get(key)
     return _table.add(key, Expr(op, dtype, args)) if found is None else found
@@ -154,8 +155,7 @@ def const(value: float, dtype: DTypeLike) -> Expr:
     """A literal of the given type."""
     dtype = as_dtype(dtype)
     if dtype.is_float:
-        with np.errstate(over="ignore"):
-            value = float(np.array(value, dtype.numpy))
+        value = ctypes.c_float(value).value if dtype is DType.FLOAT32 else float(value)
     elif not (math.isfinite(value) and value == int(value) and dtype.lowest <= value <= dtype.highest):
         raise Error(f"{value!r} is not a value of {dtype}; convert the other operand with .astype first")
     else:
@@ -282,27 +282,30 @@ def function(op: str, x: Operand) -> Expr:
     return make(op, x.dtype, x)
 
 
-def walk(roots: Iterable[Expr | Index]) -> Iterator[Expr]:
+def walk(roots: Iterable[Expr]) -> Iterator[Expr]:
     """Each distinct expression under `roots`, those inside checked indices included, parents first."""
-    seen: set[object] = set()
-    pending: list[Any] = list(roots)[::-1]
+    seen: set[Expr] = set()
+    pending = list(roots)[::-1]
     while pending:
         node = pending.pop()
-        if not isinstance(node, Expr | Index | Atom) or node in seen:
-            continue
-        seen.add(node)
-        if isinstance(node, Expr):
+        if node not in seen:
+            seen.add(node)
             yield node
-            pending.extend(node.args[::-1])
-        elif isinstance(node, Index):
-            pending.extend(atom for atom, _ in node.terms)
-        elif isinstance(node, Checked):
-            pending.append(node.value)
-        elif isinstance(node, Binary):
-            pending += (node.a, node.b)
-        elif isinstance(node, Product):
-            pending += node.factors
+            if node.op not in ("const", "load", "index", "below_zero"):
+                pending += node.args[::-1]
+            elif any(type(used) is Site for used in node.uses):
+                pending += [value for arg in node.args if isinstance(arg, Index) for value in _checked_values(arg)]
 
 
-def loads(roots: Iterable[Expr | Index]) -> list[Expr]:
+def _checked_values(index: Index) -> Iterator[Expr]:
+    for atom, _ in index.terms:
+        for factor in indexing.factors_of(atom):
+            if isinstance(factor, Checked):
+                yield factor.value
+            elif isinstance(factor, Binary):
+                yield from _checked_values(factor.a)
+                yield from _checked_values(factor.b)
+
+
+def loads(roots: Iterable[Expr]) -> list[Expr]:
     return [node for node in walk(roots) if node.op == "load"]

@@ -7,6 +7,7 @@ Each caches its numeric bounds. The simplifying `//` and `%` are in `division`.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -161,7 +162,9 @@ class Index:
 
     def __add__(self, other: IndexLike) -> Index:
         if isinstance(other, Index):
-            return linear((*self.terms, *other.terms), self.const + other.const)
+            if self.terms and other.terms:
+                return linear(self.terms + other.terms, self.const + other.const)
+            return _intern(self.terms or other.terms, self.const + other.const)
         if not hasattr(other, "__index__"):
             return NotImplemented
         return _intern(self.terms, self.const + operator.index(other))
@@ -173,6 +176,8 @@ class Index:
 
     def __sub__(self, other: IndexLike) -> Index:
         if isinstance(other, Index):
+            if not other.terms:
+                return _intern(self.terms, self.const - other.const)
             return linear((*self.terms, *((atom, -coef) for atom, coef in other.terms)), self.const - other.const)
         return self + -operator.index(other) if hasattr(other, "__index__") else NotImplemented
 
@@ -185,6 +190,8 @@ class Index:
         other = as_index(other)
         if not self.terms:
             self, other = other, self
+        if other is ONE:
+            return self
         scale = other.const
         scaled = tuple((atom, coef * scale) for atom, coef in self.terms) if scale else ()
         if not other.terms:
@@ -238,6 +245,7 @@ def _as_expr(index: Index) -> Expr:
     return from_index(index)
 
 
+@functools.cache
 def _division() -> Any:
     from tilewright.ir import division
 
@@ -245,29 +253,40 @@ def _division() -> Any:
 
 
 def _intern(terms: Terms, const: int) -> Index:
-    key = (terms, const)
+    if not terms:
+        return _constant(const)
+    # Keys hold serial numbers, not atoms, so that a stale entry keeps no tensor alive.
+    key = (const, *[(atom.serial, coef) for atom, coef in terms])
     found = _indices.get(key)
     return _indices.add(key, Index(terms, const)) if found is None else found
 
 
+@functools.lru_cache(maxsize=4096)
+def _constant(value: int) -> Index:
+    return _indices.add(value, Index((), value))
+
+
 def linear(terms: Iterable[tuple[Atom, int]], const: int = 0) -> Index:
     """The sum of `coef * atom` over `terms`, plus `const`."""
-    merged: dict[Atom, int] = {}
-    for atom, coef in terms:
-        merged[atom] = merged.get(atom, 0) + coef
-    return _intern(tuple(sorted((term for term in merged.items() if term[1]), key=lambda term: term[0].serial)), const)
+    merged: dict[int, tuple[Atom, int]] = {}
+    for term in terms:
+        earlier = merged.get(serial := term[0].serial)
+        merged[serial] = term if earlier is None else (term[0], earlier[1] + term[1])
+    return _intern(tuple([term for _, term in sorted(merged.items()) if term[1]]), const)
 
 
 def as_index(value: IndexLike) -> Index:
     if isinstance(value, Index):
         return value
     try:
-        return _intern((), operator.index(value))
+        return _constant(operator.index(value))
     except TypeError:
         raise Error(f"expected an integer or an index expression, got {value!r}") from None
 
 
 def as_size(value: IndexLike) -> Size:
+    if type(value) is int:
+        return value
     index = as_index(value)
     return index if index.terms else index.const
 
@@ -287,18 +306,19 @@ def factors_of(atom: Atom) -> tuple[Atom, ...]:
 
 
 def product(factors: Iterable[Atom]) -> Atom:
-    key = tuple(sorted(factors, key=lambda atom: atom.serial))
-    return key[0] if len(key) == 1 else _atoms.get(key) or _atoms.add(key, Product(key))
+    ordered = tuple(sorted(factors, key=lambda atom: atom.serial))
+    key = tuple(atom.serial for atom in ordered)
+    return ordered[0] if len(key) == 1 else _atoms.get(key) or _atoms.add(key, Product(ordered))
 
 
 def binary(op: str, a: Index, b: Index) -> Index:
     """The atom `op(a, b)` as it stands, with no simplification."""
-    key = (op, a, b)
+    key = (op, id(a), id(b))
     return (_atoms.get(key) or _atoms.add(key, Binary(op, a, b))).index
 
 
 def checked(value: Expr, extent: Index, site: Site) -> Index:
-    key = (id(value), extent, id(site))
+    key = ("checked", id(value), id(extent), id(site))
     return (_atoms.get(key) or _atoms.add(key, Checked(value, extent, site))).index
 
 

@@ -8,20 +8,42 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
+_SWEEP_EVERY = 1 << 15
+
 
 class InternTable(Generic[T]):
-    """Maps keys to objects for as long as something else holds the object."""
+    """Maps keys to objects for as long as something else holds the object.
+
+    This is the compiler's hottest code, and a `WeakValueDictionary` takes several times as long.
+    """
 
     def __init__(self) -> None:
-        self._objects: weakref.WeakValueDictionary[Hashable, T] = weakref.WeakValueDictionary()
-        self.get = self._objects.get
+        self._references: dict[Hashable, weakref.ref[T]] = {}
+        self._sweep_at = _SWEEP_EVERY
         self._new_lock()
         os.register_at_fork(after_in_child=self._new_lock)
 
     def _new_lock(self) -> None:
         self._lock = threading.RLock()
 
+    def get(self, key: Hashable) -> T | None:
+        reference = self._references.get(key)
+        return None if reference is None else reference()
+
     def add(self, key: Hashable, candidate: T) -> T:
         """Return the object for `key`: `candidate`, unless another thread got there first."""
         with self._lock:
-            return self._objects.setdefault(key, candidate)
+            reference = weakref.ref(candidate)
+            if (found := self._references.setdefault(key, reference)()) is not None:
+                candidate = found
+            else:
+                self._references[key] = reference
+            if len(self._references) > self._sweep_at:
+                self.sweep()
+            return candidate
+
+    def sweep(self) -> None:
+        """Forget the keys of objects that are gone."""
+        with self._lock:
+            self._references = {key: ref for key, ref in self._references.items() if ref() is not None}
+            self._sweep_at = 2 * len(self._references) + _SWEEP_EVERY

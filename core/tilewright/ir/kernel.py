@@ -23,7 +23,7 @@ class Buffer(Memory):
     - `arena`: the kernel's workspace, at `offset` bytes.
     - `worker`: the running thread's own slice of the arena, at `offset` bytes.
     - `local`: the stack, or a GPU thread's private memory.
-    - `register`: a variable that is only ever read and written whole.
+    - `register`: variables, one for each constant offset, that are only ever read and written whole.
     - any other scope that the target declares.
     """
 

@@ -125,6 +125,11 @@ class Block:
     def inputs(self) -> list[Tensor]:
         return list(dict.fromkeys(load.args[0] for load in self.loads))
 
+    def accesses(self, tensor: Tensor) -> list[tuple[Index, ...]]:
+        """The indices at which the block reads or writes a tensor, over the loop variables."""
+        reads = [tuple(map(self.bind, load.args[1:])) for load in self.loads if load.args[0] is tensor]
+        return [*reads, self.written] if tensor in self.tensors else reads
+
     def reads(self, tensor: Tensor) -> bool:
         return any(tensor in value.uses for value in self.values)
 
@@ -155,10 +160,11 @@ class Storage:
 
 
 def descendants(nodes: Sequence[Node]) -> Iterator[Node]:
-    for node in nodes:
-        yield node
+    pending = list(nodes)[::-1]
+    while pending:
+        yield (node := pending.pop())
         if isinstance(node, Loop):
-            yield from descendants(node.body)
+            pending += node.body[::-1]
 
 
 def blocks_in(nodes: Sequence[Node]) -> list[Block]:

@@ -22,7 +22,7 @@ def lower(tree: LoopTree, target: Target, name: str = "kernel") -> FlatKernel:
     body = expand_functions(body)
     body = place_tails(body)
     body = unroll(body)
-    body = promote_registers(body)
+    promote_registers(body)
 
     used = flat.uses(body)
     dims = sorted((item for item in used if isinstance(item, Dim)), key=lambda dim: dim.name)

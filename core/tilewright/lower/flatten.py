@@ -87,12 +87,8 @@ class _Flattener:
 
     def prefetches(self, hint: PrefetchHint, spread: Loop) -> list[Prefetch]:
         buffer = self.buffers.of[hint.tensor]
-        offsets = [
-            self.buffers.offset(hint.tensor, [block.bind(index) for index in load.args[1:]])
-            for block in blocks_in([spread])
-            for load in block.loads
-            if load.args[0] is hint.tensor
-        ]
+        accesses = [at for block in blocks_in([hint.ahead]) for at in block.accesses(hint.tensor)]
+        offsets = [self.buffers.offset(hint.tensor, at) for at in accesses]
         run = covering(offsets, {loop.var for loop in loops_in(hint.ahead.body)}, buffer.size)
         start = Rewriter({hint.ahead.var: hint.ahead.var.index + hint.distance}).index(run.first)
         share = run.span + 1

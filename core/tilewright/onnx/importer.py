@@ -3,17 +3,17 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import onnx
 from google.protobuf.message import DecodeError
 
 from tilewright.errors import Error
+from tilewright.onnx.protos import GraphProto, ModelProto, NodeProto, ValueInfoProto
 from tilewright.graph.graph import Graph
 from tilewright.ir.index import Size, dim
 from tilewright.ir.tensor import Tensor, as_shape, placeholder
 from tilewright.onnx.node import CONVERTERS, Node
 from tilewright.onnx.tensors import Weights, dtype_of
 
-OLDEST_OPSET = 7
+OLDEST_OPSET, NEWEST_OPSET = 7, 29
 _STANDARD_DOMAINS = ("", "ai.onnx")
 
 
@@ -29,13 +29,13 @@ def import_model(
         raise Error(f"{origin}: {str(problem).removeprefix(f'{origin}: ')}") from None
 
 
-def _parse(data: bytes) -> onnx.ModelProto:
+def _parse(data: bytes) -> ModelProto:
     if not data:
         raise Error("it is empty; expected an ONNX model")
     if data.startswith(b"version https://git-lfs"):
         raise Error("it is a Git LFS pointer, not an ONNX model; fetch the model with 'git lfs pull'")
     try:
-        model = onnx.ModelProto.FromString(data)
+        model = ModelProto.FromString(data)
     except DecodeError:
         raise Error("it is not an ONNX model, or it is truncated or damaged; export or download it again") from None
     if not model.graph.output:
@@ -43,7 +43,7 @@ def _parse(data: bytes) -> onnx.ModelProto:
     return model
 
 
-def _opset(model: onnx.ModelProto) -> int:
+def _opset(model: ModelProto) -> int:
     missing: dict[str, list[str]] = {}
     for position, node in enumerate(model.graph.node):
         if node.domain not in _STANDARD_DOMAINS or node.op_type not in CONVERTERS:
@@ -57,16 +57,16 @@ def _opset(model: onnx.ModelProto) -> int:
     versions = [entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS]
     if not versions:
         raise Error("it names no ONNX opset, so it may be truncated; export or download it again")
-    if not OLDEST_OPSET <= versions[0] <= (newest := onnx.defs.onnx_opset_version()):
-        raise Error(f"it uses opset {versions[0]}, and opsets {OLDEST_OPSET} to {newest} are supported")
+    if not OLDEST_OPSET <= versions[0] <= NEWEST_OPSET:
+        raise Error(f"it uses opset {versions[0]}, and opsets {OLDEST_OPSET} to {NEWEST_OPSET} are supported")
     return int(versions[0])
 
 
-def _name(node: onnx.NodeProto, position: int) -> str:
+def _name(node: NodeProto, position: int) -> str:
     return f"node '{node.name}'" if node.name else f"node {position}"
 
 
-def _convert(graph: onnx.GraphProto, opset: int, weights: Weights, shapes: Mapping[str, Sequence[Size]]) -> Graph:
+def _convert(graph: GraphProto, opset: int, weights: Weights, shapes: Mapping[str, Sequence[Size]]) -> Graph:
     stored = {proto.name: proto for proto in graph.initializer}
     inputs = _inputs([info for info in graph.input if info.name not in stored], shapes)
     tensors, withheld = dict(inputs), {}
@@ -102,7 +102,7 @@ def _label(result: Tensor, label: str) -> None:
             pending += call.inputs
 
 
-def _inputs(infos: Sequence[onnx.ValueInfoProto], shapes: Mapping[str, Sequence[Size]]) -> dict[str, Tensor]:
+def _inputs(infos: Sequence[ValueInfoProto], shapes: Mapping[str, Sequence[Size]]) -> dict[str, Tensor]:
     declared = {info.name: _declared_shape(info) for info in infos}
     fixed: dict[Size, Size] = {}
     for name, sizes in shapes.items():
@@ -128,7 +128,7 @@ def _inputs(infos: Sequence[onnx.ValueInfoProto], shapes: Mapping[str, Sequence[
     return inputs
 
 
-def _declared_shape(info: onnx.ValueInfoProto) -> list[Size] | None:
+def _declared_shape(info: ValueInfoProto) -> list[Size] | None:
     if not info.type.tensor_type.HasField("shape"):
         return None
     return [

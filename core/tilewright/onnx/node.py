@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, overload
 
-import onnx
-from onnx import AttributeProto
 
 from tilewright.errors import Error
+from tilewright.onnx.protos import AttributeProto, NodeProto, TensorProto
 from tilewright.evaluate import evaluate
 from tilewright.ir.tensor import Array, Tensor, stages
 from tilewright.onnx.tensors import Weights
@@ -19,12 +18,12 @@ Converter = Callable[["Node"], Tensor]
 CONVERTERS: dict[str, Converter] = {}
 
 _KINDS = {
-    int: AttributeProto.INT,
-    float: AttributeProto.FLOAT,
-    str: AttributeProto.STRING,
-    list[int]: AttributeProto.INTS,
-    list[float]: AttributeProto.FLOATS,
-    onnx.TensorProto: AttributeProto.TENSOR,
+    int: (AttributeProto.INT, "i"),
+    float: (AttributeProto.FLOAT, "f"),
+    str: (AttributeProto.STRING, "s"),
+    list[int]: (AttributeProto.INTS, "ints"),
+    list[float]: (AttributeProto.FLOATS, "floats"),
+    TensorProto: (AttributeProto.TENSOR, "t"),
 }
 
 
@@ -37,7 +36,7 @@ def converts(*op_types: str) -> Callable[[Converter], Converter]:
 
 
 class Node:
-    def __init__(self, proto: onnx.NodeProto, inputs: Sequence[Tensor | None], opset: int, weights: Weights) -> None:
+    def __init__(self, proto: NodeProto, inputs: Sequence[Tensor | None], opset: int, weights: Weights) -> None:
         self.op_type, self.inputs, self.opset, self.weights = proto.op_type, inputs, opset, weights
         self.output_name = proto.output[0]
         self.unread = {attribute.name: attribute for attribute in proto.attribute}
@@ -87,13 +86,11 @@ class Node:
             if default is ...:
                 raise Error(f"its attribute '{name}' is missing")
             return default
-        attribute = self.unread.pop(name)
-        if attribute.type != _KINDS[kind] or attribute.ref_attr_name:
-            raise Error(
-                f"its attribute '{name}' must be of type {AttributeProto.AttributeType.Name(_KINDS[kind]).lower()}"
-            )
-        value = onnx.helper.get_attribute_value(attribute)
-        return value.decode(errors="replace") if isinstance(value, bytes) else value
+        attribute, (code, field) = self.unread.pop(name), _KINDS[kind]
+        if attribute.type != code or attribute.ref_attr_name:
+            raise Error(f"its attribute '{name}' must be of type {AttributeProto.AttributeType.Name(code).lower()}")
+        value = getattr(attribute, field)
+        return value.decode(errors="replace") if kind is str else list(value) if field in ("ints", "floats") else value
 
     def ignore(self, *names: str) -> None:
         """These attributes cannot change the result."""

@@ -1,9 +1,8 @@
 """Converters for constants, and for operators that move elements."""
 
-import onnx
-
 from tilewright import ops
 from tilewright.errors import Error
+from tilewright.onnx.protos import TensorProto
 from tilewright.ir.index import Size, volume
 from tilewright.ir.tensor import Tensor, constant
 from tilewright.onnx.node import Node, converts
@@ -22,7 +21,7 @@ def _constant(node: Node) -> Tensor:
     for name, (kind, dtype) in _LITERALS.items():
         if name in node.unread:
             return constant(node.attribute(name, kind), dtype, node.output_name)
-    return node.weights.constant(node.attribute("value", onnx.TensorProto), node.output_name)
+    return node.weights.constant(node.attribute("value", TensorProto), node.output_name)
 
 
 @converts("Identity")

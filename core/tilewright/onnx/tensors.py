@@ -4,18 +4,29 @@ import math
 from pathlib import Path
 
 import numpy as np
-import onnx
 
 from tilewright.errors import Error
+from tilewright.onnx.protos import TensorProto
 from tilewright.ir.dtype import DType
 from tilewright.ir.tensor import Array, Constant, Tensor
 
-_DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
+_DTYPES = {
+    TensorProto.DataType.Value({"float32": "FLOAT", "float64": "DOUBLE"}.get(dtype, dtype.upper())): dtype
+    for dtype in DType
+}
+_FIELDS = {
+    DType.FLOAT32: "float_data",
+    DType.FLOAT64: "double_data",
+    DType.INT64: "int64_data",
+    DType.UINT32: "uint64_data",
+    DType.UINT64: "uint64_data",
+}
+_MOST_INLINE_BYTES = 1 << 31
 
 
 def dtype_of(code: int, what: str) -> DType:
     if code not in _DTYPES:
-        name = onnx.TensorProto.DataType.Name(code).lower() if code in onnx.TensorProto.DataType.values() else code
+        name = TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else code
         raise Error(f"{what} has the unsupported type {name}; the supported ones are {', '.join(DType)}")
     return _DTYPES[code]
 
@@ -28,31 +39,43 @@ class Weights:
         self.files: set[str] = set()
         """The external files used, relative to the model's folder."""
 
-    def constant(self, proto: onnx.TensorProto, name: str) -> Tensor:
+    def constant(self, proto: TensorProto, name: str) -> Tensor:
         what, shape = f"tensor '{name}'", tuple(proto.dims)
         dtype = dtype_of(proto.data_type, what)
         if any(size < 0 for size in shape):
             raise Error(f"{what} has the impossible shape {list(shape)}")
-        external = self._locate(proto, what) if proto.data_location == onnx.TensorProto.EXTERNAL else None
+        count = math.prod(shape)
+        external = self._locate(proto, what) if proto.data_location == TensorProto.EXTERNAL else None
 
         def read() -> Array:
-            try:
-                if external is None:
-                    return np.asarray(onnx.numpy_helper.to_array(proto))
-                if external[1] + math.prod(shape) * dtype.bytes > external[0].stat().st_size:
-                    raise ValueError(f"{external[0].name} is too short")
-                return np.fromfile(external[0], dtype.numpy, math.prod(shape), offset=external[1]).reshape(shape)
-            except (ValueError, TypeError, OSError, OverflowError) as problem:
-                raise Error(f"{self._origin}: {what} does not hold the data for {list(shape)} ({problem})") from None
+            if external is not None:
+                try:
+                    available = max(external[0].stat().st_size - external[1], 0) // dtype.bytes
+                    values = np.fromfile(
+                        external[0], dtype.numpy, min(count, available), offset=external[1] if available else 0
+                    )
+                except OSError as problem:
+                    raise Error(
+                        f"{self._origin}: {what} cannot be read from {external[0]}: {problem.strerror}"
+                    ) from None
+            elif proto.HasField("raw_data"):
+                values = np.frombuffer(raw := proto.raw_data, dtype.numpy, len(raw) // dtype.bytes)
+            else:
+                field = _FIELDS.get(dtype, "int32_data")
+                values = np.array(getattr(proto, field), dtype.numpy if field[0] == "f" else field[:-5]).astype(
+                    dtype.numpy
+                )
+            if values.size != count:
+                raise Error(
+                    f"{self._origin}: {what} has {values.size} values, but its shape {list(shape)} needs {count}"
+                )
+            return values.reshape(shape)
 
-        if external is None and not proto.HasField("raw_data"):
-            values = read()
-            return Tensor(name, shape, dtype, Constant(lambda: values))
-        if math.prod(shape) * dtype.bytes > (external[0].stat().st_size if external else _MOST_INLINE_BYTES):
+        if count * dtype.bytes > (external[0].stat().st_size if external else _MOST_INLINE_BYTES):
             read()  # It cannot be whole. Say so before anything is sized by its shape.
         return Tensor(name, shape, dtype, Constant(read))
 
-    def _locate(self, proto: onnx.TensorProto, what: str) -> tuple[Path, int]:
+    def _locate(self, proto: TensorProto, what: str) -> tuple[Path, int]:
         fields = {entry.key: entry.value for entry in proto.external_data}
         location, offset = str(fields.get("location", "")), fields.get("offset", "0")
         if self._folder is None:
@@ -66,6 +89,3 @@ class Weights:
             )
         self.files.add(location)
         return path, int(offset)
-
-
-_MOST_INLINE_BYTES = 1 << 31

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -29,7 +30,8 @@ class Convolution:
     """The checked sizes of one convolution, and its reads by role. Templates build their computes on this."""
 
     def __init__(self, x: Tensor, w: Tensor, attrs: Mapping[str, Any]) -> None:
-        self.w, self.groups, self.dtype = w, attrs["groups"], as_dtype(attrs["out_dtype"])
+        self.x, self.w = x, w
+        self.groups, self.dtype = attrs["groups"], as_dtype(attrs["out_dtype"])
         self.layout, self.weight_layout, self.out_layout = attrs["layout"], attrs["weight_layout"], attrs["out_layout"]
         self.spatial = spatial_letters(self.layout)
         data = sizes_by_letter("conv", x, self.layout, "NC" + self.spatial)
@@ -49,7 +51,10 @@ class Convolution:
         self.shape = arrange(
             self.out_layout, {"N": self.batch, "C": self.filters, **{a.letter: a.outputs for a in self.axes}}
         )
-        self.padded = pad_for(x, self.layout, self.axes, 0, "conv.pad")
+
+    @functools.cached_property
+    def padded(self) -> Tensor:
+        return pad_for(self.x, self.layout, self.axes, 0, "conv.pad")
 
     def taps(self) -> list[Index]:
         """A new reduction axis for each axis of the window."""

@@ -102,7 +102,7 @@ class CachingPrimitives(PlacementPrimitives):
     def prefetch(
         self, tensor: Tensor | str, loop: Loop, distance: int = 1, *, spread: Loop | None = None, level: int = 1
     ) -> None:
-        """During an iteration of `loop`, fetch into cache `level` what is read of `tensor`, `distance` iterations on.
+        """During an iteration of `loop`, fetch into cache `level` what is used of `tensor`, `distance` iterations on.
 
         That part is taken as one run of memory. It is fetched at once, or a share per iteration of the inner loop
         `spread`, which hides the wait behind the arithmetic.
@@ -112,10 +112,10 @@ class CachingPrimitives(PlacementPrimitives):
         self._require_live(name, loop, spread)
         if loop is not spread and loop not in loops_around(spread):
             raise ScheduleError(name, spread, f"it is not inside {loop!r}")
-        if tensor not in self.tree.inputs:
-            raise ScheduleError(name, loop, f"'{tensor.name}' is not an input of the kernel")
-        if not any(block.reads(tensor) for block in blocks_in([spread])):
-            raise ScheduleError(name, spread, f"nothing in it reads '{tensor.name}'")
+        if tensor not in (*self.tree.inputs, *self.tree.outputs):
+            raise ScheduleError(name, loop, f"'{tensor.name}' is not an input or output of the kernel")
+        if not any(block.accesses(tensor) for block in blocks_in([loop])):
+            raise ScheduleError(name, loop, f"nothing in it uses '{tensor.name}'")
         if distance < 1 or level not in (1, 2, 3):
             raise ScheduleError(name, loop, "the distance must be positive, and the level 1, 2 or 3")
         spread.prefetches.append(PrefetchHint(tensor, loop, distance, level))

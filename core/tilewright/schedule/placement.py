@@ -81,12 +81,7 @@ class PlacementPrimitives(ScheduleBase):
 
     def _place(self, block: Block, loop: Loop) -> list[Loop]:
         consumers = self.tree.consumers(block)
-        reads = [
-            [consumer.bind(index) for index in load.args[1:]]
-            for consumer in consumers
-            for load in consumer.loads
-            if load.args[0] in block.tensors
-        ]
+        reads = [at for consumer in consumers for tensor in block.tensors for at in consumer.accesses(tensor)]
         region = _box(block, reads, loop)
         spatial = [self._new_loop(axis.name, part.span + 1) for axis, part in zip(block.axes, region, strict=True)]
         reducing = [self._new_loop(axis.name, axis.extent, block.tensors[0]) for axis in block.reduce_axes]

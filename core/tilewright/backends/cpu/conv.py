@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from tilewright.backends.cpu.product import Product
+from tilewright.backends.cpu.product import SHORT_RUN, Product
 from tilewright.backends.cpu.tiles import typical
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Template, Workload
@@ -14,9 +14,6 @@ from tilewright.ir.index import Index, ceil_div, volume
 from tilewright.ir.tensor import Tensor
 from tilewright.ops.convolution import Convolution
 from tilewright.schedule import Schedule
-
-_FEW_CHANNELS = 8
-"""With fewer, a window's tap is too little work to pay for a test of its padding, or for a change of layout."""
 
 
 class Direct(Template, target="cpu", name="direct"):
@@ -31,15 +28,17 @@ class Direct(Template, target="cpu", name="direct"):
 
     def layouts(self, work: Workload) -> Mapping[str, str]:
         c = Convolution(*work.inputs, work.attrs)
+        # Data with few channels is read where it lies: a change of layout would cost more than it saves.
         last = f"N{c.spatial}C"
         return {
-            "layout": c.layout if typical(c.group_channels * c.groups) < _FEW_CHANNELS else last,
+            "layout": c.layout if typical(c.group_channels * c.groups) < SHORT_RUN else last,
             "out_layout": last,
         }
 
     def knobs(self, work: Workload) -> Knobs:
         c = Convolution(*work.inputs, work.attrs)
-        copy_padding = typical(c.group_channels) < _FEW_CHANNELS
+        # With few channels, a tap is too little work to pay for a test of its padding.
+        copy_padding = typical(c.group_channels) < SHORT_RUN
         return {**_product(c, work).knobs(), "copy_padding": Choice(False, True, default=copy_padding)}
 
     def compute(self, work: Workload, config: Config) -> Tensor:
@@ -72,14 +71,11 @@ class Direct(Template, target="cpu", name="direct"):
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
         c = Convolution(*work.inputs, work.attrs)
-        *pixels, filters = s.loops(s.output)
-        task, *reducing = _product(c, work).schedule(s, config, "conv.acc", "conv.packed", s.fuse(*pixels), filters)
-        if typical(c.group_channels) < _FEW_CHANNELS and isinstance(reducing[-1].extent, int):
-            s.unroll(reducing[-1])
+        _product(c, work).schedule(s, config, "conv.acc", "conv.packed")
         if c.padded is not work.inputs[0] and not config["copy_padding"]:
             s.compute_inline("conv.pad")
 
 
 def _product(c: Convolution, work: Workload) -> Product:
     depth = volume([c.group_channels, *(axis.window for axis in c.axes)])
-    return Product(volume(c.shape[:-1]), c.group_filters, depth, c.groups, c.dtype, work.target)
+    return Product(volume(c.shape[:-1]), c.group_filters, depth, c.group_channels, c.groups, c.dtype, work.target)

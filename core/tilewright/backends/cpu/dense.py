@@ -47,10 +47,9 @@ class Pack(Template, op="dense", target="cpu", name="pack"):
         )
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
-        *rows, columns = s.loops(s.output)
-        _product(work).schedule(s, config, "dense.acc", "dense.packed", s.fuse(*rows), columns)
+        _product(work).schedule(s, config, "dense.acc", "dense.packed")
 
 
 def _product(work: Workload) -> Product:
     x, w = work.inputs
-    return Product(volume(x.shape[:-1]), w.shape[0], w.shape[1], 1, work.attrs["out_dtype"], work.target)
+    return Product(volume(x.shape[:-1]), w.shape[0], w.shape[1], w.shape[1], 1, work.attrs["out_dtype"], work.target)

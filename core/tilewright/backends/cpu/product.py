@@ -1,17 +1,21 @@
 """The matrix product under convolution and dense: register tiles of rows by a panel of packed weights.
 
-for each task, in parallel:            a block of row tiles by a block of panels
-    for each panel:                    its weights stay in cache, while the next panel's are prefetched
-        for each row tile:
-            for each k:                `vectors` loads of weights, `rows` broadcasts of data
-                acc[rows, vectors] += data * weights
+    for each task, in parallel:              a block of row tiles by a block of panels
+        for each panel:
+            for each slice of the depth:     its weights stay in level 1, while the next slice's are prefetched
+                for each row tile:
+                    for each k:              `vectors` loads of weights, `rows` broadcasts of data
+                        registers += data * weights
+                    acc += registers
             output = epilogue(acc)
+
+A panel that is not much larger than level 1 has no slices, and its epilogue works straight from the registers.
 """
 
 import math
 from dataclasses import dataclass
 
-from tilewright.backends.cpu.tiles import lanes_for, typical
+from tilewright.backends.cpu.tiles import even_tile, lanes_for, typical
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import Size
@@ -19,14 +23,21 @@ from tilewright.ir.tree import Block, Loop
 from tilewright.schedule import Schedule
 from tilewright.target import Target
 
+SHORT_RUN = 8
+"""A reduction's innermost loop is unrolled if it is shorter than this."""
+_MOST_ROWS = 8
+"""Each row of a tile needs a pointer in a general register."""
+_TASKS_PER_THREAD = 4
+
 
 @dataclass(frozen=True)
 class Product:
-    """`groups` products of (rows, depth) by (depth, columns)."""
+    """`groups` products of (rows, depth) by (depth, columns). `run` is the extent of the depth's innermost loop."""
 
     rows: Size
     columns: Size
     depth: Size
+    run: Size
     groups: int
     dtype: DType
     target: Target
@@ -41,63 +52,91 @@ class Product:
 
     def knobs(self) -> Knobs:
         rows, vectors = self._register_tile()
-        row_tiles, panels = self._task(rows, vectors)
+        level1, level2 = self.target.cache_bytes
+        tiles, panels = math.ceil(typical(self.rows) / rows), math.ceil(typical(self.columns) / (vectors * self.lanes))
+        step_bytes = vectors * self.lanes * self.dtype.bytes
+        panel_bytes = typical(self.depth) * step_bytes
+        wanted_tasks = _TASKS_PER_THREAD * self.target.threads
+
+        sliced = panel_bytes > 2 * level1 and typical(self.run) >= 32 and tiles > 1
+        # Weights that stay in level 2 let each row tile cross all the panels, so data and results pass by only once.
+        resident = not sliced and panels * panel_bytes <= level2 // 4 and tiles * self.groups >= wanted_tasks
+        # Otherwise a task's data must stay in level 2 from panel to panel, and a sliced task's sums in level 1.
+        most_tiles = level2 // 2 // (rows * typical(self.run) * self.dtype.bytes)
+        most_tiles = min(max(most_tiles, 8), level1 // 2 // (rows * step_bytes) if sliced else 36)
+        most_tiles = min(most_tiles, tiles * panels * self.groups // wanted_tasks)
+        result_bytes = typical(self.rows) * typical(self.columns) * self.groups * self.dtype.bytes
+        prefetch = "weights" if not resident and tiles > 1 else "none"
+        if resident and result_bytes > self.target.threads * level2 // 2 and self.groups == 1:
+            prefetch = "result"
         return {
-            "rows": Choice(1, 2, 3, 4, 5, 6, 7, 8, 12, 14, default=rows),
+            "rows": Choice(*range(1, _MOST_ROWS + 1), default=rows),
             "vectors": Choice(1, 2, 3, 4, 6, default=vectors),
-            "row_tiles": Choice(1, 2, 4, 8, 16, 64, default=row_tiles),
-            "panels": Choice(1, 2, 4, 16, default=panels),
-            "unroll": Choice(1, 2, 4, default=1),
-            "prefetch": Choice(False, True, default=panels == 1),
+            "row_tiles": Choice(1, 2, 4, 8, 16, 32, default=1 if resident else even_tile(tiles, max(most_tiles, 1))),
+            "panels": Choice(1, 2, 4, 16, default=panels if resident else 1),
+            "slice": Choice(
+                0, 32, 64, 128, default=even_tile(self.run, level1 * 2 // 3 // step_bytes) if sliced else 0
+            ),
+            "prefetch": Choice("none", "weights", "result", default=prefetch),
         }
 
     def _register_tile(self) -> tuple[int, int]:
-        registers = self.target.vector_registers
-        options = [
-            (r, v)
-            for v in range(1, 9)
-            for r in range(1, 9)
-            if r * v + min(r, v) + 1 <= registers and (r == 1 or r * v + v + 1 <= registers)
+        """A tile needs a register per sum and one for the data; and one per vector of weights, if rows share them."""
+        fitting = [
+            (rows, vectors)
+            for vectors in range(1, 9)
+            for rows in range(1, _MOST_ROWS + 1)
+            if rows * vectors + 1 + (vectors if rows > 1 else 1) <= self.target.vector_registers
         ]
-        return min(options, key=lambda tile: self._cycles(*tile))
+        return min(fitting, key=lambda tile: self._cycles(*tile))
 
     def _cycles(self, rows: int, vectors: int) -> float:
-        def step(r: int) -> float:
-            return max(r * vectors / 2, (r + vectors) / 2, 4) + 0.15 * (r + 2 * vectors) if r else 0
+        """Per step of the depth, on a core that starts two multiply-adds and two loads a cycle."""
+
+        def tile(height: int) -> float:
+            latency, loads = 4, height + vectors
+            traffic = 0.15 * (
+                height + 2 * vectors
+            )  # Fewer loads leave slack for cache misses, the weights' most of all.
+            return max(height * vectors / 2, loads / 2, latency) + traffic if height else 0
 
         full, rest = divmod(typical(self.rows), rows)
-        return math.ceil(typical(self.columns) / (vectors * self.lanes)) * (full * step(rows) + step(rest))
+        return math.ceil(typical(self.columns) / (vectors * self.lanes)) * (full * tile(rows) + tile(rest))
 
-    def _task(self, rows: int, vectors: int) -> tuple[int, int]:
-        tiles, panels = math.ceil(typical(self.rows) / rows), math.ceil(typical(self.columns) / (vectors * self.lanes))
-        level2 = self.target.cache_bytes[1]
-        weights = typical(self.depth) * typical(self.columns) * self.dtype.bytes
-        if weights <= level2 // 4:
-            return 1, panels
-        return tiles, 1
-
-    def schedule(self, s: Schedule, config: Config, acc: str, packed: str, row: Loop, column: Loop) -> list[Loop]:
-        """`row` and `column` are the output's only loops. Returns the task loop and the accumulator's reduction loops."""
-        tasks = []
+    def schedule(self, s: Schedule, config: Config, acc: str, packed: str) -> None:
+        """The output's last axis is the columns. `acc` has the axes (row, group, column)."""
+        *rows, column = s.loops(s.output)
+        groups: list[Loop] = []
         if self.groups > 1:
-            group, column = s.split(column, [None, max(typical(self.columns), 1)])
-            tasks.append(group)
-        row_block, tile, row = s.split(row, [None, config["row_tiles"], config["rows"]])
+            *groups, column = s.split(column, [None, typical(self.columns)])
+        row_block, tile, row = s.split(s.fuse(*rows), [None, config["row_tiles"], config["rows"]])
         column_block, panel, vector, lane = s.split(column, [None, config["panels"], config["vectors"], self.lanes])
-        s.reorder(row_block, *tasks, column_block, panel, tile, row, vector, lane)
-        task = s.fuse(row_block, *tasks, column_block)
+        s.reorder(row_block, *groups, column_block, panel, tile, row, vector, lane)
+        task = s.fuse(row_block, *groups, column_block)
         s.parallel(task)
         _expand(s, row, vector, lane)
 
-        row, group, column, *reducing = s.compute_at(acc, tile)
+        next_weights = task if config["panels"] == 1 else panel
+        registers: Block | str = acc
+        if config["slice"]:
+            *taps, run = s.compute_at(acc, panel)[3:]
+            registers = s.rfactor(s.fuse(*taps, s.split(run, [None, config["slice"]])[0]))
+            row, group, column, next_weights = s.loops(acc)[-4:]
+            tile, row = s.split(row, [None, config["rows"]])
+            vector, lane = s.split(column, [None, self.lanes])
+            s.reorder(group, next_weights, tile, row, vector, lane)
+            _expand(s, row, vector, lane)
+
+        row, group, column, *depth = s.compute_at(registers, tile)
         vector, lane = s.split(column, [None, self.lanes])
-        step, unrolled = s.split(reducing[-1], [None, config["unroll"]])
-        s.reorder(group, *reducing[:-1], step, unrolled, row, vector, lane)
-        s.unroll(unrolled)
+        s.reorder(group, *depth, row, vector, lane)
         _expand(s, row, vector, lane)
-        if config["prefetch"]:
-            s.prefetch(packed, task if config["panels"] == 1 else panel, spread=step, level=2)
-        return [task, *reducing[:-1], step]
+        if len(depth) > 1 and isinstance(depth[-1].extent, int) and depth[-1].extent < SHORT_RUN:
+            s.unroll(depth.pop())
+        if config["prefetch"] == "result":
+            s.prefetch(s.output.tensors[0], task, spread=depth[-1], level=2)
+        elif config["prefetch"] == "weights" and any(tensor.name == packed for tensor in s.tree.inputs):
+            s.prefetch(packed, next_weights, spread=depth[-1], level=2)
 
 
 def _expand(s: Schedule, row: Loop, vector: Loop, lane: Loop) -> None:

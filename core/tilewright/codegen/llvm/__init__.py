@@ -1,9 +1,12 @@
 """Machine code for CPUs, by way of LLVM IR written as text."""
 
+from collections.abc import Iterable
+
 from tilewright.codegen.llvm.entry import emit_entry
-from tilewright.codegen.llvm.machine import compile_module
+from tilewright.codegen.llvm.machine import Processor, compile_module
 from tilewright.codegen.llvm.pool import emit_pool
 from tilewright.codegen.llvm.statements import emit_kernel
+from tilewright.codegen.llvm.workers import compile_modules
 from tilewright.ir.kernel import FlatKernel
 from tilewright.runtime import abi
 from tilewright.runtime.plan import Plan
@@ -15,12 +18,15 @@ __all__ = ["LLVMCodegen"]
 class LLVMCodegen:
     loader = "tilewright.runtime.native:NativeExecutable"
 
-    def source(self, kernel: FlatKernel, target: Target) -> str:
-        return emit_kernel(kernel)
-
-    def compile(self, source: str, target: Target) -> bytes:
-        return compile_module(source, target)
+    def compile(self, kernels: Iterable[FlatKernel], count: int, target: Target) -> list[bytes]:
+        return compile_modules(map(emit_kernel, kernels), count, _processor(target), target.threads)
 
     def link(self, plan: Plan, kernels: dict[str, bytes], target: Target) -> dict[str, bytes]:
-        entry, pool = (compile_module(text, target, optimise=False) for text in (emit_entry(plan), emit_pool(target)))
-        return {**kernels, abi.ENTRY: entry, abi.POOL_OBJECT: pool}
+        texts = {abi.ENTRY: emit_entry(plan), abi.POOL_OBJECT: emit_pool(target)}
+        return kernels | {
+            name: compile_module(text, _processor(target), optimise=False) for name, text in texts.items()
+        }
+
+
+def _processor(target: Target) -> Processor:
+    return target.triple, target.model, ",".join(target.features)

@@ -2,15 +2,19 @@
 
 from collections.abc import Callable
 
-from tilewright.codegen.llvm.builder import Builder, Value, i64
-from tilewright.ir.index import Atom, Binary, Checked, Index, Product, Site
-from tilewright.ir.kernel import Lane
+from tilewright.codegen.llvm.builder import Builder, Value, i64, memory_type
+from tilewright.ir.index import Atom, Binary, Checked, Index, Product, Site, Terms
+from tilewright.ir.kernel import Buffer, Lane
 
 Check = Callable[[Checked], Value]
 
 
 def _no_checks(atom: Checked) -> Value:
     raise AssertionError("a checked index can stand only inside a store")
+
+
+def _is_checked(atom: Atom) -> bool:
+    return any(isinstance(used, Site) for used in atom.uses)
 
 
 class Indices:
@@ -21,7 +25,7 @@ class Indices:
 
     def value(self, index: Index, check: Check = _no_checks) -> Value:
         total = None
-        for term, _ in self.terms(index, check):
+        for term in self._terms(index.terms, check):
             total = term if total is None else self.code.binary("add nsw", total, term)
         if total is None:
             return i64(index.const)
@@ -35,18 +39,26 @@ class Indices:
             return Value("i1", f"<{', '.join(flags)}>", lane.extent.const)
         return self.code.binary("icmp slt", self.value(index - index.const, check), i64(-index.const))
 
-    def terms(self, index: Index, check: Check = _no_checks) -> list[tuple[Value, Index]]:
-        """Each term's value with the term itself: scalars by depth, then vectors."""
-        terms = []
-        for atom, coef in index.terms:
-            value = self._atom(atom, check)
-            terms.append((value.lanes, value.depth, len(terms), value, atom, coef))
-        return [
-            (value if coef == 1 else self.code.binary("mul nsw", value, i64(coef)), atom.index * coef)
-            for *_, value, atom, coef in sorted(terms)
-        ]
+    def address(self, buffer: Buffer, terms: Terms, const: int, check: Check = _no_checks) -> Value:
+        """The address of the element at the sum of `terms` and `const`."""
+        pointer = self.code.known.get((buffer, terms))
+        if pointer is None:
+            pointer = self.advance(self.code.known[buffer], buffer, terms, 0, check)
+            if not any(map(_is_checked, (atom for atom, _ in terms))):
+                self.code.remember((buffer, terms), pointer)
+        return self.code.offset(pointer, memory_type(buffer.dtype), i64(const))
 
-    def _atom(self, atom: Atom, check: Check) -> Value:
+    def advance(self, pointer: Value, buffer: Buffer, terms: Terms, const: int, check: Check) -> Value:
+        for count in (*self._terms(terms, check), i64(const)):
+            pointer = self.code.offset(pointer, memory_type(buffer.dtype), count)
+        return pointer
+
+    def _terms(self, terms: Terms, check: Check) -> list[Value]:
+        """Each term's value: scalars by depth, then vectors."""
+        atoms = sorted(((self.atom(atom, check), coef) for atom, coef in terms), key=lambda t: (t[0].lanes, t[0].depth))
+        return [value if coef == 1 else self.code.binary("mul nsw", value, i64(coef)) for value, coef in atoms]
+
+    def atom(self, atom: Atom, check: Check) -> Value:
         if value := self.code.known.get(atom):
             return value
         if isinstance(atom, Lane):
@@ -54,13 +66,13 @@ class Indices:
         if isinstance(atom, Checked):
             return check(atom)
         if isinstance(atom, Product):
-            value, *others = sorted((self._atom(factor, check) for factor in atom.factors), key=lambda v: v.depth)
+            value, *others = sorted((self.atom(factor, check) for factor in atom.factors), key=lambda v: v.depth)
             for other in others:
                 value = self.code.binary("mul nsw", value, other)
         else:
             assert isinstance(atom, Binary), f"'{atom.index}' is not defined here"
             value = self._binary(atom, self.value(atom.a, check), self.value(atom.b, check))
-        return value if any(isinstance(used, Site) for used in atom.uses) else self.code.remember(atom, value)
+        return value if _is_checked(atom) else self.code.remember(atom, value)
 
     def _binary(self, atom: Binary, a: Value, b: Value) -> Value:
         code = self.code

@@ -1,38 +1,55 @@
-"""Has LLVM turn IR text into an object file."""
+"""Has LLVM turn IR text into an object file.
+
+Run as a script, it does so for a parent process. It imports nothing of ours, so that it then starts quickly.
+"""
 
 import functools
+import json
+import struct
+import sys
+from collections.abc import Sequence
+from typing import IO
 
 import llvmlite.binding as llvm
 
-from tilewright.target import Target
+Processor = Sequence[str]
+"""A triple, a processor's name, and its features joined by commas."""
 
 
 @functools.cache
-def _machine(triple: str, model: str, features: tuple[str, ...], level: int) -> llvm.TargetMachine:
+def _machine(triple: str, model: str, features: str, level: int) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(triple).create_target_machine(model, ",".join(features), opt=level, jit=True)
+    return llvm.Target.from_triple(triple).create_target_machine(model, features, opt=level, jit=True)
 
 
-def _prepare(text: str, target: Target, optimise: bool) -> tuple[llvm.TargetMachine, llvm.ModuleRef]:
+def compile_module(text: str, processor: Processor, *, optimise: bool = True) -> bytes:
     """The emitter has already vectorised, unrolled, hoisted and shared, so LLVM's optimiser only makes SSA values."""
-    machine = _machine(target.triple, target.model, target.features, 2 if optimise else 0)
-    header = f'target triple = "{target.triple}"\ntarget datalayout = "{machine.target_data}"\n'
-    module = llvm.parse_assembly(header + text, llvm.create_context())
-    module.verify()
-    if optimise:
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_simplify_cfg_pass()
-        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-    return machine, module
+    machine = _machine(*processor, 2 if optimise else 0)
+    header = f'target triple = "{processor[0]}"\ntarget datalayout = "{machine.target_data}"\n'
+    with llvm.create_context() as context, llvm.parse_assembly(header + text, context) as module:
+        module.verify()
+        if optimise:
+            passes = llvm.create_new_module_pass_manager()
+            passes.add_sroa_pass()
+            passes.add_simplify_cfg_pass()
+            passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+        return bytes(machine.emit_object(module))
 
 
-def compile_module(text: str, target: Target, *, optimise: bool = True) -> bytes:
-    machine, module = _prepare(text, target, optimise)
-    return bytes(machine.emit_object(module))
+def send(stream: IO[bytes], message: bytes) -> None:
+    stream.write(struct.pack("<Q", len(message)) + message)
+    stream.flush()
 
 
-def assembly(text: str, target: Target) -> str:
-    machine, module = _prepare(text, target, True)
-    return str(machine.emit_assembly(module))
+def receive(stream: IO[bytes]) -> bytes:
+    if len(header := stream.read(8)) == 8:
+        (size,) = struct.unpack("<Q", header)
+        if size < 1 << 31 and len(message := stream.read(size)) == size:
+            return message
+    raise EOFError
+
+
+if __name__ == "__main__":
+    while True:
+        send(sys.stdout.buffer, compile_module(*json.loads(receive(sys.stdin.buffer))))

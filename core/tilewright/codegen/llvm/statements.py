@@ -3,7 +3,7 @@
 import functools
 import itertools
 
-from tilewright.codegen.llvm.builder import Builder, Module, Value, i64, memory_type, vector_type
+from tilewright.codegen.llvm.builder import Builder, Module, Value, i64, memory_type
 from tilewright.codegen.llvm.indices import Indices
 from tilewright.codegen.llvm.stores import Frame, emit_store
 from tilewright.ir import kernel as flat
@@ -64,22 +64,17 @@ class _FunctionEmitter:
 
     def _allocate(self, statement: Allocate) -> None:
         for buffer in statement.buffers:
-            element, count = memory_type(buffer.dtype), buffer.size.const
             if buffer.offset is not None:
-                address = self.code.offset(self.scratch[buffer.scope], "i8", self.indices.value(buffer.offset))
-            elif buffer.scope == "register":
-                address = self.code.alloca(vector_type(element, count if count > 1 else 0))
-            else:
-                address = self.code.alloca(f"[{max(count, 1)} x {element}]")
-            self.code.remember(buffer, address)
+                start = self.code.offset(self.scratch[buffer.scope], "i8", self.indices.value(buffer.offset))
+                self.code.remember(buffer, start)
+            elif buffer.scope == "local":
+                self.code.remember(buffer, self.code.alloca(f"[{buffer.size.const} x {memory_type(buffer.dtype)}]"))
         self.body(statement.body)
         for buffer in statement.buffers:
-            del self.code.known[buffer]
+            self.code.known.pop(buffer, None)
 
     def _prefetch(self, statement: Prefetch) -> None:
-        pointer, element = self.code.known[statement.buffer], memory_type(statement.buffer.dtype)
-        for value in (*(term for term, _ in self.indices.terms(statement.offset)), i64(statement.offset.const)):
-            pointer = self.code.offset(pointer, element, value)
+        pointer = self.indices.address(statement.buffer, statement.offset.terms, statement.offset.const)
         read, locality, data = (Value("i32", str(number)) for number in (0, 4 - statement.level, 1))
         self.code.line(self.code.call_text("void", "llvm.prefetch.p0", pointer, read, locality, data))
 

@@ -6,6 +6,7 @@ costs nothing in the inner loop, and needs neither a copy of the data nor a seco
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 from tilewright.codegen.llvm import arithmetic
@@ -14,7 +15,7 @@ from tilewright.codegen.llvm.indices import Indices
 from tilewright.ir import expr
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import ZERO, Checked, Index, Site
+from tilewright.ir.index import Checked, Index, Site
 from tilewright.ir.interval import is_negative
 from tilewright.ir.kernel import Buffer, Store
 from tilewright.runtime.abi import ZEROS_REACH, Context
@@ -36,6 +37,7 @@ class _Guard(NamedTuple):
 
 
 Guards = tuple[_Guard, ...]
+_TRUE = Value("i1", "1")
 
 
 def emit_store(frame: Frame, store: Store, masks: list[Index]) -> None:
@@ -78,7 +80,7 @@ class _StoreEmitter:
 
     def _select(self, condition: Expr, then: Expr, otherwise: Expr, *, guards: Guards) -> Value:
         holds = self._guards(condition, guards)
-        if then.op == "load" and otherwise is expr.const(0, then.dtype) and all(guard.on_indices for guard in holds):
+        if then.op == "load" and _is_zero(otherwise) and all(guard.on_indices for guard in holds):
             buffer, offset = then.args
             if buffer.scope != "register" and (self.lane in offset.uses or self.lane not in condition.uses):
                 return self.read(buffer, offset, guards + holds, zero_if_guarded=True)
@@ -109,29 +111,32 @@ class _StoreEmitter:
     def read(self, buffer: Buffer, offset: Index, guards: Guards, *, zero_if_guarded: bool = False) -> Value:
         code, scalar = self.code, memory_type(buffer.dtype)
         lanes = self.lanes if self.lane in offset.uses else 0
-        type_, align = vector_type(scalar, lanes), Value("i32", str(buffer.dtype.bytes))
-        conditions = [guard.value for guard in guards if guard.on_indices]
-        if buffer.scope == "register" or (conditions and not zero_if_guarded and _is_inside(buffer, offset)):
-            conditions = []
-        emit = code.shared if buffer in self.frame.read_only else code.here
-        like = Value(scalar, "zeroinitializer", lanes)
         if buffer.scope == "register":
-            value = code.here(scalar, lanes, f"load {type_}, {code.known[buffer]}")
-        elif lanes and not self._is_contiguous(offset):
-            pointers = self._address(buffer, offset, guards)
-            mask = code.splat(self._all(conditions) or Value("i1", "1"), lanes)
-            name = f"llvm.masked.gather.{like.suffix}.{pointers.suffix}"
-            value = emit(scalar, lanes, code.call_text(type_, name, pointers, align, mask, like))
+            value = code.here(scalar, lanes, f"load {vector_type(scalar, lanes)}, {self._register(buffer, offset)}")
+        elif any(guard.on_indices for guard in guards) and (zero_if_guarded or not _is_inside(buffer, offset)):
+            value = self._load(buffer, offset, lanes, guards, [guard.value for guard in guards if guard.on_indices])
+        elif (found := code.known.get((buffer, offset))) is not None:
+            value = found
         else:
-            mask_or_none = self._all([condition for condition in conditions if lanes and condition.lanes])
-            valid = self._all([code.any_lane(condition) for condition in conditions if not (lanes and condition.lanes)])
-            pointer = self._address(buffer, self._first_lane(offset), guards, valid)
-            if mask_or_none is None:
-                value = emit(scalar, lanes, f"load {type_}, {pointer}, align {align.ref}")
-            else:
-                name = f"llvm.masked.load.{like.suffix}.p0"
-                value = emit(scalar, lanes, code.call_text(type_, name, pointer, align, mask_or_none, like))
+            value = self._load(buffer, offset, lanes, guards, [])
+            if buffer in self.frame.read_only and not any(isinstance(used, Site) for used in offset.uses):
+                code.remember((buffer, offset), value)
         return code.binary("icmp ne", value, Value("i8", "0")) if buffer.dtype is DType.BOOL else value
+
+    def _load(self, buffer: Buffer, offset: Index, lanes: int, guards: Guards, conditions: list[Value]) -> Value:
+        code, align = self.code, Value("i32", str(buffer.dtype.bytes))
+        zeros = Value(memory_type(buffer.dtype), "zeroinitializer", lanes)
+        if lanes and not self._is_contiguous(offset):
+            pointers, mask = self._pointers(buffer, offset, guards), self._all(conditions) or _TRUE
+            name = f"llvm.masked.gather.{zeros.suffix}.{pointers.suffix}"
+            text = code.call_text(zeros.type, name, pointers, align, code.splat(mask, lanes), zeros)
+        else:
+            valid = self._all([code.any_lane(condition) for condition in conditions if not (lanes and condition.lanes)])
+            pointer = self._pointer(buffer, offset, guards, valid)
+            text = f"load {zeros.type}, {pointer}, align {align.ref}"
+            if by_lane := self._all([condition for condition in conditions if lanes and condition.lanes]):
+                text = code.call_text(zeros.type, f"llvm.masked.load.{zeros.suffix}.p0", pointer, align, by_lane, zeros)
+        return (code.shared if buffer in self.frame.read_only else code.here)(zeros.scalar, lanes, text)
 
     def write(self, target: Expr, value: Value, guards: Guards) -> None:
         code, (buffer, offset) = self.code, target.args
@@ -142,50 +147,56 @@ class _StoreEmitter:
             value = code.convert("zext", value, "i8")
         value = code.splat(value, self.lanes)
         if buffer.scope == "register":
-            code.line(f"store {value}, {code.known[buffer]}")
+            code.line(f"store {value}, {self._register(buffer, offset)}")
         elif self.lanes and not self._is_contiguous(offset):
-            pointers = code.splat(self._address(buffer, offset, guards), self.lanes)
+            pointers = self._pointers(buffer, offset, guards)
             name = f"llvm.masked.scatter.{value.suffix}.{pointers.suffix}"
-            code.line(
-                code.call_text("void", name, value, pointers, align, code.splat(mask or Value("i1", "1"), self.lanes))
-            )
+            code.line(code.call_text("void", name, value, pointers, align, code.splat(mask or _TRUE, self.lanes)))
         elif mask is None:
-            code.line(f"store {value}, {self._address(buffer, self._first_lane(offset), guards)}, align {align.ref}")
+            code.line(f"store {value}, {self._pointer(buffer, offset, guards)}, align {align.ref}")
         else:
-            pointer = self._address(buffer, self._first_lane(offset), guards)
+            pointer = self._pointer(buffer, offset, guards)
             code.line(code.call_text("void", f"llvm.masked.store.{value.suffix}.p0", value, pointer, align, mask))
+
+    def _register(self, buffer: Buffer, offset: Index) -> Value:
+        key = ("register", buffer, offset.const)
+        type_ = vector_type(memory_type(buffer.dtype), self.lanes if offset.terms else 0)
+        return self.code.known.get(key) or self.code.remember(key, self.code.alloca(type_))
 
     def _is_contiguous(self, offset: Index) -> bool:
         return self.lane is not None and offset.coefficient(self.lane) == 1
 
-    def _first_lane(self, offset: Index) -> Index:
-        return offset - self.lane.index if self.lane is not None and self.lane in offset.uses else offset
+    def _pointers(self, buffer: Buffer, offset: Index, guards: Guards) -> Value:
+        """Each lane's address."""
+        check = functools.partial(self._checked, guards=guards)
+        return self.code.splat(self.indices.address(buffer, offset.terms, offset.const, check), self.lanes)
 
-    def _address(self, buffer: Buffer, offset: Index, guards: Guards, valid: Value | None = None) -> Value:
-        """The address of an element; or, where `valid` is false, some address among the zeros."""
-        code, element = self.code, memory_type(buffer.dtype)
-        terms = self.indices.terms(offset, functools.partial(self._checked, guards=guards))
-        terms.append((i64(offset.const), ZERO + offset.const))
-        pointer = code.known[buffer]
-        if valid is not None:
-            reach = ZEROS_REACH // buffer.dtype.bytes - self.lanes
-            inner = [term for term in terms[:-1] if term[0].depth > valid.depth]
-            for late in ([*inner, terms[-1]], inner, []):  # The terms to add after the swap: as many as stay in reach.
-                total = sum((index for _, index in late), ZERO)
-                if -reach <= total.lo and total.hi <= reach:
-                    break
-            for value, _ in (term for term in terms if term not in late):
-                pointer = code.offset(pointer, element, value)
-            pointer, terms = code.select(valid, pointer, code.slot(self.frame.context, Context.ZEROS, "ptr")), late
-        for value, _ in terms:
-            pointer = code.offset(pointer, element, value)
-        return pointer
+    def _pointer(self, buffer: Buffer, offset: Index, guards: Guards, valid: Value | None = None) -> Value:
+        """The first lane's address; or, where `valid` is false, some address among the zeros."""
+        code, check = self.code, functools.partial(self._checked, guards=guards)
+        terms = tuple([term for term in offset.terms if term[0] is not self.lane])
+        if valid is None:
+            return self.indices.address(buffer, terms, offset.const, check)
+        # Swap the pointer as early as can be: add afterwards whatever is sure to stay within the zeros.
+        inner = tuple([term for term in terms if self.indices.atom(term[0], check).depth > valid.depth])
+        room = ZEROS_REACH // buffer.dtype.bytes - self.lanes
+        reach = sum(abs(coef) * max(atom.hi, -atom.lo) for atom, coef in inner)
+        late, room = (inner, room - reach) if reach <= room else ((), room)
+        late_const = offset.const if abs(offset.const) <= room else 0
+        early = tuple([term for term in terms if term not in late])
+        pointer = self.indices.address(buffer, early, offset.const - late_const, check)
+        pointer = code.select(valid, pointer, code.slot(self.frame.context, Context.ZEROS, "ptr"))
+        return self.indices.advance(pointer, buffer, late, late_const, check)
 
 
 def _is_on_indices(condition: Expr) -> bool:
     if condition.op in ("and", "or", "not"):
         return all(map(_is_on_indices, condition.args))
     return condition.op in ("below_zero", "const")
+
+
+def _is_zero(value: Expr) -> bool:
+    return value.op == "const" and value.args[0] == 0 and math.copysign(1, value.args[0]) > 0
 
 
 def _is_inside(buffer: Buffer, offset: Index) -> bool:
