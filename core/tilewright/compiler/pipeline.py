@@ -42,7 +42,8 @@ def compile_graph(
         if group.is_view:
             program.alias(group.result, group.inputs[0])
         else:
-            program.launch(*scheduler.kernel_for(group, templates.get(group.anchor)), [group.result], group.label)
+            template = templates[group.anchor] if group.anchor else None
+            program.launch(*scheduler.kernel_for(group, template), [group.result], group.label)
     for output in graph.outputs.values():
         if not program.claim_output(output):  # It is an input, a constant or another output.
             copy = Group([ops.copy(output)])

@@ -35,7 +35,7 @@ class Forced:
 class Scheduler:
     def __init__(self, registry: Registry, target: Target, forced: Forced | None) -> None:
         self._registry, self._target, self._forced = registry, target, forced
-        self._forced_name, self._forced_used = forced and forced.name, False
+        self._forced_name, self._forced_used = forced.name if forced else None, False
         self._kernels: dict[Hashable, tuple[KernelSource, list[Tensor]]] = {}
 
     def choose(self, call: Call) -> tuple[Template, dict[str, str]] | None:

@@ -58,7 +58,10 @@ class _Keyed(abc.ABC):
 
 
 class Template(_Keyed):
-    """Knobs, compute and schedule for one operator: `class Mine(tw.Template, op="dense", target="cpu", name="mine")`."""
+    """Knobs, compute and schedule for one operator.
+
+    The key goes in the class statement: `class Mine(tw.Template, op="dense", target="cpu", name="mine")`.
+    """
 
     @classmethod
     def for_ops(cls, *ops: str) -> list[type[Template]]:
@@ -84,7 +87,7 @@ class Template(_Keyed):
         return {}
 
     def compute(self, work: Workload, config: Config) -> Tensor:
-        """The operator's result, by any stages. Those that read only constants, such as packing, run while compiling."""
+        """The operator's result, by any stages. Those that read only constants (packing) run while compiling."""
         return work.call.apply(work.inputs)
 
     @abc.abstractmethod

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from tilewright.errors import Error
 from tilewright.ir import expr
@@ -68,7 +69,7 @@ class Graph:
 
 def named(tensors: Tensors, what: str) -> dict[str, Tensor]:
     """Tensors by name. Those that share one are numbered: `input`, `input_2`."""
-    listed = list(tensors.values()) if isinstance(tensors, Mapping) else tensors
+    listed: Any = list(tensors.values()) if isinstance(tensors, Mapping) else tensors
     listed = listed if isinstance(listed, list | tuple) else [listed]
     if strays := [tensor for tensor in listed if not isinstance(tensor, Tensor)]:
         raise Error(f"the {what} must be tensors, got {type(strays[0]).__name__}")

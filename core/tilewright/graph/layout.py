@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tilewright import ops
 from tilewright.dispatch.template import Template
@@ -101,7 +102,8 @@ class _Layouts:
         if not moved:
             return None
         order = self.stored[next((x for x in moved if x.shape == node.shape), moved[0])].order
-        attrs, out_order = {}, order
+        attrs: dict[str, Any] = {}
+        out_order = order
         if call.op in ("concat", "softmax"):
             attrs["axis"] = order.index(call.attrs["axis"] % rank)
         elif call.op == "pad":

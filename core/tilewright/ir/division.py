@@ -92,12 +92,15 @@ def ravel(indices: Sequence[IndexLike], shape: Sequence[IndexLike]) -> Index:
 
 def unravel(offset: Index, shape: Sequence[IndexLike]) -> tuple[Index, ...]:
     """The indices of the element at a row-major offset."""
+    if not shape:
+        return ()
+    leading = next((axis for axis, size in enumerate(shape) if as_index(size) is not ONE), len(shape) - 1)
     indices = []
-    for size in map(as_index, reversed(shape[1:])):
+    for size in map(as_index, reversed(shape[leading + 1 :])):
         size = ONE if size is ZERO else size  # An empty tensor has no element to find.
         indices.append(offset % size)
         offset //= size
-    return (offset, *reversed(indices)) if shape else ()
+    return (*[ZERO] * leading, offset, *reversed(indices))
 
 
 def _divisions(x: Index) -> int:

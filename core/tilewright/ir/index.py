@@ -11,8 +11,8 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, TypeAlias
 
 from tilewright.errors import Error
 from tilewright.ir.interning import InternTable
@@ -202,13 +202,13 @@ class Index:
     __rmul__ = __mul__
 
     def __floordiv__(self, other: IndexLike) -> Index:
-        return _division().floordiv(self, as_index(other))
+        return _division()[0](self, as_index(other))
 
     def __rfloordiv__(self, other: int) -> Index:
         return as_index(other) // self
 
     def __mod__(self, other: IndexLike) -> Index:
-        return _division().mod(self, as_index(other))
+        return _division()[1](self, as_index(other))
 
     def __rmod__(self, other: int) -> Index:
         return as_index(other) % self
@@ -246,10 +246,10 @@ def _as_expr(index: Index) -> Expr:
 
 
 @functools.cache
-def _division() -> Any:
+def _division() -> tuple[Callable[[Index, Index], Index], ...]:
     from tilewright.ir import division
 
-    return division
+    return division.floordiv, division.mod
 
 
 def _intern(terms: Terms, const: int) -> Index:

@@ -7,7 +7,7 @@ from tilewright.ir.division import ravel
 from tilewright.ir.index import ZERO, Index, Size, as_index, ceil_div, maximum, volume
 from tilewright.ir.kernel import Buffer
 from tilewright.ir.tensor import Tensor
-from tilewright.ir.tree import Loop, LoopKind, LoopTree, blocks_in, loops_around
+from tilewright.ir.tree import Block, Loop, LoopKind, LoopTree, blocks_in, loops_around
 from tilewright.target import Target
 
 ALIGNMENT = 64
@@ -29,10 +29,12 @@ class Buffers:
             self._shapes[tensor] = tensor.shape
             self.of[tensor] = Buffer(tree.names[tensor], tensor.dtype, as_index(volume(tensor.shape)), "argument")
         self.arguments = tuple(self.of.values())
-        for block in blocks_in(tree.body):
+        blocks = blocks_in(tree.body)
+        for block in blocks:
+            users = [user for user in blocks if user.tensors == block.tensors or any(map(user.reads, block.tensors))]
             for tensor in block.tensors:
                 if tensor not in self.of:
-                    self._allocate(tensor)
+                    self._allocate(tensor, users)
 
     def offset(self, tensor: Tensor, indices: Sequence[Index]) -> Index:
         storage = self._tree.storage_of(tensor)
@@ -43,9 +45,8 @@ class Buffers:
             indices = [index % extent if extent else index for index, extent in digits]
         return ravel(indices, self._shapes[tensor])
 
-    def _allocate(self, tensor: Tensor) -> None:
+    def _allocate(self, tensor: Tensor, users: Sequence[Block]) -> None:
         storage, name = self._tree.storage_of(tensor), self._tree.names[tensor]
-        users = [block for block in blocks_in(self._tree.body) if tensor in block.tensors or block.reads(tensor)]
         paths = [loops_around(user) for user in users]
         # A whole tensor is filled across iterations, so only a tile may be allocated inside a loop.
         shared = [] if storage.region is None else _common_prefix(paths)
@@ -69,7 +70,7 @@ class Buffers:
         if wanted is None:
             wanted = "local" if not size.terms and size.const <= _SMALL_TILE_BYTES and not across_threads else "arena"
         if wanted == "arena":
-            return "worker" if any(loop.kind is LoopKind.PARALLEL for loop in around) else "arena"
+            return "worker" if any(loop.kind is LoopKind.PARALLEL and loop.extent != 1 for loop in around) else "arena"
         if wanted == "local" and (size.terms or size.const > self._target.local_bytes):
             raise Error(
                 f"'{name}' needs {size} bytes of local memory, and target '{self._target}' allows a constant of up to "

@@ -45,7 +45,7 @@ class _Flattener:
         self.before: dict[Node, list[Node]] = {}
         for block in blocks_in(tree.body):
             if block.reducer is not None and block.initialises:
-                top = [*block.reduction_loops, block][0]
+                top: Node = next(iter(block.reduction_loops), block)
                 self.before[top] = mirror(block, top, initialiser(block, block.name))
 
     def element_of(self, tensor: Tensor) -> LoadRule:

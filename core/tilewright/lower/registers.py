@@ -4,6 +4,8 @@ acc: float32[16] in local                  acc: float32[16] in register
 acc[lane8] = ...; acc[lane8 + 8] = ...  ->  two variables, told apart by the constant in the offset
 """
 
+import itertools
+
 from tilewright.ir import expr
 from tilewright.ir.index import Index
 from tilewright.ir.kernel import Allocate, Body, Buffer, Lane, statements, stores
@@ -22,7 +24,7 @@ def promote_registers(body: Body) -> None:
                 offsets.pop(target.args[0], None)
     for buffer, used in offsets.items():
         ordered = sorted(used, key=lambda offset: offset.const)
-        if all(map(_is_fixed, ordered)) and all(a.hi < b.lo for a, b in zip(ordered, ordered[1:], strict=False)):
+        if all(map(_is_fixed, ordered)) and all(a.hi < b.lo for a, b in itertools.pairwise(ordered)):
             buffer.scope = "register"
 
 

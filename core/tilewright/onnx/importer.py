@@ -6,11 +6,11 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from tilewright.errors import Error
-from tilewright.onnx.protos import GraphProto, ModelProto, NodeProto, ValueInfoProto
 from tilewright.graph.graph import Graph
 from tilewright.ir.index import Size, dim
 from tilewright.ir.tensor import Tensor, as_shape, placeholder
 from tilewright.onnx.node import CONVERTERS, Node
+from tilewright.onnx.protos import GraphProto, ModelProto, NodeProto, ValueInfoProto
 from tilewright.onnx.tensors import Weights, dtype_of
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
@@ -35,7 +35,7 @@ def _parse(data: bytes) -> ModelProto:
     if data.startswith(b"version https://git-lfs"):
         raise Error("it is a Git LFS pointer, not an ONNX model; fetch the model with 'git lfs pull'")
     try:
-        model = ModelProto.FromString(data)
+        model: ModelProto = ModelProto.FromString(data)
     except DecodeError:
         raise Error("it is not an ONNX model, or it is truncated or damaged; export or download it again") from None
     if not model.graph.output:
@@ -69,7 +69,8 @@ def _name(node: NodeProto, position: int) -> str:
 def _convert(graph: GraphProto, opset: int, weights: Weights, shapes: Mapping[str, Sequence[Size]]) -> Graph:
     stored = {proto.name: proto for proto in graph.initializer}
     inputs = _inputs([info for info in graph.input if info.name not in stored], shapes)
-    tensors, withheld = dict(inputs), {}
+    tensors = dict(inputs)
+    withheld: dict[str, str] = {}
 
     def find(name: str) -> Tensor:
         if name not in tensors and name in stored:
@@ -89,7 +90,7 @@ def _convert(graph: GraphProto, opset: int, weights: Weights, shapes: Mapping[st
                 raise Error(f"its attribute '{next(iter(node.unread))}' is not supported")
         except Error as problem:
             raise Error(f"{label}: {problem}") from None
-        withheld |= {name: f"only the first output of {label} is supported" for name in proto.output[1:]}
+        withheld |= dict.fromkeys(proto.output[1:], f"only the first output of {label} is supported")
         _label(result, label)
     return Graph(inputs, {info.name: find(info.name) for info in graph.output})
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, overload
 
-
 from tilewright.errors import Error
-from tilewright.onnx.protos import AttributeProto, NodeProto, TensorProto
 from tilewright.evaluate import evaluate
 from tilewright.ir.tensor import Array, Tensor, stages
+from tilewright.onnx.protos import AttributeProto, NodeProto, TensorProto
 from tilewright.onnx.tensors import Weights
 
 T = TypeVar("T")
@@ -76,9 +75,9 @@ class Node:
     @overload
     def attribute(self, name: str, kind: type[T]) -> T: ...
     @overload
-    def attribute(self, name: str, kind: type[T], default: T) -> T: ...
-    @overload
     def attribute(self, name: str, kind: type[T], default: None) -> T | None: ...
+    @overload
+    def attribute(self, name: str, kind: type[T], default: T) -> T: ...
 
     def attribute(self, name: str, kind: Any, default: Any = ...) -> Any:
         """Each attribute can be read once."""

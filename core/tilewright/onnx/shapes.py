@@ -2,10 +2,10 @@
 
 from tilewright import ops
 from tilewright.errors import Error
-from tilewright.onnx.protos import TensorProto
 from tilewright.ir.index import Size, volume
 from tilewright.ir.tensor import Tensor, constant
 from tilewright.onnx.node import Node, converts
+from tilewright.onnx.protos import TensorProto
 from tilewright.ops.definition import normalise_axes
 
 _LITERALS = {

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.onnx.protos import TensorProto
 from tilewright.ir.dtype import DType
 from tilewright.ir.tensor import Array, Constant, Tensor
+from tilewright.onnx.protos import TensorProto
 
 _DTYPES = {
     TensorProto.DataType.Value({"float32": "FLOAT", "float64": "DOUBLE"}.get(dtype, dtype.upper())): dtype

@@ -29,8 +29,8 @@ from tilewright.ops.windows import (
 class Convolution:
     """The checked sizes of one convolution, and its reads by role. Templates build their computes on this."""
 
-    def __init__(self, x: Tensor, w: Tensor, attrs: Mapping[str, Any]) -> None:
-        self.x, self.w = x, w
+    def __init__(self, operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> None:
+        self.x, self.w = x, w = operands
         self.groups, self.dtype = attrs["groups"], as_dtype(attrs["out_dtype"])
         self.layout, self.weight_layout, self.out_layout = attrs["layout"], attrs["weight_layout"], attrs["out_layout"]
         self.spatial = spatial_letters(self.layout)
@@ -134,7 +134,7 @@ def _conv(
     out_layout: str,
     out_dtype: DTypeLike,
 ) -> Tensor:
-    c = Convolution(x, w, locals())
+    c = Convolution((x, w), locals())
     taps, channel = c.taps(), reduction.reduce_axis(c.group_channels, "kc")
 
     def element(*at: Index) -> Expr:

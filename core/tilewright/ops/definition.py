@@ -30,13 +30,15 @@ def operator(
             bound.apply_defaults()
             require_tensors(op, **{key: bound.arguments[key] for key in wants_tensor})
             result = function(*args, **kwargs)
-            attrs, inputs, slots = {}, [], {}
+            inputs: list[Tensor] = []
+            slots: dict[str, int | slice] = {}
+            attrs = {}
             for key, value in bound.arguments.items():
                 if isinstance(value, Tensor):
                     slots[key] = len(inputs)
                     inputs.append(value)
                 elif isinstance(value, list | tuple) and value and all(isinstance(item, Tensor) for item in value):
-                    slots[key] = slice(len(inputs), len(inputs) + len(value))  # type: ignore[assignment]
+                    slots[key] = slice(len(inputs), len(inputs) + len(value))
                     inputs += value
                 else:
                     attrs[key] = value

@@ -99,7 +99,8 @@ def window_axes(
             outputs = as_size(room // strides[n] + 1)
             if ceil_mode:  # A window that would start in the trailing padding is left out.
                 outputs = as_size(index.minimum(ceil_div(room, strides[n]) + 1, ceil_div(size + before, strides[n])))
-        message = f"{op}: a window that spans {reach} does not fit axis {letter}, which has {size + before + after} with padding"
+        padded_size = size + before + after
+        message = f"{op}: a window that spans {reach} does not fit axis {letter}, which has {padded_size} with padding"
         check = require((as_index(outputs) > 0) & (reach > 0), message)
         axes.append(
             WindowAxis(letter, sizes[letter], window[n], strides[n], dilations[n], before, after, outputs, check)

@@ -56,7 +56,7 @@ class Artifact:
             "loader": self.loader,
             "sources": dict(self.sources),
         }
-        parts = [json.dumps(header).encode(), *self.code.values(), self.weights.data]
+        parts: list[bytes | memoryview] = [json.dumps(header).encode(), *self.code.values(), self.weights.data]
         checksum = xxhash.xxh3_128()
         for part in parts:
             checksum.update(part)

@@ -51,7 +51,7 @@ class NativeExecutable:
             space = self._take_workspace(arena_bytes, len(inputs) + len(outputs))
             space.buffers[:] = [array.ctypes.data for array in (*inputs, *outputs)]
             workers = space.address + shared_bytes
-            space.context[:] = (0, threads, POOL.address, POOL.parallel, workers, worker_bytes, zeros)
+            space.context[:] = [0, threads, POOL.address, POOL.parallel, workers, worker_bytes, zeros]
             failed = self._entry(space.buffers, values, weights, space.address, space.context)
             status = space.context[Context.STATUS]
             self._idle.append(space)

@@ -1,5 +1,6 @@
 """Primitives that reshape loops (split, fuse, reorder) and say how they run (parallel, vectorize, unroll, bind)."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -45,7 +46,7 @@ class LoopPrimitives(ScheduleBase):
         if not loops:
             raise ScheduleError("fuse", loops, "it needs at least one loop")
         self._require_plain("fuse", *loops)
-        for outer, inner in zip(loops, loops[1:], strict=False):
+        for outer, inner in itertools.pairwise(loops):
             if outer.body != [inner]:
                 raise ScheduleError("fuse", inner, f"it is not the only thing directly inside {outer!r}")
             if outer.reduces is not inner.reduces:

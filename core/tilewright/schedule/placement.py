@@ -146,6 +146,8 @@ class PlacementPrimitives(ScheduleBase):
         around = loops_around(producer)
         if loop not in around:
             raise ScheduleError(name, loop, f"{producer!r} is not inside it", around)
+        if any(loop not in loops_around(writer) for writer in self.tree.writers(producer.tensors[0])):
+            raise ScheduleError(name, loop, f"the identity of {producer!r} is stored outside it; decompose last")
         self._require_scalar(name, loop)
         if reducing := producer.reduction_loops:
             finished = around[: around.index(reducing[0])]

@@ -20,14 +20,14 @@ class Direct(Template, target="cpu", name="direct"):
     """Channels last, packed weights, and register tiles of pixels by filters."""
 
     def check(self, work: Workload) -> None:
-        c = Convolution(*work.inputs, work.attrs)
+        c = Convolution(work.inputs, work.attrs)
         if c.groups > 1 and not isinstance(c.group_filters, int):
             raise Decline("the number of filters in a group must be static")
         if volume(c.shape) == 0:
             raise Decline("the result is empty")
 
     def layouts(self, work: Workload) -> Mapping[str, str]:
-        c = Convolution(*work.inputs, work.attrs)
+        c = Convolution(work.inputs, work.attrs)
         # Data with few channels is read where it lies: a change of layout would cost more than it saves.
         last = f"N{c.spatial}C"
         return {
@@ -36,13 +36,13 @@ class Direct(Template, target="cpu", name="direct"):
         }
 
     def knobs(self, work: Workload) -> Knobs:
-        c = Convolution(*work.inputs, work.attrs)
+        c = Convolution(work.inputs, work.attrs)
         # With few channels, a tap is too little work to pay for a test of its padding.
         copy_padding = typical(c.group_channels) < SHORT_RUN
         return {**_product(c, work).knobs(), "copy_padding": Choice(False, True, default=copy_padding)}
 
     def compute(self, work: Workload, config: Config) -> Tensor:
-        c = Convolution(*work.inputs, work.attrs)
+        c = Convolution(work.inputs, work.attrs)
         width, pixels = _product(c, work).panel(config), c.shape[:-1]
         panels = ceil_div(c.group_filters, width)
 
@@ -70,7 +70,7 @@ class Direct(Template, target="cpu", name="direct"):
         return compute(c.shape, unpack, name="conv", axes=c.out_layout.lower(), in_bounds=True)
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
-        c = Convolution(*work.inputs, work.attrs)
+        c = Convolution(work.inputs, work.attrs)
         _product(c, work).schedule(s, config, "conv.acc", "conv.packed")
         if c.padded is not work.inputs[0] and not config["copy_padding"]:
             s.compute_inline("conv.pad")

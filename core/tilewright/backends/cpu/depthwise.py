@@ -19,17 +19,17 @@ class Direct(Template, target="cpu", name="direct"):
     """Channels last, a vector of them by a strip of outputs; padding is never stored."""
 
     def check(self, work: Workload) -> None:
-        if volume(Convolution(*work.inputs, work.attrs).shape) == 0:
+        if volume(Convolution(work.inputs, work.attrs).shape) == 0:
             raise Decline("the result is empty")
 
     def layouts(self, work: Workload) -> Mapping[str, str]:
-        return dict.fromkeys(("layout", "out_layout"), f"N{Convolution(*work.inputs, work.attrs).spatial}C")
+        return dict.fromkeys(("layout", "out_layout"), f"N{Convolution(work.inputs, work.attrs).spatial}C")
 
     def knobs(self, work: Workload) -> Knobs:
-        return stencil.knobs(Convolution(*work.inputs, work.attrs).axes[-1].outputs, work.target)
+        return stencil.knobs(Convolution(work.inputs, work.attrs).axes[-1].outputs)
 
     def compute(self, work: Workload, config: Config) -> Tensor:
-        c = Convolution(*work.inputs, work.attrs)
+        c = Convolution(work.inputs, work.attrs)
         lanes, taps = lanes_for(c.filters, c.dtype, work.target), c.taps()
 
         def pack(vector: Index, *rest: Index) -> Expr:

@@ -20,7 +20,7 @@ class Direct(Template, target="cpu", name="direct"):
         return {"layout": f"N{spatial_letters(work.attrs['layout'] or default_layout(work.op, work.inputs[0]))}C"}
 
     def knobs(self, work: Workload) -> Knobs:
-        return stencil.knobs(work.call.apply(work.inputs).shape[-2], work.target)
+        return stencil.knobs(work.call.apply(work.inputs).shape[-2])
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
         acc = next(block for block in s.blocks if block.reducer is not None)

@@ -1,6 +1,6 @@
 """The schedule under depthwise convolution and pooling: a vector of channels by a strip of one output row."""
 
-from tilewright.backends.cpu.tiles import even_tile, lanes_for, typical
+from tilewright.backends.cpu.tiles import even_tile, lanes_for
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import Size
@@ -10,7 +10,7 @@ from tilewright.target import Target
 _MOST_UNROLLED_TAPS = 7
 
 
-def knobs(width: Size, target: Target) -> Knobs:
+def knobs(width: Size) -> Knobs:
     """A strip leaves registers for a row of the window and for the inputs that neighbouring outputs share."""
     return {
         "strip": Choice(1, 2, 4, 7, 8, 14, default=even_tile(width, 8)),
@@ -21,7 +21,7 @@ def knobs(width: Size, target: Target) -> Knobs:
 def schedule(s: Schedule, config: Config, acc: str, pad: str, dtype: DType, target: Target) -> None:
     *rows, column, channel = s.loops(s.output)
     lanes = lanes_for(channel.extent, dtype, target)
-    strip, column = s.split(column, [None, config["strip"]])
+    _, column = s.split(column, [None, config["strip"]])
     vector, lane = s.split(channel, [None, lanes])
     s.reorder(vector, column)
     s.parallel(s.fuse(*rows))

@@ -142,6 +142,10 @@ class Builder:
             value.scalar, lanes, f"shufflevector {first}, {type_} poison, <{lanes} x i32> zeroinitializer", first
         )
 
+    def first_lanes(self, value: Value, count: int) -> Value:
+        order = f"<{count} x i32> <{', '.join(f'i32 {n}' for n in range(count))}>"
+        return self.pure(value.scalar, count, f"shufflevector {value}, {value.type} poison, {order}", value)
+
     def widen(self, *values: Value) -> list[Value]:
         """Make all the values vectors if any is."""
         lanes = max([value.lanes for value in values])
@@ -177,7 +181,9 @@ class Builder:
     def offset(self, pointer: Value, element: str, count: Value) -> Value:
         if count.ref == "0":
             return pointer
-        return self.pure("ptr", count.lanes, f"getelementptr {element}, {pointer}, {count}", pointer, count)
+        return self.pure(
+            "ptr", pointer.lanes or count.lanes, f"getelementptr {element}, {pointer}, {count}", pointer, count
+        )
 
     def slot(self, array: Value, position: int, scalar: str) -> Value:
         """Read from an array of 8-byte slots that does not change while this function runs."""

@@ -67,11 +67,9 @@ class _FunctionEmitter:
             if buffer.offset is not None:
                 start = self.code.offset(self.scratch[buffer.scope], "i8", self.indices.value(buffer.offset))
                 self.code.remember(buffer, start)
-            elif buffer.scope == "local":
+            elif buffer.scope == "local" and buffer not in self.code.known:
                 self.code.remember(buffer, self.code.alloca(f"[{buffer.size.const} x {memory_type(buffer.dtype)}]"))
         self.body(statement.body)
-        for buffer in statement.buffers:
-            self.code.known.pop(buffer, None)
 
     def _prefetch(self, statement: Prefetch) -> None:
         pointer = self.indices.address(statement.buffer, statement.offset.terms, statement.offset.const)

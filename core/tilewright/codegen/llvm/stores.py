@@ -42,7 +42,7 @@ _TRUE = Value("i1", "1")
 
 def emit_store(frame: Frame, store: Store, masks: list[Index]) -> None:
     """Emit a store under its guards that vary by lane. The caller has branched on the others."""
-    emitter = _StoreEmitter(frame, store)
+    emitter = _StoreEmitter(frame, store, masks)
     guards = tuple(_Guard(emitter.indices.is_negative(mask), True) for mask in masks)
     values = [emitter.value(value, guards) for value in store.values]
     for target, value in zip(store.targets, values, strict=True):
@@ -50,9 +50,12 @@ def emit_store(frame: Frame, store: Store, masks: list[Index]) -> None:
 
 
 class _StoreEmitter:
-    def __init__(self, frame: Frame, store: Store) -> None:
+    def __init__(self, frame: Frame, store: Store, masks: list[Index]) -> None:
         self.frame, self.code, self.indices = frame, frame.code, Indices(frame.code)
         self.lane, self.lanes = store.lane, store.lane.extent.const if store.lane else 0
+        is_prefix = masks and all(mask.terms == ((store.lane, 1),) for mask in masks)
+        self.leading_lanes = min(-mask.const for mask in masks) if is_prefix else 0
+        """How many lanes are on, if they are the first ones and their number is fixed."""
         self.done: dict[tuple[object, Guards], Value] = {}
 
     def value(self, node: Expr, guards: Guards) -> Value:
@@ -152,9 +155,15 @@ class _StoreEmitter:
             pointers = self._pointers(buffer, offset, guards)
             name = f"llvm.masked.scatter.{value.suffix}.{pointers.suffix}"
             code.line(code.call_text("void", name, value, pointers, align, code.splat(mask or _TRUE, self.lanes)))
-        elif mask is None:
+        elif mask is None or self.leading_lanes:
+            if mask is not None:  # Masked stores are slow on many processors, and a shorter vector needs none.
+                value = code.first_lanes(value, self.leading_lanes)
             code.line(f"store {value}, {self._pointer(buffer, offset, guards)}, align {align.ref}")
         else:
+            if not buffer.dtype.is_float:
+                # LLVM 22 turns a truncating store with one lane known to be on into a store of the untruncated
+                # element. So the mask takes a term that LLVM cannot know to be true.
+                mask = code.binary("and", mask, code.binary("icmp ne", self.frame.context, Value("ptr", "null")))
             pointer = self._pointer(buffer, offset, guards)
             code.line(code.call_text("void", f"llvm.masked.store.{value.suffix}.p0", value, pointer, align, mask))
 
@@ -179,7 +188,7 @@ class _StoreEmitter:
             return self.indices.address(buffer, terms, offset.const, check)
         # Swap the pointer as early as can be: add afterwards whatever is sure to stay within the zeros.
         inner = tuple([term for term in terms if self.indices.atom(term[0], check).depth > valid.depth])
-        room = ZEROS_REACH // buffer.dtype.bytes - self.lanes
+        room: float = ZEROS_REACH // buffer.dtype.bytes - self.lanes
         reach = sum(abs(coef) * max(atom.hi, -atom.lo) for atom, coef in inner)
         late, room = (inner, room - reach) if reach <= room else ((), room)
         late_const = offset.const if abs(offset.const) <= room else 0

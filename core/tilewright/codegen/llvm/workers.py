@@ -27,7 +27,8 @@ def compile_modules(texts: Iterable[str], count: int, processor: machine.Process
     waiting: queue.SimpleQueue[int | None] = queue.SimpleQueue()
 
     def feed(child: subprocess.Popen[bytes]) -> None:
-        assert child.stdin and child.stdout
+        assert child.stdin
+        assert child.stdout
         with contextlib.suppress(OSError, EOFError):
             while (number := waiting.get()) is not None:
                 machine.send(child.stdin, json.dumps([sources[number], processor]).encode())

@@ -1,0 +1,25 @@
+"""The `tilewright` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
+
+import sys
+
+import click
+
+from tilewright import __version__
+from tilewright.cli.listings import cache, targets, templates
+from tilewright.cli.models import bench, run
+from tilewright.cli.terminal import printable
+from tilewright.errors import Error
+
+
+@click.group(commands=[run, bench, targets, templates, cache], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="tilewright")
+def command() -> None:
+    """Compile ONNX models to fast native code, and run them."""
+
+
+def main() -> None:
+    try:
+        command(prog_name="tilewright")
+    except Error as problem:
+        click.echo(f"error: {printable(str(problem))}", err=True)
+        sys.exit(1)

@@ -1,0 +1,67 @@
+"""The commands that show what is installed and stored: `targets`, `templates` and `cache`."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from tilewright.cli.terminal import print_table
+
+_JSON = click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
+
+
+def _show(rows: Sequence[dict[str, Any]], keys: Sequence[str], as_json: bool) -> None:
+    if as_json:
+        click.echo(json.dumps(rows, indent=2))
+    else:
+        print_table(keys, [[row[key] for key in keys] for row in rows])
+
+
+@click.command()
+@_JSON
+def targets(as_json: bool) -> None:
+    """List the installed targets."""
+    from tilewright.dispatch import plugins
+
+    registry = plugins.installed()
+    rows = [
+        {"target": name, "plugin": registry.plugin_of[name], "summary": backend.summary}
+        for name, backend in sorted(registry.backends.items())
+    ]
+    _show(rows, ["target", "plugin", "summary"], as_json)
+
+
+@click.command()
+@click.option("-t", "--target", help="Only those that this target can use.")
+@click.option("--op", help="Only those for this operator.")
+@_JSON
+def templates(target: str | None, op: str | None, as_json: bool) -> None:
+    """List the registered templates, and the rules, whose operator is shown as *."""
+    from tilewright.dispatch import plugins
+
+    registry = plugins.installed()
+    keys = None if target is None else registry.resolve(target, 1)[1].keys
+    rows = [
+        {"op": key[0] or "*", "target": key[1], "template": key[2], "plugin": registry.plugin_of[key]}
+        for key in sorted(registry.templates, key=lambda key: (key[1], key[0] is None, key[0] or "", key[2]))
+        if (keys is None or key[1] in keys) and op in (None, key[0] or "*")
+    ]
+    _show(rows, ["op", "target", "template", "plugin"], as_json)
+
+
+@click.command()
+@click.argument("action", type=click.Choice(["info", "dir", "clear"]), default="info")
+def cache(action: str) -> None:
+    """Show the compile cache's size, print its folder, or clear it."""
+    from tilewright.runtime import cache as store
+
+    sizes = [stat.st_size for _, stat in store.entries()]
+    if action == "dir":
+        click.echo(store.folder())
+    elif action == "clear":
+        store.clear()
+        click.echo(f"removed {len(sizes)} compiled models, {sum(sizes) / 2**20:.1f} MB")
+    else:
+        size = f"{sum(sizes) / 2**20:.1f} MB of {store.limit_bytes() >> 20} MB"
+        print_table(["", ""], [("folder", store.folder()), ("models", len(sizes)), ("size", size)])

@@ -1,0 +1,47 @@
+"""Tables and progress bars. Names come from users' files, so they are shown as text and never as markup."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    console = Console()
+    columns = [Column(heading, overflow="fold") for heading in headings]
+    table = Table(*columns, box=None, pad_edge=False, show_header=any(headings))
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    if not console.is_terminal:  # One line a row, for other programs to read.
+        console.width = 1000
+    console.print(table)
+
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator[Callable[[int, int, str], None]]:
+    """Shown on a terminal's standard error, from the first report on. A cache hit makes none."""
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+    from rich.table import Column
+
+    console = Console(stderr=True)
+    label = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1))
+    columns = (TextColumn("Compiling"), BarColumn(30), MofNCompleteColumn(), label)
+    bar = Progress(*columns, console=console, transient=True, expand=True, disable=not console.is_terminal)
+    task = bar.add_task("", total=None)
+
+    def report(done: int, total: int, what: str) -> None:
+        bar.update(task, completed=done, total=total, description=printable(what))
+        bar.start()
+
+    try:
+        yield report
+    finally:
+        if bar.live.is_started:
+            bar.stop()

@@ -1,0 +1,150 @@
+"""Each CPU template and rule against `reference`, at seeded shapes that tiles do not divide and at random configs."""
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from support import CPU_TARGETS, assert_close, assert_matches_reference, pick, random_array, random_config
+from tilewright import ops
+
+
+class Case:
+    """Collects the inputs of one random test. Some sizes become symbolic, and some weights constant."""
+
+    def __init__(self, seed):
+        self.rng, self.inputs, self.arrays = np.random.default_rng(seed), [], []
+        self.target, self.symbolic = pick(self.rng, *CPU_TARGETS), self.rng.random() < 0.3
+
+    def pick(self, *options):
+        return pick(self.rng, *options)
+
+    def data(self, shape, dtype="float32", open_axes=()):
+        sizes = [tw.dim(f"n{size}") if self.symbolic and n in open_axes else size for n, size in enumerate(shape)]
+        self.inputs.append(tw.placeholder(sizes, dtype))
+        self.arrays.append(random_array(self.rng, shape, dtype))
+        return self.inputs[-1]
+
+    def weights(self, shape, dtype="float32"):
+        return tw.constant(random_array(self.rng, shape, dtype)) if self.rng.random() < 0.8 else self.data(shape, dtype)
+
+    def window(self, rank):
+        options = {
+            "stride": [self.pick(1, 1, 2, 3) for _ in range(rank)],
+            "dilation": [self.pick(1, 1, 2) for _ in range(rank)],
+            "padding": self.pick(0, "SAME", "SAME_LOWER", *[[self.pick(0, 1, 2, 3) for _ in range(2 * rank)]] * 3),
+        }
+        window = [self.pick(1, 2, 3, 3, 5 if rank < 3 else 1) for _ in range(rank)]
+        sizes = [
+            (k - 1) * d + self.pick(1, 2, 5, 11 if rank < 3 else 3)
+            for k, d in zip(window, options["dilation"], strict=True)
+        ]
+        return window, sizes, options
+
+    def image(self, channels, sizes, dtype="float32"):
+        spatial = "DHW"[-len(sizes) :]
+        layout = self.pick(f"NC{spatial}", f"N{spatial}C")
+        by_letter = {"N": self.pick(1, 1, 3), "C": channels, **dict(zip(spatial, sizes, strict=True))}
+        open_axes = [n for n, letter in enumerate(layout) if letter != "C"]
+        return self.data([by_letter[letter] for letter in layout], dtype, open_axes), layout
+
+    def check(self, result, template):
+        """Sometimes with the default config, and sometimes under an epilogue."""
+        config = random_config(self.rng, result, self.target, template) if self.rng.random() < 0.8 else {}
+        if self.rng.random() < 0.5 and all(isinstance(size, int) for size in result.shape):
+            bias = self.weights([size if self.pick(True, False) else 1 for size in result.shape], result.dtype)
+            result = ops.relu(ops.add(ops.add(result, bias), self.data(result.shape, result.dtype)))
+        assert_matches_reference(self.inputs, result, self.arrays, self.target, 3e-4, template=template, config=config)
+
+
+def check_conv(case, groups, channels, filters):
+    window, sizes, options = case.window(case.pick(1, 2, 2, 2, 3))
+    dtype, out_dtype = case.pick(*[("float32", None)] * 4, ("float64", None), ("int8", "int32"))
+    x, layout = case.image(groups * channels, sizes, dtype)
+    w = case.weights(
+        [groups * filters, channels, *window] if layout[1] == "C" else [*window, channels, groups * filters], dtype
+    )
+    case.check(ops.conv(x, w, groups=groups, layout=layout, out_dtype=out_dtype, **options), "direct")
+
+
+@pytest.mark.seeds(40, 400)
+def test_conv(seed):
+    case = Case(seed)
+    check_conv(case, 1, case.pick(1, 3, 9, 20, 70), case.pick(1, 5, 16, 37, 70))
+
+
+@pytest.mark.seeds(20, 200)
+def test_group_conv(seed):
+    case = Case(seed)
+    check_conv(case, case.pick(2, 3), case.pick(2, 9, 35), case.pick(1, 4, 19, 33))
+
+
+@pytest.mark.seeds(25, 250)
+def test_depthwise_conv(seed):
+    case = Case(seed)
+    check_conv(case, case.pick(2, 7, 16, 35), 1, case.pick(1, 1, 2, 3))
+
+
+@pytest.mark.seeds(25, 250)
+def test_dense(seed):
+    case = Case(seed)
+    depth, (dtype, out_dtype) = case.pick(1, 7, 40, 131), case.pick(*[("float32", None)] * 3, ("uint8", "int32"))
+    x = case.data([*case.pick([], [3]), case.pick(1, 2, 13, 50), depth], dtype, case.pick([0], [0, 1]))
+    shape = [case.pick(1, 9, 50, 101), depth]
+    w = case.data(shape, dtype, [0, 1]) if case.symbolic and case.pick(True, False) else case.weights(shape, dtype)
+    case.check(ops.dense(x, w, out_dtype=out_dtype), "pack")
+
+
+@pytest.mark.seeds(30, 300)
+def test_pooling(seed):
+    case = Case(seed)
+    window, sizes, options = case.window(case.pick(1, 2, 2, 3))
+    x, options["layout"] = case.image(case.pick(1, 5, 16, 35), sizes)
+    options["ceil_mode"] = case.pick(False, True)
+    if seed % 2:
+        case.check(ops.max_pool(x, window, **options), "direct")
+    else:
+        case.check(ops.avg_pool(x, window, count_include_pad=case.pick(False, True), **options), "direct")
+
+
+@pytest.mark.seeds(60, 600)
+def test_reduction_rule(seed):
+    case = Case(seed)
+    shape = case.pick(
+        [case.pick(1, 2, 7, 33, 129) for _ in range(case.pick(1, 2, 2))], [2, 5, 9, 17], [40_000], [1, 70_001]
+    )
+    axes = [axis for axis in range(len(shape)) if case.pick(True, False)] or None
+    op = case.pick(ops.sum, ops.mean, ops.max, ops.min, ops.argmax, ops.argmin)
+    x = case.data(shape, case.pick("float32", "float64", "int32", "int8"), [0, 1])
+    result = op(case.pick(ops.copy, ops.abs)(x), axes, keepdims=case.pick(False, True))
+    config = {"along": case.pick("kept", "reduced"), "vectors": case.pick(1, 2, 4), "parallel": case.pick(False, True)}
+    result, config = case.pick(result, ops.negative(result)), case.pick(config, config, {})
+    assert_matches_reference(case.inputs, result, case.arrays, case.target, 2e-3, template="reduction", config=config)
+
+
+@pytest.mark.seeds(30, 300)
+def test_elementwise_rule(seed):
+    case = Case(seed)
+    shape = [case.pick(1, 2, 7, 19, 40) for _ in range(case.pick(1, 2, 3))]
+    x, y = case.data(shape, open_axes=[0, 1, 2]), case.data([case.pick(size, 1) for size in shape], open_axes=[0])
+    move = case.pick(
+        ops.copy, ops.transpose, lambda t: ops.concat([t, t, t], -1), lambda t: ops.pad(t, [(1, 2)] * t.ndim, 3)
+    )
+    result = ops.tanh(move(ops.multiply(x, y)))
+    config = {"vectors": case.pick(1, 2, 4), "parallel": case.pick(False, True)}
+    assert_matches_reference(case.inputs, result, case.arrays, case.target, template="elementwise", config=config)
+
+
+@pytest.mark.parametrize(("channels", "filters", "size"), [(300, 70, 9), (16, 200, 60), (520, 130, 3)])
+def test_defaults_that_only_large_layers_reach(cpu, rng, channels, filters, size):
+    x, w = tw.placeholder((1, channels, size, size)), random_array(rng, (filters, channels, 3, 3)) / channels
+    assert_matches_reference([x], ops.conv(x, tw.constant(w), padding=1), [random_array(rng, x.shape)], cpu)
+
+
+@pytest.mark.parametrize("groups", [1, 16])
+def test_a_nan_stays_in_the_windows_that_touch_it(cpu, rng, groups):
+    x, data = tw.placeholder((2, 16, 9, 9)), random_array(rng, (2, 16, 9, 9))
+    data[1, :, 8, 0] = np.nan
+    y = ops.relu(ops.conv(x, tw.constant(random_array(rng, (16, 16 // groups, 3, 3))), padding=1, groups=groups))
+    want = np.zeros(y.shape, bool)
+    want[1, :, 7:, :2] = True
+    assert_close(np.isnan(tw.build([x], y, cpu)(data)), want)

@@ -1,0 +1,123 @@
+"""Folding, layout, fusion and memory planning: what they save, and that together they keep the values."""
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from support import CPU_TARGETS, assert_matches_reference, pick, random_array
+from tilewright import ops
+from tilewright.compiler.pipeline import compile_graph
+
+
+def plan_of(inputs, outputs):
+    return compile_graph(tw.Graph(inputs, outputs), "cpu", 2).plan
+
+
+def labels(inputs, outputs):
+    return [step.label for step in plan_of(inputs, outputs).steps]
+
+
+def conv(rng, x, filters, window=3, **options):
+    shape = (filters, x.shape[1] // options.get("groups", 1), window, window)
+    return ops.conv(
+        x, tw.constant(random_array(rng, shape) / np.float32(np.prod(shape[1:]) ** 0.5)), padding=window // 2, **options
+    )
+
+
+def batch_norm(rng, x):
+    return ops.batch_norm(
+        x, *(tw.constant(random_array(rng, x.shape[1]) ** power) for power in (1, 1, 1, 2)), epsilon=0.5
+    )
+
+
+def test_a_residual_block_is_one_kernel_per_convolution_and_has_no_transpose(rng):
+    x = tw.placeholder((1, 3, 12, 12))
+    stem = ops.relu(batch_norm(rng, conv(rng, x, 16)))
+    y = ops.relu(ops.add(batch_norm(rng, conv(rng, stem, 16)), stem))
+    y = ops.dense(ops.reshape(ops.mean(y, (2, 3), keepdims=True), (1, 16)), tw.constant(random_array(rng, (5, 16))))
+    assert labels([x], y) == ["conv2d, add, relu", "conv2d, add, add, relu", "mean", "dense"]
+    assert_matches_reference([x], y, [random_array(rng, x.shape)])
+
+
+def test_transposes_around_a_convolution_cancel(rng):
+    x = tw.placeholder((1, 6, 6, 16))
+    assert labels([x], ops.transpose(conv(rng, ops.transpose(x, (0, 3, 1, 2)), 8), (0, 2, 3, 1))) == ["conv2d"]
+
+
+def test_chains_diamonds_and_a_reductions_producers_fuse(rng):
+    x = tw.placeholder((4, 8, 5, 5))
+    assert len(labels([x], ops.add(ops.transpose(ops.pad(x, [(1, 1)] * 4)), 1))) == 1
+    assert len(labels([x], ops.sqrt(ops.sum(ops.multiply(x, x), 1)))) == 1
+    y = conv(rng, x, 8)
+    assert labels([x], ops.max(ops.multiply(y, ops.sigmoid(y)))) == ["transpose", "conv2d, sigmoid, multiply", "max"]
+
+
+def test_arithmetic_under_a_broadcast_is_done_once():
+    small, large = tw.placeholder((8,)), tw.placeholder((100, 8))
+    assert labels([small, large], ops.add(ops.exp(small), large)) == ["exp", "add"]
+
+
+def test_constants_fold_and_like_layers_share_a_kernel_and_an_arena(rng):
+    x = y = tw.placeholder((64, 64))
+    for _ in range(10):
+        y = ops.dense(y, ops.exp(ops.transpose(tw.constant(random_array(rng, (64, 64))))))
+    plan = plan_of([x], y)
+    assert [step.kernel for step in plan.steps] == [plan.steps[0].kernel] * 10
+    assert plan.arena_bytes.const == 2 * 64 * 64 * 4
+
+
+def test_kernels_that_differ_only_in_a_number_are_not_shared(rng):
+    x = tw.placeholder((9,))
+    outputs = [
+        ops.divide(1, ops.multiply(x, scale))
+        for scale in (0.0, -0.0, 2, tw.constant(3, "float32"), tw.constant(4, "float32"))
+    ]
+    assert_matches_reference([x], outputs, [random_array(rng, 9)])
+
+
+def test_a_long_chain_compiles_without_recursion(rng):
+    x = y = tw.placeholder((5,))
+    for _ in range(1500):
+        y = ops.add(ops.negative(y), 1)
+    assert_matches_reference([x], y, [random_array(rng, 5)])
+
+
+def random_node(rng, tensors):
+    x = pick(rng, *tensors[-3:])
+    like = pick(rng, *(other for other in tensors if other.shape == x.shape))
+    stackable = pick(
+        rng, *(other for other in tensors if other.shape[2:] == x.shape[2:] and other.shape[0] == x.shape[0])
+    )
+    axis = pick(rng, 1, 2, 3)
+    return pick(
+        rng,
+        lambda: conv(rng, x, pick(rng, 3, 10, 17), pick(rng, 1, 3), stride=pick(rng, 1, 1, 2)),
+        lambda: conv(rng, x, x.shape[1], groups=x.shape[1]),
+        lambda: batch_norm(rng, x),
+        lambda: batch_norm(rng, ops.add(conv(rng, x, 9), tw.constant(random_array(rng, (9, 1, 1))))),
+        lambda: pick(rng, ops.relu, ops.tanh, ops.sigmoid, ops.negative)(x),
+        lambda: pick(rng, ops.add, ops.multiply, ops.maximum)(x, like),
+        lambda: ops.subtract(x, like),
+        lambda: ops.multiply(x, tw.constant(random_array(rng, [pick(rng, 1, size) for size in x.shape[axis:]]))),
+        lambda: ops.subtract(x, pick(rng, ops.mean, ops.max)(x, pick(rng, axis, (2, 3)), keepdims=True)),
+        lambda: ops.expand_dims(ops.sum(x, axis), pick(rng, 1, 2, 3)),
+        lambda: pick(rng, ops.max_pool, ops.avg_pool)(x, 3, stride=pick(rng, 1, 2), padding=1),
+        lambda: ops.transpose(x, [0, *(int(n) + 1 for n in rng.permutation(3))]),
+        lambda: ops.reshape(x, (x.shape[0], x.shape[2], x.shape[1], x.shape[3])),
+        lambda: ops.concat([x, stackable], 1),
+        lambda: ops.pad(x, [(0, 0), (1, 0), (0, 2), (1, -1)], 0.5),
+        lambda: ops.softmax(x, axis),
+        lambda: ops.dense(x, tw.constant(random_array(rng, (6, x.shape[3])) / 3)),
+        lambda: tw.compute(x.shape, lambda n, c, h, w: x[n, c, h, x.shape[3] - 1 - w] + like[n, c, h, w]),
+    )()
+
+
+@pytest.mark.seeds(60, 1000)
+def test_random_graphs_keep_values(seed):
+    rng = np.random.default_rng(seed)
+    shape = (pick(rng, 1, 2), pick(rng, 3, 9), pick(rng, 1, 5, 9), pick(rng, 5, 9))
+    tensors = [tw.placeholder((pick(rng, shape[0], shape[0], tw.dim("n")), *shape[1:]))]
+    for _ in range(rng.integers(3, 14)):
+        tensors.append(random_node(rng, tensors))
+    outputs = [tensors[-1], pick(rng, *tensors)]
+    assert_matches_reference(tensors[:1], outputs, [random_array(rng, shape)], pick(rng, *CPU_TARGETS), 1e-3)

@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+
+import tilewright as tw
+from support import assert_gives, random_array
+from tilewright.codegen.llvm import LLVMCodegen
+from tilewright.ir import kernel as flat
+from tilewright.lower import lower
+
+CPU = tw.Target(name="test", keys=("cpu",))
+
+
+def tiled_product(rows):
+    a, b, k = tw.placeholder((rows, 9), name="a"), tw.placeholder((9, 8), name="b"), tw.reduce_axis(9)
+    s = tw.Schedule(tw.compute((rows, 8), lambda i, j: tw.sum(a[i, k] * b[k, j], over=k), name="c"))
+    i, j, k = s.loops("c")
+    tile, row = s.split(i, [None, 4])
+    s.reorder(k, row, j)
+    s.unroll(row)
+    s.vectorize(j)
+    s.cache_write("c", "local", at=tile)
+    return s
+
+
+def test_a_static_tail_is_one_test_per_tile_and_no_guarded_store():
+    statements = list(flat.statements(lower(tiled_product(10).tree, CPU).body))
+    (test,) = [statement for statement in statements if isinstance(statement, flat.If)]
+    assert [len(flat.stores(side)) for side in (test.body, test.otherwise)] == [3 * 4, 3 * 2]
+    assert not any(statement.guards for statement in statements if isinstance(statement, flat.Store))
+
+
+def test_a_symbolic_tail_leaves_the_full_tile_unguarded():
+    statements = flat.statements(lower(tiled_product(tw.dim("n")).tree, CPU).body)
+    test = next(statement for statement in statements if isinstance(statement, flat.If))
+    assert len(flat.stores(test.body)) == 3 * 4
+    assert not any(store.guards for store in flat.stores(test.body))
+
+
+def test_accumulators_live_in_registers():
+    statements = flat.statements(lower(tiled_product(8).tree, CPU).body)
+    assert [b.scope for s in statements if isinstance(s, flat.Allocate) for b in s.buffers] == ["register"]
+
+
+def two_stages(size):
+    x = tw.placeholder((8, size), name="x")
+    t = tw.compute(x.shape, lambda i, j: x[i, j] * 2, name="t")
+    return x, tw.Schedule(tw.compute(x.shape, lambda i, j: t[i, size - 1 - j] + t[i, j], name="y"))
+
+
+def test_a_large_tile_goes_to_the_workers_own_slice(rng):
+    x, s = two_stages(50_000)
+    s.compute_at("t", s.loops("y")[0])
+    s.parallel(s.loops("y")[0])
+    kernel = lower(s.tree, CPU)
+    assert (kernel.worker_bytes.const, kernel.workspace_bytes.const) == (200_000, 0)
+    data = random_array(rng, x.shape)
+    assert_gives(tw.build([x], s, threads=4), [data], 2 * (data + data[:, ::-1]))
+
+
+def test_bound_loops_reach_the_flat_kernel_of_a_target_that_has_them():
+    _, s = two_stages(32)
+    row, column = s.loops("y")
+    s.bind(row, "block.x")
+    s.bind(column, "thread.x")
+    s.bind(s.compute_at("t", row)[-1], "thread.x")
+    s.set_scope("t", "shared")
+    gpu = tw.Target(name="gpu", keys=("gpu",), scopes=("shared",), thread_axes=("block.x", "thread.x"))
+    statements = list(flat.statements(lower(s.tree, gpu).body))
+    assert [loop.thread for loop in statements if isinstance(loop, flat.For)] == ["block.x", "thread.x", "thread.x"]
+    assert [(b.scope, b.size.const) for a in statements if isinstance(a, flat.Allocate) for b in a.buffers] == [
+        ("shared", 32)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("size", "steps", "message"),
+    [
+        (8, lambda s: s.bind(s.loops("y")[0], "block.x"), "bound to 'block.x'.*use parallel"),
+        (8, lambda s: s.set_scope("t", "shared"), "scope 'shared'.*only local, arena"),
+        (9999, lambda s: s.set_scope("t", "local"), "needs 319968 bytes of local memory"),
+        (8, lambda s: (s.set_scope("t", "local"), s.parallel(s.loops("y")[0])), "several threads use it"),
+        (9999, lambda s: [*map(s.unroll, [s.loops("y")[0], *s.split(s.loops("y")[1], [None, 99])])], "unroll fewer"),
+    ],
+)
+def test_what_the_target_cannot_do_is_refused_at_build(size, steps, message):
+    x, s = two_stages(size)
+    steps(s)
+    with pytest.raises(tw.Error, match=message):
+        tw.build([x], s)
+
+
+def test_kernels_compile_for_arm():
+    """Compiled only: nothing here runs the code."""
+    arm = tw.Target(name="arm", keys=("cpu",), triple="aarch64-unknown-linux-gnu", model="cortex-a76")
+    (code,) = LLVMCodegen().compile([lower(tiled_product(tw.dim("n")).tree, arm)], 1, arm)
+    assert np.frombuffer(code, "<u2", 1, 18)[0] == 183  # ELF's number for AArch64.

@@ -1,0 +1,110 @@
+"""Imported operators against ONNX Runtime, on `reference` and on `cpu`. This is the outside oracle for the computes."""
+
+import numpy as np
+import pytest
+from onnx.helper import make_node
+
+import tilewright as tw
+from onnx import TensorProto
+from support import assert_close, onnx_model, pick, random_array, run_onnxruntime
+from tilewright.onnx import CONVERTERS
+
+
+def check(op, feeds, weights=None, opset=17, inputs=None, **attributes):
+    node = make_node(op, inputs or [*feeds, *(weights or {})], ["y"], **attributes)
+    model = onnx_model([node], feeds, weights=weights, opset=opset)
+    (want,) = run_onnxruntime(model, feeds)
+    for target in ("reference", "cpu"):
+        assert_close(tw.compile(model, target).run(feeds)["y"], want, 2e-4, f"{target}: {op} {attributes}")
+
+
+def random_window(rng, rank):
+    window = [pick(rng, 1, 2, 3, 4) for _ in range(rank)]
+    attributes = {"kernel_shape": window, "strides": [pick(rng, 1, 2, 3) for _ in window]}
+    if rng.random() < 0.25:
+        attributes["auto_pad"] = pick(rng, "SAME_UPPER", "SAME_LOWER", "VALID")
+        attributes["strides"] = [min(pair) for pair in zip(window, attributes["strides"], strict=True)]
+    else:
+        attributes["dilations"] = [pick(rng, 1, 1, 2) for _ in window]
+        attributes["pads"] = [int(rng.integers(size)) for size in window * 2]
+    return [2 * size + pick(rng, 0, 1, 4) for size in window], attributes
+
+
+@pytest.mark.seeds(30, 300)
+def test_conv(seed):
+    rng = np.random.default_rng(seed)
+    sizes, attributes = random_window(rng, pick(rng, 1, 2, 2, 3))
+    groups, channels, filters = pick(rng, 1, 1, 3), pick(rng, 1, 2, 9), pick(rng, 1, 2, 7)
+    weights = {"w": random_array(rng, (groups * filters, channels, *attributes["kernel_shape"]))}
+    weights |= pick(rng, {}, {"b": random_array(rng, groups * filters)})
+    check("Conv", {"x": random_array(rng, (2, groups * channels, *sizes))}, weights, group=groups, **attributes)
+
+
+@pytest.mark.seeds(40, 400)
+def test_pooling(seed):
+    rng = np.random.default_rng(seed)
+    sizes, attributes = random_window(rng, pick(rng, 1, 2, 2, 3))
+    if "auto_pad" not in attributes:
+        attributes["ceil_mode"] = pick(rng, 0, 1)
+    if seed % 2:
+        attributes["count_include_pad"] = pick(rng, 0, 1)
+    feeds = {"x": random_array(rng, (2, 3, *sizes)) - 2}
+    check("AveragePool" if seed % 2 else "MaxPool", feeds, opset=19, **attributes)
+
+
+RNG = np.random.default_rng(0)
+
+
+def floats(*shape):
+    return random_array(RNG, shape)
+
+
+X, INTEGERS = {"x": floats(2, 3, 5, 7)}, {"x": random_array(RNG, (4, 19), "int32")}
+POSITIVE, MATRICES = {"x": np.abs(X["x"]) + 0.1}, {"a": floats(5, 7), "b": floats(7, 3)}
+STATISTICS = {"scale": floats(3), "bias": floats(3), "mean": floats(3), "variance": floats(3) ** 2}
+CASES = [
+    *(
+        (op, X, {})
+        for op in ["Abs", "Erf", "Exp", "Neg", "Relu", "Sigmoid", "Tanh", "Identity", "Dropout", "HardSwish"]
+    ),
+    *((op, POSITIVE, {}) for op in ["Log", "Sqrt"]),
+    *((op, {**X, "z": floats(3, 1, 7)}, {}) for op in ["Add", "Sub", "Mul", "Div"]),
+    *((op, {**X, "z": floats(7), "w": floats(5, 1)}, {}) for op in ["Sum", "Max", "Min"]),
+    ("Div", INTEGERS, {"weights": {"z": np.int32([[3], [-2], [1], [-4]])}}),
+    ("Cast", {"x": X["x"] * 9}, {"to": TensorProto.INT32}),
+    ("Clip", X, {"opset": 9, "min": -0.5, "max": 0.25}),
+    ("Clip", X, {"weights": {"high": np.float32(0.3)}, "inputs": ["x", "", "high"]}),
+    ("LeakyRelu", X, {"alpha": 1.7}),
+    ("HardSigmoid", X, {"alpha": 0.4, "beta": 0.3}),
+    *((f"Reduce{op}", X, {"axes": [1, -1], "keepdims": 0}) for op in ["Prod", "Mean", "Max", "Min"]),
+    ("ReduceMean", INTEGERS, {"axes": [1]}),
+    ("ReduceSum", X, {"weights": {"axes": np.array([2])}}),
+    ("ReduceSum", X, {"noop_with_empty_axes": 1}),
+    ("ReduceMax", X, {"opset": 18}),
+    *((op, INTEGERS, {"axis": -1, "select_last_index": last}) for op in ["ArgMax", "ArgMin"] for last in (0, 1)),
+    *((op, X, {}) for op in ["GlobalAveragePool", "GlobalMaxPool"]),
+    ("Gemm", {**MATRICES, "c": floats(5, 1)}, {"alpha": 0.5, "beta": 2.0}),
+    ("Gemm", {"a": floats(7, 5)}, {"weights": {"b": floats(3, 7), "c": floats(3)}, "transA": 1, "transB": 1}),
+    *(("MatMul", {"x": x}, {"weights": {"w": w}}) for x in (X["x"], floats(7)) for w in (floats(7, 4), floats(7))),
+    ("BatchNormalization", X, {"weights": STATISTICS, "epsilon": 0.01}),
+    *(("Softmax", X, {"axis": 1, "opset": opset}) for opset in (11, 13)),
+    *(("Flatten", X, {"axis": axis}) for axis in (0, 2, -1, 4)),
+    ("Reshape", X, {"weights": {"shape": np.array([0, -1, 5])}}),
+    ("Transpose", X, {"perm": [2, 0, 3, 1]}),
+    ("Squeeze", {"x": floats(1, 3, 1)}, {"axes": [-1], "opset": 11}),
+    ("Squeeze", {"x": floats(1, 3, 1)}, {}),
+    ("Unsqueeze", X, {"weights": {"axes": np.array([-1, 1])}}),
+    ("Concat", {**X, "z": floats(2, 0, 5, 7), "w": floats(2, 4, 5, 7)}, {"axis": -3}),
+    ("Pad", X, {"weights": {"pads": np.array([0, 1, -2, 3, 1, 0, 2, -1]), "value": np.float32(4)}}),
+    ("Pad", X, {"pads": [0, 0, 1, 2, 0, 0, 3, 4], "value": -1.0, "opset": 10}),
+    ("Constant", {}, {"value_floats": [1.0, 2.5]}),
+]
+
+
+@pytest.mark.parametrize(("op", "feeds", "options"), CASES, ids=[case[0] for case in CASES])
+def test_operator(op, feeds, options):
+    check(op, feeds, **options)
+
+
+def test_every_converter_has_a_case():
+    assert {case[0] for case in CASES} | {"Conv", "MaxPool", "AveragePool"} == set(CONVERTERS)
