@@ -129,5 +129,5 @@ def test_a_bad_plugin_is_reported_and_left_out_whole(install, rng, caplog):
     assert list(registry.failures) == ["absent", "clash", "misnamed", "wrong"]
     assert "'board/dense/plain' is registered by both plugin 'board' and plugin 'clash'" in caplog.text
     dense(rng, 3)
-    with pytest.raises(tw.Error, match="unknown target 'other'.*plugin 'clash' failed to load"):
+    with pytest.raises(tw.Error, match=r"unknown target 'other'.*plugin 'clash' failed to load"):
         tw.build([], tw.compute((1,), lambda i: 1.0), "other")

@@ -38,7 +38,7 @@ def test_a_bad_file_is_named(tmp_path, contents, message):
 def test_a_folder_and_a_number_are_not_models(tmp_path):
     with pytest.raises(tw.Error, match="it is a folder"):
         tw.compile(tmp_path)
-    with pytest.raises(tw.Error, match="takes an ONNX path.*got int"):
+    with pytest.raises(tw.Error, match=r"takes an ONNX path.*got int"):
         tw.compile(3)
 
 
@@ -88,7 +88,7 @@ def test_a_bad_node_is_named(op, inputs, attributes, message):
 def test_weights_shorter_than_their_shape_are_refused(target):
     model = small_network()
     model.graph.initializer[1].raw_data = model.graph.initializer[1].raw_data[:-4]
-    with pytest.raises(tw.Error, match="tensor 'w2' has 2159 values, but its shape .* needs 2160"):
+    with pytest.raises(tw.Error, match=r"tensor 'w2' has 2159 values, but its shape .* needs 2160"):
         tw.compile(model, target).run({"x": np.zeros((1, 8, 20, 20), "f")})
 
 
