@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from tilewright.ir.index import Index, dim
     from tilewright.ir.math import ceil, erf, exp, floor, log, maximum, minimum, round, sqrt, tanh
     from tilewright.ir.reduction import max, min, prod, reduce, reduce_axis, sum
-    from tilewright.ir.tensor import Tensor, constant, placeholder
+    from tilewright.ir.tensor import Tensor, constant, placeholder, size_from
     from tilewright.ir.tree import Block, Loop
     from tilewright.runtime.model import Kernel, Model
     from tilewright.schedule import Schedule, ScheduleError
@@ -37,7 +37,7 @@ __all__ = [
     "Model", "Registry", "Rule", "Schedule", "ScheduleError", "Target", "Template", "Tensor", "Workload", "build",
     "ceil", "compile", "compute", "const", "constant", "dim", "equal", "erf", "exp", "floor", "hookimpl", "log", "max",
     "maximum", "min", "minimum", "ops", "placeholder", "prod", "reduce", "reduce_axis", "require", "require_equal",
-    "round", "sqrt", "sum", "tanh", "where",
+    "round", "size_from", "sqrt", "sum", "tanh", "where",
 ]  # fmt: skip
 
 _MODULES = {
@@ -55,7 +55,7 @@ _MODULES = {
     "ir.index": "Index dim",
     "ir.math": "ceil erf exp floor log maximum minimum round sqrt tanh",
     "ir.reduction": "max min prod reduce reduce_axis sum",
-    "ir.tensor": "Tensor constant placeholder",
+    "ir.tensor": "Tensor constant placeholder size_from",
     "ir.tree": "Block Loop",
     "runtime.model": "Kernel Model",
     "schedule": "Schedule ScheduleError",

@@ -10,7 +10,8 @@ from tilewright.compiler.pipeline import compile_graph
 
 
 def plan_of(inputs, outputs):
-    return compile_graph(tw.Graph(inputs, outputs), "cpu", 2).plan
+    (phase,) = compile_graph(tw.Graph(inputs, outputs), "cpu", 2).plan.phases
+    return phase
 
 
 def labels(inputs, outputs):

@@ -65,9 +65,9 @@ def _load(path: Path) -> list[tuple[str | None, Array]]:
 def check_destination(path: Path, sources: Sequence[Path]) -> None:
     if path.suffix not in (".npy", ".npz"):
         raise Error(f"{path}: the output file's name must end in .npy or .npz")
-    if not path.parent.is_dir():
+    if not os.path.isdir(path.parent):
         raise Error(f"{path}: the folder {path.parent} does not exist")
-    if path.exists() and any(source.exists() and path.samefile(source) for source in sources):
+    if os.path.exists(path) and any(os.path.exists(source) and path.samefile(source) for source in sources):
         raise Error(f"{path}: it is one of the inputs, and would be lost; choose another name")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 import time
 from collections.abc import Callable, Sequence
@@ -156,6 +157,8 @@ def _complete(model: Model, feeds: dict[str, Array]) -> dict[str, Array]:
     """Make up the inputs that are missing, at the sizes that the given ones imply."""
     import numpy as np
 
+    from tilewright.target import host
+
     sizes: dict[object, int] = {}
     for info in model.inputs:
         sizes.update(zip(info.shape, feeds[info.name].shape if info.name in feeds else (), strict=False))
@@ -166,7 +169,8 @@ def _complete(model: Model, feeds: dict[str, Array]) -> dict[str, Array]:
                 size if isinstance(size, int) else sizes.setdefault(size, _OPEN_SIZE if axis else _OPEN_BATCH)
                 for axis, size in enumerate(info.shape)
             ]
-            feeds[info.name] = (rng.standard_normal(shape) if info.dtype.is_float else np.zeros(shape)).astype(
-                info.dtype.numpy
-            )
+            if (size := 16 * math.prod(shape)) > host.memory_bytes():
+                raise Error(host.too_large(size, f"a made-up input '{info.name}' of shape {shape}") + " (see --shape)")
+            values = rng.standard_normal(shape) if info.dtype.is_float else np.zeros(shape)
+            feeds[info.name] = values.astype(info.dtype.numpy)
     return feeds

@@ -59,6 +59,6 @@ def _compile_schedule(inputs: Sequence[Tensor], s: Schedule, target_name: str, t
     program = Program(signature, list(given.values()))
     label = f"kernel '{s.tree.outputs[-1].name}'"
     program.launch(KernelSource(s, label), s.tree.inputs, s.tree.outputs, label)
-    for output in s.tree.outputs:
-        program.claim_output(output)
+    for position, output in enumerate(s.tree.outputs):
+        program.claim(output, position)
     return program.finish(backend, target, None)

@@ -22,7 +22,6 @@ from tilewright.target import host
 
 if TYPE_CHECKING:
     import onnx
-
     from tilewright.graph import Graph
 
 Progress = Callable[[int, int, str], None]
@@ -84,13 +83,19 @@ def checked_options(target: str, threads: int | None) -> int:
 def _collecting_afterwards() -> Iterator[None]:
     """Compiling makes many small objects and little garbage, until the graph goes, with its copy of the weights."""
     was_enabled = gc.isenabled()
+    _paused.append(was_enabled)
     gc.disable()
     try:
         yield
     finally:
+        _paused.remove(was_enabled)
         if was_enabled:
             gc.enable()
     gc.collect(0 if was_enabled else 2)
+
+
+_paused: list[bool] = []
+os.register_at_fork(after_in_child=lambda: gc.enable() if any(_paused) else None)
 
 
 def _as_source(model: Any) -> Path | bytes:

@@ -11,7 +11,7 @@ from tilewright.dispatch import plugins
 from tilewright.errors import Error
 from tilewright.graph.fold import fold_batch_norm, fold_constants
 from tilewright.graph.fuse import Group, fuse
-from tilewright.graph.graph import Graph
+from tilewright.graph.graph import Graph, is_node
 from tilewright.graph.layout import settle_layouts
 from tilewright.runtime.artifact import Artifact
 from tilewright.runtime.model import Model
@@ -32,23 +32,29 @@ def compile_graph(
     scheduler = Scheduler(registry, target, forced)
     if backend.interpreter is not None:
         scheduler.require_forced_was_used()
-        executable = backend.interpreter([*graph.inputs.values()], [*graph.outputs.values()])
+        executable = backend.interpreter([*graph.inputs.values()], [*graph.counts.values()], [*graph.outputs.values()])
         return Model(signature, executable, str(target), threads)
 
     graph = fold_constants(fold_batch_norm(fold_constants(graph)))
     graph, templates = settle_layouts(graph, scheduler.choose)
     program = Program(signature, [*graph.inputs.values()])
-    for group in fuse(graph, templates):
-        if group.is_view:
-            program.alias(group.result, group.inputs[0])
-        else:
-            template = templates[group.anchor] if group.anchor else None
-            program.launch(*scheduler.kernel_for(group, template), [group.result], group.label)
-    for output in graph.outputs.values():
-        if not program.claim_output(output):  # It is an input, a constant or another output.
-            copy = Group([ops.copy(output)])
+    pending = iter(fuse(graph, {node: template.reads_moved for node, template in templates.items()}))
+    ready = set(graph.inputs.values())
+    for position, result in enumerate(graph.results):  # The counts come first, and each ends a phase.
+        while is_node(result) and result not in ready:
+            group = next(pending)
+            if group.is_view:
+                program.alias(group.result, group.inputs[0])
+            else:
+                template = templates[group.anchor] if group.anchor else None
+                program.launch(*scheduler.kernel_for(group, template), [group.result], group.label)
+            ready.add(group.result)
+        if not program.claim(result, position):  # It is an input, a constant or another result.
+            copy = Group([ops.copy(result)])
             program.launch(*scheduler.kernel_for(copy, None), [copy.result], copy.label)
-            program.claim_output(copy.result)
+            program.claim(copy.result, position)
+        if position < len(graph.counts):
+            program.end_phase()
     scheduler.require_forced_was_used()
     return program.finish(backend, target, progress)
 

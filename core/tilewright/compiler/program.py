@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from tilewright.lower import lower
 from tilewright.lower.buffers import aligned
 from tilewright.runtime import memory
 from tilewright.runtime.artifact import Artifact
-from tilewright.runtime.plan import Launch, Place, Plan, Signature, Space
+from tilewright.runtime.plan import Launch, Phase, Place, Plan, Signature, Space
 from tilewright.schedule import Schedule
 from tilewright.target import Target
 
@@ -56,15 +56,19 @@ class _Step:
     kernel: KernelSource
     arguments: list[Argument]
     label: str
+    phase: int
 
 
 class Program:
     def __init__(self, signature: Signature, inputs: Sequence[Tensor]) -> None:
         self._signature = signature
         self._steps: list[_Step] = []
+        self._phase = 0
         self._owners: dict[Tensor, Tensor] = {}
-        self._callers = list(inputs)
-        """The tensors whose memory the caller provides: the inputs, then the outputs."""
+        self._homes: dict[object, Place] = {x: Place(Space.CALLER, as_index(n)) for n, x in enumerate(inputs)}
+        """The tensors that live outside the arena: the inputs, the counts and the outputs."""
+        self._results = [Place(Space.CALLER, as_index(len(inputs) + n)) for n in range(len(signature.outputs))]
+        self._results[:0] = [Place(Space.SIZES, as_index(8 * signature.dims.index(d))) for d, _ in signature.counted]
 
     def alias(self, view: Tensor, source: Tensor) -> None:
         self._owners[view] = self._owners.get(source, source)
@@ -72,15 +76,18 @@ class Program:
     def launch(self, kernel: KernelSource, inputs: Sequence[Argument], outputs: Sequence[Tensor], label: str) -> None:
         owners = (self._owners.get(x, x) if isinstance(x, Tensor) else x for x in (*inputs, *outputs))
         arguments = [Packed(x) if isinstance(x, Tensor) and is_constant(x) else x for x in owners]
-        self._steps.append(_Step(kernel, arguments, label))
+        self._steps.append(_Step(kernel, arguments, label, self._phase))
 
-    def claim_output(self, tensor: Tensor) -> bool:
-        """Have `tensor` computed straight into the caller's next output, if it has no other home."""
-        owner = self._owners.get(tensor, tensor)
-        if is_constant(owner) or owner in self._callers:
+    def claim(self, result: Tensor, position: int) -> bool:
+        """Have one of the counts and outputs computed straight into its home, unless it has another."""
+        owner = self._owners.get(result, result)
+        if is_constant(owner) or owner in self._homes:
             return False
-        self._callers.append(owner)
+        self._homes[owner] = self._results[position]
         return True
+
+    def end_phase(self) -> None:
+        self._phase += 1
 
     def finish(self, backend: Backend, target: Target, progress: Callable[[int, int, str], None] | None) -> Artifact:
         assert backend.codegen is not None
@@ -115,31 +122,28 @@ class Program:
         return weights, {packed: Place(Space.WEIGHTS, as_index(offset)) for packed, offset in offsets.items()}
 
     def _plan(self, kernels: Mapping[KernelSource, FlatKernel], weights: Mapping[Argument, Place]) -> Plan:
-        places: dict[object, Place] = {x: Place(Space.CALLER, as_index(n)) for n, x in enumerate(self._callers)}
+        places = dict(self._homes)
         places.update(weights.items())
         lives: dict[object, Lifetime] = {}
-        worker_bytes = ZERO
+        worker_bytes = [ZERO] * (self._phase + 1)
         for number, step in enumerate(self._steps):
             for x in step.arguments:
-                if isinstance(x, Tensor) and x not in places:
-                    lives[x] = Lifetime(_bytes(x), lives[x].first if x in lives else number, number)
+                if x in lives:
+                    lives[x] = replace(lives[x], last=number)
+                elif isinstance(x, Tensor) and x not in places:
+                    lives[x] = Lifetime(_bytes(x), number, number, step.phase)
             if kernels[step.kernel].workspace_bytes is not ZERO:
-                lives[number] = Lifetime(kernels[step.kernel].workspace_bytes, number, number)
-            worker_bytes = maximum(worker_bytes, kernels[step.kernel].worker_bytes)
-        offsets, arena_bytes = plan_arena(list(lives.values()))
+                lives[number] = Lifetime(kernels[step.kernel].workspace_bytes, number, number, step.phase)
+            worker_bytes[step.phase] = maximum(worker_bytes[step.phase], kernels[step.kernel].worker_bytes)
+        offsets, arena_bytes = plan_arena(list(lives.values()), self._phase + 1)
         places |= {key: Place(Space.ARENA, offset) for key, offset in zip(lives, offsets, strict=True)}
-        launches = tuple(
-            Launch(
-                kernels[step.kernel].name,
-                tuple(places[x] for x in step.arguments),
-                tuple(dim.index for dim in kernels[step.kernel].dims),
-                places[number].position if number in places else ZERO,
-                tuple(site.message for site in kernels[step.kernel].sites),
-                step.label,
-            )
-            for number, step in enumerate(self._steps)
-        )
-        return Plan(self._signature, launches, arena_bytes, worker_bytes)
+        launches: list[list[Launch]] = [[] for _ in arena_bytes]
+        for number, step in enumerate(self._steps):
+            kernel, workspace = kernels[step.kernel], places[number].position if number in places else ZERO
+            arguments, dims = tuple(places[x] for x in step.arguments), tuple(dim.index for dim in kernel.dims)
+            sites = tuple(site.message for site in kernel.sites)
+            launches[step.phase].append(Launch(kernel.name, arguments, dims, workspace, sites, step.label))
+        return Plan(self._signature, tuple(map(Phase, map(tuple, launches), arena_bytes, worker_bytes)))
 
 
 def _bytes(tensor: Tensor) -> Index:

@@ -14,14 +14,17 @@ from tilewright.dispatch.template import Rule, Template, Workload
 from tilewright.errors import Error
 from tilewright.evaluate import evaluate
 from tilewright.graph.fuse import Group
-from tilewright.graph.graph import call_of, dims_of, is_constant
+from tilewright.graph.graph import call_of, is_constant
 from tilewright.ir import expr
-from tilewright.ir.compute import compute
+from tilewright.ir.compute import MAX_DEPTH, compute
 from tilewright.ir.index import volume
+from tilewright.ir.rewrite import typical
 from tilewright.ir.tensor import Call, Compute, Tensor, placeholder, stages
 from tilewright.ir.tree import Block, LoopKind
 from tilewright.schedule import Schedule, ScheduleError
 from tilewright.target import Target
+
+_FREE = ("load", "const", "index", "select", "cast")
 
 
 @dataclass
@@ -53,7 +56,7 @@ class Scheduler:
         key = (
             template,
             *((x.shape, x.dtype, is_constant(x), literals.get(x)) for x in inputs),
-            *((c.op, _frozen([*c.attrs.values()]), *map(number.get, c.inputs)) for c in map(call_of, group.nodes)),
+            *((c.function, _frozen([*c.attrs.items()]), *map(number.get, c.inputs)) for c in map(call_of, group.nodes)),
         )
         if key not in self._kernels:
             stand_ins = [_stand_in(x, literals.get(x)) for x in inputs]
@@ -134,16 +137,33 @@ def _known_ahead(result: Tensor, constants: Sequence[Tensor]) -> set[Tensor]:
     """The constants, and the results of the stages that need nothing else. The last stage always runs."""
     known = set(constants)
     for stage in stages([result])[:-1]:
-        if stage.inputs and known.issuperset(stage.inputs) and not dims_of(stage):
+        if stage.inputs and known.issuperset(stage.inputs) and not stage.dims:
             known.update(stage.tensors)
     return known
 
 
 def _inline_all(s: Schedule, keep: Sequence[Compute]) -> None:
+    """Inline every stage that has no arithmetic, or whose arithmetic would not be repeated."""
     for block in reversed(s.blocks[:-1]):
         if block.reducer is None and block.tensors[0].source not in keep:
-            with contextlib.suppress(ScheduleError):  # It then stays a stage, which is just as right.
-                s.compute_inline(block)
+            is_free = all(node.op in _FREE or node.dtype == "bool" for node in expr.walk(block.values))
+            depth = _depth(block) + max(map(_depth, s.tree.consumers(block)))
+            if depth <= MAX_DEPTH and (is_free or _is_read_once(s, block)):
+                with contextlib.suppress(ScheduleError):  # It then stays a stage, which is just as right.
+                    s.compute_inline(block)
+
+
+def _depth(block: Block) -> int:
+    """A function counts for what lowering expands it to."""
+    functions = sum(node.op in ("exp", "log", "tanh", "erf") for node in expr.walk(block.values))
+    return max(value.depth for value in block.values) + 20 * functions
+
+
+def _is_read_once(s: Schedule, block: Block) -> bool:
+    consumer, *others = s.tree.consumers(block)
+    reads = {load.args[1:] for load in consumer.loads if load.args[0] in block.tensors}
+    visits = typical(volume(axis.extent for axis in (*consumer.axes, *consumer.reduce_axes)))
+    return not others and len(reads) == 1 and visits < 2 * typical(volume(block.tensors[0].shape))
 
 
 def _is_untouched(s: Schedule, block: Block, loops: Sequence[object]) -> bool:

@@ -32,5 +32,5 @@ class Backend:
     describe: Callable[[str, int], Target]
     """Takes the option after the colon in the target's name ("" if none), and the number of threads."""
     codegen: Codegen | None = None
-    interpreter: Callable[[Sequence[Tensor], Sequence[Tensor]], Executable] | None = None
-    """In place of a code generator: runs the computes from these inputs to these outputs, just as they are."""
+    interpreter: Callable[[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]], Executable] | None = None
+    """In place of a code generator: given inputs, counts and outputs, it runs their computes just as they are."""

@@ -63,6 +63,9 @@ class Template(_Keyed):
     The key goes in the class statement: `class Mine(tw.Template, op="dense", target="cpu", name="mine")`.
     """
 
+    reads_moved: ClassVar[bool] = False
+    """Whether transposes and reshapes before the operator are better fused into its reads than copied."""
+
     @classmethod
     def for_ops(cls, *ops: str) -> list[type[Template]]:
         """The same template under each of several operators."""

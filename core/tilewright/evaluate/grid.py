@@ -40,12 +40,19 @@ class Grid:
         self.variables, self.arrays = list(variables), arrays
         self.shape = tuple(var.extent.const for var in variables)
         self._unit = (1,) * len(variables)
-        self._done: dict[tuple[Expr, Path], Array] = {}
+        self._done: dict[tuple[Expr, Path | None], Array] = {}
+        self._misses = 0
 
     def value(self, node: Expr, path: Path = ()) -> Array:
-        if (node, path) not in self._done:
-            self._done[node, path] = np.asarray(self._value(node, path))
-        return self._done[node, path]
+        """A value is worked out again under other conditions only if it read out of range."""
+        if (found := self._done.get((node, None))) is not None:
+            return found
+        if (node, path) in self._done:
+            self._misses += 1
+            return self._done[node, path]
+        misses, found = self._misses, np.asarray(self._value(node, path))
+        self._done[node, None if misses == self._misses else path] = found
+        return found
 
     def _value(self, node: Expr, path: Path) -> Any:
         op, args = node.op, node.args
@@ -62,8 +69,9 @@ class Grid:
             )
             return np.where(self.value(args[0], path), then, otherwise)
         if op == "cast":
-            return _cast(self.value(args[0], path), node.dtype)
-        return _OPERATIONS[op](*(self.value(arg, path) for arg in args))
+            return _cast(self.value(args[0], path).astype(args[0].dtype.widened.numpy, copy=False), node.dtype)
+        operands = (self.value(arg, path).astype(arg.dtype.widened.numpy, copy=False) for arg in args)
+        return np.asarray(_OPERATIONS[op](*operands)).astype(node.dtype.numpy, copy=False)
 
     def _index(self, index: Index, path: Path) -> Array:
         return sum((self._atom(atom, path) * coef for atom, coef in index.terms), np.full(self._unit, index.const))
@@ -82,6 +90,9 @@ class Grid:
     def _in_range(self, positions: Array, size: int, path: Path, message: str) -> Array:
         """Positions out of range are an error where they are really read, and become 0 where not."""
         read = outside = (positions < 0) | (positions >= size)
+        if not outside.any():
+            return positions
+        self._misses += 1
         for depth, (condition, taken) in enumerate(path):
             read = read & (self.value(condition, path[:depth]) == taken)
         if read.any():

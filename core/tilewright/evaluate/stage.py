@@ -12,6 +12,7 @@ from tilewright.ir.expr import Expr
 from tilewright.ir.index import Binary, Index, Var
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ir.tensor import Array, Compute, Reducer, Tensor
+from tilewright.target import host
 
 _MOST_POINTS = 1 << 24
 """Larger grids are evaluated in pieces, to bound memory."""
@@ -20,7 +21,10 @@ _MOST_POINTS = 1 << 24
 def evaluate_stage(stage: Compute, arrays: Mapping[Tensor, Array], sizes: Rewriter) -> list[Array]:
     extents = {axis: max(sizes.index(axis.extent).const, 0) for axis in (*stage.axes, *stage.reduce_axes)}
     shape = [extents[axis] for axis in stage.axes]
+    size = math.prod(shape) * sum(value.dtype.bytes for value in stage.values)
     try:
+        if size > host.memory_bytes():
+            raise MemoryError
         if 0 in extents.values():
             fills = stage.reducer.identity if stage.reducer else [expr.const(0, value.dtype) for value in stage.values]
             return [np.full(shape, fill.args[0], fill.dtype.numpy) for fill in fills]
@@ -33,7 +37,7 @@ def evaluate_stage(stage: Compute, arrays: Mapping[Tensor, Array], sizes: Rewrit
         results = _evaluate([*map(bind.expr, values)], spatial, reducing, stage.reducer, arrays)
         return [result.reshape(shape) for result in results]
     except MemoryError:
-        raise Error(f"cannot allocate '{stage.tensors[0].name}' of shape {shape}; use smaller inputs") from None
+        raise Error(host.too_large(size, f"'{stage.tensors[0].name}' of shape {shape}")) from None
 
 
 def _parts(axis: Var, extent: int, values: Sequence[Expr]) -> tuple[list[Var], Index]:

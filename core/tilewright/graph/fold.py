@@ -4,7 +4,7 @@ import functools
 
 from tilewright import ops
 from tilewright.evaluate import evaluate
-from tilewright.graph.graph import Graph, call_of, dims_of, is_constant, is_node, reapply, stages_of
+from tilewright.graph.graph import Graph, call_of, is_constant, is_node, reapply, stages_of
 from tilewright.ir.tensor import Array, Constant, Tensor
 from tilewright.ops.normalisation import batch_norm_terms
 
@@ -14,7 +14,7 @@ def fold_constants(graph: Graph) -> Graph:
     recipes: dict[Tensor, Tensor] = {}
 
     def fold(node: Tensor, inputs: list[Tensor]) -> Tensor | None:
-        if not all(map(is_constant, inputs)) or any(map(dims_of, stages_of(node))):
+        if not all(map(is_constant, inputs)) or any(stage.dims for stage in stages_of(node)):
             return None
         recipe = reapply(node, [recipes.get(source, source) for source in inputs])
         recipes[result := folded(recipe)] = recipe

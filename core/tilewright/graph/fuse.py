@@ -1,14 +1,15 @@
 """Cuts the graph into groups, each of which becomes one kernel with one result.
 
 A template's node or a reduction takes along its elementwise tail. Then every other node that has no reduction joins
-its readers, if they are all in one group and it would not be recomputed there. Nodes are judged by the structure of
+its readers, if they are all in one group and it would not be recomputed there. Last, groups that reduce along the same
+rows merge. Nodes are judged by the structure of
 their computes, so a user's own fuse just as ours do.
 """
 
 from __future__ import annotations
 
 import heapq
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from tilewright.graph.graph import Graph, call_of, stages_of
@@ -16,7 +17,7 @@ from tilewright.ir import expr
 from tilewright.ir.division import ravel
 from tilewright.ir.index import ZERO, as_index, volume
 from tilewright.ir.rewrite import Rewriter
-from tilewright.ir.tensor import Compute, Tensor
+from tilewright.ir.tensor import Compute, Tensor, postorder
 
 MOST_NODES = 24
 """Bounds the depth of a kernel's expressions."""
@@ -48,8 +49,8 @@ class Group:
         return ", ".join(dict.fromkeys(call.label for call in calls if call.label)) or ", ".join(c.op for c in calls)
 
 
-def fuse(graph: Graph, anchors: Collection[Tensor]) -> list[Group]:
-    """The groups, in an order in which they can run."""
+def fuse(graph: Graph, anchors: Mapping[Tensor, bool]) -> list[Group]:
+    """The groups, in an order in which they can run. `anchors` says which templates take in moves before them."""
     readers, position = graph.readers(), {node: n for n, node in enumerate(graph.nodes)}
     group_of: dict[Tensor, Group] = {}
     for node in graph.nodes:
@@ -62,8 +63,14 @@ def fuse(graph: Graph, anchors: Collection[Tensor]) -> list[Group]:
         if node not in group_of:
             homes = {None if reader is None else group_of[reader] for reader in readers[node]}
             home = homes.pop() if len(homes) == 1 else None
-            group_of[node] = home if home and _may_join(node, home, readers[node]) else Group()
+            group_of[node] = home if home and _may_join(node, home, readers[node], anchors) else Group()
             group_of[node].nodes.append(node)
+    for group in sorted(set(group_of.values()), key=lambda group: -max(map(position.__getitem__, group.nodes))):
+        group.nodes.sort(key=position.__getitem__)
+        homes = {None if reader is None else group_of[reader] for reader in readers[group.result]}
+        if len(homes) == 1 and (home := homes.pop()) and _shares_rows(group, home):
+            home.nodes[:0] = group.nodes
+            group_of.update(dict.fromkeys(group.nodes, home))
     groups = list(dict.fromkeys(group_of.values()))
     for group in groups:
         group.nodes.sort(key=position.__getitem__)
@@ -95,9 +102,11 @@ def _tail(
     return members[1 : best + 1]
 
 
-def _may_join(node: Tensor, group: Group, readers: list[Tensor | None]) -> bool:
-    if len(group.nodes) >= MOST_NODES or group.anchor in readers:
+def _may_join(node: Tensor, group: Group, readers: list[Tensor | None], anchors: Mapping[Tensor, bool]) -> bool:
+    if len(group.nodes) >= MOST_NODES:
         return False
+    if group.anchor is not None and any(reader in _feeding(group) for reader in readers):
+        return anchors[group.anchor] and _only_moves(node)
     reads = [(stage, load) for r in readers if r is not None for stage in stages_of(r) for load in _loads(stage, node)]
     if len(reads) > 1 and not all(reader is not None and _reads_in_place(reader, node) for reader in readers):
         return _only_moves(node) and len(reads) <= 3
@@ -106,6 +115,25 @@ def _may_join(node: Tensor, group: Group, readers: list[Tensor | None]) -> bool:
     visits = (volume(axis.extent for axis in (*stage.axes, *stage.reduce_axes)) for stage, _ in reads)
     grows = any((visit - points).hi > 0 for visit in visits) or (volume(group.nodes[0].shape) - points).hi > 0
     return _only_moves(node) or not grows
+
+
+def _feeding(group: Group) -> list[Tensor]:
+    """The anchor, and the nodes of its group that it reads through."""
+    assert group.anchor is not None
+    return postorder([group.anchor], lambda node: [x for x in call_of(node).inputs if x in group.nodes])
+
+
+def _shares_rows(producer: Group, consumer: Group) -> bool:
+    """Whether both work on the same rows, and reduce along nothing else. A norm that is spelled out is then one pass."""
+    rows, nodes = consumer.result.shape[:-1], [*producer.nodes, *consumer.nodes]
+    if producer.anchor or consumer.anchor or not rows or len(nodes) > MOST_NODES:
+        return False
+    reductions = [node for node in nodes if not call_of(node).elementwise]
+    for node in reductions:
+        folds = [stage for stage in stages_of(node) if stage.reducer]
+        if not folds or any(fold.tensors[0].shape != (*rows, 1) for fold in folds):
+            return False
+    return bool(reductions) and all(node.shape[:-1] == rows for node in nodes)
 
 
 def _loads(stage: Compute, source: Tensor) -> list[expr.Expr]:
@@ -136,7 +164,7 @@ def _only_moves(node: Tensor) -> bool:
 
 def _is_view(node: Tensor) -> bool:
     stage = _single_stage(node)
-    if stage is None or not _only_moves(node):
+    if stage is None or not _only_moves(node) or len(set(call_of(node).inputs)) > 1:
         return False
     source, *indices = stage.values[0].args
     moved = ravel(indices, source.shape) - ravel([axis.index for axis in stage.axes], node.shape)

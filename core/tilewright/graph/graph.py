@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +13,7 @@ from tilewright.errors import Error
 from tilewright.ir import expr
 from tilewright.ir.index import Dim, as_index
 from tilewright.ir.rewrite import Rewriter
-from tilewright.ir.tensor import Call, Check, Compute, Constant, Tensor, postorder, stages
+from tilewright.ir.tensor import Call, Check, Compute, Constant, Counted, Tensor, postorder, stages
 from tilewright.runtime.plan import Signature, TensorInfo
 
 Tensors = Tensor | Sequence[Tensor] | Mapping[str, Tensor]
@@ -25,10 +27,33 @@ class Graph:
 
     def __init__(self, inputs: Tensors, outputs: Tensors) -> None:
         self.inputs, self.outputs = named(inputs, "inputs"), named(outputs, "outputs")
-        tensors = postorder(self.outputs.values(), lambda tensor: call_of(tensor).inputs if is_node(tensor) else ())
+        self.counts: dict[Counted, Tensor] = {}
+        """The tensor that gives each size that depends on data, in the order in which a run finds them."""
+        while True:
+            self._link()
+            used = (dim for node in self.nodes for stage in stages_of(node) for dim in stage.dims)
+            counted = {dim for dim in used if isinstance(dim, Counted)}
+            if counted <= self.counts.keys():
+                break
+            self.counts = {dim: dim.count for dim in sorted(counted, key=lambda dim: dim.serial)}
+
+    def _link(self) -> None:
+        tensors = postorder(self.results, lambda tensor: call_of(tensor).inputs if is_node(tensor) else ())
         self.nodes = [tensor for tensor in tensors if is_node(tensor)]
-        """The results of operators, each after those that it reads."""
+        """The results of operators, each after those that it reads and the counts that size it."""
         require_inputs(self.inputs.values(), tensors)
+
+    @property
+    def results(self) -> list[Tensor]:
+        """What a run hands back: the counts, then the outputs."""
+        return [*self.counts.values(), *self.outputs.values()]
+
+    def with_results(self, replacement: Callable[[Tensor], Tensor]) -> Graph:
+        graph = copy.copy(self)
+        graph.counts = {dim: replacement(count) for dim, count in self.counts.items()}
+        graph.outputs = {name: replacement(output) for name, output in self.outputs.items()}
+        graph._link()
+        return graph
 
     def signature(self) -> Signature:
         checks = [
@@ -37,11 +62,12 @@ class Graph:
             for stage in stages_of(node)
             for check in stage.checks
         ]
-        return make_signature(self.inputs, self.outputs, checks, (s for node in self.nodes for s in stages_of(node)))
+        computes = (stage for node in self.nodes for stage in stages_of(node))
+        return make_signature(self.inputs, self.outputs, checks, computes, self.counts)
 
     def readers(self) -> dict[Tensor, list[Tensor | None]]:
-        """The nodes that read each tensor, once each. None stands for the caller, who reads the outputs."""
-        readers: dict[Tensor, list[Tensor | None]] = {output: [None] for output in self.outputs.values()}
+        """The nodes that read each tensor, once each. None stands for the caller, who reads the results."""
+        readers: dict[Tensor, list[Tensor | None]] = {result: [None] for result in self.results}
         for node in self.nodes:
             for source in dict.fromkeys(call_of(node).inputs):
                 readers.setdefault(source, []).append(node)
@@ -53,7 +79,7 @@ class Graph:
         for node in self.nodes:
             inputs = [new.get(source, source) for source in call_of(node).inputs]
             new[node] = rule(node, inputs) or reapply(node, inputs)
-        return Graph(self.inputs, {name: new.get(output, output) for name, output in self.outputs.items()})
+        return self.with_results(lambda result: new.get(result, result))
 
     def __str__(self) -> str:
         names: dict[Tensor, str] = {tensor: name for name, tensor in self.inputs.items()}
@@ -93,24 +119,29 @@ def require_inputs(inputs: Iterable[Tensor], used: Iterable[Tensor]) -> None:
 
 
 def make_signature(
-    inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor], checks: Iterable[Check], computes: Iterable[Compute]
+    inputs: Mapping[str, Tensor],
+    outputs: Mapping[str, Tensor],
+    checks: Iterable[Check],
+    computes: Iterable[Compute],
+    counted: Iterable[Counted] = (),
 ) -> Signature:
     distinct: dict[object, Check] = {}
     for check in checks:
         distinct.setdefault(check.condition, check)
     infos = (tuple(TensorInfo(name, t.dtype, t.shape) for name, t in side.items()) for side in (inputs, outputs))
-    signature = Signature(next(infos), next(infos), tuple(distinct.values()))
-    needed = {dim for compute in computes for dim in dims_of(compute)}
+    signature = Signature(
+        next(infos), next(infos), tuple(distinct.values()), tuple((dim, dim.message) for dim in counted)
+    )
+    needed: set[Dim] = set()
+    for compute in computes:
+        needed |= compute.dims
+        static = (axis.extent.const for axis in (*compute.axes, *compute.reduce_axes) if not axis.extent.terms)
+        if math.prod(filter(None, static)) >= 1 << 56:
+            raise Error(f"{compute.tensors[0]} is too large for any machine")
     needed.update(*(as_index(size).uses for tensor in inputs.values() for size in tensor.shape))  # type: ignore[arg-type]
     if unknown := sorted(dim.name for dim in needed - set(signature.dims)):
         raise Error(f"a run cannot tell the size '{unknown[0]}', because no axis of any input has exactly that size")
     return signature
-
-
-def dims_of(compute: Compute) -> set[Dim]:
-    parts = [*compute.values, *(check.condition for check in compute.checks)]
-    used = [part.uses for part in parts] + [axis.extent.uses for axis in (*compute.axes, *compute.reduce_axes)]
-    return {item for uses in used for item in uses if isinstance(item, Dim)}
 
 
 def is_node(tensor: Tensor) -> bool:
@@ -125,11 +156,11 @@ def call_of(node: Tensor) -> Call:
     """The call that made a node. A bare `tw.compute` counts as an operator of its own."""
     if node.call is None:
         assert isinstance(node.source, Compute)
-        node.call = Call("compute", functools.partial(_recompute, node), node.source.inputs, {"of": id(node)})
+        node.call = Call("compute", functools.partial(_recompute, node), node.source.inputs)
     return node.call
 
 
-def _recompute(node: Tensor, *inputs: Tensor, of: int) -> Tensor:
+def _recompute(node: Tensor, *inputs: Tensor) -> Tensor:
     old = node.source
     assert isinstance(old, Compute)
     rewriter = Rewriter(loads={a: functools.partial(expr.load, b) for a, b in zip(old.inputs, inputs, strict=True)})

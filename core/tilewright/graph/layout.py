@@ -49,8 +49,7 @@ def settle_layouts(graph: Graph, choose: Choose) -> tuple[Graph, dict[Tensor, Te
             layouts.templates[result.tensor] = chosen[0]
         else:
             layouts.stored[node] = layouts.passed_on(node) or layouts.plain(node)
-    outputs = {name: layouts.in_order(output, range(output.ndim)) for name, output in graph.outputs.items()}
-    return Graph(graph.inputs, outputs), layouts.templates
+    return graph.with_results(lambda result: layouts.in_order(result, range(result.ndim))), layouts.templates
 
 
 class _Layouts:
@@ -105,12 +104,13 @@ class _Layouts:
         attrs: dict[str, Any] = {}
         out_order = order
         if call.op in ("concat", "softmax"):
-            attrs["axis"] = order.index(call.attrs["axis"] % rank)
+            axes = [order.index(axis) for axis in normalise_axes(call.op, call.attrs["axis"], rank)]
+            attrs["axis"] = axes[0] if len(axes) == 1 else axes
         elif call.op == "pad":
             attrs["widths"] = [call.attrs["widths"][axis] for axis in order]
-        elif call.op in ("sum", "prod", "mean", "max", "min", "argmax", "argmin"):
-            reduced = reduced_axes(call.op, call.inputs[0], call.attrs["axis"])
-            attrs["axis"] = [order.index(axis) for axis in reduced]
+        elif call.op in ("sum", "prod", "mean", "variance", "max", "min", "all", "any", "argmax", "argmin"):
+            reduced = reduced_axes(call.op, call.inputs[0], call.attrs["axis"], call.attrs["exclude"])
+            attrs["exclude"], attrs["axis"] = False, [order.index(axis) for axis in reduced]
             if call.op.startswith("arg") and attrs["axis"] != sorted(attrs["axis"]):
                 return None
             kept = [axis for axis in order if call.attrs["keepdims"] or axis not in reduced]

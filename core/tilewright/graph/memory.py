@@ -3,11 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilewright.ir.index import ZERO, Index, as_index, maximum
-from tilewright.ir.rewrite import Rewriter
-
-_TYPICAL_SIZE = 64
-"""Stands in for symbolic sizes when buffers are compared. The layout is right for any sizes."""
+from tilewright.ir.index import ZERO, Index, maximum
+from tilewright.ir.rewrite import typical
 
 
 @dataclass(frozen=True)
@@ -16,30 +13,32 @@ class Lifetime:
     first: int
     last: int
     """The steps that write the buffer and that last read it."""
+    phase: int
 
 
 @dataclass(eq=False)
 class _Slot:
     bytes: Index
-    typical: int
     busy_until: int
+    phase: int
 
 
-def plan_arena(lifetimes: Sequence[Lifetime]) -> tuple[list[Index], Index]:
-    """Each buffer's offset, and the arena's size. `lifetimes` are in order of `first`."""
+def plan_arena(lifetimes: Sequence[Lifetime], phases: int) -> tuple[list[Index], list[Index]]:
+    """Each buffer's offset, and the arena's size in each phase. `lifetimes` are in order of `first`."""
     slots: list[_Slot] = []
     chosen = []
     for life in lifetimes:
-        typical = Rewriter(dict.fromkeys(life.bytes.uses, as_index(_TYPICAL_SIZE))).index(life.bytes).const
-        free = [slot for slot in slots if slot.busy_until < life.first]
+        # A slot of an earlier phase has been laid out already, and cannot grow.
+        free = [slot for slot in slots if slot.busy_until < life.first and slot.phase == life.phase]
         # Of the slots that are large enough, the one last used is likeliest to be in cache. Otherwise grow the largest.
-        slot = max(free, key=lambda slot: (min(slot.typical, typical), slot.busy_until), default=None)
+        wanted = typical(life.bytes)
+        slot = max(free, key=lambda slot: (min(typical(slot.bytes), wanted), slot.busy_until), default=None)
         if slot is None:
-            slots.append(slot := _Slot(ZERO, 0, 0))
-        slot.bytes, slot.typical = maximum(slot.bytes, life.bytes), max(slot.typical, typical)
-        slot.busy_until = life.last
+            slots.append(slot := _Slot(ZERO, 0, life.phase))
+        slot.bytes, slot.busy_until = maximum(slot.bytes, life.bytes), life.last
         chosen.append(slot)
-    offsets, total = {}, ZERO
+    offsets, totals = {}, [ZERO] * phases
     for slot in slots:
-        offsets[slot], total = total, total + slot.bytes
-    return [offsets[slot] for slot in chosen], total
+        offsets[slot] = totals[-1]
+        totals[slot.phase :] = [totals[-1] + slot.bytes] * (phases - slot.phase)
+    return [offsets[slot] for slot in chosen], totals

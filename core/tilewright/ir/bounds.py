@@ -23,11 +23,14 @@ class _Guard:
     def __init__(self, name: str, points: Index) -> None:
         self.name, self.points = name, points
         self.checks: list[Check] = []
+        self.alone: dict[Expr, bool] = {}
         self.done: dict[tuple[Expr, Facts], Expr] = {}
 
     def expr(self, node: Expr, facts: Facts) -> Expr:
         if node.op in ("const", "index", "below_zero"):
             return node
+        if facts and self._stands_alone(node):
+            facts = frozenset()
         if (node, facts) not in self.done:
             if node.op == "load":
                 tensor, *indices = node.args
@@ -43,6 +46,16 @@ class _Guard:
                 args = [self.expr(arg, facts) for arg in node.args]
             self.done[node, facts] = expr.make(node.op, node.dtype, *args)
         return self.done[node, facts]
+
+    def _stands_alone(self, node: Expr) -> bool:
+        """Whether its reads are in range whatever the conditions, so that it need be looked at only once."""
+        if node not in self.alone:
+            if node.op == "load":
+                edges = zip(node.args[1:], node.args[0].shape, strict=True)
+                self.alone[node] = all(is_negative(-index - 1) and is_negative(index - size) for index, size in edges)
+            else:
+                self.alone[node] = all(self._stands_alone(arg) for arg in node.args if isinstance(arg, Expr))
+        return self.alone[node]
 
     def subscript(self, tensor: Tensor, axis: int, index: Index, facts: Facts) -> Index:
         size = as_index(tensor.shape[axis])

@@ -14,6 +14,8 @@ from tilewright.ir.reduction import Pending, Reduction
 from tilewright.ir.rewrite import LoadRule, Rewriter
 from tilewright.ir.tensor import Check, Compute, Tensor, as_shape
 
+MAX_DEPTH = 100
+
 
 def require(condition: Expr | bool, message: str) -> Check:
     """A condition on sizes. It fails at once if it can; otherwise pass it to `compute`, and each run tests it."""
@@ -75,6 +77,10 @@ def compute(
     variables = tuple(Var(axis, size) for axis, size in zip(names, sizes, strict=True))
     result = element(*(var.index for var in variables))
     values = tuple(map(as_expr, result if isinstance(result, tuple) else [result]))
+    if any(value.depth > MAX_DEPTH for value in values):
+        raise Error(
+            f"compute '{name}' nests over {MAX_DEPTH} operations; use tw.sum for a long sum, or several computes"
+        )
     pending = tuple(check for check in checks if check.condition is not expr.TRUE)
 
     def finish(stage: Compute, stage_name: str) -> tuple[Tensor, ...]:

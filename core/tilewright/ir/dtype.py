@@ -23,16 +23,27 @@ class DType(enum.StrEnum):
     UINT16 = "uint16"
     UINT32 = "uint32"
     UINT64 = "uint64"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
     FLOAT32 = "float32"
     FLOAT64 = "float64"
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
+        if self is DType.BFLOAT16:
+            import ml_dtypes  # Slow to import, so only on demand.
+
+            return np.dtype(ml_dtypes.bfloat16)  # type: ignore[no-any-return]
         return np.dtype(self.value)
 
     @functools.cached_property
     def bytes(self) -> int:
-        return self.numpy.itemsize
+        return 2 if self is DType.BFLOAT16 else self.numpy.itemsize
+
+    @functools.cached_property
+    def widened(self) -> DType:
+        """The type that arithmetic is done in: float32 for the 16-bit floats, and otherwise this one."""
+        return DType.FLOAT32 if self.is_float and self.bytes == 2 else self
 
     @functools.cached_property
     def is_float(self) -> bool:

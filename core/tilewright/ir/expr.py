@@ -41,10 +41,10 @@ class Expr:
     | select                                 | a condition and two values; only the one chosen is read |
 
     Integers wrap. Their division rounds toward zero, and gives 0 for a zero divisor. A float cast to an integer is
-    truncated and saturated, and NaN becomes 0.
+    truncated and saturated, and NaN becomes 0. An operation on 16-bit floats is done in float32 and then rounded.
     """
 
-    __slots__ = ("__weakref__", "args", "dtype", "op", "uses")
+    __slots__ = ("__weakref__", "args", "depth", "dtype", "op", "uses")
     __array_ufunc__ = None
 
     def __init__(self, op: str, dtype: DType, args: tuple[Any, ...]) -> None:
@@ -54,6 +54,7 @@ class Expr:
             for arg in args:
                 uses |= {arg} if isinstance(arg, Memory) else arg.uses
         self.uses = uses
+        self.depth: int = 1 + max([arg.depth for arg in args if isinstance(arg, Expr)], default=0)
 
     def astype(self, dtype: DTypeLike) -> Expr:
         dtype = as_dtype(dtype)
@@ -154,7 +155,10 @@ def make(op: str, dtype: DType, *args: Any) -> Expr:
 def const(value: float, dtype: DTypeLike) -> Expr:
     """A literal of the given type."""
     dtype = as_dtype(dtype)
-    if dtype.is_float:
+    if dtype.widened is not dtype:
+        with np.errstate(over="ignore"):
+            value = float(np.array(float(value)).astype(dtype.numpy))
+    elif dtype.is_float:
         value = ctypes.c_float(value).value if dtype is DType.FLOAT32 else float(value)
     elif not (math.isfinite(value) and value == int(value) and dtype.lowest <= value <= dtype.highest):
         raise Error(f"{value!r} is not a value of {dtype}; convert the other operand with .astype first")

@@ -301,6 +301,11 @@ def dim(name: str) -> Index:
     return (_atoms.get(name) or _atoms.add(name, Dim(name))).index
 
 
+def intern_dim(new: Dim) -> Index:
+    """Make `dim(new.name)` this very size."""
+    return _atoms.add(new.name, new).index
+
+
 def factors_of(atom: Atom) -> tuple[Atom, ...]:
     return atom.factors if isinstance(atom, Product) else (atom,)
 

@@ -11,7 +11,7 @@ from tilewright.ir import expr
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr, Memory
 from tilewright.ir.index import Dim, Index, Site, Var
-from tilewright.ir.rewrite import Rewriter
+from tilewright.ir.rewrite import OperationRewriter, Rewriter
 from tilewright.ir.tree import LoopKind
 
 
@@ -164,6 +164,12 @@ def map_stores(body: Body, change: Callable[[Store], Store | None]) -> Body:
         for statement in body
     )
     return tuple(statement for statement in changed if statement is not None)
+
+
+def map_operations(body: Body, rule: Callable[[Expr], Expr]) -> Body:
+    """Apply a rule to every operation of every stored value."""
+    rewriter = OperationRewriter(rule)
+    return map_stores(body, lambda store: replace(store, values=tuple(map(rewriter.expr, store.values))))
 
 
 def rewrite(body: Body, rewriter: Rewriter) -> Body:

@@ -68,11 +68,15 @@ def _fold(name: str, value: Expr, over: Axes, identity: float, combine: Callable
 
 
 def sum(value: Operand, *, over: Axes) -> Expr:
-    return _fold("sum", as_expr(value), over, 0, lambda a, b: a + b)
+    """The sum. 16-bit floats are added in float32, and rounded once."""
+    value = as_expr(value)
+    return _fold("sum", value.astype(value.dtype.widened), over, 0, lambda a, b: a + b).astype(value.dtype)
 
 
 def prod(value: Operand, *, over: Axes) -> Expr:
-    return _fold("prod", as_expr(value), over, 1, lambda a, b: a * b)
+    """The product. 16-bit floats are multiplied in float32, and rounded once."""
+    value = as_expr(value)
+    return _fold("prod", value.astype(value.dtype.widened), over, 1, lambda a, b: a * b).astype(value.dtype)
 
 
 def max(value: Operand, *, over: Axes) -> Expr:

@@ -13,7 +13,9 @@ from tilewright.ir.index import (
     Index,
     Product,
     Site,
+    Size,
     Uses,
+    as_index,
     checked,
     linear,
     maximum,
@@ -83,20 +85,27 @@ class Rewriter:
 
 
 class OperationRewriter(Rewriter):
-    """Replaces each use of some one-argument operations by what a rule makes of the argument."""
+    """Applies a rule to every operation, after its arguments."""
 
-    def __init__(self, rules: Mapping[str, Callable[[Expr], Expr]]) -> None:
+    def __init__(self, rule: Callable[[Expr], Expr]) -> None:
         super().__init__()
-        self._rules = rules
+        self._rule = rule
         self._leaves = lambda uses: False
 
     def index(self, index: Index) -> Index:
         return super().index(index) if any(isinstance(used, Site) for used in index.uses) else index
 
     def expr(self, expr: Expr) -> Expr:
-        if expr.op in self._rules and expr not in self._done:
-            self._done[expr] = self._rules[expr.op](self.expr(expr.args[0]))
-        return expr if expr.op == "const" else super().expr(expr)
+        if expr.op != "const" and expr not in self._done:
+            self._done[expr] = self._rule(super().expr(expr))
+        return self._done.get(expr, expr)  # type: ignore[no-any-return]
 
     def _atom(self, atom: Atom) -> Index:
         return super()._atom(atom) if any(isinstance(used, Site) for used in atom.uses) else atom.index
+
+
+def typical(size: Size) -> int:
+    """The size with 128 for whatever in it is symbolic, and at least 1. It guides choices that are right for any size."""
+    if isinstance(size, int):
+        return max(size, 1)
+    return max(Rewriter(dict.fromkeys(size.uses, as_index(128))).index(size).const, 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
@@ -13,7 +14,7 @@ from tilewright.errors import Error
 from tilewright.ir import expr
 from tilewright.ir.dtype import DType, DTypeLike, as_dtype
 from tilewright.ir.expr import Expr, Memory
-from tilewright.ir.index import Index, IndexLike, Site, Size, Var, as_index, as_size, checked
+from tilewright.ir.index import Dim, Index, IndexLike, Site, Size, Var, as_index, as_size, checked, intern_dim
 from tilewright.ir.interval import is_size
 from tilewright.ir.rewrite import Rewriter
 
@@ -110,6 +111,13 @@ class Compute:
     def __post_init__(self) -> None:
         self.inputs: tuple[Tensor, ...] = tuple(dict.fromkeys(load.args[0] for load in expr.loads(self.values)))
 
+    @property
+    def dims(self) -> set[Dim]:
+        """The symbolic sizes that it depends on."""
+        used = [part.uses for part in (*self.values, *(check.condition for check in self.checks))]
+        used += [axis.extent.uses for axis in (*self.axes, *self.reduce_axes)]
+        return {item for uses in used for item in uses if isinstance(item, Dim)}
+
     def named(self, name: str) -> tuple[Tensor, ...]:
         """Make the tensors that hold the results."""
         shape = [axis.extent for axis in self.axes]
@@ -154,8 +162,31 @@ def placeholder(shape: Iterable[Size], dtype: DTypeLike = DType.FLOAT32, name: s
 
 def constant(value: ArrayLike, dtype: DTypeLike | None = None, name: str = "constant") -> Tensor:
     """A tensor of known values, copied from `value`."""
-    array = np.array(value, None if dtype is None else as_dtype(dtype).numpy, order="C")
+    try:
+        array = np.array(value, None if dtype is None else as_dtype(dtype).numpy, order="C")
+    except (TypeError, ValueError, OverflowError) as problem:
+        raise Error(f"constant '{name}' must be an array of numbers: {problem}") from None
     return Tensor(name, array.shape, as_dtype(array.dtype), Constant(lambda: array))
+
+
+class Counted(Dim):
+    """A size that is the value of a 0-d int64 tensor. A negative value fails the run with `message`."""
+
+    __slots__ = ("count", "message")
+    count: Tensor
+    message: str
+
+
+_counted = itertools.count(1)
+
+
+def size_from(count: Tensor, message: str = "a size is negative") -> Index:
+    """A size that depends on data. A run computes `count` first, and only then whatever has this size."""
+    if not isinstance(count, Tensor) or count.shape or count.dtype is not DType.INT64:
+        raise Error(f"a size must come from a 0-d int64 tensor, got {count!r}")
+    size = Counted(f"{count.name}#{next(_counted)}")
+    size.count, size.message = count, message
+    return intern_dim(size)
 
 
 def postorder(roots: Iterable[Node], inputs_of: Callable[[Node], Iterable[Node]]) -> list[Node]:

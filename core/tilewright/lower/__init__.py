@@ -7,6 +7,7 @@ from tilewright.ir.tree import LoopTree
 from tilewright.lower.buffers import Buffers
 from tilewright.lower.flatten import flatten
 from tilewright.lower.functions import expand_functions
+from tilewright.lower.halves import widen_halves
 from tilewright.lower.registers import promote_registers
 from tilewright.lower.tails import place_tails
 from tilewright.lower.unroll import unroll
@@ -19,6 +20,7 @@ def lower(tree: LoopTree, target: Target, name: str = "kernel") -> FlatKernel:
     """The kernel's arguments are the tree's inputs, then its outputs. The tree is left as it was."""
     buffers = Buffers(tree, target)
     body = flatten(tree, buffers, target)
+    body = widen_halves(body, target)
     body = expand_functions(body)
     body = place_tails(body)
     body = unroll(body)

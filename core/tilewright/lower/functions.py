@@ -6,13 +6,12 @@ The coefficients are Chebyshev fits, lowest power first, of the function named b
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tilewright.ir import expr
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr, const, extreme, make, where
-from tilewright.ir.kernel import Body, Store, map_stores
-from tilewright.ir.rewrite import OperationRewriter
+from tilewright.ir.kernel import Body, map_operations
 
 
 @dataclass(frozen=True)
@@ -68,12 +67,7 @@ _SCALED_ERFC = (
 
 
 def expand_functions(body: Body) -> Body:
-    rewriter = OperationRewriter(_FUNCTIONS)
-
-    def expand(store: Store) -> Store:
-        return replace(store, values=tuple(map(rewriter.expr, store.values)))
-
-    return map_stores(body, expand)
+    return map_operations(body, lambda node: _FUNCTIONS[node.op](node.args[0]) if node.op in _FUNCTIONS else node)
 
 
 def _polynomial(x: Expr, coefficients: tuple[float, ...]) -> Expr:

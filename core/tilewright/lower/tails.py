@@ -11,15 +11,16 @@ outside the reduction, and picks a full body or an edge body. In the edge body o
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from tilewright.ir.index import Index, Var, as_index, ceil_div, minimum
 from tilewright.ir.interval import interval, is_negative
-from tilewright.ir.kernel import Body, For, If, Prefetch, Statement, Store, map_stores, stores, with_bodies
+from tilewright.ir.kernel import Body, For, If, Lane, Prefetch, Statement, Store, map_stores, stores, with_bodies
 from tilewright.ir.tree import LoopKind
 
 _MOST_TESTS = 2
 """Each test doubles the code under it, so only so many nest; further guards stay on their stores."""
+_MOST_VERSIONS = 7
 
 
 def place_tails(body: Body) -> Body:
@@ -45,11 +46,11 @@ def _loop(loop: For, known: frozenset[Index], tests: int) -> For:
             loop = _enforce(loop, guard)
             known |= {guard}
         body, room = loop.body, _MOST_TESTS - tests
-        for full, edges in _tile_guards(loop, known).items():
-            if room > 0 and full is not None:
-                body, room = _branch(body, full, edges), room - 1
-            elif full is None:
-                body = _replace_guards(body, edges.get)
+        for cut in _cuts(loop, known):
+            if cut.values is not None and not cut.values:
+                body = cut.passing(body)
+            elif room > 0:
+                body, room = _branch(body, cut), room - 1
         loop = replace(loop, body=body)
     return replace(loop, body=_body(loop.body, known, tests))
 
@@ -87,12 +88,47 @@ def _enforce(loop: For, guard: Index) -> For:
     return replace(loop, extent=minimum(loop.extent, ceil_div(loop.var.index * step - guard, step)), body=body)
 
 
-def _tile_guards(loop: For, known: frozenset[Index]) -> dict[Index | None, dict[Index, Index]]:
-    """Guards whose inner loops are all expanded, by the test for "all of the tile passes", with their edge forms.
+@dataclass
+class _Cut:
+    """Guards of the form `outer + within`, where `within` runs over a register tile and is at most `high`."""
 
-    The test is None for guards that cut through no tile: they are replaced without a branch.
-    """
-    found: dict[Index | None, dict[Index, Index]] = {}
+    outer: Index
+    high: int
+    values: range | None
+    """What `outer` can be in a tile that is cut through; None if the tile may lie wholly outside."""
+    guards: set[Index] = field(default_factory=set)
+
+    def touches(self, statement: Statement) -> list[bool]:
+        return [not self.guards.isdisjoint(store.guards) for store in stores([statement])]
+
+    def passing(self, body: Body) -> Body:
+        return _replace_guards(body, lambda guard: as_index(-1) if guard in self.guards else None)
+
+    def at(self, body: Body, value: int) -> Body:
+        return _replace_guards(body, lambda guard: guard - self.outer + value if guard in self.guards else None)
+
+    def edge(self, body: Body) -> Body:
+        """With a symbolic size, a loop over unrolled rows gets a version for each number of rows."""
+        if self.values is not None and len(self.values) == 1:
+            return self.at(body, self.values[0])
+        by_lane = any(isinstance(used, Lane) for guard in self.guards for used in guard.uses)
+        if self.values is None or len(self.values) > _MOST_VERSIONS or by_lane:
+            return body
+        result: list[Statement] = []
+        for statement in body:
+            if isinstance(statement, For) and statement.kind is LoopKind.SERIAL and all(self.touches(statement)):
+                versions = self.at((statement,), self.values[-1])
+                for value in self.values[-2::-1]:
+                    versions = (If(self.outer - value - 1, self.at((statement,), value), versions),)
+                result += versions
+            else:
+                result.append(with_bodies(statement, self.edge))
+        return tuple(result)
+
+
+def _cuts(loop: For, known: frozenset[Index]) -> list[_Cut]:
+    """The guards on this loop's variable whose inner loops are all unrolled or lanes."""
+    found: dict[tuple[Index, int, int], _Cut] = {}
     for store, inner in _inner_stores(loop.body, {}):
         for guard in store.guards:
             outer, within = guard.partition(inner)
@@ -105,13 +141,8 @@ def _tile_guards(loop: For, known: frozenset[Index]) -> dict[Index | None, dict[
             # On an edge, outer + low < 0 <= outer + high; and outer moves in steps, which may leave one value or none.
             values = range(-high + (outer.const + high) % outer.stride, -low, outer.stride)
             entered = outer + low in known or is_negative(outer + low)
-            if entered and not values:
-                found.setdefault(None, {})[guard] = as_index(-1)
-            elif entered and len(values) == 1:
-                found.setdefault(outer + high, {})[guard] = within + values[0]
-            else:
-                found.setdefault(outer + high, {})[guard] = guard
-    return found
+            found.setdefault((outer, low, high), _Cut(outer, high, values if entered else None)).guards.add(guard)
+    return list(found.values())
 
 
 def _replace_guards(body: Body, change: Callable[[Index], Index | None]) -> Body:
@@ -122,16 +153,14 @@ def _replace_guards(body: Body, change: Callable[[Index], Index | None]) -> Body
     return map_stores(body, changed)
 
 
-def _branch(body: Body, full: Index, edges: dict[Index, Index]) -> Body:
-    """Test `full` around the least of `body` that holds every guarded store."""
-    guarded = [[any(guard in edges for guard in store.guards) for store in stores([child])] for child in body]
-    hits = [position for position, flags in enumerate(guarded) if any(flags)]
+def _branch(body: Body, cut: _Cut) -> Body:
+    """Test for a full tile around the least of `body` that holds every guarded store."""
+    hits = [position for position, child in enumerate(body) if any(cut.touches(child))]
     if not hits:
         return body
     first, end = hits[0], hits[-1] + 1
-    if len(hits) == 1 and not all(guarded[first]):
-        inner = with_bodies(body[first], lambda part: _branch(part, full, edges))
+    if len(hits) == 1 and not all(cut.touches(body[first])):
+        inner = with_bodies(body[first], lambda part: _branch(part, cut))
     else:
-        passing = _replace_guards(body[first:end], lambda guard: as_index(-1) if guard in edges else None)
-        inner = If(full, passing, _replace_guards(body[first:end], edges.get))
+        inner = If(cut.outer + cut.high, cut.passing(body[first:end]), cut.edge(body[first:end]))
     return (*body[:first], inner, *body[end:])

@@ -4,15 +4,20 @@ import functools
 from collections.abc import Callable
 
 from tilewright import ops
+from tilewright.errors import Error
 from tilewright.ir.tensor import Tensor
 from tilewright.onnx.node import Node, converts
 from tilewright.onnx.tensors import dtype_of
 
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Abs": ops.abs, "Erf": ops.erf, "Exp": ops.exp, "Log": ops.log, "Neg": ops.negative, "Relu": ops.relu,
-    "Sigmoid": ops.sigmoid, "Sqrt": ops.sqrt, "Tanh": ops.tanh,
+    "Sigmoid": ops.sigmoid, "Sqrt": ops.sqrt, "Tanh": ops.tanh, "Not": ops.logical_not,
 }  # fmt: skip
-_BINARY = {"Add": ops.add, "Sub": ops.subtract, "Mul": ops.multiply, "Div": ops.divide}
+_BINARY = {
+    "Add": ops.add, "Sub": ops.subtract, "Mul": ops.multiply, "Div": ops.divide, "Equal": ops.equal, "Less": ops.less,
+    "LessOrEqual": ops.less_equal, "Greater": ops.greater, "GreaterOrEqual": ops.greater_equal, "And": ops.logical_and,
+    "Or": ops.logical_or,
+}  # fmt: skip
 _VARIADIC = {"Sum": ops.add, "Max": ops.maximum, "Min": ops.minimum}
 _REDUCTIONS = {
     "ReduceSum": ops.sum, "ReduceProd": ops.prod, "ReduceMean": ops.mean, "ReduceMax": ops.max, "ReduceMin": ops.min,
@@ -39,6 +44,24 @@ def _cast(node: Node) -> Tensor:
     node.ignore("saturate", "round_mode")  # They concern only 8-bit floats.
     dtype = dtype_of(node.attribute("to", int), "its result")
     return node[0] if dtype is node[0].dtype else ops.cast(node[0], dtype)
+
+
+@converts("Where")
+def _where(node: Node) -> Tensor:
+    return ops.where(node[0], node[1], node[2])
+
+
+@converts("Pow")
+def _power(node: Node) -> Tensor:
+    exponent = node.values(1)
+    if exponent.size != 1 or exponent.ndim > node[0].ndim:
+        raise Error(f"only a single constant exponent is supported, not one of shape {list(exponent.shape)}")
+    return ops.power(node[0], float(exponent.item()))
+
+
+@converts("Gelu")
+def _gelu(node: Node) -> Tensor:
+    return ops.gelu(node[0], approximate=node.attribute("approximate", str, "none") == "tanh")
 
 
 @converts("Clip")

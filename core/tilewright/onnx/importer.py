@@ -38,6 +38,8 @@ def _parse(data: bytes) -> ModelProto:
         model: ModelProto = ModelProto.FromString(data)
     except DecodeError:
         raise Error("it is not an ONNX model, or it is truncated or damaged; export or download it again") from None
+    if any(isinstance(info.name, bytes) for info in (*model.graph.input, *model.graph.output)):
+        raise Error("it is damaged: the name of an input or an output is not valid text")
     if not model.graph.output:
         raise Error("it is not an ONNX model, or it is truncated: it has no graph with outputs")
     return model

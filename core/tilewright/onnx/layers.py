@@ -35,7 +35,7 @@ def _conv(node: Node) -> Tensor:
     ):
         raise Error(f"its kernel_shape {window} is not that of its weights, {list(w.shape)}")
     result = ops.conv(x, w, groups=node.attribute("group", int, 1), **_window(node))
-    return result if bias is None else ops.add(result, ops.reshape(bias, [w.shape[0], *[1] * (x.ndim - 2)]))
+    return result if bias is None else ops.bias_add(result, bias)
 
 
 @converts("MaxPool", "AveragePool")
@@ -69,11 +69,34 @@ def _gemm(node: Node) -> Tensor:
 @converts("MatMul")
 def _matmul(node: Node) -> Tensor:
     a, b = node[0], node[1]
+    if not a.ndim or not b.ndim:
+        raise Error("its operands cannot be scalars")
     if b.ndim == 1:
         return ops.squeeze(ops.dense(a, ops.expand_dims(b, 0)), -1)
-    if b.ndim != 2:
-        raise Error(f"its second operand must be a vector or a matrix; a batch, {list(b.shape)}, is not supported")
-    return ops.dense(a, ops.transpose(b))
+    if b.ndim == 2:
+        return ops.dense(a, ops.transpose(b))
+    if a.ndim == 1:
+        return ops.squeeze(ops.batch_matmul(ops.expand_dims(a, 0), b, transpose_b=False), -2)
+    return ops.batch_matmul(a, b, transpose_b=False)
+
+
+@converts("LayerNormalization")
+def _layer_norm(node: Node) -> Tensor:
+    node.ignore("stash_type")  # The statistics are never narrower than float32.
+    axis, epsilon = node.attribute("axis", int, -1), node.attribute("epsilon", float, 1e-5)
+    return ops.layer_norm(node[0], node[1], node.optional(2), axis=axis, epsilon=epsilon)
+
+
+@converts("ConvTranspose")
+def _conv_transpose(node: Node) -> Tensor:
+    node.ignore("kernel_shape")  # The weights have it.
+    options = _window(node)
+    if options["padding"] in ("SAME", "SAME_LOWER"):
+        raise Error("its auto_pad is not supported; give it pads")
+    options["padding"] = 0 if options["padding"] == "VALID" else options["padding"]
+    extra, groups = node.attribute("output_padding", list[int], [0, 0]), node.attribute("group", int, 1)
+    result = ops.conv2d_transpose(node[0], node[1], output_padding=extra, groups=groups, **options)
+    return result if node.optional(2) is None else ops.bias_add(result, node[2])
 
 
 @converts("BatchNormalization")

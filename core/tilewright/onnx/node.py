@@ -7,6 +7,8 @@ from typing import Any, TypeVar, overload
 
 from tilewright.errors import Error
 from tilewright.evaluate import evaluate
+from tilewright.evaluate.symbolic import DependsOnData, sizes_in
+from tilewright.ir.index import Size
 from tilewright.ir.tensor import Array, Tensor, stages
 from tilewright.onnx.protos import AttributeProto, NodeProto, TensorProto
 from tilewright.onnx.tensors import Weights
@@ -56,21 +58,29 @@ class Node:
         """An input that must be known while compiling."""
         tensor = self[position]
         leaves = [source for stage in stages([tensor]) for source in stage.inputs]
-        if any(leaf.source is None for leaf in (tensor, *leaves)):
-            raise Error(
-                f"its input {position} decides a shape, so it must be constant, but it depends on the model's inputs"
-            )
+        if any(leaf.source is None for leaf in (tensor, *leaves)) or any(stage.dims for stage in stages([tensor])):
+            raise Error(f"its input {position} must be constant, but it depends on the model's inputs")
         return evaluate([tensor])[0]
 
-    def integers(self, name: str, position: int, since: int) -> list[int] | None:
-        """A list that was the attribute `name` until opset `since` made it an input."""
+    def sizes(self, name: str, position: int, since: int) -> list[Size] | None:
+        """A list that was the attribute `name` until opset `since` made it an input. Shape arithmetic folds into it."""
         if self.opset < since:
-            return self.attribute(name, list[int], None)
+            return self.attribute(name, list[int], None)  # type: ignore[return-value]
         if self.optional(position) is None:
             return None
         if not self[position].dtype.is_integer:
             raise Error(f"its input {position} must hold integers, not {self[position].dtype}")
-        return [int(value) for value in self.values(position).flat]
+        try:
+            return sizes_in(self[position])
+        except DependsOnData as reason:
+            raise Error(f"its '{name}' must follow from constants and shapes, but {reason}") from None
+
+    def integers(self, name: str, position: int, since: int) -> list[int] | None:
+        """Like `sizes`, for a list that decides a rank or an axis."""
+        values = self.sizes(name, position, since)
+        if values is not None and not all(isinstance(value, int) for value in values):
+            raise Error(f"its '{name}' must be constant, not {values}; fix the open sizes with shapes= (or --shape)")
+        return values  # type: ignore[return-value]
 
     @overload
     def attribute(self, name: str, kind: type[T]) -> T: ...

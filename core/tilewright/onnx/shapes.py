@@ -1,13 +1,19 @@
 """Converters for constants, and for operators that move elements."""
 
+import contextlib
+from typing import Any, TypeVar
+
 from tilewright import ops
 from tilewright.errors import Error
-from tilewright.ir.index import Size, volume
+from tilewright.evaluate.symbolic import sizes_in
+from tilewright.ir.index import as_index, maximum, volume
 from tilewright.ir.tensor import Tensor, constant
 from tilewright.onnx.node import Node, converts
 from tilewright.onnx.protos import TensorProto
 from tilewright.ops.definition import normalise_axes
+from tilewright.ops.sized import sizes
 
+T = TypeVar("T")
 _LITERALS = {
     "value_float": (float, "float32"),
     "value_floats": (list[float], "float32"),
@@ -40,7 +46,7 @@ def _flatten(node: Node) -> Tensor:
 @converts("Reshape")
 def _reshape(node: Node) -> Tensor:
     x = node[0]
-    shape: list[Size] = [*_required(node.integers("shape", 1, since=5), "shape")]
+    shape = _required(node.sizes("shape", 1, since=5), "shape")
     if not node.attribute("allowzero", int, 0):
         if 0 in shape[x.ndim :]:
             raise Error(f"a 0 in {shape} copies the size of an axis that {list(x.shape)} does not have")
@@ -70,7 +76,7 @@ def _concat(node: Node) -> Tensor:
 
 @converts("Pad")
 def _pad(node: Node) -> Tensor:
-    x, pads = node[0], _required(node.integers("pads", 1, since=11), "pads")
+    x, pads = node[0], _required(node.sizes("pads", 1, since=11), "pads")
     if (mode := node.attribute("mode", str, "constant")) != "constant":
         raise Error(f"only its mode 'constant' is supported, not '{mode}'")
     axes = normalise_axes("pad", node.integers("axes", 3, since=11) or range(x.ndim), x.ndim)
@@ -81,7 +87,56 @@ def _pad(node: Node) -> Tensor:
     return ops.pad(x, [widths.get(axis, (0, 0)) for axis in range(x.ndim)], fill[0] if fill else 0)
 
 
-def _required(values: list[int] | None, name: str) -> list[int]:
+@converts("Shape")
+def _shape(node: Node) -> Tensor:
+    return sizes(node[0].shape[node.attribute("start", int, 0) : node.attribute("end", int, None)])
+
+
+@converts("Gather")
+def _gather(node: Node) -> Tensor:
+    return ops.take(node[0], node[1], node.attribute("axis", int, 0))
+
+
+@converts("Slice")
+def _slice(node: Node) -> Tensor:
+    starts, ends = (_required(node.sizes(name, n, since=10), name) for name, n in (("starts", 1), ("ends", 2)))
+    axes, steps = node.integers("axes", 3, since=10), node.integers("steps", 4, since=10)
+    backward = {n for n, step in enumerate(steps or ()) if step < 0}
+    for n, axis in enumerate(normalise_axes("slice", range(len(starts)) if axes is None else axes, node[0].ndim)):
+        if n in backward and n < len(starts) and as_index(starts[n]).hi < 0:
+            # Going backward from before the first element, ONNX takes that element, where Python takes none.
+            starts[n] = maximum(starts[n] + node[0].shape[axis], 0)
+    return ops.slice(node[0], starts, ends, steps, axes)
+
+
+@converts("Expand")
+def _expand(node: Node) -> Tensor:
+    return ops.broadcast_to(node[0], _required(node.sizes("shape", 1, since=0), "shape"))
+
+
+@converts("ConstantOfShape")
+def _constant_of_shape(node: Node) -> Tensor:
+    stored = node.attribute("value", TensorProto, None)
+    value = constant(0, "float32") if stored is None else ops.reshape(node.weights.constant(stored, "value"), [])
+    return ops.broadcast_to(value, _required(node.sizes("input", 0, since=0), "input"))
+
+
+@converts("Range")
+def _range(node: Node) -> Tensor:
+    bounds: list[Any] = [node[0], node[1], node[2]]
+    node.ignore("stash_type")
+    with contextlib.suppress(Error):  # Otherwise the length is found at run time.
+        known = [sizes_in(x) if x.dtype.is_integer else node.values(n).ravel().tolist() for n, x in enumerate(bounds)]
+        bounds = [values[0] for values in known] if all(len(values) == 1 for values in known) else bounds
+    return ops.arange(bounds[0], bounds[1], bounds[2], node[0].dtype)
+
+
+@converts("NonZero")
+def _non_zero(node: Node) -> Tensor:
+    return ops.transpose(ops.argwhere(node[0]))
+
+
+def _required(values: list[T] | None, name: str) -> list[T]:
     if values is None:
         raise Error(f"its '{name}' is missing")
     return values

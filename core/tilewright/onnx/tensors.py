@@ -62,9 +62,11 @@ class Weights:
                 values = np.frombuffer(raw := proto.raw_data, dtype.numpy, len(raw) // dtype.bytes)
             else:
                 field = _FIELDS.get(dtype, "int32_data")
-                values = np.array(getattr(proto, field), dtype.numpy if field[0] == "f" else field[:-5]).astype(
-                    dtype.numpy
+                values = np.array(
+                    getattr(proto, field), dtype.numpy if field[0] in "fd" else field.removesuffix("_data")
                 )
+                is_bits = dtype.widened is not dtype
+                values = values.astype(np.uint16).view(dtype.numpy) if is_bits else values.astype(dtype.numpy)
             if values.size != count:
                 raise Error(
                     f"{self._origin}: {what} has {values.size} values, but its shape {list(shape)} needs {count}"

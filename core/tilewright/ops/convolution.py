@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,9 +10,11 @@ from tilewright.ir import reduction
 from tilewright.ir.compute import compute, require_equal
 from tilewright.ir.dtype import DTypeLike, as_dtype
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import ZERO, Index, as_index, as_size
+from tilewright.ir.index import ZERO, Index, Size, as_index, as_size
 from tilewright.ir.tensor import Tensor
-from tilewright.ops.definition import operator, require_same_dtype, require_tensors
+from tilewright.ops.definition import operator, product_dtype, require_tensors
+from tilewright.ops.elementwise import converted
+from tilewright.ops.movement import reshape
 from tilewright.ops.windows import (
     Ints,
     Padding,
@@ -31,6 +32,7 @@ class Convolution:
 
     def __init__(self, operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> None:
         self.x, self.w = x, w = operands
+        self._padded: Tensor | None = None
         self.groups, self.dtype = attrs["groups"], as_dtype(attrs["out_dtype"])
         self.layout, self.weight_layout, self.out_layout = attrs["layout"], attrs["weight_layout"], attrs["out_layout"]
         self.spatial = spatial_letters(self.layout)
@@ -52,10 +54,6 @@ class Convolution:
             self.out_layout, {"N": self.batch, "C": self.filters, **{a.letter: a.outputs for a in self.axes}}
         )
 
-    @functools.cached_property
-    def padded(self) -> Tensor:
-        return pad_for(self.x, self.layout, self.axes, 0, "conv.pad")
-
     def taps(self) -> list[Index]:
         """A new reduction axis for each axis of the window."""
         return [reduction.reduce_axis(axis.window, f"k{axis.letter.lower()}") for axis in self.axes]
@@ -65,7 +63,8 @@ class Convolution:
 
     def data(self, image: Index, outputs: Sequence[Index], taps: Sequence[Index], channel: Index) -> Expr:
         positions = {axis.letter: axis.position(*at) for axis, *at in zip(self.axes, outputs, taps, strict=True)}
-        return self.padded[arrange(self.layout, {"N": image, "C": channel, **positions})].astype(self.dtype)
+        self._padded = self._padded or pad_for(self.x, self.layout, self.axes, 0, "conv.pad")
+        return self._padded[arrange(self.layout, {"N": image, "C": channel, **positions})].astype(self.dtype)
 
     def weight(self, filter_: Index, taps: Sequence[Index], channel: Index) -> Expr:
         positions = dict(zip(self.spatial, taps, strict=True))
@@ -84,7 +83,7 @@ def conv(
     stride: Ints = 1,
     padding: Padding = 0,
     dilation: Ints = 1,
-    groups: int = 1,
+    groups: Size = 1,
     layout: str | None = None,
     weight_layout: str | None = None,
     out_layout: str | None = None,
@@ -96,19 +95,17 @@ def conv(
     comes before the spatial axes, and otherwise (window, C/groups, O). Filter f belongs to group f // (O/groups).
     The operator's name, for templates, is `conv2d`, `group_conv2d` or `depthwise_conv2d`, and likewise for 1d and 3d.
     """
-    require_tensors("conv", x=x, w=w)
+    dtype = product_dtype("conv", x, w, out_dtype)
     standard = default_layout("conv", x)
     layout = layout or standard
     sizes_by_letter("conv", x, layout, "NC" + spatial_letters(layout))
     spatial = "".join(letter for letter in layout if letter not in "NC")
     weight_layout = weight_layout or ("OI" + spatial if layout.find("C") < layout.find(spatial[0]) else spatial + "IO")
-    if not isinstance(groups, int) or groups < 1:
+    if not isinstance(groups, Size) or as_index(groups).hi < 1:
         raise Error(f"conv: groups must be a positive integer, got {groups!r}")
-    if out_dtype is None:
-        require_same_dtype("conv", x, w)
     one_channel = sizes_by_letter("conv", w, weight_layout, "OI" + spatial)["I"] == 1
     kind = "" if groups == 1 else "depthwise_" if one_channel else "group_"
-    return _OPERATORS[f"{kind}conv{len(spatial)}d"](
+    result = _OPERATORS[f"{kind}conv{len(spatial)}d"](
         x,
         w,
         stride,
@@ -118,8 +115,42 @@ def conv(
         layout,
         weight_layout,
         out_layout or layout,
-        as_dtype(out_dtype or x.dtype),
+        dtype.widened,
     )
+    return converted(result, dtype)
+
+
+def conv2d_nchw(x: Tensor, w: Tensor, **options: Any) -> Tensor:
+    """`conv` of NCHW data with OIHW weights."""
+    return conv(x, w, layout="NCHW", **options)
+
+
+def conv2d_nhwc(x: Tensor, w: Tensor, **options: Any) -> Tensor:
+    """`conv` of NHWC data with HWIO weights."""
+    return conv(x, w, layout="NHWC", **options)
+
+
+def conv3d_ndhwc(x: Tensor, w: Tensor, **options: Any) -> Tensor:
+    """`conv` of NDHWC data with DHWIO weights."""
+    return conv(x, w, layout="NDHWC", **options)
+
+
+def group_conv2d(x: Tensor, w: Tensor, groups: Size, *, layout: str = "NCHW", **options: Any) -> Tensor:
+    """`conv` in groups. For NCHW data the weights are (O, C/groups, KH, KW)."""
+    return conv(x, w, groups=groups, layout=layout, **options)
+
+
+def depthwise_conv2d(x: Tensor, w: Tensor, *, layout: str = "NCHW", **options: Any) -> Tensor:
+    """`conv` with a group per channel, and M filters in each. Channel `c*M + m` of the result is filter `m` of `c`.
+
+    The weights are (C, M, KH, KW) for NCHW data, and (KH, KW, C, M) for NHWC.
+    """
+    require_tensors("depthwise_conv2d", w=w)
+    if layout not in ("NCHW", "NHWC") or w.ndim != 4:
+        raise Error(f"depthwise_conv2d: it takes NCHW or NHWC data and 4-D weights, got {layout} and {list(w.shape)}")
+    (channels, each), window = (w.shape[:2], w.shape[2:]) if layout == "NCHW" else (w.shape[2:], w.shape[:2])
+    filters = reshape(w, [channels * each, 1, *window] if layout == "NCHW" else [*window, 1, channels * each])
+    return conv(x, filters, groups=channels, layout=layout, **options)
 
 
 def _conv(
@@ -128,7 +159,7 @@ def _conv(
     stride: Ints,
     padding: Padding,
     dilation: Ints,
-    groups: int,
+    groups: Size,
     layout: str,
     weight_layout: str,
     out_layout: str,

@@ -2,10 +2,14 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, ParamSpec
 
+import numpy as np
+
 from tilewright.errors import Error
+from tilewright.ir.dtype import DType, DTypeLike, as_dtype
 from tilewright.ir.tensor import Call, Tensor
 
 Params = ParamSpec("Params")
@@ -29,21 +33,26 @@ def operator(
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
             require_tensors(op, **{key: bound.arguments[key] for key in wants_tensor})
-            result = function(*args, **kwargs)
             inputs: list[Tensor] = []
-            slots: dict[str, int | slice] = {}
+            slots: list[tuple[str, int | range]] = []
             attrs = {}
             for key, value in bound.arguments.items():
+                bound.arguments[key] = value = _frozen(value)
                 if isinstance(value, Tensor):
-                    slots[key] = len(inputs)
+                    slots.append((key, len(inputs)))
                     inputs.append(value)
-                elif isinstance(value, list | tuple) and value and all(isinstance(item, Tensor) for item in value):
-                    slots[key] = slice(len(inputs), len(inputs) + len(value))
+                elif isinstance(value, tuple) and value and all(isinstance(item, Tensor) for item in value):
+                    slots.append((key, range(len(inputs), len(inputs) + len(value))))
                     inputs += value
                 else:
                     attrs[key] = value
+            try:
+                result = function(*bound.args, **bound.kwargs)
+            except (TypeError, AttributeError) as problem:
+                given = ", ".join(f"{key}={value!r}" for key, value in bound.arguments.items())
+                raise Error(f"{op}: an argument is of the wrong kind ({problem}), among {given}") from problem
             if result not in inputs:
-                result.call = Call(op, functools.partial(_again, apply, slots), tuple(inputs), attrs, "", elementwise)
+                result.call = Call(op, _Again(apply, tuple(slots)), tuple(inputs), attrs, "", elementwise)
             return result
 
         return apply
@@ -51,8 +60,23 @@ def operator(
     return decorate
 
 
-def _again(apply: Callable[..., Tensor], slots: dict[str, Any], /, *inputs: Tensor, **attrs: Any) -> Tensor:
-    return apply(**{key: inputs[slot] for key, slot in slots.items()}, **attrs)
+@dataclass(frozen=True)
+class _Again:
+    """Calls an operator with each input in its place. Two are equal only if they would compute the same."""
+
+    operator: Callable[..., Tensor]
+    slots: tuple[tuple[str, int | range], ...]
+
+    def __call__(self, /, *inputs: Tensor, **attrs: Any) -> Tensor:
+        tensors = {key: inputs[at] if isinstance(at, int) else inputs[at.start : at.stop] for key, at in self.slots}
+        return self.operator(**tensors, **attrs)
+
+
+def _frozen(value: Any) -> Any:
+    """Attributes are read again while compiling, so they must not be the caller's own lists."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple | range | Iterator) else value
 
 
 def require_tensors(op: str, **arguments: object) -> None:
@@ -64,6 +88,14 @@ def require_tensors(op: str, **arguments: object) -> None:
 def require_same_dtype(op: str, *tensors: Tensor) -> None:
     if len({tensor.dtype for tensor in tensors}) > 1:
         raise Error(f"{op}: the operands must share a dtype, got {', '.join(str(t.dtype) for t in tensors)}; cast one")
+
+
+def product_dtype(op: str, data: Tensor, weights: Tensor, out_dtype: DTypeLike | None) -> DType:
+    """The dtype of a sum of products. Without `out_dtype` the operands must share one."""
+    require_tensors(op, data=data, weights=weights)
+    if out_dtype is None:
+        require_same_dtype(op, data, weights)
+    return as_dtype(out_dtype or data.dtype)
 
 
 def normalise_axes(op: str, axes: Axes, rank: int) -> tuple[int, ...]:

@@ -1,96 +1,17 @@
 """Operators that work element by element, with NumPy's broadcasting. A number takes the other operand's dtype."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 
 from tilewright.errors import Error
-from tilewright.ir import expr, index
-from tilewright.ir.compute import compute, require
-from tilewright.ir.dtype import DTypeLike
+from tilewright.ir import expr
+from tilewright.ir.compute import compute, require, require_equal
+from tilewright.ir.dtype import DType, DTypeLike
 from tilewright.ir.expr import Expr, Operand
-from tilewright.ir.index import ZERO, Index, Size, as_index, as_size
-from tilewright.ir.tensor import Check, Shape, Tensor
-from tilewright.ops.definition import operator
-
-Value = Tensor | float
-
-
-def broadcast_shapes(op: str, shapes: Sequence[Shape]) -> tuple[Shape, list[Check]]:
-    rank = max(map(len, shapes))
-    result: list[Size] = [1] * rank
-    checks = []
-    message = f"{op}: the shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast"
-    for shape in shapes:
-        for axis, size in enumerate(shape, start=rank - len(shape)):
-            other = result[axis]
-            if other == 1 or size in (1, other):
-                result[axis] = size if other == 1 else other
-                continue
-            checks.append(require(expr.equal(size, other) | expr.equal(size, 1) | expr.equal(other, 1), message))
-            if isinstance(size, int):
-                result[axis] = size
-            elif not isinstance(other, int):  # The one that is not 1, even if that is 0.
-                result[axis] = as_size(index.maximum(size, other) * index.minimum(index.minimum(size, other), 1))
-    return tuple(result), checks
-
-
-def broadcast_read(tensor: Tensor, shape: Shape, at: Sequence[Index]) -> Expr:
-    """The element of `tensor` that lands at `at` when it is broadcast to `shape`."""
-    skipped = len(shape) - tensor.ndim
-    return tensor[
-        [
-            ZERO if size == 1 else position if size == full else position * index.minimum(as_index(size) - 1, 1)
-            for size, full, position in zip(tensor.shape, shape[skipped:], at[skipped:], strict=True)
-        ]
-    ]
-
-
-def map_elements(op: str, function: Callable[..., Operand], *values: Value) -> Tensor:
-    """Broadcast the tensors among `values` against each other, and apply `function` to their elements."""
-    tensors = [value for value in values if isinstance(value, Tensor)]
-    if not tensors:
-        raise Error(f"{op}: at least one operand must be a tensor; wrap values in tw.constant")
-    shape, checks = broadcast_shapes(op, [tensor.shape for tensor in tensors])
-
-    def element(*at: Index) -> Operand:
-        return function(*(broadcast_read(value, shape, at) if isinstance(value, Tensor) else value for value in values))
-
-    return compute(shape, element, name=op, axes=[f"i{n}" for n in range(len(shape))], checks=checks, in_bounds=True)
-
-
-@operator(elementwise=True)
-def add(a: Value, b: Value) -> Tensor:
-    """`a + b`."""
-    return map_elements("add", lambda x, y: x + y, a, b)
-
-
-@operator(elementwise=True)
-def subtract(a: Value, b: Value) -> Tensor:
-    """`a - b`."""
-    return map_elements("subtract", lambda x, y: x - y, a, b)
-
-
-@operator(elementwise=True)
-def multiply(a: Value, b: Value) -> Tensor:
-    """`a * b`."""
-    return map_elements("multiply", lambda x, y: x * y, a, b)
-
-
-@operator(elementwise=True)
-def divide(a: Value, b: Value) -> Tensor:
-    """`a / b`. For integers it rounds toward zero, and a zero divisor gives 0."""
-    return map_elements("divide", lambda x, y: x / y, a, b)
-
-
-@operator(elementwise=True)
-def maximum(a: Value, b: Value) -> Tensor:
-    """The larger of each pair; NaN if either is."""
-    return map_elements("maximum", lambda x, y: expr.extreme("max", x, y), a, b)
-
-
-@operator(elementwise=True)
-def minimum(a: Value, b: Value) -> Tensor:
-    """The smaller of each pair; NaN if either is."""
-    return map_elements("minimum", lambda x, y: expr.extreme("min", x, y), a, b)
+from tilewright.ir.index import Size
+from tilewright.ir.tensor import Tensor
+from tilewright.ops.broadcast import Value, map_elements
+from tilewright.ops.definition import normalise_axes, operator, require_tensors
 
 
 def clip(x: Tensor, low: Value | None = None, high: Value | None = None) -> Tensor:
@@ -132,7 +53,92 @@ def relu(x: Tensor) -> Tensor:
 @operator(elementwise=True)
 def sigmoid(x: Tensor) -> Tensor:
     """`1 / (1 + exp(-x))`."""
-    return map_elements("sigmoid", lambda value: 1 / (1 + expr.function("exp", -value)), x)
+    return map_elements("sigmoid", _widely(lambda value: 1 / (1 + expr.function("exp", -value))), x)
+
+
+@operator(elementwise=True)
+def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
+    """`x` times the normal distribution's integral up to `x`; if `approximate`, by the formula with tanh."""
+
+    def element(value: Expr) -> Expr:
+        if approximate:
+            return value / (1 + expr.function("exp", (value * value * 0.044715 + 1) * value * -math.sqrt(8 / math.pi)))
+        return (expr.function("erf", value * math.sqrt(0.5)) * 0.5 + 0.5) * value
+
+    return map_elements("gelu", _widely(element), x)
+
+
+@operator(elementwise=True)
+def power(x: Tensor, exponent: float) -> Tensor:
+    """`x` to a fixed power. Integers take only whole powers that are not negative."""
+    whole = float(exponent).is_integer() and (x.dtype.is_float or exponent >= 0)
+    if not math.isfinite(exponent) or not (whole or x.dtype.is_float):
+        raise Error(f"power: {x.dtype} cannot be raised to {exponent}")
+
+    def element(value: Expr) -> Expr:
+        if exponent == 0.5:
+            return expr.function("sqrt", value)
+        if exponent != 2 and value.dtype.is_float:
+            value = value.astype(DType.FLOAT64)
+        if not whole:
+            value = expr.where(value > -math.inf, value, -value)
+            return expr.function("exp", expr.function("log", value) * exponent)
+        result = value if exponent else expr.const(1, value.dtype)
+        for bit in f"{int(math.fabs(exponent)):b}"[1:]:
+            result = result * result * value if bit == "1" else result * result
+        return 1 / result if exponent < 0 else result
+
+    return map_elements("power", _widely(element), x)
+
+
+def _truth(value: Operand) -> Expr:
+    return expr.as_expr(value).astype(DType.BOOL)
+
+
+def _widely(function: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
+    """Round a 16-bit float once, at the end."""
+    return lambda value: function(value.astype(value.dtype.widened)).astype(value.dtype)
+
+
+@operator(elementwise=True)
+def where(condition: Tensor, a: Value, b: Value) -> Tensor:
+    """`a` where the condition holds, and `b` elsewhere."""
+    return map_elements("where", expr.where, condition, a, b)
+
+
+@operator(elementwise=True)
+def logical_not(x: Tensor) -> Tensor:
+    """Whether each element is zero, or false."""
+    return map_elements("logical_not", lambda value: ~_truth(value), x)
+
+
+def bias_add(x: Tensor, bias: Tensor, axis: int = 1) -> Tensor:
+    """Add a vector along one axis."""
+    require_tensors("bias_add", x=x, bias=bias)
+    (along,) = normalise_axes("bias_add", axis, x.ndim)
+    return add(x, as_vector(bias, x.shape[along], x.ndim - along))
+
+
+@operator()
+def as_vector(x: Tensor, size: Size, rank: int) -> Tensor:
+    """A vector that must have this size, as the first of `rank` axes."""
+    message = f"expected a vector of {size}, got {list(x.shape)}"
+    checks = [require(x.ndim == 1, message), require_equal(x.shape[0], size, message)]
+    return compute([size, *[1] * (rank - 1)], lambda *at: x[at[0]], name="vector", checks=checks, in_bounds=True)
+
+
+def converted(x: Tensor, dtype: DType) -> Tensor:
+    """`cast`, unless there is nothing to do."""
+    require_tensors("cast", x=x)
+    return x if x.dtype is dtype else cast(x, dtype)
+
+
+def _binary(op: str, function: Callable[[Expr, Expr], Expr], summary: str) -> Callable[[Value, Value], Tensor]:
+    def apply(a: Value, b: Value) -> Tensor:
+        return map_elements(op, function, a, b)
+
+    apply.__name__, apply.__qualname__, apply.__doc__ = op, op, summary
+    return operator(elementwise=True)(apply)
 
 
 def _function(op: str, summary: str) -> Callable[[Tensor], Tensor]:
@@ -148,3 +154,20 @@ exp = _function("exp", "The exponential.")
 log = _function("log", "The natural logarithm.")
 tanh = _function("tanh", "The hyperbolic tangent.")
 erf = _function("erf", "The error function.")
+
+add = _binary("add", lambda x, y: x + y, "`a + b`.")
+subtract = _binary("subtract", lambda x, y: x - y, "`a - b`.")
+multiply = _binary("multiply", lambda x, y: x * y, "`a * b`.")
+divide = _binary(
+    "divide", lambda x, y: x / y, "`a / b`. For integers it rounds toward zero, and a zero divisor gives 0."
+)
+maximum = _binary("maximum", lambda x, y: expr.extreme("max", x, y), "The larger of each pair; NaN if either is.")
+minimum = _binary("minimum", lambda x, y: expr.extreme("min", x, y), "The smaller of each pair; NaN if either is.")
+equal = _binary("equal", expr.equal, "`a == b`.")
+not_equal = _binary("not_equal", lambda x, y: ~expr.equal(x, y), "`a != b`.")
+less = _binary("less", lambda x, y: x < y, "`a < b`.")
+less_equal = _binary("less_equal", lambda x, y: x <= y, "`a <= b`.")
+greater = _binary("greater", lambda x, y: x > y, "`a > b`.")
+greater_equal = _binary("greater_equal", lambda x, y: x >= y, "`a >= b`.")
+logical_and = _binary("logical_and", lambda x, y: _truth(x) & _truth(y), "Whether both are true, or not zero.")
+logical_or = _binary("logical_or", lambda x, y: _truth(x) | _truth(y), "Whether either is true, or not zero.")

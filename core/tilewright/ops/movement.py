@@ -9,7 +9,7 @@ from tilewright.ir.division import ravel, unravel
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import ZERO, Index, Size, as_index, volume
 from tilewright.ir.tensor import Tensor
-from tilewright.ops.definition import Axes, normalise_axes, operator, require_same_dtype
+from tilewright.ops.definition import Axes, normalise_axes, operator, require_same_dtype, require_tensors
 
 
 @operator()
@@ -24,6 +24,18 @@ def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
     return compute(
         sizes, lambda *at: x[unravel(ravel(at, sizes), x.shape)], name="reshape", checks=[check], in_bounds=True
     )
+
+
+def reshape_like(x: Tensor, like: Tensor) -> Tensor:
+    """`x` in the shape of `like`, which must have as many elements."""
+    require_tensors("reshape_like", like=like)
+    return reshape(x, like.shape)
+
+
+def batch_flatten(x: Tensor) -> Tensor:
+    """Keep the first axis, and merge all the others."""
+    require_tensors("batch_flatten", x=x)
+    return reshape(x, [volume(x.shape[:1]), volume(x.shape[1:])])
 
 
 @operator()

@@ -1,4 +1,4 @@
-"""Max and average pooling over 1 to 3 spatial axes."""
+"""Max and average pooling over any spatial axes, in layouts such as NCHW (the default), NHWC and NCHW4c."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,7 +8,9 @@ from tilewright.ir.compute import compute
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import ONE, Index, as_index, ceil_div
 from tilewright.ir.tensor import Tensor
-from tilewright.ops.definition import operator
+from tilewright.ops import reductions
+from tilewright.ops.definition import operator, require_tensors
+from tilewright.ops.layouts import Layout
 from tilewright.ops.windows import (
     Ints,
     Padding,
@@ -17,12 +19,22 @@ from tilewright.ops.windows import (
     default_layout,
     pad_for,
     per_axis,
-    sizes_by_letter,
     spatial_letters,
     window_axes,
 )
 
 Fold = Callable[[Expr, Sequence[Index], Sequence[tuple[WindowAxis, Index]]], Expr]
+
+
+def _layout(op: str, x: Tensor, text: str | None) -> Layout:
+    layout = Layout.parse(op, text or default_layout(op, x))
+    if (
+        not spatial_letters(layout.letters)
+        or not set("NC") <= set(layout.letters)
+        or not set(layout.blocks) <= set("NC")
+    ):
+        raise Error(f"{op}: the layout {layout.text} must have N, C and spatial axes, and blocks only of N or C")
+    return layout
 
 
 def _pool(
@@ -37,10 +49,10 @@ def _pool(
     fill: float,
     fold: Fold,
 ) -> Tensor:
-    standard = default_layout(op, x)
-    layout = layout or standard
-    sizes = sizes_by_letter(op, x, layout, "NC" + spatial_letters(layout))
-    window = per_axis(op, "window", window, x.ndim - 2, 1)
+    parsed = _layout(op, x, layout)
+    layout, checks = parsed.letters, parsed.checks(op, x)
+    sizes = dict(zip(layout, x.shape, strict=True))
+    window = per_axis(op, "window", window, len(spatial_letters(layout)), 1)
     axes = window_axes(op, sizes, window, window if stride is None else stride, padding, dilation, ceil_mode=ceil_mode)
     source = pad_for(x, layout, axes, fill, "pool.pad")
     taps = [reduction.reduce_axis(axis.window, f"k{axis.letter.lower()}") for axis in axes]
@@ -51,7 +63,9 @@ def _pool(
         return fold(source[arrange(layout, here | read)], taps, [(axis, here[axis.letter]) for axis in axes])
 
     shape = arrange(layout, sizes | {axis.letter: axis.outputs for axis in axes})
-    return compute(shape, element, name="pool", axes=layout.lower(), checks=[a.check for a in axes], in_bounds=True)
+    return compute(
+        shape, element, name="pool", axes=layout.lower(), checks=checks + [a.check for a in axes], in_bounds=True
+    )
 
 
 @operator()
@@ -102,6 +116,24 @@ def avg_pool(
             high = as_index(axis.before) + axis.size + (axis.after if count_include_pad else 0)
             first, end = (ceil_div(edge - output * axis.stride, axis.dilation) for edge in (low, high))
             count *= index.minimum(end, axis.window) - index.maximum(first, 0)
-        return reduction.sum(value, over=taps) / index.maximum(count, 1)
+        total = reduction.sum(value.astype(x.dtype.widened), over=taps)
+        return (total / index.maximum(count, 1)).astype(x.dtype)
 
     return _pool("avg_pool", x, window, stride, padding, dilation, ceil_mode, layout, 0, fold)
+
+
+def _spatial_axes(op: str, x: Tensor, layout: str | None) -> list[int]:
+    require_tensors(op, x=x)
+    parsed = _layout(op, x, layout)
+    parsed.checks(op, x)
+    return [parsed.letters.index(letter) for letter in spatial_letters(parsed.letters)]
+
+
+def global_max_pool(x: Tensor, *, layout: str | None = None) -> Tensor:
+    """The largest element of each channel. The spatial axes stay, with size 1."""
+    return reductions.max(x, _spatial_axes("global_max_pool", x, layout), keepdims=True)
+
+
+def global_avg_pool(x: Tensor, *, layout: str | None = None) -> Tensor:
+    """The mean of each channel. The spatial axes stay, with size 1."""
+    return reductions.mean(x, _spatial_axes("global_avg_pool", x, layout), keepdims=True)

@@ -1,7 +1,11 @@
-"""Reductions over chosen axes. `axis` is one axis, several, or None for all; `keepdims` leaves them with size 1."""
+"""Reductions over chosen axes. `axis` is one axis, several, or None for all; `exclude` chooses the others instead.
+
+`keepdims` leaves the reduced axes there, with size 1.
+"""
 
 from collections.abc import Callable, Sequence
 
+from tilewright.errors import Error
 from tilewright.ir import reduction
 from tilewright.ir.compute import compute, require
 from tilewright.ir.division import ravel
@@ -9,10 +13,12 @@ from tilewright.ir.expr import Expr
 from tilewright.ir.index import Index, as_index, volume
 from tilewright.ir.tensor import Tensor
 from tilewright.ops.definition import Axes, normalise_axes, operator
+from tilewright.ops.elementwise import converted, multiply, subtract
 
 
-def reduced_axes(op: str, x: Tensor, axis: Axes | None) -> list[int]:
-    return sorted(range(x.ndim) if axis is None else normalise_axes(op, axis, x.ndim))
+def reduced_axes(op: str, x: Tensor, axis: Axes | None, exclude: bool) -> list[int]:
+    listed = None if axis is None else normalise_axes(op, axis, x.ndim)
+    return [n for n in range(x.ndim) if listed is None or (n in listed) != exclude]
 
 
 def _reduce(
@@ -20,11 +26,12 @@ def _reduce(
     x: Tensor,
     axis: Axes | None,
     keepdims: bool,
+    exclude: bool,
     fold: Callable[[Expr, Sequence[Index]], Expr],
     *,
     needs_elements: bool = False,
 ) -> Tensor:
-    over = {n: reduction.reduce_axis(x.shape[n], f"k{n}") for n in reduced_axes(op, x, axis)}
+    over = {n: reduction.reduce_axis(x.shape[n], f"k{n}") for n in reduced_axes(op, x, axis, exclude)}
     kept = [n for n in range(x.ndim) if keepdims or n not in over]
     checks = [require(as_index(x.shape[n]) > 0, f"{op}: axis {n} is empty") for n in over if needs_elements]
 
@@ -36,57 +43,87 @@ def _reduce(
 
 
 @operator()
-def sum(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+def sum(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude: bool = False) -> Tensor:
     """The sum, in the dtype of `x`."""
-    return _reduce("sum", x, axis, keepdims, lambda value, over: reduction.sum(value, over=over))
+    return _reduce("sum", x, axis, keepdims, exclude, lambda value, over: reduction.sum(value, over=over))
 
 
 @operator()
-def prod(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+def prod(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude: bool = False) -> Tensor:
     """The product, in the dtype of `x`."""
-    return _reduce("prod", x, axis, keepdims, lambda value, over: reduction.prod(value, over=over))
+    return _reduce("prod", x, axis, keepdims, exclude, lambda value, over: reduction.prod(value, over=over))
 
 
 @operator()
-def mean(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+def mean(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude: bool = False) -> Tensor:
     """The mean. That of integers is summed in int64, and rounds toward zero."""
-    count = as_index(volume(x.shape[n] for n in reduced_axes("mean", x, axis)))
-    wide = x.dtype if x.dtype.is_float else "int64"
+    count = as_index(volume(x.shape[n] for n in reduced_axes("mean", x, axis, exclude)))
+    wide = x.dtype.widened if x.dtype.is_float else "int64"
 
     def fold(value: Expr, over: Sequence[Index]) -> Expr:
         return (reduction.sum(value.astype(wide), over=over) / count).astype(x.dtype)
 
-    return _reduce("mean", x, axis, keepdims, fold)
+    return _reduce("mean", x, axis, keepdims, exclude, fold)
 
 
 @operator()
-def max(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+def max(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude: bool = False) -> Tensor:
     """The largest element: NaN if any is, and the dtype's lowest value if there are none."""
-    return _reduce("max", x, axis, keepdims, lambda value, over: reduction.max(value, over=over))
+    return _reduce("max", x, axis, keepdims, exclude, lambda value, over: reduction.max(value, over=over))
 
 
 @operator()
-def min(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+def min(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude: bool = False) -> Tensor:
     """The smallest element: NaN if any is, and the dtype's highest value if there are none."""
-    return _reduce("min", x, axis, keepdims, lambda value, over: reduction.min(value, over=over))
+    return _reduce("min", x, axis, keepdims, exclude, lambda value, over: reduction.min(value, over=over))
 
 
-def _arg_extreme(kind: str, x: Tensor, axis: Axes | None, keepdims: bool, last: bool) -> Tensor:
-    sizes = [x.shape[n] for n in reduced_axes(f"arg{kind}", x, axis)]
+@operator()
+def variance(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude: bool = False) -> Tensor:
+    """The mean square distance from the mean. It takes two passes, so a large mean costs no accuracy."""
+    if not x.dtype.is_float:
+        raise Error(f"variance: the data must be float, got {x.dtype}; cast it first")
+    wide = converted(x, x.dtype.widened)
+    distance = subtract(wide, mean(wide, axis, keepdims=True, exclude=exclude))
+    return converted(mean(multiply(distance, distance), axis, keepdims=keepdims, exclude=exclude), x.dtype)
+
+
+@operator()
+def all(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude: bool = False) -> Tensor:
+    """Whether every element is true, or not zero."""
+    return _reduce(
+        "all", x, axis, keepdims, exclude, lambda value, over: reduction.min(value.astype("bool"), over=over)
+    )
+
+
+@operator()
+def any(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude: bool = False) -> Tensor:
+    """Whether some element is true, or not zero."""
+    return _reduce(
+        "any", x, axis, keepdims, exclude, lambda value, over: reduction.max(value.astype("bool"), over=over)
+    )
+
+
+def _arg_extreme(kind: str, x: Tensor, axis: Axes | None, keepdims: bool, exclude: bool, last: bool) -> Tensor:
+    sizes = [x.shape[n] for n in reduced_axes(f"arg{kind}", x, axis, exclude)]
 
     def fold(value: Expr, over: Sequence[Index]) -> Expr:
         return reduction.arg_extreme(kind, value, ravel(over, sizes), over=over, last=last)
 
-    return _reduce(f"arg{kind}", x, axis, keepdims, fold, needs_elements=True)
+    return _reduce(f"arg{kind}", x, axis, keepdims, exclude, fold, needs_elements=True)
 
 
 @operator()
-def argmax(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, last: bool = False) -> Tensor:
+def argmax(
+    x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude: bool = False, last: bool = False
+) -> Tensor:
     """The int64 position of the first (or `last`) largest element, row-major over the axes. A NaN is the largest."""
-    return _arg_extreme("max", x, axis, keepdims, last)
+    return _arg_extreme("max", x, axis, keepdims, exclude, last)
 
 
 @operator()
-def argmin(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, last: bool = False) -> Tensor:
+def argmin(
+    x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude: bool = False, last: bool = False
+) -> Tensor:
     """The int64 position of the first (or `last`) smallest element, row-major over the axes. A NaN is the smallest."""
-    return _arg_extreme("min", x, axis, keepdims, last)
+    return _arg_extreme("min", x, axis, keepdims, exclude, last)

@@ -26,8 +26,8 @@ def default_layout(op: str, x: Tensor) -> str:
 
 
 def spatial_letters(layout: str) -> str:
-    """Every letter but N and C. Strides and the like follow this order, which is alphabetical: D, H, W."""
-    return "".join(sorted(set(layout) - set("NC")))
+    """Every capital but N and C. Strides and the like follow this order, which is alphabetical: D, H, W."""
+    return "".join(sorted(letter for letter in set(layout) - set("NC") if letter.isupper()))
 
 
 def sizes_by_letter(op: str, tensor: Tensor, layout: str, letters: str) -> dict[str, Size]:
@@ -120,4 +120,4 @@ def pad_for(x: Tensor, layout: str, axes: Sequence[WindowAxis], value: float, na
     widths: dict[str, tuple[Size, Size]] = {axis.letter: (axis.before, axis.overhang) for axis in axes}
     if all(pair == (0, 0) for pair in widths.values()):
         return x
-    return padded(x, arrange(layout, {"N": (0, 0), "C": (0, 0), **widths}), value, name)
+    return padded(x, [widths.get(letter, (0, 0)) for letter in layout], value, name)

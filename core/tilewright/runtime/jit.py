@@ -1,8 +1,15 @@
 """Links object code into this process."""
 
+import functools
+import os
 from collections.abc import Iterable
 
 import llvmlite.binding as llvm
+
+# Without this, a child forked while another thread is in LLVM would wait for that thread for ever.
+_LOCK = llvm.ffi.lib._lock
+_release = functools.partial(_LOCK.__exit__, None, None, None)
+os.register_at_fork(before=_LOCK.__enter__, after_in_parent=_release, after_in_child=_release)
 
 
 class Library:

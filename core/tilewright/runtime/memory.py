@@ -7,6 +7,7 @@ import numpy as np
 
 from tilewright.errors import Error
 from tilewright.ir.tensor import Array
+from tilewright.target import host
 
 _HUGE_PAGE = 2 << 20
 
@@ -15,9 +16,11 @@ def allocate(size: int, purpose: str) -> Array:
     """Zeroed, page-aligned bytes that a forked child does not share. Large blocks ask for huge pages."""
     huge = size >= _HUGE_PAGE // 2 and hasattr(mmap, "MADV_HUGEPAGE")
     try:
+        if size > host.memory_bytes():  # The system would promise it, and kill the process on use.
+            raise OverflowError
         block = mmap.mmap(-1, size + (2 * _HUGE_PAGE if huge else 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (OSError, OverflowError):
-        raise Error(f"cannot allocate {size / 2**20:,.0f} MB for {purpose}; use smaller inputs") from None
+        raise Error(host.too_large(size, purpose)) from None
     whole = np.frombuffer(block, np.uint8)
     if not huge:
         return whole[:size]

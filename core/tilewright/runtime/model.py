@@ -2,36 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.ir import expr
-from tilewright.ir.index import Dim, Index, as_index
-from tilewright.ir.rewrite import Rewriter
 from tilewright.ir.tensor import Array
 from tilewright.runtime.plan import Signature, TensorInfo
+from tilewright.runtime.sizes import Sizes
+from tilewright.target import host
 
-Runner = Callable[[Sequence[Array], Sequence[Array]], None]
-"""Fills the output arrays from the inputs. All are contiguous, aligned and of the right shape and dtype."""
+Outputs = Callable[[Sizes], Sequence[Array | None]]
+"""Gives the arrays to write the outputs to, the same at each call; None for one whose shape is yet to be counted."""
 
 
 class Executable(Protocol):
     """A model that is loaded on a device."""
 
-    def bind(self, sizes: Mapping[Dim, int]) -> Runner:
-        """Prepare to run at these sizes. The result may be called from several threads at once."""
+    def run(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs) -> None:
+        """All arrays are contiguous, aligned and of the right shape and dtype. Several threads may call at once."""
         ...
-
-
-@dataclass(frozen=True)
-class _Bound:
-    runner: Runner
-    output_shapes: list[tuple[int, ...]]
 
 
 class Model:
@@ -42,7 +36,8 @@ class Model:
         self.outputs: tuple[TensorInfo, ...] = signature.outputs
         self.target, self.threads = target, threads
         self._names = {info.name for info in self.inputs}
-        self._bind = functools.lru_cache(maxsize=64)(functools.partial(_bind, signature, executable))
+        self._executable = executable
+        self._sizes = functools.lru_cache(maxsize=64)(functools.partial(Sizes.of_inputs, signature))
 
     def run(self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> dict[str, Array]:
         """Map each input's name to a NumPy array or a DLPack tensor, and get each output by name, in order.
@@ -56,29 +51,30 @@ class Model:
             problems += [f"the model has no input {name!r}" for name in inputs if name not in self._names]
             raise Error(f"{', and '.join(problems)}; {self._expected()}")
         arrays = [_input(info, inputs[info.name]) for info in self.inputs]
-        bound = self._bind(*(array.shape for array in arrays))
-        given = {} if out is None else self._given_outputs(out, bound, arrays)
-        results = {
-            info.name: given[info.name] if info.name in given else _new_output(info, shape)
-            for info, shape in zip(self.outputs, bound.output_shapes, strict=True)
-        }
-        bound.runner(arrays, list(results.values()))
-        return results
+        given = {} if out is None else self._given_outputs(out, arrays)
+        results: list[Any] = [None] * len(self.outputs)
+
+        def outputs(sizes: Sizes) -> list[Array | None]:
+            for n, shape in enumerate(sizes.output_shapes):
+                if results[n] is None and shape is not None:
+                    results[n] = _output(self.outputs[n], shape, given.get(self.outputs[n].name))
+            return results
+
+        self._executable.run(arrays, self._sizes(*[array.shape for array in arrays]), outputs)
+        return {info.name: result for info, result in zip(self.outputs, results, strict=True)}
 
     def _expected(self) -> str:
         return f"the model takes {', '.join(map(str, self.inputs)) or 'no inputs'}"
 
-    def _given_outputs(self, out: Mapping[str, Any], bound: _Bound, inputs: list[Array]) -> dict[str, Array]:
-        wanted = {info.name: (info, shape) for info, shape in zip(self.outputs, bound.output_shapes, strict=True)}
+    def _given_outputs(self, out: Mapping[str, Any], inputs: list[Array]) -> dict[str, Array]:
+        names = [info.name for info in self.outputs]
         if not isinstance(out, Mapping):
-            raise Error(f"out must be a dict of arrays by name; the outputs are {', '.join(wanted)}")
+            raise Error(f"out must be a dict of arrays by name; the outputs are {', '.join(names)}")
         given: dict[str, Array] = {}
         for name, value in out.items():
-            if name not in wanted:
-                raise Error(f"out: the model has no output {name!r}; its outputs are {', '.join(wanted)}")
-            (info, shape), array = wanted[name], _as_array(value, f"out['{name}']")
-            if array.shape != shape or array.dtype != info.dtype.numpy:
-                raise Error(f"out['{name}'] must be {info.dtype}{list(shape)}, got {array.dtype}{list(array.shape)}")
+            if name not in names:
+                raise Error(f"out: the model has no output {name!r}; its outputs are {', '.join(names)}")
+            array = _as_array(value, f"out['{name}']")
             if not array.flags.carray:
                 raise Error(f"out['{name}'] must be writable, aligned and C-contiguous")
             if any(np.may_share_memory(array, other) for other in (*inputs, *given.values())):
@@ -130,37 +126,13 @@ def _input(info: TensorInfo, value: Any) -> Array:
     return np.array(array, dtype, order="C")
 
 
-def _new_output(info: TensorInfo, shape: tuple[int, ...]) -> Array:
-    try:
-        return np.empty(shape, info.dtype.numpy)
-    except (MemoryError, ValueError):
-        raise Error(f"cannot allocate output '{info.name}' of shape {list(shape)}; use smaller inputs") from None
-
-
-def _bind(signature: Signature, executable: Executable, *shapes: tuple[int, ...]) -> _Bound:
-    """Find the symbolic sizes from the inputs' shapes, and check all that must hold of them."""
-    sizes: dict[Dim, int] = {}
-    origins: dict[object, str] = {}
-    for info, shape in zip(signature.inputs, shapes, strict=True):
-        if len(shape) != len(info.shape):
-            raise Error(f"input '{info.name}' must have shape {list(info.shape)}, got {list(shape)}")
-        for axis, (size, actual) in enumerate(zip(info.shape, shape, strict=True)):
-            if isinstance(size, Index) and isinstance(dim := size.atom, Dim) and dim not in sizes:
-                sizes[dim], origins[dim] = actual, f"{dim.name} = {actual} from axis {axis} of '{info.name}'"
-    known = Rewriter({dim: as_index(size) for dim, size in sizes.items()})
-
-    def explain(uses: frozenset[object]) -> str:
-        return f" ({', '.join(text for dim, text in origins.items() if dim in uses)})" if uses else ""
-
-    for info, shape in zip(signature.inputs, shapes, strict=True):
-        for axis, (size, actual) in enumerate(zip(map(as_index, info.shape), shape, strict=True)):
-            if (wanted := known.index(size).const) != actual:
-                raise Error(
-                    f"input '{info.name}' must have shape {list(info.shape)}, got {list(shape)}: "
-                    f"axis {axis} should be {wanted}{explain(size.uses)}"
-                )
-    for check in signature.checks:
-        if known.expr(check.condition) is not expr.TRUE:
-            raise Error(check.message + explain(check.condition.uses))
-    output_shapes = [tuple(known.index(as_index(size)).const for size in info.shape) for info in signature.outputs]
-    return _Bound(executable.bind(sizes), output_shapes)
+def _output(info: TensorInfo, shape: tuple[int, ...], given: Array | None) -> Array:
+    if given is None:
+        size = math.prod(shape) * info.dtype.bytes
+        if size <= host.memory_bytes():
+            with contextlib.suppress(MemoryError, ValueError):
+                return np.empty(shape, info.dtype.numpy)
+        raise Error(host.too_large(size, f"output '{info.name}' of shape {list(shape)}"))
+    if given.shape != shape or given.dtype != info.dtype.numpy:
+        raise Error(f"out['{info.name}'] must be {info.dtype}{list(shape)}, got {given.dtype}{list(given.shape)}")
+    return given

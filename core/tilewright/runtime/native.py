@@ -1,18 +1,18 @@
-"""Runs an artifact on this CPU. A run is one native call, made with the GIL released."""
+"""Runs an artifact on this CPU. A run is one native call with the GIL released, plus one per size from data."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from tilewright.errors import Error
-from tilewright.ir.index import Dim, as_index
-from tilewright.ir.rewrite import Rewriter
 from tilewright.ir.tensor import Array
 from tilewright.runtime import abi, memory
 from tilewright.runtime.abi import Context
 from tilewright.runtime.artifact import Artifact
 from tilewright.runtime.jit import Library
-from tilewright.runtime.model import Runner
+from tilewright.runtime.model import Outputs
+from tilewright.runtime.plan import Signature
 from tilewright.runtime.pool import POOL
+from tilewright.runtime.sizes import Sizes
 
 _ENTRY_TYPE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 5)
 
@@ -20,11 +20,18 @@ _ENTRY_TYPE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 5)
 class _Workspace:
     """What one run writes to besides its outputs. Concurrent runs each have their own."""
 
-    def __init__(self, size: int, buffers: int) -> None:
-        self.arena = memory.allocate(size, "the model's intermediate tensors")
-        self.address = self.arena.ctypes.data
-        self.buffers = (ctypes.c_void_p * buffers)()
+    def __init__(self, signature: Signature) -> None:
+        self.buffers = (ctypes.c_void_p * (len(signature.inputs) + len(signature.outputs)))()
+        self.sizes = (ctypes.c_int64 * len(signature.dims))()
         self.context = (ctypes.c_int64 * len(Context))()
+        self.arena = memory.allocate(0, "nothing")
+        self.address = self.arena.ctypes.data
+
+    def grow(self, size: int, keep: int) -> None:
+        """Only ever as large as the largest run so far."""
+        old, self.arena = self.arena, memory.allocate(size, "the model's intermediate tensors")
+        self.arena[:keep] = old[:keep]
+        self.address = self.arena.ctypes.data
 
 
 class NativeExecutable:
@@ -33,37 +40,40 @@ class NativeExecutable:
             raise Error(f"target '{artifact.target}' runs on this machine's processor; leave out device={device!r}")
         self._artifact = artifact
         self._library = Library(code for name, code in artifact.code.items() if name != abi.POOL_OBJECT)
-        self._entry = _ENTRY_TYPE(self._library.address(abi.ENTRY))
+        self._phases = [
+            (phase, _ENTRY_TYPE(self._library.address(f"{abi.ENTRY}{n}")))
+            for n, phase in enumerate(artifact.plan.phases)
+        ]
         self._zeros = memory.allocate(2 * abi.ZEROS_REACH, "padding")
+        self._addresses = artifact.weights.ctypes.data, self._zeros.ctypes.data + abi.ZEROS_REACH
         self._idle: list[_Workspace] = []
 
-    def bind(self, sizes: Mapping[Dim, int]) -> Runner:
-        plan, threads = self._artifact.plan, self._artifact.threads
-        known = Rewriter({dim: as_index(size) for dim, size in sizes.items()})
-        shared_bytes, worker_bytes = known.index(plan.arena_bytes).const, known.index(plan.worker_bytes).const
-        arena_bytes = shared_bytes + threads * worker_bytes
-        values = (ctypes.c_int64 * len(sizes))(*(sizes[dim] for dim in plan.signature.dims))
-        weights, zeros = self._artifact.weights.ctypes.data, self._zeros.ctypes.data + abi.ZEROS_REACH
-
-        def run(inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-            if POOL.threads < threads:
-                POOL.grow(threads, self._artifact.code[abi.POOL_OBJECT])
-            space = self._take_workspace(arena_bytes, len(inputs) + len(outputs))
-            space.buffers[:] = [array.ctypes.data for array in (*inputs, *outputs)]
-            workers = space.address + shared_bytes
-            space.context[:] = [0, threads, POOL.address, POOL.parallel, workers, worker_bytes, zeros]
-            failed = self._entry(space.buffers, values, weights, space.address, space.context)
-            status = space.context[Context.STATUS]
-            self._idle.append(space)
-            if failed:
-                step = plan.steps[failed - 1]
-                raise Error(f"{step.label}: {step.sites[status - 1]}")
-
-        return run
-
-    def _take_workspace(self, size: int, buffers: int) -> _Workspace:
+    def run(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs) -> None:
+        if POOL.threads < self._artifact.threads:
+            POOL.grow(self._artifact.threads, self._artifact.code[abi.POOL_OBJECT])
         try:
             space = self._idle.pop()
         except IndexError:
-            return _Workspace(size, buffers)
-        return space if space.arena.size >= size else _Workspace(size, buffers)
+            space = _Workspace(self._artifact.plan.signature)
+        try:
+            self._run_in(space, inputs, sizes, outputs)
+        finally:
+            self._idle.append(space)
+
+    def _run_in(self, space: _Workspace, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs) -> None:
+        threads, (weights, zeros), in_use = self._artifact.threads, self._addresses, 0
+        space.sizes[: len(sizes.values)] = list(sizes.values.values())
+        for number, (phase, entry) in enumerate(self._phases):
+            if number:
+                sizes = sizes.counted(space.sizes[len(sizes.values)])
+            if sizes.notes is None:
+                sizes.notes = sizes[phase.arena_bytes], sizes[phase.worker_bytes]
+            shared_bytes, worker_bytes = sizes.notes
+            space.buffers[:] = [None if array is None else array.ctypes.data for array in (*inputs, *outputs(sizes))]
+            if space.arena.size < shared_bytes + threads * worker_bytes:
+                space.grow(shared_bytes + threads * worker_bytes, in_use)
+            workers, in_use = space.address + shared_bytes, shared_bytes
+            space.context[:] = [0, threads, POOL.address, POOL.parallel, workers, worker_bytes, zeros]
+            if failed := entry(space.buffers, space.sizes, weights, space.address, space.context):
+                step = phase.steps[failed - 1]
+                raise Error(f"{step.label}: {step.sites[space.context[Context.STATUS] - 1]}")

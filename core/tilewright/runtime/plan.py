@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from tilewright.ir import expr, index
 from tilewright.ir.dtype import DType
@@ -32,16 +32,19 @@ class Signature:
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     checks: tuple[Check, ...] = ()
+    counted: tuple[tuple[Dim, str], ...] = ()
+    """The sizes that depend on data, in order, each with the message for a negative one."""
 
     @property
     def dims(self) -> list[Dim]:
         """The symbolic sizes, in the order in which a run passes their values."""
         atoms = (as_index(size).atom for info in self.inputs for size in info.shape)
-        return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, Dim)))
+        return [*dict.fromkeys(atom for atom in atoms if isinstance(atom, Dim)), *(dim for dim, _ in self.counted)]
 
 
 class Space(enum.StrEnum):
     CALLER = "caller"
+    SIZES = "sizes"
     WEIGHTS = "weights"
     ARENA = "arena"
 
@@ -67,42 +70,31 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Plan:
-    signature: Signature
+class Phase:
+    """Steps that run in one native call. Each phase but the last finds one more of the sizes that depend on data."""
+
     steps: tuple[Launch, ...]
     arena_bytes: Index
+    """The arena only grows from phase to phase, and what it holds stays where it is."""
     worker_bytes: Index
     """Each thread's own slice, which follows the rest of the arena."""
 
     def to_json(self) -> dict[str, Any]:
-        def infos(infos: tuple[TensorInfo, ...]) -> list[Any]:
-            return [[info.name, info.dtype, [_write(as_index(size)) for size in info.shape]] for info in infos]
-
-        return {
-            "inputs": infos(self.signature.inputs),
-            "outputs": infos(self.signature.outputs),
-            "checks": [[_write_condition(check.condition), check.message] for check in self.signature.checks],
-            "steps": [
-                {
-                    "kernel": step.kernel,
-                    "arguments": [[place.space, _write(place.position)] for place in step.arguments],
-                    "dims": [*map(_write, step.dims)],
-                    "workspace": _write(step.workspace),
-                    "sites": step.sites,
-                    "label": step.label,
-                }
-                for step in self.steps
-            ],
-            "arena_bytes": _write(self.arena_bytes),
-            "worker_bytes": _write(self.worker_bytes),
-        }
+        steps = [
+            {
+                "kernel": step.kernel,
+                "arguments": [[place.space, _write(place.position)] for place in step.arguments],
+                "dims": [*map(_write, step.dims)],
+                "workspace": _write(step.workspace),
+                "sites": step.sites,
+                "label": step.label,
+            }
+            for step in self.steps
+        ]
+        return {"steps": steps, "arena_bytes": _write(self.arena_bytes), "worker_bytes": _write(self.worker_bytes)}
 
     @staticmethod
-    def from_json(data: dict[str, Any]) -> Plan:
-        def infos(items: list[Any]) -> tuple[TensorInfo, ...]:
-            return tuple(TensorInfo(n, DType(t), tuple(as_size(_read(s)) for s in shape)) for n, t, shape in items)
-
-        checks = tuple(Check(_read_condition(condition), message) for condition, message in data["checks"])
+    def from_json(data: dict[str, Any]) -> Phase:
         steps = tuple(
             Launch(
                 step["kernel"],
@@ -114,8 +106,35 @@ class Plan:
             )
             for step in data["steps"]
         )
-        signature = Signature(infos(data["inputs"]), infos(data["outputs"]), checks)
-        return Plan(signature, steps, _read(data["arena_bytes"]), _read(data["worker_bytes"]))
+        return Phase(steps, _read(data["arena_bytes"]), _read(data["worker_bytes"]))
+
+
+@dataclass(frozen=True)
+class Plan:
+    signature: Signature
+    phases: tuple[Phase, ...]
+
+    def to_json(self) -> dict[str, Any]:
+        def infos(infos: tuple[TensorInfo, ...]) -> list[Any]:
+            return [[info.name, info.dtype, [_write(as_index(size)) for size in info.shape]] for info in infos]
+
+        return {
+            "inputs": infos(self.signature.inputs),
+            "outputs": infos(self.signature.outputs),
+            "checks": [[_write_condition(check.condition), check.message] for check in self.signature.checks],
+            "counted": [[dim.name, message] for dim, message in self.signature.counted],
+            "phases": [phase.to_json() for phase in self.phases],
+        }
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> Plan:
+        def infos(items: list[Any]) -> tuple[TensorInfo, ...]:
+            return tuple(TensorInfo(n, DType(t), tuple(as_size(_read(s)) for s in shape)) for n, t, shape in items)
+
+        checks = tuple(Check(_read_condition(condition), message) for condition, message in data["checks"])
+        counted = tuple((cast(Dim, index.dim(name).atom), message) for name, message in data["counted"])
+        signature = Signature(infos(data["inputs"]), infos(data["outputs"]), checks, counted)
+        return Plan(signature, tuple(map(Phase.from_json, data["phases"])))
 
 
 def _write(size: Index) -> Any:

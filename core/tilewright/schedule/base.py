@@ -175,16 +175,18 @@ class ScheduleBase:
         block.steps = [Rewriter({axis: loop.var.index for axis, loop in zip(axes, loops, strict=True)})]
         return nest(loops, [block])
 
-    def _own_nest(self, name: str, block: Block) -> Node:
+    def _own_nest(self, name: str, block: Block, *, moving: bool = True) -> Node:
         """The top of the loops that hold this block alone. Refuses a block that others depend on staying put."""
         if len(self.tree.writers(block.tensors[0])) > 1:
             raise ScheduleError(name, block, "its reduction has been decomposed; do that last")
-        for producer in self.tree.producers(block):
-            if self.tree.position(producer) == self.tree.position(block):
-                raise ScheduleError(name, block, f"it shares loops with {producer!r}; place consumers before producers")
         top: Node = block
         while top.parent is not None and len(top.parent.body) == 1:
             top = top.parent
+        for producer in self.tree.producers(block):
+            # A block that stays put minds only a producer inside the loops of its own reduction.
+            inside = any(loop in loops_around(producer) for loop in block.reduction_loops)
+            if self.tree.position(producer) == self.tree.position(block) and (moving or inside or not block.placed):
+                raise ScheduleError(name, block, f"it shares loops with {producer!r}; place consumers before producers")
         if top.parent is not None and not block.placed:
             raise ScheduleError(name, block, "a consumer has been placed inside its loops")
         return top

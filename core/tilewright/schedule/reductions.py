@@ -49,7 +49,7 @@ class ReductionPrimitives(ScheduleBase):
         if loop.reduces is None:
             raise ScheduleError(name, loop, "it is not a reduction loop")
         block = self._block(name, loop.reduces)
-        top, reducing = self._own_nest(name, block), block.reduction_loops
+        top, reducing = self._own_nest(name, block, moving=False), block.reduction_loops
 
         axes = {other.var: Var(other.name, other.extent) for other in reducing}
         to_axes = Rewriter({var: axis.index for var, axis in axes.items()})

@@ -20,6 +20,8 @@ class Target:
     threads: int = 1
     vector_bytes: int = 16
     vector_registers: int = 16
+    converts_float16: bool = False
+    """Whether instructions convert between float16 and float32."""
     cache_bytes: tuple[int, int] = (32 << 10, 256 << 10)
     """One core's level 1 and level 2 data caches."""
     cache_line: int = 64

@@ -1,8 +1,10 @@
-"""Facts about this machine that the operating system knows: its name, caches and the cores that we may use."""
+"""Facts about this machine that the operating system knows: its name, caches, and the cores and memory that we may use."""
 
+import functools
 import math
 import os
 import platform
+from collections.abc import Iterator
 from pathlib import Path
 
 _CPUS = Path("/sys/devices/system/cpu")
@@ -42,16 +44,30 @@ def default_threads() -> int:
 
 
 def _cpu_quota() -> float:
-    """The tightest quota on our cgroup or an ancestor, in CPUs, under either version of cgroups."""
     limits = [math.inf]
+    for folder in _cgroups("cpu"):
+        numbers = _read(folder / "cpu.max").split()
+        numbers = numbers or [_read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us")]
+        if len(numbers) == 2 and all(number.isdigit() and int(number) for number in numbers):
+            limits.append(int(numbers[0]) / int(numbers[1]))
+    return min(limits)
+
+
+@functools.cache
+def memory_bytes() -> int:
+    """The machine's memory, within the limit of the process's cgroup."""
+    limits = [_read(folder / name) for folder in _cgroups("memory") for name in ("memory.max", "memory.limit_in_bytes")]
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *map(int, filter(str.isdigit, limits))])
+
+
+def too_large(size: int, purpose: str) -> str:
+    return f"cannot allocate {size >> 20:,} MB for {purpose}, on a machine with {memory_bytes() >> 20:,} MB; use smaller inputs"
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of our cgroup and its ancestors, under either version of cgroups."""
     for line in _read(_MEMBERSHIP).splitlines():
         _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        own = Path(group.lstrip("/"))
-        for folder in (_CGROUP / controllers / part for part in (own, *own.parents)):
-            numbers = _read(folder / "cpu.max").split()
-            numbers = numbers or [_read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us")]
-            if len(numbers) == 2 and all(number.isdigit() and int(number) for number in numbers):
-                limits.append(int(numbers[0]) / int(numbers[1]))
-    return min(limits)
+        if not controllers or controller in controllers.split(","):
+            own = Path(group.lstrip("/"))
+            yield from (_CGROUP / controllers / part for part in (own, *own.parents))

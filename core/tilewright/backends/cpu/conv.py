@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 from tilewright.backends.cpu.product import SHORT_RUN, Product
-from tilewright.backends.cpu.tiles import typical
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir import expr, reduction
@@ -11,6 +10,7 @@ from tilewright.ir.compute import compute
 from tilewright.ir.division import ravel, unravel
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import Index, ceil_div, volume
+from tilewright.ir.rewrite import typical
 from tilewright.ir.tensor import Tensor
 from tilewright.ops.convolution import Convolution
 from tilewright.schedule import Schedule
@@ -21,8 +21,8 @@ class Direct(Template, target="cpu", name="direct"):
 
     def check(self, work: Workload) -> None:
         c = Convolution(work.inputs, work.attrs)
-        if c.groups > 1 and not isinstance(c.group_filters, int):
-            raise Decline("the number of filters in a group must be static")
+        if c.groups != 1 and not (isinstance(c.groups, int) and isinstance(c.group_filters, int)):
+            raise Decline("the number of groups, and of filters in each, must be static")
         if volume(c.shape) == 0:
             raise Decline("the result is empty")
 
@@ -72,7 +72,7 @@ class Direct(Template, target="cpu", name="direct"):
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
         c = Convolution(work.inputs, work.attrs)
         _product(c, work).schedule(s, config, "conv.acc", "conv.packed")
-        if c.padded is not work.inputs[0] and not config["copy_padding"]:
+        if not config["copy_padding"] and any(block.name == "conv.pad" for block in s.blocks):
             s.compute_inline("conv.pad")
 
 

@@ -1,14 +1,17 @@
-"""Dense layers."""
+"""Dense layers and batches of matrix products."""
 
 from tilewright.backends.cpu.product import Product
-from tilewright.dispatch.knobs import Config, Knobs
+from tilewright.backends.cpu.tiles import even_tile, lanes_for
+from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir import expr, reduction
 from tilewright.ir.compute import compute
 from tilewright.ir.division import ravel, unravel
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import Index, ceil_div, volume
+from tilewright.ir.rewrite import typical
 from tilewright.ir.tensor import Tensor
+from tilewright.ops.linear import BatchProduct
 from tilewright.schedule import Schedule
 
 
@@ -20,6 +23,10 @@ class Pack(Template, op="dense", target="cpu", name="pack"):
             raise Decline("a single vector has no rows to tile")
         if 0 in (*work.inputs[0].shape[:-1], work.inputs[1].shape[0]):
             raise Decline("the result is empty")
+
+    def estimate(self, work: Workload) -> float:
+        """Packing at run time costs about as much as multiplying by eight rows."""
+        return 1 if work.constant[1] else 1 + 8 / typical(_product(work).rows)
 
     def knobs(self, work: Workload) -> Knobs:
         return _product(work).knobs()
@@ -48,6 +55,75 @@ class Pack(Template, op="dense", target="cpu", name="pack"):
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
         _product(work).schedule(s, config, "dense.acc", "dense.packed")
+
+
+class NoPack(Template, op="dense", target="cpu", name="nopack"):
+    """Weights read in place, with vectors along K and a tile of rows by columns of partial sums."""
+
+    def estimate(self, work: Workload) -> float:
+        return 1.5
+
+    def knobs(self, work: Workload) -> Knobs:
+        x, columns = work.inputs[0], 4 if work.target.vector_registers > 16 else 3
+        rows = even_tile(x.shape[-2], 4 if work.target.vector_registers > 16 else 3) if x.ndim > 1 else 1
+        return {"rows": Choice(1, 2, 3, 4, default=rows), "columns": Choice(1, 2, 4, 8, default=columns)}
+
+    def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
+        *rows, column = s.loops(s.output)
+        column_tile, column = s.split(column, [None, config["columns"]])
+        if rows:
+            row_tile, row = s.split(rows[-1], [None, config["rows"]])
+            s.reorder(column_tile, *rows[:-1], row_tile, row, column)
+            rows[-1] = row_tile
+        tile = s.fuse(column_tile, *rows)
+        s.parallel(tile)
+        k = s.compute_at("dense", tile)[-1]
+        partial = s.rfactor(s.split(k, [None, lanes_for(k.extent, work.attrs["out_dtype"], work.target)])[1])
+        *cells, lane, k = s.compute_at(partial, tile)
+        s.reorder(k, *cells, lane)
+        for loop in cells:
+            s.unroll(loop)
+        s.vectorize(lane)
+
+
+class BatchPack(Template, op="batch_matmul", target="cpu", name="pack"):
+    """Each task packs a panel of the right operand, and runs the rows of the left one past it."""
+
+    reads_moved = True
+
+    def check(self, work: Workload) -> None:
+        if 0 in BatchProduct(work.inputs, work.attrs).shape:
+            raise Decline("the result is empty")
+
+    def knobs(self, work: Workload) -> Knobs:
+        return _batch_product(work).knobs()
+
+    def compute(self, work: Workload, config: Config) -> Tensor:
+        p, width = BatchProduct(work.inputs, work.attrs), _batch_product(work).panel(config)
+        panels, k = ceil_div(p.columns, width), reduction.reduce_axis(p.depth, "k")
+
+        def pack(group: Index, panel: Index, depth: Index, column: Index) -> Expr:
+            column += panel * width
+            return expr.where(column < p.columns, p.right(unravel(group, p.batch), depth, column), 0)
+
+        packed = compute([volume(p.batch), panels, p.depth, width], pack, name="product.packed", in_bounds=True)
+
+        def accumulate(row: Index, group: Index, column: Index) -> Expr:
+            right = packed[group, column // width, k, column % width]
+            return reduction.sum(p.left(unravel(group, p.batch), row, k) * right, over=k)
+
+        acc = compute([p.rows, volume(p.batch), panels * width], accumulate, name="product.acc", in_bounds=True)
+        return compute(
+            p.shape, lambda *at: acc[at[-2], ravel(at[:-2], p.batch), at[-1]], name="product", in_bounds=True
+        )
+
+    def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
+        _batch_product(work).schedule(s, config, "product.acc", "product.packed")
+
+
+def _batch_product(work: Workload) -> Product:
+    p = BatchProduct(work.inputs, work.attrs)
+    return Product(p.rows, p.columns, p.depth, p.depth, volume(p.batch), p.dtype, work.target, len(p.batch))
 
 
 def _product(work: Workload) -> Product:

@@ -1,5 +1,6 @@
 """Max and average pooling."""
 
+import re
 from collections.abc import Mapping
 
 from tilewright.backends.cpu import stencil
@@ -15,9 +16,13 @@ class Direct(Template, target="cpu", name="direct"):
     def check(self, work: Workload) -> None:
         if 0 in work.inputs[0].shape:
             raise Decline("the input is empty")
+        if re.fullmatch(r"[A-Z]+|[A-Z]*[D-MO-Z]\d+[a-z]", work.attrs["layout"] or "N") is None:
+            raise Decline("a blocked layout must end in a spatial axis and its one block")
 
     def layouts(self, work: Workload) -> Mapping[str, str]:
-        return {"layout": f"N{spatial_letters(work.attrs['layout'] or default_layout(work.op, work.inputs[0]))}C"}
+        """A block of channels serves as it is."""
+        layout = work.attrs["layout"] or default_layout(work.op, work.inputs[0])
+        return {"layout": f"N{spatial_letters(layout)}C"} if layout.isalpha() else {}
 
     def knobs(self, work: Workload) -> Knobs:
         return stencil.knobs(work.call.apply(work.inputs).shape[-2])

@@ -51,6 +51,7 @@ def describe(option: str, threads: int) -> Target:
         threads=threads,
         vector_bytes=64 if present.get("avx512f") else 32 if present.get("avx") else 16,
         vector_registers=16 if is_x86 and not present.get("avx512f") else 32,
+        converts_float16=present.get("f16c", False),
         cache_bytes=host.cache_bytes() or Target.cache_bytes,
     )
 

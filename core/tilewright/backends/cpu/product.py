@@ -15,10 +15,11 @@ A panel that is not much larger than level 1 has no slices, and its epilogue wor
 import math
 from dataclasses import dataclass
 
-from tilewright.backends.cpu.tiles import even_tile, lanes_for, typical
+from tilewright.backends.cpu.tiles import even_tile, lanes_for
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import Size
+from tilewright.ir.rewrite import typical
 from tilewright.ir.tree import Block, Loop
 from tilewright.schedule import Schedule
 from tilewright.target import Target
@@ -38,9 +39,11 @@ class Product:
     columns: Size
     depth: Size
     run: Size
-    groups: int
+    groups: Size
     dtype: DType
     target: Target
+    batch_axes: int | None = None
+    """If given, the groups are this many leading axes of the output, and each task packs its own panel."""
 
     @property
     def lanes(self) -> int:
@@ -56,23 +59,27 @@ class Product:
         tiles, panels = math.ceil(typical(self.rows) / rows), math.ceil(typical(self.columns) / (vectors * self.lanes))
         step_bytes = vectors * self.lanes * self.dtype.bytes
         panel_bytes = typical(self.depth) * step_bytes
-        wanted_tasks = _TASKS_PER_THREAD * self.target.threads
+        groups, wanted_tasks = typical(self.groups), _TASKS_PER_THREAD * self.target.threads
 
         sliced = panel_bytes > 2 * level1 and typical(self.run) >= 32 and tiles > 1
         # Weights that stay in level 2 let each row tile cross all the panels, so data and results pass by only once.
-        resident = not sliced and panels * panel_bytes <= level2 // 4 and tiles * self.groups >= wanted_tasks
+        resident = not sliced and panels * panel_bytes <= level2 // 4 and tiles * groups >= wanted_tasks
         # Otherwise a task's data must stay in level 2 from panel to panel, and a sliced task's sums in level 1.
         most_tiles = level2 // 2 // (rows * typical(self.run) * self.dtype.bytes)
         most_tiles = min(max(most_tiles, 8), level1 // 2 // (rows * step_bytes) if sliced else 36)
-        most_tiles = min(most_tiles, tiles * panels * self.groups // wanted_tasks)
-        result_bytes = typical(self.rows) * typical(self.columns) * self.groups * self.dtype.bytes
+        most_tiles = min(most_tiles, tiles * panels * groups // wanted_tasks)
+        result_bytes = typical(self.rows) * typical(self.columns) * groups * self.dtype.bytes
         prefetch = "weights" if not resident and tiles > 1 else "none"
-        if resident and result_bytes > self.target.threads * level2 // 2 and self.groups == 1:
+        if resident and result_bytes > self.target.threads * level2 // 2 and groups == 1:
             prefetch = "result"
+        row_tiles = 1 if resident else even_tile(tiles, max(most_tiles, 1))
+        if self.batch_axes is not None:  # The more rows a task has, the less often a panel is packed.
+            resident, prefetch = False, "none"
+            row_tiles = row_tiles if sliced or groups * panels < wanted_tasks else 128
         return {
             "rows": Choice(*range(1, _MOST_ROWS + 1), default=rows),
             "vectors": Choice(1, 2, 3, 4, 6, default=vectors),
-            "row_tiles": Choice(1, 2, 4, 8, 16, 32, default=1 if resident else even_tile(tiles, max(most_tiles, 1))),
+            "row_tiles": Choice(1, 2, 4, 8, 16, 32, default=row_tiles),
             "panels": Choice(1, 2, 4, 16, default=panels if resident else 1),
             "slice": Choice(
                 0, 32, 64, 128, default=even_tile(self.run, level1 * 2 // 3 // step_bytes) if sliced else 0
@@ -100,21 +107,25 @@ class Product:
             )  # Fewer loads leave slack for cache misses, the weights' most of all.
             return max(height * vectors / 2, loads / 2, latency) + traffic if height else 0
 
-        full, rest = divmod(typical(self.rows), rows)
+        full, rest = divmod(self.rows, rows) if isinstance(self.rows, int) else (typical(self.rows) / rows, 0)
         return math.ceil(typical(self.columns) / (vectors * self.lanes)) * (full * tile(rows) + tile(rest))
 
     def schedule(self, s: Schedule, config: Config, acc: str, packed: str) -> None:
         """The output's last axis is the columns. `acc` has the axes (row, group, column)."""
         *rows, column = s.loops(s.output)
         groups: list[Loop] = []
-        if self.groups > 1:
+        if self.batch_axes:
+            groups, rows = rows[: self.batch_axes], rows[self.batch_axes :]
+        elif self.groups != 1:
             *groups, column = s.split(column, [None, typical(self.columns)])
         row_block, tile, row = s.split(s.fuse(*rows), [None, config["row_tiles"], config["rows"]])
         column_block, panel, vector, lane = s.split(column, [None, config["panels"], config["vectors"], self.lanes])
-        s.reorder(row_block, *groups, column_block, panel, tile, row, vector, lane)
-        task = s.fuse(row_block, *groups, column_block)
+        blocks = [*groups, row_block, column_block] if self.batch_axes else [row_block, *groups, column_block]
+        s.reorder(*blocks, panel, tile, row, vector, lane)
+        task = s.fuse(*blocks)
         s.parallel(task)
-        _expand(s, row, vector, lane)
+        # An epilogue that reads from memory gains nothing by unrolled rows, and would take longer to compile.
+        _expand(s, *([] if config["slice"] else [row]), vector, lane)
 
         next_weights = task if config["panels"] == 1 else panel
         registers: Block | str = acc
@@ -133,13 +144,16 @@ class Product:
         _expand(s, row, vector, lane)
         if len(depth) > 1 and isinstance(depth[-1].extent, int) and depth[-1].extent < SHORT_RUN:
             s.unroll(depth.pop())
+        is_packed = any(tensor.name == packed for tensor in s.tree.inputs)
+        if self.batch_axes is not None and not is_packed:
+            _expand(s, *s.split(s.compute_at(packed, panel)[-1], [None, self.lanes]))
         if config["prefetch"] == "result":
             s.prefetch(s.output.tensors[0], task, spread=depth[-1], level=2)
-        elif config["prefetch"] == "weights" and any(tensor.name == packed for tensor in s.tree.inputs):
+        elif config["prefetch"] == "weights" and is_packed:
             s.prefetch(packed, next_weights, spread=depth[-1], level=2)
 
 
-def _expand(s: Schedule, row: Loop, vector: Loop, lane: Loop) -> None:
-    s.unroll(row)
-    s.unroll(vector)
-    s.vectorize(lane)
+def _expand(s: Schedule, *loops: Loop) -> None:
+    for loop in loops[:-1]:
+        s.unroll(loop)
+    s.vectorize(loops[-1])

@@ -3,20 +3,19 @@
 import contextlib
 from collections.abc import Sequence
 
-from tilewright.backends.cpu.tiles import even_tile, lanes_for, typical
+from tilewright.backends.cpu.tiles import even_tile, lanes_for, parallel_knob
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Rule
 from tilewright.ir import expr
 from tilewright.ir.division import ravel, unravel
 from tilewright.ir.index import Index, Var, volume
-from tilewright.ir.rewrite import Rewriter
+from tilewright.ir.rewrite import Rewriter, typical
 from tilewright.ir.tree import Block, Loop
 from tilewright.schedule import Schedule, ScheduleError
 from tilewright.target import Target
 
-_PARALLEL_POINTS = 1 << 14
-"""Below this many elements, waking other threads costs more than it saves."""
 _LONG_REDUCTION = 1 << 13
+_PIECE = 256
 
 
 class Elementwise(Rule, target="cpu", name="elementwise"):
@@ -27,7 +26,7 @@ class Elementwise(Rule, target="cpu", name="elementwise"):
             raise Decline("it is a reduction")
 
     def knobs(self, s: Schedule, block: Block, target: Target) -> Knobs:
-        return {"vectors": Choice(1, 2, 4, default=1), "parallel": _parallel_knob(s, block)}
+        return {"vectors": Choice(1, 2, 4, default=1), "parallel": parallel_knob(s.loops(block))}
 
     def schedule(self, s: Schedule, block: Block, target: Target, config: Config) -> None:
         if not (loops := s.loops(block)):
@@ -56,7 +55,7 @@ class Reduction(Rule, target="cpu", name="reduction"):
         return {
             "along": Choice("kept", "reduced", default="kept" if across else "reduced"),
             "vectors": Choice(1, 2, 4, default=4 if len(block.values) == 1 else 1),
-            "parallel": _parallel_knob(s, block),
+            "parallel": parallel_knob(s.loops(block)),
         }
 
     def schedule(self, s: Schedule, block: Block, target: Target, config: Config) -> None:
@@ -70,20 +69,46 @@ class Reduction(Rule, target="cpu", name="reduction"):
 
 
 def _along_kept(s: Schedule, block: Block, target: Target, config: Config) -> Loop:
+    kept, _ = _kept_and_reduced(s, block)
+    moving = max((n for n, loop in enumerate(kept) if loop.extent != 1), default=len(kept) - 1)
+    partial = _in_pieces(s, block)
     kept, reduced = _kept_and_reduced(s, block)
-    run = _inner_run(block, kept)
-    inner = s.fuse(*run)
+    # A tile of the pieces must be a box, so then only one axis that moves can be in the vector.
+    run = _inner_run(block, kept) if partial is None else kept[moving:]
+    outer, inner = kept[: -len(run)], s.fuse(*run)
     lanes = _lanes(block, inner, target)
-    chunk, vector, lane = s.split(
-        inner, [None, even_tile(-(-typical(inner.extent) // lanes), config["vectors"]), lanes]
-    )
+    vectors = even_tile(-(-typical(inner.extent) // lanes), config["vectors"])
+    chunk, vector, lane = s.split(inner, [None, vectors, lanes])
+    _vectors_inside(s, reduced, vector, lane)
+    tile = s.fuse(*outer, chunk)
+    if config["parallel"]:
+        s.parallel(tile)
+    if partial is not None:
+        own = s.compute_at(partial, reduced[0])
+        kept, reduced = own[: len(partial.axes)], own[len(partial.axes) :]
+        _vectors_inside(s, reduced, *s.split(s.fuse(*kept[moving:]), [None, lanes]))
+    return tile
+
+
+def _vectors_inside(s: Schedule, reduced: Sequence[Loop], vector: Loop, lane: Loop) -> None:
     s.reorder(*reduced, vector, lane)
     s.unroll(vector)
     s.vectorize(lane)
-    tile = s.fuse(*kept[: -len(run)], chunk)
-    if config["parallel"]:
-        s.parallel(tile)
-    return tile
+
+
+def _in_pieces(s: Schedule, block: Block) -> Block | None:
+    """Have a long float sum add up pieces first, since one running total would stop taking in small terms."""
+    reduced = _kept_and_reduced(s, block)[1]
+    count = volume(loop.extent for loop in reduced)
+    is_long = not isinstance(count, int) or count > 2 * _PIECE
+    if not is_long or block.reducer is None or block.reducer.name != "sum" or not block.tensors[0].dtype.is_float:
+        return None
+    run = _inner_run(block, reduced)
+    outer = [*reduced[: -len(run)], s.fuse(*run)]
+    room = _PIECE
+    while isinstance(extent := outer[-1].extent, int) and 0 < extent <= room and len(outer) > 1:
+        room //= outer.pop().var.extent.const
+    return s.rfactor(s.fuse(*outer[:-1], s.split(outer[-1], [None, room])[0]))
 
 
 def _along_reduced(s: Schedule, block: Block, target: Target, config: Config) -> Loop | None:
@@ -106,10 +131,7 @@ def _along_reduced(s: Schedule, block: Block, target: Target, config: Config) ->
         if config["parallel"]:
             s.parallel(tile)
     kept, reduced = _kept_and_reduced(s, partial)
-    vector, lane = s.split(kept[-1], [None, lanes])
-    s.reorder(*reduced, vector, lane)
-    s.unroll(vector)
-    s.vectorize(lane)
+    _vectors_inside(s, reduced, *s.split(kept[-1], [None, lanes]))
     return tile
 
 
@@ -126,11 +148,6 @@ def _write_back(s: Schedule, block: Block, tile: Loop) -> None:
 def _kept_and_reduced(s: Schedule, block: Block) -> tuple[list[Loop], list[Loop]]:
     loops = s.loops(block)
     return [loop for loop in loops if not loop.is_reduction], [loop for loop in loops if loop.is_reduction]
-
-
-def _parallel_knob(s: Schedule, block: Block) -> Choice:
-    points = volume(loop.extent for loop in s.loops(block))
-    return Choice(False, True, default=not isinstance(points, int) or points >= _PARALLEL_POINTS)
 
 
 def _lanes(block: Block, loop: Loop, target: Target) -> int:

@@ -1,17 +1,21 @@
 """Arithmetic that the CPU templates share when they choose their defaults."""
 
+from collections.abc import Sequence
+
+from tilewright.dispatch.knobs import Choice
 from tilewright.ir.dtype import DType
-from tilewright.ir.index import Size, as_index
-from tilewright.ir.rewrite import Rewriter
+from tilewright.ir.index import Size, volume
+from tilewright.ir.rewrite import typical
+from tilewright.ir.tree import Loop
 from tilewright.target import Target
 
-_TYPICAL_SIZE = 128
+_PARALLEL_POINTS = 1 << 14
+"""Below this many elements, other threads cost more than they save."""
 
 
-def typical(size: Size) -> int:
-    """The size, with a middling value for whatever in it is symbolic; at least 1."""
-    index = as_index(size)
-    return max(Rewriter(dict.fromkeys(index.uses, as_index(_TYPICAL_SIZE))).index(index).const, 1)
+def parallel_knob(loops: Sequence[Loop]) -> Choice:
+    points = volume(loop.extent for loop in loops)
+    return Choice(False, True, default=not isinstance(points, int) or points >= _PARALLEL_POINTS)
 
 
 def lanes_for(size: Size, dtype: DType, target: Target) -> int:

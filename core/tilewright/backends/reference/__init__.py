@@ -1,6 +1,6 @@
 """The `reference` target: computes evaluated as they are written, with NumPy. No pass or schedule touches them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,23 +9,23 @@ from tilewright.dispatch.plugins import hookimpl
 from tilewright.dispatch.registry import Registry
 from tilewright.errors import Error
 from tilewright.evaluate import evaluate
-from tilewright.ir.index import Dim
 from tilewright.ir.tensor import Array, Tensor
-from tilewright.runtime.model import Runner
+from tilewright.runtime.model import Outputs
+from tilewright.runtime.sizes import Sizes
 from tilewright.target import Target
 
 
 class Interpreter:
-    def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        self._inputs, self._outputs = inputs, outputs
+    def __init__(self, inputs: Sequence[Tensor], counts: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        self._inputs, self._counts, self._outputs = inputs, counts, outputs
 
-    def bind(self, sizes: Mapping[Dim, int]) -> Runner:
-        def run(inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-            values = evaluate(self._outputs, dict(zip(self._inputs, inputs, strict=True)), sizes)
-            for output, value in zip(outputs, values, strict=True):
-                np.copyto(output, value)
-
-        return run
+    def run(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs) -> None:
+        given = dict(zip(self._inputs, inputs, strict=True))
+        for count in self._counts:
+            sizes = sizes.counted(int(evaluate([count], given, sizes.values)[0]))
+        for output, value in zip(outputs(sizes), evaluate(self._outputs, given, sizes.values), strict=True):
+            assert output is not None
+            np.copyto(output, value)
 
 
 def describe(option: str, threads: int) -> Target:

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from tilewright.codegen.llvm.builder import Builder, Value, literal, register_type, vector_type
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
@@ -36,8 +38,16 @@ def apply(code: Builder, node: Expr, *operands: Value) -> Value:
     if node.op == "cast":
         return _cast(code, operands[0], source, node.dtype)
     if node.op == "bitcast":
-        return code.convert("bitcast", operands[0], register_type(node.dtype))
+        same = operands[0].scalar == register_type(node.dtype)
+        return operands[0] if same else code.convert("bitcast", operands[0], register_type(node.dtype))
     return _float(code, node, *operands) if source.is_float else _integer(code, node.op, source.is_signed, *operands)
+
+
+def constant(node: Expr) -> Value:
+    number = node.args[0]
+    if node.dtype.widened is not node.dtype:
+        number = np.array(number, node.dtype.numpy).view(np.uint16).item()
+    return literal(register_type(node.dtype), number)
 
 
 def _float(code: Builder, node: Expr, *operands: Value) -> Value:
@@ -80,6 +90,10 @@ def _integer(code: Builder, op: str, signed: bool, *operands: Value) -> Value:
 
 def _cast(code: Builder, value: Value, source: DType, target: DType) -> Value:
     scalar = register_type(target)
+    if source is DType.FLOAT16:  # Lowering leaves only casts to and from float32, and registers hold the bits.
+        return code.convert("fpext", code.convert("bitcast", value, "half"), scalar)
+    if target is DType.FLOAT16:
+        return code.convert("bitcast", code.convert("fptrunc", value, "half"), scalar)
     if target is DType.BOOL:
         return code.binary("fcmp une" if source.is_float else "icmp ne", value, literal(value.scalar, 0))
     if scalar == value.scalar:

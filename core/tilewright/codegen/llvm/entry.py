@@ -1,6 +1,7 @@
-"""The Plan as one native function, which calls each kernel in turn and stops at the first that reports a failure."""
+"""Each phase of the Plan as one native function, which calls kernels in turn until one reports a failure."""
 
 import functools
+from collections.abc import Sequence
 
 from tilewright.codegen.llvm.builder import Builder, Module, Value, i64
 from tilewright.codegen.llvm.indices import Indices
@@ -14,18 +15,19 @@ _PARAMETERS = "ptr %buffers, ptr %sizes, ptr %weights, ptr %arena, ptr %context"
 
 def emit_entry(plan: Plan) -> str:
     module = Module()
-    code = Builder(module)
-    for first in range(0, len(plan.steps), _STEPS_PER_FUNCTION):
-        _emit_steps(module, plan, first)
-        failed = code.here("i64", 0, f"call i64 @steps{first}({_PARAMETERS})")
-        _return_if(code, failed, failed)
-    code.line("ret i64 0")
-    code.finish(f"i64 @{abi.ENTRY}({_PARAMETERS})")
+    for number, phase in enumerate(plan.phases):
+        code, name = Builder(module), f"{abi.ENTRY}{number}"
+        for first in range(0, len(phase.steps), _STEPS_PER_FUNCTION):
+            _emit_steps(module, plan, f"{name}.{first}", phase.steps[first : first + _STEPS_PER_FUNCTION], first)
+            failed = code.here("i64", 0, f"call i64 @{name}.{first}({_PARAMETERS})")
+            _return_if(code, failed, failed)
+        code.line("ret i64 0")
+        code.finish(f"i64 @{name}({_PARAMETERS})")
     return str(module)
 
 
-def _emit_steps(module: Module, plan: Plan, first: int) -> None:
-    code, steps = Builder(module), plan.steps[first : first + _STEPS_PER_FUNCTION]
+def _emit_steps(module: Module, plan: Plan, name: str, steps: Sequence[Launch], first: int) -> None:
+    code = Builder(module)
     indices, context = Indices(code), Value("ptr", "%context")
     for position, dim in enumerate(plan.signature.dims):
         code.remember(dim, code.slot(Value("ptr", "%sizes"), position, "i64"))
@@ -49,7 +51,7 @@ def _emit_steps(module: Module, plan: Plan, first: int) -> None:
             status = code.here("i64", 0, f"load i64, {code.offset(context, 'i64', i64(abi.Context.STATUS))}")
             _return_if(code, status, i64(number))
     code.line("ret i64 0")
-    code.finish(f"internal i64 @steps{first}({_PARAMETERS})")
+    code.finish(f"internal i64 @{name}({_PARAMETERS})")
 
 
 def _return_if(code: Builder, flag: Value, result: Value) -> None:

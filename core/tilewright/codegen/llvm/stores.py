@@ -10,7 +10,7 @@ import math
 from typing import NamedTuple
 
 from tilewright.codegen.llvm import arithmetic
-from tilewright.codegen.llvm.builder import Builder, Value, i64, literal, memory_type, register_type, vector_type
+from tilewright.codegen.llvm.builder import Builder, Value, i64, memory_type, vector_type
 from tilewright.codegen.llvm.indices import Indices
 from tilewright.ir import expr
 from tilewright.ir.dtype import DType
@@ -56,20 +56,35 @@ class _StoreEmitter:
         is_prefix = masks and all(mask.terms == ((store.lane, 1),) for mask in masks)
         self.leading_lanes = min(-mask.const for mask in masks) if is_prefix else 0
         """How many lanes are on, if they are the first ones and their number is fixed."""
+        self.fragile: dict[Expr, bool] = {}
         self.done: dict[tuple[object, Guards], Value] = {}
 
     def value(self, node: Expr, guards: Guards) -> Value:
-        found = self.done.get((node, guards))
-        if found is None:
-            found = self.done[node, guards] = self._value(node, guards)
+        """A value that is used under several conditions is emitted once, wherever that is safe."""
+        if guards and not self._needs_guards(node):
+            guards = ()
+        for count in range(len(guards), -1, -1):
+            if (found := self.done.get((node, guards[:count]))) is not None:
+                return found
+        found = self.done[node, guards] = self._value(node, guards)
         return found
+
+    def _needs_guards(self, node: Expr) -> bool:
+        if node not in self.fragile:
+            if node.op == "load" and node.args[0].scope != "register" and not _is_inside(*node.args):
+                self.fragile[node] = True
+            elif node.op in ("const", "load", "index", "below_zero"):
+                self.fragile[node] = any(isinstance(used, Site) for used in node.uses)
+            else:
+                self.fragile[node] = any(map(self._needs_guards, node.args))
+        return self.fragile[node]
 
     def _value(self, node: Expr, guards: Guards) -> Value:
         op, args = node.op, node.args
         if op == "load":
             return self.read(args[0], args[1], guards)
         if op == "const":
-            return literal(register_type(node.dtype), args[0])
+            return arithmetic.constant(node)
         if op in ("index", "below_zero"):
             evaluate = self.indices.value if op == "index" else self.indices.is_negative
             return evaluate(args[0], functools.partial(self._checked, guards=guards))
@@ -87,8 +102,11 @@ class _StoreEmitter:
             buffer, offset = then.args
             if buffer.scope != "register" and (self.lane in offset.uses or self.lane not in condition.uses):
                 return self.read(buffer, offset, guards + holds, zero_if_guarded=True)
-        a = self.value(then, guards + holds)
-        b = self.value(otherwise, guards if otherwise.op == "const" else guards + self._guards(~condition, guards))
+        fails = self._guards(~condition, guards) if self._needs_guards(otherwise) else ()
+        a, b = (
+            self.value(then, guards + _relevant(holds, then)),
+            self.value(otherwise, guards + _relevant(fails, otherwise)),
+        )
         return self.code.select(self.value(condition, guards), a, b)
 
     def _guards(self, condition: Expr, guards: Guards) -> Guards:
@@ -196,6 +214,10 @@ class _StoreEmitter:
         pointer = self.indices.address(buffer, early, offset.const - late_const, check)
         pointer = code.select(valid, pointer, code.slot(self.frame.context, Context.ZEROS, "ptr"))
         return self.indices.advance(pointer, buffer, late, late_const, check)
+
+
+def _relevant(guards: Guards, node: Expr) -> Guards:
+    return guards if any(isinstance(used, Site) for used in node.uses) else tuple(g for g in guards if g.on_indices)
 
 
 def _is_on_indices(condition: Expr) -> bool:

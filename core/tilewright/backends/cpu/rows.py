@@ -1,0 +1,72 @@
+"""The rule for kernels that work a row at a time, such as softmax and the norms."""
+
+from tilewright.backends.cpu.tiles import lanes_for, parallel_knob
+from tilewright.dispatch.knobs import Choice, Config, Knobs
+from tilewright.dispatch.template import Decline, Rule
+from tilewright.ir.index import ZERO
+from tilewright.ir.tree import Block, Loop
+from tilewright.schedule import Schedule
+from tilewright.target import Target
+
+
+class Rows(Rule, target="cpu", name="rows"):
+    """Every stage runs for one row before any runs for the next, so that only the result leaves level 1."""
+
+    def check(self, s: Schedule, block: Block, target: Target) -> None:
+        blocks, (*rows, length) = s.blocks, s.output.tensors[0].shape or (1,)
+        if block is not blocks[0] or not rows or s.output.reducer or not any(other.reducer for other in blocks):
+            raise Decline("it does not start a kernel that reduces rows and then maps them")
+        if length == 1 or len(s.tree.body) < len(blocks):
+            raise Decline("the result has no rows left, or some stages are placed already")
+        for other in blocks:
+            shape = other.tensors[0].shape
+            if list(shape[:-1]) != rows or (other.reducer and (shape[-1], len(other.reduce_axes)) != (1, 1)):
+                raise Decline(f"{other!r} has other rows than the result, or reduces more than one axis")
+            for load in other.loads:
+                pairs = zip(load.args[1:-1], other.axes, strict=False)
+                stays = all(at is axis.index or (at is ZERO and axis.hi == 0) for at, axis in pairs)
+                if load.args[0] not in s.tree.inputs and not stays:
+                    raise Decline(f"{other!r} reads across rows")
+
+    def estimate(self, s: Schedule, block: Block, target: Target) -> float:
+        return 0.5
+
+    def knobs(self, s: Schedule, block: Block, target: Target) -> Knobs:
+        return {"vectors": Choice(1, 2, 4, default=2), "parallel": parallel_knob(s.loops(s.output))}
+
+    def schedule(self, s: Schedule, block: Block, target: Target, config: Config) -> None:
+        *stages, output = s.blocks
+        *rows, column = s.loops(output)
+        row = s.fuse(*rows)
+        if config["parallel"]:
+            s.parallel(row)
+        lanes = lanes_for(column.extent, stages[0].tensors[0].dtype.widened, target)
+        _vectorize(s, column, lanes)
+        for stage in reversed(stages):
+            inner = s.compute_at(stage, row)[-1]
+            if stage.reducer is None:
+                _vectorize(s, inner, lanes)
+            else:
+                _fold(s, stage, row, lanes, config["vectors"])
+
+
+def _vectorize(s: Schedule, loop: Loop, lanes: int) -> None:
+    if loop.extent != 1:
+        s.vectorize(s.split(loop, [None, lanes])[1])
+
+
+def _fold(s: Schedule, stage: Block, row: Loop, lanes: int, vectors: int) -> None:
+    """Reduce to a few vectors, and then halve them until one lane is left."""
+    width = vectors * lanes
+    step, part = s.split(s.loops(stage)[-1], [None, width])
+    s.rfactor(part)
+    vector, lane = s.split(part, [None, lanes])
+    s.unroll(vector)
+    s.vectorize(lane)
+    while width > 4:
+        width = lanes if width > lanes else width // 4
+        step, part = s.split(s.loops(stage)[-1], [None, width])
+        s.rfactor(part)
+        s.unroll(step)
+        s.vectorize(part)
+    s.unroll(s.loops(stage)[-1])

@@ -1,0 +1,117 @@
+"""Reads a small integer tensor as symbolic sizes, by following its computes back to shapes and constants."""
+
+import itertools
+from collections.abc import Callable
+
+from tilewright.errors import Error
+from tilewright.evaluate import evaluate
+from tilewright.ir import expr, index
+from tilewright.ir.expr import Expr
+from tilewright.ir.index import Checked, Index, Size, as_index, as_size, volume
+from tilewright.ir.rewrite import OperationRewriter, Rewriter
+from tilewright.ir.tensor import Compute, Tensor, stages
+
+MOST_ELEMENTS = 4096
+
+_ARITHMETIC: dict[str, Callable[..., Index]] = {
+    "add": Index.__add__,
+    "sub": Index.__sub__,
+    "mul": Index.__mul__,
+    "neg": Index.__neg__,
+    "min": index.minimum,
+    "max": index.maximum,
+    "abs": lambda a: index.maximum(a, -a),
+}
+
+
+class DependsOnData(Error):
+    """The values are known only at run time."""
+
+
+def sizes_in(tensor: Tensor) -> list[Size]:
+    """The elements in row-major order. Raises `DependsOnData` unless they follow from shapes and constants alone."""
+    computes = stages([tensor])
+    if any(source.source is None for source in (tensor, *(x for stage in computes for x in stage.inputs))):
+        raise DependsOnData("it depends on the values of the model's inputs")
+    if not any(stage.dims for stage in computes):
+        return [int(value) for value in evaluate([tensor])[0].flat]
+    folder = _Folder()
+    for stage in computes:
+        folder.fold(stage)
+    return [as_size(_as_index(element)) for element in folder.elements[tensor].values()]
+
+
+def _as_index(value: Expr) -> Index:
+    if value.op == "index" or (value.op == "const" and not value.dtype.is_float):
+        return value.args[0] if value.op == "index" else as_index(int(value.args[0]))
+    raise DependsOnData(f"'{value}' is not arithmetic that sizes can do")
+
+
+def _points(sizes: list[Size]) -> list[tuple[int, ...]]:
+    if not isinstance(count := volume(sizes), int) or count > MOST_ELEMENTS:
+        raise DependsOnData(f"it is made from a tensor of shape {sizes}, which is no list of sizes")
+    return list(itertools.product(*(range(as_index(size).const) for size in sizes)))
+
+
+class _Folder(OperationRewriter):
+    def __init__(self) -> None:
+        super().__init__(self._simplify)
+        self.elements: dict[Tensor, dict[tuple[int, ...], Expr]] = {}
+
+    def fold(self, stage: Compute) -> None:
+        self.elements.update({tensor: {} for tensor in stage.tensors})
+        for point in _points([axis.extent for axis in stage.axes]):
+            values = stage.reducer.identity if stage.reducer else ()
+            for term in _points([axis.extent for axis in stage.reduce_axes]):
+                at = Rewriter(dict(zip((*stage.axes, *stage.reduce_axes), map(as_index, point + term), strict=True)))
+                terms = tuple(self.expr(at.expr(value)) for value in stage.values)
+                values = tuple(map(self.expr, stage.reducer.combine(values, terms))) if stage.reducer else terms
+            for tensor, value in zip(stage.tensors, values, strict=True):
+                self.elements[tensor][point] = value
+
+    def _simplify(self, node: Expr) -> Expr:
+        """Sizes of every integer type are kept as int64 indices."""
+        op, args = node.op, node.args
+        if op == "load":
+            return self._element(args[0], args[1:])
+        if op in ("index", "const", "below_zero", "and", "or", "not") and (op == "index" or node.dtype == "bool"):
+            return node
+        if op == "select":
+            flag = _flag(args[0])
+            return expr.from_index(flag * _as_index(args[1]) + (1 - flag) * _as_index(args[2]))
+        if op == "cast" and node.dtype.is_integer:
+            return expr.from_index(_flag(args[0]) if args[0].dtype == "bool" else _as_index(args[0]))
+        if op in ("lt", "le", "eq"):
+            return expr.compare(op, *(expr.from_index(_as_index(arg)) for arg in args))
+        if op == "div" and _as_index(args[1]).lo >= 0 and _as_index(args[1]).hi > 0:
+            a, b = map(_as_index, args)
+            return expr.from_index(index.maximum(a, 0) // b - index.maximum(-a, 0) // b)
+        if op not in _ARITHMETIC:
+            raise DependsOnData(f"'{node}' is not arithmetic that sizes can do")
+        return expr.from_index(_ARITHMETIC[op](*map(_as_index, args)))
+
+    def _element(self, tensor: Tensor, indices: tuple[Index, ...]) -> Expr:
+        point = []
+        for position in indices:
+            if isinstance(data := position.atom, Checked):
+                position = _as_index(data.value)
+                if position.hi < 0 or position.lo >= data.extent.hi:
+                    raise Error(data.site.message)
+            if position.terms:
+                raise DependsOnData(f"it picks an element by the size {position}")
+            point.append(position.const)
+        if tensor in self.elements:
+            return self.elements[tensor][tuple(point)]
+        return expr.const(evaluate([tensor])[0][tuple(point)].item(), tensor.dtype)
+
+
+def _flag(condition: Expr) -> Index:
+    """1 where the condition holds, and 0 elsewhere."""
+    if condition.op == "below_zero":
+        return index.minimum(index.maximum(-condition.args[0], 0), 1)
+    if condition.op == "const":
+        return _as_index(condition)
+    flags = [_flag(arg) for arg in condition.args]
+    return (
+        1 - flags[0] if condition.op == "not" else (index.minimum if condition.op == "and" else index.maximum)(*flags)
+    )

@@ -1,0 +1,82 @@
+"""Does arithmetic on float16 and bfloat16 in float32, so that they are only ever loaded, chosen and stored.
+
+    a + b  ->  narrow(widen(a) + widen(b))
+
+The conversions are bit arithmetic, except float16's on a target that has instructions for them. LLVM would otherwise
+call its own support library, which is not there at run time.
+"""
+
+import functools
+
+from tilewright.ir.dtype import DType
+from tilewright.ir.expr import Expr, bitwise, const, equal, make, where
+from tilewright.ir.kernel import Body, map_operations
+from tilewright.target import Target
+
+_SINGLE, _WORD = DType.FLOAT32, DType.UINT32
+
+
+def widen_halves(body: Body, target: Target) -> Body:
+    return map_operations(body, functools.partial(_in_float32, target.converts_float16))
+
+
+def _in_float32(native: bool, node: Expr) -> Expr:
+    operands = [arg for arg in node.args if isinstance(arg, Expr)]
+    if node.op in ("load", "select") or all(part.dtype.widened is part.dtype for part in (node, *operands)):
+        return node
+    wide = [_widen(operand, native) for operand in operands]
+    if node.op == "cast" and (wide[0].dtype, node.dtype) == (DType.FLOAT64, DType.FLOAT16):
+        return _narrow(_round_to_odd(wide[0]), node.dtype, native)
+    result = wide[0].astype(node.dtype.widened) if node.op == "cast" else make(node.op, node.dtype.widened, *wide)
+    return _narrow(result, node.dtype, native)
+
+
+def _as(dtype: DType, x: Expr) -> Expr:
+    return make("bitcast", dtype, x)
+
+
+def _widen(x: Expr, native: bool) -> Expr:
+    if x.dtype.widened is x.dtype:
+        return x
+    if x.op == "const":
+        return const(x.args[0], _SINGLE)
+    if x.dtype is DType.FLOAT16 and native:
+        return x.astype(_SINGLE)
+    bits = _as(DType.UINT16, x).astype(_WORD)
+    if x.dtype is DType.BFLOAT16:
+        return _as(_SINGLE, bitwise("shl", bits, 16))
+    magnitude = bits & 0x7FFF
+    moved = bitwise("shl", magnitude, 13)
+    normal = where(magnitude >= 0x7C00, moved | 0x7F800000, moved + ((127 - 15) << 23))
+    subnormal = _as(_WORD, magnitude.astype(DType.INT32).astype(_SINGLE) * 2.0**-24)
+    return _as(_SINGLE, where(magnitude < 0x400, subnormal, normal) | bitwise("shl", bits & 0x8000, 16))
+
+
+def _narrow(x: Expr, dtype: DType, native: bool) -> Expr:
+    """Round to nearest, ties to even."""
+    if dtype.widened is dtype:
+        return x
+    if dtype is DType.FLOAT16 and native:
+        return x.astype(dtype)
+    bits = _as(_WORD, x)
+    magnitude = bits & 0x7FFFFFFF
+    if dtype is DType.BFLOAT16:
+        short, nan = _drop_bits(magnitude, 16), 0x7FC0
+    else:
+        # Adding 0.5 has the hardware round to float16's smallest step, which is then the unit in the last place.
+        subnormal = _as(_WORD, abs(x) + 0.5) - (126 << 23)
+        short = where(magnitude < 113 << 23, subnormal, _drop_bits(magnitude - ((127 - 15) << 23), 13))
+        short, nan = where(magnitude >= 143 << 23, 0x7C00, short), 0x7E00
+    signed = where(magnitude > 0x7F800000, nan, short) | (bitwise("shr", bits, 16) & 0x8000)
+    return _as(dtype, signed.astype(DType.UINT16))
+
+
+def _drop_bits(bits: Expr, count: int) -> Expr:
+    return bitwise("shr", bits + (bitwise("shr", bits, count) & 1) + ((1 << count - 1) - 1), count)
+
+
+def _round_to_odd(x: Expr) -> Expr:
+    """A float64 as the float32 from which a second rounding gives what one alone would."""
+    nearest = x.astype(_SINGLE)
+    back, bits = nearest.astype(x.dtype), _as(_WORD, nearest)
+    return _as(_SINGLE, where(equal(back, x), bits, where(abs(back) > abs(x), bits - 1, bits) | 1))

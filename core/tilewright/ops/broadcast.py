@@ -1,0 +1,78 @@
+"""NumPy's broadcasting, for symbolic sizes too."""
+
+from collections.abc import Callable, Sequence
+
+from tilewright.errors import Error
+from tilewright.ir import expr, index
+from tilewright.ir.compute import compute, require
+from tilewright.ir.expr import Operand
+from tilewright.ir.index import ZERO, Binary, Index, Size, as_index, as_size
+from tilewright.ir.tensor import Check, Shape, Tensor, as_shape
+from tilewright.ops.definition import operator
+
+Value = Tensor | float
+
+
+def broadcast_shapes(op: str, shapes: Sequence[Shape]) -> tuple[Shape, list[Check]]:
+    """A symbolic size may turn out to be 1, and is then broadcast like any other."""
+    rank = max(map(len, shapes))
+    result: list[Size] = [1] * rank
+    checks = []
+    for shape in shapes:
+        for axis, size in enumerate(shape, start=rank - len(shape)):
+            other = result[axis]
+            if other == 1 or size in (1, other):
+                result[axis] = size if other == 1 else other
+                continue
+            message = f"{op}: the shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast"
+            if _cap(size, other) or _cap(other, size):
+                result[axis], cap = (other, _cap(size, other)) if _cap(size, other) else (size, _cap(other, size))
+                checks.append(require(as_index(result[axis]) <= cap, f"{message}: {result[axis]} can be at most {cap}"))
+                continue
+            checks.append(require(expr.equal(size, other) | expr.equal(size, 1) | expr.equal(other, 1), message))
+            if isinstance(size, int):
+                result[axis] = size
+            elif not isinstance(other, int):  # The one that is not 1, even if that is 0.
+                result[axis] = as_size(index.maximum(size, other) * index.minimum(index.minimum(size, other), 1))
+    return tuple(result), checks
+
+
+def _cap(size: Size, other: Size) -> int:
+    """If `size` is `min(other, cap)` with a cap above 1, as a slice of a table is, the two broadcast only when equal."""
+    atom = as_index(size).atom
+    if isinstance(atom, Binary) and atom.op == "min" and other in (atom.a, atom.b):
+        cap = atom.b if other is atom.a else atom.a
+        return cap.const if not cap.terms and cap.const > 1 else 0
+    return 0
+
+
+def broadcast_positions(source: Shape, shape: Shape, at: Sequence[Index]) -> list[Index]:
+    """The element of a `source` shape that lands at `at` when it is broadcast to `shape`."""
+    skipped = len(shape) - len(source)
+    positions = []
+    for size, full, position in zip(source, shape[skipped:], at[skipped:], strict=True):
+        is_whole = size == full or _cap(size, full) or isinstance(size, int)
+        positions.append(ZERO if size == 1 else position if is_whole else position * index.minimum(size - 1, 1))
+    return positions
+
+
+def map_elements(op: str, function: Callable[..., Operand], *values: Value) -> Tensor:
+    """Broadcast the tensors among `values` against each other, and apply `function` to their elements."""
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    if not tensors:
+        raise Error(f"{op}: at least one operand must be a tensor; wrap values in tw.constant")
+    shape, checks = broadcast_shapes(op, [tensor.shape for tensor in tensors])
+
+    def element(*at: Index) -> Operand:
+        return function(*(x[broadcast_positions(x.shape, shape, at)] if isinstance(x, Tensor) else x for x in values))
+
+    return compute(shape, element, name=op, axes=[f"i{n}" for n in range(len(shape))], checks=checks, in_bounds=True)
+
+
+@operator()
+def broadcast_to(x: Tensor, shape: Sequence[Size]) -> Tensor:
+    """Broadcast `x` and `shape` against each other, so that a 1 in either takes the other's size."""
+    full, checks = broadcast_shapes("broadcast_to", [x.shape, as_shape(shape, "broadcast_to")])
+    return compute(
+        full, lambda *at: x[broadcast_positions(x.shape, full, at)], name="broadcast_to", checks=checks, in_bounds=True
+    )

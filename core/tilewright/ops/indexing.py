@@ -1,0 +1,111 @@
+"""Operators that pick elements by position: at a regular step, or by indices from data."""
+
+import builtins
+from collections.abc import Sequence
+
+from tilewright.errors import Error
+from tilewright.ir import expr, index
+from tilewright.ir.compute import compute, require
+from tilewright.ir.dtype import DType
+from tilewright.ir.expr import Expr
+from tilewright.ir.index import Index, Site, Size, as_index, ceil_div, checked, volume
+from tilewright.ir.tensor import Check, Tensor
+from tilewright.ops.definition import Axes, normalise_axes, operator, require_tensors
+
+_FAR = 2**31 - 1
+"""Exporters write this or more for "to the end"."""
+
+
+@operator()
+def slice(
+    x: Tensor,
+    begin: Sequence[Size | None],
+    end: Sequence[Size | None],
+    step: Sequence[int] | None = None,
+    axis: Axes | None = None,
+) -> Tensor:
+    """`x[begin:end:step]` on each of the axes, the leading ones by default, by Python's rules. Bounds may be symbolic."""
+    axes = normalise_axes("slice", range(len(begin)) if axis is None else axis, x.ndim)
+    steps = [1] * len(axes) if step is None else step
+    if not len(begin) == len(end) == len(steps) == len(axes) or not all(isinstance(s, int) and s for s in steps):
+        raise Error(f"slice: each axis needs a begin, an end and a step other than 0, got {begin}, {end} and {step}")
+    shape, checks = list(x.shape), list[Check]()
+    walks = {}
+    for n, first, last, stride in zip(axes, begin, end, steps, strict=True):
+        size = as_index(x.shape[n])
+        low, high = (as_index(0), size) if stride > 0 else (as_index(-1), size - 1)
+        start = (low if stride > 0 else high) if first is None else _bound(first, size, low, high, checks)
+        stop = (high if stride > 0 else low) if last is None else _bound(last, size, low, high, checks)
+        shape[n] = index.maximum(
+            ceil_div((stop - start) * (1 if stride > 0 else -1), builtins.min(abs(stride), 2**56)), 0
+        )
+        walks[n] = start, builtins.max(builtins.min(stride, 2**56), -(2**56))
+
+    def element(*at: Index) -> Expr:
+        return x[[walks[n][0] + position * walks[n][1] if n in walks else position for n, position in enumerate(at)]]
+
+    return compute(shape, element, name="slice", checks=checks, in_bounds=True)
+
+
+def _bound(bound: Size, size: Index, low: Index, high: Index, checks: list[Check]) -> Index:
+    if isinstance(bound, int) and abs(bound) >= _FAR and size.terms:
+        checks.append(
+            require(size < builtins.min(abs(bound), 2**52), f"slice: the axis is longer than the bound {bound}")
+        )
+        return high if bound > 0 else low
+    bound = as_index(bound)
+    is_negative = index.minimum(index.maximum(-bound, 0), 1)
+    return index.minimum(index.maximum(bound + is_negative * size, low), high)
+
+
+@operator()
+def flip(x: Tensor, axis: Axes | None = None) -> Tensor:
+    """Reverse some axes, or all of them."""
+    axes = range(x.ndim) if axis is None else normalise_axes("flip", axis, x.ndim)
+
+    def element(*at: Index) -> Expr:
+        return x[[x.shape[n] - 1 - position if n in axes else position for n, position in enumerate(at)]]
+
+    return compute(x.shape, element, name="flip", in_bounds=True)
+
+
+@operator()
+def dilate(x: Tensor, strides: Sequence[int], value: float = 0) -> Tensor:
+    """Put `stride - 1` cells of `value` between neighbours, along each axis."""
+    if len(strides) != x.ndim or not all(isinstance(stride, int) and stride > 0 for stride in strides):
+        raise Error(f"dilate: it needs a positive stride for each of {x.ndim} axes, got {strides}")
+    shape = [index.maximum((size - 1) * stride + 1, 0) for size, stride in zip(x.shape, strides, strict=True)]
+
+    def element(*at: Index) -> Expr:
+        on_grid = expr.all_of(position % stride < 1 for position, stride in zip(at, strides, strict=True))
+        return expr.where(on_grid, x[[position // stride for position, stride in zip(at, strides, strict=True)]], value)
+
+    return compute(shape, element, name="dilate", in_bounds=True)
+
+
+def take(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+    """The slices of `x` at `indices` along an axis, whose place the indices' shape takes.
+
+    A negative index counts from the end. One out of range fails the run.
+    """
+    require_tensors("take", x=x, indices=indices)
+    (along,) = normalise_axes("take", axis, x.ndim)
+    if not indices.dtype.is_integer:
+        raise Error(f"take: the indices must be integers, got {indices.dtype}")
+    place = f"axis {along} of '{x.name}', whose size is {x.shape[along]}"
+    return _take(x, indices, along, f"an index in '{indices.name}' is out of range for {place}")
+
+
+@operator("take")
+def _take(x: Tensor, indices: Tensor, axis: int, message: str) -> Tensor:
+    size, after = as_index(x.shape[axis]), axis + indices.ndim
+    shape = [*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]]
+
+    def element(*at: Index) -> Expr:
+        position = indices[at[axis:after]].astype(DType.INT64)
+        if indices.dtype.is_signed:
+            position = expr.where(position < 0, position + size, position)
+        return x[*at[:axis], checked(position, size, Site(message)), *at[after:]]
+
+    check = require((size > 0) | (as_index(volume(shape)) < 1), message)
+    return compute(shape, element, name="take", checks=[check], in_bounds=True)

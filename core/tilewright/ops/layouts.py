@@ -1,0 +1,70 @@
+"""Layout strings, such as NCHW16c, and moving a tensor from one to another.
+
+A capital letter is an axis. A number and a small letter is the position within blocks of that size, and the capital
+then counts the blocks.
+"""
+
+import re
+from dataclasses import dataclass
+
+from tilewright.errors import Error
+from tilewright.ir.compute import compute, require_equal
+from tilewright.ir.expr import Expr
+from tilewright.ir.index import Index, as_index
+from tilewright.ir.tensor import Check, Tensor
+from tilewright.ops.definition import operator
+
+
+@dataclass(frozen=True)
+class Layout:
+    text: str
+    letters: str
+    """One per axis of the tensor."""
+    blocks: dict[str, int]
+    """The block size of each blocked axis, by its capital."""
+
+    @staticmethod
+    def parse(op: str, text: str) -> "Layout":
+        parts = re.findall(r"([1-9][0-9]{0,8})([a-z])|([A-Z])", text) if isinstance(text, str) else []
+        letters = "".join(small or capital for _, small, capital in parts)
+        whole = parts and "".join(map("".join, parts)) == text
+        if not whole or len(set(letters)) < len(letters) or not set(letters.upper()) <= set(letters):
+            raise Error(
+                f"{op}: {text!r} is not a layout; it names each axis once by a capital, and may give it a block, "
+                "as in NCHW16c"
+            )
+        return Layout(text, letters, {small.upper(): int(size) for size, small, _ in parts if small})
+
+    def checks(self, op: str, x: Tensor) -> list[Check]:
+        """That `x` is in this layout."""
+        message = f"{op}: the shape {list(x.shape)} is not in the layout {self.text}"
+        if x.ndim != len(self.letters):
+            raise Error(message)
+        return [require_equal(x.shape[self.letters.index(a.lower())], size, message) for a, size in self.blocks.items()]
+
+
+@operator()
+def layout_transform(x: Tensor, source: str, destination: str) -> Tensor:
+    """The same elements in another layout, such as from "NCHW16c" to "NHWC". A block must divide its axis."""
+    op = "layout_transform"
+    old, new = Layout.parse(op, source), Layout.parse(op, destination)
+    if set(old.letters.upper()) != set(new.letters.upper()):
+        raise Error(f"{op}: {source} and {destination} do not have the same axes")
+    checks = old.checks(op, x)
+    totals = {a: as_index(size) * old.blocks.get(a, 1) for a, size in zip(old.letters, x.shape, strict=True)}
+    for axis, block in new.blocks.items():
+        message = f"{op}: a block of {block} does not divide axis {axis}, which has {totals[axis]}"
+        checks.append(require_equal(totals[axis] % block, 0, message))
+    shape = [totals[a] // new.blocks.get(a, 1) if a.isupper() else new.blocks[a.upper()] for a in new.letters]
+
+    def element(*at: Index) -> Expr:
+        here = dict(zip(new.letters, at, strict=True))
+        whole = {a: here[a] * new.blocks.get(a, 1) + here.get(a.lower(), 0) for a in here if a.isupper()}
+        return x[
+            [
+                whole[a] // old.blocks.get(a, 1) if a.isupper() else whole[a.upper()] % old.blocks[a.upper()]
+                for a in old.letters
+            ]
+        ]
+
+    return compute(shape, element, name=op, axes=new.letters, checks=checks, in_bounds=True)

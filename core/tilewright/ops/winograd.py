@@ -1,0 +1,123 @@
+"""3x3 convolution by Winograd's minimal filtering, F(m x m, 3 x 3)."""
+
+import functools
+from fractions import Fraction
+
+import numpy as np
+
+from tilewright.errors import Error
+from tilewright.ir import reduction
+from tilewright.ir.compute import compute, require_equal
+from tilewright.ir.division import ravel, unravel
+from tilewright.ir.dtype import DType, DTypeLike, as_dtype
+from tilewright.ir.expr import Expr
+from tilewright.ir.index import Index, as_index, ceil_div, volume
+from tilewright.ir.tensor import Array, Tensor, constant
+from tilewright.ops.definition import require_tensors
+from tilewright.ops.elementwise import converted
+from tilewright.ops.linear import batch_matmul
+from tilewright.ops.movement import padded
+from tilewright.ops.windows import Padding, sizes_by_letter, window_axes
+
+_OP = "conv2d_winograd_nhwc"
+_POINTS = [Fraction(text) for text in ["0", "-1", "1", "1/2", "-2", "2", "-1/2", "-1/4", "4"]]
+
+
+@functools.cache
+def _matrices(tile: int) -> tuple[Array, Array, Array]:
+    """The transforms of the data, the weights and the result, by Cook-Toom interpolation at `_POINTS` and infinity."""
+    points = _POINTS[: tile + 1]
+
+    def with_roots(roots: list[Fraction]) -> list[Fraction]:
+        terms = [Fraction(1)]
+        for root in roots:
+            terms = [low - root * high for low, high in zip([Fraction(0), *terms], [*terms, Fraction(0)], strict=True)]
+        return terms + [Fraction(0)] * (tile + 2 - len(terms))
+
+    data = [with_roots([other for other in points if other != point]) for point in points]
+    scales = [sum(term * point**n for n, term in enumerate(row)) for row, point in zip(data, points, strict=True)]
+    weights = [[point**n / scale for n in range(3)] for point, scale in zip(points, scales, strict=True)]
+    result = [[*(point**n for point in points), Fraction(n == tile - 1)] for n in range(tile)]
+    return np.array([*data, with_roots(points)], float), np.array([*weights, [0, 0, 1]], float), np.array(result, float)
+
+
+def _transform(x: Tensor, matrix: Array, name: str) -> Tensor:
+    """Multiply the first two axes by `matrix`, one after the other."""
+    table = constant(matrix, x.dtype, f"{name}.matrix")
+
+    def along(source: Tensor, axis: int) -> Tensor:
+        k = reduction.reduce_axis(matrix.shape[1])
+
+        def element(*at: Index) -> Expr:
+            return reduction.sum(table[at[axis], k] * source[*at[:axis], k, *at[axis + 1 :]], over=k)
+
+        shape = [*source.shape[:axis], matrix.shape[0], *source.shape[axis + 1 :]]
+        return compute(shape, element, name=name, in_bounds=True)
+
+    return along(along(x, 0), 1)
+
+
+def _checked_dtype(tile: int, dtype: DType) -> DType:
+    if not isinstance(tile, int) or not 2 <= tile <= 8 or not dtype.is_float:
+        raise Error(f"{_OP}: it needs a tile from 2 to 8 and a float result, got {tile!r} and {dtype}")
+    return dtype.widened
+
+
+def winograd_weights(w: Tensor, tile: int = 4, *, out_dtype: DTypeLike | None = None) -> Tensor:
+    """Transform (3, 3, C, O) weights ahead of time, to (tile + 2, tile + 2, O, C)."""
+    require_tensors(_OP, w=w)
+    dtype = _checked_dtype(tile, as_dtype(out_dtype or w.dtype))
+    if w.ndim != 4 or w.shape[:2] != (3, 3):
+        raise Error(f"{_OP}: the weights must be (3, 3, C, O), got {list(w.shape)}")
+    swapped = compute(
+        [3, 3, w.shape[3], w.shape[2]], lambda i, j, o, c: w[i, j, c, o].astype(dtype), name="winograd.taps"
+    )
+    return _transform(swapped, _matrices(tile)[1], "winograd.weights")
+
+
+def conv2d_winograd_nhwc(
+    x: Tensor,
+    w: Tensor,
+    *,
+    padding: Padding = 0,
+    tile: int = 4,
+    pre_transformed: bool = False,
+    out_dtype: DTypeLike | None = None,
+) -> Tensor:
+    """`conv2d_nhwc` for a 3x3 window at stride 1, with fewer multiplications.
+
+    `w` is HWIO, or if `pre_transformed` the result of `winograd_weights`. Rounding error grows with `tile`, and a NaN
+    or an infinity spoils every tile that touches it.
+    """
+    require_tensors(_OP, x=x, w=w)
+    result, side = as_dtype(out_dtype or x.dtype), tile + 2
+    dtype = _checked_dtype(tile, result)
+    if not pre_transformed:
+        w = winograd_weights(w, tile, out_dtype=dtype)
+    if w.ndim != 4 or w.shape[:2] != (side, side):
+        raise Error(f"{_OP}: weights for a tile of {tile} must be ({side}, {side}, O, C), got {list(w.shape)}")
+    data = sizes_by_letter(_OP, x, "NHWC", "NHWC")
+    axes = window_axes(_OP, data, [3, 3], 1, padding, 1)
+    checks = [axis.check for axis in axes]
+    checks.append(
+        require_equal(data["C"], w.shape[3], f"{_OP}: the data has {data['C']} channels, the weights {w.shape[3]}")
+    )
+    tiles = [data["N"], *(ceil_div(axis.outputs, tile) for axis in axes)]
+    widths = [(a.before, as_index(n) * tile + 2 - a.before - a.size) for a, n in zip(axes, tiles[1:], strict=True)]
+    source = padded(x, [(0, 0), *widths, (0, 0)], 0, "winograd.pad")
+
+    def gather(i: Index, j: Index, position: Index, channel: Index) -> Expr:
+        image, row, column = unravel(position, tiles)
+        return source[image, row * tile + i, column * tile + j, channel].astype(dtype)
+
+    patches = compute(
+        [side, side, volume(tiles), data["C"]], gather, name="winograd.tiles", checks=checks, in_bounds=True
+    )
+    transformed = _transform(patches, _matrices(tile)[0], "winograd.data")
+    product = batch_matmul(transformed, converted(w, dtype))
+    blocks = _transform(product, _matrices(tile)[2], "winograd.result")
+
+    def scatter(n: Index, row: Index, column: Index, o: Index) -> Expr:
+        return blocks[row % tile, column % tile, ravel([n, row // tile, column // tile], tiles), o].astype(result)
+
+    return compute([data["N"], *(axis.outputs for axis in axes), w.shape[2]], scatter, name="winograd", in_bounds=True)
