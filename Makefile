@@ -1,7 +1,7 @@
 # Each target makes .venv, and installs what it needs there.
 PYTHON ?= python3
 BIN := .venv/bin
-MODELS ?= resnet18 resnet50 mobilenetv2
+MODELS ?= resnet18 resnet50 mobilenetv2 minilm vit
 
 .PHONY: demo test test-full bench clean
 

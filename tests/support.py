@@ -37,8 +37,9 @@ def fenced(array, at_start=False):
 
 
 def random_array(rng, shape, dtype="float32"):
-    if np.dtype(dtype).kind in "iub":
-        return rng.integers(-9 if np.dtype(dtype).kind == "i" else 0, 2 if dtype == "bool" else 10, shape).astype(dtype)
+    dtype = tw.DType(dtype).numpy
+    if dtype.kind in "iub":
+        return rng.integers(-9 if dtype.kind == "i" else 0, 2 if dtype == "bool" else 10, shape).astype(dtype)
     return np.asarray(rng.standard_normal(shape)).astype(dtype)
 
 

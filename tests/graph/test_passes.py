@@ -122,3 +122,49 @@ def test_random_graphs_keep_values(seed):
         tensors.append(random_node(rng, tensors))
     outputs = [tensors[-1], pick(rng, *tensors)]
     assert_matches_reference(tensors[:1], outputs, [random_array(rng, shape)], pick(rng, *CPU_TARGETS), 1e-3)
+
+
+def test_a_norm_that_is_spelled_out_is_one_kernel():
+    x = tw.placeholder((tw.dim("batch"), tw.dim("length"), 24))
+    centred = ops.subtract(x, ops.mean(x, -1, keepdims=True))
+    y = ops.divide(centred, ops.sqrt(ops.add(ops.mean(ops.power(centred, 2), -1, keepdims=True), 1e-5)))
+    assert len(labels([x], y)) == 1
+
+
+def test_kernels_are_shared_only_if_they_compute_the_same(rng):
+    def scaler(factor):
+        return ops.operator("scale")(lambda x: ops.multiply(x, factor))
+
+    x, axes, sums = tw.placeholder((2, 2, 2)), [0], []
+    for axes[0] in range(3):
+        sums.append(ops.sum(x, axes))
+    outputs = [ops.subtract(x, 1), ops.subtract(1, x), scaler(2)(x), scaler(3)(x), *sums]
+    assert_matches_reference([x], outputs, [random_array(rng, x.shape)])
+
+
+@pytest.mark.parametrize("computed", [False, True])
+def test_joining_an_empty_tensor_gives_the_other(rng, computed):
+    past, x = tw.placeholder((1, 0, 8)), tw.placeholder((1, 4, 8))
+    joined = ops.concat([ops.exp(past) if computed else past, x], 1)
+    assert_matches_reference([past, x], [joined, ops.relu(joined)], [random_array(rng, t.shape) for t in (past, x)])
+
+
+def test_the_data_of_a_convolution_may_be_the_constant(rng):
+    w = tw.placeholder((4, 20, 3, 3))
+    y = ops.conv(tw.constant(random_array(rng, (1, 20, 8, 8))), w, padding=np.array([1, 1]))
+    assert_matches_reference([w], ops.softmax(y, (1, 2)), [random_array(rng, w.shape)])
+
+
+def test_nested_choices_compile_in_linear_time(rng):
+    x = y = tw.placeholder((8,))
+    for _ in range(12):
+        y = ops.log(ops.add(ops.sigmoid(y), 1))
+
+    def element(i):
+        value = y[i]
+        for n in range(15):
+            value = tw.where(i < n % 7, value * 0.5, value + 1)
+            value = tw.where(value > 1, value * 0.5, value + 1)
+        return value
+
+    assert_matches_reference([x], tw.compute((8,), element), [random_array(rng, 8)])

@@ -83,3 +83,18 @@ def test_functions_are_within_four_ulps(cpu, rng, name, dtype):
         np.testing.assert_array_equal(np.signbit(got[data == 0]), np.signbit(want[data == 0]))
         assert np.nanmax(np.abs(got - want)[~exact] / np.spacing(np.abs(want[~exact]))) <= 4
     assert np.isfinite(got[~exact]).all()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_every_half_float_widens_exactly_and_every_tie_rounds_to_even(cpu, dtype):
+    halves = np.arange(2**16, dtype="uint16").view(tw.DType(dtype).numpy)
+    with np.errstate(all="ignore"):
+        exact = halves.astype("float32")
+        ties = exact[:-1] / 2 + exact[1:] / 2
+        singles = np.concatenate(
+            [exact, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), [65520]], dtype="f"
+        )
+        doubles = ties.astype(float) * (1 + 2.0**-40)
+        for data, result in [(halves, "float32"), (singles, dtype), (doubles, dtype)]:
+            x = tw.placeholder(data.shape, data.dtype)
+            assert_gives(tw.build([x], tw.ops.cast(x, result), cpu), [data], data.astype(tw.DType(result).numpy), 0)

@@ -94,7 +94,9 @@ def test_weights_shorter_than_their_shape_are_refused(target):
 
 @pytest.mark.parametrize("dtype", list(tw.DType))
 def test_weights_stored_as_numbers_are_read(dtype):
-    values = np.array([0, 1, 1] if dtype == "bool" else [0, 3, 1.5 if dtype.is_float else min(dtype.highest, 2**40)], dtype.numpy)
+    values = np.array(
+        [0, 1, 1] if dtype == "bool" else [0, 3, 1.5 if dtype.is_float else min(dtype.highest, 2**40)], dtype.numpy
+    )
     model = onnx_model([make_node("Identity", ["w"], ["y"])], {})
     model.graph.initializer.append(helper.make_tensor("w", helper.np_dtype_to_tensor_dtype(dtype.numpy), [3], values))
     assert_close(tw.compile(model).run({})["y"], values, 0)

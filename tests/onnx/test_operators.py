@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from onnx.helper import make_node
+from onnx.numpy_helper import from_array
 
 import tilewright as tw
 from onnx import TensorProto
@@ -97,6 +98,30 @@ CASES = [
     ("Concat", {**X, "z": floats(2, 0, 5, 7), "w": floats(2, 4, 5, 7)}, {"axis": -3}),
     ("Pad", X, {"weights": {"pads": np.array([0, 1, -2, 3, 1, 0, 2, -1]), "value": np.float32(4)}}),
     ("Pad", X, {"pads": [0, 0, 1, 2, 0, 0, 3, 4], "value": -1.0, "opset": 10}),
+    *(
+        (op, {"x": INTEGERS["x"], "z": INTEGERS["x"][0]}, {})
+        for op in ["Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"]
+    ),
+    *((op, {"x": floats(3, 19) > 0, "z": floats(19) > 0}, {}) for op in ["And", "Or"]),
+    ("Not", {"x": floats(19) > 0}, {}),
+    ("Where", {"c": floats(5, 1) > 0, **X, "z": floats(7)}, {}),
+    *(("Pow", X, {"weights": {"e": np.float32(e)}}) for e in (0, 2, 3, -2, 0.5, 1.7, -0.3)),
+    *(("Gelu", X, {"approximate": kind, "opset": 20}) for kind in ("none", "tanh")),
+    *(("MatMul", {"a": a, "b": floats(3, 7, 4)}, {}) for a in (X["x"], floats(7), floats(2, 1, 5, 7))),
+    ("LayerNormalization", X, {"weights": {"scale": floats(5, 7), "bias": floats(5, 7)}, "axis": 2}),
+    ("ConvTranspose", X, {"weights": {"w": floats(3, 2, 3, 2), "b": floats(6)}, "group": 3, "strides": [2, 3]}),
+    ("Shape", X, {"start": 1, "end": -1}),
+    *(("Gather", {**X, "i": np.array(i)}, {"axis": 2}) for i in (-5, [[4, -1], [0, 2]])),
+    ("Slice", X, {"starts": [1, -3], "ends": [9, -1], "axes": [1, 3], "opset": 9}),
+    *(
+        ("Slice", X, {"weights": {name: np.array([n]) for name, n in zip("seat", bounds, strict=True)}})
+        for bounds in [(-1, -(2**63), 3, -2), (-99, -99, 3, -1), (2**63 - 1, 1, 2, -1), (3, 2, 2, 1)]
+    ),
+    ("Expand", {"x": floats(3, 1)}, {"weights": {"shape": np.array([2, 1, 4])}}),
+    ("ConstantOfShape", {}, {"weights": {"shape": np.array([2, 3])}, "value": from_array(np.int32([7]))}),
+    ("Range", {"a": np.array(9), "b": np.array(-3), "c": np.array(-4)}, {}),
+    ("Range", {}, {"weights": {"a": np.float32(0.5), "b": np.float32(3), "c": np.float32(0.75)}}),
+    ("NonZero", INTEGERS, {}),
     ("Constant", {}, {"value_floats": [1.0, 2.5]}),
 ]
 

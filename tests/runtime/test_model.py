@@ -187,3 +187,26 @@ def test_default_threads_follow_cores_affinity_and_quota(tmp_path, monkeypatch, 
         monkeypatch.setattr(host, name, value)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(16)))
     assert host.default_threads() == threads
+
+
+def test_a_child_forked_during_a_compile_can_run_and_compile(path):
+    script = """
+        import gc, os, signal, sys, threading, time, numpy as np, tilewright as tw
+        os.environ["TILEWRIGHT_CACHE_MB"] = "0"
+        model, feeds, done = tw.compile(sys.argv[1]), {"x": np.ones((1, 8, 20, 20), "f")}, threading.Event()
+        def compile_until_done():
+            while not done.is_set():
+                tw.compile(sys.argv[1])
+        threading.Thread(target=compile_until_done).start()
+        statuses = []
+        for n in range(6):
+            time.sleep(0.03 * n)
+            if (child := os.fork()) == 0:
+                signal.alarm(60)
+                same = np.array_equal(model.run(feeds)["y"], tw.compile(sys.argv[1]).run(feeds)["y"])
+                os._exit(0 if same and gc.isenabled() else 1)
+            statuses.append(os.waitpid(child, 0)[1])
+        done.set()
+        print(statuses)
+    """
+    assert run_python(script, path) == f"{[0] * 6}\n"

@@ -13,6 +13,7 @@ from tilewright.graph.fold import fold_batch_norm, fold_constants
 from tilewright.graph.fuse import Group, fuse
 from tilewright.graph.graph import Graph, is_node
 from tilewright.graph.layout import settle_layouts
+from tilewright.graph.patterns import gather_attention
 from tilewright.runtime.artifact import Artifact
 from tilewright.runtime.model import Model
 
@@ -36,6 +37,7 @@ def compile_graph(
         return Model(signature, executable, str(target), threads)
 
     graph = fold_constants(fold_batch_norm(fold_constants(graph)))
+    graph = gather_attention(graph, lambda call: scheduler.choose(call) is not None)
     graph, templates = settle_layouts(graph, scheduler.choose)
     program = Program(signature, [*graph.inputs.values()])
     pending = iter(fuse(graph, {node: template.reads_moved for node, template in templates.items()}))

@@ -29,6 +29,8 @@ class _Stored:
 
     tensor: Tensor
     order: Order
+    is_wanted: bool = False
+    """Whether a template chose the order. One that an explicit transpose left says nothing of what is fast."""
 
     @staticmethod
     def plain(tensor: Tensor) -> _Stored:
@@ -87,7 +89,7 @@ class _Layouts:
         inputs += [self.in_order(other, range(other.ndim)) for other in others]
         out_layout = call.attrs.get("out_layout", layout)
         new_out_layout = wanted.get("out_layout", call.attrs.get("out_layout", new_layout))
-        return _Stored(call.apply(inputs, **wanted), tuple(map(out_layout.index, new_out_layout)))
+        return _Stored(call.apply(inputs, **wanted), tuple(map(out_layout.index, new_out_layout)), is_wanted=True)
 
     def passed_on(self, node: Tensor) -> _Stored | None:
         """The node in the order of its input, if its operator can work that way."""
@@ -98,8 +100,11 @@ class _Layouts:
             return _Stored(source.tensor, tuple(map(axes.index, source.order)))
         rank = max((source.ndim for source in call.inputs), default=0)
         moved = [x for x in call.inputs if x.ndim == rank and x in self.stored and not self.stored[x].is_plain]
-        if not moved:
+        wanted = [x for x in moved if self.stored[x].is_wanted]
+        peers = [x for x in call.inputs if x.shape == node.shape and not is_constant(x)]
+        if not wanted and not (moved and call.elementwise and len({self.of(x).order for x in peers}) == 1):
             return None
+        moved = wanted or moved
         order = self.stored[next((x for x in moved if x.shape == node.shape), moved[0])].order
         attrs: dict[str, Any] = {}
         out_order = order
@@ -117,4 +122,4 @@ class _Layouts:
             out_order = tuple(map(sorted(kept).index, kept))
         elif not call.elementwise:
             return None
-        return _Stored(call.apply([self.in_order(x, order) for x in call.inputs], **attrs), out_order)
+        return _Stored(call.apply([self.in_order(x, order) for x in call.inputs], **attrs), out_order, bool(wanted))

@@ -339,11 +339,22 @@ def _binary_bounds(op: str, a: Index, b: Index) -> tuple[float, float]:
     return min(corners), max(corners)
 
 
+def tight_bounds(x: Index) -> tuple[float, float]:
+    """Bounds that also see that `n // 4 * 4` stays close to `n`."""
+    lo, hi = x.lo, x.hi
+    if math.isinf(lo) and math.isinf(hi):
+        for atom, coef in x.terms:
+            if isinstance(atom, Binary) and atom.op == "div" and not atom.b.terms and coef % atom.b.const == 0:
+                x += (atom.a - atom.a % atom.b) * (coef // atom.b.const) - atom.index * coef
+    return max(lo, x.lo), min(hi, x.hi)
+
+
 def _extreme(op: str, a: IndexLike, b: IndexLike) -> Index:
     a, b = as_index(a), as_index(b)
     gap = a - b
-    if gap.hi <= 0 or gap.lo >= 0:
-        return a if (gap.hi <= 0) == (op == "min") else b
+    lo, hi = tight_bounds(gap)
+    if hi <= 0 or lo >= 0:
+        return a if (hi <= 0) == (op == "min") else b
     for this, other in ((a, b), (b, a)):
         if isinstance(inner := this.atom, Binary) and inner.op == op and (other is inner.a or other is inner.b):
             return this

@@ -19,6 +19,7 @@ from tilewright.ir.index import (
     as_index,
     maximum,
     minimum,
+    tight_bounds,
 )
 
 
@@ -66,7 +67,7 @@ def covering(indices: Iterable[Index], running: Set[object], size: IndexLike) ->
             first = minimum(hull.first, part.first)
             part = Interval(first, maximum(hull.last - first, part.last - first))
         hull = part
-    return whole if hull is None or (hull.span - whole.span).lo >= 0 else hull
+    return whole if hull is None or tight_bounds(hull.span - whole.span)[0] >= 0 else hull
 
 
 def is_negative(index: Index) -> bool:
@@ -74,7 +75,7 @@ def is_negative(index: Index) -> bool:
     if index.hi < 0 or not math.isinf(index.hi):
         return index.hi < 0
     found = interval(index, {used for used in index.uses if not isinstance(used, Dim)})
-    return found is not None and found.last.hi < 0
+    return found is not None and tight_bounds(found.last)[1] < 0
 
 
 def _atom_interval(atom: Atom, running: Set[object]) -> Interval | None:

@@ -97,15 +97,16 @@ class OperationRewriter(Rewriter):
 
     def expr(self, expr: Expr) -> Expr:
         if expr.op != "const" and expr not in self._done:
-            self._done[expr] = self._rule(super().expr(expr))
+            rebuilt = super().expr(expr)  # It may have folded to an argument, which has had the rule already.
+            self._done[expr] = self._rule(rebuilt) if rebuilt.op == expr.op else rebuilt
         return self._done.get(expr, expr)  # type: ignore[no-any-return]
 
     def _atom(self, atom: Atom) -> Index:
         return super()._atom(atom) if any(isinstance(used, Site) for used in atom.uses) else atom.index
 
 
-def typical(size: Size) -> int:
-    """The size with 128 for whatever in it is symbolic, and at least 1. It guides choices that are right for any size."""
+def typical(size: Size, guess: int = 128) -> int:
+    """The size with a guess for whatever in it is symbolic, and at least 1. It guides choices that suit any size."""
     if isinstance(size, int):
         return max(size, 1)
-    return max(Rewriter(dict.fromkeys(size.uses, as_index(128))).index(size).const, 1)
+    return max(Rewriter(dict.fromkeys(size.uses, as_index(guess))).index(size).const, 1)

@@ -25,7 +25,7 @@ def _in_float32(native: bool, node: Expr) -> Expr:
     if node.op in ("load", "select") or all(part.dtype.widened is part.dtype for part in (node, *operands)):
         return node
     wide = [_widen(operand, native) for operand in operands]
-    if node.op == "cast" and (wide[0].dtype, node.dtype) == (DType.FLOAT64, DType.FLOAT16):
+    if node.op == "cast" and wide[0].dtype is DType.FLOAT64:
         return _narrow(_round_to_odd(wide[0]), node.dtype, native)
     result = wide[0].astype(node.dtype.widened) if node.op == "cast" else make(node.op, node.dtype.widened, *wide)
     return _narrow(result, node.dtype, native)

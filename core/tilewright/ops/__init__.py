@@ -1,5 +1,6 @@
 """Operators: what is computed, and nothing about any machine. Sizes may be symbolic throughout."""
 
+from tilewright.ops.attention import attention
 from tilewright.ops.broadcast import broadcast_to
 from tilewright.ops.convolution import conv, conv2d_nchw, conv2d_nhwc, conv3d_ndhwc, depthwise_conv2d, group_conv2d
 from tilewright.ops.convolution_variants import conv2d_nchwc, conv2d_transpose, deformable_conv2d
@@ -48,7 +49,7 @@ from tilewright.ops.sized import arange, argwhere, shape_of
 from tilewright.ops.winograd import conv2d_winograd_nhwc, winograd_weights
 
 __all__ = [
-    "abs", "add", "all", "any", "arange", "argmax", "argmin", "argwhere", "avg_pool", "batch_flatten", "batch_matmul",
+    "abs", "add", "all", "any", "arange", "argmax", "argmin", "argwhere", "attention", "avg_pool", "batch_flatten", "batch_matmul",
     "batch_norm", "bias_add", "broadcast_to", "cast", "clip", "concat", "conv", "conv2d_nchw", "conv2d_nchwc",
     "conv2d_nhwc", "conv2d_transpose", "conv2d_winograd_nhwc", "conv3d_ndhwc", "copy", "cross_entropy",
     "cross_entropy_with_logits", "deformable_conv2d", "dense", "depthwise_conv2d", "dilate", "divide", "equal", "erf",

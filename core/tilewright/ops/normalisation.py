@@ -1,7 +1,11 @@
 """Operators that rescale values by statistics, and losses. 16-bit floats are worked on in float32."""
 
+import math
+
 from tilewright.errors import Error
+from tilewright.ir import expr, reduction
 from tilewright.ir.compute import compute, require, require_equal
+from tilewright.ir.expr import Expr
 from tilewright.ir.index import as_index, volume
 from tilewright.ir.tensor import Tensor
 from tilewright.ops import reductions
@@ -15,11 +19,20 @@ def _wide(op: str, x: Tensor) -> Tensor:
     return converted(x, x.dtype.widened)
 
 
+def largest(value: Expr, over: reduction.Axes) -> Expr:
+    """A maximum that skips NaN, which is quicker. In a softmax, a NaN reaches the sum anyway."""
+
+    def combine(a: tuple[Expr, ...], b: tuple[Expr, ...]) -> list[Expr]:
+        return [expr.where(b[0] > a[0], b[0], a[0])]
+
+    return reduction.reduce([value], over=over, identity=[-math.inf], combine=combine, name="largest")[0]
+
+
 @operator()
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
     """`exp(x) / sum(exp(x))` along an axis, computed so that it cannot overflow."""
     wide = _wide("softmax", x)
-    weights = exp(subtract(wide, reductions.max(wide, axis, keepdims=True)))
+    weights = exp(subtract(wide, reductions.reduce_axes("softmax", wide, axis, True, False, largest)))
     return converted(multiply(weights, divide(1, reductions.sum(weights, axis, keepdims=True))), x.dtype)
 
 

@@ -21,7 +21,7 @@ def reduced_axes(op: str, x: Tensor, axis: Axes | None, exclude: bool) -> list[i
     return [n for n in range(x.ndim) if listed is None or (n in listed) != exclude]
 
 
-def _reduce(
+def reduce_axes(
     op: str,
     x: Tensor,
     axis: Axes | None,
@@ -45,13 +45,13 @@ def _reduce(
 @operator()
 def sum(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude: bool = False) -> Tensor:
     """The sum, in the dtype of `x`."""
-    return _reduce("sum", x, axis, keepdims, exclude, lambda value, over: reduction.sum(value, over=over))
+    return reduce_axes("sum", x, axis, keepdims, exclude, lambda value, over: reduction.sum(value, over=over))
 
 
 @operator()
 def prod(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude: bool = False) -> Tensor:
     """The product, in the dtype of `x`."""
-    return _reduce("prod", x, axis, keepdims, exclude, lambda value, over: reduction.prod(value, over=over))
+    return reduce_axes("prod", x, axis, keepdims, exclude, lambda value, over: reduction.prod(value, over=over))
 
 
 @operator()
@@ -63,19 +63,19 @@ def mean(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude
     def fold(value: Expr, over: Sequence[Index]) -> Expr:
         return (reduction.sum(value.astype(wide), over=over) / count).astype(x.dtype)
 
-    return _reduce("mean", x, axis, keepdims, exclude, fold)
+    return reduce_axes("mean", x, axis, keepdims, exclude, fold)
 
 
 @operator()
 def max(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude: bool = False) -> Tensor:
     """The largest element: NaN if any is, and the dtype's lowest value if there are none."""
-    return _reduce("max", x, axis, keepdims, exclude, lambda value, over: reduction.max(value, over=over))
+    return reduce_axes("max", x, axis, keepdims, exclude, lambda value, over: reduction.max(value, over=over))
 
 
 @operator()
 def min(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude: bool = False) -> Tensor:
     """The smallest element: NaN if any is, and the dtype's highest value if there are none."""
-    return _reduce("min", x, axis, keepdims, exclude, lambda value, over: reduction.min(value, over=over))
+    return reduce_axes("min", x, axis, keepdims, exclude, lambda value, over: reduction.min(value, over=over))
 
 
 @operator()
@@ -91,7 +91,7 @@ def variance(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exc
 @operator()
 def all(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude: bool = False) -> Tensor:
     """Whether every element is true, or not zero."""
-    return _reduce(
+    return reduce_axes(
         "all", x, axis, keepdims, exclude, lambda value, over: reduction.min(value.astype("bool"), over=over)
     )
 
@@ -99,7 +99,7 @@ def all(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude:
 @operator()
 def any(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude: bool = False) -> Tensor:
     """Whether some element is true, or not zero."""
-    return _reduce(
+    return reduce_axes(
         "any", x, axis, keepdims, exclude, lambda value, over: reduction.max(value.astype("bool"), over=over)
     )
 
@@ -110,7 +110,7 @@ def _arg_extreme(kind: str, x: Tensor, axis: Axes | None, keepdims: bool, exclud
     def fold(value: Expr, over: Sequence[Index]) -> Expr:
         return reduction.arg_extreme(kind, value, ravel(over, sizes), over=over, last=last)
 
-    return _reduce(f"arg{kind}", x, axis, keepdims, exclude, fold, needs_elements=True)
+    return reduce_axes(f"arg{kind}", x, axis, keepdims, exclude, fold, needs_elements=True)
 
 
 @operator()

@@ -1,11 +1,11 @@
 """Primitives that move a block next to its consumers or its producer, or dissolve it into them."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import replace
 
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import ONE, ZERO, Index, Site, Var
-from tilewright.ir.interval import Interval, covering, is_negative
+from tilewright.ir.interval import Interval, covering, interval, is_negative, is_size
 from tilewright.ir.rewrite import LoadRule, Rewriter
 from tilewright.ir.tree import Block, Loop, LoopKind, Node, blocks_in, loops_around, loops_in, nest
 from tilewright.schedule.base import BlockRef, ScheduleBase, ScheduleError, primitive
@@ -90,6 +90,10 @@ class PlacementPrimitives(ScheduleBase):
         for axis, part, new in zip(block.axes, region, spatial, strict=True):
             bindings[axis] = position = part.first + new.var.index
             block.guards += [edge for edge in (-position - 1, position - axis.extent) if not is_negative(edge)]
+        # An iteration in which a tail stops every consumer needs no tile.
+        idle = [_loosest(consumer.guards, {inner.var for inner in loops_in(loop.body)}) for consumer in consumers]
+        implied = _loosest(block.guards, {new.var for new in spatial})
+        block.guards += [guard for guard in idle[0] if all(guard in each for each in idle) and guard not in implied]
         block.steps, block.placed = [Rewriter(bindings)], True
         first_user = next(child for child in loop.body if consumers[0] in blocks_in([child]))
         self.tree.insert(nest([*spatial, *reducing], [block]), first_user)
@@ -175,6 +179,13 @@ def _box(block: Block, accesses: Sequence[Sequence[Index]], loop: Loop) -> tuple
     """The part of a block's result that `accesses` can touch during one iteration of `loop`."""
     running = {inner.var for inner in loops_in(loop.body)}
     return tuple(covering([at[n] for at in accesses], running, axis.extent) for n, axis in enumerate(block.axes))
+
+
+def _loosest(guards: Sequence[Index], running: Set[object]) -> list[Index]:
+    """What must be negative for the guards to hold at any value of the running variables."""
+    ranges = (interval(guard, running) for guard in guards)
+    firsts = (found.first for found in ranges if found is not None)
+    return [first for first in firsts if not is_size(first) and not is_negative(first)]
 
 
 def _sites(values: Sequence[Expr]) -> set[Site]:

@@ -1,15 +1,15 @@
 """Convolution as a matrix product whose rows are output pixels, read in place with no im2col copy."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from tilewright.backends.cpu.product import SHORT_RUN, Product
+from tilewright.backends.cpu.product import SHORT_RUN, Product, pack_panels
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Template, Workload
-from tilewright.ir import expr, reduction
+from tilewright.ir import reduction
 from tilewright.ir.compute import compute
 from tilewright.ir.division import ravel, unravel
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import Index, ceil_div, volume
+from tilewright.ir.index import Index, volume
 from tilewright.ir.rewrite import typical
 from tilewright.ir.tensor import Tensor
 from tilewright.ops.convolution import Convolution
@@ -44,15 +44,12 @@ class Direct(Template, target="cpu", name="direct"):
     def compute(self, work: Workload, config: Config) -> Tensor:
         c = Convolution(work.inputs, work.attrs)
         width, pixels = _product(c, work).panel(config), c.shape[:-1]
-        panels = ceil_div(c.group_filters, width)
 
-        def pack(group: Index, panel: Index, *rest: Index) -> Expr:
-            *taps, channel, column = rest
-            filter_ = panel * width + column
-            return expr.where(filter_ < c.group_filters, c.weight(group * c.group_filters + filter_, taps, channel), 0)
+        def weight(group: Index, at: Sequence[Index], filter_: Index) -> Expr:
+            return c.weight(group * c.group_filters + filter_, at[:-1], at[-1])
 
-        shape = [c.groups, panels, *(axis.window for axis in c.axes), c.group_channels, width]
-        packed = compute(shape, pack, name="conv.packed", in_bounds=True)
+        depth = [*(axis.window for axis in c.axes), c.group_channels]
+        packed = pack_panels("conv.packed", c.groups, depth, c.group_filters, width, weight)
         taps, channel = c.taps(), reduction.reduce_axis(c.group_channels, "kc")
 
         def accumulate(pixel: Index, group: Index, column: Index) -> Expr:
@@ -61,7 +58,7 @@ class Direct(Template, target="cpu", name="direct"):
             weight = packed[group, column // width, *taps, channel, column % width]
             return reduction.sum(data * weight, over=[*taps, channel])
 
-        acc = compute([volume(pixels), c.groups, panels * width], accumulate, name="conv.acc", in_bounds=True)
+        acc = compute([volume(pixels), c.groups, packed.shape[1] * width], accumulate, name="conv.acc", in_bounds=True)
 
         def unpack(*at: Index) -> Expr:
             group = c.group_of(at[-1])

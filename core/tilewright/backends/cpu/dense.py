@@ -1,14 +1,16 @@
 """Dense layers and batches of matrix products."""
 
-from tilewright.backends.cpu.product import Product
+from collections.abc import Sequence
+
+from tilewright.backends.cpu.product import Product, expand, pack_panels
 from tilewright.backends.cpu.tiles import even_tile, lanes_for
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Template, Workload
-from tilewright.ir import expr, reduction
+from tilewright.ir import reduction
 from tilewright.ir.compute import compute
 from tilewright.ir.division import ravel, unravel
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import Index, ceil_div, volume
+from tilewright.ir.index import Index, volume
 from tilewright.ir.rewrite import typical
 from tilewright.ir.tensor import Tensor
 from tilewright.ops.linear import BatchProduct
@@ -34,21 +36,17 @@ class Pack(Template, op="dense", target="cpu", name="pack"):
     def compute(self, work: Workload, config: Config) -> Tensor:
         (x, w), product = work.inputs, _product(work)
         width, rows, dtype = product.panel(config), x.shape[:-1], product.dtype
-        panels, k = ceil_div(product.columns, width), reduction.reduce_axis(product.depth, "k")
-
-        def pack(panel: Index, depth: Index, column: Index) -> Expr:
-            return expr.where(
-                panel * width + column < product.columns, w[panel * width + column, depth].astype(dtype), 0
-            )
-
-        packed = compute([panels, product.depth, width], pack, name="dense.packed", in_bounds=True)
+        k = reduction.reduce_axis(product.depth, "k")
+        packed = pack_panels(
+            "dense.packed", 1, w.shape[1:], w.shape[0], width, lambda _, at, o: w[o, *at].astype(dtype)
+        )
 
         def accumulate(row: Index, group: Index, column: Index) -> Expr:
             return reduction.sum(
-                x[*unravel(row, rows), k].astype(dtype) * packed[column // width, k, column % width], over=k
+                x[*unravel(row, rows), k].astype(dtype) * packed[0, column // width, k, column % width], over=k
             )
 
-        acc = compute([product.rows, 1, panels * width], accumulate, name="dense.acc", in_bounds=True)
+        acc = compute([product.rows, 1, packed.shape[1] * width], accumulate, name="dense.acc", in_bounds=True)
         return compute(
             [*rows, product.columns], lambda *at: acc[ravel(at[:-1], rows), 0, at[-1]], name="dense", in_bounds=True
         )
@@ -81,9 +79,7 @@ class NoPack(Template, op="dense", target="cpu", name="nopack"):
         partial = s.rfactor(s.split(k, [None, lanes_for(k.extent, work.attrs["out_dtype"], work.target)])[1])
         *cells, lane, k = s.compute_at(partial, tile)
         s.reorder(k, *cells, lane)
-        for loop in cells:
-            s.unroll(loop)
-        s.vectorize(lane)
+        expand(s, *cells, lane)
 
 
 class BatchPack(Template, op="batch_matmul", target="cpu", name="pack"):
@@ -100,19 +96,20 @@ class BatchPack(Template, op="batch_matmul", target="cpu", name="pack"):
 
     def compute(self, work: Workload, config: Config) -> Tensor:
         p, width = BatchProduct(work.inputs, work.attrs), _batch_product(work).panel(config)
-        panels, k = ceil_div(p.columns, width), reduction.reduce_axis(p.depth, "k")
+        k = reduction.reduce_axis(p.depth, "k")
 
-        def pack(group: Index, panel: Index, depth: Index, column: Index) -> Expr:
-            column += panel * width
-            return expr.where(column < p.columns, p.right(unravel(group, p.batch), depth, column), 0)
+        def right(group: Index, at: Sequence[Index], column: Index) -> Expr:
+            return p.right(unravel(group, p.batch), at[0], column)
 
-        packed = compute([volume(p.batch), panels, p.depth, width], pack, name="product.packed", in_bounds=True)
+        packed = pack_panels("product.packed", volume(p.batch), [p.depth], p.columns, width, right)
 
         def accumulate(row: Index, group: Index, column: Index) -> Expr:
-            right = packed[group, column // width, k, column % width]
-            return reduction.sum(p.left(unravel(group, p.batch), row, k) * right, over=k)
+            panel = packed[group, column // width, k, column % width]
+            return reduction.sum(p.left(unravel(group, p.batch), row, k) * panel, over=k)
 
-        acc = compute([p.rows, volume(p.batch), panels * width], accumulate, name="product.acc", in_bounds=True)
+        acc = compute(
+            [p.rows, volume(p.batch), packed.shape[1] * width], accumulate, name="product.acc", in_bounds=True
+        )
         return compute(
             p.shape, lambda *at: acc[at[-2], ravel(at[:-2], p.batch), at[-1]], name="product", in_bounds=True
         )

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 
 from tilewright.backends.cpu import stencil
+from tilewright.backends.cpu.product import pack_panels
 from tilewright.backends.cpu.tiles import lanes_for
 from tilewright.dispatch.knobs import Config, Knobs
 from tilewright.dispatch.template import Decline, Template, Workload
-from tilewright.ir import expr, reduction
+from tilewright.ir import reduction
 from tilewright.ir.compute import compute
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import ZERO, Index, ceil_div, volume
+from tilewright.ir.index import ZERO, Index, volume
 from tilewright.ir.tensor import Tensor
 from tilewright.ops.convolution import Convolution
 from tilewright.schedule import Schedule
@@ -31,18 +32,13 @@ class Direct(Template, target="cpu", name="direct"):
     def compute(self, work: Workload, config: Config) -> Tensor:
         c = Convolution(work.inputs, work.attrs)
         lanes, taps = lanes_for(c.filters, c.dtype, work.target), c.taps()
-
-        def pack(vector: Index, *rest: Index) -> Expr:
-            filter_ = vector * lanes + rest[-1]
-            return expr.where(filter_ < c.filters, c.weight(filter_, rest[:-1], ZERO), 0)
-
-        shape = [ceil_div(c.filters, lanes), *(axis.window for axis in c.axes), lanes]
-        packed = compute(shape, pack, name="conv.packed", in_bounds=True)
+        window = [axis.window for axis in c.axes]
+        packed = pack_panels("conv.packed", 1, window, c.filters, lanes, lambda _, at, o: c.weight(o, at, ZERO))
 
         def accumulate(*at: Index) -> Expr:
             image, outputs, filter_ = c.roles(at)
             data = c.data(image, outputs, taps, c.group_of(filter_))
-            return reduction.sum(data * packed[filter_ // lanes, *taps, filter_ % lanes], over=taps)
+            return reduction.sum(data * packed[0, filter_ // lanes, *taps, filter_ % lanes], over=taps)
 
         return compute(c.shape, accumulate, name="conv.acc", axes=c.out_layout.lower(), in_bounds=True)
 

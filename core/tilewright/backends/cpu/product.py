@@ -13,13 +13,18 @@ A panel that is not much larger than level 1 has no slices, and its epilogue wor
 """
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tilewright.backends.cpu.tiles import even_tile, lanes_for
+from tilewright.backends.cpu.tiles import TASKS_PER_THREAD, even_tile, lanes_for
 from tilewright.dispatch.knobs import Choice, Config, Knobs
+from tilewright.ir import expr
+from tilewright.ir.compute import compute
 from tilewright.ir.dtype import DType
-from tilewright.ir.index import Size
+from tilewright.ir.expr import Expr
+from tilewright.ir.index import Index, Size, ceil_div
 from tilewright.ir.rewrite import typical
+from tilewright.ir.tensor import Tensor
 from tilewright.ir.tree import Block, Loop
 from tilewright.schedule import Schedule
 from tilewright.target import Target
@@ -28,7 +33,8 @@ SHORT_RUN = 8
 """A reduction's innermost loop is unrolled if it is shorter than this."""
 _MOST_ROWS = 8
 """Each row of a tile needs a pointer in a general register."""
-_TASKS_PER_THREAD = 4
+_OPEN_ROWS = 132
+"""What to plan for when the number of rows is symbolic."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,10 @@ class Product:
     def lanes(self) -> int:
         return lanes_for(self.columns, self.dtype, self.target)
 
+    @property
+    def _rows(self) -> int:
+        return max(self.rows, 1) if isinstance(self.rows, int) else _OPEN_ROWS
+
     def panel(self, config: Config) -> int:
         """How many columns a register tile spans."""
         return int(config["vectors"] * self.lanes)
@@ -56,19 +66,19 @@ class Product:
     def knobs(self) -> Knobs:
         rows, vectors = self._register_tile()
         level1, level2 = self.target.cache_bytes
-        tiles, panels = math.ceil(typical(self.rows) / rows), math.ceil(typical(self.columns) / (vectors * self.lanes))
+        tiles, panels = math.ceil(self._rows / rows), math.ceil(typical(self.columns) / (vectors * self.lanes))
         step_bytes = vectors * self.lanes * self.dtype.bytes
         panel_bytes = typical(self.depth) * step_bytes
-        groups, wanted_tasks = typical(self.groups), _TASKS_PER_THREAD * self.target.threads
+        groups, wanted_tasks = typical(self.groups, 1), TASKS_PER_THREAD * self.target.threads
 
-        sliced = panel_bytes > 2 * level1 and typical(self.run) >= 32 and tiles > 1
+        sliced = panel_bytes > 1.5 * level1 and typical(self.run) >= 32 and tiles > 1
         # Weights that stay in level 2 let each row tile cross all the panels, so data and results pass by only once.
         resident = not sliced and panels * panel_bytes <= level2 // 4 and tiles * groups >= wanted_tasks
         # Otherwise a task's data must stay in level 2 from panel to panel, and a sliced task's sums in level 1.
         most_tiles = level2 // 2 // (rows * typical(self.run) * self.dtype.bytes)
         most_tiles = min(max(most_tiles, 8), level1 // 2 // (rows * step_bytes) if sliced else 36)
         most_tiles = min(most_tiles, tiles * panels * groups // wanted_tasks)
-        result_bytes = typical(self.rows) * typical(self.columns) * groups * self.dtype.bytes
+        result_bytes = self._rows * typical(self.columns) * groups * self.dtype.bytes
         prefetch = "weights" if not resident and tiles > 1 else "none"
         if resident and result_bytes > self.target.threads * level2 // 2 and groups == 1:
             prefetch = "result"
@@ -107,7 +117,7 @@ class Product:
             )  # Fewer loads leave slack for cache misses, the weights' most of all.
             return max(height * vectors / 2, loads / 2, latency) + traffic if height else 0
 
-        full, rest = divmod(self.rows, rows) if isinstance(self.rows, int) else (typical(self.rows) / rows, 0)
+        full, rest = divmod(self.rows, rows) if isinstance(self.rows, int) else (self._rows / rows, 0)
         return math.ceil(typical(self.columns) / (vectors * self.lanes)) * (full * tile(rows) + tile(rest))
 
     def schedule(self, s: Schedule, config: Config, acc: str, packed: str) -> None:
@@ -125,7 +135,7 @@ class Product:
         task = s.fuse(*blocks)
         s.parallel(task)
         # An epilogue that reads from memory gains nothing by unrolled rows, and would take longer to compile.
-        _expand(s, *([] if config["slice"] else [row]), vector, lane)
+        expand(s, *([] if config["slice"] else [row]), vector, lane)
 
         next_weights = task if config["panels"] == 1 else panel
         registers: Block | str = acc
@@ -136,24 +146,48 @@ class Product:
             tile, row = s.split(row, [None, config["rows"]])
             vector, lane = s.split(column, [None, self.lanes])
             s.reorder(group, next_weights, tile, row, vector, lane)
-            _expand(s, row, vector, lane)
+            expand(s, row, vector, lane)
 
-        row, group, column, *depth = s.compute_at(registers, tile)
-        vector, lane = s.split(column, [None, self.lanes])
-        s.reorder(group, *depth, row, vector, lane)
-        _expand(s, row, vector, lane)
+        depth = register_tile(s, registers, tile, self.lanes)
         if len(depth) > 1 and isinstance(depth[-1].extent, int) and depth[-1].extent < SHORT_RUN:
             s.unroll(depth.pop())
         is_packed = any(tensor.name == packed for tensor in s.tree.inputs)
         if self.batch_axes is not None and not is_packed:
-            _expand(s, *s.split(s.compute_at(packed, panel)[-1], [None, self.lanes]))
+            expand(s, *s.split(s.compute_at(packed, panel)[-1], [None, self.lanes]))
         if config["prefetch"] == "result":
             s.prefetch(s.output.tensors[0], task, spread=depth[-1], level=2)
         elif config["prefetch"] == "weights" and is_packed:
             s.prefetch(packed, next_weights, spread=depth[-1], level=2)
 
 
-def _expand(s: Schedule, *loops: Loop) -> None:
+def pack_panels(
+    name: str,
+    groups: Size,
+    depth: Sequence[Size],
+    columns: Size,
+    width: int,
+    element: Callable[[Index, Sequence[Index], Index], Expr],
+) -> Tensor:
+    """The right operand as (group, panel, *depth, column in panel), the last panel padded with zeros."""
+
+    def pack(group: Index, panel: Index, *rest: Index) -> Expr:
+        column = panel * width + rest[-1]
+        return expr.where(column < columns, element(group, rest[:-1], column), 0)
+
+    return compute([groups, ceil_div(columns, width), *depth, width], pack, name=name, in_bounds=True)
+
+
+def register_tile(s: Schedule, block: Block | str, at: Loop, lanes: int) -> list[Loop]:
+    """Sum a (row, group, column) block's tile in registers. Returns the loops of its reduction."""
+    row, group, column, *depth = s.compute_at(block, at)
+    vector, lane = s.split(column, [None, lanes])
+    s.reorder(group, *depth, row, vector, lane)
+    expand(s, row, vector, lane)
+    return depth
+
+
+def expand(s: Schedule, *loops: Loop) -> None:
+    """Make the last loop a vector, and unroll the others."""
     for loop in loops[:-1]:
         s.unroll(loop)
     s.vectorize(loops[-1])

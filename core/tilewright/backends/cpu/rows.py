@@ -47,7 +47,7 @@ class Rows(Rule, target="cpu", name="rows"):
             if stage.reducer is None:
                 _vectorize(s, inner, lanes)
             else:
-                _fold(s, stage, row, lanes, config["vectors"])
+                fold_lanes(s, stage, lanes, config["vectors"])
 
 
 def _vectorize(s: Schedule, loop: Loop, lanes: int) -> None:
@@ -55,10 +55,13 @@ def _vectorize(s: Schedule, loop: Loop, lanes: int) -> None:
         s.vectorize(s.split(loop, [None, lanes])[1])
 
 
-def _fold(s: Schedule, stage: Block, row: Loop, lanes: int, vectors: int) -> None:
-    """Reduce to a few vectors, and then halve them until one lane is left."""
-    width = vectors * lanes
-    step, part = s.split(s.loops(stage)[-1], [None, width])
+def fold_lanes(s: Schedule, stage: Block, lanes: int, vectors: int) -> None:
+    """Reduce each row of a placed block's tile to a few vectors, and then those to ever shorter ones."""
+    width, (*rows, run) = vectors * lanes, s.loops(stage)[-len(stage.axes) - 1 :]
+    step, part = s.split(run, [None, width])
+    s.reorder(step, *rows, part)
+    for row in rows:
+        s.unroll(row)
     s.rfactor(part)
     vector, lane = s.split(part, [None, lanes])
     s.unroll(vector)

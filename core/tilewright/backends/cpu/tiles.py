@@ -9,6 +9,7 @@ from tilewright.ir.rewrite import typical
 from tilewright.ir.tree import Loop
 from tilewright.target import Target
 
+TASKS_PER_THREAD = 4
 _PARALLEL_POINTS = 1 << 14
 """Below this many elements, other threads cost more than they save."""
 

@@ -1,0 +1,145 @@
+"""Attention a few query rows at a time, so that the scores never leave level 1.
+
+for each task, in parallel:       a head's block of row tiles
+    pack the keys and the values into panels
+    for each row tile:
+        scores = q @ keys, scaled and masked
+        weights = exp(scores - their row's largest)
+        output = weights @ values / their row's sum
+"""
+
+import math
+from collections.abc import Callable
+
+from tilewright.backends.cpu.product import expand, pack_panels, register_tile
+from tilewright.backends.cpu.rows import fold_lanes
+from tilewright.backends.cpu.tiles import TASKS_PER_THREAD
+from tilewright.dispatch.knobs import Choice, Config, Knobs
+from tilewright.dispatch.template import Decline, Template, Workload
+from tilewright.ir import expr, index, reduction
+from tilewright.ir.compute import compute
+from tilewright.ir.division import ravel, unravel
+from tilewright.ir.expr import Expr
+from tilewright.ir.index import Index, Size, as_index, ceil_div, volume
+from tilewright.ir.rewrite import typical
+from tilewright.ir.tensor import Tensor
+from tilewright.ops.broadcast import broadcast_positions, broadcast_shapes
+from tilewright.ops.normalisation import largest
+from tilewright.schedule import Schedule
+
+
+class Fused(Template, op="attention", target="cpu", name="fused"):
+    """Rows are padded to whole tiles and keys to whole vectors, so only the final store has a tail."""
+
+    reads_moved = True
+
+    def check(self, work: Workload) -> None:
+        q, k, v, *mask = work.inputs
+        scores = (*q.shape[:-1], k.shape[-1])
+        if not q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
+            raise Decline("its batches broadcast")
+        if any(broadcast_shapes("attention", [scores, x.shape])[0] != scores for x in mask):
+            raise Decline("the mask may be larger than the scores")
+        if any(work.constant[:3]) or q.dtype.widened is not q.dtype or 0 in (*q.shape, *v.shape):
+            raise Decline("it takes only float32 and float64 operands that are neither constant nor empty")
+
+    def knobs(self, work: Workload) -> Knobs:
+        (q, k, v, *_), target = work.inputs, work.target
+        rows, most = 6, (target.vector_registers - 1) // 7
+
+        def vectors(columns: Size) -> int:
+            needed = -(-typical(columns) // target.lanes(q.dtype))
+            return min(range(1, most + 1), key=lambda count: -(-needed // count) * (count + 0.5))
+
+        # Each task packs all the keys and values, so heads are cut only if there are too few to go round.
+        cuts = -(-TASKS_PER_THREAD * target.threads // typical(volume(q.shape[:-2]), 1))
+        row_tiles = 128 if cuts == 1 else max(typical(q.shape[-2]) // (rows * cuts), 4)
+        return {
+            "rows": Choice(1, 2, 4, 6, 8, default=rows),
+            "key_vectors": Choice(1, 2, 4, default=vectors(k.shape[-1])),
+            "value_vectors": Choice(1, 2, 4, default=vectors(v.shape[-1])),
+            "row_tiles": Choice(1, 4, 16, 128, default=row_tiles),
+        }
+
+    def compute(self, work: Workload, config: Config) -> Tensor:
+        (q, k, v, *mask), lanes = work.inputs, work.target.lanes(work.inputs[0].dtype)
+        batch, (queries, depth), (keys, width) = q.shape[:-2], q.shape[-2:], v.shape[-2:]
+        task_rows = config["rows"] * config["row_tiles"]
+        groups, rows = volume(batch), ceil_div(queries, task_rows) * task_rows
+        columns, key_panel, value_panel = (
+            ceil_div(keys, lanes) * lanes,
+            *(config[f"{x}_vectors"] * lanes for x in ("key", "value")),
+        )
+        d, j, padded_j = (
+            reduction.reduce_axis(depth, "d"),
+            reduction.reduce_axis(keys, "j"),
+            reduction.reduce_axis(columns, "j"),
+        )
+
+        def stage(name: str, length: Size, element: Callable[[Index, Index, Index], Expr]) -> Tensor:
+            return compute([rows, groups, length], element, name=f"attention.{name}", in_bounds=True)
+
+        def query(row: Index) -> Index:
+            return index.minimum(row, as_index(queries) - 1)
+
+        def score(row: Index, group: Index, column: Index) -> Expr:
+            value = products[row, group, column] * work.attrs["scale"]
+            for x in mask:
+                at = [*unravel(group, batch), query(row), column]
+                value += x[broadcast_positions(x.shape, (*batch, queries, keys), at)]
+            return expr.where(column < keys, value, -math.inf)
+
+        packed_k = pack_panels(
+            "attention.keys", groups, [depth], keys, key_panel, lambda g, at, c: k[*unravel(g, batch), *at, c]
+        )
+        packed_v = pack_panels(
+            "attention.values", groups, [keys], width, value_panel, lambda g, at, c: v[*unravel(g, batch), *at, c]
+        )
+        products = stage(
+            "products",
+            packed_k.shape[1] * key_panel,
+            lambda i, g, c: reduction.sum(
+                q[*unravel(g, batch), query(i), d] * packed_k[g, c // key_panel, d, c % key_panel], over=d
+            ),
+        )
+        scores = stage("scores", columns, score)
+        top = stage("top", 1, lambda i, g, _: largest(scores[i, g, padded_j], padded_j))
+        weights = stage("weights", columns, lambda i, g, c: expr.function("exp", scores[i, g, c] - top[i, g, 0]))
+        total = stage("total", 1, lambda i, g, _: reduction.sum(weights[i, g, padded_j], over=padded_j))
+        share = stage("share", 1, lambda i, g, _: 1 / expr.extreme("max", total[i, g, 0], 1))  # 0 only with no keys.
+        blend = stage(
+            "blend",
+            packed_v.shape[1] * value_panel,
+            lambda i, g, c: reduction.sum(weights[i, g, j] * packed_v[g, c // value_panel, j, c % value_panel], over=j),
+        )
+
+        def result(*at: Index) -> Expr:
+            group = ravel(at[:-2], batch)
+            return blend[at[-2], group, at[-1]] * share[at[-2], group, 0]
+
+        return compute([*batch, queries, width], result, name="attention", in_bounds=True)
+
+    def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
+        lanes = work.target.lanes(work.inputs[0].dtype)
+        *groups, row, column = s.loops(s.output)
+        block, tile, row = s.split(row, [None, config["row_tiles"], config["rows"]])
+        panel, vector, lane = s.split(column, [None, config["value_vectors"], lanes])
+        s.reorder(panel, row)
+        task = s.fuse(*groups, block)
+        s.parallel(task)
+        expand(s, row, vector, lane)
+        register_tile(s, "attention.blend", panel, lanes)
+
+        s.compute_at("attention.share", tile)
+        s.compute_at("attention.total", tile)
+        expand(s, s.split(s.compute_at("attention.weights", tile)[-1], [None, lanes])[1])
+        s.compute_at("attention.top", tile)
+        row, group, column = s.compute_at("attention.scores", tile)
+        panel, vector, lane = s.split(column, [None, config["key_vectors"], lanes])
+        s.reorder(group, panel, row)
+        expand(s, row, vector, lane)
+        register_tile(s, "attention.products", panel, lanes)
+        for name in ("attention.total", "attention.top"):
+            fold_lanes(s, s.block(name), lanes, 1)
+        for name in ("attention.keys", "attention.values"):
+            expand(s, *s.split(s.compute_at(name, task)[-1], [None, lanes]))

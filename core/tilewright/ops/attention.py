@@ -1,0 +1,14 @@
+"""Scaled dot-product attention."""
+
+from tilewright.ir.tensor import Tensor
+from tilewright.ops.definition import operator
+from tilewright.ops.elementwise import add, multiply
+from tilewright.ops.linear import batch_matmul
+from tilewright.ops.normalisation import softmax
+
+
+@operator()
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *, scale: float = 1.0) -> Tensor:
+    """`softmax(q @ k * scale + mask) @ v`, for q (..., I, D), k (..., D, J) and v (..., J, E). The mask broadcasts."""
+    scores = multiply(batch_matmul(q, k, transpose_b=False), scale)
+    return batch_matmul(softmax(scores if mask is None else add(scores, mask)), v, transpose_b=False)

@@ -1,0 +1,85 @@
+"""The templates and the rule that transformers lean on, against `reference`."""
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from cases import Case
+from support import assert_gives, assert_matches_reference, random_array, random_config
+from tilewright import ops
+from tilewright.compiler.pipeline import compile_graph
+
+
+@pytest.mark.seeds(25, 250)
+def test_batch_matmul(seed):
+    case = Case(seed)
+    batch = [case.pick(1, 2, 3) for _ in range(case.pick(0, 1, 2))]
+    rows, depth, columns = (case.pick(1, 5, 19, 70) for _ in range(3))
+    flip_a, flip_b = case.pick(False, True), case.pick(False, True)
+    a = case.data([*batch, *[rows, depth][:: -1 if flip_a else 1]], open_axes=range(4))
+    shape = [*(case.pick(size, size, 1) for size in batch), *[depth, columns][:: -1 if flip_b else 1]]
+    b = case.weights(shape) if case.pick(True, False, False) else ops.flip(case.data(shape, open_axes=range(4)), -1)
+    case.check(ops.batch_matmul(a, b, transpose_a=flip_a, transpose_b=flip_b), "pack")
+
+
+@pytest.mark.seeds(25, 250)
+def test_attention(seed):
+    case = Case(seed)
+    batch, dtype = [case.pick(1, 3) for _ in range(case.pick(0, 1, 2))], case.pick("float32", "float32", "float64")
+    queries, keys, depth, width = (case.pick(1, 7, 20, 67) for _ in range(4))
+    shapes = [queries, depth], [keys, depth], [keys, width]
+    q, k, v = (case.data([*batch, *shape], dtype, range(4)) for shape in shapes)
+    k = ops.transpose(k, [*range(len(batch)), -1, -2])
+    mask = None
+    if case.pick(True, False):
+        mask = case.data([queries, keys], dtype, [0, 1]) if case.pick(True, False) else case.data([keys], dtype, [0])
+        case.arrays[-1][..., 1::3] = -np.inf
+    case.check(ops.attention(q, k, v, mask, scale=0.3), "fused")
+
+
+@pytest.mark.seeds(25, 250)
+def test_rows_rule(seed):
+    case = Case(seed)
+    shape = [*(case.pick(1, 3) for _ in range(case.pick(1, 2))), case.pick(2, 7, 33, 131)]
+    x = case.data(shape, case.pick("float32", "float64"), range(3))
+    result = case.pick(
+        lambda: ops.softmax(x),
+        lambda: ops.layer_norm(x, case.weights(shape[-1:], x.dtype)),
+        lambda: ops.divide(x, ops.sqrt(ops.add(ops.sum(ops.multiply(x, x), -1, keepdims=True), 1))),
+    )()
+    config = {"vectors": case.pick(1, 2, 4), "parallel": case.pick(False, True)}
+    assert_matches_reference(case.inputs, result, case.arrays, case.target, template="rows", config=config)
+
+
+def spelled_attention(q, k, v, mask):
+    scores = ops.add(mask, ops.divide(ops.batch_matmul(q, k), tw.constant(2.5, "float32")))
+    return scores, ops.batch_matmul(ops.softmax(scores), v, transpose_b=False)
+
+
+def test_attention_is_gathered_unless_its_scores_are_wanted_or_its_template_declines(rng):
+    inputs = [tw.placeholder(shape) for shape in [(2, 9, 8), (2, 11, 8), (2, 11, 5), (11,)]]
+    shared = [inputs[0], tw.placeholder((1, 11, 8)), *inputs[2:]]
+    scores, result = spelled_attention(*inputs)
+    composite = ops.attention(shared[0], ops.transpose(shared[1], (0, 2, 1)), *shared[2:])
+    for given, outputs, kernels in [(inputs, [result], 1), (inputs, [result, scores], 3), (shared, [composite], 3)]:
+        assert len(compile_graph(tw.Graph(given, outputs), "cpu", 2).plan.phases[0].steps) == kernels
+        assert_matches_reference(given, outputs, [random_array(rng, x.shape) for x in given])
+
+
+def test_a_nan_or_a_wholly_masked_row_spoils_only_its_own_results(cpu, rng):
+    inputs = [tw.placeholder(shape) for shape in [(2, 9, 8), (2, 11, 8), (2, 11, 5), (9, 11)]]
+    arrays = [random_array(rng, x.shape) for x in inputs]
+    arrays[0][1, 8, 0], arrays[3][2] = np.nan, -np.inf
+    result = spelled_attention(*inputs)[1]
+    assert np.isnan(tw.build(inputs, result, cpu)(*arrays)).all(-1).sum() == 3
+    assert_matches_reference(inputs, result, arrays, cpu)
+
+
+@pytest.mark.parametrize("template", ["pack", "nopack"])
+def test_dense_serves_every_size_from_one_build(template, rng):
+    x, w = tw.placeholder((tw.dim("m"), tw.dim("k"))), tw.placeholder((tw.dim("n"), tw.dim("k")))
+    y = ops.dense(x, w)
+    kernel = tw.build([x, w], y, template=template, config=random_config(rng, y, "cpu", template))
+    for m, k, n in [(1, 40, 50), (0, 3, 3), (3, 0, 3), (3, 3, 0), (1, 1, 1), *((m, 97, 67) for m in range(2, 18))]:
+        a, b = random_array(rng, (m, k)), random_array(rng, (n, k))
+        assert_gives(kernel, [a, b], a @ b.T)

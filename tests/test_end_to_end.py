@@ -1,0 +1,92 @@
+"""Whole networks against ONNX Runtime, and the code in the docs. MiniLM comes from the Hugging Face hub."""
+
+import re
+import runpy
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+from huggingface_hub import hf_hub_download
+
+import tilewright as tw
+from support import random_array, run_onnxruntime, run_python
+from tilewright.dispatch.registry import Registry
+from tilewright.onnx import CONVERTERS
+
+ROOT = Path(__file__).parents[1]
+
+
+def distance(got, want):
+    assert (got.shape, got.dtype) == (want.shape, want.dtype)
+    return np.linalg.norm(got - want) / np.linalg.norm(want)
+
+
+def test_resnet18(cpu, rng):
+    model, feeds = (
+        runpy.run_path(ROOT / "examples/resnet18.py")["resnet18"](),
+        {"image": random_array(rng, (1, 3, 224, 224))},
+    )
+    assert distance(tw.compile(model, cpu).run(feeds)["logits"], run_onnxruntime(model, feeds)[0]) < 1e-5
+
+
+def tokens(rng, batch, length):
+    mask = np.arange(length) <= rng.integers(length, size=(batch, 1))
+    return {
+        "input_ids": rng.integers(0, 30522, mask.shape),
+        "attention_mask": mask.astype(int),
+        "token_type_ids": mask * 1,
+    }
+
+
+def test_minilm_at_any_size_from_one_compile(target, rng):
+    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    model, session = tw.compile(path, target), onnxruntime.InferenceSession(path)
+    good = tokens(rng, 2, 5)
+    for feeds, message in [
+        ({**good, "input_ids": good["input_ids"] + 30522}, "an index in 'input_ids' is out of range .* size is 30522"),
+        (tokens(rng, 1, 513), r"sequence_length can be at most 512 \(sequence_length = 513 from axis 1 of 'input_ids'"),
+        ({**good, "attention_mask": np.ones((2, 6), int)}, "'attention_mask' .* axis 1 should be 5 .* of 'input_ids'"),
+    ]:
+        with pytest.raises(tw.Error, match=message):
+            model.run(feeds)
+    for batch, length in [(1, 1), (3, 7), (2, 67), *([(1, 512)] if target == "cpu" else [])]:
+        feeds = tokens(rng, batch, length)
+        assert distance(model.run(feeds)["last_hidden_state"], session.run(None, feeds)[0]) < 1e-5
+
+
+def test_the_similarity_example_ranks_by_meaning():
+    lines = run_python((ROOT / "examples/similarity.py").read_text()).splitlines()
+    assert {line.split()[1] for line in lines[1:3]} == {"Compiling", "Deep"}
+
+
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def test_the_code_in_the_docs_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "build").mkdir()
+    (tmp_path / "build/resnet18.onnx").write_bytes(
+        runpy.run_path(ROOT / "examples/resnet18.py")["resnet18"]().SerializeToString()
+    )
+    for block in python_blocks("README.md") + python_blocks("docs/computes.md") + python_blocks("docs/operators.md"):
+        exec(block, {})
+    assert "(1, 1000)" in capsys.readouterr().out
+
+
+def test_the_plugin_in_the_docs_works(monkeypatch, rng):
+    (block,), names, registry = python_blocks("docs/plugins.md"), {}, Registry("mine")
+    exec(block, names)
+    names["tilewright_register"](registry)
+    registry.merge(tw.dispatch.plugins.installed())
+    monkeypatch.setattr(tw.dispatch.plugins, "installed", lambda: registry)
+    x, w = tw.placeholder((3, 5)), random_array(rng, (7, 5))
+    data = random_array(rng, x.shape)
+    assert distance(tw.build([x], tw.ops.dense(x, tw.constant(w)), template="by_row")(data), data @ w.T) < 1e-6
+
+
+@pytest.mark.parametrize(("page", "names"), [("models", sorted(CONVERTERS)), ("operators", tw.ops.__all__)])
+def test_the_docs_list_every_operator(page, names):
+    words = set(re.findall(r"\w+", (ROOT / f"docs/{page}.md").read_text()))
+    assert [name for name in names if name not in words] == []
