@@ -18,6 +18,7 @@ test-full: .venv/.tox
 bench: .venv/.tox
 	$(BIN)/tox run -e models -- $(MODELS)
 	$(BIN)/tox run -e race -- $(MODELS:%=models/%.onnx)
+	$(BIN)/tox run -e open-sizes -- $(filter %minilm.onnx,$(MODELS:%=models/%.onnx))
 
 clean:
 	rm -rf .venv .tox build dist

@@ -1,6 +1,6 @@
 """Rank sentences by how alike they are to the first, with MiniLM from the Hugging Face hub.
 
-Usage: similarity.py [QUERY SENTENCE...]      Needs: pip install huggingface_hub tokenizers
+Usage: similarity.py [QUERY SENTENCE...]      Needs: pip install huggingface_hub "tokenizers>=1"
 """
 
 import sys
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer
 
 import tilewright as tw
 
@@ -29,15 +29,12 @@ class Embedder:
 
     def __init__(self) -> None:
         self.model = tw.compile(hf_hub_download(REPOSITORY, "onnx/model.onnx"))
-        self.tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+        self.tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
 
     def __call__(self, sentences: Sequence[str]) -> NDArray[Any]:
         """A unit vector per sentence: the direction of the sum of its tokens' states."""
-        encodings = map(self.tokenizer.encode, sentences)
-        tokens = [each.ids[: sum(each.attention_mask)] for each in encodings]  # Without the tokenizer's own padding.
-        mask = (np.arange(max(map(len, tokens))) < np.array([[len(each)] for each in tokens])).astype(np.int64)
-        ids = np.zeros_like(mask)
-        ids[mask == 1] = np.concatenate(tokens)
+        tokens = self.tokenizer.encode_batch(list(sentences), padding=Padding())  # To the longest sentence.
+        ids, mask = np.array([each.ids for each in tokens]), np.array([each.attention_mask for each in tokens])
         feeds = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
         sums = (self.model.run(feeds)["last_hidden_state"] * mask[..., None]).sum(1)
         return np.asarray(sums / np.linalg.norm(sums, axis=1, keepdims=True))

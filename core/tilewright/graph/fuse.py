@@ -124,7 +124,7 @@ def _feeding(group: Group) -> list[Tensor]:
 
 
 def _shares_rows(producer: Group, consumer: Group) -> bool:
-    """Whether both work on the same rows, and reduce along nothing else. A norm that is spelled out is then one pass."""
+    """Whether both work on the same rows and reduce along nothing else, as the parts of a spelled-out norm do."""
     rows, nodes = consumer.result.shape[:-1], [*producer.nodes, *consumer.nodes]
     if producer.anchor or consumer.anchor or not rows or len(nodes) > MOST_NODES:
         return False

@@ -49,9 +49,9 @@ from tilewright.ops.sized import arange, argwhere, shape_of
 from tilewright.ops.winograd import conv2d_winograd_nhwc, winograd_weights
 
 __all__ = [
-    "abs", "add", "all", "any", "arange", "argmax", "argmin", "argwhere", "attention", "avg_pool", "batch_flatten", "batch_matmul",
-    "batch_norm", "bias_add", "broadcast_to", "cast", "clip", "concat", "conv", "conv2d_nchw", "conv2d_nchwc",
-    "conv2d_nhwc", "conv2d_transpose", "conv2d_winograd_nhwc", "conv3d_ndhwc", "copy", "cross_entropy",
+    "abs", "add", "all", "any", "arange", "argmax", "argmin", "argwhere", "attention", "avg_pool", "batch_flatten",
+    "batch_matmul", "batch_norm", "bias_add", "broadcast_to", "cast", "clip", "concat", "conv", "conv2d_nchw",
+    "conv2d_nchwc", "conv2d_nhwc", "conv2d_transpose", "conv2d_winograd_nhwc", "conv3d_ndhwc", "copy", "cross_entropy",
     "cross_entropy_with_logits", "deformable_conv2d", "dense", "depthwise_conv2d", "dilate", "divide", "equal", "erf",
     "exp", "expand_dims", "flip", "gelu", "global_avg_pool", "global_max_pool", "greater", "greater_equal",
     "group_conv2d", "layer_norm", "layout_transform", "less", "less_equal", "log", "logical_and", "logical_not",

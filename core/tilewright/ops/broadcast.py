@@ -38,7 +38,7 @@ def broadcast_shapes(op: str, shapes: Sequence[Shape]) -> tuple[Shape, list[Chec
 
 
 def _cap(size: Size, other: Size) -> int:
-    """If `size` is `min(other, cap)` with a cap above 1, as a slice of a table is, the two broadcast only when equal."""
+    """If `size` is `min(other, cap)` for a cap above 1, as a table's slice is, the two broadcast only if equal."""
     atom = as_index(size).atom
     if isinstance(atom, Binary) and atom.op == "min" and other in (atom.a, atom.b):
         cap = atom.b if other is atom.a else atom.a

@@ -37,7 +37,7 @@ def conv2d_nchwc(
     dilation: Ints = 1,
     out_dtype: DTypeLike | None = None,
 ) -> Tensor:
-    """Convolve blocked data, such as NCHW8c, with blocked weights, such as OIHW8i8o. The result has their block of O."""
+    """Convolve blocked data, such as NCHW8c, with blocked weights, such as OIHW8i8o. The result has their O block."""
     op = "conv2d_nchwc"
     dtype = product_dtype(op, x, w, out_dtype)
     data, weights = sizes_by_letter(op, x, "NCHWc", "NCHWc"), sizes_by_letter(op, w, "OIHWio", "OIHWio")
@@ -127,7 +127,7 @@ def deformable_conv2d(
 ) -> Tensor:
     """Convolve NCHW data with OIHW weights, each tap sampled bilinearly at an offset from its usual place.
 
-    `offset` is (N, deformable_groups * KH * KW * 2, OH, OW), the row's shift before the column's. `mask` has one channel
+    `offset` is (N, deformable_groups * KH * KW * 2, OH, OW), the row's shift before the column's. `mask` has a channel
     per tap, and scales the sample. Cells outside the image count as 0, on all four sides.
     """
     op = "deformable_conv2d"

@@ -24,7 +24,7 @@ def slice(
     step: Sequence[int] | None = None,
     axis: Axes | None = None,
 ) -> Tensor:
-    """`x[begin:end:step]` on each of the axes, the leading ones by default, by Python's rules. Bounds may be symbolic."""
+    """`x[begin:end:step]` by Python's rules, on the leading axes by default. Bounds may be symbolic."""
     axes = normalise_axes("slice", range(len(begin)) if axis is None else axis, x.ndim)
     steps = [1] * len(axes) if step is None else step
     if not len(begin) == len(end) == len(steps) == len(axes) or not all(isinstance(s, int) and s for s in steps):

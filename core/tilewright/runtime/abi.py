@@ -1,12 +1,12 @@
 """The binary interface between generated CPU code, the thread pool and the loader.
 
-    i64  tw_run<phase>(ptr caller_buffers, ptr sizes, ptr weights, ptr arena, ptr context)   0, or 1 + the step that failed
+    i64  tw_run<phase>(ptr caller_buffers, ptr sizes, ptr weights, ptr arena, ptr context)
     void kernel(ptr arguments, ptr sizes, ptr workspace, ptr context)
     void tw_parallel(ptr pool, ptr task, ptr closure, i64 count, i64 threads)
     void task(ptr closure, i64 begin, i64 end, i64 worker)
-    i32  tw_pool_start(ptr pool, i64 worker)                                                 0, or an errno
+    i32  tw_pool_start(ptr pool, i64 worker)
 
-Every array is of 8-byte slots.
+Every array is of 8-byte slots. A phase returns 0, or 1 + the step that failed; `tw_pool_start` returns 0 or an errno.
 """
 
 import enum

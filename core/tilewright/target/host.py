@@ -1,4 +1,4 @@
-"""Facts about this machine that the operating system knows: its name, caches, and the cores and memory that we may use."""
+"""What the operating system knows of this machine: its name, its caches, and the cores and memory that we may use."""
 
 import functools
 import math
@@ -61,7 +61,8 @@ def memory_bytes() -> int:
 
 
 def too_large(size: int, purpose: str) -> str:
-    return f"cannot allocate {size >> 20:,} MB for {purpose}, on a machine with {memory_bytes() >> 20:,} MB; use smaller inputs"
+    machine = f"a machine with {memory_bytes() >> 20:,} MB"
+    return f"cannot allocate {size >> 20:,} MB for {purpose}, on {machine}; use smaller inputs"
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
