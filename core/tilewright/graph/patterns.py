@@ -8,6 +8,7 @@ from tilewright.evaluate import evaluate
 from tilewright.graph.graph import Graph, call_of, is_constant, is_node, reapply
 from tilewright.ir.index import volume
 from tilewright.ir.tensor import Call, Tensor
+from tilewright.ops.attention import attention_in_parts
 
 
 def gather_attention(graph: Graph, is_wanted: Callable[[Call], bool]) -> Graph:
@@ -29,9 +30,8 @@ def gather_attention(graph: Graph, is_wanted: Callable[[Call], bool]) -> Graph:
         scores, mask, scale = softmax.inputs[0], None, 1.0
         shape = scores.shape
         if (add := inner(scores, "add")) and len(set(add.inputs)) == 2:
-            scores, mask = (
-                add.inputs if inner(add.inputs[0], "batch_matmul", "multiply", "divide") else add.inputs[::-1]
-            )
+            in_order = inner(add.inputs[0], "batch_matmul", "multiply", "divide")
+            scores, mask = add.inputs if in_order else add.inputs[::-1]
         if (scaling := inner(scores, "multiply", "divide")) and (factor := _factor(scaling)):
             scores, scale = scaling.inputs[0], factor
         first = inner(scores, "batch_matmul")
@@ -50,7 +50,7 @@ def gather_attention(graph: Graph, is_wanted: Callable[[Call], bool]) -> Graph:
         if result is not None and is_wanted(call_of(result)):
             call_of(result).label = call.label
         elif call.op == "attention" and not is_wanted(call):
-            result = ops.attention.__wrapped__(*inputs, **{k: v for k, v in call.attrs.items() if v is not None})  # type: ignore[attr-defined]
+            result = attention_in_parts(*inputs, scale=call.attrs["scale"])
         else:
             result = reapply(node, inputs)
         new[node] = result

@@ -1,7 +1,8 @@
 """Keeps a local buffer in registers, if every access is to a fixed element or vector and none overlap.
 
-acc: float32[16] in local                  acc: float32[16] in register
-acc[lane8] = ...; acc[lane8 + 8] = ...  ->  two variables, told apart by the constant in the offset
+    acc[lane8] = ...; acc[lane8 + 8] = ...
+
+These are then two variables, which a code generator tells apart by the constant in the offset.
 """
 
 import itertools

@@ -1,6 +1,8 @@
-"""Writes unrolled loops out. It runs late, so that every other pass sees one copy of each store.
+"""Writes unrolled loops out.
 
-for j in unrolled(3): y[j] = x[j] if j < 2    ->    y[0] = x[0]; y[1] = x[1]
+    for j in unrolled(3): y[j] = x[j] if j < 2    ->    y[0] = x[0]; y[1] = x[1]
+
+It runs late, so that every other pass sees one copy of each store.
 """
 
 from tilewright.errors import Error

@@ -1,15 +1,17 @@
 """Attention a few query rows at a time, so that the scores never leave level 1.
 
-for each task, in parallel:       a head's block of row tiles
-    pack the keys and the values into panels
-    for each row tile:
-        scores = q @ keys, scaled and masked
-        weights = exp(scores - their row's largest)
-        output = weights @ values / their row's sum
+    for each task, in parallel:       a head's block of row tiles
+        pack the keys and the values into panels
+        for each row tile:
+            scores = q @ keys, scaled and masked
+            weights = exp(scores - their row's largest)
+            output = weights @ values / their row's sum
+
+Rows are padded to whole tiles and keys to whole vectors, so the sums have no tails.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tilewright.backends.cpu.product import expand, pack_panels, register_tile
 from tilewright.backends.cpu.rows import fold_lanes
@@ -29,7 +31,7 @@ from tilewright.schedule import Schedule
 
 
 class Fused(Template, op="attention", target="cpu", name="fused"):
-    """Rows are padded to whole tiles and keys to whole vectors, so only the final store has a tail."""
+    """Memory grows with the number of keys, and not with its square."""
 
     reads_moved = True
 
@@ -66,15 +68,16 @@ class Fused(Template, op="attention", target="cpu", name="fused"):
         batch, (queries, depth), (keys, width) = q.shape[:-2], q.shape[-2:], v.shape[-2:]
         task_rows = config["rows"] * config["row_tiles"]
         groups, rows = volume(batch), ceil_div(queries, task_rows) * task_rows
-        columns, key_panel, value_panel = (
-            ceil_div(keys, lanes) * lanes,
-            *(config[f"{x}_vectors"] * lanes for x in ("key", "value")),
-        )
-        d, j, padded_j = (
-            reduction.reduce_axis(depth, "d"),
-            reduction.reduce_axis(keys, "j"),
-            reduction.reduce_axis(columns, "j"),
-        )
+        columns = ceil_div(keys, lanes) * lanes
+        key_panel, value_panel = config["key_vectors"] * lanes, config["value_vectors"] * lanes
+        d, j = reduction.reduce_axis(depth, "d"), reduction.reduce_axis(keys, "j")
+        padded_j = reduction.reduce_axis(columns, "j")
+
+        def packed(name: str, x: Tensor, panel: int) -> Tensor:
+            def element(group: Index, at: Sequence[Index], column: Index) -> Expr:
+                return x[*unravel(group, batch), *at, column]
+
+            return pack_panels(f"attention.{name}", groups, x.shape[-2:-1], x.shape[-1], panel, element)
 
         def stage(name: str, length: Size, element: Callable[[Index, Index, Index], Expr]) -> Tensor:
             return compute([rows, groups, length], element, name=f"attention.{name}", in_bounds=True)
@@ -89,29 +92,22 @@ class Fused(Template, op="attention", target="cpu", name="fused"):
                 value += x[broadcast_positions(x.shape, (*batch, queries, keys), at)]
             return expr.where(column < keys, value, -math.inf)
 
-        packed_k = pack_panels(
-            "attention.keys", groups, [depth], keys, key_panel, lambda g, at, c: k[*unravel(g, batch), *at, c]
-        )
-        packed_v = pack_panels(
-            "attention.values", groups, [keys], width, value_panel, lambda g, at, c: v[*unravel(g, batch), *at, c]
-        )
-        products = stage(
-            "products",
-            packed_k.shape[1] * key_panel,
-            lambda i, g, c: reduction.sum(
-                q[*unravel(g, batch), query(i), d] * packed_k[g, c // key_panel, d, c % key_panel], over=d
-            ),
-        )
+        def product(row: Index, group: Index, column: Index) -> Expr:
+            key = packed_k[group, column // key_panel, d, column % key_panel]
+            return reduction.sum(q[*unravel(group, batch), query(row), d] * key, over=d)
+
+        def blended(row: Index, group: Index, column: Index) -> Expr:
+            value = packed_v[group, column // value_panel, j, column % value_panel]
+            return reduction.sum(weights[row, group, j] * value, over=j)
+
+        packed_k, packed_v = packed("keys", k, key_panel), packed("values", v, value_panel)
+        products = stage("products", packed_k.shape[1] * key_panel, product)
         scores = stage("scores", columns, score)
         top = stage("top", 1, lambda i, g, _: largest(scores[i, g, padded_j], padded_j))
         weights = stage("weights", columns, lambda i, g, c: expr.function("exp", scores[i, g, c] - top[i, g, 0]))
         total = stage("total", 1, lambda i, g, _: reduction.sum(weights[i, g, padded_j], over=padded_j))
         share = stage("share", 1, lambda i, g, _: 1 / expr.extreme("max", total[i, g, 0], 1))  # 0 only with no keys.
-        blend = stage(
-            "blend",
-            packed_v.shape[1] * value_panel,
-            lambda i, g, c: reduction.sum(weights[i, g, j] * packed_v[g, c // value_panel, j, c % value_panel], over=j),
-        )
+        blend = stage("blend", packed_v.shape[1] * value_panel, blended)
 
         def result(*at: Index) -> Expr:
             group = ravel(at[:-2], batch)

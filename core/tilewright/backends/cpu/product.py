@@ -34,7 +34,7 @@ SHORT_RUN = 8
 _MOST_ROWS = 8
 """Each row of a tile needs a pointer in a general register."""
 _OPEN_ROWS = 132
-"""What to plan for when the number of rows is symbolic."""
+"""The least to plan for when the number of rows is symbolic."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Product:
 
     @property
     def _rows(self) -> int:
-        return max(self.rows, 1) if isinstance(self.rows, int) else _OPEN_ROWS
+        return max(self.rows, 1) if isinstance(self.rows, int) else max(typical(self.rows, 1), _OPEN_ROWS)
 
     def panel(self, config: Config) -> int:
         """How many columns a register tile spans."""
@@ -72,6 +72,7 @@ class Product:
         groups, wanted_tasks = typical(self.groups, 1), TASKS_PER_THREAD * self.target.threads
 
         sliced = panel_bytes > 1.5 * level1 and typical(self.run) >= 32 and tiles > 1
+        slice_ = even_tile(self.run, max(level1 * 2 // 3 // step_bytes, 1))
         # Weights that stay in level 2 let each row tile cross all the panels, so data and results pass by only once.
         resident = not sliced and panels * panel_bytes <= level2 // 4 and tiles * groups >= wanted_tasks
         # Otherwise a task's data must stay in level 2 from panel to panel, and a sliced task's sums in level 1.
@@ -91,9 +92,7 @@ class Product:
             "vectors": Choice(1, 2, 3, 4, 6, default=vectors),
             "row_tiles": Choice(1, 2, 4, 8, 16, 32, default=row_tiles),
             "panels": Choice(1, 2, 4, 16, default=panels if resident else 1),
-            "slice": Choice(
-                0, 32, 64, 128, default=even_tile(self.run, level1 * 2 // 3 // step_bytes) if sliced else 0
-            ),
+            "slice": Choice(0, 32, 64, 128, default=slice_ if sliced else 0),
             "prefetch": Choice("none", "weights", "result", default=prefetch),
         }
 
@@ -112,9 +111,8 @@ class Product:
 
         def tile(height: int) -> float:
             latency, loads = 4, height + vectors
-            traffic = 0.15 * (
-                height + 2 * vectors
-            )  # Fewer loads leave slack for cache misses, the weights' most of all.
+            # Fewer loads leave slack for cache misses, the weights' most of all.
+            traffic = 0.15 * (height + 2 * vectors)
             return max(height * vectors / 2, loads / 2, latency) + traffic if height else 0
 
         full, rest = divmod(self.rows, rows) if isinstance(self.rows, int) else (self._rows / rows, 0)
