@@ -103,6 +103,8 @@ CASES = [
         for op in ["Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"]
     ),
     *((op, {"x": floats(3, 19) > 0, "z": floats(19) > 0}, {}) for op in ["And", "Or"]),
+    ("IsNaN", {"x": np.float32([0, np.nan, np.inf])}, {}),
+    ("GatherElements", {**X, "i": RNG.integers(-5, 5, (2, 2, 9, 7))}, {"axis": 2}),
     ("Not", {"x": floats(19) > 0}, {}),
     ("Where", {"c": floats(5, 1) > 0, **X, "z": floats(7)}, {}),
     *(("Pow", X, {"weights": {"e": np.float32(e)}}) for e in (0, 2, 3, -2, 0.5, 1.7, -0.3)),

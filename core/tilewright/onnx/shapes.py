@@ -92,9 +92,10 @@ def _shape(node: Node) -> Tensor:
     return sizes(node[0].shape[node.attribute("start", int, 0) : node.attribute("end", int, None)])
 
 
-@converts("Gather")
+@converts("Gather", "GatherElements")
 def _gather(node: Node) -> Tensor:
-    return ops.take(node[0], node[1], node.attribute("axis", int, 0))
+    take = ops.take if node.op_type == "Gather" else ops.take_along_axis
+    return take(node[0], node[1], node.attribute("axis", int, 0))
 
 
 @converts("Slice")

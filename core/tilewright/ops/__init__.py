@@ -38,7 +38,7 @@ from tilewright.ops.elementwise import (
     tanh,
     where,
 )
-from tilewright.ops.indexing import dilate, flip, slice, take
+from tilewright.ops.indexing import dilate, flip, slice, take, take_along_axis
 from tilewright.ops.layouts import layout_transform
 from tilewright.ops.linear import batch_matmul, dense, matmul
 from tilewright.ops.movement import batch_flatten, concat, expand_dims, pad, reshape, reshape_like, squeeze, transpose
@@ -57,5 +57,6 @@ __all__ = [
     "group_conv2d", "layer_norm", "layout_transform", "less", "less_equal", "log", "logical_and", "logical_not",
     "logical_or", "matmul", "max", "max_pool", "maximum", "mean", "min", "minimum", "multiply", "negative", "not_equal",
     "operator", "pad", "power", "prod", "relu", "reshape", "reshape_like", "shape_of", "sigmoid", "slice", "softmax",
-    "sqrt", "squeeze", "subtract", "sum", "take", "tanh", "transpose", "variance", "where", "winograd_weights",
+    "sqrt", "squeeze", "subtract", "sum", "take", "take_along_axis", "tanh", "transpose", "variance", "where",
+    "winograd_weights",
 ]  # fmt: skip

@@ -88,24 +88,52 @@ def take(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
 
     A negative index counts from the end. One out of range fails the run.
     """
-    require_tensors("take", x=x, indices=indices)
-    (along,) = normalise_axes("take", axis, x.ndim)
+    return _take(x, indices, *_axis_and_message("take", x, indices, axis))
+
+
+def take_along_axis(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+    """For each element of `indices`, that of `x` at the same place, but at that index along one axis."""
+    return _take_along_axis(x, indices, *_axis_and_message("take_along_axis", x, indices, axis))
+
+
+def _axis_and_message(op: str, x: Tensor, indices: Tensor, axis: int) -> tuple[int, str]:
+    require_tensors(op, x=x, indices=indices)
+    (along,) = normalise_axes(op, axis, x.ndim)
     if not indices.dtype.is_integer:
-        raise Error(f"take: the indices must be integers, got {indices.dtype}")
+        raise Error(f"{op}: the indices must be integers, got {indices.dtype}")
     place = f"axis {along} of '{x.name}', whose size is {x.shape[along]}"
-    return _take(x, indices, along, f"an index in '{indices.name}' is out of range for {place}")
+    return along, f"an index in '{indices.name}' is out of range for {place}"
+
+
+def _position(value: Expr, size: Size, message: str) -> Index:
+    position = value.astype(DType.INT64)
+    if value.dtype.is_signed:
+        position = expr.where(position < 0, position + size, position)
+    return checked(position, as_index(size), Site(message))
+
+
+def _require_elements(size: Size, shape: Sequence[Size], message: str) -> Check:
+    return require((as_index(size) > 0) | (as_index(volume(shape)) < 1), message)
 
 
 @operator("take")
 def _take(x: Tensor, indices: Tensor, axis: int, message: str) -> Tensor:
-    size, after = as_index(x.shape[axis]), axis + indices.ndim
-    shape = [*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]]
+    shape, after = [*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]], axis + indices.ndim
 
     def element(*at: Index) -> Expr:
-        position = indices[at[axis:after]].astype(DType.INT64)
-        if indices.dtype.is_signed:
-            position = expr.where(position < 0, position + size, position)
-        return x[*at[:axis], checked(position, size, Site(message)), *at[after:]]
+        return x[*at[:axis], _position(indices[at[axis:after]], x.shape[axis], message), *at[after:]]
 
-    check = require((size > 0) | (as_index(volume(shape)) < 1), message)
+    check = _require_elements(x.shape[axis], shape, message)
     return compute(shape, element, name="take", checks=[check], in_bounds=True)
+
+
+@operator("take_along_axis")
+def _take_along_axis(x: Tensor, indices: Tensor, axis: int, message: str) -> Tensor:
+    misfit = f"take_along_axis: indices of shape {list(indices.shape)} do not fit inside {list(x.shape)}"
+    checks = [require(indices.ndim == x.ndim, misfit), _require_elements(x.shape[axis], indices.shape, message)]
+    checks += [require(as_index(indices.shape[n]) <= x.shape[n], misfit) for n in range(x.ndim) if n != axis]
+
+    def element(*at: Index) -> Expr:
+        return x[*at[:axis], _position(indices[at], x.shape[axis], message), *at[axis + 1 :]]
+
+    return compute(indices.shape, element, name="take", checks=checks, in_bounds=True)
