@@ -46,6 +46,14 @@ PROGRAMS = {
         "c = ConstantOfShape shape",
         "y = Sum x f c",
     ],
+    "a static axis is a constant": ["six = Gather shape one", "y = Pow x six"],
+    "constant floats": [
+        ("f = Cast one", {"to": TensorProto.FLOAT}),
+        "r = Sqrt f",
+        ("i = Cast r", {"to": TensorProto.INT64}),
+        ("s = Concat m i last", JOIN),
+        "y = Reshape x s",
+    ],
     "sizes as data": [("f = Cast m", {"to": TensorProto.FLOAT}), "r = Sqrt f", "y = Div x r"],
 }
 
@@ -64,6 +72,20 @@ def test_a_sequence_past_its_table_is_named(target):
     assert compiled.outputs[0].shape == (tw.dim("n"), 6, tw.dim("m"))
     with pytest.raises(tw.Error, match=r"node 'y' \(Add\).*m can be at most 9 \(m = 10 from axis 2 of 'x'\)"):
         compiled.run({"x": np.zeros((1, 6, 10), "f")})
+
+
+def test_a_size_that_turns_out_negative_fails_the_run(target):
+    lines = ["gap = Sub two n", ("s = Concat gap six m", JOIN), "fill = ConstantOfShape s", ("y = Concat fill x", JOIN)]
+    compiled = tw.compile(model_of(lines, six=np.array([6])), target)
+    assert compiled.run({"x": np.ones((1, 6, 3), "f")})["y"].sum((1, 2)).tolist() == [0, 18]
+    with pytest.raises(tw.Error, match=r"node 'fill'.*is negative \(n = 3"):
+        compiled.run({"x": np.ones((3, 6, 3), "f")})
+
+
+def test_a_size_is_not_folded_through_a_cast_that_may_wrap():
+    lines = [("a = Cast shape", {"to": TensorProto.UINT8}), ("b = Cast a", {"to": TensorProto.INT64}), "y = Expand x b"]
+    with pytest.raises(tw.Error, match="not arithmetic that sizes can do"):
+        tw.compile(model_of(lines))
 
 
 def test_a_shape_from_an_inputs_values_is_refused_by_name():

@@ -122,6 +122,25 @@ case(
 case(
     "take", "a9b,cd", lambda x, i: ops.take(x, ops.minimum(i, 8), 1), lambda x, i: x.take(np.minimum(i, 8), 1), "int32"
 )
+for name, ours, theirs in [
+    ("softmax", ops.softmax, softmax),
+    ("sum", lambda x: ops.sum(x, 0), lambda x: x.sum(0)),
+    ("dense", lambda x: ops.dense(x, tw.constant(np.ones((2, 5), "f"))), lambda x: x @ np.ones((5, 2), "f")),
+    ("attention", lambda x: ops.attention(x, ops.transpose(x), x), lambda x: softmax(x @ x.T) @ x),
+]:
+    case(f"{name} of a few rows", "c5", lambda x, f=ours: f(ops.slice(x, [0], [3])), lambda x, f=theirs: f(x[:3]))
+case(
+    "scores scaled by a size",
+    "1cc",
+    lambda x: ops.batch_matmul(ops.softmax(ops.divide(ops.batch_matmul(x, x), x.shape[1])), x),
+    lambda x: softmax(x @ x.mT / max(x.shape[1], 1)) @ x.mT,
+)
+case(
+    "attention of constants",
+    "2c",
+    lambda v: ops.attention(*[tw.constant(np.eye(2, dtype="f"))] * 2, v),
+    lambda v: softmax(np.eye(2, dtype="f")) @ v,
+)
 case("shape_of", "a3b", ops.shape_of, lambda x: np.array(x.shape))
 case("arange by a size", "c", lambda x: ops.arange(x.shape[0], 1, -3), lambda x: np.arange(len(x), 1, -3))
 case(
@@ -221,6 +240,8 @@ X, N = tw.placeholder((2, 6, 5, 5), name="x"), tw.dim("n")
         (lambda: ops.sum(X, (1, -3)), "name one axis twice"),
         (lambda: ops.slice(X, [0], [1], [0]), "a step other than 0"),
         (lambda: ops.take(X, X), "must be integers"),
+        (lambda: ops.power(X, "a"), "wrong kind"),
+        (lambda: tw.build([], ops.arange(0.0, 1e308, 1e-308)), "too large for any machine"),
         (lambda: ops.arange(0, 5, 0), "the step is 0"),
         (lambda: ops.relu(np.ones(3)), "must be a tensor.*tw.constant"),
         (lambda: ops.reshape(X, -1), "wrong kind"),
@@ -241,6 +262,9 @@ def test_a_mistake_in_static_sizes_is_refused_at_once(define, message):
         (lambda x, y: ops.reshape_like(x, y), (3, 5), "the same number of elements"),
         (lambda x, y: ops.layout_transform(y, "CH", "C4cH"), (6, 4), "block of 4 does not divide axis C.*m = 6"),
         (lambda x, y: ops.max_pool(ops.expand_dims(y, 0), 3), (4, 2), "window that spans 3 does not fit"),
+        (lambda x, y: ops.sum(ops.broadcast_to(x, (y.shape[0] - 3, 4, 4))), (1, 4), "the size m - 3 is negative"),
+        (lambda x, y: ops.shape_of(ops.broadcast_to(x, (y.shape[0] - 3, 4, 4))), (1, 4), "m - 3 is negative"),
+        (lambda x, y: ops.global_max_pool(ops.expand_dims(y, (0, 1)), layout="NCW4c"), (4, 3), "not in the layout"),
         (lambda x, y: ops.argmax(y, 1), (4, 0), "axis 1 is empty"),
         (lambda x, y: ops.take(y, tw.constant([3, -4])), (3, 4), "out of range for axis 0 of 'y'"),
         (lambda x, y: ops.take(y, tw.constant([0])), (0, 4), "out of range for axis 0 of 'y'"),

@@ -54,7 +54,11 @@ def test_a_counted_size_is_checked_once_it_is_known(target):
     count, y = tw.placeholder((), "int64", "count"), tw.placeholder((3,))
     ones = tw.compute([tw.size_from(count, "no negative counts")], lambda i: 1.0)
     kernel, data = tw.build([count, y], ops.add(ones, y), target), np.zeros(3, "f")
-    for bad, message in [(2, "do not broadcast .* = 2 from the data"), (-1, "no negative counts")]:
+    for bad, message in [
+        (2, "do not broadcast .* = 2 from the data"),
+        (-1, "no negative counts"),
+        (2**63 - 1, "too large"),
+    ]:
         with pytest.raises(tw.Error, match=message):
             kernel(np.array(bad), data)
     assert_close(kernel(np.array(3), data), data + 1)

@@ -37,7 +37,7 @@ def compile_graph(
         return Model(signature, executable, str(target), threads)
 
     graph = fold_constants(fold_batch_norm(fold_constants(graph)))
-    graph = gather_attention(graph, lambda call: scheduler.choose(call) is not None)
+    graph = fold_constants(gather_attention(graph, lambda call: scheduler.choose(call) is not None))
     graph, templates = settle_layouts(graph, scheduler.choose)
     program = Program(signature, [*graph.inputs.values()])
     pending = iter(fuse(graph, {node: template.reads_moved for node, template in templates.items()}))

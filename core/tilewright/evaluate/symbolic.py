@@ -37,7 +37,8 @@ def sizes_in(tensor: Tensor) -> list[Size]:
         return [int(value) for value in evaluate([tensor])[0].flat]
     folder = _Folder()
     for stage in computes:
-        folder.fold(stage)
+        if stage.dims or any(source in folder.elements for source in stage.inputs):
+            folder.fold(stage)
     return [as_size(_as_index(element)) for element in folder.elements[tensor].values()]
 
 
@@ -80,7 +81,9 @@ class _Folder(OperationRewriter):
             flag = _flag(args[0])
             return expr.from_index(flag * _as_index(args[1]) + (1 - flag) * _as_index(args[2]))
         if op == "cast" and node.dtype.is_integer:
-            return expr.from_index(_flag(args[0]) if args[0].dtype == "bool" else _as_index(args[0]))
+            value = _flag(args[0]) if args[0].dtype == "bool" else _as_index(args[0])
+            if (value.lo >= node.dtype.lowest and value.hi <= node.dtype.highest) or node.dtype in ("int32", "int64"):
+                return expr.from_index(value)
         if op in ("lt", "le", "eq"):
             return expr.compare(op, *(expr.from_index(_as_index(arg)) for arg in args))
         if op == "div" and _as_index(args[1]).lo >= 0 and _as_index(args[1]).hi > 0:

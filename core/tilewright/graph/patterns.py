@@ -64,7 +64,7 @@ def _factor(call: Call) -> float | None:
     number = call.attrs.get("b")
     if len(call.inputs) == 2 and is_constant(call.inputs[1]) and volume(call.inputs[1].shape) == 1:
         number = evaluate([call.inputs[1]])[0].item()
-    if number is None or not 1e-18 < math.fabs(number) < 1e18:
+    if not isinstance(number, int | float) or not 1e-18 < math.fabs(number) < 1e18:
         return None
     return float(number if call.op == "multiply" else 1 / number)
 

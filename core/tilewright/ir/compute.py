@@ -9,7 +9,7 @@ from tilewright.errors import Error
 from tilewright.ir import expr
 from tilewright.ir.bounds import guard_reads
 from tilewright.ir.expr import Expr, Operand, as_expr
-from tilewright.ir.index import Index, Size, Var
+from tilewright.ir.index import Index, Size, Var, tight_bounds
 from tilewright.ir.reduction import Pending, Reduction
 from tilewright.ir.rewrite import LoadRule, Rewriter
 from tilewright.ir.tensor import Check, Compute, Tensor, as_shape
@@ -29,6 +29,12 @@ def require(condition: Expr | bool, message: str) -> Check:
 
 def require_equal(a: Size, b: Size, message: str) -> Check:
     return require(expr.equal(a, b), message)
+
+
+def require_sizes(sizes: Iterable[Size], name: str) -> list[Check]:
+    """That none is negative, as a difference of sizes may turn out to be."""
+    doubtful = (size for size in sizes if isinstance(size, Index) and tight_bounds(size)[0] < 0)
+    return [require(size >= 0, f"{name}: the size {size} is negative") for size in doubtful]
 
 
 @overload
@@ -87,7 +93,7 @@ def compute(
         bound = {*stage.axes, *stage.reduce_axes}
         if stray := [var for value in stage.values for var in value.uses if isinstance(var, Var) and var not in bound]:
             raise Error(f"compute '{name}' uses the axis '{stray[0].name}' outside any reduction over it")
-        stage.checks = pending
+        stage.checks = (*pending, *require_sizes((axis.extent for axis in (*stage.axes, *stage.reduce_axes)), name))
         if not in_bounds:
             guard_reads(stage, name)
         return stage.named(stage_name)

@@ -67,7 +67,10 @@ def covering(indices: Iterable[Index], running: Set[object], size: IndexLike) ->
             first = minimum(hull.first, part.first)
             part = Interval(first, maximum(hull.last - first, part.last - first))
         hull = part
-    return whole if hull is None or tight_bounds(hull.span - whole.span)[0] >= 0 else hull
+    if hull is None:
+        return whole
+    keeps_constant = not hull.span.terms and whole.span.terms  # A tile of constant size can be unrolled.
+    return whole if not keeps_constant and tight_bounds(hull.span - whole.span)[0] >= 0 else hull
 
 
 def is_negative(index: Index) -> bool:

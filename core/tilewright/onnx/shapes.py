@@ -5,7 +5,8 @@ from typing import Any, TypeVar
 
 from tilewright import ops
 from tilewright.errors import Error
-from tilewright.evaluate.symbolic import sizes_in
+from tilewright.evaluate.symbolic import DependsOnData, sizes_in
+from tilewright.ir.dtype import DType
 from tilewright.ir.index import as_index, maximum, volume
 from tilewright.ir.tensor import Tensor, constant
 from tilewright.onnx.node import Node, converts
@@ -95,7 +96,7 @@ def _shape(node: Node) -> Tensor:
 @converts("Gather", "GatherElements")
 def _gather(node: Node) -> Tensor:
     take = ops.take if node.op_type == "Gather" else ops.take_along_axis
-    return take(node[0], node[1], node.attribute("axis", int, 0))
+    return _settled(take(node[0], node[1], node.attribute("axis", int, 0)))
 
 
 @converts("Slice")
@@ -107,7 +108,7 @@ def _slice(node: Node) -> Tensor:
         if n in backward and n < len(starts) and as_index(starts[n]).hi < 0:
             # Going backward from before the first element, ONNX takes that element, where Python takes none.
             starts[n] = maximum(starts[n] + node[0].shape[axis], 0)
-    return ops.slice(node[0], starts, ends, steps, axes)
+    return _settled(ops.slice(node[0], starts, ends, steps, axes))
 
 
 @converts("Expand")
@@ -135,6 +136,16 @@ def _range(node: Node) -> Tensor:
 @converts("NonZero")
 def _non_zero(node: Node) -> Tensor:
     return ops.transpose(ops.argwhere(node[0]))
+
+
+def _settled(part: Tensor) -> Tensor:
+    """The static part of a shape that has open sizes too is a constant."""
+    if part.dtype is DType.INT64 and part.ndim <= 1 and all(isinstance(size, int) and size <= 8 for size in part.shape):
+        with contextlib.suppress(DependsOnData):
+            values = sizes_in(part)
+            if all(isinstance(value, int) for value in values):
+                return constant(values if part.ndim else values[0], DType.INT64, part.name)  # type: ignore[arg-type]
+    return part
 
 
 def _required(values: list[T] | None, name: str) -> list[T]:

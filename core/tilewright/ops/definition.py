@@ -48,9 +48,9 @@ def operator(
                     attrs[key] = value
             try:
                 result = function(*bound.args, **bound.kwargs)
-            except (TypeError, AttributeError) as problem:
+            except (TypeError, AttributeError, ValueError, OverflowError, IndexError) as problem:
                 given = ", ".join(f"{key}={value!r}" for key, value in bound.arguments.items())
-                raise Error(f"{op}: an argument is of the wrong kind ({problem}), among {given}") from problem
+                raise Error(f"{op}: an argument is of the wrong kind or size ({problem}), among {given}") from problem
             if result not in inputs:
                 result.call = Call(op, _Again(apply, tuple(slots)), tuple(inputs), attrs, "", elementwise)
             return result

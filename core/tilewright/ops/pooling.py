@@ -10,7 +10,7 @@ from tilewright.ir.index import ONE, Index, as_index, ceil_div
 from tilewright.ir.tensor import Tensor
 from tilewright.ops import reductions
 from tilewright.ops.definition import operator, require_tensors
-from tilewright.ops.layouts import Layout
+from tilewright.ops.layouts import Layout, layout_transform
 from tilewright.ops.windows import (
     Ints,
     Padding,
@@ -122,18 +122,23 @@ def avg_pool(
     return _pool("avg_pool", x, window, stride, padding, dilation, ceil_mode, layout, 0, fold)
 
 
-def _spatial_axes(op: str, x: Tensor, layout: str | None) -> list[int]:
+def _global_pool(op: str, x: Tensor, layout: str | None, reduce: Callable[..., Tensor]) -> Tensor:
     require_tensors(op, x=x)
     parsed = _layout(op, x, layout)
     parsed.checks(op, x)
-    return [parsed.letters.index(letter) for letter in spatial_letters(parsed.letters)]
+    axes = [parsed.letters.index(letter) for letter in spatial_letters(parsed.letters)]
+    result = reduce(x, axes, keepdims=True)
+    is_open = any(
+        letter.islower() and isinstance(size, Index) for letter, size in zip(parsed.letters, x.shape, strict=True)
+    )
+    return layout_transform(result, parsed.text, parsed.text) if is_open else result  # It checks the blocks' sizes.
 
 
 def global_max_pool(x: Tensor, *, layout: str | None = None) -> Tensor:
     """The largest element of each channel. The spatial axes stay, with size 1."""
-    return reductions.max(x, _spatial_axes("global_max_pool", x, layout), keepdims=True)
+    return _global_pool("global_max_pool", x, layout, reductions.max)
 
 
 def global_avg_pool(x: Tensor, *, layout: str | None = None) -> Tensor:
     """The mean of each channel. The spatial axes stay, with size 1."""
-    return reductions.mean(x, _spatial_axes("global_avg_pool", x, layout), keepdims=True)
+    return _global_pool("global_avg_pool", x, layout, reductions.mean)

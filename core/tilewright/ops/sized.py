@@ -3,9 +3,11 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from tilewright.errors import Error
 from tilewright.ir import expr, index, reduction
-from tilewright.ir.compute import compute
+from tilewright.ir.compute import compute, require_sizes
 from tilewright.ir.division import unravel
 from tilewright.ir.dtype import DType, DTypeLike, as_dtype
 from tilewright.ir.expr import Expr, Operand
@@ -28,7 +30,7 @@ def _pick(position: Index, values: Sequence[Operand]) -> Expr:
 @operator()
 def sizes(values: Sequence[Size]) -> Tensor:
     """An int64 vector of these sizes."""
-    return compute([len(values)], lambda i: _pick(i, values), name="sizes")
+    return compute([len(values)], lambda i: _pick(i, values), name="sizes", checks=require_sizes(values, "shape"))
 
 
 def shape_of(x: Tensor) -> Tensor:
@@ -46,7 +48,9 @@ def arange(start: Bound, stop: Bound | None = None, step: Bound = 1, dtype: DTyp
     tensors = [bound for bound in bounds if isinstance(bound, Tensor)]
     if any(volume(tensor.shape) != 1 for tensor in tensors):
         raise Error(f"arange: a bound must have one element, got {', '.join(str(list(t.shape)) for t in tensors)}")
-    is_float = any(isinstance(b, float) or (isinstance(b, Tensor) and b.dtype.is_float) for b in bounds)
+    if any(tensor.dtype is DType.UINT64 for tensor in tensors):
+        raise Error("arange: a bound must fit int64, so it cannot be uint64; cast it first")
+    is_float = any(isinstance(b, float | np.floating) or (isinstance(b, Tensor) and b.dtype.is_float) for b in bounds)
     natural = tensors[0].dtype if tensors and tensors[0].dtype.is_float == is_float else None
     result = as_dtype(dtype or natural or (DType.FLOAT32 if is_float else DType.INT64))
     exact = DType.FLOAT64 if is_float else DType.INT64
@@ -61,7 +65,7 @@ def arange(start: Bound, stop: Bound | None = None, step: Bound = 1, dtype: DTyp
         raise Error(message)
     length: Size
     if is_float and not (first.uses or last.uses or stride.uses):
-        length = max(math.ceil((last.args[0] - first.args[0]) / stride.args[0]), 0)
+        length = math.ceil(min(max((last.args[0] - first.args[0]) / stride.args[0], 0), 2**62))
     elif not is_float and not tensors and isinstance(step, int) and step:
         span = (as_index(last.args[0]) - first.args[0]) * (1 if step > 0 else -1)
         length = index.maximum(ceil_div(span, abs(step)), 0)

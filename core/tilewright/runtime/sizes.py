@@ -51,6 +51,8 @@ class Sizes:
         dim, message = next(pair for pair in self._signature.counted if pair[0] not in self.values)
         if value < 0:
             raise Error(message)
+        if value >= 1 << 56:
+            raise Error(f"the data gives {dim.name} the size {value}, which is too large for any machine")
         return Sizes(self._signature, {**self.values, dim: value}, {**self._origins, dim: "the data"})._checked()
 
     def __getitem__(self, size: Size) -> int:

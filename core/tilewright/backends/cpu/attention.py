@@ -128,7 +128,7 @@ class Fused(Template, op="attention", target="cpu", name="fused"):
 
         s.compute_at("attention.share", tile)
         s.compute_at("attention.total", tile)
-        expand(s, s.split(s.compute_at("attention.weights", tile)[-1], [None, lanes])[1])
+        s.vectorize(s.split(s.compute_at("attention.weights", tile)[-1], [None, lanes])[1])
         s.compute_at("attention.top", tile)
         row, group, column = s.compute_at("attention.scores", tile)
         panel, vector, lane = s.split(column, [None, config["key_vectors"], lanes])
@@ -138,4 +138,4 @@ class Fused(Template, op="attention", target="cpu", name="fused"):
         for name in ("attention.total", "attention.top"):
             fold_lanes(s, s.block(name), lanes, 1)
         for name in ("attention.keys", "attention.values"):
-            expand(s, *s.split(s.compute_at(name, task)[-1], [None, lanes]))
+            s.vectorize(s.split(s.compute_at(name, task)[-1], [None, lanes])[1])
