@@ -51,6 +51,39 @@ def test_a_file_cut_anywhere_is_refused():
             tw.compile(whole[:length])
 
 
+def test_a_file_that_changes_while_it_compiles_is_refused(tmp_path, cache_dir):
+    onnx.save(small_network(), path := tmp_path / "m.onnx")
+    with pytest.raises(tw.Error, match="changed while it was being compiled"):
+        tw.compile(path, progress=lambda *_: onnx.save(small_network(seed=1), path))
+    assert not cache_dir.exists()
+
+
+def test_a_model_outlives_its_file(target, tmp_path, rng):
+    onnx.save(small_network(), path := tmp_path / "m.onnx")
+    model, feeds = tw.compile(path, target), {"x": random_array(rng, (1, 8, 20, 20))}
+    path.write_bytes(b"")
+    assert_close(model.run(feeds)["y"], run_onnxruntime(small_network(), feeds)[0])
+
+
+@pytest.mark.seeds(4, 40)
+def test_a_corrupted_file_compiles_or_is_refused(seed):
+    weights = {"w": np.ones((2, 3, 1, 1), "f")}
+    nodes = [make_node("Conv", ["x", "w"], ["a"], pads=[1] * 4), make_node("Softmax", ["a"], ["y"], axis=1)]
+    whole, rng, refused = (
+        onnx_model(nodes, {"x": (1, 3, 4, 4)}, weights=weights).SerializeToString(),
+        np.random.default_rng(seed),
+        0,
+    )
+    for _ in range(60):
+        damaged = bytearray(whole)
+        damaged[rng.integers(len(whole))] = rng.integers(256)
+        try:
+            assert tw.compile(damaged).outputs
+        except tw.Error:
+            refused += 1
+    assert 0 < refused < 60
+
+
 def test_all_unsupported_operators_are_listed_at_once():
     nodes = [
         make_node("Det", ["x"], ["a"], "first"),

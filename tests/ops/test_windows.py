@@ -169,6 +169,13 @@ def test_deformable_conv_fades_past_all_four_edges(target, rng, sharing, groups,
         kernel(data, shifts[:, :, 1:], scales[:, :, 1:])
 
 
+def test_a_window_far_larger_than_the_image_with_ceil_mode(target, rng):
+    x, data = tw.placeholder((1, 3, 7, 5)), random_array(rng, (1, 3, 7, 5))
+    results = [pool(x, 10**6, ceil_mode=True) for pool in (ops.avg_pool, ops.max_pool)]
+    wants = data.mean((2, 3), keepdims=True), data.max((2, 3), keepdims=True)
+    assert_gives(tw.build([x], results, target), [data], wants)
+
+
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC", "NCHW4c"])
 def test_pools(target, rng, layout):
     options = {"stride": 2, "padding": (1, 0, 0, 1), "ceil_mode": True, "layout": layout}

@@ -5,7 +5,7 @@ import functools
 import importlib.metadata
 import importlib.util
 import stat
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -25,13 +25,11 @@ def combine(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
 
 
-@contextlib.contextmanager
-def reading(path: Path) -> Iterator[BinaryIO]:
+def reading(path: Path) -> BinaryIO:
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise Error(f"{path}: it is {'a folder' if path.is_dir() else 'not a regular file'}; expected an ONNX file")
-        with path.open("rb") as file:
-            yield file
+        return path.open("rb")
     except (OSError, ValueError) as problem:
         raise Error(f"{path}: {getattr(problem, 'strerror', problem)}; expected the path of an ONNX file") from None
 

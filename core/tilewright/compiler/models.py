@@ -54,17 +54,20 @@ def compile(
         return opened(compile_graph(model, target, threads, progress=progress), device)
 
     source = _as_source(model)
-    settings = fingerprint.of_settings(target, threads, shapes)
-    artifact = cache.load(fingerprint.combine(settings, fingerprint.of_contents(source)))
+    contents = fingerprint.of_contents(source)
+    key = fingerprint.combine(fingerprint.of_settings(target, threads, shapes), contents)
+    artifact = cache.load(key)
     if artifact is not None and artifact.sources == _digests(source, artifact.sources):
         return artifact.open(device)
     del artifact
-    with _collecting_afterwards():
-        key, result = _compile_onnx(source, settings, target, threads, shapes, progress)
-    if isinstance(result, Artifact):
-        cache.store(key, result)
     from tilewright.compiler.pipeline import opened
 
+    with _collecting_afterwards():
+        result = _compile_onnx(source, target, threads, shapes, progress)
+    if isinstance(source, Path) and fingerprint.of_contents(source) != contents:
+        raise Error(f"{source}: it changed while it was being compiled; compile it again")
+    if isinstance(result, Artifact):
+        cache.store(key, result)
     return opened(result, device)
 
 
@@ -81,7 +84,7 @@ def checked_options(target: str, threads: int | None) -> int:
 
 @contextlib.contextmanager
 def _collecting_afterwards() -> Iterator[None]:
-    """Compiling makes many small objects and little garbage, until the graph goes, with its copy of the weights."""
+    """Compiling makes many small objects and little garbage, until the graph goes."""
     was_enabled = gc.isenabled()
     _paused.append(was_enabled)
     gc.disable()
@@ -116,27 +119,24 @@ def _digests(source: Path | bytes, files: Mapping[str, str] | set[str]) -> dict[
 
 
 def _compile_onnx(
-    source: Path | bytes,
-    settings: str,
-    target: str,
-    threads: int,
-    shapes: Mapping[str, Sequence[Size]],
-    progress: Progress | None,
-) -> tuple[str, Artifact | Model]:
+    source: Path | bytes, target: str, threads: int, shapes: Mapping[str, Sequence[Size]], progress: Progress | None
+) -> Artifact | Model:
     from tilewright.compiler.pipeline import compile_graph
     from tilewright.dispatch import plugins
-
-    plugins.installed().resolve(target, threads)  # A mistyped target should not wait for the model to be read.
     from tilewright.onnx import import_model
+    from tilewright.onnx.wire import Source
 
-    if isinstance(source, Path):
-        with fingerprint.reading(source) as file:
-            data, origin, folder = file.read(), str(source), source.parent
-    else:
-        data, origin, folder = source, "the model", None
-    key = fingerprint.combine(settings, fingerprint.of_contents(data))  # Of the very bytes that are compiled.
-    graph, files = import_model(data, origin, folder, shapes)
-    del data
-    sources = _digests(source, files)
-    result = compile_graph(graph, target, threads, progress=progress)
-    return key, replace(result, sources=sources) if isinstance(result, Artifact) else result
+    backend, _ = plugins.installed().resolve(target, threads)
+    origin, folder = (str(source), source.parent) if isinstance(source, Path) else ("the model", None)
+    with fingerprint.reading(source) if isinstance(source, Path) else contextlib.nullcontext() as file:
+        if file is None or backend.interpreter is not None:  # An interpreter needs the weights at every run.
+            data = memoryview(source if isinstance(source, bytes) else source.read_bytes())
+            contents = Source(len(data), lambda start, length: data[start : start + length])
+        else:
+            contents = Source(
+                os.fstat(file.fileno()).st_size, lambda start, length: os.pread(file.fileno(), length, start)
+            )
+        graph, files = import_model(contents, origin, folder, shapes)
+        sources = _digests(source, files)
+        result = compile_graph(graph, target, threads, progress=progress)
+    return replace(result, sources=sources) if isinstance(result, Artifact) else result

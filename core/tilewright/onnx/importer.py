@@ -10,39 +10,46 @@ from tilewright.graph.graph import Graph
 from tilewright.ir.index import Size, dim
 from tilewright.ir.tensor import Tensor, as_shape, placeholder
 from tilewright.onnx.node import CONVERTERS, Node
-from tilewright.onnx.protos import GraphProto, ModelProto, NodeProto, ValueInfoProto
+from tilewright.onnx.protos import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 from tilewright.onnx.tensors import Weights, dtype_of
+from tilewright.onnx.wire import Source, without_weights
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
+_LFS_POINTER = b"version https://git-lfs"
 _STANDARD_DOMAINS = ("", "ai.onnx")
 
 
 def import_model(
-    data: bytes, origin: str, folder: Path | None, shapes: Mapping[str, Sequence[Size]]
+    source: Source, origin: str, folder: Path | None, shapes: Mapping[str, Sequence[Size]]
 ) -> tuple[Graph, set[str]]:
-    """The graph, and the external files that it reads. `origin` is what errors call the model."""
-    weights = Weights(origin, folder)
+    """The graph, and the external files that it reads. `origin` is what errors call the model.
+
+    The graph's constants read from `source` whenever their values are needed.
+    """
     try:
-        model = _parse(data)
-        return _convert(model.graph, _opset(model), weights, shapes), weights.files
+        model, spans = _parse(source)
+        weights = Weights(source, origin, folder)
+        stored = {proto.name: (proto, span) for proto, span in zip(model.graph.initializer, spans, strict=True)}
+        return _convert(model.graph, stored, _opset(model), weights, shapes), weights.files
     except Error as problem:
         raise Error(f"{origin}: {str(problem).removeprefix(f'{origin}: ')}") from None
 
 
-def _parse(data: bytes) -> ModelProto:
-    if not data:
+def _parse(source: Source) -> tuple[ModelProto, list[range | None]]:
+    if not source.size:
         raise Error("it is empty; expected an ONNX model")
-    if data.startswith(b"version https://git-lfs"):
+    if source.read(0, len(_LFS_POINTER)) == _LFS_POINTER:
         raise Error("it is a Git LFS pointer, not an ONNX model; fetch the model with 'git lfs pull'")
     try:
+        data, spans = without_weights(source)
         model: ModelProto = ModelProto.FromString(data)
-    except DecodeError:
+    except (ValueError, DecodeError):
         raise Error("it is not an ONNX model, or it is truncated or damaged; export or download it again") from None
     if any(isinstance(info.name, bytes) for info in (*model.graph.input, *model.graph.output)):
         raise Error("it is damaged: the name of an input or an output is not valid text")
     if not model.graph.output:
         raise Error("it is not an ONNX model, or it is truncated: it has no graph with outputs")
-    return model
+    return model, spans
 
 
 def _opset(model: ModelProto) -> int:
@@ -68,15 +75,20 @@ def _name(node: NodeProto, position: int) -> str:
     return f"node '{node.name}'" if node.name else f"node {position}"
 
 
-def _convert(graph: GraphProto, opset: int, weights: Weights, shapes: Mapping[str, Sequence[Size]]) -> Graph:
-    stored = {proto.name: proto for proto in graph.initializer}
+def _convert(
+    graph: GraphProto,
+    stored: Mapping[str, tuple[TensorProto, range | None]],
+    opset: int,
+    weights: Weights,
+    shapes: Mapping[str, Sequence[Size]],
+) -> Graph:
     inputs = _inputs([info for info in graph.input if info.name not in stored], shapes)
     tensors = dict(inputs)
     withheld: dict[str, str] = {}
 
     def find(name: str) -> Tensor:
         if name not in tensors and name in stored:
-            tensors[name] = weights.constant(stored[name], name)
+            tensors[name] = weights.constant(stored[name][0], name, stored[name][1])
         if name not in tensors:
             raise Error(withheld.get(name) or f"'{name}' is not an input, a weight or the result of an earlier node")
         return tensors[name]

@@ -9,6 +9,7 @@ from tilewright.errors import Error
 from tilewright.ir.dtype import DType
 from tilewright.ir.tensor import Array, Constant, Tensor
 from tilewright.onnx.protos import TensorProto
+from tilewright.onnx.wire import Source
 
 _DTYPES = {
     TensorProto.DataType.Value({"float32": "FLOAT", "float64": "DOUBLE"}.get(dtype, dtype.upper())): dtype
@@ -21,7 +22,6 @@ _FIELDS = {
     DType.UINT32: "uint64_data",
     DType.UINT64: "uint64_data",
 }
-_MOST_INLINE_BYTES = 1 << 31
 
 
 def dtype_of(code: int, what: str) -> DType:
@@ -32,14 +32,15 @@ def dtype_of(code: int, what: str) -> DType:
 
 
 class Weights:
-    """Makes constants of stored tensors. Their values stay in the file's buffer until they are needed."""
+    """Makes constants of stored tensors. Their values stay in the file until they are needed."""
 
-    def __init__(self, origin: str, folder: Path | None) -> None:
-        self._origin, self._folder = origin, folder
+    def __init__(self, source: Source, origin: str, folder: Path | None) -> None:
+        self._source, self._origin, self._folder = source, origin, folder
         self.files: set[str] = set()
         """The external files used, relative to the model's folder."""
 
-    def constant(self, proto: TensorProto, name: str) -> Tensor:
+    def constant(self, proto: TensorProto, name: str, span: range | None = None) -> Tensor:
+        """`span` is where its raw data lies in the source, if that has been cut out."""
         what, shape = f"tensor '{name}'", tuple(proto.dims)
         dtype = dtype_of(proto.data_type, what)
         if any(size < 0 for size in shape):
@@ -58,8 +59,9 @@ class Weights:
                     raise Error(
                         f"{self._origin}: {what} cannot be read from {external[0]}: {problem.strerror}"
                     ) from None
-            elif proto.HasField("raw_data"):
-                values = np.frombuffer(raw := proto.raw_data, dtype.numpy, len(raw) // dtype.bytes)
+            elif span is not None or proto.HasField("raw_data"):
+                raw = proto.raw_data if span is None else self._source.read(span.start, len(span))
+                values = np.frombuffer(raw, dtype.numpy, len(raw) // dtype.bytes)
             else:
                 field = _FIELDS.get(dtype, "int32_data")
                 values = np.array(
@@ -73,7 +75,7 @@ class Weights:
                 )
             return values.reshape(shape)
 
-        if count * dtype.bytes > (external[0].stat().st_size if external else _MOST_INLINE_BYTES):
+        if count * dtype.bytes > (external[0].stat().st_size if external else 8 * self._source.size):
             read()  # It cannot be whole. Say so before anything is sized by its shape.
         return Tensor(name, shape, dtype, Constant(read))
 

@@ -1,12 +1,13 @@
 """Max and average pooling over any spatial axes, in layouts such as NCHW (the default), NHWC and NCHW4c."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from tilewright.errors import Error
 from tilewright.ir import index, reduction
 from tilewright.ir.compute import compute
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import ONE, Index, as_index, ceil_div
+from tilewright.ir.index import ONE, Index, Size, as_index, ceil_div
 from tilewright.ir.tensor import Tensor
 from tilewright.ops import reductions
 from tilewright.ops.definition import operator, require_tensors
@@ -37,6 +38,12 @@ def _layout(op: str, x: Tensor, text: str | None) -> Layout:
     return layout
 
 
+def _useful_taps(axis: WindowAxis) -> Size:
+    """With `ceil_mode` a window may be far larger than the input, and its far taps then see only padding."""
+    reach = ceil_div(as_index(axis.before) + axis.size, axis.dilation)
+    return min(reach, axis.window) if isinstance(reach, int) and isinstance(axis.window, int) else axis.window
+
+
 def _pool(
     op: str,
     x: Tensor,
@@ -54,8 +61,8 @@ def _pool(
     sizes = dict(zip(layout, x.shape, strict=True))
     window = per_axis(op, "window", window, len(spatial_letters(layout)), 1)
     axes = window_axes(op, sizes, window, window if stride is None else stride, padding, dilation, ceil_mode=ceil_mode)
-    source = pad_for(x, layout, axes, fill, "pool.pad")
-    taps = [reduction.reduce_axis(axis.window, f"k{axis.letter.lower()}") for axis in axes]
+    source = pad_for(x, layout, [replace(axis, window=_useful_taps(axis)) for axis in axes], fill, "pool.pad")
+    taps = [reduction.reduce_axis(_useful_taps(axis), f"k{axis.letter.lower()}") for axis in axes]
 
     def element(*at: Index) -> Expr:
         here = dict(zip(layout, at, strict=True))

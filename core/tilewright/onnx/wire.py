@@ -1,0 +1,74 @@
+"""Cuts the weights out of a serialised model before protobuf sees it.
+
+Parsing copies every byte, and the copy would then live beside the packed weights. Left in the file, each tensor is
+read only when its turn comes to be packed.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+_GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
+_VARINT, _BYTES = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}
+
+
+@dataclass(frozen=True)
+class Source:
+    size: int
+    read: Callable[[int, int], bytes | memoryview]
+    """Takes an offset and a length."""
+
+
+def without_weights(source: Source) -> tuple[bytes, list[range | None]]:
+    """The model less its initializers' raw data, and where each one's lies. Raises `ValueError` if it is malformed."""
+    spans: list[range | None] = []
+
+    def copy(span: range, path: tuple[int, ...]) -> bytes:
+        parts = []
+        for number, whole, payload in _fields(source, span):
+            if number != path[0] or payload is None:
+                parts.append(source.read(whole.start, len(whole)))
+            elif path[1:]:
+                spans.extend([None] if len(path) == 2 else [])
+                inner = copy(payload, path[1:])
+                parts += [_encoded(number << 3 | _BYTES), _encoded(len(inner)), inner]
+            else:
+                spans[-1] = payload
+        return b"".join(parts)
+
+    return copy(range(source.size), (_GRAPH, _INITIALIZER, _RAW_DATA)), spans
+
+
+def _fields(source: Source, message: range) -> Iterator[tuple[int, range, range | None]]:
+    """Each field's number, its bytes, and its payload if that has a length."""
+    start = message.start
+    while start < message.stop:
+        head = iter(enumerate(source.read(start, 20), start=start + 1))
+        tag, end = _varint(head)
+        payload = None
+        if tag & 7 in _FIXED_SIZES:
+            end += _FIXED_SIZES[tag & 7]
+        elif tag & 7 in (_VARINT, _BYTES):
+            value, end = _varint(head)
+            if tag & 7 == _BYTES:
+                payload, end = range(end, end + value), end + value
+        else:
+            raise ValueError("an unknown wire type")
+        if end > message.stop or tag < 8:
+            raise ValueError("an impossible field")
+        yield tag >> 3, range(start, end), payload
+        start = end
+
+
+def _varint(head: Iterator[tuple[int, int]]) -> tuple[int, int]:
+    """The next number, and the offset just past it."""
+    value = 0
+    for shift, (end, byte) in zip(range(0, 70, 7), head, strict=False):
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value, end
+    raise ValueError("a number that does not end")
+
+
+def _encoded(value: int) -> bytes:
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _encoded(value >> 7)
