@@ -7,14 +7,15 @@ from tilewright.ir.index import Atom, Binary, Checked, Index, Product, Site, Ter
 from tilewright.ir.kernel import Buffer, Lane
 
 Check = Callable[[Checked], Value]
+_NARROW = 1 << 30
 
 
 def _no_checks(atom: Checked) -> Value:
     raise AssertionError("a checked index can stand only inside a store")
 
 
-def _is_checked(atom: Atom) -> bool:
-    return any(isinstance(used, Site) for used in atom.uses)
+def _is_checked(part: Atom | Index) -> bool:
+    return any(isinstance(used, Site) for used in part.uses)
 
 
 class Indices:
@@ -34,10 +35,19 @@ class Indices:
     def is_negative(self, index: Index, check: Check = _no_checks) -> Value:
         if index.lo >= 0 or index.hi < 0:
             return Value("i1", str(int(index.hi < 0)))
-        if len(index.terms) == 1 and isinstance(lane := index.terms[0][0], Lane):
-            flags = (f"i1 {int(n * index.terms[0][1] + index.const < 0)}" for n in range(lane.extent.const))
-            return Value("i1", f"<{', '.join(flags)}>", lane.extent.const)
-        return self.code.binary("icmp slt", self.value(index - index.const, check), i64(-index.const))
+        lane = next((atom for atom, _ in index.terms if isinstance(atom, Lane)), None)
+        step = None if lane is None else index.coefficient(lane)
+        if lane is None or step is None or abs(step) * lane.hi >= _NARROW or _is_checked(index):
+            return self.code.binary("icmp slt", self.value(index - index.const, check), i64(-index.const))
+        lanes, limit = lane.extent.const, lane.index * step - index
+        if not limit.terms:
+            return Value("i1", f"<{', '.join(f'i1 {int(n * step < limit.const)}' for n in range(lanes))}>", lanes)
+        # With the limit clamped, one comparison of 32-bit lanes makes the mask.
+        clamped = self.code.intrinsic(
+            "smax", self.code.intrinsic("smin", self.value(limit), i64(_NARROW)), i64(-_NARROW)
+        )
+        steps = Value("i32", f"<{', '.join(f'i32 {n * step}' for n in range(lanes))}>", lanes)
+        return self.code.binary("icmp slt", steps, self.code.convert("trunc", clamped, "i32"))
 
     def address(self, buffer: Buffer, terms: Terms, const: int, check: Check = _no_checks) -> Value:
         """The address of the element at the sum of `terms` and `const`."""
@@ -72,6 +82,8 @@ class Indices:
         else:
             assert isinstance(atom, Binary), f"'{atom.index}' is not defined here"
             value = self._binary(atom, self.value(atom.a, check), self.value(atom.b, check))
+            # Otherwise LLVM's strength reduction looks inside, and may work the value out again in the inner loop.
+            value = self.code.pure("i64", value.lanes, f"freeze {value}", value)
         return value if _is_checked(atom) else self.code.remember(atom, value)
 
     def _binary(self, atom: Binary, a: Value, b: Value) -> Value:
