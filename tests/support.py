@@ -8,10 +8,10 @@ import sys
 import textwrap
 
 import numpy as np
-
 import onnx
-import tilewright as tw
 from onnx import helper, numpy_helper
+
+import tilewright as tw
 from tilewright.dispatch import plugins
 from tilewright.dispatch.template import Workload
 from tilewright.runtime.jit import host_processor

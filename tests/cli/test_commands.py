@@ -5,10 +5,10 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 from onnx.helper import make_node
 
-import onnx
 from support import assert_close, onnx_model, small_network
 
 A, B = np.float32([[1, 2, 3]]), np.float32([[10, 20, 30]])

@@ -1,12 +1,12 @@
 """Files as people have them, good and bad."""
 
 import numpy as np
+import onnx
 import pytest
+from onnx import TensorProto, helper
 from onnx.helper import make_node
 
-import onnx
 import tilewright as tw
-from onnx import TensorProto, helper
 from support import assert_close, onnx_model, random_array, run_onnxruntime, run_python, small_network
 
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 from onnx.helper import make_node
 from onnx.numpy_helper import from_array
 
 import tilewright as tw
-from onnx import TensorProto
 from support import assert_close, onnx_model, pick, random_array, run_onnxruntime
 from tilewright.onnx import CONVERTERS
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 from onnx.helper import make_node
 
 import tilewright as tw
-from onnx import TensorProto
 from support import assert_close, onnx_model, random_array, run_onnxruntime, run_python
 
 NUMBERS = {"zero": np.array([0]), "one": np.array([1]), "two": np.array([2]), "last": np.array([-1])}

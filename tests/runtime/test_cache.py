@@ -1,10 +1,10 @@
 import os
 
 import numpy as np
+import onnx
 import pytest
 from onnx.helper import make_node
 
-import onnx
 import tilewright as tw
 from support import assert_close, onnx_model, random_array, run_python, small_network
 from tilewright.runtime import cache

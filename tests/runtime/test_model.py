@@ -4,9 +4,9 @@ import concurrent.futures
 import time
 
 import numpy as np
+import onnx
 import pytest
 
-import onnx
 import tilewright as tw
 from support import assert_close, random_array, run_python, small_network
 from tilewright.target import host

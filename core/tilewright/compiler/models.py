@@ -22,6 +22,7 @@ from tilewright.target import host
 
 if TYPE_CHECKING:
     import onnx
+
     from tilewright.graph import Graph
 
 Progress = Callable[[int, int, str], None]
