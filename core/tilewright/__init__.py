@@ -6,7 +6,7 @@ Names are imported when first used, so `import tilewright` loads neither onnx no
 import importlib
 from typing import TYPE_CHECKING
 
-from tilewright.errors import Error
+from tilewright.errors import Error, LimitError
 
 if TYPE_CHECKING:
     from tilewright import ops
@@ -33,7 +33,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
-    "Backend", "Block", "Choice", "Config", "DType", "Decline", "Error", "Expr", "Graph", "Index", "Kernel", "Loop",
+    "Backend", "Block", "Choice", "Config", "DType", "Decline", "Error", "Expr", "Graph", "Index", "Kernel",
+    "LimitError", "Loop",
     "Model", "Registry", "Rule", "Schedule", "ScheduleError", "Target", "Template", "Tensor", "Workload", "build",
     "ceil", "compile", "compute", "const", "constant", "dim", "equal", "erf", "exp", "floor", "hookimpl", "log", "max",
     "maximum", "min", "minimum", "ops", "placeholder", "prod", "reduce", "reduce_axis", "require", "require_equal",

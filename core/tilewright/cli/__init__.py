@@ -5,13 +5,15 @@ import sys
 import click
 
 from tilewright import __version__
-from tilewright.cli.listings import cache, targets, templates
+from tilewright.cli.listings import cache, doctor, targets, templates
 from tilewright.cli.models import bench, run
 from tilewright.cli.terminal import printable
 from tilewright.errors import Error
 
 
-@click.group(commands=[run, bench, targets, templates, cache], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[run, bench, targets, templates, doctor, cache], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(__version__, prog_name="tilewright")
 def command() -> None:
     """Compile ONNX models to fast native code, and run them."""

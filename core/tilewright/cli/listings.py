@@ -1,4 +1,4 @@
-"""The commands that show what is installed and stored: `targets`, `templates` and `cache`."""
+"""The commands that show what is installed and stored: `targets`, `templates`, `doctor` and `cache`."""
 
 import json
 from collections.abc import Sequence
@@ -39,15 +39,53 @@ def targets(as_json: bool) -> None:
 def templates(target: str | None, op: str | None, as_json: bool) -> None:
     """List the registered templates, and the rules, whose operator is shown as *."""
     from tilewright.dispatch import plugins
+    from tilewright.runtime.options import Options
 
     registry = plugins.installed()
-    keys = None if target is None else registry.resolve(target, 1)[1].keys
+    keys = None if target is None else registry.backend(target).keys or registry.resolve(Options(target, 1))[1].keys
     rows = [
         {"op": key[0] or "*", "target": key[1], "template": key[2], "plugin": registry.plugin_of[key]}
         for key in sorted(registry.templates, key=lambda key: (key[1], key[0] is None, key[0] or "", key[2]))
         if (keys is None or key[1] in keys) and op in (None, key[0] or "*")
     ]
     _show(rows, ["op", "target", "template", "plugin"], as_json)
+
+
+@click.command()
+@_JSON
+def doctor(as_json: bool) -> None:
+    """List the plugins, their devices and their stand-ins; and what is missing, with the way to install it."""
+    from tilewright.dispatch import plugins
+    from tilewright.dispatch.backend import Finding
+
+    registry = plugins.installed()
+    found = []
+    for plugin in dict.fromkeys(registry.plugin_of.values()):
+        backends = [backend for name, backend in registry.backends.items() if registry.plugin_of[name] == plugin]
+        templates = sum(registry.plugin_of[key] == plugin for key in registry.templates)
+        targets = "".join(f"target '{backend.name}', " for backend in backends)
+        found.append((plugin, Finding("plugin", f"{targets}{templates} templates and rules")))
+        for backend in backends:
+            try:
+                found += [(plugin, finding) for finding in backend.diagnose()]
+            except Exception as problem:  # One broken driver must not hide the others.
+                found.append((plugin, Finding("checks", f"{type(problem).__name__}: {problem}", "repair its driver")))
+    found += [
+        (name, Finding("plugin", why, "reinstall it, or uninstall it")) for name, why in registry.failures.items()
+    ]
+    rows = [
+        {
+            "plugin": plugin,
+            "subject": subject,
+            "status": "missing" if remedy else "ok",
+            "detail": detail,
+            "remedy": remedy,
+        }
+        for plugin, (subject, detail, remedy) in found
+    ]
+    if not as_json:
+        rows = [row | {"detail": f"{row['detail']}; {row['remedy']}"} if row["remedy"] else row for row in rows]
+    _show(rows, ["plugin", "subject", "status", "detail"], as_json)
 
 
 @click.command()

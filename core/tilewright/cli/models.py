@@ -39,6 +39,13 @@ def _model_options(function: Callable[..., None]) -> Callable[..., None]:
         click.argument("inputs", nargs=-1),
         click.option("-i", "--input", "more_inputs", multiple=True, metavar="[NAME=]FILE", help="Another of INPUTS."),
         click.option("-t", "--target", default="cpu", show_default=True, help="See 'tilewright targets'."),
+        click.option("--device", help="An index, a name or 'emulated'. See 'tilewright doctor'."),
+        click.option(
+            "--precision",
+            type=click.Choice(["float32", "float16"]),
+            default="float32",
+            help="With float16, tensors are stored as halves.",
+        ),
         click.option("--threads", type=click.IntRange(min=1), help="By default, the physical cores available."),
         click.option(
             "--shape",
@@ -117,7 +124,6 @@ def bench(
     import numpy as np
 
     from tilewright.cli import arrays
-    from tilewright.target import host
 
     given = arrays.read(inputs + more_inputs)
     start = time.perf_counter()
@@ -138,14 +144,14 @@ def bench(
             "model": str(model),
             "target": compiled.target,
             "threads": compiled.threads,
-            "processor": host.processor_name(),
+            "processor": compiled.device,
         }
         figures = {"compile_s": ready, "runs": len(times), "median_ms": median, "best_ms": best, "p90_ms": slow}
         click.echo(json.dumps({**where, "inputs": shapes, **figures}, indent=2))
         return
     rows = [
         ("model", model),
-        ("target", f"{compiled.target} on {host.processor_name()}, threads: {compiled.threads}"),
+        ("target", f"{compiled.target} on {compiled.device}, threads: {compiled.threads}"),
         ("inputs", ", ".join(f"{name} {shape}" for name, shape in shapes.items())),
         ("ready in", f"{ready:.2f} s"),
         ("median", f"{median:.3f} ms over {len(times)} runs (best {best:.3f}, 90th percentile {slow:.3f})"),

@@ -16,6 +16,7 @@ from tilewright.errors import Error
 from tilewright.ir.index import Size
 from tilewright.runtime.artifact import FORMAT_VERSION
 from tilewright.runtime.jit import host_processor
+from tilewright.runtime.options import Options
 from tilewright.target import host
 
 _CHUNK = 1 << 19
@@ -44,11 +45,11 @@ def of_contents(source: Path | bytes) -> str:
     return digest.hexdigest()
 
 
-def of_settings(target: str, threads: int, shapes: Mapping[str, Sequence[Size]]) -> str:
+def of_settings(options: Options, shapes: Mapping[str, Sequence[Size]]) -> str:
     sizes = sorted(
         (name, [size if isinstance(size, int) else str(size) for size in shape]) for name, shape in shapes.items()
     )
-    return combine(target, threads, sizes, _of_installation())
+    return combine(options, sizes, _of_installation())
 
 
 @functools.cache

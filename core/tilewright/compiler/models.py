@@ -15,10 +15,10 @@ from tilewright.compiler import fingerprint
 from tilewright.errors import Error
 from tilewright.ir.index import Size
 from tilewright.ir.tensor import as_shape
-from tilewright.runtime import abi, cache
-from tilewright.runtime.artifact import Artifact
+from tilewright.runtime import cache
+from tilewright.runtime.artifact import Artifact, Stale
 from tilewright.runtime.model import Model
-from tilewright.target import host
+from tilewright.runtime.options import Options
 
 if TYPE_CHECKING:
     import onnx
@@ -35,15 +35,17 @@ def compile(
     *,
     threads: int | None = None,
     shapes: Mapping[str, Sequence[Size]] | None = None,
-    device: str | None = None,
+    device: str | int | None = None,
+    precision: str = "float32",
     progress: Progress | None = None,
 ) -> Model:
     """Compile an ONNX model (a path, bytes or a `ModelProto`) or a `Graph`. ONNX models go through the cache.
 
     `threads` defaults to the physical cores that the process may use. `shapes` fixes the open sizes of an ONNX model's
-    inputs; any left open are chosen at each run. `device` is where to run, for targets that have a choice.
+    inputs; any left open are chosen at each run. `device` is where to run, for targets that have a choice: an index, a
+    name, or "emulated". With `precision="float16"`, tensors are stored as halves, and worked on in float32.
     """
-    threads = checked_options(target, threads)
+    options = Options.checked(target, threads, device, precision)
     if not isinstance(shapes, Mapping | None):
         raise Error(f"shapes must be a dict such as {{'x': (1, 3, 224, 224)}}, got {shapes!r}")
     shapes = {name: as_shape(shape, f"input '{name}'") for name, shape in (shapes or {}).items()}
@@ -52,35 +54,25 @@ def compile(
 
         if shapes:
             raise Error("shapes= is for ONNX models; give a graph's placeholders the shapes that you want")
-        return opened(compile_graph(model, target, threads, progress=progress), device)
+        return opened(compile_graph(model, options, progress=progress), options)
 
     source = _as_source(model)
     contents = fingerprint.of_contents(source)
-    key = fingerprint.combine(fingerprint.of_settings(target, threads, shapes), contents)
+    key = fingerprint.combine(fingerprint.of_settings(options, shapes), contents)
     artifact = cache.load(key)
     if artifact is not None and artifact.sources == _digests(source, artifact.sources):
-        return artifact.open(device)
+        with contextlib.suppress(Stale):
+            return artifact.open(options.device)
     del artifact
     from tilewright.compiler.pipeline import opened
 
     with _collecting_afterwards():
-        result = _compile_onnx(source, target, threads, shapes, progress)
+        result = _compile_onnx(source, options, shapes, progress)
     if isinstance(source, Path) and fingerprint.of_contents(source) != contents:
         raise Error(f"{source}: it changed while it was being compiled; compile it again")
     if isinstance(result, Artifact):
         cache.store(key, result)
-    return opened(result, device)
-
-
-def checked_options(target: str, threads: int | None) -> int:
-    """The number of threads to use."""
-    if not isinstance(target, str):
-        raise Error(f"target must be a name such as 'cpu', got {target!r}")
-    if threads is None:
-        return min(host.default_threads(), abi.MAX_THREADS)
-    if not hasattr(threads, "__index__") or not 1 <= threads <= abi.MAX_THREADS:
-        raise Error(f"threads must be a whole number from 1 to {abi.MAX_THREADS}, got {threads!r}")
-    return int(threads)
+    return opened(result, options)
 
 
 @contextlib.contextmanager
@@ -120,14 +112,14 @@ def _digests(source: Path | bytes, files: Mapping[str, str] | set[str]) -> dict[
 
 
 def _compile_onnx(
-    source: Path | bytes, target: str, threads: int, shapes: Mapping[str, Sequence[Size]], progress: Progress | None
+    source: Path | bytes, options: Options, shapes: Mapping[str, Sequence[Size]], progress: Progress | None
 ) -> Artifact | Model:
     from tilewright.compiler.pipeline import compile_graph
     from tilewright.dispatch import plugins
     from tilewright.onnx import import_model
     from tilewright.onnx.wire import Source
 
-    backend, _ = plugins.installed().resolve(target, threads)
+    backend, _ = plugins.installed().resolve(options)
     origin, folder = (str(source), source.parent) if isinstance(source, Path) else ("the model", None)
     with fingerprint.reading(source) if isinstance(source, Path) else contextlib.nullcontext() as file:
         if file is None or backend.interpreter is not None:  # An interpreter needs the weights at every run.
@@ -139,5 +131,5 @@ def _compile_onnx(
             )
         graph, files = import_model(contents, origin, folder, shapes)
         sources = _digests(source, files)
-        result = compile_graph(graph, target, threads, progress=progress)
+        result = compile_graph(graph, options, progress=progress)
     return replace(result, sources=sources) if isinstance(result, Artifact) else result

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from tilewright import ops
 from tilewright.compiler.program import Program
 from tilewright.compiler.scheduling import Forced, Scheduler
 from tilewright.dispatch import plugins
-from tilewright.errors import Error
+from tilewright.dispatch.backend import Backend
+from tilewright.errors import LimitError
 from tilewright.graph.fold import fold_batch_norm, fold_constants
 from tilewright.graph.fuse import Group, fuse
 from tilewright.graph.graph import Graph, is_node
@@ -16,25 +18,42 @@ from tilewright.graph.layout import settle_layouts
 from tilewright.graph.patterns import gather_attention
 from tilewright.runtime.artifact import Artifact
 from tilewright.runtime.model import Model
+from tilewright.runtime.options import Options
+from tilewright.target import GPUTarget, Target
 
 
 def compile_graph(
     graph: Graph,
-    target_name: str,
-    threads: int,
+    options: Options,
     *,
     forced: Forced | None = None,
     progress: Callable[[int, int, str], None] | None = None,
 ) -> Artifact | Model:
     """A target that interprets has nothing to store, so it gives a model at once."""
-    registry = plugins.installed()
-    backend, target = registry.resolve(target_name, threads)
+    backend, target = plugins.installed().resolve(options)
+    while True:
+        try:
+            return _compile(graph, backend, target, forced, progress)
+        except LimitError as problem:
+            # A kernel's registers may leave room for fewer threads than the device has. Defaults then aim lower.
+            if not isinstance(target, GPUTarget) or not 0 < (problem.threads or 0) < target.max_threads:
+                raise
+            target = replace(target, max_threads=problem.threads or 0)
+
+
+def _compile(
+    graph: Graph,
+    backend: Backend,
+    target: Target,
+    forced: Forced | None,
+    progress: Callable[[int, int, str], None] | None,
+) -> Artifact | Model:
     signature = graph.signature()
-    scheduler = Scheduler(registry, target, forced)
+    scheduler = Scheduler(plugins.installed(), target, forced)
     if backend.interpreter is not None:
         scheduler.require_forced_was_used()
         executable = backend.interpreter([*graph.inputs.values()], [*graph.counts.values()], [*graph.outputs.values()])
-        return Model(signature, executable, str(target), threads)
+        return Model(signature, executable, str(target), target.threads)
 
     graph = fold_constants(fold_batch_norm(fold_constants(graph)))
     graph = fold_constants(gather_attention(graph, lambda call: scheduler.choose(call) is not None))
@@ -61,9 +80,5 @@ def compile_graph(
     return program.finish(backend, target, progress)
 
 
-def opened(result: Artifact | Model, device: str | None) -> Model:
-    if isinstance(result, Artifact):
-        return result.open(device)
-    if device is not None:
-        raise Error(f"target '{result.target}' has no devices; leave out device={device!r}")
-    return result
+def opened(result: Artifact | Model, options: Options) -> Model:
+    return result.open(options.device) if isinstance(result, Artifact) else result

@@ -3,66 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from tilewright.compiler.steps import Argument, KernelSource, Packed, Step
+from tilewright.compiler.storage import choose_storage
 from tilewright.dispatch.backend import Backend
-from tilewright.evaluate import evaluate
+from tilewright.errors import LimitError
 from tilewright.graph.graph import is_constant
 from tilewright.graph.memory import Lifetime, plan_arena
 from tilewright.ir.index import ZERO, Index, as_index, maximum, volume
-from tilewright.ir.kernel import FlatKernel
-from tilewright.ir.tensor import Array, Tensor, stages
-from tilewright.lower import lower
+from tilewright.ir.kernel import Buffer, FlatKernel
+from tilewright.ir.tensor import Array, Tensor
+from tilewright.lower import Stored, lower
 from tilewright.lower.buffers import aligned
 from tilewright.runtime import memory
 from tilewright.runtime.artifact import Artifact
-from tilewright.runtime.plan import Launch, Phase, Place, Plan, Signature, Space
-from tilewright.schedule import Schedule
+from tilewright.runtime.plan import Launch, LaunchGrid, Phase, Place, Plan, Signature, Space
 from tilewright.target import Target
 
-
-@dataclass(eq=False)
-class KernelSource:
-    schedule: Schedule
-    label: str
-
-
-@dataclass(frozen=True)
-class Packed:
-    """A constant argument: `recipe` evaluated with these constants in place of its placeholders."""
-
-    recipe: Tensor
-    constants: tuple[tuple[Tensor, Tensor], ...] = ()
-
-    def value(self) -> Array:
-        return evaluate([self.recipe], {stand_in: evaluate([actual])[0] for stand_in, actual in self.constants})[0]
-
-
-Argument = Tensor | Packed
-
-
-def argument_for(tensor: Tensor, actual: Mapping[Tensor, Tensor]) -> Argument:
-    """What to pass for a kernel's input, given the tensors that its placeholders stand for."""
-    if tensor in actual:
-        return actual[tensor]
-    leaves = dict.fromkeys(x for stage in stages([tensor]) for x in stage.inputs if x in actual)
-    return Packed(tensor, tuple((leaf, actual[leaf]) for leaf in leaves))
-
-
-@dataclass(frozen=True)
-class _Step:
-    kernel: KernelSource
-    arguments: list[Argument]
-    label: str
-    phase: int
+Variant = tuple[KernelSource, tuple[Stored, ...]]
+"""A kernel, and how its arguments are stored."""
 
 
 class Program:
     def __init__(self, signature: Signature, inputs: Sequence[Tensor]) -> None:
         self._signature = signature
-        self._steps: list[_Step] = []
+        self._steps: list[Step] = []
         self._phase = 0
         self._owners: dict[Tensor, Tensor] = {}
         self._homes: dict[object, Place] = {x: Place(Space.CALLER, as_index(n)) for n, x in enumerate(inputs)}
@@ -76,7 +44,7 @@ class Program:
     def launch(self, kernel: KernelSource, inputs: Sequence[Argument], outputs: Sequence[Tensor], label: str) -> None:
         owners = (self._owners.get(x, x) if isinstance(x, Tensor) else x for x in (*inputs, *outputs))
         arguments = [Packed(x) if isinstance(x, Tensor) and is_constant(x) else x for x in owners]
-        self._steps.append(_Step(kernel, arguments, label, self._phase))
+        self._steps.append(Step(kernel, arguments, label, self._phase))
 
     def claim(self, result: Tensor, position: int) -> bool:
         """Have one of the counts and outputs computed straight into its home, unless it has another."""
@@ -91,60 +59,82 @@ class Program:
 
     def finish(self, backend: Backend, target: Target, progress: Callable[[int, int, str], None] | None) -> Artifact:
         assert backend.codegen is not None
-        sources = list(dict.fromkeys(step.kernel for step in self._steps))
+        stored = choose_storage(self._steps, self._homes, target)
+        variants = {step: (step.kernel, tuple(stored[x] for x in step.arguments)) for step in self._steps}
+        kernels: dict[Variant, list[FlatKernel]] = {variant: [] for variant in variants.values()}
         report = progress or (lambda done, total, what: None)
-        kernels: dict[KernelSource, FlatKernel] = {}
 
         def lowered() -> Iterator[FlatKernel]:
-            for number, source in enumerate(sources):
-                report(number, len(sources) + 1, source.label)
-                kernels[source] = lower(source.schedule.tree, target, f"kernel{number}")
-                yield kernels[source]
+            for number, (source, forms) in enumerate(kernels):
+                report(number, len(kernels) + 2, source.label)
+                try:
+                    made = lower(
+                        source.tree, target, f"kernel{number}", dict(zip(source.parameters, forms, strict=True))
+                    )
+                except LimitError as problem:
+                    raise LimitError(f"{source.label}: {problem}") from None
+                kernels[source, forms] += made
+                yield from made
 
-        objects = backend.codegen.compile(lowered(), len(sources), target)
-        report(len(sources), len(sources) + 1, "weights")
-        weights, places = self._pack_weights()
-        plan = self._plan(kernels, places)
-        code = backend.codegen.link(plan, dict(zip((k.name for k in kernels.values()), objects, strict=True)), target)
-        report(len(sources) + 1, len(sources) + 1, "done")
+        objects = backend.codegen.compile(lowered(), len(kernels), target)
+        report(len(kernels), len(kernels) + 2, "weights")
+        weights, offsets = _pack_weights(stored)
+        plan = self._plan([(step, kernel) for step in self._steps for kernel in kernels[variants[step]]], offsets)
+        report(len(kernels) + 1, len(kernels) + 2, "linking")
+        names = (kernel.name for made in kernels.values() for kernel in made)
+        code = backend.codegen.link(plan, dict(zip(names, objects, strict=True)), target)
+        report(len(kernels) + 2, len(kernels) + 2, "done")
         return Artifact(plan, code, weights, str(target), target.threads, backend.codegen.loader)
 
-    def _pack_weights(self) -> tuple[Array, dict[Argument, Place]]:
-        offsets: dict[Packed, int] = {}
-        total = 0
-        for packed in (x for step in self._steps for x in step.arguments if isinstance(x, Packed)):
-            if packed not in offsets:
-                offsets[packed], total = total, total + _bytes(packed.recipe).const
-        weights = memory.allocate(total, "the weights")
-        for packed, offset in offsets.items():
-            value = packed.value()
-            np.copyto(weights[offset : offset + value.nbytes].view(value.dtype).reshape(value.shape), value)
-        return weights, {packed: Place(Space.WEIGHTS, as_index(offset)) for packed, offset in offsets.items()}
+    def _plan(self, launches: Sequence[tuple[Step, FlatKernel]], weights: Mapping[Packed, int]) -> Plan:
+        def owner(step: Step, buffer: Buffer) -> object:
+            return (step, buffer) if buffer.position is None else step.arguments[buffer.position]
 
-    def _plan(self, kernels: Mapping[KernelSource, FlatKernel], weights: Mapping[Argument, Place]) -> Plan:
         places = dict(self._homes)
-        places.update(weights.items())
+        places.update((packed, Place(Space.WEIGHTS, as_index(offset))) for packed, offset in weights.items())
         lives: dict[object, Lifetime] = {}
         worker_bytes = [ZERO] * (self._phase + 1)
-        for number, step in enumerate(self._steps):
-            for x in step.arguments:
-                if x in lives:
-                    lives[x] = replace(lives[x], last=number)
-                elif isinstance(x, Tensor) and x not in places:
-                    lives[x] = Lifetime(_bytes(x), number, number, step.phase)
-            if kernels[step.kernel].workspace_bytes is not ZERO:
-                lives[number] = Lifetime(kernels[step.kernel].workspace_bytes, number, number, step.phase)
-            worker_bytes[step.phase] = maximum(worker_bytes[step.phase], kernels[step.kernel].worker_bytes)
+        for number, (step, kernel) in enumerate(launches):
+            for buffer in kernel.arguments:
+                if (key := owner(step, buffer)) in lives:
+                    lives[key] = replace(lives[key], last=number)
+                elif key not in places:
+                    kind = buffer.texture and (buffer.texture, buffer.dtype)
+                    lives[key] = Lifetime(aligned(_bytes(buffer)), number, number, step.phase, kind)
+            if kernel.workspace_bytes is not ZERO:
+                lives[number] = Lifetime(kernel.workspace_bytes, number, number, step.phase)
+            worker_bytes[step.phase] = maximum(worker_bytes[step.phase], kernel.worker_bytes)
         offsets, arena_bytes = plan_arena(list(lives.values()), self._phase + 1)
         places |= {key: Place(Space.ARENA, offset) for key, offset in zip(lives, offsets, strict=True)}
-        launches: list[list[Launch]] = [[] for _ in arena_bytes]
-        for number, step in enumerate(self._steps):
-            kernel, workspace = kernels[step.kernel], places[number].position if number in places else ZERO
-            arguments, dims = tuple(places[x] for x in step.arguments), tuple(dim.index for dim in kernel.dims)
+
+        phases: list[list[Launch]] = [[] for _ in arena_bytes]
+        for number, (step, kernel) in enumerate(launches):
+            arguments = tuple(
+                replace(places[owner(step, b)], bytes=_bytes(b), texture=b.texture and (b.texture, b.dtype))
+                for b in kernel.arguments
+            )
+            dims, workspace = (
+                tuple(dim.index for dim in kernel.dims),
+                places[number].position if number in places else ZERO,
+            )
             sites = tuple(site.message for site in kernel.sites)
-            launches[step.phase].append(Launch(kernel.name, arguments, dims, workspace, sites, step.label))
-        return Plan(self._signature, tuple(map(Phase, map(tuple, launches), arena_bytes, worker_bytes)))
+            grid = kernel.grid and LaunchGrid(kernel.grid.blocks, kernel.grid.threads, kernel.grid.reach)
+            phases[step.phase].append(Launch(kernel.name, arguments, dims, workspace, sites, step.label, grid))
+        return Plan(self._signature, tuple(map(Phase, map(tuple, phases), arena_bytes, worker_bytes)))
 
 
-def _bytes(tensor: Tensor) -> Index:
-    return aligned(volume(tensor.shape) * tensor.dtype.bytes)
+def _pack_weights(stored: Mapping[Argument, Stored]) -> tuple[Array, dict[Packed, int]]:
+    offsets: dict[Packed, int] = {}
+    total = 0
+    for packed, form in stored.items():
+        if isinstance(packed, Packed):
+            offsets[packed], total = total, total + aligned(volume(packed.recipe.shape) * form.dtype.bytes).const
+    weights = memory.allocate(total, "the weights")
+    for packed, offset in offsets.items():
+        value, dtype = packed.value(), stored[packed].dtype.numpy
+        np.copyto(weights[offset : offset + value.size * dtype.itemsize].view(dtype).reshape(value.shape), value)
+    return weights, offsets
+
+
+def _bytes(buffer: Buffer) -> Index:
+    return buffer.size * buffer.dtype.bytes

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from tilewright import ops
-from tilewright.compiler.program import Argument, KernelSource, argument_for
+from tilewright.compiler.steps import Argument, KernelSource, argument_for
 from tilewright.dispatch.knobs import Config, Knobs, configure
 from tilewright.dispatch.registry import Registry
 from tilewright.dispatch.template import Rule, Template, Workload
@@ -25,6 +25,7 @@ from tilewright.schedule import Schedule, ScheduleError
 from tilewright.target import Target
 
 _FREE = ("load", "const", "index", "select", "cast")
+_FUNCTIONS = {"exp": 1, "log": 1, "tanh": 1, "erf": 1, "pow": 3}
 
 
 @dataclass
@@ -60,13 +61,11 @@ class Scheduler:
         )
         if key not in self._kernels:
             stand_ins = [_stand_in(x, literals.get(x)) for x in inputs]
-            self._kernels[key] = (
-                KernelSource(self._schedule(group, template, stand_ins, literals), group.label),
-                stand_ins,
-            )
+            tree = self._schedule(group, template, stand_ins, literals).tree
+            self._kernels[key] = KernelSource(tree, group.label, template is not None), stand_ins
         kernel, stand_ins = self._kernels[key]
         actual = {stand_in: x for stand_in, x in zip(stand_ins, inputs, strict=True) if x not in literals}
-        return kernel, [argument_for(tensor, actual) for tensor in kernel.schedule.tree.inputs]
+        return kernel, [argument_for(tensor, actual) for tensor in kernel.tree.inputs]
 
     def require_forced_was_used(self) -> None:
         if self._forced is not None and not self._forced_used:
@@ -137,7 +136,7 @@ def _known_ahead(result: Tensor, constants: Sequence[Tensor]) -> set[Tensor]:
     """The constants, and the results of the stages that need nothing else. The last stage always runs."""
     known = set(constants)
     for stage in stages([result])[:-1]:
-        if stage.inputs and known.issuperset(stage.inputs) and not stage.dims:
+        if stage.inputs and all(x in known or is_constant(x) for x in stage.inputs) and not stage.dims:
             known.update(stage.tensors)
     return known
 
@@ -155,7 +154,7 @@ def _inline_all(s: Schedule, keep: Sequence[Compute]) -> None:
 
 def _depth(block: Block) -> int:
     """A function counts for what lowering expands it to."""
-    functions = sum(node.op in ("exp", "log", "tanh", "erf") for node in expr.walk(block.values))
+    functions = sum(_FUNCTIONS.get(node.op, 0) for node in expr.walk(block.values))
     return max(value.depth for value in block.values) + 20 * functions
 
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from tilewright.ir.kernel import FlatKernel
 from tilewright.ir.tensor import Tensor
 from tilewright.runtime.model import Executable
+from tilewright.runtime.options import Options
 from tilewright.runtime.plan import Plan
 from tilewright.target import Target
 
@@ -17,7 +18,7 @@ class Codegen(Protocol):
     this module and nothing else of the plugin."""
 
     def compile(self, kernels: Iterable[FlatKernel], count: int, target: Target) -> list[bytes]:
-        """Code for each of `count` kernels. They are lowered as they are drawn, so the work can overlap."""
+        """Code for each kernel, of about `count`. They are lowered as they are drawn, so the work can overlap."""
         ...
 
     def link(self, plan: Plan, kernels: dict[str, bytes], target: Target) -> dict[str, bytes]:
@@ -25,12 +26,24 @@ class Codegen(Protocol):
         ...
 
 
+class Finding(NamedTuple):
+    """A line of `tilewright doctor`: a device, a stand-in or a tool, and what is known of it."""
+
+    subject: str
+    detail: str
+    remedy: str | None = None
+    """If it is missing: how to get it."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Backend:
     name: str
     summary: str
-    describe: Callable[[str, int], Target]
-    """Takes the option after the colon in the target's name ("" if none), and the number of threads."""
+    describe: Callable[[Options], Target]
+    """Says what the machine is like, or raises a `tw.Error` for options that it cannot serve."""
+    keys: tuple[str, ...] = ()
+    """Its targets' keys, if they cannot be described without a device."""
+    diagnose: Callable[[], Iterable[Finding]] = tuple
     codegen: Codegen | None = None
     interpreter: Callable[[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]], Executable] | None = None
     """In place of a code generator: given inputs, counts and outputs, it runs their computes just as they are."""

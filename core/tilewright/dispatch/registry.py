@@ -1,12 +1,14 @@
 """The registry: backends by name, and templates and rules by (op, target, name)."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 from tilewright.dispatch.backend import Backend
 from tilewright.dispatch.template import Decline, Rule, Template, Workload
 from tilewright.errors import Error
 from tilewright.ir.tree import Block
+from tilewright.runtime.options import Options
 from tilewright.schedule import Schedule
 from tilewright.target import Target
 
@@ -48,15 +50,20 @@ class Registry:
         self.templates |= other.templates
         self.plugin_of |= other.plugin_of
 
-    def resolve(self, target: str, threads: int) -> tuple[Backend, Target]:
-        """Find a target such as "cpu" or "cpu:x86-64-v3"."""
-        name, _, option = target.partition(":")
+    def backend(self, target: str) -> Backend:
+        """Find the backend of a target such as "cpu" or "cpu:x86-64-v3"."""
+        name = target.partition(":")[0]
         if name not in self.backends:
             failed = "".join(f"; plugin '{plugin}' failed to load: {why}" for plugin, why in self.failures.items())
             raise Error(
-                f"unknown target '{name}'; the installed targets are {', '.join(sorted(self.backends))}{failed}"
+                f"unknown target '{name}'; the installed targets are {', '.join(sorted(self.backends))}, and each "
+                f"other comes with a plugin (pip install ./plugins/NAME){failed}"
             )
-        return self.backends[name], self.backends[name].describe(option, threads)
+        return self.backends[name]
+
+    def resolve(self, options: Options) -> tuple[Backend, Target]:
+        backend = self.backend(options.target)
+        return backend, replace(backend.describe(options), precision=options.precision)
 
     def candidates(self, op: str | None, target: Target) -> list[Any]:
         """The templates for an operator (the rules, for None) on a target, from its most specific key on."""

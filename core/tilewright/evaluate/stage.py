@@ -55,7 +55,7 @@ def _parts(axis: Var, extent: int, values: Sequence[Expr]) -> tuple[list[Var], I
 def _evaluate(
     values: list[Expr], spatial: list[Var], reducing: list[Var], reducer: Reducer | None, arrays: Mapping[Tensor, Array]
 ) -> list[Array]:
-    is_sum = reducer is not None and _is_sum(reducer)
+    is_sum = reducer is not None and reducer.is_sum
     factors = list(values[0].args) if is_sum and values[0].op == "mul" else values
     variables = [*spatial, *reducing]
     points = max(math.prod(var.extent.const for var in variables if var in factor.uses) for factor in factors)
@@ -76,14 +76,6 @@ def _evaluate(
         return [np.broadcast_to(_sum([*map(grid.value, factors)], grid.shape, len(spatial)), shape)]
     results = [np.broadcast_to(grid.value(value), grid.shape) for value in values]
     return results if reducer is None else _fold([result.reshape(*shape, -1) for result in results], reducer)
-
-
-def _is_sum(reducer: Reducer) -> bool:
-    total = reducer.combined[0]
-    operands = (reducer.left[0][()], reducer.right[0][()])
-    return (
-        len(reducer.combined) == 1 and total.op == "add" and total.args == operands and not reducer.identity[0].args[0]
-    )
 
 
 def _sum(factors: list[Array], shape: tuple[int, ...], kept: int) -> Array:

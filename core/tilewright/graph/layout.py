@@ -1,7 +1,8 @@
 """Chooses each operator's template, and gives it the layouts that it wants with as few transposes as possible.
 
-A tensor is carried in whatever order of axes its producer left it. Operators that do not mind pass that order on,
-and explicit transposes only change the record of it. So copies are made only where some consumer insists.
+A tensor is carried in whatever order of axes its producer left it. It may also have one axis cut into blocks, as
+NCHW4c has. Operators that do not mind pass that form on, and explicit transposes only change the record of it. So
+copies are made only where some consumer insists.
 """
 
 from __future__ import annotations
@@ -16,10 +17,14 @@ from tilewright.graph.fold import folded
 from tilewright.graph.graph import Graph, call_of, is_constant, is_node, reapply
 from tilewright.ir.tensor import Call, Tensor
 from tilewright.ops.definition import normalise_axes
+from tilewright.ops.layouts import Layout
 from tilewright.ops.reductions import reduced_axes
 from tilewright.ops.windows import default_layout
 
 Order = tuple[int, ...]
+Block = tuple[int, int] | None
+"""An axis, and the size of its blocks. The position within a block is then one more, last axis."""
+_REDUCTIONS = ("sum", "prod", "mean", "variance", "max", "min", "all", "any", "argmax", "argmin")
 Choose = Callable[[Call], tuple[Template, dict[str, str]] | None]
 
 
@@ -29,6 +34,7 @@ class _Stored:
 
     tensor: Tensor
     order: Order
+    block: Block = None
     is_wanted: bool = False
     """Whether a template chose the order. One that an explicit transpose left says nothing of what is fast."""
 
@@ -38,7 +44,7 @@ class _Stored:
 
     @property
     def is_plain(self) -> bool:
-        return self.order == tuple(range(len(self.order)))
+        return self.block is None and self.order == tuple(range(len(self.order)))
 
 
 def settle_layouts(graph: Graph, choose: Choose) -> tuple[Graph, dict[Tensor, Template]]:
@@ -58,21 +64,29 @@ class _Layouts:
     def __init__(self) -> None:
         self.stored: dict[Tensor, _Stored] = {}
         self.templates: dict[Tensor, Template] = {}
-        self._copies: dict[tuple[Tensor, Order], Tensor] = {}
+        self._copies: dict[tuple[Tensor, Order, Block, Block], Tensor] = {}
 
     def of(self, tensor: Tensor) -> _Stored:
         return self.stored.get(tensor) or _Stored.plain(tensor)
 
-    def in_order(self, tensor: Tensor, order: Sequence[int]) -> Tensor:
-        """`tensor` with its axes in this order, after leading axes of 1 are added as broadcasting would."""
+    def in_order(self, tensor: Tensor, order: Sequence[int], block: Block = None) -> Tensor:
+        """`tensor` in this form, after leading axes of 1 are added as broadcasting would."""
         stored, added = self.of(tensor), len(order) - tensor.ndim
-        source = ops.expand_dims(stored.tensor, range(added)) if added else stored.tensor
-        current = [*range(added), *(axis + added for axis in stored.order)]
-        axes = tuple(map(current.index, order))
-        if axes != tuple(range(len(axes))):
-            if (source, axes) not in self._copies:
-                self._copies[source, axes] = ops.transpose(source, axes)
-            source = self._copies[source, axes]
+        if block is not None and (*[1] * added, *tensor.shape)[block[0]] == 1:
+            source = ops.expand_dims(self.in_order(tensor, order), -1)
+        else:
+            source = ops.expand_dims(stored.tensor, range(added)) if added else stored.tensor
+            current = [*range(added), *(axis + added for axis in stored.order)]
+            own_block = stored.block and (stored.block[0] + added, stored.block[1])
+            axes = tuple(map(current.index, order))
+            if axes != tuple(range(len(axes))) or own_block != block:
+                if (key := (source, axes, own_block, block)) not in self._copies:
+                    self._copies[key] = (
+                        ops.layout_transform(source, _text(current, own_block), _text(order, block))
+                        if own_block or block
+                        else ops.transpose(source, axes)
+                    )
+                source = self._copies[key]
         return folded(source) if is_constant(stored.tensor) and is_node(source) else source
 
     def plain(self, node: Tensor) -> _Stored:
@@ -85,11 +99,11 @@ class _Layouts:
         data, *others = call.inputs
         layout = call.attrs["layout"] or default_layout(call.op, data)
         new_layout = wanted.get("layout", layout)
-        inputs = [self.in_order(data, [layout.index(letter) for letter in new_layout])]
+        inputs = [self.in_order(data, *_form(new_layout, layout))]
         inputs += [self.in_order(other, range(other.ndim)) for other in others]
         out_layout = call.attrs.get("out_layout", layout)
         new_out_layout = wanted.get("out_layout", call.attrs.get("out_layout", new_layout))
-        return _Stored(call.apply(inputs, **wanted), tuple(map(out_layout.index, new_out_layout)), is_wanted=True)
+        return _Stored(call.apply(inputs, **wanted), *_form(new_out_layout, out_layout), is_wanted=True)
 
     def passed_on(self, node: Tensor) -> _Stored | None:
         """The node in the order of its input, if its operator can work that way."""
@@ -97,29 +111,76 @@ class _Layouts:
         if call.op == "transpose":
             source, axes = self.of(call.inputs[0]), call.attrs["axes"]
             axes = range(node.ndim)[::-1] if axes is None else normalise_axes(call.op, axes, node.ndim)
-            return _Stored(source.tensor, tuple(map(axes.index, source.order)))
+            block = source.block and (axes.index(source.block[0]), source.block[1])
+            return _Stored(source.tensor, tuple(map(axes.index, source.order)), block)
+        if call.op == "layout_transform":
+            return self._transformed(call)
         rank = max((source.ndim for source in call.inputs), default=0)
         moved = [x for x in call.inputs if x.ndim == rank and x in self.stored and not self.stored[x].is_plain]
         wanted = [x for x in moved if self.stored[x].is_wanted]
         peers = [x for x in call.inputs if x.shape == node.shape and not is_constant(x)]
-        if not wanted and not (moved and call.elementwise and len({self.of(x).order for x in peers}) == 1):
+        if not wanted and not (
+            moved and call.elementwise and len({(self.of(x).order, self.of(x).block) for x in peers}) == 1
+        ):
             return None
         moved = wanted or moved
-        order = self.stored[next((x for x in moved if x.shape == node.shape), moved[0])].order
+        lead = next((x for x in moved if x.shape == node.shape), moved[0])
+        order, block = self.stored[lead].order, self.stored[lead].block
         attrs: dict[str, Any] = {}
-        out_order = order
+        out_order, out_block = order, block
+        if block is not None and not _suits_blocks(call, lead, *block):
+            return None
         if call.op in ("concat", "softmax"):
             axes = [order.index(axis) for axis in normalise_axes(call.op, call.attrs["axis"], rank)]
             attrs["axis"] = axes[0] if len(axes) == 1 else axes
         elif call.op == "pad":
-            attrs["widths"] = [call.attrs["widths"][axis] for axis in order]
-        elif call.op in ("sum", "prod", "mean", "variance", "max", "min", "all", "any", "argmax", "argmin"):
+            attrs["widths"] = [call.attrs["widths"][axis] for axis in order] + [(0, 0)] * bool(block)
+        elif call.op in _REDUCTIONS:
             reduced = reduced_axes(call.op, call.inputs[0], call.attrs["axis"], call.attrs["exclude"])
             attrs["exclude"], attrs["axis"] = False, [order.index(axis) for axis in reduced]
             if call.op.startswith("arg") and attrs["axis"] != sorted(attrs["axis"]):
                 return None
             kept = [axis for axis in order if call.attrs["keepdims"] or axis not in reduced]
-            out_order = tuple(map(sorted(kept).index, kept))
+            out_order, out_block = (
+                tuple(map(sorted(kept).index, kept)),
+                block and (sorted(kept).index(block[0]), block[1]),
+            )
         elif not call.elementwise:
             return None
-        return _Stored(call.apply([self.in_order(x, order) for x in call.inputs], **attrs), out_order, bool(wanted))
+        result = call.apply([self.in_order(x, order, block) for x in call.inputs], **attrs)
+        return _Stored(result, out_order, out_block, bool(wanted))
+
+    def _transformed(self, call: Call) -> _Stored | None:
+        """Making or undoing one last block is, like a transpose, only a change of record."""
+        (x,), (old, new) = call.inputs, (Layout.parse(call.op, call.attrs[key]) for key in ("source", "destination"))
+        blocked, plain = (old, new) if old.blocks else (new, old)
+        if plain.blocks or len(blocked.blocks) != 1 or blocked.letters[-1].isupper() or 1 in blocked.blocks.values():
+            return None
+        if old.blocks:
+            return _Stored(self.in_order(x, range(x.ndim)), *_form(old.text, new.text))
+        return _Stored.plain(self.in_order(x, *_form(new.text, old.text)))
+
+
+def _form(text: str, base: str) -> tuple[Order, Block]:
+    """A layout, as an order of the axes of a plain one and a block."""
+    layout = Layout.parse("layout", text)
+    block = next(((base.index(letter), size) for letter, size in layout.blocks.items()), None)
+    return tuple(map(base.index, layout.plain)), block
+
+
+def _text(order: Sequence[int], block: Block) -> str:
+    return "".join(chr(ord("A") + axis) for axis in order) + (f"{block[1]}{chr(ord('a') + block[0])}" if block else "")
+
+
+def _suits_blocks(call: Call, lead: Tensor, axis: int, size: int) -> bool:
+    """Whether an operator that takes any order of axes also takes this axis of `lead` in blocks."""
+    lengths = [x.shape[axis - lead.ndim] if x.ndim >= lead.ndim - axis else 1 for x in call.inputs]
+    if call.op == "concat":
+        return all(isinstance(length, int) and length % size == 0 for length in lengths)
+    if call.op == "softmax":
+        return axis not in normalise_axes(call.op, call.attrs["axis"], lead.ndim)
+    if call.op == "pad":
+        return tuple(call.attrs["widths"][axis]) == (0, 0)
+    if call.op in _REDUCTIONS:
+        return axis not in reduced_axes(call.op, lead, call.attrs["axis"], call.attrs["exclude"])
+    return all(length in (1, lead.shape[axis]) for length in lengths)

@@ -1,6 +1,6 @@
 """Lays intermediate buffers out in one arena, reusing memory whose last reader has run."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from tilewright.ir.index import ZERO, Index, maximum
@@ -14,6 +14,8 @@ class Lifetime:
     last: int
     """The steps that write the buffer and that last read it."""
     phase: int
+    kind: Hashable = None
+    """Only buffers of one kind can take each other's place. An image's is its size and format."""
 
 
 @dataclass(eq=False)
@@ -21,6 +23,7 @@ class _Slot:
     bytes: Index
     busy_until: int
     phase: int
+    kind: Hashable
 
 
 def plan_arena(lifetimes: Sequence[Lifetime], phases: int) -> tuple[list[Index], list[Index]]:
@@ -29,12 +32,12 @@ def plan_arena(lifetimes: Sequence[Lifetime], phases: int) -> tuple[list[Index],
     chosen = []
     for life in lifetimes:
         # A slot of an earlier phase has been laid out already, and cannot grow.
-        free = [slot for slot in slots if slot.busy_until < life.first and slot.phase == life.phase]
+        free = [s for s in slots if s.busy_until < life.first and (s.phase, s.kind) == (life.phase, life.kind)]
         # Of the slots that are large enough, the one last used is likeliest to be in cache. Otherwise grow the largest.
         wanted = typical(life.bytes)
         slot = max(free, key=lambda slot: (min(typical(slot.bytes), wanted), slot.busy_until), default=None)
         if slot is None:
-            slots.append(slot := _Slot(ZERO, 0, life.phase))
+            slots.append(slot := _Slot(ZERO, 0, life.phase, life.kind))
         slot.bytes, slot.busy_until = maximum(slot.bytes, life.bytes), life.last
         chosen.append(slot)
     offsets, totals = {}, [ZERO] * phases

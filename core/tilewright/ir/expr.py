@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -36,9 +36,11 @@ class Expr:
     | cast, bitcast, neg, abs, not           | an `Expr`                                              |
     | sqrt, floor, ceil, round               | a float `Expr`; `round` sends ties to even             |
     | exp, log, tanh, erf                    | a float `Expr`                                         |
+    | pow                                    | a float `Expr`, and a finite constant                  |
     | add, sub, mul, div, min, max           | two of one dtype; `min` and `max` keep a NaN           |
     | lt, le, eq, and, or, xor, shl, shr     | two of one dtype                                       |
     | select                                 | a condition and two values; only the one chosen is read |
+    | shuffle                                | a value, and the lane of the subgroup to take it from  |
 
     Integers wrap. Their division rounds toward zero, and gives 0 for a zero divisor. A float cast to an integer is
     truncated and saturated, and NaN becomes 0. An operation on 16-bit floats is done in float32 and then rounded.
@@ -256,6 +258,14 @@ def where(condition: Expr, then: Operand, otherwise: Operand) -> Expr:
     return make("select", then.dtype, condition, then, otherwise)
 
 
+def pick(position: Index, values: Sequence[Operand]) -> Expr:
+    """The value at a position in a list."""
+    result = as_expr(values[-1] if values else 0)
+    for n in reversed(range(len(values) - 1)):
+        result = where(position <= n, values[n], result)
+    return result
+
+
 def all_of(conditions: Iterable[Expr]) -> Expr:
     result = TRUE
     for condition in conditions:
@@ -284,6 +294,14 @@ def function(op: str, x: Operand) -> Expr:
     if not x.dtype.is_float:
         raise Error(f"{op} needs a float, got {x.dtype}; convert it with .astype")
     return make(op, x.dtype, x)
+
+
+def whole_power(x: Expr, exponent: int) -> Expr:
+    """By squaring and multiplying."""
+    result = x if exponent else const(1, x.dtype)
+    for bit in f"{abs(exponent):b}"[1:]:
+        result = result * result * x if bit == "1" else result * result
+    return 1 / result if exponent < 0 else result
 
 
 def walk(roots: Iterable[Expr]) -> Iterator[Expr]:

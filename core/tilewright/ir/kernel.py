@@ -3,16 +3,27 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from tilewright.ir import expr
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr, Memory
-from tilewright.ir.index import Dim, Index, Site, Var
+from tilewright.ir.index import ZERO, Dim, Index, Site, Var
+from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.rewrite import OperationRewriter, Rewriter
 from tilewright.ir.tree import LoopKind
+
+NARROW_LIMIT = 2**31 - 2**16
+"""The most that a kernel's 32-bit indices may reach."""
+
+
+class Texture(NamedTuple):
+    """A 2-D image whose texels have four elements."""
+
+    rows: int
+    columns: int
 
 
 @dataclass(eq=False, repr=False)
@@ -24,7 +35,10 @@ class Buffer(Memory):
     - `worker`: the running thread's own slice of the arena, at `offset` bytes.
     - `local`: the stack, or a GPU thread's private memory.
     - `register`: variables, one for each constant offset, that are only ever read and written whole.
+    - `shared`: the memory of a GPU's block of threads.
     - any other scope that the target declares.
+
+    A load has one index, unless the buffer is a `texture`: then it has the row, the column and the element in the texel.
     """
 
     name: str
@@ -32,6 +46,9 @@ class Buffer(Memory):
     size: Index
     scope: str
     offset: Index | None = None
+    texture: Texture | None = None
+    position: int | None = None
+    """An argument's place among the loop tree's inputs and then outputs."""
 
     def __repr__(self) -> str:
         return self.name
@@ -48,14 +65,35 @@ def lane(width: int) -> Lane:
     return Lane(f"lane{width}", width)
 
 
+def for_all_lanes(guard: Index) -> Index:
+    """A guard with no lane in it, if the lanes always agree on this one: `4*i + lane4 < 12` is `4*i < 12`."""
+    for atom, coef in guard.terms:
+        if isinstance(atom, Lane) and coef > 0 and guard.coefficient(atom) == coef:
+            rest = guard - atom.index * coef
+            if rest.terms and rest.const % rest.stride + atom.hi * coef < rest.stride:
+                return rest
+    return guard
+
+
 @dataclass(frozen=True, eq=False)
 class Store:
-    """Where every guard is negative: evaluate all `values`, then write each to the element that its target loads."""
+    """Where every guard is negative: evaluate all `values`, then write each to the element that its target loads.
+
+    With an `intrinsic`, the values are its operands, and it adds into the targets.
+    """
 
     targets: tuple[Expr, ...]
     values: tuple[Expr, ...]
     guards: tuple[Index, ...] = ()
     lane: Lane | None = None
+    intrinsic: Intrinsic | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Barrier:
+    """Waits for all of a block's threads, and for their writes to shared memory; if `is_global`, to any memory."""
+
+    is_global: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +113,6 @@ class For:
     extent: Index
     kind: LoopKind
     body: Body
-    thread: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,8 +130,32 @@ class Allocate:
     body: Body
 
 
-Statement: TypeAlias = Store | Prefetch | For | If | Allocate
+Leaf = Store | Prefetch | Barrier
+Statement: TypeAlias = Leaf | For | If | Allocate
 Body: TypeAlias = tuple[Statement, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """The threads of one launch on a GPU."""
+
+    axes: Mapping[str, Var]
+    """The variable of each axis that is in use, such as "thread.x"."""
+    reach: Index | None
+    """If indices have 32 bits, a size that none passes. Where it is symbolic, a run checks that it fits."""
+
+    def extent(self, axis: str) -> Index:
+        return self.axes[axis].extent if axis in self.axes else ZERO + 1
+
+    @property
+    def blocks(self) -> tuple[Index, ...]:
+        return tuple(self.extent(f"block.{letter}") for letter in "xyz")
+
+    @property
+    def threads(self) -> tuple[int, ...]:
+        """The lanes are the inner part of x."""
+        x, y, z = (self.extent(f"thread.{letter}").const for letter in "xyz")
+        return x * self.extent("lane").const, y, z
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,11 +167,23 @@ class FlatKernel:
 
     name: str
     arguments: tuple[Buffer, ...]
-    dims: tuple[Dim, ...]
-    sites: tuple[Site, ...]
     body: Body
-    workspace_bytes: Index
-    worker_bytes: Index
+    workspace_bytes: Index = ZERO
+    worker_bytes: Index = ZERO
+    grid: Grid | None = None
+    """On a GPU, where the body is one thread's, and buffers in the arena are arguments too."""
+
+    @functools.cached_property
+    def uses(self) -> set[object]:
+        return uses(self.body)
+
+    @property
+    def dims(self) -> list[Dim]:
+        return sorted((item for item in self.uses if isinstance(item, Dim)), key=lambda dim: dim.name)
+
+    @property
+    def sites(self) -> list[Site]:
+        return sorted((item for item in self.uses if isinstance(item, Site)), key=lambda site: site.message)
 
     def __str__(self) -> str:
         from tilewright.ir.printer import format_kernel
@@ -126,12 +199,16 @@ def statements(body: Sequence[Statement]) -> Iterator[Statement]:
         yield statement
         if isinstance(statement, If):
             pending += statement.otherwise[::-1]
-        if not isinstance(statement, Store | Prefetch):
+        if not isinstance(statement, Leaf):
             pending += statement.body[::-1]
 
 
 def stores(body: Sequence[Statement]) -> list[Store]:
     return [statement for statement in statements(body) if isinstance(statement, Store)]
+
+
+def written(body: Sequence[Statement]) -> set[Buffer]:
+    return {target.args[0] for store in stores(body) for target in store.targets}
 
 
 def uses(body: Sequence[Statement]) -> set[object]:
@@ -145,7 +222,7 @@ def uses(body: Sequence[Statement]) -> set[object]:
             found.update(statement.offset.uses, [statement.buffer])
         elif isinstance(statement, Allocate):
             found.update(*(buffer.offset.uses for buffer in statement.buffers if buffer.offset is not None))
-        else:
+        elif not isinstance(statement, Barrier):
             found.update((statement.extent if isinstance(statement, For) else statement.guard).uses)
     return found
 
@@ -154,7 +231,7 @@ def with_bodies(statement: Statement, change: Callable[[Body], Body]) -> Stateme
     """The statement with `change` applied to each body directly inside it."""
     if isinstance(statement, If):
         return If(statement.guard, change(statement.body), change(statement.otherwise))
-    return statement if isinstance(statement, Store | Prefetch) else replace(statement, body=change(statement.body))
+    return statement if isinstance(statement, Leaf) else replace(statement, body=change(statement.body))
 
 
 def map_stores(body: Body, change: Callable[[Store], Store | None]) -> Body:
@@ -180,9 +257,11 @@ def rewrite(body: Body, rewriter: Rewriter) -> Body:
             guards = tuple(guard for guard in map(rewriter.index, statement.guards) if guard.hi >= 0)
             if all(guard.lo < 0 for guard in guards):
                 targets, values = (tuple(map(rewriter.expr, part)) for part in (statement.targets, statement.values))
-                result.append(Store(targets, values, guards, statement.lane))
+                result.append(Store(targets, values, guards, statement.lane, statement.intrinsic))
         elif isinstance(statement, Prefetch):
             result.append(replace(statement, offset=rewriter.index(statement.offset)))
+        elif isinstance(statement, Barrier):
+            result.append(statement)
         elif isinstance(statement, If):
             guard = rewriter.index(statement.guard)
             then = rewrite(statement.body, rewriter) if guard.lo < 0 else ()

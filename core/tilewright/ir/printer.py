@@ -8,7 +8,7 @@ import numpy as np
 from tilewright.ir import expr
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import Atom, Binary, Checked, Dim, Index, Product, Var, linear
-from tilewright.ir.kernel import Allocate, Body, FlatKernel, For, If, Prefetch
+from tilewright.ir.kernel import Allocate, Barrier, Body, FlatKernel, For, If, Prefetch
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.tree import Block, Digit, Loop, LoopKind, LoopTree, blocks_in, descendants, loops_around
@@ -80,8 +80,8 @@ def _join(items: Iterable[object]) -> str:
     return ", ".join(map(str, items))
 
 
-def _header(name: str, extent: object, kind: LoopKind, thread: str | None) -> str:
-    return f"for {name} in {thread or ('range' if kind is LoopKind.SERIAL else kind)}({extent}):"
+def _header(name: str, extent: object, kind: LoopKind, mark: str | None = None) -> str:
+    return f"for {name} in {mark or ('range' if kind is LoopKind.SERIAL else kind)}({extent}):"
 
 
 def _guarded(text: str, guards: Sequence[Index]) -> str:
@@ -99,12 +99,14 @@ def format_tree(tree: LoopTree) -> str:
                 notes.append(f"tile [{_join(axis.span + 1 for axis in storage.region)}]")
             if storage.layout is not None:
                 notes.append(f"stored as [{_join(map(_format_digit, storage.layout))}]")
+            notes += [f"gap {storage.gap}"] * bool(storage.gap) + ["double"] * storage.is_double
             lines.append(_INDENT + _join([shown[tensor], *notes]))
     renamer = Rewriter(loads={tensor: functools.partial(expr.load, alias) for tensor, alias in shown.items()})
     for node in descendants(tree.body):
         indent = _INDENT * (len(loops_around(node)) + 1)
         if isinstance(node, Loop):
-            lines.append(indent + _header(node.name, node.extent, node.kind, node.thread))
+            mark = node.intrinsic.name if node.intrinsic else node.thread
+            lines.append(indent + _header(node.name, node.extent, node.kind, mark))
             for hint in node.prefetches:
                 lines.append(
                     f"{indent}{_INDENT}prefetch {tree.names[hint.tensor]} for {hint.ahead.name} + {hint.distance}"
@@ -128,13 +130,14 @@ def _format_block(block: Block, renamer: Rewriter) -> str:
 
 def format_kernel(kernel: FlatKernel) -> str:
     arguments = _join(f"{buffer.name}: {buffer.dtype}[{buffer.size}]" for buffer in kernel.arguments)
-    return "\n".join([f"kernel {kernel.name}({arguments})", *_kernel_lines(kernel.body, _INDENT)])
+    axes = [f"{_INDENT}{axis} < {var.extent}" for axis, var in (kernel.grid.axes if kernel.grid else {}).items()]
+    return "\n".join([f"kernel {kernel.name}({arguments})", *axes, *_kernel_lines(kernel.body, _INDENT)])
 
 
 def _kernel_lines(body: Body, indent: str) -> Iterator[str]:
     for statement in body:
         if isinstance(statement, For):
-            yield indent + _header(statement.var.name, statement.extent, statement.kind, statement.thread)
+            yield indent + _header(statement.var.name, statement.extent, statement.kind)
             yield from _kernel_lines(statement.body, indent + _INDENT)
         elif isinstance(statement, If):
             yield f"{indent}if {format_guard(statement.guard)}:"
@@ -147,5 +150,9 @@ def _kernel_lines(body: Body, indent: str) -> Iterator[str]:
             yield from _kernel_lines(statement.body, indent)
         elif isinstance(statement, Prefetch):
             yield f"{indent}prefetch {statement.buffer.name}[{statement.offset}]"
+        elif isinstance(statement, Barrier):
+            yield f"{indent}barrier"
         else:
-            yield indent + _guarded(f"{_join(statement.targets)} = {_join(statement.values)}", statement.guards)
+            values = _join(statement.values)
+            assigned = f"+= {statement.intrinsic.name}({values})" if statement.intrinsic else f"= {values}"
+            yield indent + _guarded(f"{_join(statement.targets)} {assigned}", statement.guards)

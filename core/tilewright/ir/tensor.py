@@ -79,6 +79,12 @@ class Reducer:
     right: tuple[Tensor, ...]
     combined: tuple[Expr, ...]
 
+    @property
+    def is_sum(self) -> bool:
+        total, *others = self.combined
+        adds = total.op == "add" and total.args == (self.left[0][()], self.right[0][()])
+        return adds and not others and not self.identity[0].args[0]
+
     def combine(self, left: Sequence[Expr], right: Sequence[Expr]) -> tuple[Expr, ...]:
         operands = zip((*self.left, *self.right), (*left, *right), strict=True)
         rewriter = Rewriter(loads={slot: _always(value) for slot, value in operands})

@@ -4,15 +4,24 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from tilewright.ir import expr
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import Index, Size, Var, as_size
 from tilewright.ir.interval import Interval
+from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ir.tensor import Reducer, Tensor
+
+BLOCK_AXES = ("block.x", "block.y", "block.z")
+THREAD_AXES = ("lane", "thread.x", "thread.y", "thread.z")
+"""The threads of a block, fastest first. Those that differ only in their lane are a subgroup."""
+VIRTUAL = "vthread"
+"""A thread takes every iteration of such a loop in turn, statement by statement."""
+SHARERS = {"shared": (*THREAD_AXES, VIRTUAL), "subgroup": ("lane",)}
+"""The axes across which a tile in each of these scopes is one and the same."""
 
 
 class LoopKind(enum.StrEnum):
@@ -47,6 +56,7 @@ class Loop:
     """The tensor into which this loop's iterations accumulate, if it is a reduction loop."""
     kind: LoopKind = LoopKind.SERIAL
     thread: str | None = None
+    intrinsic: Intrinsic | None = None
     prefetches: list[PrefetchHint] = field(default_factory=list)
     body: list[Node] = field(default_factory=list)
     parent: Loop | None = None
@@ -157,6 +167,9 @@ class Storage:
     region: tuple[Interval, ...] | None = None
     """The box that is live at any one time, over the enclosing loops' variables; None for the whole tensor."""
     layout: tuple[Digit, ...] | None = None
+    gap: int = 0
+    """Unused elements after each row."""
+    is_double: bool = False
 
 
 def descendants(nodes: Sequence[Node]) -> Iterator[Node]:
@@ -244,4 +257,4 @@ class LoopTree:
         for tensor, storage in self.storage.items():
             if storage.region is not None:
                 region = tuple(Interval(step.index(axis.first), axis.span) for axis in storage.region)
-                self.storage[tensor] = Storage(storage.scope, region, storage.layout)
+                self.storage[tensor] = replace(storage, region=region)

@@ -1,34 +1,37 @@
-"""From a scheduled loop tree to a flat kernel."""
+"""From a scheduled loop tree to flat kernels."""
 
-from tilewright.ir import kernel as flat
-from tilewright.ir.index import Dim, Site
+from collections.abc import Mapping
+
 from tilewright.ir.kernel import FlatKernel
+from tilewright.ir.tensor import Tensor
 from tilewright.ir.tree import LoopTree
-from tilewright.lower.buffers import Buffers
-from tilewright.lower.flatten import flatten
+from tilewright.lower.buffers import Buffers, Stored
+from tilewright.lower.flatten import Flattener
 from tilewright.lower.functions import expand_functions
+from tilewright.lower.gpu import lower_launches
 from tilewright.lower.halves import widen_halves
 from tilewright.lower.registers import promote_registers
 from tilewright.lower.tails import place_tails
 from tilewright.lower.unroll import unroll
-from tilewright.target import Target
+from tilewright.target import GPUTarget, Target
 
-__all__ = ["lower"]
+__all__ = ["Stored", "lower"]
 
 
-def lower(tree: LoopTree, target: Target, name: str = "kernel") -> FlatKernel:
-    """The kernel's arguments are the tree's inputs, then its outputs. The tree is left as it was."""
-    buffers = Buffers(tree, target)
-    body = flatten(tree, buffers, target)
+def lower(
+    tree: LoopTree, target: Target, name: str = "kernel", stored: Mapping[Tensor, Stored] = {}
+) -> list[FlatKernel]:
+    """One kernel, whose arguments are the tree's inputs and then its outputs; on a GPU, one for each nest.
+
+    The tree is left as it was.
+    """
+    if isinstance(target, GPUTarget):
+        return lower_launches(tree, target, name, stored)
+    buffers = Buffers(tree, target, stored)
+    body = Flattener(buffers).whole()
     body = widen_halves(body, target)
     body = expand_functions(body)
     body = place_tails(body)
     body = unroll(body)
     promote_registers(body)
-
-    used = flat.uses(body)
-    dims = sorted((item for item in used if isinstance(item, Dim)), key=lambda dim: dim.name)
-    sites = sorted((item for item in used if isinstance(item, Site)), key=lambda site: site.message)
-    return FlatKernel(
-        name, buffers.arguments, tuple(dims), tuple(sites), body, buffers.bytes["arena"], buffers.bytes["worker"]
-    )
+    return [FlatKernel(name, buffers.arguments, body, buffers.bytes["arena"], buffers.bytes["worker"])]

@@ -9,7 +9,7 @@ statements.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from tilewright.errors import Error
 from tilewright.ir import expr
@@ -18,72 +18,94 @@ from tilewright.ir.interval import covering, is_negative
 from tilewright.ir.kernel import Allocate, Body, For, Lane, Prefetch, Statement, Store, lane, rewrite
 from tilewright.ir.rewrite import LoadRule, Rewriter
 from tilewright.ir.tensor import Tensor
-from tilewright.ir.tree import Block, Loop, LoopKind, LoopTree, Node, PrefetchHint, blocks_in, loops_around, loops_in
+from tilewright.ir.tree import Block, Loop, LoopKind, Node, PrefetchHint, blocks_in, loops_around, loops_in
 from tilewright.lower.buffers import Buffers
+from tilewright.schedule.intrinsics import instruction
 from tilewright.schedule.mirror import initialiser, mirror
-from tilewright.target import Target
 
 _MOST_PREFETCHES = 64
 
 
-def flatten(tree: LoopTree, buffers: Buffers, target: Target) -> Body:
-    return _Flattener(tree, buffers, target).body(None, tree.body, _Context({}, None))
-
-
 @dataclass(frozen=True)
-class _Context:
-    """The variables of the enclosing loops that leave no loop behind."""
+class Context:
+    """What is known of the enclosing loops."""
 
-    replaced: dict[Var, Index]
-    lane: Lane | None
+    replaced: dict[Var, Index] = field(default_factory=dict)
+    """The variables of those that leave no loop behind."""
+    lane: Lane | None = None
+    bound: tuple[Loop, ...] = ()
+
+    def replacing(self, loop: Loop, value: Index) -> "Context":
+        return replace(self, replaced={**self.replaced, loop.var: value})
 
 
-class _Flattener:
-    def __init__(self, tree: LoopTree, buffers: Buffers, target: Target) -> None:
-        self.buffers, self.target = buffers, target
-        self.to_buffers = Rewriter(loads={tensor: self.element_of(tensor) for tensor in buffers.of})
+class Flattener:
+    def __init__(self, buffers: Buffers) -> None:
+        self.buffers, self.tree, self.target = buffers, buffers.tree, buffers.target
+        self.to_buffers = Rewriter(loads={tensor: self._reads(tensor) for tensor in buffers.of})
         self.before: dict[Node, list[Node]] = {}
-        for block in blocks_in(tree.body):
+        for block in blocks_in(self.tree.body):
             if block.reducer is not None and block.initialises:
                 top: Node = next(iter(block.reduction_loops), block)
                 self.before[top] = mirror(block, top, initialiser(block, block.name))
 
-    def element_of(self, tensor: Tensor) -> LoadRule:
-        return lambda indices: expr.load(self.buffers.of[tensor], [self.buffers.offset(tensor, indices)])
+    def _reads(self, tensor: Tensor) -> LoadRule:
+        return lambda indices: self.buffers.element(tensor, indices).astype(tensor.dtype)
 
-    def body(self, owner: Loop | None, nodes: Sequence[Node], context: _Context) -> Body:
+    def whole(self) -> Body:
+        return self.body(None, Context())
+
+    def body(self, owner: Loop | None, context: Context) -> Body:
+        statements = self.nodes(self.tree.body if owner is None else owner.body, context)
+        allocated = self.buffers.allocated_in.get(owner)
+        return (Allocate(tuple(allocated), statements),) if allocated else statements
+
+    def nodes(self, nodes: Sequence[Node], context: Context) -> Body:
         statements: list[Statement] = []
         for node in nodes:
             for part in (*self.before.get(node, ()), node):
-                statements += self.loop(part, context) if isinstance(part, Loop) else self.store(part, context)
-        allocated = self.buffers.allocated_in.get(owner)
-        return (Allocate(tuple(allocated), tuple(statements)),) if allocated else tuple(statements)
+                statements += self.node(part, context)
+        return tuple(statements)
 
-    def loop(self, loop: Loop, context: _Context) -> Body:
-        if loop.thread is not None and loop.thread not in self.target.thread_axes:
-            axes = ", ".join(self.target.thread_axes) or "none; use parallel instead"
-            raise Error(f"{loop!r} is bound to '{loop.thread}', but the thread axes of '{self.target}' are {axes}")
-        if loop.var.extent.hi <= 0:
-            return ()
-        if loop.var.extent is ONE and loop.thread is None:
-            context = _Context({**context.replaced, loop.var: ZERO}, context.lane)
+    def node(self, node: Node, context: Context) -> Body:
+        if isinstance(node, Block):
+            targets = tuple(expr.load(tensor, node.written) for tensor in node.tensors)
+            values = tuple(map(node.bind_expr, node.values))
+            if node.reducer is not None:
+                values = node.reducer.combine(targets, values)
+            return self.store(Store(targets, values, node.conditions, context.lane), context)
+        if node.thread is not None:
+            raise Error(f"{node!r} is bound to '{node.thread}', but '{self.target}' is no GPU; use parallel instead")
+        if node.intrinsic in self.target.intrinsics and node.intrinsic is not None and context.lane is None:
+            return self.store(instruction(node, node.intrinsic), context)
+        return self.loop(node, context) if node.var.extent.hi > 0 else ()
+
+    def loop(self, loop: Loop, context: Context) -> Body:
+        if loop.var.extent is ONE:
+            context = context.replacing(loop, ZERO)
         elif loop.kind is LoopKind.VECTOR:
             lanes = lane(loop.var.extent.const)
-            context = _Context({**context.replaced, loop.var: lanes.index}, lanes)
+            context = replace(context.replacing(loop, lanes.index), lane=lanes)
         hints = tuple(statement for hint in loop.prefetches for statement in self.prefetches(hint, loop))
-        body = rewrite(hints, Rewriter(dict.fromkeys(context.replaced, ZERO))) + self.body(loop, loop.body, context)
+        body = rewrite(hints, Rewriter(dict.fromkeys(context.replaced, ZERO))) + self.body(loop, context)
         if loop.var in context.replaced or not body:
             return body
-        return (For(loop.var, loop.var.extent, loop.kind, body, loop.thread),)
+        return (For(loop.var, loop.var.extent, loop.kind, body),)
 
-    def store(self, block: Block, context: _Context) -> Body:
-        targets = tuple(expr.load(tensor, block.written) for tensor in block.tensors)
-        values = tuple(map(block.bind_expr, block.values))
-        if block.reducer is not None:
-            values = block.reducer.combine(targets, values)
-        guards = tuple(guard for guard in dict.fromkeys(block.conditions) if not is_negative(guard))
-        logical = (Store(targets, values, guards, context.lane),)
-        return rewrite(rewrite(logical, self.to_buffers), Rewriter(context.replaced))
+    def store(self, logical: Store, context: Context) -> Body:
+        return rewrite(self.on_buffers(logical), Rewriter(context.replaced))
+
+    def on_buffers(self, logical: Store) -> Body:
+        """A store on tensors, as one on their buffers; or nothing, if it can never run."""
+        targets = tuple(
+            self.buffers.element(target.args[0], target.args[1:]) if target.args[0] in self.buffers.of else target
+            for target in logical.targets
+        )
+        values = logical.values
+        if logical.intrinsic is None:
+            values = tuple(value.astype(target.dtype) for value, target in zip(values, targets, strict=True))
+        guards = tuple(guard for guard in dict.fromkeys(logical.guards) if not is_negative(guard))
+        return rewrite((replace(logical, targets=targets, values=values, guards=guards),), self.to_buffers)
 
     def prefetches(self, hint: PrefetchHint, spread: Loop) -> list[Prefetch]:
         buffer = self.buffers.of[hint.tensor]

@@ -1,4 +1,4 @@
-"""Spells `exp`, `log`, `tanh` and `erf` out as arithmetic, so that they vectorise and call no library.
+"""Spells `exp`, `log`, `tanh`, `erf` and `pow` out as arithmetic, so that they vectorise and call no library.
 
 Each is within 4 units in the last place, and treats NaN, infinities, signed zeros and subnormals as NumPy does.
 The coefficients are Chebyshev fits, lowest power first, of the function named beside them.
@@ -67,7 +67,7 @@ _SCALED_ERFC = (
 
 
 def expand_functions(body: Body) -> Body:
-    return map_operations(body, lambda node: _FUNCTIONS[node.op](node.args[0]) if node.op in _FUNCTIONS else node)
+    return map_operations(body, lambda node: _FUNCTIONS[node.op](*node.args) if node.op in _FUNCTIONS else node)
 
 
 def _polynomial(x: Expr, coefficients: tuple[float, ...]) -> Expr:
@@ -138,4 +138,11 @@ def _erf(x: Expr) -> Expr:
     return where(abs(x) < 1, x * _polynomial(x * x, _FORMATS[x.dtype].erf), _with_sign(1 - erfc, x))
 
 
-_FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {"exp": _exp, "log": _log, "tanh": _tanh, "erf": _erf}
+def _pow(x: Expr, exponent: Expr) -> Expr:
+    wide, number = x.astype(DType.FLOAT64), exponent.args[0]
+    if number.is_integer():
+        return expr.whole_power(wide, int(number)).astype(x.dtype)
+    return _exp(_log(where(wide > -math.inf, wide, -wide)) * number).astype(x.dtype)
+
+
+_FUNCTIONS: dict[str, Callable[..., Expr]] = {"exp": _exp, "log": _log, "tanh": _tanh, "erf": _erf, "pow": _pow}

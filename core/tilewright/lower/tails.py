@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 
 from tilewright.ir.index import Index, Var, as_index, ceil_div, minimum
 from tilewright.ir.interval import interval, is_negative
-from tilewright.ir.kernel import Body, For, If, Lane, Prefetch, Statement, Store, map_stores, stores, with_bodies
+from tilewright.ir.kernel import Body, For, If, Lane, Leaf, Statement, Store, map_stores, stores, with_bodies
 from tilewright.ir.tree import LoopKind
 
 _MOST_TESTS = 2
@@ -62,7 +62,7 @@ def _inner_stores(body: Body, inner: dict[Var, bool]) -> Iterator[tuple[Store, d
             yield statement, {**inner, statement.lane: True} if statement.lane else inner
         elif isinstance(statement, For):
             yield from _inner_stores(statement.body, {**inner, statement.var: statement.kind.is_expanded})
-        elif not isinstance(statement, Prefetch):
+        elif not isinstance(statement, Leaf):
             yield from _inner_stores(statement.body, inner)
             if isinstance(statement, If):
                 yield from _inner_stores(statement.otherwise, inner)
@@ -83,7 +83,7 @@ def _enforce(loop: For, guard: Index) -> For:
     if is_negative(guard):
         return replace(loop, body=body)
     step = guard.coefficient(loop.var)
-    if step is None or step <= 0 or loop.kind is LoopKind.BOUND:
+    if step is None or step <= 0:
         return replace(loop, body=(If(guard, body),))
     return replace(loop, extent=minimum(loop.extent, ceil_div(loop.var.index * step - guard, step)), body=body)
 

@@ -7,7 +7,7 @@ It runs late, so that every other pass sees one copy of each store.
 
 from tilewright.errors import Error
 from tilewright.ir.index import as_index
-from tilewright.ir.kernel import Body, For, If, Prefetch, Statement, Store, rewrite, with_bodies
+from tilewright.ir.kernel import Body, For, If, Leaf, Statement, rewrite, with_bodies
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ir.tree import LoopKind
 
@@ -34,7 +34,7 @@ def _unroll(body: Body) -> Body:
 def _unrolled_size(body: Body) -> int:
     total = 0
     for statement in body:
-        if isinstance(statement, Store | Prefetch):
+        if isinstance(statement, Leaf):
             total += 1
         elif isinstance(statement, For) and statement.kind is LoopKind.UNROLLED:
             total += statement.extent.const * _unrolled_size(statement.body)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tilewright.errors import Error
@@ -10,11 +11,12 @@ from tilewright.ir import reduction
 from tilewright.ir.compute import compute, require_equal
 from tilewright.ir.dtype import DTypeLike, as_dtype
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import ZERO, Index, Size, as_index, as_size
+from tilewright.ir.index import ZERO, Index, Size, as_index, as_size, ceil_div
 from tilewright.ir.tensor import Tensor
 from tilewright.ops.definition import operator, product_dtype, require_tensors
 from tilewright.ops.elementwise import converted
-from tilewright.ops.movement import reshape
+from tilewright.ops.layouts import Layout, layout_transform
+from tilewright.ops.movement import padded, reshape
 from tilewright.ops.windows import (
     Ints,
     Padding,
@@ -28,7 +30,10 @@ from tilewright.ops.windows import (
 
 
 class Convolution:
-    """The checked sizes of one convolution, and its reads by role. Templates build their computes on this."""
+    """The checked sizes of one convolution, and its reads by role. Templates build their computes on this.
+
+    The data and the result may have a block of channels, where a template has asked for one.
+    """
 
     def __init__(self, operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> None:
         self.x, self.w = x, w = operands
@@ -36,9 +41,12 @@ class Convolution:
         self.groups, self.dtype = attrs["groups"], as_dtype(attrs["out_dtype"])
         self.layout, self.weight_layout, self.out_layout = attrs["layout"], attrs["weight_layout"], attrs["out_layout"]
         self.spatial = spatial_letters(self.layout)
-        data = sizes_by_letter("conv", x, self.layout, "NC" + self.spatial)
+        self.source, self.result = Layout.parse("conv", self.layout), Layout.parse("conv", self.out_layout)
+        sizes_by_letter("conv", x, self.source.letters, "NC" + self.spatial + "c" * bool(self.source.blocks))
+        data = self.source.totals(x.shape)
         weights = sizes_by_letter("conv", w, self.weight_layout, "OI" + self.spatial)
-        sizes_by_letter("conv", x, self.out_layout, self.layout)
+        if sorted(self.result.plain) != sorted(self.source.plain):
+            raise Error(f"conv: the layout '{self.out_layout}' must name each axis once, from '{self.layout}'")
         window = arrange(self.spatial, weights)
         self.axes = window_axes("conv", data, window, attrs["stride"], attrs["padding"], attrs["dilation"])
         self.batch, self.filters, self.group_channels = data["N"], weights["O"], weights["I"]
@@ -50,9 +58,17 @@ class Convolution:
             require_equal(self.filters, self.group_filters * self.groups, uneven),
             *(axis.check for axis in self.axes),
         ]
-        self.shape = arrange(
-            self.out_layout, {"N": self.batch, "C": self.filters, **{a.letter: a.outputs for a in self.axes}}
-        )
+        self.shape = self.result.shape({"N": self.batch, "C": self.filters, **{a.letter: a.outputs for a in self.axes}})
+
+    def widen(self, outputs: Sequence[Size], filters: Size) -> list[Size]:
+        """Let `data` serve more outputs and filters than there are, with zeros. Returns the shape of such a result."""
+        axes = [replace(axis, outputs=size) for axis, size in zip(self.axes, outputs, strict=True)]
+        widths: dict[str, tuple[Size, Size]] = {axis.letter: (axis.before, axis.overhang) for axis in axes}
+        if self.groups != 1:
+            spare = ceil_div(filters - self.filters, self.group_filters) * self.group_channels
+            widths["C"] = 0, ceil_div(spare, self.source.blocks.get("C", 1))
+        self._padded = padded(self.x, [widths.get(letter, (0, 0)) for letter in self.source.letters], 0, "conv.pad")
+        return self.result.shape({"N": self.batch, "C": filters, **{axis.letter: axis.outputs for axis in axes}})
 
     def taps(self) -> list[Index]:
         """A new reduction axis for each axis of the window."""
@@ -63,8 +79,8 @@ class Convolution:
 
     def data(self, image: Index, outputs: Sequence[Index], taps: Sequence[Index], channel: Index) -> Expr:
         positions = {axis.letter: axis.position(*at) for axis, *at in zip(self.axes, outputs, taps, strict=True)}
-        self._padded = self._padded or pad_for(self.x, self.layout, self.axes, 0, "conv.pad")
-        return self._padded[arrange(self.layout, {"N": image, "C": channel, **positions})].astype(self.dtype)
+        self._padded = self._padded or pad_for(self.x, self.source.letters, self.axes, 0, "conv.pad")
+        return self._padded[self.source.split({"N": image, "C": channel, **positions})].astype(self.dtype)
 
     def weight(self, filter_: Index, taps: Sequence[Index], channel: Index) -> Expr:
         positions = dict(zip(self.spatial, taps, strict=True))
@@ -72,7 +88,7 @@ class Convolution:
 
     def roles(self, at: Sequence[Index]) -> tuple[Index, list[Index], Index]:
         """An index of the result, as its image, its spatial position and its filter."""
-        by_letter = dict(zip(self.out_layout, at, strict=True))
+        by_letter = self.result.join(at)
         return by_letter["N"], arrange(self.spatial, by_letter), by_letter["C"]
 
 
@@ -93,11 +109,14 @@ def conv(
 
     `layout` names the axes of `x`, and is NCW, NCHW or NCDHW by default. The weights are (O, C/groups, window) if C
     comes before the spatial axes, and otherwise (window, C/groups, O). Filter f belongs to group f // (O/groups).
+    Layouts may have blocks, such as NCHW4c and OIHW4o4i.
     The operator's name, for templates, is `conv2d`, `group_conv2d` or `depthwise_conv2d`, and likewise for 1d and 3d.
     """
     dtype = product_dtype("conv", x, w, out_dtype)
-    standard = default_layout("conv", x)
-    layout = layout or standard
+    x, layout, blocked = _unblocked(x, layout or default_layout("conv", x))
+    w, weight_layout, _ = _unblocked(w, weight_layout) if weight_layout else (w, "", "")
+    wanted = Layout.parse("conv", out_layout or blocked)
+    default_layout("conv", x)
     sizes_by_letter("conv", x, layout, "NC" + spatial_letters(layout))
     spatial = "".join(letter for letter in layout if letter not in "NC")
     weight_layout = weight_layout or ("OI" + spatial if layout.find("C") < layout.find(spatial[0]) else spatial + "IO")
@@ -114,10 +133,17 @@ def conv(
         groups,
         layout,
         weight_layout,
-        out_layout or layout,
+        wanted.plain,
         dtype.widened,
     )
-    return converted(result, dtype)
+    result = converted(result, dtype)
+    return layout_transform(result, wanted.plain, wanted.text) if wanted.blocks else result
+
+
+def _unblocked(x: Tensor, text: str) -> tuple[Tensor, str, str]:
+    """The tensor with no blocks, its layout then, and its layout before. Where a template likes blocks, they stay."""
+    layout = Layout.parse("conv", text)
+    return layout_transform(x, text, layout.plain) if layout.blocks else x, layout.plain, text
 
 
 def conv2d_nchw(x: Tensor, w: Tensor, **options: Any) -> Tensor:
@@ -173,7 +199,7 @@ def _conv(
         data = c.data(image, outputs, taps, c.group_of(filter_) * c.group_channels + channel)
         return reduction.sum(data * c.weight(filter_, taps, channel), over=[*taps, channel])
 
-    return compute(c.shape, element, name="conv", axes=out_layout.lower(), checks=c.checks, in_bounds=True)
+    return compute(c.shape, element, name="conv", axes=c.result.letters.lower(), checks=c.checks, in_bounds=True)
 
 
 _OPERATORS = {

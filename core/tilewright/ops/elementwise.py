@@ -79,14 +79,8 @@ def power(x: Tensor, exponent: float) -> Tensor:
         if exponent == 0.5:
             return expr.function("sqrt", value)
         if exponent != 2 and value.dtype.is_float:
-            value = value.astype(DType.FLOAT64)
-        if not whole:
-            value = expr.where(value > -math.inf, value, -value)
-            return expr.function("exp", expr.function("log", value) * exponent)
-        result = value if exponent else expr.const(1, value.dtype)
-        for bit in f"{int(math.fabs(exponent)):b}"[1:]:
-            result = result * result * value if bit == "1" else result * result
-        return 1 / result if exponent < 0 else result
+            return expr.make("pow", value.dtype, value, expr.const(exponent, value.dtype))
+        return expr.whole_power(value, int(exponent))
 
     return map_elements("power", _widely(element), x)
 

@@ -5,12 +5,12 @@ then counts the blocks.
 """
 
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.errors import Error
 from tilewright.ir.compute import compute, require_equal
-from tilewright.ir.expr import Expr
-from tilewright.ir.index import Index, as_index
+from tilewright.ir.index import Index, Size, as_index, as_size
 from tilewright.ir.tensor import Check, Tensor
 from tilewright.ops.definition import operator
 
@@ -35,6 +35,31 @@ class Layout:
             )
         return Layout(text, letters, {small.upper(): int(size) for size, small, _ in parts if small})
 
+    @property
+    def plain(self) -> str:
+        """Without its blocks."""
+        return "".join(filter(str.isupper, self.letters))
+
+    def totals(self, shape: Sequence[Size]) -> dict[str, Size]:
+        """The whole size of each axis, by its capital."""
+        return {a: size * self.blocks.get(a, 1) for a, size in zip(self.letters, shape, strict=True) if a.isupper()}
+
+    def shape(self, totals: Mapping[str, Size]) -> list[Size]:
+        whole = {a: as_size(as_index(totals[a]) // self.blocks.get(a, 1)) for a in self.plain}
+        return [whole[a] if a.isupper() else self.blocks[a.upper()] for a in self.letters]
+
+    def join(self, at: Sequence[Index]) -> dict[str, Index]:
+        """An element's position on each whole axis."""
+        here = dict(zip(self.letters, at, strict=True))
+        return {a: here[a] * self.blocks.get(a, 1) + here.get(a.lower(), 0) for a in self.plain}
+
+    def split(self, whole: Mapping[str, Index]) -> list[Index]:
+        """The reverse of `join`."""
+        blocks = self.blocks
+        return [
+            whole[a] // blocks.get(a, 1) if a.isupper() else whole[a.upper()] % blocks[a.upper()] for a in self.letters
+        ]
+
     def checks(self, op: str, x: Tensor) -> list[Check]:
         """That `x` is in this layout."""
         message = f"{op}: the shape {list(x.shape)} is not in the layout {self.text}"
@@ -51,20 +76,15 @@ def layout_transform(x: Tensor, source: str, destination: str) -> Tensor:
     if set(old.letters.upper()) != set(new.letters.upper()):
         raise Error(f"{op}: {source} and {destination} do not have the same axes")
     checks = old.checks(op, x)
-    totals = {a: as_index(size) * old.blocks.get(a, 1) for a, size in zip(old.letters, x.shape, strict=True)}
+    totals = old.totals(x.shape)
     for axis, block in new.blocks.items():
         message = f"{op}: a block of {block} does not divide axis {axis}, which has {totals[axis]}"
-        checks.append(require_equal(totals[axis] % block, 0, message))
-    shape = [totals[a] // new.blocks.get(a, 1) if a.isupper() else new.blocks[a.upper()] for a in new.letters]
-
-    def element(*at: Index) -> Expr:
-        here = dict(zip(new.letters, at, strict=True))
-        whole = {a: here[a] * new.blocks.get(a, 1) + here.get(a.lower(), 0) for a in here if a.isupper()}
-        return x[
-            [
-                whole[a] // old.blocks.get(a, 1) if a.isupper() else whole[a.upper()] % old.blocks[a.upper()]
-                for a in old.letters
-            ]
-        ]
-
-    return compute(shape, element, name=op, axes=new.letters, checks=checks, in_bounds=True)
+        checks.append(require_equal(as_index(totals[axis]) % block, 0, message))
+    return compute(
+        new.shape(totals),
+        lambda *at: x[old.split(new.join(at))],
+        name=op,
+        axes=new.letters,
+        checks=checks,
+        in_bounds=True,
+    )

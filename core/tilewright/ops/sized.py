@@ -10,7 +10,7 @@ from tilewright.ir import expr, index, reduction
 from tilewright.ir.compute import compute, require_sizes
 from tilewright.ir.division import unravel
 from tilewright.ir.dtype import DType, DTypeLike, as_dtype
-from tilewright.ir.expr import Expr, Operand
+from tilewright.ir.expr import Expr
 from tilewright.ir.index import Index, Size, as_index, ceil_div, volume
 from tilewright.ir.tensor import Tensor, size_from
 from tilewright.ops.definition import operator, require_tensors
@@ -20,17 +20,10 @@ _FAN = 32
 _LEVELS = 3
 
 
-def _pick(position: Index, values: Sequence[Operand]) -> Expr:
-    result = expr.as_expr(values[-1] if values else 0)
-    for n in reversed(range(len(values) - 1)):
-        result = expr.where(position <= n, values[n], result)
-    return result
-
-
 @operator()
 def sizes(values: Sequence[Size]) -> Tensor:
     """An int64 vector of these sizes."""
-    return compute([len(values)], lambda i: _pick(i, values), name="sizes", checks=require_sizes(values, "shape"))
+    return compute([len(values)], lambda i: expr.pick(i, values), name="sizes", checks=require_sizes(values, "shape"))
 
 
 def shape_of(x: Tensor) -> Tensor:
@@ -115,7 +108,7 @@ def argwhere(x: Tensor) -> Tensor:
 
     def coordinate(row: Index, axis: Index) -> Expr:
         strides = [volume(x.shape[n + 1 :]) for n in range(x.ndim)]
-        steps, size = group[row] / _pick(axis, strides), _pick(axis, x.shape)
+        steps, size = group[row] / expr.pick(axis, strides), expr.pick(axis, x.shape)
         return steps - steps / size * size
 
     return compute([found, x.ndim], coordinate, name="argwhere")

@@ -1,12 +1,13 @@
 """3x3 convolution by Winograd's minimal filtering, F(m x m, 3 x 3)."""
 
 import functools
+import operator
 from fractions import Fraction
 
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.ir import reduction
+from tilewright.ir import expr, reduction
 from tilewright.ir.compute import compute, require_equal
 from tilewright.ir.division import ravel, unravel
 from tilewright.ir.dtype import DType, DTypeLike, as_dtype
@@ -24,7 +25,7 @@ _POINTS = [Fraction(text) for text in ["0", "-1", "1", "1/2", "-2", "2", "-1/2",
 
 
 @functools.cache
-def _matrices(tile: int) -> tuple[Array, Array, Array]:
+def matrices(tile: int) -> tuple[Array, Array, Array]:
     """The transforms of the data, the weights and the result, by Cook-Toom interpolation at `_POINTS` and infinity."""
     points = _POINTS[: tile + 1]
 
@@ -57,6 +58,19 @@ def _transform(x: Tensor, matrix: Array, name: str) -> Tensor:
     return along(along(x, 0), 1)
 
 
+def written_out(x: Tensor, matrix: Array, axis: int, name: str) -> Tensor:
+    """Multiply one axis by `matrix`, term by term. Once a schedule unrolls that axis, its zeros and ones cost nothing."""
+
+    def element(*at: Index) -> Expr:
+        def row(factors: Array) -> Expr:
+            terms = ((x[*at[:axis], k, *at[axis + 1 :]], float(factor)) for k, factor in enumerate(factors) if factor)
+            return functools.reduce(operator.add, (t if f == 1 else -t if f == -1 else t * f for t, f in terms))
+
+        return expr.pick(at[axis], [*map(row, matrix)])
+
+    return compute([*x.shape[:axis], len(matrix), *x.shape[axis + 1 :]], element, name=name, in_bounds=True)
+
+
 def _checked_dtype(tile: int, dtype: DType) -> DType:
     if not isinstance(tile, int) or not 2 <= tile <= 8 or not dtype.is_float:
         raise Error(f"{_OP}: it needs a tile from 2 to 8 and a float result, got {tile!r} and {dtype}")
@@ -72,7 +86,7 @@ def winograd_weights(w: Tensor, tile: int = 4, *, out_dtype: DTypeLike | None = 
     swapped = compute(
         [3, 3, w.shape[3], w.shape[2]], lambda i, j, o, c: w[i, j, c, o].astype(dtype), name="winograd.taps"
     )
-    return _transform(swapped, _matrices(tile)[1], "winograd.weights")
+    return _transform(swapped, matrices(tile)[1], "winograd.weights")
 
 
 def conv2d_winograd_nhwc(
@@ -113,9 +127,9 @@ def conv2d_winograd_nhwc(
     patches = compute(
         [side, side, volume(tiles), data["C"]], gather, name="winograd.tiles", checks=checks, in_bounds=True
     )
-    transformed = _transform(patches, _matrices(tile)[0], "winograd.data")
+    transformed = _transform(patches, matrices(tile)[0], "winograd.data")
     product = batch_matmul(transformed, converted(w, dtype))
-    blocks = _transform(product, _matrices(tile)[2], "winograd.result")
+    blocks = _transform(product, matrices(tile)[2], "winograd.result")
 
     def scatter(n: Index, row: Index, column: Index, o: Index) -> Expr:
         return blocks[row % tile, column % tile, ravel([n, row // tile, column // tile], tiles), o].astype(result)

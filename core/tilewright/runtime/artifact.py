@@ -29,6 +29,10 @@ _PREFIX = struct.Struct("<8sII16s")
 _CHUNK = 1 << 19
 
 
+class Stale(Error):
+    """Raised by a loader that finds another device or driver than the code was built for. The cache then misses."""
+
+
 @dataclass(frozen=True)
 class Artifact:
     plan: Plan

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -20,8 +20,18 @@ Outputs = Callable[[Sizes], Sequence[Array | None]]
 """Gives the arrays to write the outputs to, the same at each call; None for one whose shape is yet to be counted."""
 
 
+class KernelTime(NamedTuple):
+    label: str
+    """The nodes that the kernel computes."""
+    kernel: str
+    seconds: float
+
+
 class Executable(Protocol):
-    """A model that is loaded on a device."""
+    """A model that is loaded on a device.
+
+    It may also have `profile`, which is like `run` but returns each `KernelTime`, and a `device` that has a `name`.
+    """
 
     def run(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs) -> None:
         """All arrays are contiguous, aligned and of the right shape and dtype. Several threads may call at once."""
@@ -35,6 +45,8 @@ class Model:
         self.inputs: tuple[TensorInfo, ...] = signature.inputs
         self.outputs: tuple[TensorInfo, ...] = signature.outputs
         self.target, self.threads = target, threads
+        self.device: str = executable.device.name if hasattr(executable, "device") else host.processor_name()
+        """The name of what it runs on."""
         self._names = {info.name for info in self.inputs}
         self._executable = executable
         self._sizes = functools.lru_cache(maxsize=64)(functools.partial(Sizes.of_inputs, signature))
@@ -44,6 +56,17 @@ class Model:
 
         Inputs are only read. Outputs are new arrays, except those that `out` supplies by name.
         """
+        return self._run(self._executable.run, inputs, out)[0]
+
+    def profile(self, inputs: Mapping[str, Any]) -> list[KernelTime]:
+        """Run once, and return the time of each kernel by the device's own clock."""
+        if not hasattr(self._executable, "profile"):
+            raise Error(f"target '{self.target}' has no clock for single kernels; time the whole of run instead")
+        return self._run(self._executable.profile, inputs, None)[1]  # type: ignore[no-any-return]
+
+    def _run(
+        self, run: Callable[..., Any], inputs: Mapping[str, Any], out: Mapping[str, Any] | None
+    ) -> tuple[dict[str, Array], Any]:
         if not isinstance(inputs, Mapping):
             raise Error(f"run takes a dict of inputs by name, not {type(inputs).__name__}; {self._expected()}")
         if inputs.keys() != self._names:
@@ -60,8 +83,8 @@ class Model:
                     results[n] = _output(self.outputs[n], shape, given.get(self.outputs[n].name))
             return results
 
-        self._executable.run(arrays, self._sizes(*[array.shape for array in arrays]), outputs)
-        return {info.name: result for info, result in zip(self.outputs, results, strict=True)}
+        returned = run(arrays, self._sizes(*[array.shape for array in arrays]), outputs)
+        return {info.name: result for info, result in zip(self.outputs, results, strict=True)}, returned
 
     def _expected(self) -> str:
         return f"the model takes {', '.join(map(str, self.inputs)) or 'no inputs'}"

@@ -36,8 +36,6 @@ class _Workspace:
 
 class NativeExecutable:
     def __init__(self, artifact: Artifact, device: str | None) -> None:
-        if device is not None:
-            raise Error(f"target '{artifact.target}' runs on this machine's processor; leave out device={device!r}")
         self._artifact = artifact
         self._library = Library(code for name, code in artifact.code.items() if name != abi.POOL_OBJECT)
         self._phases = [

@@ -9,7 +9,8 @@ from typing import Any, cast
 from tilewright.ir import expr, index
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import Atom, Binary, Dim, Index, Product, as_index, as_size
+from tilewright.ir.index import ZERO, Atom, Binary, Dim, Index, Product, as_index, as_size
+from tilewright.ir.kernel import Texture
 from tilewright.ir.tensor import Check, Shape
 
 
@@ -55,6 +56,33 @@ class Place:
 
     space: Space
     position: Index
+    bytes: Index = ZERO
+    texture: tuple[Texture, DType] | None = None
+
+    def to_json(self) -> list[Any]:
+        return [self.space, _write(self.position), _write(self.bytes), self.texture]
+
+    @staticmethod
+    def from_json(data: list[Any]) -> Place:
+        space, position, size, texture = data
+        return Place(Space(space), _read(position), _read(size), texture and (Texture(*texture[0]), DType(texture[1])))
+
+
+@dataclass(frozen=True)
+class LaunchGrid:
+    """A GPU's blocks and threads along x, y and z, and the `reach` of 32-bit indices; None for 64-bit ones."""
+
+    blocks: tuple[Index, ...]
+    threads: tuple[int, ...]
+    reach: Index | None
+
+    def to_json(self) -> list[Any]:
+        return [[*map(_write, self.blocks)], self.threads, None if self.reach is None else _write(self.reach)]
+
+    @staticmethod
+    def from_json(data: list[Any]) -> LaunchGrid:
+        blocks, threads, reach = data
+        return LaunchGrid(tuple(map(_read, blocks)), tuple(threads), None if reach is None else _read(reach))
 
 
 @dataclass(frozen=True)
@@ -67,6 +95,7 @@ class Launch:
     workspace: Index
     sites: tuple[str, ...]
     label: str
+    grid: LaunchGrid | None = None
 
 
 @dataclass(frozen=True)
@@ -83,11 +112,12 @@ class Phase:
         steps = [
             {
                 "kernel": step.kernel,
-                "arguments": [[place.space, _write(place.position)] for place in step.arguments],
+                "arguments": [place.to_json() for place in step.arguments],
                 "dims": [*map(_write, step.dims)],
                 "workspace": _write(step.workspace),
                 "sites": step.sites,
                 "label": step.label,
+                "grid": step.grid and step.grid.to_json(),
             }
             for step in self.steps
         ]
@@ -98,11 +128,12 @@ class Phase:
         steps = tuple(
             Launch(
                 step["kernel"],
-                tuple(Place(Space(space), _read(position)) for space, position in step["arguments"]),
+                tuple(map(Place.from_json, step["arguments"])),
                 tuple(map(_read, step["dims"])),
                 _read(step["workspace"]),
                 tuple(step["sites"]),
                 step["label"],
+                step["grid"] and LaunchGrid.from_json(step["grid"]),
             )
             for step in data["steps"]
         )

@@ -2,13 +2,13 @@
 
 from tilewright.schedule.base import ScheduleError
 from tilewright.schedule.caching import CachingPrimitives
-from tilewright.schedule.loops import LoopPrimitives
+from tilewright.schedule.intrinsics import IntrinsicPrimitives
 from tilewright.schedule.reductions import ReductionPrimitives
 
 __all__ = ["Schedule", "ScheduleError"]
 
 
-class Schedule(LoopPrimitives, CachingPrimitives, ReductionPrimitives):
+class Schedule(IntrinsicPrimitives, CachingPrimitives, ReductionPrimitives):
     """The loop tree of one kernel. It starts with a plain nest for each compute that `outputs` depend on.
 
     Each primitive checks, then rewrites at once, so `print(schedule)` works at any step, and a `ScheduleError`

@@ -8,6 +8,7 @@ from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
 from tilewright.errors import Error
 from tilewright.ir.index import Size, Var
+from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.printer import format_tree
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ir.tensor import Compute, Tensor, stages
@@ -106,6 +107,8 @@ class ScheduleBase:
             return {"loop" if isinstance(value, Loop) else "block": value.name}
         if isinstance(value, Tensor):
             return {"tensor": self.tree.names[value]}
+        if isinstance(value, Intrinsic):
+            return {"intrinsic": value.name}
         if isinstance(value, list | tuple):
             return [self._encode(item) for item in value]
         return value
@@ -119,6 +122,8 @@ class ScheduleBase:
             return self._block("replay", value["block"])
         if "tensor" in value:
             return self._tensor("replay", value["tensor"])
+        if "intrinsic" in value:
+            return Intrinsic.named(value["intrinsic"])
         loops = {loop.name: loop for loop in loops_in(self.tree.body)}
         if value.get("loop") not in loops:
             raise ScheduleError("replay", value.get("loop"), "this schedule has no such loop")

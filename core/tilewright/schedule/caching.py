@@ -67,7 +67,9 @@ class CachingPrimitives(PlacementPrimitives):
     def set_scope(self, block: BlockRef, scope: str) -> None:
         """Keep a block's result in "local" memory (registers or the stack), the "arena", or a scope of the target's.
 
-        Without this, small tiles are local and the rest go to the arena, where each thread has a slice of its own.
+        Without this, small tiles are local and the rest go to the arena, where each thread has a slice of its own. A
+        GPU has "shared", the default for a tile that several threads fill, and may have "subgroup": the lanes'
+        registers, which they read by shuffles.
         """
         block = self._block("set_scope", block)
         self._require_intermediate("set_scope", block)
@@ -75,11 +77,12 @@ class CachingPrimitives(PlacementPrimitives):
             self.tree.storage[tensor] = replace(self.tree.storage_of(tensor), scope=scope)
 
     @primitive
-    def transform_layout(self, block: BlockRef, order: Sequence[int | Sequence[int]]) -> None:
+    def transform_layout(self, block: BlockRef, order: Sequence[int | Sequence[int]], *, gap: int = 0) -> None:
         """Store a block's result, or its tile, with the axes in another order.
 
         An entry is an axis, or `(axis, size)` for the position within blocks of that size, in which case the plain
-        entry counts the blocks. `[0, 1, 2, 3, (1, 8)]` stores NCHW as NCHW8c. The last block is padded.
+        entry counts the blocks. `[0, 1, 2, 3, (1, 8)]` stores NCHW as NCHW8c. The last block is padded. A `gap`
+        of unused elements after each row keeps a column out of a single bank of shared memory.
         """
         name = "transform_layout"
         block = self._block(name, block)
@@ -91,12 +94,26 @@ class CachingPrimitives(PlacementPrimitives):
         sizes = {entry[0]: entry[1] for entry in inner if len(entry) == 2 and entry[0] in axes and entry[1] > 0}
         if len(sizes) != len(inner):
             raise ScheduleError(name, block, f"a block is (axis, positive size), at most one per axis: {order}")
+        if type(gap) is not int or gap < 0:
+            raise ScheduleError(name, block, f"the gap must be a whole number of elements, got {gap!r}")
         layout = tuple(
             Digit(entry, sizes.get(entry, 1), None) if isinstance(entry, int) else Digit(entry[0], 1, entry[1])
             for entry in order
         )
         for tensor in block.tensors:
-            self.tree.storage[tensor] = replace(self.tree.storage_of(tensor), layout=layout)
+            self.tree.storage[tensor] = replace(self.tree.storage_of(tensor), layout=layout, gap=gap)
+
+    @primitive
+    def double_buffer(self, block: BlockRef) -> None:
+        """Fetch the next iteration's tile in shared memory while this one's is used. It takes twice the room."""
+        name = "double_buffer"
+        block = self._block(name, block)
+        if not block.placed or self.tree.storage_of(block.tensors[0]).scope != "shared":
+            raise ScheduleError(name, block, 'it is not a tile in "shared" memory; use set_scope, then compute_at')
+        if block.reducer is not None:
+            raise ScheduleError(name, block, "it is a reduction")
+        for tensor in block.tensors:
+            self.tree.storage[tensor] = replace(self.tree.storage_of(tensor), is_double=True)
 
     @primitive
     def prefetch(

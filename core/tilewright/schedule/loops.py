@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from tilewright.ir.division import ravel, unravel
 from tilewright.ir.index import Size, ceil_div, volume
 from tilewright.ir.interval import is_negative
-from tilewright.ir.tree import Loop, LoopKind, blocks_in, loops_around, loops_in, nest
+from tilewright.ir.tree import THREAD_AXES, VIRTUAL, Loop, LoopKind, blocks_in, loops_around, loops_in, nest
 from tilewright.schedule.base import ScheduleBase, ScheduleError, primitive
 
 MAX_LANES = 256
 MAX_UNROLL = 1024
+MAX_THREADS = 1 << 16
 
 
 class LoopPrimitives(ScheduleBase):
@@ -111,11 +112,27 @@ class LoopPrimitives(ScheduleBase):
 
     @primitive
     def bind(self, loop: Loop, thread: str) -> None:
-        """Give each iteration to one index of a GPU's thread axis, such as "block.x". The target must have the axis."""
-        self._require_independent("bind", loop)
-        for other in (*loops_around(loop), *loops_in(loop.body)):
-            if other.thread == thread:
-                raise ScheduleError("bind", loop, f"{other!r} in the same nest is already bound to '{thread}'")
+        """Give each iteration to one index of a GPU's axis. The target must have the axis.
+
+        The axes are "block.x", "thread.x" (each with y and z), "lane" within a subgroup, and any number of "vthread"s,
+        which one thread interleaves. A reduction loop on threads or lanes ends with all of them combining their parts.
+        A tile that threads share may have a loop bound to their axis again, so that they fill it together.
+        """
+        if thread in THREAD_AXES:
+            self._require_serial("bind", loop)
+            self._require_constant("bind", loop, MAX_THREADS)
+        else:
+            self._require_independent("bind", loop)
+        if thread == VIRTUAL:
+            self._require_constant("bind", loop, MAX_UNROLL)
+        else:
+            pairs = [(other, loop) for other in loops_around(loop)] + [(loop, other) for other in loops_in(loop.body)]
+            for outer, inner in pairs:
+                other = inner if outer is loop else outer
+                if other.thread == thread and not (thread in THREAD_AXES and _may_share(outer, inner)):
+                    reason = f"{other!r} in the same nest is already bound to '{thread}'"
+                    sharing = "; only a tile that those threads share may be, with the same extent"
+                    raise ScheduleError("bind", loop, reason + sharing * (thread in THREAD_AXES))
         loop.kind, loop.thread = LoopKind.BOUND, thread
 
     def _replace(self, old: Sequence[Loop], new: Sequence[Loop]) -> None:
@@ -156,3 +173,13 @@ class LoopPrimitives(ScheduleBase):
         clashes += [other for other in loops_in(loop.body) if other.kind in inside]
         if clashes:
             raise ScheduleError(name, loop, f"{clashes[0]!r} in the same nest is already marked {clashes[0].kind}")
+
+
+def _may_share(outer: Loop, inner: Loop) -> bool:
+    """Whether all iterations of `outer` do the very same work in `inner`."""
+    indices = (
+        index
+        for block in blocks_in([inner])
+        for index in (*block.written, *block.conditions, *(block.bind(axis.index) for axis in block.reduce_axes))
+    )
+    return outer.extent == inner.extent and all(outer.var not in index.uses for index in indices)

@@ -4,20 +4,22 @@ from collections.abc import Sequence, Set
 from dataclasses import replace
 
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import ONE, ZERO, Index, Site, Var
+from tilewright.ir.index import ONE, ZERO, Index, Site, Var, minimum
 from tilewright.ir.interval import Interval, covering, interval, is_negative, is_size
 from tilewright.ir.rewrite import LoadRule, Rewriter
-from tilewright.ir.tree import Block, Loop, LoopKind, Node, blocks_in, loops_around, loops_in, nest
+from tilewright.ir.tree import SHARERS, Block, Loop, LoopKind, Node, blocks_in, loops_around, loops_in, nest
 from tilewright.schedule.base import BlockRef, ScheduleBase, ScheduleError, primitive
 from tilewright.schedule.mirror import mirror
 
 
 class PlacementPrimitives(ScheduleBase):
     @primitive
-    def compute_at(self, block: BlockRef, loop: Loop) -> list[Loop]:
+    def compute_at(self, block: BlockRef, loop: Loop, *, clamp: bool = False) -> list[Loop]:
         """In each iteration of a consumer's `loop`, compute just the tile of `block` that it reads, halo included.
 
-        The tensor's storage shrinks to one tile. The block gets new loops, one per axis, which are returned.
+        The tensor's storage shrinks to one tile. The block gets new loops, one per axis, which are returned. A tile
+        whose scope is already "shared" or "subgroup" covers what all the threads that share it read. With `clamp`, a
+        tile that overhangs the end of an axis repeats the last element there, and so needs no test.
         """
         name = "compute_at"
         block = self._block(name, block)
@@ -25,7 +27,7 @@ class PlacementPrimitives(ScheduleBase):
         top = self._own_nest(name, block)
         self._require_encloses(name, loop, self.tree.consumers(block))
         self.tree.remove(top)
-        return self._place(block, loop)
+        return self._place(block, loop, clamp=clamp)
 
     @primitive
     def reverse_compute_at(self, block: BlockRef, loop: Loop) -> list[Loop]:
@@ -79,10 +81,13 @@ class PlacementPrimitives(ScheduleBase):
         self.tree.insert([block], producer)
         self.tree.remove(producer)
 
-    def _place(self, block: Block, loop: Loop) -> list[Loop]:
+    def _place(self, block: Block, loop: Loop, *, clamp: bool = False) -> list[Loop]:
         consumers = self.tree.consumers(block)
         reads = [at for consumer in consumers for tensor in block.tensors for at in consumer.accesses(tensor)]
-        region = _box(block, reads, loop)
+        running = self._running(block, loop)
+        region = _box(block, reads, running)
+        if clamp:
+            _overhang(block, region)
         spatial = [self._new_loop(axis.name, part.span + 1) for axis, part in zip(block.axes, region, strict=True)]
         reducing = [self._new_loop(axis.name, axis.extent, block.tensors[0]) for axis in block.reduce_axes]
         bindings = {axis: new.var.index for axis, new in zip(block.reduce_axes, reducing, strict=True)}
@@ -90,8 +95,9 @@ class PlacementPrimitives(ScheduleBase):
         for axis, part, new in zip(block.axes, region, spatial, strict=True):
             bindings[axis] = position = part.first + new.var.index
             block.guards += [edge for edge in (-position - 1, position - axis.extent) if not is_negative(edge)]
-        # An iteration in which a tail stops every consumer needs no tile.
-        idle = [_loosest(consumer.guards, {inner.var for inner in loops_in(loop.body)}) for consumer in consumers]
+        # An iteration in which a tail stops every consumer needs no tile. Lanes stay in step, though.
+        running |= {outer.var for outer in (*loops_around(loop), loop) if outer.thread == "lane"}
+        idle = [_loosest(consumer.guards, running) for consumer in consumers]
         implied = _loosest(block.guards, {new.var for new in spatial})
         block.guards += [guard for guard in idle[0] if all(guard in each for each in idle) and guard not in implied]
         block.steps, block.placed = [Rewriter(bindings)], True
@@ -108,8 +114,14 @@ class PlacementPrimitives(ScheduleBase):
         self.tree.insert(nodes, top, after=True)
         is_output = any(tensor in self.tree.outputs for tensor in producer.tensors)
         if not is_output and self.tree.consumers(producer) == [block]:
-            self._shrink(producer, _box(producer, [producer.written], loop))
+            self._shrink(producer, _box(producer, [producer.written], self._running(producer, loop)))
         return loops_in(nodes)
+
+    def _running(self, block: Block, loop: Loop) -> set[Var]:
+        """The loops that one tile of `block` at `loop` must serve."""
+        sharers = SHARERS.get(self.tree.storage_of(block.tensors[0]).scope or "", ())
+        sharing = (outer for outer in (*loops_around(loop), loop) if outer.thread in sharers)
+        return {other.var for other in (*loops_in(loop.body), *sharing)}
 
     def _shrink(self, block: Block, region: tuple[Interval, ...]) -> None:
         for tensor in block.tensors:
@@ -175,10 +187,21 @@ class PlacementPrimitives(ScheduleBase):
         return {axis: axes.get(axis, ZERO) for axis in block.axes}
 
 
-def _box(block: Block, accesses: Sequence[Sequence[Index]], loop: Loop) -> tuple[Interval, ...]:
-    """The part of a block's result that `accesses` can touch during one iteration of `loop`."""
-    running = {inner.var for inner in loops_in(loop.body)}
+def _box(block: Block, accesses: Sequence[Sequence[Index]], running: Set[object]) -> tuple[Interval, ...]:
+    """The part of a block's result that `accesses` can touch while some loops run."""
     return tuple(covering([at[n] for at in accesses], running, axis.extent) for n, axis in enumerate(block.axes))
+
+
+def _overhang(block: Block, region: Sequence[Interval]) -> None:
+    """Lengthen each axis that the tile may pass the end of."""
+    longer = {
+        axis: Var(axis.name, axis.extent + part.span)
+        for axis, part in zip(block.axes, region, strict=True)
+        if not part.span.terms and part.span.const and not is_negative(part.last - axis.extent)
+    }
+    rewriter = Rewriter({axis: minimum(new.index, axis.extent - 1) for axis, new in longer.items()})
+    block.axes = tuple(longer.get(axis, axis) for axis in block.axes)
+    block.values, block.domain = tuple(map(rewriter.expr, block.values)), tuple(map(rewriter.index, block.domain))
 
 
 def _loosest(guards: Sequence[Index], running: Set[object]) -> list[Index]:

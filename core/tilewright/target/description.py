@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tilewright.ir.dtype import DType
+from tilewright.ir.intrinsic import Intrinsic
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,10 @@ class Target:
     """Storage scopes besides "local" and "arena"."""
     thread_axes: tuple[str, ...] = ()
     """What a loop can be bound to."""
+    intrinsics: tuple[Intrinsic, ...] = ()
+    """Those that the code generator can emit."""
+    precision: str = "float32"
+    """With "float16", weights and the tensors between kernels are stored as halves."""
 
     def lanes(self, dtype: DType) -> int:
         """How many elements fill a vector register."""

@@ -19,6 +19,7 @@ def _read(path: Path) -> str:
         return ""
 
 
+@functools.cache
 def processor_name() -> str:
     for line in _read(Path("/proc/cpuinfo")).splitlines():
         if line.startswith("model name"):

@@ -1,7 +1,7 @@
 """The `cpu` target, and the templates and rules that any CPU can use."""
 
 from tilewright.backends.cpu import attention, conv, dense, depthwise, pool, rows, rules
-from tilewright.backends.cpu.processors import describe
+from tilewright.backends.cpu.processors import describe, diagnose
 from tilewright.codegen.llvm import LLVMCodegen
 from tilewright.dispatch.backend import Backend
 from tilewright.dispatch.plugins import hookimpl
@@ -11,7 +11,9 @@ from tilewright.dispatch.registry import Registry
 @hookimpl
 def tilewright_register(registry: Registry) -> None:
     summary = "this machine's processor, through LLVM; cpu:x86-64-v3 and the like name an older one"
-    registry.add_backend(Backend(name="cpu", summary=summary, describe=describe, codegen=LLVMCodegen()))
+    registry.add_backend(
+        Backend(name="cpu", summary=summary, describe=describe, diagnose=diagnose, codegen=LLVMCodegen())
+    )
     registry.add_templates(*conv.Direct.for_ops("conv1d", "conv2d", "conv3d"))
     registry.add_templates(*conv.Direct.for_ops("group_conv1d", "group_conv2d", "group_conv3d"))
     registry.add_templates(*depthwise.Direct.for_ops("depthwise_conv1d", "depthwise_conv2d", "depthwise_conv3d"))

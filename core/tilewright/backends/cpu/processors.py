@@ -4,8 +4,10 @@ import functools
 import subprocess
 import sys
 
+from tilewright.dispatch.backend import Finding
 from tilewright.errors import Error
 from tilewright.runtime.jit import host_processor
+from tilewright.runtime.options import Options
 from tilewright.target import Target, host
 
 _V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
@@ -33,9 +35,11 @@ print(llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(s
 
 
 @functools.cache
-def describe(option: str, threads: int) -> Target:
+def describe(options: Options) -> Target:
+    if options.device is not None:
+        raise Error(f"target 'cpu' runs on this machine's processor; leave out device={options.device!r}")
     triple, model, present = host_processor()
-    if option:
+    if option := options.variant:
         needed = _features_of(option, triple)
         if missing := [feature for feature in needed if not present.get(feature)]:
             raise Error(f"'cpu:{option}' needs {', '.join(missing)}, which this processor lacks; use target 'cpu'")
@@ -48,12 +52,18 @@ def describe(option: str, threads: int) -> Target:
         model=model,
         triple=triple,
         features=tuple(sorted(f"{'+' if has else '-'}{name}" for name, has in present.items())),
-        threads=threads,
+        threads=options.threads,
         vector_bytes=64 if present.get("avx512f") else 32 if present.get("avx") else 16,
         vector_registers=16 if is_x86 and not present.get("avx512f") else 32,
         converts_float16=present.get("f16c", False),
         cache_bytes=host.cache_bytes() or Target.cache_bytes,
     )
+
+
+def diagnose() -> list[Finding]:
+    target = describe(Options("cpu", host.default_threads()))
+    detail = f"{host.processor_name()} ({target.model}), {target.threads} cores, {8 * target.vector_bytes}-bit vectors"
+    return [Finding("processor", detail)]
 
 
 def _features_of(model: str, triple: str) -> tuple[str, ...]:

@@ -1,9 +1,9 @@
 """The rule for kernels that work a row at a time, such as softmax and the norms."""
 
 from tilewright.backends.cpu.tiles import lanes_for, parallel_knob
+from tilewright.backends.nests import require_rows
 from tilewright.dispatch.knobs import Choice, Config, Knobs
-from tilewright.dispatch.template import Decline, Rule
-from tilewright.ir.index import ZERO
+from tilewright.dispatch.template import Rule
 from tilewright.ir.tree import Block, Loop
 from tilewright.schedule import Schedule
 from tilewright.target import Target
@@ -13,20 +13,7 @@ class Rows(Rule, target="cpu", name="rows"):
     """Every stage runs for one row before any runs for the next, so that only the result leaves level 1."""
 
     def check(self, s: Schedule, block: Block, target: Target) -> None:
-        blocks, (*rows, length) = s.blocks, s.output.tensors[0].shape or (1,)
-        if block is not blocks[0] or not rows or s.output.reducer or not any(other.reducer for other in blocks):
-            raise Decline("it does not start a kernel that reduces rows and then maps them")
-        if length == 1 or len(s.tree.body) < len(blocks):
-            raise Decline("the result has no rows left, or some stages are placed already")
-        for other in blocks:
-            shape = other.tensors[0].shape
-            if list(shape[:-1]) != rows or (other.reducer and (shape[-1], len(other.reduce_axes)) != (1, 1)):
-                raise Decline(f"{other!r} has other rows than the result, or reduces more than one axis")
-            for load in other.loads:
-                pairs = zip(load.args[1:-1], other.axes, strict=False)
-                stays = all(at is axis.index or (at is ZERO and axis.hi == 0) for at, axis in pairs)
-                if load.args[0] not in s.tree.inputs and not stays:
-                    raise Decline(f"{other!r} reads across rows")
+        require_rows(s, block)
 
     def estimate(self, s: Schedule, block: Block, target: Target) -> float:
         return 0.5

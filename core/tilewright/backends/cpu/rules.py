@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Sequence
 
 from tilewright.backends.cpu.tiles import even_tile, lanes_for, parallel_knob
+from tilewright.backends.nests import gathers, kept_and_reduced
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Rule
 from tilewright.ir import expr
@@ -50,8 +51,8 @@ class Reduction(Rule, target="cpu", name="reduction"):
             raise Decline("it is not a reduction")
 
     def knobs(self, s: Schedule, block: Block, target: Target) -> Knobs:
-        kept, reduced = _kept_and_reduced(s, block)
-        across = _gathers(block, kept) <= _gathers(block, reduced) and typical(volume(k.extent for k in kept)) > 1
+        kept, reduced = kept_and_reduced(s, block)
+        across = gathers(block, kept) <= gathers(block, reduced) and typical(volume(k.extent for k in kept)) > 1
         return {
             "along": Choice("kept", "reduced", default="kept" if across else "reduced"),
             "vectors": Choice(1, 2, 4, default=4 if len(block.values) == 1 else 1),
@@ -59,7 +60,7 @@ class Reduction(Rule, target="cpu", name="reduction"):
         }
 
     def schedule(self, s: Schedule, block: Block, target: Target, config: Config) -> None:
-        kept, reduced = _kept_and_reduced(s, block)
+        kept, reduced = kept_and_reduced(s, block)
         if reduced and (config["along"] == "reduced" or not kept):
             tile = _along_reduced(s, block, target, config)
         else:
@@ -69,10 +70,10 @@ class Reduction(Rule, target="cpu", name="reduction"):
 
 
 def _along_kept(s: Schedule, block: Block, target: Target, config: Config) -> Loop:
-    kept, _ = _kept_and_reduced(s, block)
+    kept, _ = kept_and_reduced(s, block)
     moving = max((n for n, loop in enumerate(kept) if loop.extent != 1), default=len(kept) - 1)
     partial = _in_pieces(s, block)
-    kept, reduced = _kept_and_reduced(s, block)
+    kept, reduced = kept_and_reduced(s, block)
     # A tile of the pieces must be a box, so then only one axis that moves can be in the vector.
     run = _inner_run(block, kept) if partial is None else kept[moving:]
     outer, inner = kept[: -len(run)], s.fuse(*run)
@@ -98,7 +99,7 @@ def _vectors_inside(s: Schedule, reduced: Sequence[Loop], vector: Loop, lane: Lo
 
 def _in_pieces(s: Schedule, block: Block) -> Block | None:
     """Have a long float sum add up pieces first, since one running total would stop taking in small terms."""
-    reduced = _kept_and_reduced(s, block)[1]
+    reduced = kept_and_reduced(s, block)[1]
     count = volume(loop.extent for loop in reduced)
     is_long = not isinstance(count, int) or count > 2 * _PIECE
     if not is_long or block.reducer is None or block.reducer.name != "sum" or not block.tensors[0].dtype.is_float:
@@ -113,12 +114,12 @@ def _in_pieces(s: Schedule, block: Block) -> Block | None:
 
 def _along_reduced(s: Schedule, block: Block, target: Target, config: Config) -> Loop | None:
     """Each lane keeps a partial result, and the lanes are folded at the end."""
-    kept, reduced = _kept_and_reduced(s, block)
+    kept, reduced = kept_and_reduced(s, block)
     inner = s.fuse(*_inner_run(block, reduced))
     few = typical(volume(loop.extent for loop in kept)) < target.threads or not kept
     if config["parallel"] and few and typical(inner.extent) > 2 * _LONG_REDUCTION:
         pieces = s.rfactor(s.split(inner, [None, _LONG_REDUCTION])[0])
-        s.reorder(*(loop for part in _kept_and_reduced(s, pieces) for loop in part))
+        s.reorder(*(loop for part in kept_and_reduced(s, pieces) for loop in part))
         _along_reduced(s, pieces, target, config)
         return None
     lanes = _lanes(block, inner, target)
@@ -126,11 +127,11 @@ def _along_reduced(s: Schedule, block: Block, target: Target, config: Config) ->
     partial = s.rfactor(s.split(inner, [None, vectors * lanes])[1])
     tile = None
     if kept:
-        tile = s.fuse(*_kept_and_reduced(s, block)[0])
+        tile = s.fuse(*kept_and_reduced(s, block)[0])
         s.compute_at(partial, tile)
         if config["parallel"]:
             s.parallel(tile)
-    kept, reduced = _kept_and_reduced(s, partial)
+    kept, reduced = kept_and_reduced(s, partial)
     _vectors_inside(s, reduced, *s.split(kept[-1], [None, lanes]))
     return tile
 
@@ -143,11 +144,6 @@ def _write_back(s: Schedule, block: Block, tile: Loop) -> None:
             s.reverse_compute_at(consumers[0], tile)
             return
     s.cache_write(block, at=tile)
-
-
-def _kept_and_reduced(s: Schedule, block: Block) -> tuple[list[Loop], list[Loop]]:
-    loops = s.loops(block)
-    return [loop for loop in loops if not loop.is_reduction], [loop for loop in loops if loop.is_reduction]
 
 
 def _lanes(block: Block, loop: Loop, target: Target) -> int:
@@ -175,12 +171,3 @@ def _inner_run(block: Block, loops: Sequence[Loop]) -> Sequence[Loop]:
         if only_one_moves or all(rewriter.index(index).coefficient(fused) is not None for index in indices):
             return run
     return loops[-1:]
-
-
-def _gathers(block: Block, loops: Sequence[Loop]) -> int:
-    """How many reads would be scattered if the innermost of `loops` that moves were a vector."""
-    moving = [loop for loop in loops if loop.extent != 1]
-    if not moving:
-        return len(block.loads) + 1
-    offsets = [ravel([block.bind(index) for index in load.args[1:]], load.args[0].shape) for load in block.loads]
-    return sum(offset.coefficient(moving[-1].var) not in (0, 1) for offset in offsets)

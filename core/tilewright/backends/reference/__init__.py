@@ -11,6 +11,7 @@ from tilewright.errors import Error
 from tilewright.evaluate import evaluate
 from tilewright.ir.tensor import Array, Tensor
 from tilewright.runtime.model import Outputs
+from tilewright.runtime.options import Options
 from tilewright.runtime.sizes import Sizes
 from tilewright.target import Target
 
@@ -28,10 +29,14 @@ class Interpreter:
             np.copyto(output, value)
 
 
-def describe(option: str, threads: int) -> Target:
-    if option:
-        raise Error(f"target 'reference' takes no option, got '{option}'")
-    return Target(name="reference", keys=("reference",), threads=threads)
+def describe(options: Options) -> Target:
+    if options.variant:
+        raise Error(f"target 'reference' takes no option, got '{options.variant}'")
+    if options.device is not None:
+        raise Error(f"target 'reference' has no devices; leave out device={options.device!r}")
+    if options.precision != "float32":
+        raise Error("target 'reference' keeps the model's own dtypes; leave out precision=")
+    return Target(name="reference", keys=("reference",), threads=options.threads)
 
 
 @hookimpl

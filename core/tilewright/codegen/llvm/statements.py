@@ -20,8 +20,7 @@ def emit_kernel(kernel: FlatKernel) -> str:
         code.remember(buffer, code.slot(Value("ptr", "%arguments"), position, "ptr"))
     for position, dim in enumerate(kernel.dims):
         code.remember(dim, code.slot(Value("ptr", "%sizes"), position, "i64"))
-    written = {target.args[0] for store in flat.stores(kernel.body) for target in store.targets}
-    frame = Frame(code, Value("ptr", "%context"), frozenset(kernel.arguments) - written, kernel.sites)
+    frame = Frame(code, Value("ptr", "%context"), frozenset(kernel.arguments) - flat.written(kernel.body), kernel.sites)
     _FunctionEmitter(frame, {"arena": Value("ptr", "%workspace")}).body(kernel.body)
     code.line("ret void")
     code.finish(f"void @{kernel.name}(ptr %arguments, ptr %sizes, ptr %workspace, ptr %context)")
@@ -52,6 +51,8 @@ class _FunctionEmitter:
                 self.code.branch(self.indices.is_negative(statement.guard), then, otherwise)
             elif isinstance(statement, Allocate):
                 self._allocate(statement)
+            elif not isinstance(statement, For):
+                raise AssertionError(f"only a GPU has {statement}")
             elif statement.kind is LoopKind.PARALLEL:
                 self._parallel(statement)
             else:

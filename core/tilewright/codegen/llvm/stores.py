@@ -27,7 +27,7 @@ class Frame(NamedTuple):
     code: Builder
     context: Value
     read_only: frozenset[Buffer]
-    sites: tuple[Site, ...]
+    sites: list[Site]
 
 
 class _Guard(NamedTuple):

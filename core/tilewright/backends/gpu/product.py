@@ -1,0 +1,220 @@
+"""Convolutions, dense layers and batches of matrices, all seen as matrix products. Templates differ in how they tile one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tilewright.backends.gpu.threads import round_up
+from tilewright.dispatch.template import Decline, Template, Workload
+from tilewright.ir import expr, reduction
+from tilewright.ir.compute import compute
+from tilewright.ir.division import ravel, unravel
+from tilewright.ir.dtype import DType
+from tilewright.ir.expr import Expr
+from tilewright.ir.index import Index, Size, as_index, as_size, ceil_div, volume
+from tilewright.ir.rewrite import typical
+from tilewright.ir.tensor import Tensor, stages
+from tilewright.ir.tree import Block, Loop
+from tilewright.ops.convolution import Convolution
+from tilewright.ops.linear import BatchProduct
+from tilewright.schedule import Schedule
+
+_FEW_CHANNELS = 8
+
+
+@dataclass(frozen=True)
+class Side:
+    """The rows or the columns of a product, and the operand that has them."""
+
+    axes: Sequence[int]
+    """The result's axes that they run over."""
+    size: Size
+    read: Callable[[Index, Index, Index], Expr]
+    """The operand's element, by group, row (or column) and k."""
+    is_constant: bool = False
+    holds_groups: bool = False
+    """Whether those axes run over one group after another."""
+
+
+@dataclass(frozen=True)
+class Product:
+    """For each of `groups`: `result[row, column] = sum(left[row, k] * right[column, k])`."""
+
+    shape: Sequence[Size]
+    dtype: DType
+    left: Side
+    right: Side
+    depth: Size
+    groups: Size = 1
+    batch_axes: Sequence[int] = ()
+    """The result's axes that run over groups alone."""
+
+    def stages(self, rows: int, columns: int, step: int, run: int = 1, name: str = "product") -> Tensor:
+        """The stages `product.left`, `.right` and `.acc`, all padded with zeros to whole tiles, and the result.
+
+        An operand has the axes (group, position, k). A constant one is packed ahead, and so is an input of the kernel,
+        with the axes (group, k // run, position * run + k % run).
+        """
+        depth = round_up(self.depth, step)
+        left = self._operand("product.left", self.left, rows, depth, run)
+        right = self._operand("product.right", self.right, columns, depth, run)
+        k, wide = reduction.reduce_axis(depth, "k"), self.dtype.widened
+
+        def factor(operand: Tensor, side: Side, group: Index, position: Index) -> Expr:
+            at = [k // run, position * run + k % run] if side.is_constant else [position, k]
+            return operand[group, *at].astype(wide)
+
+        def accumulate(group: Index, row: Index, column: Index) -> Expr:
+            return reduction.sum(factor(left, self.left, group, row) * factor(right, self.right, group, column), over=k)
+
+        shape = [self.groups, round_up(self.left.size, rows), round_up(self.right.size, columns)]
+        acc = compute(shape, accumulate, name="product.acc", in_bounds=True)
+        return compute(self.shape, lambda *at: acc[self._locate(at)].astype(self.dtype), name=name, in_bounds=True)
+
+    def _operand(self, name: str, side: Side, tile: int, depth: Size, run: int) -> Tensor:
+        size = round_up(side.size, tile)
+
+        def element(group: Index, position: Index, k: Index) -> Expr:
+            return _or_zero((position < side.size) & (k < self.depth), side.read(group, position, k))
+
+        if not side.is_constant:
+            return compute([self.groups, size, depth], element, name=name, in_bounds=True)
+        shape = [self.groups, ceil_div(depth, run), size * run]
+        return compute(shape, lambda g, k, n: element(g, n // run, k * run + n % run), name=name, in_bounds=True)
+
+    def _locate(self, at: Sequence[Index]) -> list[Index]:
+        def position(axes: Sequence[int]) -> Index:
+            return ravel([at[n] for n in axes], [self.shape[n] for n in axes])
+
+        group, sides = position(self.batch_axes), []
+        for side in (self.left, self.right):
+            here = position(side.axes)
+            if side.holds_groups:
+                group = group * self._groups_in(side) + here // side.size
+                here -= here // side.size * side.size
+            sides.append(here)
+        return [group, *sides]
+
+    def _groups_in(self, side: Side) -> Size:
+        return as_size(as_index(volume(self.shape[n] for n in side.axes)) // side.size)
+
+    def loops(self, s: Schedule, block: Block) -> tuple[list[Loop], Loop, Loop]:
+        """Arrange the loops of the block that has the result's shape: those of the groups, the row and the column."""
+        loops = s.loops(block)
+        groups = [loops[n] for n in self.batch_axes]
+        s.reorder(*groups, *(loops[n] for side in (self.left, self.right) for n in side.axes))
+        column = s.fuse(*(loops[n] for n in self.right.axes))
+        row, column = (
+            (s.fuse(*(loops[n] for n in self.left.axes)), column) if self.left.axes else s.split(column, [1, None])
+        )
+        if self.left.holds_groups:
+            group, row = s.split(row, [None, typical(self.left.size)])
+            groups.append(group)
+        if self.right.holds_groups:
+            group, column = s.split(column, [None, typical(self.right.size)])
+            groups.append(group)
+        s.reorder(*groups, row, column)
+        return groups, row, column
+
+    def sliced(self, slices: int, step: int) -> Product:
+        """With the depth cut into slices, whose partial sums are a new, first axis of the result."""
+        share = round_up(ceil_div(self.depth, slices), step)
+
+        def cut(side: Side) -> Side:
+            def read(group: Index, position: Index, k: Index) -> Expr:
+                which, group = unravel(group, [slices, self.groups])
+                return _or_zero(which * share + k < self.depth, side.read(group, position, which * share + k))
+
+            return replace(side, axes=[n + 1 for n in side.axes], read=read)
+
+        batch_axes = [0, *(n + 1 for n in self.batch_axes)]
+        shape, dtype = [slices, *self.shape], self.dtype.widened
+        return Product(shape, dtype, cut(self.left), cut(self.right), share, slices * self.groups, batch_axes)
+
+
+class ProductTemplate(Template):
+    """The base of templates that tile a `Product`. It takes any of the operators that are one."""
+
+    reads_moved = True
+
+    def check(self, work: Workload) -> None:
+        p = self.product(work)
+        if 0 in (*p.shape, p.depth):
+            raise Decline("it is empty")
+        if any(not isinstance(size, int) for s in (p.left, p.right) if s.holds_groups for size in (s.size, p.groups)):
+            raise Decline("the number of groups, and of filters in each, must be static")
+
+    def layouts(self, work: Workload) -> Mapping[str, str]:
+        return channels_last(work) if "layout" in work.attrs else {}
+
+    def product(self, work: Workload) -> Product:
+        kinds = {"dense": _dense, "batch_matmul": _batch, "deformable_conv2d": _deformable}
+        return kinds.get(work.op, _convolution)(work)
+
+
+def channels_last(work: Workload) -> dict[str, str]:
+    """Data with few channels is read where it lies: a change of layout would cost more than it saves."""
+    c = Convolution(work.inputs, work.attrs)
+    last = f"N{c.spatial}C"
+    return {"layout": c.layout if typical(c.group_channels * c.groups) < _FEW_CHANNELS else last, "out_layout": last}
+
+
+def _or_zero(inside: Expr, value: Expr) -> Expr:
+    """An operand stays narrow until it is multiplied."""
+    narrow = value.args[0] if value.op == "cast" and value.args[0].dtype.bytes < value.dtype.bytes else value
+    return expr.where(inside, narrow, expr.const(0, narrow.dtype))
+
+
+def _dense(work: Workload) -> Product:
+    (x, w), dtype = work.inputs, work.attrs["out_dtype"]
+    rows = x.shape[:-1]
+    left = Side(range(len(rows)), volume(rows), lambda _, row, k: x[*unravel(row, rows), k])
+    right = Side([len(rows)], w.shape[0], lambda _, column, k: w[column, k], work.constant[1])
+    return Product([*rows, w.shape[0]], dtype, left, right, w.shape[1])
+
+
+def _batch(work: Workload) -> Product:
+    p = BatchProduct(work.inputs, work.attrs)
+    rank = len(p.batch)
+    left = Side([rank], p.rows, lambda group, row, k: p.left(unravel(group, p.batch), row, k))
+    right = Side([rank + 1], p.columns, lambda group, column, k: p.right(unravel(group, p.batch), k, column))
+    return Product(p.shape, p.dtype, left, right, p.depth, volume(p.batch), range(rank))
+
+
+def _convolution(work: Workload) -> Product:
+    c = Convolution(work.inputs, work.attrs)
+    pixels, depth = [c.batch, *(axis.outputs for axis in c.axes)], [*(axis.window for axis in c.axes), c.group_channels]
+
+    def data(group: Index, pixel: Index, k: Index) -> Expr:
+        (image, *outputs), (*taps, channel) = unravel(pixel, pixels), unravel(k, depth)
+        return c.data(image, outputs, taps, group * c.group_channels + channel)
+
+    def weight(group: Index, filter_: Index, k: Index) -> Expr:
+        *taps, channel = unravel(k, depth)
+        return c.weight(group * c.group_filters + filter_, taps, channel)
+
+    letters = c.result.letters
+    left = Side([letters.index(letter) for letter in f"N{c.spatial}"], volume(pixels), data)
+    channels = [n for n, letter in enumerate(letters) if letter in "Cc"]
+    right = Side(channels, c.group_filters, weight, work.constant[1], c.groups != 1)
+    return Product(c.shape, c.dtype, left, right, volume(depth), c.groups)
+
+
+def _deformable(work: Workload) -> Product:
+    """The result is NCHW, so the pixels are the columns. The stage `conv.samples` is left for the template to inline."""
+    result, w, groups = work.call.apply(work.inputs), work.inputs[2], work.attrs["groups"]
+    samples = stages([result], work.inputs)[0].tensors[0]
+    pixels, depth = [result.shape[0], *result.shape[2:]], [*w.shape[2:], w.shape[1]]
+    filters = as_size(as_index(w.shape[0]) // groups)
+
+    def weight(group: Index, filter_: Index, k: Index) -> Expr:
+        *taps, channel = unravel(k, depth)
+        return w[group * filters + filter_, channel, *taps]
+
+    def sample(group: Index, pixel: Index, k: Index) -> Expr:
+        (image, *outputs), (*taps, channel) = unravel(pixel, pixels), unravel(k, depth)
+        return samples[image, group * w.shape[1] + channel, *taps, *outputs]
+
+    left = Side([1], filters, weight, work.constant[2], groups != 1)
+    return Product(result.shape, result.dtype, left, Side([0, 2, 3], volume(pixels), sample), volume(depth), groups)

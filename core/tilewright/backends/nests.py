@@ -1,0 +1,41 @@
+"""What the rules of CPUs and GPUs alike need to know about a plain loop nest."""
+
+from collections.abc import Sequence
+
+from tilewright.dispatch.template import Decline
+from tilewright.ir.division import ravel
+from tilewright.ir.index import ZERO
+from tilewright.ir.tree import Block, Loop
+from tilewright.schedule import Schedule
+
+
+def kept_and_reduced(s: Schedule, block: Block) -> tuple[list[Loop], list[Loop]]:
+    loops = s.loops(block)
+    return [loop for loop in loops if not loop.is_reduction], [loop for loop in loops if loop.is_reduction]
+
+
+def gathers(block: Block, loops: Sequence[Loop]) -> int:
+    """How many reads would be scattered if the innermost of `loops` that moves were a vector."""
+    moving = [loop for loop in loops if loop.extent != 1]
+    if not moving:
+        return len(block.loads) + 1
+    offsets = [ravel([block.bind(index) for index in load.args[1:]], load.args[0].shape) for load in block.loads]
+    return sum(offset.coefficient(moving[-1].var) not in (0, 1) for offset in offsets)
+
+
+def require_rows(s: Schedule, block: Block) -> None:
+    """Decline unless `block` starts a kernel that works a row at a time, as softmax and the norms do."""
+    blocks, (*rows, length) = s.blocks, s.output.tensors[0].shape or (1,)
+    if block is not blocks[0] or not rows or s.output.reducer or not any(other.reducer for other in blocks):
+        raise Decline("it does not start a kernel that reduces rows and then maps them")
+    if length == 1 or len(s.tree.body) < len(blocks):
+        raise Decline("the result has no rows left, or some stages are placed already")
+    for other in blocks:
+        shape = other.tensors[0].shape
+        if list(shape[:-1]) != rows or (other.reducer and (shape[-1], len(other.reduce_axes)) != (1, 1)):
+            raise Decline(f"{other!r} has other rows than the result, or reduces more than one axis")
+        for load in other.loads:
+            pairs = zip(load.args[1:-1], other.axes, strict=False)
+            stays = all(at is axis.index or (at is ZERO and axis.hi == 0) for at, axis in pairs)
+            if load.args[0] not in s.tree.inputs and not stays:
+                raise Decline(f"{other!r} reads across rows")

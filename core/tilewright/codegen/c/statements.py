@@ -1,0 +1,73 @@
+"""A flat kernel as one function.
+
+Its parameters are its buffers and then its sizes. If it has sites, the status word follows, and the code of the first.
+"""
+
+from tilewright.codegen.c.dialect import Dialect
+from tilewright.codegen.c.indices import Indices
+from tilewright.codegen.c.memory import Memory
+from tilewright.codegen.c.stores import Frame, StorePrinter
+from tilewright.codegen.c.text import Text, Value
+from tilewright.ir import kernel as flat
+from tilewright.ir.dtype import DType
+from tilewright.ir.index import ONE, Atom
+from tilewright.ir.kernel import Allocate, Barrier, Body, Buffer, FlatKernel, For, If, Store
+
+
+def print_kernel(kernel: FlatKernel, dialect: Dialect) -> str:
+    assert kernel.grid is not None
+    text = Text(dialect)
+    indices = Indices(text, DType.INT64 if kernel.grid.reach is None else DType.INT32)
+    memory = Memory(text, indices, flat.stores(kernel.body))
+    frame = Frame(memory, kernel.grid, kernel.sites, flat.written(kernel.body))
+
+    parameters = []
+    for buffer in kernel.arguments:
+        memory.names[buffer] = text.name(buffer.name)
+        parameters.append(dialect.parameter(buffer, memory.names[buffer], buffer in frame.written))
+    parameters += [f"const {indices.type} {_define(indices, dim, dim.name)}" for dim in kernel.dims]
+    if kernel.sites:
+        parameters.append(dialect.parameter(Buffer("status", DType.INT32, ONE, "argument"), "status", True))
+        parameters.append(f"const {dialect.type(DType.INT32)} first_site")
+
+    for statement in flat.statements(kernel.body):
+        for buffer in statement.buffers if isinstance(statement, Allocate) else ():
+            if buffer.scope == "shared" and buffer not in memory.names:
+                memory.names[buffer] = text.name(buffer.name)
+                text.line(dialect.shared(buffer, memory.names[buffer]))
+    for axis, var in kernel.grid.axes.items():
+        text.line(f"const {indices.type} {_define(indices, var, axis)} = {dialect.position(axis, kernel.grid)};")
+    _print_body(frame, kernel.body)
+    return "\n".join([f"{dialect.header(kernel, parameters)} {{", *text.lines, "}", ""])
+
+
+def _define(indices: Indices, atom: Atom, hint: str) -> str:
+    name = indices.text.name(hint)
+    indices.text.known[atom] = Value(indices.dtype, (name,))
+    return name
+
+
+def _print_body(frame: Frame, body: Body) -> None:
+    text, indices = frame.memory.text, frame.memory.indices
+    for statement in body:
+        if isinstance(statement, Store):
+            StorePrinter(frame, statement).print()
+            frame.epoch += any(target.args[0].scope == "shared" for target in statement.targets)
+        elif isinstance(statement, Barrier):
+            text.line(text.dialect.barrier(statement.is_global))
+            frame.epoch += 1
+        elif isinstance(statement, Allocate):
+            for buffer in statement.buffers:
+                if buffer.scope == "local":
+                    frame.memory.declare(buffer)
+            _print_body(frame, statement.body)
+        elif isinstance(statement, If):
+            with text.block(f"if ({indices.is_negative(statement.guard)})"):
+                _print_body(frame, statement.body)
+        else:
+            assert isinstance(statement, For)
+            name, extent = text.name(statement.var.name), indices.simple(statement.extent)
+            frame.epoch += 1
+            with text.block(f"for ({indices.type} {name} = 0; {name} < {extent}; ++{name})"):
+                text.known[statement.var] = Value(indices.dtype, (name,))
+                _print_body(frame, statement.body)

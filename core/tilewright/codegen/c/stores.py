@@ -1,0 +1,234 @@
+"""C for one store. Its expression has no branches: only a load that could stray is put under its conditions.
+
+A vector stays whole where the language allows, and is otherwise worked on lane by lane.
+"""
+
+import functools
+from collections import Counter
+from dataclasses import dataclass, field
+
+from tilewright.codegen.c import arithmetic
+from tilewright.codegen.c.memory import Memory, alignment
+from tilewright.codegen.c.text import Value
+from tilewright.ir import expr
+from tilewright.ir.dtype import DType
+from tilewright.ir.expr import Expr
+from tilewright.ir.index import Checked, Site, as_index
+from tilewright.ir.interval import is_negative
+from tilewright.ir.kernel import Buffer, Grid, Store, for_all_lanes
+from tilewright.ir.rewrite import Rewriter
+
+Guards = tuple[Expr, ...]
+"""The conditions under which a value is wanted."""
+_LONG = 100
+
+
+@dataclass
+class Frame:
+    """What the stores of one kernel have in common."""
+
+    memory: Memory
+    grid: Grid
+    sites: list[Site]
+    written: set[Buffer]
+    epoch: int = 0
+    """Counts the points at which shared memory may have changed."""
+    fragile: dict[Expr, bool] = field(default_factory=dict)
+
+
+class StorePrinter:
+    def __init__(self, frame: Frame, store: Store) -> None:
+        self.frame, self.store, self.lane = frame, store, store.lane
+        self.memory, self.text, self.dialect = frame.memory, frame.memory.text, frame.memory.dialect
+        self.count = store.lane.extent.const if store.lane else 1
+        self.at = [Rewriter({store.lane: as_index(n)}) for n in range(self.count)]
+        self.done: dict[object, Value] = {}
+        self.readers = Counter(arg for node in expr.walk(store.values) for arg in node.args if isinstance(arg, Expr))
+
+    def print(self) -> None:
+        store = self.store
+        if store.intrinsic is not None:
+            return self._print_intrinsic()
+        masks = tuple(map(expr.below_zero, store.guards))
+        values = [self.value(_unrounded(*pair), masks) for pair in zip(store.values, store.targets, strict=True)]
+        if len(values) > 1 or (not values[0].is_scalar and values[0].width == 1):
+            # A later write must not be given what an earlier one has changed.
+            values = [self._snapshot(value, target) for value, target in zip(values, store.targets, strict=True)]
+        for target, value in zip(store.targets, values, strict=True):
+            self._write(target, value, masks)
+        return None
+
+    def _snapshot(self, value: Value, target: Expr) -> Value:
+        if len(self.store.targets) == 1 and all(
+            load is target or load.args[0] is not target.args[0] for load in expr.loads(self.store.values)
+        ):
+            return value
+        type_ = self.dialect.type(value.dtype, value.width)
+        return value._replace(parts=tuple(self.text.copy(type_, part) for part in value.parts))
+
+    def _write(self, target: Expr, value: Value, masks: Guards) -> None:
+        check = functools.partial(self._checked, guards=())
+        if not masks and self.memory.width(target, self.lane) == self.count:
+            self.text.line(
+                self.memory.write(self.at[0].expr(target), self.count, self.text.packed(value, self.count), check)
+            )
+            return
+        for at, part in zip(self.at, self.text.lanes(value, self.count), strict=True):
+            if (condition := expr.all_of(map(at.expr, masks))) is not expr.FALSE:
+                test = "" if condition is expr.TRUE else f"if ({self.value(condition, ()).parts[0]}) "
+                self.text.line(test + self.memory.write(at.expr(target), 1, part, check))
+
+    def _print_intrinsic(self) -> None:
+        assert self.store.intrinsic is not None
+        check, operands = functools.partial(self._checked, guards=()), []
+        for node in self.store.values:
+            key, found = self._key(node, ("operand",)), None
+            if key in self.text.known:
+                found = self.text.known[key].parts[0]
+            elif node.op == "load" and node.args[0].scope != "local" and len(node.args) == 2 and self.lane:
+                buffer, first = node.args[0], node.args[1] - self.lane.index
+                if self.lane not in first.uses:
+                    offset = self.memory.indices.value(first, check)
+                    found = self.dialect.word(buffer, self.memory.names[buffer], offset, alignment(first))
+                if found is not None and key is not None:
+                    self.text.known[key] = self.text.named(Value(DType.UINT32, (found,)))
+                    found = self.text.known[key].parts[0]
+            operands.append(
+                found or self.dialect.operand(node.dtype, self.text.lanes(self.value(node, ()), self.count))
+            )
+        sums = [self.memory.read(target, 1, check) for target in self.store.targets]
+        names = [self.text.name("sum") for _ in sums]
+        for name, total, target in zip(names, sums, self.store.targets, strict=True):
+            self.text.line(f"{self.dialect.type(target.dtype)} {name} = {total};")
+        self.text.line(self.dialect.intrinsic(self.store.intrinsic, names, operands))
+        for name, target in zip(names, self.store.targets, strict=True):
+            self.text.line(self.memory.write(target, 1, name, check))
+
+    def value(self, node: Expr, guards: Guards) -> Value:
+        if node.op == "const":
+            return Value(node.dtype, (arithmetic.literal(self.dialect, node.args[0], node.dtype),))
+        if guards and not self._is_fragile(node):
+            guards = ()
+        for count in range(len(guards), -1, -1):
+            found = self.done.get((node, guards[:count])) or self.text.known.get(self._key(node, guards[:count]))
+            if found is not None:
+                return found
+        found = self._value(node, guards)
+        is_read = node.op == "shuffle" or (node.op == "load" and node.args[0].scope != "local")
+        if is_read or self.readers[node] > 1 or len(found.parts[0]) > _LONG:
+            found = self.text.named(found)
+            if (key := self._key(node, guards)) is not None:
+                self.text.known[key] = found
+        self.done[node, guards] = found
+        return found
+
+    def _key(self, node: Expr, guards: tuple[object, ...]) -> object:
+        """What later stores may find a value under; None if it may have changed by then."""
+        parts = (part for part in (node, *guards) if isinstance(part, Expr))
+        scopes = {buffer.scope for part in parts for buffer in self.frame.written.intersection(part.uses)}
+        return None if scopes - {"shared"} else (node, guards, self.frame.epoch if scopes else None)
+
+    def _is_fragile(self, node: Expr) -> bool:
+        if node not in self.frame.fragile:
+            if node.op == "load" and node.args[0].texture is None:
+                buffer, offset = node.args
+                is_fragile = offset.lo < 0 or not is_negative(offset - buffer.size) or _is_checked(node)
+            elif node.op in ("const", "load", "index", "below_zero", "shuffle"):
+                is_fragile = node.op != "shuffle" and _is_checked(node)
+            else:
+                is_fragile = any(map(self._is_fragile, node.args))
+            self.frame.fragile[node] = is_fragile
+        return self.frame.fragile[node]
+
+    def _value(self, node: Expr, guards: Guards) -> Value:
+        op, args = node.op, node.args
+        if op in ("load", "index", "below_zero"):
+            return self._leaf(node, guards)
+        if op == "cast" and args[0].dtype is DType.FLOAT16:
+            return self.value(args[0], guards)._replace(dtype=node.dtype)
+        if op == "select":
+            sides = (args[1], args[0]), (args[2], ~args[0])
+            operands = [self.value(args[0], guards), *(self.value(x, guards + _relevant(on, x)) for x, on in sides)]
+        else:
+            operands = [self.value(arg, guards) for arg in args]
+        if arithmetic.repeats_operands(node):
+            operands = [*map(self.text.named, operands)]
+        if all(operand.is_scalar for operand in operands):
+            return Value(node.dtype, (self._apply(node, *(operand.parts[0] for operand in operands)),))
+        if self.dialect.vector_arithmetic and self.dialect.has_vector(node.dtype, self.count):
+            chooses = op == "select" and operands[0].is_scalar
+            if chooses or arithmetic.takes_vectors(node):
+                texts = [
+                    x.parts[0] if chooses and n == 0 else self.text.packed(x, self.count)
+                    for n, x in enumerate(operands)
+                ]
+                if arithmetic.repeats_operands(node):
+                    texts = [self.text.let(self.dialect.type(node.dtype, self.count), text) for text in texts]
+                return Value(node.dtype, (self._apply(node, *texts),), self.count)
+        lanes = zip(*(self.text.lanes(operand, self.count) for operand in operands), strict=True)
+        return Value(node.dtype, tuple(self._apply(node, *parts) for parts in lanes))
+
+    def _apply(self, node: Expr, *operands: str) -> str:
+        if node.op != "shuffle":
+            return arithmetic.apply(self.dialect, node, *operands)
+        word, lane = self.dialect.type(DType.INT32), f"({self.dialect.type(DType.UINT32)}){operands[1]}"
+        if node.dtype.bytes >= 4 or node.dtype is DType.FLOAT16:
+            return self.dialect.shuffle(operands[0], lane, self.frame.grid)
+        shuffled = self.dialect.shuffle(f"({word}){operands[0]}", lane, self.frame.grid)
+        return f"(({self.dialect.type(node.dtype)}){shuffled})"
+
+    def _leaf(self, node: Expr, guards: Guards) -> Value:
+        node, guards = _uniform(node), tuple(map(_uniform, guards))
+        if expr.FALSE in guards:
+            return Value(node.dtype, (arithmetic.literal(self.dialect, 0, node.dtype),))
+        guards = tuple(guard for guard in guards if guard is not expr.TRUE)
+        width = self.memory.width(node, self.lane) if node.op == "load" else int(self.lane not in node.uses)
+        if not width or any(self.lane in guard.uses for guard in guards):
+            parts = (self.value(at.expr(node), tuple(map(at.expr, guards))).parts[0] for at in self.at)
+            return Value(node.dtype, tuple(parts))
+        check, indices = functools.partial(self._checked, guards=guards), self.memory.indices
+        if node.op == "index":
+            return Value(node.dtype, (f"(({self.dialect.type(node.dtype)})({indices.value(node.args[0], check)}))",))
+        if node.op != "load":
+            return Value(node.dtype, (f"({indices.is_negative(node.args[0], check)})",))
+        text = self.memory.read(self.at[0].expr(node), width, check)
+        if guards and node.args[0].texture is None:
+            zero = self.text.packed(self.value(expr.const(0, node.dtype), ()), width)
+            text = f"({self._all(guards)} ? {text} : {zero})"
+        return Value(node.dtype, (text,), width)
+
+    def _all(self, guards: Guards) -> str:
+        return " && ".join([self.value(guard, guards[:n]).parts[0] for n, guard in enumerate(guards)])
+
+    def _checked(self, atom: Checked, guards: Guards) -> str:
+        if (atom, guards) not in self.done:
+            indices, unsigned = self.memory.indices, self.dialect.type(DType.UINT64)
+            (value,) = self.text.named(self.value(atom.value, guards)).parts
+            inside = self.text.let("bool", f"({unsigned}){value} < ({unsigned})({indices.value(atom.extent)})")
+            report = self.dialect.report("status", f"first_site + {self.frame.sites.index(atom.site)}")
+            self.text.line(f"if (!{inside}{f' && {self._all(guards)}' if guards else ''}) {report}")
+            position = self.text.let(indices.type, f"{inside} ? {value} : 0", "i")
+            self.done[atom, guards] = Value(indices.dtype, (position,))
+        return self.done[atom, guards].parts[0]
+
+
+def _unrounded(value: Expr, target: Expr) -> Expr:
+    """A store to memory rounds to float16 by itself."""
+    is_rounding = value.op == "cast" and value.dtype is DType.FLOAT16 and target.args[0].scope != "local"
+    return value.args[0] if is_rounding else value  # type: ignore[no-any-return]
+
+
+def _uniform(node: Expr) -> Expr:
+    return expr.below_zero(for_all_lanes(node.args[0])) if node.op == "below_zero" else node
+
+
+def _is_checked(node: Expr) -> bool:
+    return any(isinstance(used, Site) for used in node.uses)
+
+
+def _relevant(condition: Expr, node: Expr) -> Guards:
+    """Conditions on data keep no load in range, and matter only to what a checked index reports."""
+    parts = expr.conjuncts(condition)
+    if _is_checked(node):
+        return parts
+    return tuple(part for part in parts if not any(isinstance(used, Buffer) for used in part.uses))

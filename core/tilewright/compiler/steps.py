@@ -1,0 +1,51 @@
+"""A model as a list of scheduled kernels, each with what to pass it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tilewright.evaluate import evaluate
+from tilewright.ir.tensor import Array, Tensor, stages
+from tilewright.ir.tree import LoopTree
+
+
+@dataclass(eq=False)
+class KernelSource:
+    tree: LoopTree
+    label: str
+    has_template: bool = False
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return [*self.tree.inputs, *self.tree.outputs]
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A constant argument: `recipe` evaluated with these constants in place of its placeholders."""
+
+    recipe: Tensor
+    constants: tuple[tuple[Tensor, Tensor], ...] = ()
+
+    def value(self) -> Array:
+        return evaluate([self.recipe], {stand_in: evaluate([actual])[0] for stand_in, actual in self.constants})[0]
+
+
+Argument = Tensor | Packed
+
+
+def argument_for(tensor: Tensor, actual: Mapping[Tensor, Tensor]) -> Argument:
+    """What to pass for a kernel's input, given the tensors that its placeholders stand for."""
+    if tensor in actual:
+        return actual[tensor]
+    leaves = dict.fromkeys(x for stage in stages([tensor]) for x in stage.inputs if x in actual)
+    return Packed(tensor, tuple((leaf, actual[leaf]) for leaf in leaves))
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    kernel: KernelSource
+    arguments: list[Argument]
+    label: str
+    phase: int

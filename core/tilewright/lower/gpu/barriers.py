@@ -1,0 +1,74 @@
+"""Puts a barrier wherever one thread could otherwise read what another has yet to write, or overwrite what it reads.
+
+    for k in range(n):            for k in range(n):
+        tile[t] = ...       ->        barrier; tile[t] = ...
+        acc += tile[j]                barrier; acc += tile[j]
+
+Guards are still on the stores, so every thread of a block reaches every barrier.
+"""
+
+from collections.abc import Set
+from dataclasses import replace
+from typing import NamedTuple
+
+from tilewright.ir import expr
+from tilewright.ir.kernel import Allocate, Barrier, Body, Buffer, For, Statement, Store, stores, written
+
+
+class _Use(NamedTuple):
+    buffer: Buffer
+    writer: Store | None
+    """None for a read."""
+
+
+Uses = frozenset[_Use]
+
+
+def place_barriers(body: Body, doubled: Set[Buffer]) -> Body:
+    """Tiles that are `doubled` have their barriers already."""
+    watched = {buffer for buffer in written(body) if buffer.scope != "local"} - doubled
+    return _Placer(watched).body(body, frozenset())[0]
+
+
+class _Placer:
+    def __init__(self, watched: Set[Buffer]) -> None:
+        self.watched = watched
+
+    def body(self, body: Body, pending: Uses) -> tuple[Body, Uses]:
+        """`pending` holds the uses since the last barrier."""
+        result: list[Statement] = []
+        for statement in body:
+            if isinstance(statement, Barrier):
+                pending = _after(statement, pending)
+            elif isinstance(statement, Allocate):
+                inner, pending = self.body(statement.body, pending)
+                statement = replace(statement, body=inner)
+            elif isinstance(statement, For) and _clashes(uses := self._uses(statement), uses):
+                inner, left = self.body(statement.body, pending)
+                inner, left = self.body(inner, pending | left)  # Again, as a later iteration finds things.
+                statement, pending = replace(statement, body=inner), left if statement.extent.lo > 0 else left | pending
+            else:
+                uses = self._uses(statement)
+                if clashes := _clashes(pending, uses):
+                    result.append(barrier := Barrier(any(buffer.scope != "shared" for buffer in clashes)))
+                    pending = _after(barrier, pending)
+                pending |= uses
+            result.append(statement)
+        return tuple(result), pending
+
+    def _uses(self, statement: Statement) -> Uses:
+        """A store that adds into its own target only writes it: no other thread has that element."""
+        found: set[_Use] = set()
+        for store in stores([statement]):
+            found.update(_Use(target.args[0], store) for target in store.targets)
+            values = (value for value in store.values if not self.watched.isdisjoint(value.uses))
+            found.update(_Use(load.args[0], None) for load in expr.loads(values) if load not in store.targets)
+        return frozenset(use for use in found if use.buffer in self.watched)
+
+
+def _clashes(earlier: Uses, later: Uses) -> set[Buffer]:
+    return {a.buffer for a in earlier for b in later if a.buffer is b.buffer and a.writer is not b.writer}
+
+
+def _after(barrier: Barrier, pending: Uses) -> Uses:
+    return frozenset(use for use in pending if use.buffer.scope != "shared" and not barrier.is_global)

@@ -1,0 +1,58 @@
+"""Turns guards into branches, each around as much as it can be.
+
+    for k in range(9):                if i < n:
+        a += ... if i < n       ->        for k in range(9): a += ...
+    y[i] = a if i < n                     y[i] = a
+
+A barrier or a shuffle has no such guard, so no branch comes to hold one. Guards that differ by lane stay as masks.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilewright.ir.index import Index
+from tilewright.ir.kernel import Allocate, Body, For, If, Statement, Store, for_all_lanes
+
+Guarded = tuple[list[Index], Statement]
+
+
+def hoist_guards(body: Body) -> Body:
+    return _branches([*map(_lifted, body)])
+
+
+def _lifted(statement: Statement) -> Guarded:
+    """The guards that all of a statement is under, and the statement without them."""
+    if isinstance(statement, Store):
+        guards = list(dict.fromkeys(guard for guard in map(for_all_lanes, statement.guards) if guard.hi >= 0))
+        masks = tuple(guard for guard in guards if statement.lane in guard.uses)
+        return [guard for guard in guards if guard not in masks], replace(statement, guards=masks)
+    if not isinstance(statement, For | Allocate):
+        return [], statement
+    parts = [*map(_lifted, statement.body)]
+    var = statement.var if isinstance(statement, For) else None
+    first = parts[0][0] if parts else []
+    common = [guard for guard in first if var not in guard.uses and all(guard in own for own, _ in parts)]
+    return common, replace(statement, body=_branches(_without(parts, common)))
+
+
+def _without(parts: Sequence[Guarded], known: Sequence[Index]) -> list[Guarded]:
+    return [([guard for guard in own if guard not in known], statement) for own, statement in parts]
+
+
+def _branches(parts: Sequence[Guarded]) -> Body:
+    result: list[Statement] = []
+    start = 0
+    while start < len(parts):
+        runs: Counter[Index] = Counter()
+        for guard in parts[start][0]:
+            while start + runs[guard] < len(parts) and guard in parts[start + runs[guard]][0]:
+                runs[guard] += 1
+        if runs:
+            guard, length = runs.most_common(1)[0]
+            result.append(If(guard, _branches(_without(parts[start : start + length], [guard]))))
+        else:
+            length = 1
+            result.append(parts[start][1])
+        start += length
+    return tuple(result)

@@ -1,0 +1,74 @@
+"""Holds a launch to what its device has: threads, memory, and the width of an index."""
+
+import functools
+import math
+from collections.abc import Mapping
+
+from tilewright.errors import LimitError
+from tilewright.ir import expr
+from tilewright.ir.index import ONE, Atom, Binary, Checked, Dim, Index, Product, Var, as_index, linear, maximum, volume
+from tilewright.ir.interval import is_size
+from tilewright.ir.kernel import NARROW_LIMIT, Allocate, Body, FlatKernel, For, statements, stores
+from tilewright.ir.rewrite import typical
+from tilewright.target import GPUTarget
+
+
+def require_room(kernel: FlatKernel, target: GPUTarget) -> None:
+    assert kernel.grid is not None
+    threads, lanes, device = kernel.grid.threads, kernel.grid.extent("lane").const, f"the '{target}' device"
+    if lanes > 1 and lanes not in target.subgroup_sizes:
+        sizes = f"only of {', '.join(map(str, target.subgroup_sizes))}" if target.subgroup_sizes else "none"
+        raise LimitError(f"the schedule has subgroups of {lanes} lanes, and {device} has {sizes}; bind to 'thread.x'")
+    if math.prod(threads) > target.max_threads or any(map(int.__gt__, threads, target.max_extents)):
+        raise LimitError(
+            f"the schedule has {math.prod(threads)} threads in a block, as {list(threads)}, and {device} allows "
+            f"{target.max_threads}, within {list(target.max_extents)}; bind shorter loops"
+        )
+    buffers = {b: None for s in statements(kernel.body) if isinstance(s, Allocate) for b in s.buffers}
+    for scope, most in (("shared", target.shared_bytes), ("local", target.local_bytes)):
+        sizes = [(b.name, -(-b.size.const * b.dtype.bytes // 16) * 16) for b in buffers if b.scope == scope]
+        if (total := sum(size for _, size in sizes)) > most:
+            largest = ", ".join(f"'{name}' {size}" for name, size in sorted(sizes, key=lambda pair: -pair[1])[:3])
+            raise LimitError(
+                f"the schedule needs {total} bytes of {scope} memory ({largest}), and {device} allows {most}; "
+                "use smaller tiles"
+            )
+
+
+def index_reach(body: Body, axes: Mapping[str, Var]) -> Index | None:
+    """A size that no index or part of one can pass; None if 32 bits are unlikely to hold it."""
+    terms: dict[Atom | None, int] = {}
+
+    @functools.cache
+    def of_index(index: Index) -> Index:
+        total = sum((of_atom(atom) * abs(coef) for atom, coef in index.terms), as_index(abs(index.const)))
+        for atom, coef in (*total.terms, (None, total.const)):
+            terms[atom] = max(terms.get(atom, 0), coef)
+        return total
+
+    @functools.cache
+    def of_atom(atom: Atom) -> Index:
+        if isinstance(atom, Dim):
+            return atom.index
+        if isinstance(atom, Var | Checked):
+            return of_index(atom.extent)
+        if isinstance(atom, Product):
+            return as_index(volume(map(of_atom, atom.factors)))
+        assert isinstance(atom, Binary)
+        a, b = of_index(atom.a), of_index(atom.b)
+        if math.isfinite(atom.lo) and math.isfinite(atom.hi):
+            return as_index(int(max(-atom.lo, atom.hi)))
+        if atom.op == "div":
+            return a // atom.b + ONE if is_size(atom.b) else a
+        return b if atom.op == "mod" else maximum(a, b)
+
+    every = stores(body)
+    for node in expr.walk(part for store in every for part in (*store.targets, *store.values)):
+        for arg in node.args:
+            if isinstance(arg, Index):
+                of_index(arg)
+    loops = (statement.extent for statement in statements(body) if isinstance(statement, For))
+    for index in (*(guard for store in every for guard in store.guards), *loops, *(var.index for var in axes.values())):
+        of_index(index)
+    reach = linear(((atom, coef) for atom, coef in terms.items() if atom is not None), terms.get(None, 0))
+    return reach if typical(reach, 32) < NARROW_LIMIT else None

@@ -1,0 +1,163 @@
+"""Runs a Plan on a `Device`. Weights go there once, and a run copies only its inputs and outputs.
+
+Memory is as large as the largest run so far. Launches are worked out once for each set of sizes.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.errors import Error
+from tilewright.ir.index import as_index
+from tilewright.ir.kernel import NARROW_LIMIT
+from tilewright.ir.tensor import Array
+from tilewright.runtime.artifact import Artifact
+from tilewright.runtime.device import Device, KernelCall, Memory, Request
+from tilewright.runtime.model import KernelTime, Outputs
+from tilewright.runtime.plan import Launch, Place, Space
+from tilewright.runtime.sizes import Sizes
+
+_MOST_RECORDINGS = 32
+
+
+@dataclass(frozen=True)
+class _Recording:
+    steps: list[Launch]
+    calls: list[KernelCall]
+    play: Callable[[], None]
+
+
+def _key(place: Place) -> Hashable:
+    return place.space, place.position, place.texture
+
+
+class DeviceExecutable:
+    def __init__(self, artifact: Artifact, device: Device) -> None:
+        self.device, self._plan = device, artifact.plan
+        self._lock, self._process = threading.Lock(), os.getpid()
+        self._memory: dict[Hashable, Memory] = {}
+        self._capacity: dict[Hashable, int] = {}
+        self._recordings: dict[Hashable, _Recording] = {}
+        self._sites = [
+            f"{step.label}: {site}" for phase in self._plan.phases for step in phase.steps for site in step.sites
+        ]
+
+        first_phase: dict[Hashable, int] = {}
+        self._places: list[list[Place]] = [[] for _ in self._plan.phases]
+        """Those whose memory each phase is the first to use."""
+        weights: dict[Hashable, Place] = {}
+        for number, phase in enumerate(self._plan.phases):
+            for place in (place for step in phase.steps for place in step.arguments):
+                if place.space is Space.WEIGHTS:
+                    weights[_key(place)] = place
+                elif first_phase.setdefault(_key(place), number) == number:
+                    self._places[number].append(place)
+        requests = [Request(place.bytes.const, place.texture) for place in weights.values()]
+        *memories, self._status = device.allocate([*requests, Request(4)], "the weights")
+        for (key, place), memory in zip(weights.items(), memories, strict=True):
+            self._memory[key] = memory
+            self._upload(memory, artifact.weights[place.position.const :][: place.bytes.const])
+        self._is_clear = False
+
+    def run(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs) -> None:
+        self._walk(inputs, sizes, outputs, lambda recording: recording.play())
+
+    def profile(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs) -> list[KernelTime]:
+        times: list[KernelTime] = []
+
+        def play(recording: _Recording) -> None:
+            seconds = self.device.time(recording.calls)
+            times.extend(
+                KernelTime(step.label, step.kernel, s) for step, s in zip(recording.steps, seconds, strict=True)
+            )
+
+        self._walk(inputs, sizes, outputs, play)
+        return times
+
+    def _walk(
+        self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs, play: Callable[[_Recording], None]
+    ) -> None:
+        if os.getpid() != self._process:
+            raise Error("a GPU cannot be used in a forked child; start processes by 'spawn', and compile in each")
+        with self._lock:
+            for number, phase in enumerate(self._plan.phases):
+                if number:
+                    count = np.empty(1, np.int64)
+                    self.device.download(self._memory[Space.SIZES, as_index(8 * len(sizes.values)), None], count)
+                    sizes = sizes.counted(int(count[0]))
+                results = outputs(sizes)
+                recording = self._recording(number, sizes)
+                for position in {p.position.const for p in self._places[number] if p.space is Space.CALLER}:
+                    if position < len(inputs):
+                        self._upload(self._caller(position), inputs[position])
+                can_fail = any(step.sites for step in phase.steps)
+                if can_fail and not self._is_clear:
+                    self.device.upload(self._status, np.zeros(1, np.int32))
+                self._is_clear &= not can_fail
+                play(recording)
+                if can_fail:
+                    self._require_success()
+            for position, result in enumerate(results, len(inputs)):
+                if result is not None and result.size:
+                    self.device.download(self._caller(position), result)
+
+    def _caller(self, position: int) -> Memory:
+        return self._memory.get((Space.CALLER, as_index(position), None))
+
+    def _upload(self, memory: Memory, array: Array) -> None:
+        if array.size:
+            self.device.upload(memory, array)
+
+    def _require_success(self) -> None:
+        status = np.empty(1, np.int32)
+        self.device.download(self._status, status)
+        if status[0]:
+            raise Error(self._sites[status[0] - 1])
+        self._is_clear = True
+
+    def _recording(self, number: int, sizes: Sizes) -> _Recording:
+        key = (number, *sizes.values.values())
+        if (recording := self._recordings.pop(key, None)) is None:
+            self._make_room(self._places[number], sizes)
+            first_site = 1 + sum(len(step.sites) for phase in self._plan.phases[:number] for step in phase.steps)
+            steps, calls = [], []
+            for step in self._plan.phases[number].steps:
+                if (call := self._call(step, sizes, first_site)) is not None:
+                    steps.append(step)
+                    calls.append(call)
+                first_site += len(step.sites)
+            recording = _Recording(steps, calls, self.device.record(calls))
+            if len(self._recordings) >= _MOST_RECORDINGS:
+                del self._recordings[next(iter(self._recordings))]
+        self._recordings[key] = recording
+        return recording
+
+    def _make_room(self, places: Sequence[Place], sizes: Sizes) -> None:
+        wanted: dict[Hashable, Request] = {}
+        for place in places:
+            key = _key(place)
+            size = max(sizes[place.bytes], wanted[key].bytes if key in wanted else self._capacity.get(key, 0))
+            wanted[key] = Request(size, place.texture)
+        if any(request.bytes > self._capacity.get(key, -1) for key, request in wanted.items()):
+            self._recordings.clear()
+            for key in wanted:  # The old memory goes first, so that the two need not fit together.
+                self._memory.pop(key, None)
+                self._capacity.pop(key, None)
+            self._memory.update(zip(wanted, self.device.allocate([*wanted.values()], "a run's tensors"), strict=True))
+            self._capacity.update({key: request.bytes for key, request in wanted.items()})
+
+    def _call(self, step: Launch, sizes: Sizes, first_site: int) -> KernelCall | None:
+        """None if the grid is empty."""
+        assert step.grid is not None
+        blocks = tuple(sizes[count] for count in step.grid.blocks)
+        if min(blocks) < 1:
+            return None
+        if step.grid.reach is not None and sizes[step.grid.reach] >= NARROW_LIMIT:
+            raise Error(f"{step.label}: these sizes are too large for 32-bit offsets; compile for them with shapes=")
+        size_type = np.int64 if step.grid.reach is None else np.int32
+        arguments = [self._memory[_key(place)] for place in step.arguments] + [size_type(sizes[d]) for d in step.dims]
+        status = [self._status, np.int32(first_site)] if step.sites else []
+        return KernelCall(step.kernel, blocks, step.grid.threads, arguments + status)

@@ -1,0 +1,1 @@
+"""Qualcomm Adreno GPUs, which read images through a cache that buffers do not get."""

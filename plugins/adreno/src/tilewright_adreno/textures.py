@@ -1,0 +1,22 @@
+"""Which tensors are kept in RGBA images, and in what shape."""
+
+import math
+from dataclasses import dataclass
+
+from tilewright.ir.dtype import DType
+from tilewright.ir.kernel import Texture
+from tilewright_opencl.target import OpenCLTarget
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdrenoTarget(OpenCLTarget):
+    def texture_for(self, shape: tuple[int, ...], dtype: DType) -> Texture | None:
+        """The leading axes are the rows and the others the columns, cut as late as both fit; a buffer if they never do.
+
+        For NCHW4c the first choice is rows of the map, so that the cache's square holds neighbouring pixels.
+        """
+        if dtype not in self.image_dtypes:
+            return None
+        cuts = (Texture(math.prod(shape[:n]), math.prod(shape[n:]) // 4) for n in reversed(range(len(shape))))
+        fitting = [cut for cut in cuts if cut.rows <= self.image_limit[0] and cut.columns <= self.image_limit[1]]
+        return next((cut for cut in fitting if cut.columns > 1), next(iter(fitting), None))

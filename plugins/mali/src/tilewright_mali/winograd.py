@@ -1,0 +1,109 @@
+"""3x3 convolution by Winograd's F(m x m, 3 x 3), in three kernels.
+
+    winograd.data       a thread takes a tile of the input, a vector of channels deep, through both transforms
+    winograd.product    (m + 2)**2 matrix products over the channels
+    the result          a thread transforms a tile of products back, and applies the epilogue
+
+A NaN or an infinity spoils only the tiles that hold it.
+"""
+
+from collections.abc import Mapping
+
+import tilewright as tw
+from tilewright.backends.gpu import registers, threads
+from tilewright.backends.gpu.product import Product, Side, channels_last
+from tilewright.dispatch.knobs import Knobs
+from tilewright.ir.division import ravel, unravel
+from tilewright.ir.index import Size, ceil_div, volume
+from tilewright.ir.rewrite import typical
+from tilewright.ops.convolution import Convolution
+from tilewright.ops.winograd import matrices, winograd_weights, written_out
+
+
+class Winograd(tw.Template, op="conv2d", target="mali", name="winograd"):
+    """Takes 2.25 or 4 times fewer multiplications, for transforms that cost little once there are many channels."""
+
+    def check(self, work: tw.Workload) -> None:
+        c = Convolution(work.inputs, work.attrs)
+        if any((axis.window, axis.stride, axis.dilation) != (3, 1, 1) for axis in c.axes):
+            raise tw.Decline("it takes only a 3x3 window at stride 1, with no dilation")
+        if not c.dtype.is_float or 0 in (*c.shape, c.group_channels):
+            raise tw.Decline("it takes only floats, and nothing empty")
+
+    def estimate(self, work: tw.Workload) -> float:
+        return min(_cost(work, tile) for tile in _tiles(work))
+
+    def layouts(self, work: tw.Workload) -> Mapping[str, str]:
+        return channels_last(work)
+
+    def knobs(self, work: tw.Workload) -> Knobs:
+        c, tile = Convolution(work.inputs, work.attrs), min(_tiles(work), key=lambda tile: _cost(work, tile))
+        # A transform holds a tile twice over, and should stay in registers.
+        lanes = threads.power_of_two(min(threads.gpu(work.target).registers // (tile + 2) ** 2, 4))
+        return {
+            "tile": tw.Choice(2, 4, default=tile),
+            "transform_lanes": tw.Choice(1, 2, 4, default=lanes),
+            **registers.tile_knobs(_product(c, tile, work), work.target),
+        }
+
+    def compute(self, work: tw.Workload, config: tw.Config) -> tw.Tensor:
+        c, tile = Convolution(work.inputs, work.attrs), config["tile"]
+        products = registers.tile_stages(_product(c, tile, work), config, "winograd.product")
+        half = written_out(products, matrices(tile)[2], 0, "winograd.result.half")
+        whole = written_out(half, matrices(tile)[2], 1, "winograd.result")
+
+        def scatter(*at: tw.Index) -> tw.Expr:
+            image, (row, column), filter_ = c.roles(at)
+            return whole[
+                row % tile, column % tile, ravel([image, row // tile, column // tile], _grid(c, tile)), filter_
+            ]
+
+        return tw.compute(c.shape, scatter, name="winograd", axes=c.out_layout.lower(), in_bounds=True)
+
+    def schedule(self, s: tw.Schedule, work: tw.Workload, config: tw.Config) -> None:
+        c, tile, lanes = Convolution(work.inputs, work.attrs), config["tile"], config["transform_lanes"]
+        threads.inline(s, "conv.pad", "winograd.result")
+        thread = threads.thread_tiles(s, s.loops(s.output), [1, tile, tile, 1], lanes, config["threads"])
+        threads.in_registers(s, "winograd.result.half", thread, lanes)
+
+        registers.schedule_tiles(s, _product(c, tile, work), s.block("winograd.product"), config)
+
+        s.compute_inline("winograd.tiles")
+        thread = threads.thread_tiles(s, s.loops("winograd.data"), [tile + 2, tile + 2, 1, 1], lanes, config["threads"])
+        threads.in_registers(s, "winograd.data.half", thread, lanes)
+
+
+def _tiles(work: tw.Workload) -> tuple[int, ...]:
+    """The larger tile magnifies the rounding of weights too much for halves."""
+    return (2,) if work.target.precision == "float16" else (2, 4)
+
+
+def _grid(c: Convolution, tile: int) -> list[Size]:
+    return [c.batch, *(ceil_div(axis.outputs, tile) for axis in c.axes)]
+
+
+def _cost(work: tw.Workload, tile: int) -> float:
+    """Multiplications, transforms and the reading of larger weights, over the multiplications of the plain way."""
+    c = Convolution(work.inputs, work.attrs)
+    tiles, channels, filters = typical(volume(_grid(c, tile))), typical(c.group_channels), typical(c.filters)
+    each = (tiles + (6 if work.constant[1] else 60)) * channels * filters + 24 * tiles * (channels + filters)
+    return float((tile + 2) ** 2 * each / (9 * typical(volume(c.shape)) * channels))
+
+
+def _product(c: Convolution, tile: int, work: tw.Workload) -> Product:
+    side, grid = tile + 2, _grid(c, tile)
+    c.widen([count * tile for count in grid[1:]], c.filters)
+
+    def gather(i: tw.Index, j: tw.Index, position: tw.Index, channel: tw.Index) -> tw.Expr:
+        image, row, column = unravel(position, grid)
+        return c.data(image, [row * tile, column * tile], [i, j], channel)
+
+    patches = tw.compute([side, side, volume(grid), c.group_channels], gather, name="winograd.tiles", in_bounds=True)
+    data = written_out(
+        written_out(patches, matrices(tile)[0], 0, "winograd.data.half"), matrices(tile)[0], 1, "winograd.data"
+    )
+    taps = tw.compute([3, 3, c.group_channels, c.filters], lambda i, j, k, o: c.weight(o, [i, j], k), in_bounds=True)
+    weights = winograd_weights(taps, tile)
+    left = Side([2], volume(grid), lambda group, position, k: data[group // side, group % side, position, k])
+    right = Side([3], c.filters, lambda group, o, k: weights[group // side, group % side, o, k], work.constant[1])
+    return Product([side, side, volume(grid), c.filters], c.dtype, left, right, c.group_channels, side * side, [0, 1])

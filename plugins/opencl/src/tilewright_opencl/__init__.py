@@ -1,0 +1,1 @@
+"""The `opencl` target. A plugin for one maker's GPUs builds on `backend.opencl_backend` and `target.OpenCLTarget`."""

@@ -1,0 +1,88 @@
+"""Makes a backend for a family of OpenCL devices. Nothing here loads a driver until it is called."""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import replace
+
+import tilewright as tw
+from tilewright.codegen.c import print_kernel
+from tilewright.dispatch.backend import Finding
+from tilewright.ir.kernel import FlatKernel
+from tilewright.runtime.options import Options
+from tilewright.runtime.plan import Plan
+from tilewright_opencl import devices, programs
+from tilewright_opencl.dialect import PRELUDE, OpenCLC
+from tilewright_opencl.target import OpenCLTarget
+
+
+def opencl_backend(typical: OpenCLTarget, summary: str) -> tw.Backend:
+    return tw.Backend(
+        name=typical.name,
+        summary=summary,
+        keys=typical.keys,
+        describe=functools.partial(describe, typical),
+        diagnose=functools.partial(diagnose, typical),
+        codegen=OpenCLCodegen(),
+    )
+
+
+def describe(typical: OpenCLTarget, options: Options) -> OpenCLTarget:
+    if options.variant:
+        raise tw.Error(f"target '{typical.name}' takes no option, got '{options.variant}'; choose a GPU with device=")
+    device = devices.find(options.device, typical.name, typical.vendor)
+    if options.precision == "float16" and "cl_khr_fp16" not in device.extensions.split():
+        raise tw.Error(f"{devices.name(device)} has no fp16 (cl_khr_fp16); leave out precision=, or use another device")
+    actual = replace(
+        typical,
+        device=options.device,
+        threads=options.threads,
+        max_threads=device.max_work_group_size,
+        max_extents=tuple(device.max_work_item_sizes[:3]),
+        shared_bytes=device.local_mem_size,
+        compute_units=device.max_compute_units,
+        subgroup_sizes=tuple(size for size in typical.subgroup_sizes if size in devices.subgroup_sizes(device)),
+        image_limit=(device.image2d_max_height, device.image2d_max_width) if device.image_support else (0, 0),
+        image_dtypes=devices.image_dtypes(device),
+    )
+    if options.device not in devices.STAND_INS:
+        return actual
+    return replace(
+        actual,
+        max_threads=min(actual.max_threads, typical.max_threads),
+        max_extents=typical.max_extents,
+        shared_bytes=min(actual.shared_bytes, typical.shared_bytes),
+        compute_units=typical.compute_units,
+        image_limit=min(actual.image_limit, typical.image_limit),
+    )
+
+
+def diagnose(typical: OpenCLTarget) -> Iterable[Finding]:
+    """The `opencl` target lists all that there is, and the others only what they would run on."""
+    try:
+        yield Finding("default device", devices.name(devices.find(None, typical.name, typical.vendor)))
+    except tw.Error:
+        yield Finding("default device", f"no {typical.vendor or 'OpenCL'} GPU", devices.DRIVER_ADVICE)
+    if not typical.vendor:
+        yield from (Finding(f"device {n}", devices.summary(device)) for n, device in enumerate(devices.installed()))
+        for name, stand_in in devices.STAND_INS.items():
+            try:
+                yield Finding(f"device '{name}'", f"{stand_in.title}: {devices.summary(devices.find(name, '', ''))}")
+            except tw.Error as problem:
+                yield Finding(f"device '{name}'", str(problem).rpartition("; ")[0], stand_in.remedy)
+
+
+class OpenCLCodegen:
+    """All of a model's kernels are one program, which is built while compiling and stored as the driver's binary."""
+
+    loader = "tilewright_opencl.runtime:load"
+
+    def compile(self, kernels: Iterable[FlatKernel], count: int, target: tw.Target) -> list[bytes]:
+        return [print_kernel(kernel, OpenCLC()).encode() for kernel in kernels]
+
+    def link(self, plan: Plan, kernels: dict[str, bytes], target: tw.Target) -> dict[str, bytes]:
+        assert isinstance(target, OpenCLTarget)
+        device = devices.find(target.device, target.name, target.vendor)
+        source = "\n".join([PRELUDE, *(text.decode() for text in kernels.values())])
+        binary = programs.build(source, plan, device) if kernels else b""
+        identity, vendor = devices.identity(device).encode(), target.vendor.encode()
+        return {"source": source.encode(), "binary": binary, "device": identity, "vendor": vendor}

@@ -1,0 +1,135 @@
+"""OpenCL C 1.2. Halves go through `vload_half` and `vstore_half`, so none of it needs an extension for them."""
+
+from collections.abc import Sequence
+
+from tilewright.codegen.c import Dialect
+from tilewright.ir.dtype import DType
+from tilewright.ir.intrinsic import Intrinsic
+from tilewright.ir.kernel import Buffer, FlatKernel, Grid
+
+PRELUDE = """\
+#ifdef cl_khr_fp64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#endif
+#ifdef __IMAGE_SUPPORT__
+__constant sampler_t tw_sampler = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_CLAMP | CLK_FILTER_NEAREST;
+#endif
+
+float tw_round_to_half(float x) {
+  ushort bits;
+  vstore_half_rte(x, 0, (__private half*)&bits);
+  return vload_half(0, (const __private half*)&bits);
+}
+
+#ifdef cl_arm_integer_dot_product_int8
+#pragma OPENCL EXTENSION cl_arm_integer_dot_product_int8 : enable
+#define tw_dot4(a, b) arm_dot(a, b)
+#elif defined(__opencl_c_integer_dot_product_input_4x8bit)
+#define tw_dot4(a, b) dot(a, b)
+#else
+int tw_dot4(char4 a, char4 b) {
+  return a.s0 * b.s0 + a.s1 * b.s1 + a.s2 * b.s2 + a.s3 * b.s3;
+}
+#endif
+"""
+
+_TYPES = {
+    DType.BOOL: "bool", DType.FLOAT32: "float", DType.FLOAT64: "double",
+    DType.INT8: "char", DType.INT16: "short", DType.INT32: "int", DType.INT64: "long",
+    DType.UINT8: "uchar", DType.UINT16: "ushort", DType.UINT32: "uint", DType.UINT64: "ulong",
+}  # fmt: skip
+
+
+class OpenCLC(Dialect):
+    types = _TYPES
+    vector_arithmetic = True
+
+    def header(self, kernel: FlatKernel, parameters: Sequence[str]) -> str:
+        assert kernel.grid is not None
+        attributes = [f"reqd_work_group_size{kernel.grid.threads}"]
+        if "lane" in kernel.grid.axes:
+            attributes.append(f"intel_reqd_sub_group_size({kernel.grid.extent('lane')})")
+        return f"__kernel __attribute__(({', '.join(attributes)}))\nvoid {kernel.name}({', '.join(parameters)})"
+
+    def parameter(self, buffer: Buffer, name: str, is_written: bool) -> str:
+        if buffer.texture is not None:
+            return f"{'__write_only' if is_written else '__read_only'} image2d_t {name}"
+        return f"__global {'const ' * (not is_written)}{self._stored(buffer)}* restrict {name}"
+
+    def shared(self, buffer: Buffer, name: str) -> str:
+        return f"__local {self._stored(buffer)} {name}[{max(buffer.size.const, 1)}] __attribute__((aligned(16)));"
+
+    def _stored(self, buffer: Buffer) -> str:
+        return {DType.BOOL: "uchar", DType.FLOAT16: "ushort"}.get(buffer.dtype) or self.type(buffer.dtype)
+
+    def position(self, axis: str, grid: Grid) -> str:
+        if axis == "lane":
+            return "get_sub_group_local_id()"
+        kind, dimension = "group" if axis.startswith("block") else "local", "xyz".index(axis[-1])
+        return f"get_{kind}_id({dimension})" + f" / {grid.extent('lane')}" * (
+            axis == "thread.x" and "lane" in grid.axes
+        )
+
+    def barrier(self, is_global: bool) -> str:
+        return f"barrier(CLK_LOCAL_MEM_FENCE{' | CLK_GLOBAL_MEM_FENCE' * is_global});"
+
+    def report(self, status: str, code: str) -> str:
+        return f"atomic_cmpxchg({status}, 0, {code});"
+
+    def has_vector(self, dtype: DType, width: int) -> bool:
+        return dtype is not DType.BOOL and width in (2, 4, 8, 16)
+
+    def vector_type(self, dtype: DType, width: int) -> str:
+        return f"{_TYPES[dtype]}{width}"
+
+    def vector(self, dtype: DType, width: int, parts: Sequence[str]) -> str:
+        return f"(({self.type(dtype, width)})({', '.join(parts)}))"
+
+    def lane(self, vector: str, position: int) -> str:
+        return f"{vector}.s{position:x}"
+
+    def load(self, buffer: Buffer, name: str, offset: str, width: int) -> str:
+        if buffer.dtype is DType.FLOAT16:
+            return f"vload_half{_suffix(width)}(0, (const {_space(buffer)} half*){name} + ({offset}))"
+        return f"{name}[{offset}]" if width == 1 else f"vload{width}(0, {name} + ({offset}))"
+
+    def store(self, buffer: Buffer, name: str, offset: str, width: int, value: str) -> str:
+        if buffer.dtype is DType.FLOAT16:
+            return f"vstore_half{_suffix(width)}_rte({value}, 0, ({_space(buffer)} half*){name} + ({offset}));"
+        return f"{name}[{offset}] = {value};" if width == 1 else f"vstore{width}({value}, 0, {name} + ({offset}));"
+
+    def function(self, op: str, dtype: DType) -> str:
+        return {"abs": "fabs", "round": "rint"}.get(op, op)
+
+    def bitcast(self, value: str, source: DType, result: DType) -> str:
+        return f"as_{self.type(result)}(({self.type(source)}){value})"
+
+    def round_to_half(self, value: str) -> str:
+        return f"tw_round_to_half({value})"
+
+    def shuffle(self, value: str, lane: str, grid: Grid) -> str:
+        return f"intel_sub_group_shuffle({value}, {lane})"
+
+    def intrinsic(self, intrinsic: Intrinsic, sums: Sequence[str], operands: Sequence[str]) -> str:
+        a, b = operands
+        return f"{sums[0]} = as_int(as_uint({sums[0]}) + as_uint(tw_dot4(as_char4({a}), as_char4({b}))));"
+
+    def word(self, buffer: Buffer, name: str, offset: str, alignment: int) -> str | None:
+        return f"*(const {_space(buffer)} uint*)({name} + ({offset}))" if alignment % 4 == 0 else None
+
+    def operand(self, dtype: DType, parts: Sequence[str]) -> str:
+        return f"as_uint({self.vector(dtype, len(parts), parts)})"
+
+    def read_texel(self, name: str, row: str, column: str) -> str:
+        return f"read_imagef({name}, tw_sampler, (int2)({column}, {row}))"
+
+    def write_texel(self, name: str, row: str, column: str, value: str) -> str:
+        return f"write_imagef({name}, (int2)({column}, {row}), {value});"
+
+
+def _suffix(width: int) -> str:
+    return "" if width == 1 else str(width)
+
+
+def _space(buffer: Buffer) -> str:
+    return "__local" if buffer.scope == "shared" else "__global"

@@ -1,0 +1,65 @@
+"""Builds a model's program, holds each built kernel to the device's limits, and loads the binary again."""
+
+import math
+import re
+import warnings
+from typing import Any
+
+from tilewright.errors import Error, LimitError
+from tilewright.runtime.artifact import Stale
+from tilewright.runtime.plan import Plan
+from tilewright_opencl import devices
+
+_MOST_LOG = 3000
+
+
+def build(source: str, plan: Plan, device: devices.Device) -> bytes:
+    cl = devices.api()
+    if "cl_khr_fp64" not in device.extensions.split() and re.search(r"\bdouble\d*\b", source):
+        raise Error(f"the model uses float64, which {devices.name(device)} lacks; cast to float32, or use target 'cpu'")
+    try:
+        program = _built(cl.Program(devices.context(device), source), device)
+        _require_room(program, plan, device)
+        return bytes(program.get_info(cl.program_info.BINARIES)[0])
+    except cl.Error as problem:
+        raise Error(
+            f"the OpenCL compiler of {devices.name(device)} failed; update its driver, or use another device. "
+            f"Its log: {str(problem)[:_MOST_LOG]}"
+        ) from None
+
+
+def load(binary: bytes, device: devices.Device) -> Any:
+    try:
+        return _built(devices.api().Program(devices.context(device), [device], [binary]), device)
+    except devices.api().Error as problem:
+        raise Stale(f"{devices.name(device)} does not take the stored program ({problem}); compile it again") from None
+
+
+def _built(program: Any, device: devices.Device) -> Any:
+    cl = devices.api()
+    is_exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+    options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(is_exact)]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", cl.CompilerWarning)
+        return program.build(options, cache_dir=False)  # Our own cache holds the binary.
+
+
+def _require_room(program: Any, plan: Plan, device: devices.Device) -> None:
+    """A kernel that needs many registers may be allowed fewer threads than the device is."""
+    cl = devices.api()
+    for step in {step.kernel: step for phase in plan.phases for step in phase.steps}.values():
+        assert step.grid is not None
+        kernel, threads = cl.Kernel(program, step.kernel), math.prod(step.grid.threads)
+        most = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
+        if threads > most:
+            raise LimitError(
+                f"{step.label}: the schedule has {threads} threads in a block, and {devices.name(device)} allows this "
+                f"kernel {most}; use fewer threads, or smaller tiles",
+                threads=most,
+            )
+        shared = kernel.get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, device)
+        if shared > device.local_mem_size:
+            raise LimitError(
+                f"{step.label}: the kernel needs {shared} bytes of shared memory, and {devices.name(device)} has "
+                f"{device.local_mem_size}; use smaller tiles"
+            )

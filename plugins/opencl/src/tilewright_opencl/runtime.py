@@ -1,0 +1,106 @@
+"""Runs a compiled model through pyopencl. Each weight and each slot of the arena is a buffer or an image of its own."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from tilewright.errors import Error
+from tilewright.ir.dtype import DType
+from tilewright.ir.tensor import Array
+from tilewright.runtime.artifact import Artifact, Stale
+from tilewright.runtime.device import KernelCall, Memory, Request
+from tilewright.runtime.walker import DeviceExecutable
+from tilewright_opencl import devices, programs
+
+
+def load(artifact: Artifact, wanted: str | None) -> DeviceExecutable:
+    device = devices.find(wanted, artifact.target, artifact.code["vendor"].decode())
+    if (built_for := artifact.code["device"].decode()) != devices.identity(device):
+        raise Stale(f"the model was built for {built_for}, not {devices.identity(device)}; compile it again")
+    return DeviceExecutable(artifact, OpenCLDevice(device, artifact.code["binary"]))
+
+
+class OpenCLDevice:
+    def __init__(self, device: devices.Device, binary: bytes) -> None:
+        self.name = devices.name(device)
+        self._cl, self._device, self._context = devices.api(), device, devices.context(device)
+        with self._reporting():
+            self._queue = self._cl.CommandQueue(self._context)
+            kernels = programs.load(binary, device).all_kernels() if binary else []
+            self._kernels = {kernel.function_name: kernel for kernel in kernels}
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        """Drivers allocate when memory is first used, so any call may find that there is none."""
+        try:
+            yield
+        except self._cl.Error as problem:
+            if isinstance(problem, self._cl.MemoryError) or "OUT_OF_" in str(problem):
+                raise Error(f"{self.name} is out of memory ({problem}); {_LESS_MEMORY}") from None
+            raise Error(f"{self.name} failed ({problem}); check its driver, or use another device") from None
+
+    def allocate(self, requests: Sequence[Request], purpose: str) -> list[Memory]:
+        sizes, device = [request.bytes for request in requests], self._device
+        if sum(sizes) > device.global_mem_size or max(sizes) > device.max_mem_alloc_size:
+            raise Error(
+                f"{self.name} is out of memory: {purpose} need {sum(sizes) >> 20:,} MB, the largest {max(sizes) >> 20:,}, "
+                f"and it has {device.global_mem_size >> 20:,} MB, in pieces of {device.max_mem_alloc_size >> 20:,}; "
+                + _LESS_MEMORY
+            )
+        with self._reporting():
+            return [*map(self._memory, requests)]
+
+    def _memory(self, request: Request) -> Memory:
+        cl = self._cl
+        if request.texture is None:
+            return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, max(request.bytes, 1))
+        (rows, columns), dtype = request.texture
+        kind = cl.channel_type.HALF_FLOAT if dtype is DType.FLOAT16 else cl.channel_type.FLOAT
+        return cl.create_image(
+            self._context, cl.mem_flags.READ_WRITE, cl.ImageFormat(cl.channel_order.RGBA, kind), (columns, rows)
+        )
+
+    def upload(self, memory: Memory, array: Array) -> None:
+        place = {"origin": (0, 0), "region": memory.shape} if isinstance(memory, self._cl.Image) else {}
+        with self._reporting():
+            self._cl.enqueue_copy(self._queue, memory, _bytes(array), **place)
+
+    def download(self, memory: Memory, array: Array) -> None:
+        with self._reporting():
+            self._cl.enqueue_copy(self._queue, _bytes(array), memory)
+
+    def record(self, calls: Sequence[KernelCall]) -> Callable[[], None]:
+        launches = [*map(self._prepared, calls)]
+
+        def play() -> None:
+            self._enqueue(self._queue, launches)
+
+        return play
+
+    def time(self, calls: Sequence[KernelCall]) -> list[float]:
+        with self._reporting():
+            self._queue.finish()
+            queue = self._cl.CommandQueue(self._context, properties=self._cl.command_queue_properties.PROFILING_ENABLE)
+            events = self._enqueue(queue, [*map(self._prepared, calls)])
+            queue.finish()
+            return [(event.profile.end - event.profile.start) * 1e-9 for event in events]
+
+    def _prepared(self, call: KernelCall) -> tuple[Any, ...]:
+        everyone = tuple(blocks * threads for blocks, threads in zip(call.blocks, call.threads, strict=True))
+        return self._kernels[call.kernel], list(enumerate(call.arguments)), everyone, call.threads
+
+    def _enqueue(self, queue: Any, launches: Sequence[tuple[Any, ...]]) -> list[Any]:
+        events = []
+        with self._reporting():
+            for kernel, arguments, everyone, threads in launches:
+                for position, argument in arguments:
+                    kernel.set_arg(position, argument)
+                events.append(self._cl.enqueue_nd_range_kernel(queue, kernel, everyone, threads))
+        return events
+
+
+_LESS_MEMORY = "use smaller inputs, precision='float16' or a larger device"
+
+
+def _bytes(array: Array) -> Array:
+    return array.reshape(-1).view("uint8")

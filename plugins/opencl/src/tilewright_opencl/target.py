@@ -1,0 +1,19 @@
+"""The description of an OpenCL device."""
+
+from dataclasses import dataclass
+
+from tilewright.ir.intrinsic import DOT4, Intrinsic
+from tilewright.target import GPUTarget
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpenCLTarget(GPUTarget):
+    """A plugin gives one that is typical of its GPUs. A real device's limits replace those, and a stand-in keeps them."""
+
+    vendor: str = ""
+    """A word in the name or the vendor of the GPUs that the target is for. By default, any GPU is."""
+    image_limit: tuple[int, int] = (16384, 16384)
+    """The most rows and columns of a 2-D image; zeros if there are no images."""
+    image_dtypes: tuple[str, ...] = ("float32", "float16")
+    """Those that an RGBA image can hold."""
+    intrinsics: tuple[Intrinsic, ...] = (DOT4,)
