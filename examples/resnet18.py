@@ -36,9 +36,9 @@ class Network:
         self.nodes.append(helper.make_node(op, inputs, [name], name, **attributes))
         return name
 
-    def conv(self, x: str, channels: int, filters: int, window: int, stride: int = 1) -> str:
-        w = self.weight(filters, channels, window, window, spread=(1 / (channels * window**2)) ** 0.5)
-        y = self.node("Conv", x, w, strides=[stride] * 2, pads=[window // 2] * 4)
+    def conv(self, x: str, channels: int, filters: int, window: int, stride: int = 1, groups: int = 1) -> str:
+        w = self.weight(filters, channels // groups, window, window, spread=(groups / (channels * window**2)) ** 0.5)
+        y = self.node("Conv", x, w, strides=[stride] * 2, pads=[window // 2] * 4, group=groups)
         return self.node("BatchNormalization", y, *(self.weight(filters, mean=mean) for mean in (1, 0, 0, 1)))
 
     def block(self, x: str, channels: int, filters: int) -> str:
@@ -47,6 +47,17 @@ class Network:
         shortcut = x if stride == 1 else self.conv(x, channels, filters, 1, stride)
         return self.node("Relu", self.node("Add", y, shortcut))
 
+    def classifier(self, x: str, channels: int) -> onnx.ModelProto:
+        """The whole model, from an `image` through the features `x` to the `logits`."""
+        x = self.node("Flatten", self.node("GlobalAveragePool", x))
+        self.nodes.append(
+            helper.make_node("Gemm", [x, self.weight(1000, channels), self.weight(1000)], ["logits"], transB=1)
+        )
+        image = helper.make_tensor_value_info("image", TensorProto.FLOAT, [1, 3, 224, 224])
+        logits = helper.make_tensor_value_info("logits", TensorProto.FLOAT, [1, 1000])
+        graph = helper.make_graph(self.nodes, "network", [image], [logits], self.weights)
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
 
 def resnet18() -> onnx.ModelProto:
     net = Network()
@@ -54,12 +65,7 @@ def resnet18() -> onnx.ModelProto:
     x, channels = net.node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4), 64
     for filters in (64, 64, 128, 128, 256, 256, 512, 512):
         x, channels = net.block(x, channels, filters), filters
-    x = net.node("Flatten", net.node("GlobalAveragePool", x))
-    net.nodes.append(helper.make_node("Gemm", [x, net.weight(1000, 512), net.weight(1000)], ["logits"], transB=1))
-    image = helper.make_tensor_value_info("image", TensorProto.FLOAT, [1, 3, 224, 224])
-    logits = helper.make_tensor_value_info("logits", TensorProto.FLOAT, [1, 1000])
-    graph = helper.make_graph(net.nodes, "resnet18", [image], [logits], net.weights)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    return net.classifier(x, channels)
 
 
 def main() -> None:

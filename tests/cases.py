@@ -3,7 +3,7 @@
 import numpy as np
 
 import tilewright as tw
-from support import CPU_TARGETS, assert_matches_reference, pick, random_array, random_config
+from support import CPU_TARGETS, assert_matches_reference, configs, pick, random_array
 from tilewright import ops
 
 
@@ -46,10 +46,15 @@ class Case:
         open_axes = [n for n, letter in enumerate(layout) if letter != "C"]
         return self.data([by_letter[letter] for letter in layout], dtype, open_axes), layout
 
-    def check(self, result, template):
-        """Sometimes with the default config, and sometimes under an epilogue."""
-        config = random_config(self.rng, result, self.target, template) if self.rng.random() < 0.8 else {}
+    def with_epilogue(self, result):
+        """Half of the time."""
         if self.rng.random() < 0.5 and all(isinstance(size, int) for size in result.shape):
             bias = self.weights([size if self.pick(True, False) else 1 for size in result.shape], result.dtype)
-            result = ops.relu(ops.add(ops.add(result, bias), self.data(result.shape, result.dtype)))
-        assert_matches_reference(self.inputs, result, self.arrays, self.target, 3e-4, template=template, config=config)
+            return ops.relu(ops.add(ops.add(result, bias), self.data(result.shape, result.dtype)))
+        return result
+
+    def check(self, result, template):
+        """Sometimes with the default config."""
+        result = self.with_epilogue(result)
+        with configs(self.rng if self.rng.random() < 0.8 else None):
+            assert_matches_reference(self.inputs, result, self.arrays, self.target, 3e-4, template=template)

@@ -1,20 +1,23 @@
 """What the tests share: fenced arrays, comparisons, and small ONNX models."""
 
+import contextlib
 import ctypes
 import mmap
 import platform
 import subprocess
 import sys
 import textwrap
+from unittest import mock
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
 import tilewright as tw
-from tilewright.dispatch import plugins
-from tilewright.dispatch.template import Workload
+from tilewright.compiler import scheduling
+from tilewright.compiler.pipeline import compile_graph
 from tilewright.runtime.jit import host_processor
+from tilewright.runtime.options import Options
 
 CPU_TARGETS = ["cpu"]
 if platform.machine() == "x86_64":
@@ -52,10 +55,10 @@ def assert_close(got, want, tolerance=1e-4, message=""):
         np.testing.assert_allclose(got.astype(float), want.astype(float), tolerance, tolerance, err_msg=message)
 
 
-def assert_gives(kernel, arrays, want, tolerance=1e-4, message=""):
+def assert_gives(kernel, arrays, want, tolerance=1e-4, message="", rounds=2):
     """Run with every buffer fenced at its end, then at its start, into outputs that start out wrong."""
     wants = [np.asarray(part) for part in (want if isinstance(want, tuple) else [want])]
-    for at_start in (False, True):
+    for at_start in (False, True)[:rounds]:
         outs = [fenced(np.full(part.shape, 77).astype(part.dtype), at_start) for part in wants]
         kernel(*(fenced(array, at_start) for array in arrays), out=outs)
         for got, part in zip(outs, wants, strict=True):
@@ -71,17 +74,34 @@ def pick(rng, *options):
     return options[rng.integers(len(options))]
 
 
-def random_config(rng, result, target, name):
-    """A value for each knob that the named template has for the call that made `result`."""
-    registry, call = plugins.installed(), result.call
-    work = Workload(call, call.inputs, (False,) * len(call.inputs), registry.resolve(target, 2)[1])
-    template = registry.choose_template(work, name)
-    if layouts := template.layouts(work):
-        layout = call.attrs["layout"]
-        data = tw.ops.transpose(call.inputs[0], [layout.index(letter) for letter in layouts["layout"]])
-        call = call.apply([data, *call.inputs[1:]], **layouts).call
-        work = Workload(call, call.inputs, work.constant, work.target)
-    return {knob: pick(rng, *choice.values) for knob, choice in template.knobs(work).items()}
+@contextlib.contextmanager
+def configs(rng=None):
+    """Collects the config of each template and rule that is used, by its name. With `rng`, they are drawn at random."""
+    used, configure = {}, scheduling.configure
+
+    def draw(owner, knobs, chosen):
+        drawn = {} if rng is None else {name: pick(rng, *knob.values) for name, knob in knobs.items()}
+        used[owner.split("'")[1]] = config = configure(owner, knobs, {**drawn, **chosen})
+        return config
+
+    with mock.patch.object(scheduling, "configure", draw):
+        yield used
+
+
+def distance(got, want):
+    assert (got.shape, got.dtype) == (want.shape, want.dtype)
+    return np.linalg.norm(got - want) / np.linalg.norm(want)
+
+
+def tokens(rng, batch, length):
+    mask = np.arange(length) <= rng.integers(length, size=(batch, 1))
+    ids = rng.integers(0, 30522, mask.shape)
+    return {"input_ids": ids, "attention_mask": mask.astype(int), "token_type_ids": mask * 1}
+
+
+def compiled(inputs, outputs, target="cpu", device=None):
+    """The artifact of a graph, for a look at its plan."""
+    return compile_graph(tw.Graph(inputs, outputs), Options(target, 2, device))
 
 
 def onnx_model(nodes, inputs, outputs=("y",), weights=None, opset=17):

@@ -10,16 +10,11 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 import tilewright as tw
-from support import random_array, run_onnxruntime, run_python
+from support import distance, random_array, run_onnxruntime, run_python, tokens
 from tilewright.dispatch.registry import Registry
 from tilewright.onnx import CONVERTERS
 
 ROOT = Path(__file__).parents[1]
-
-
-def distance(got, want):
-    assert (got.shape, got.dtype) == (want.shape, want.dtype)
-    return np.linalg.norm(got - want) / np.linalg.norm(want)
 
 
 def test_resnet18(cpu, rng):
@@ -28,15 +23,6 @@ def test_resnet18(cpu, rng):
         {"image": random_array(rng, (1, 3, 224, 224))},
     )
     assert distance(tw.compile(model, cpu).run(feeds)["logits"], run_onnxruntime(model, feeds)[0]) < 1e-5
-
-
-def tokens(rng, batch, length):
-    mask = np.arange(length) <= rng.integers(length, size=(batch, 1))
-    return {
-        "input_ids": rng.integers(0, 30522, mask.shape),
-        "attention_mask": mask.astype(int),
-        "token_type_ids": mask * 1,
-    }
 
 
 def test_minilm_at_any_size_from_one_compile(target, rng):

@@ -5,6 +5,7 @@ import pytest
 import tilewright as tw
 from support import assert_close, random_array, small_network
 from tilewright.backends.cpu import processors
+from tilewright.runtime.options import Options
 from tilewright.codegen.llvm import workers
 from tilewright.runtime.jit import host_processor
 
@@ -18,7 +19,7 @@ on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x8
 def test_any_processor_that_llvm_knows_is_right(rng, model, needs, vector_bytes):
     if not host_processor()[2].get(needs):
         pytest.skip(f"this processor has no {needs}")
-    assert processors.describe(model, 2).vector_bytes == vector_bytes
+    assert processors.describe(Options(f"cpu:{model}", 2)).vector_bytes == vector_bytes
     feeds = {"x": random_array(rng, (1, 8, 20, 20))}
     got, want = (tw.compile(small_network(), target).run(feeds)["y"] for target in (f"cpu:{model}", "reference"))
     assert_close(got, want)
@@ -31,7 +32,7 @@ def test_code_that_this_processor_cannot_run_is_refused(monkeypatch):
     monkeypatch.setattr(processors, "host_processor", lambda: (triple, "haswell", old))
     for model in ("x86-64-v4", "znver4"):
         with pytest.raises(tw.Error, match=f"'cpu:{model}' needs .*avx512f"):
-            processors.describe.__wrapped__(model, 1)
+            processors.describe.__wrapped__(Options(f"cpu:{model}", 1))
 
 
 @pytest.mark.parametrize("helper", ["works", "dies", "is missing"])

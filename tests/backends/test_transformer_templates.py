@@ -5,9 +5,8 @@ import pytest
 
 import tilewright as tw
 from cases import Case
-from support import assert_gives, assert_matches_reference, random_array, random_config
+from support import compiled, assert_gives, assert_matches_reference, configs, random_array
 from tilewright import ops
-from tilewright.compiler.pipeline import compile_graph
 
 
 @pytest.mark.seeds(25, 250)
@@ -62,7 +61,7 @@ def test_attention_is_gathered_unless_its_scores_are_wanted_or_its_template_decl
     scores, result = spelled_attention(*inputs)
     composite = ops.attention(shared[0], ops.transpose(shared[1], (0, 2, 1)), *shared[2:])
     for given, outputs, kernels in [(inputs, [result], 1), (inputs, [result, scores], 3), (shared, [composite], 3)]:
-        assert len(compile_graph(tw.Graph(given, outputs), "cpu", 2).plan.phases[0].steps) == kernels
+        assert len(compiled(given, outputs).plan.phases[0].steps) == kernels
         assert_matches_reference(given, outputs, [random_array(rng, x.shape) for x in given])
 
 
@@ -79,7 +78,8 @@ def test_a_nan_or_a_wholly_masked_row_spoils_only_its_own_results(cpu, rng):
 def test_dense_serves_every_size_from_one_build(template, rng):
     x, w = tw.placeholder((tw.dim("m"), tw.dim("k"))), tw.placeholder((tw.dim("n"), tw.dim("k")))
     y = ops.dense(x, w)
-    kernel = tw.build([x, w], y, template=template, config=random_config(rng, y, "cpu", template))
+    with configs(rng):
+        kernel = tw.build([x, w], y, template=template)
     for m, k, n in [(1, 40, 50), (0, 3, 3), (3, 0, 3), (3, 3, 0), (1, 1, 1), *((m, 97, 67) for m in range(2, 18))]:
         a, b = random_array(rng, (m, k)), random_array(rng, (n, k))
         assert_gives(kernel, [a, b], a @ b.T)

@@ -17,7 +17,7 @@ USED = []
 BOARD = tw.Backend(
     name="board",
     summary="a CPU with templates of its own",
-    describe=lambda option, threads: replace(describe(option, threads), name="board", keys=("board", "cpu")),
+    describe=lambda options: replace(describe(options), name="board", keys=("board", "cpu")),
     codegen=LLVMCodegen(),
 )
 

@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from support import CPU_TARGETS, assert_matches_reference, pick, random_array
+from support import compiled, CPU_TARGETS, assert_matches_reference, pick, random_array
 from tilewright import ops
-from tilewright.compiler.pipeline import compile_graph
 
 
 def plan_of(inputs, outputs):
-    (phase,) = compile_graph(tw.Graph(inputs, outputs), "cpu", 2).plan.phases
+    (phase,) = compiled(inputs, outputs).plan.phases
     return phase
 
 

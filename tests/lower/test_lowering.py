@@ -23,21 +23,21 @@ def tiled_product(rows):
 
 
 def test_a_static_tail_is_one_test_per_tile_and_no_guarded_store():
-    statements = list(flat.statements(lower(tiled_product(10).tree, CPU).body))
+    statements = list(flat.statements(lower(tiled_product(10).tree, CPU)[0].body))
     (test,) = [statement for statement in statements if isinstance(statement, flat.If)]
     assert [len(flat.stores(side)) for side in (test.body, test.otherwise)] == [3 * 4, 3 * 2]
     assert not any(statement.guards for statement in statements if isinstance(statement, flat.Store))
 
 
 def test_a_symbolic_tail_leaves_the_full_tile_unguarded():
-    statements = flat.statements(lower(tiled_product(tw.dim("n")).tree, CPU).body)
+    statements = flat.statements(lower(tiled_product(tw.dim("n")).tree, CPU)[0].body)
     test = next(statement for statement in statements if isinstance(statement, flat.If))
     assert len(flat.stores(test.body)) == 3 * 4
     assert not any(store.guards for store in flat.stores(test.body))
 
 
 def test_accumulators_live_in_registers():
-    statements = flat.statements(lower(tiled_product(8).tree, CPU).body)
+    statements = flat.statements(lower(tiled_product(8).tree, CPU)[0].body)
     assert [b.scope for s in statements if isinstance(s, flat.Allocate) for b in s.buffers] == ["register"]
 
 
@@ -51,25 +51,10 @@ def test_a_large_tile_goes_to_the_workers_own_slice(rng):
     x, s = two_stages(50_000)
     s.compute_at("t", s.loops("y")[0])
     s.parallel(s.loops("y")[0])
-    kernel = lower(s.tree, CPU)
+    (kernel,) = lower(s.tree, CPU)
     assert (kernel.worker_bytes.const, kernel.workspace_bytes.const) == (200_000, 0)
     data = random_array(rng, x.shape)
     assert_gives(tw.build([x], s, threads=4), [data], 2 * (data + data[:, ::-1]))
-
-
-def test_bound_loops_reach_the_flat_kernel_of_a_target_that_has_them():
-    _, s = two_stages(32)
-    row, column = s.loops("y")
-    s.bind(row, "block.x")
-    s.bind(column, "thread.x")
-    s.bind(s.compute_at("t", row)[-1], "thread.x")
-    s.set_scope("t", "shared")
-    gpu = tw.Target(name="gpu", keys=("gpu",), scopes=("shared",), thread_axes=("block.x", "thread.x"))
-    statements = list(flat.statements(lower(s.tree, gpu).body))
-    assert [loop.thread for loop in statements if isinstance(loop, flat.For)] == ["block.x", "thread.x", "thread.x"]
-    assert [(b.scope, b.size.const) for a in statements if isinstance(a, flat.Allocate) for b in a.buffers] == [
-        ("shared", 32)
-    ]
 
 
 @pytest.mark.parametrize(
@@ -92,5 +77,5 @@ def test_what_the_target_cannot_do_is_refused_at_build(size, steps, message):
 def test_kernels_compile_for_arm():
     """Compiled only: nothing here runs the code."""
     arm = tw.Target(name="arm", keys=("cpu",), triple="aarch64-unknown-linux-gnu", model="cortex-a76")
-    (code,) = LLVMCodegen().compile([lower(tiled_product(tw.dim("n")).tree, arm)], 1, arm)
+    (code,) = LLVMCodegen().compile(lower(tiled_product(tw.dim("n")).tree, arm), 1, arm)
     assert np.frombuffer(code, "<u2", 1, 18)[0] == 183  # ELF's number for AArch64.

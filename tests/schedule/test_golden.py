@@ -106,7 +106,7 @@ def lowered_register_tile():
     s.unroll(row)
     s.vectorize(j)
     s.reverse_compute_at("d", tile)
-    return lower(s.tree, tw.Target(name="test", keys=()))
+    return lower(s.tree, tw.Target(name="test", keys=()))[0]
 
 
 @pytest.mark.parametrize("name", CASES)

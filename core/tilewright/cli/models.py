@@ -112,9 +112,16 @@ def _statistics(array: Array) -> list[str]:
 @click.option(
     "--seconds", type=click.FloatRange(0, 3600), default=2.0, show_default=True, help="How long to keep timing."
 )
+@click.option("--profile", is_flag=True, help="On a GPU, also time each kernel.")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 def bench(
-    model: Path, inputs: tuple[str, ...], more_inputs: tuple[str, ...], seconds: float, as_json: bool, **options: Any
+    model: Path,
+    inputs: tuple[str, ...],
+    more_inputs: tuple[str, ...],
+    seconds: float,
+    profile: bool,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Time a model's compile and its runs.
 
@@ -131,6 +138,7 @@ def bench(
     ready = time.perf_counter() - start
     feeds = _complete(compiled, arrays.as_feeds(given, [info.name for info in compiled.inputs]))
     compiled.run(feeds)
+    kernels = compiled.profile(feeds) if profile else []
     times: list[float] = []
     end = time.perf_counter() + seconds
     while len(times) < 3 or time.perf_counter() < end:
@@ -147,7 +155,8 @@ def bench(
             "processor": compiled.device,
         }
         figures = {"compile_s": ready, "runs": len(times), "median_ms": median, "best_ms": best, "p90_ms": slow}
-        click.echo(json.dumps({**where, "inputs": shapes, **figures}, indent=2))
+        each = {"kernels": [kernel._asdict() for kernel in kernels]} if profile else {}
+        click.echo(json.dumps({**where, "inputs": shapes, **figures, **each}, indent=2))
         return
     rows = [
         ("model", model),
@@ -157,6 +166,8 @@ def bench(
         ("median", f"{median:.3f} ms over {len(times)} runs (best {best:.3f}, 90th percentile {slow:.3f})"),
     ]
     print_table(["", ""], rows)
+    if profile:
+        print_table(["ms", "kernel", "nodes"], [(f"{1e3 * k.seconds:.3f}", k.kernel, k.label) for k in kernels])
 
 
 def _complete(model: Model, feeds: dict[str, Array]) -> dict[str, Array]:

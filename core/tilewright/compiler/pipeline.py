@@ -36,7 +36,8 @@ def compile_graph(
             return _compile(graph, backend, target, forced, progress)
         except LimitError as problem:
             # A kernel's registers may leave room for fewer threads than the device has. Defaults then aim lower.
-            if not isinstance(target, GPUTarget) or not 0 < (problem.threads or 0) < target.max_threads:
+            is_set = forced is not None and bool(forced.config)
+            if is_set or not isinstance(target, GPUTarget) or not 0 < (problem.threads or 0) < target.max_threads:
                 raise
             target = replace(target, max_threads=problem.threads or 0)
 

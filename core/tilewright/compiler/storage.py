@@ -10,7 +10,7 @@ from tilewright.compiler.steps import Argument, Packed, Step
 from tilewright.ir.dtype import DType
 from tilewright.ir.tensor import Tensor
 from tilewright.lower import Stored
-from tilewright.lower.gpu.memory import texture_for, touches_texels
+from tilewright.lower.gpu.memory import suits_texture, texture_for
 from tilewright.target import GPUTarget, Target
 
 _LARGEST_HALF = 65504
@@ -30,7 +30,7 @@ def choose_storage(steps: Sequence[Step], visible: Container[object], target: Ta
             if target.precision == "float16" and whole.dtype is DType.FLOAT32 and _may_be_half(argument, uses):
                 stored = Stored(DType.FLOAT16)
             texture = texture_for(whole, stored, target) if isinstance(target, GPUTarget) else None
-            if texture and all(x.ndim and x.shape[-1] % 4 == 0 and touches_texels(s.kernel.tree, x) for s, x in uses):
+            if texture and suits_texture([(step.kernel.tree, tensor) for step, tensor in uses]):
                 stored = Stored(stored.dtype, texture)
         result[argument] = stored
     return result

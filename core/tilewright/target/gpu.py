@@ -31,7 +31,7 @@ class GPUTarget(Target):
     thread_axes: tuple[str, ...] = (*BLOCK_AXES, VIRTUAL, *THREAD_AXES)
 
     def texture_for(self, shape: tuple[int, ...], dtype: DType) -> Texture | None:
-        """The image in which to keep a tensor that kernels touch only a texel at a time; None for a buffer."""
+        """The image in which to keep a tensor that kernels write, and read, a texel at a time; None for a buffer."""
         return None
 
     def __str__(self) -> str:

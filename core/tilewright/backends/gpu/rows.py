@@ -42,7 +42,6 @@ class Rows(Rule, target="gpu", name="rows"):
         bind_threads(s, s.split(column, [None, config["term_threads"]])[1], "thread.x", target)
         for stage in reversed(stages):
             s.compute_at(stage, row)
-        for stage in reversed(stages):
             if stage.reducer is not None:
                 fold_across(s, stage, config["term_threads"], "thread.x", target)
 

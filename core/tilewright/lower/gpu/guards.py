@@ -11,10 +11,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.ir.index import Index
+from tilewright.ir.index import Index, ceil_div, minimum
 from tilewright.ir.kernel import Allocate, Body, For, If, Statement, Store, for_all_lanes
 
 Guarded = tuple[list[Index], Statement]
+_SHORT = 16
+"""A longer loop is cut short by a guard. A shorter one keeps its constant extent, so that it can be unrolled."""
 
 
 def hoist_guards(body: Body) -> Body:
@@ -33,7 +35,13 @@ def _lifted(statement: Statement) -> Guarded:
     var = statement.var if isinstance(statement, For) else None
     first = parts[0][0] if parts else []
     common = [guard for guard in first if var not in guard.uses and all(guard in own for own, _ in parts)]
-    return common, replace(statement, body=_branches(_without(parts, common)))
+    parts = _without(parts, common)
+    if isinstance(statement, For) and statement.extent.hi > _SHORT:
+        for guard in (guard for guard in first if all(guard in own for own, _ in parts)):
+            if (step := guard.coefficient(statement.var) or 0) > 0:
+                extent = minimum(statement.extent, ceil_div(statement.var.index * step - guard, step))
+                statement, parts = replace(statement, extent=extent), _without(parts, [guard])
+    return common, replace(statement, body=_branches(parts))
 
 
 def _without(parts: Sequence[Guarded], known: Sequence[Index]) -> list[Guarded]:

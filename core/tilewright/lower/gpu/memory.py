@@ -33,7 +33,7 @@ class GPUBuffers(Buffers):
         for tensor, buffer in self.of.items():
             if buffer.scope == "arena":
                 buffer.offset = None
-                if tree.storage_of(tensor).layout is None and touches_texels(tree, tensor):
+                if tree.storage_of(tensor).layout is None and suits_texture([(tree, tensor)]):
                     buffer.texture = texture_for(tensor, Stored(tensor.dtype), target)
 
     def element(self, tensor: Tensor, indices: Sequence[Index]) -> Expr:
@@ -84,15 +84,16 @@ def texture_for(tensor: Tensor, stored: Stored, target: GPUTarget) -> Texture | 
     return target.texture_for(shape, stored.dtype) if shape == tensor.shape and shape and shape[-1] % 4 == 0 else None
 
 
-def touches_texels(tree: LoopTree, tensor: Tensor) -> bool:
-    """Whether the tree writes only whole groups of four, and knows which of its four each read wants."""
-    writers = tree.writers(tensor)
-    readers = [block for block in blocks_in(tree.body) if block.reads(tensor)]
-    if not tensor.ndim or {tree.position(block) for block in writers} & {tree.position(block) for block in readers}:
-        return False
-    return all(map(_writes_texels, writers)) and all(
-        (at[-1] % 4).uses <= _fixed(loops_around(block)) for block in readers for at in block.accesses(tensor)
-    )
+def suits_texture(uses: Sequence[tuple[LoopTree, Tensor]]) -> bool:
+    """Whether the trees write a tensor only by whole texels, and some read of it knows which of the four it wants."""
+    gains = False
+    for tree, tensor in uses:
+        writers, readers = tree.writers(tensor), [block for block in blocks_in(tree.body) if block.reads(tensor)]
+        is_both = not set(map(tree.position, writers)).isdisjoint(map(tree.position, readers))
+        if is_both or not tensor.ndim or not all(map(_writes_texels, writers)):
+            return False
+        gains |= any((at[-1] % 4).uses <= _fixed(loops_around(b)) for b in readers for at in b.accesses(tensor))
+    return gains
 
 
 def _fixed(loops: Sequence[Loop]) -> set[Var]:

@@ -21,10 +21,10 @@ float tw_round_to_half(float x) {
   return vload_half(0, (const __private half*)&bits);
 }
 
-#ifdef cl_arm_integer_dot_product_int8
+#ifdef TW_ARM_DOT
 #pragma OPENCL EXTENSION cl_arm_integer_dot_product_int8 : enable
 #define tw_dot4(a, b) arm_dot(a, b)
-#elif defined(__opencl_c_integer_dot_product_input_4x8bit)
+#elif defined(TW_KHR_DOT) && defined(__opencl_c_integer_dot_product_input_4x8bit)
 #define tw_dot4(a, b) dot(a, b)
 #else
 int tw_dot4(char4 a, char4 b) {

@@ -11,6 +11,8 @@ from tilewright.runtime.plan import Plan
 from tilewright_opencl import devices
 
 _MOST_LOG = 3000
+_BY_EXTENSION = {"cl_arm_integer_dot_product_int8": "-DTW_ARM_DOT", "cl_khr_integer_dot_product": "-DTW_KHR_DOT"}
+"""Some compilers define the macro of an extension that their device lacks."""
 
 
 def build(source: str, plan: Plan, device: devices.Device) -> bytes:
@@ -39,6 +41,11 @@ def _built(program: Any, device: devices.Device) -> Any:
     cl = devices.api()
     is_exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
     options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(is_exact)]
+    options += [option for name, option in _BY_EXTENSION.items() if name in device.extensions.split()]
+    if "-DTW_KHR_DOT" in options and not device.version.startswith(("OpenCL 1", "OpenCL 2")):
+        options.append("-cl-std=CL3.0")
+    if device.platform.name == "Oclgrind":  # It cannot run all that its own optimiser emits.
+        options.append("-cl-opt-disable")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", cl.CompilerWarning)
         return program.build(options, cache_dir=False)  # Our own cache holds the binary.

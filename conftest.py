@@ -1,0 +1,69 @@
+import functools
+import os
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+
+pytest.register_assert_rewrite("gpu_cases", "gpu_suite", "support")
+os.environ.update(OCLGRIND_DATA_RACES="1", OCLGRIND_UNIFORM_WRITES="1")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run the long seeded sweeps")
+    parser.addoption("--update-golden", action="store_true", help="rewrite the golden files")
+    parser.addoption("--device", default="emulated", help="where GPU code runs: an index, a name or 'emulated'")
+    parser.addoption("--on", metavar="TARGET", help="run the tests that suit any target on this GPU target instead")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "seeds(quick, full): how many seeds to give the `seed` argument")
+
+
+def pytest_collection_modifyitems(config, items):
+    """With --on, only those of the core's tests remain that take a target; without --full, a fixed fifth of them."""
+    if config.getoption("--on"):
+        own = [item for item in items if item.nodeid.startswith("plugins/")]
+        portable = [item for item in items if item not in own and {"target", "cpu"} & set(item.fixturenames)]
+        items[:] = own + portable[:: 1 if config.getoption("--full") else 5]
+
+
+def pytest_generate_tests(metafunc):
+    if marker := metafunc.definition.get_closest_marker("seeds"):
+        metafunc.parametrize("seed", range(marker.args[metafunc.config.getoption("--full")]))
+    from support import CPU_TARGETS
+
+    gpu = metafunc.config.getoption("--on")
+    for name, targets in (("target", ["reference", "cpu"]), ("cpu", CPU_TARGETS)):
+        if name in metafunc.fixturenames:
+            metafunc.parametrize(name, [gpu] if gpu else targets)
+
+
+@pytest.fixture(autouse=True)
+def cache_dir(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("TILEWRIGHT_CACHE_MB", raising=False)
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def device(request):
+    return request.config.getoption("--device")
+
+
+@pytest.fixture(autouse=True)
+def on_the_chosen_device(request, monkeypatch, device):
+    """Tests that suit any target name no device."""
+    if (gpu := request.config.getoption("--on")) and not request.node.nodeid.startswith("plugins/"):
+
+        def call(function, *args, **options):
+            return function(*args, **options, **({"device": device} if any(x is gpu for x in args) else {}))
+
+        monkeypatch.setattr(tw, "build", functools.partial(call, tw.build))
+        monkeypatch.setattr(tw, "compile", functools.partial(call, tw.compile))

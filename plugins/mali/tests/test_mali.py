@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+
+import gpu_cases
+import gpu_suite
+import tilewright as tw
+from support import assert_matches_reference, compiled, random_array
+from tilewright import ops
+
+
+class TestMali(gpu_suite.OpenCLSuite):
+    target = "mali"
+    templates = {
+        "mali/conv2d/spatial_pack": gpu_cases.conv2d,
+        "mali/conv2d/winograd": gpu_cases.window_3x3,
+        "mali/depthwise_conv2d/direct": gpu_cases.depthwise_conv2d,
+        "mali/dense/direct": gpu_cases.any_dense,
+    }
+    models = {
+        "minilm": ["mali/dense/direct"],
+        "mobilenetv2": ["mali/conv2d/spatial_pack", "mali/depthwise_conv2d/direct", "mali/dense/direct"],
+        "resnet18": ["mali/conv2d/spatial_pack", "mali/conv2d/winograd", "mali/dense/direct"],
+    }
+
+
+def test_no_template_uses_local_memory(device, rng):
+    x = y = tw.placeholder((1, 64, 28, 28))
+    for shape, groups in [((64, 64, 3, 3), 1), ((64, 1, 3, 3), 64), ((32, 64, 1, 1), 1)]:
+        y = ops.conv(y, tw.constant(random_array(rng, shape)), padding=1, groups=groups)
+    source = compiled([x], ops.dense(y, tw.constant(random_array(rng, (16, 30)))), "mali", device).code["source"]
+    assert b"float4" in source
+    assert b"__local" not in source
+
+
+@pytest.mark.parametrize("tile", [2, 4])
+@pytest.mark.parametrize(("height", "width", "padding"), [(7, 9, 0), (21, 3, 0), (3, 21, 2)])
+def test_winograd_extends_the_input_for_a_partial_last_tile(device, rng, tile, height, width, padding):
+    x = tw.placeholder((1, 8, height, width))
+    y = ops.conv(x, tw.constant(random_array(rng, (8, 8, 3, 3))), padding=padding)
+    options = {"template": "winograd", "config": {"tile": tile}, "device": device}
+    assert_matches_reference([x], y, [random_array(rng, x.shape)], "mali", 5e-4, **options)
+
+
+def test_winograd_keeps_an_infinity_in_its_tile(device, rng):
+    x, data = tw.placeholder((1, 8, 14, 14)), random_array(rng, (1, 8, 14, 14))
+    data[0, 0, 0, 0] = data[0, -1, -1, -1] = np.inf
+    y = ops.conv(x, tw.constant(random_array(rng, (8, 8, 3, 3))), padding=1)
+    finite = np.isfinite(tw.build([x], y, "mali", template="winograd", device=device)(data))
+    assert not finite[0, :, 0, 0].any()
+    assert finite[0, :, 4:12].all()
+
+
+def test_winograd_declines_a_stride(device):
+    x, w = tw.placeholder((1, 8, 9, 9)), tw.placeholder((8, 8, 3, 3))
+    with pytest.raises(tw.Error, match="only a 3x3 window at stride 1"):
+        tw.build([x, w], ops.conv(x, w, stride=2), "mali", template="winograd", device=device)

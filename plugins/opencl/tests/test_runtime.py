@@ -1,0 +1,287 @@
+"""Choosing devices, the cache, copies and memory, and each way in which a run can fail."""
+
+import gc
+import json
+import os
+import subprocess
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyopencl as cl
+import pytest
+
+import tilewright as tw
+from support import assert_close, random_array, run_onnxruntime, run_python, small_network
+from tilewright import ops
+from tilewright_opencl import backend, devices, programs
+from tilewright_opencl.plugin import OPENCL
+
+OPEN = ("n", 8, 20, 20)
+
+
+def spy(monkeypatch, owner, name):
+    """The arguments of each call."""
+    calls, function = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **options: (calls.append(args), function(*args, **options))[1])
+    return calls
+
+
+def test_a_second_start_builds_no_kernel_and_imports_no_compiler(tmp_path, device):
+    (tmp_path / "model.onnx").write_bytes(small_network().SerializeToString())
+    script = """
+        import sys, numpy as np, pyopencl as cl, tilewright as tw
+        program, from_source = cl.Program, []
+        cl.Program = lambda *args: (from_source.append(len(args) == 2), program(*args))[1]
+        y = tw.compile(sys.argv[1], "opencl", device=sys.argv[2]).run({"x": np.ones((1, 8, 20, 20), "f")})["y"]
+        print(any(from_source), "tilewright.schedule" in sys.modules, y.sum())
+    """
+    first, second = (run_python(script, tmp_path / "model.onnx", device).split() for _ in range(2))
+    assert (first[:2], second) == (["True", "True"], ["False", "False", first[2]])
+
+
+def test_the_cache_tells_devices_drivers_and_precisions_apart(monkeypatch, rng):
+    model, feeds = small_network((1, 8, 5, 5)), {"x": random_array(rng, (1, 8, 5, 5))}
+    builds, (want,) = spy(monkeypatch, programs, "build"), run_onnxruntime(model, feeds)
+    for count, options in [(1, {}), (1, {}), (2, {"precision": "float16"}), (3, {"device": "oclgrind"}), (3, {})]:
+        assert_close(tw.compile(model, "opencl", **{"device": "emulated", **options}).run(feeds)["y"], want, 1e-2)
+        assert len(builds) == count
+    monkeypatch.setattr(devices, "identity", lambda device: "a newer driver")
+    assert_close(tw.compile(model, "opencl", device="emulated").run(feeds)["y"], want)
+    assert len(builds) == 4
+
+
+def test_a_run_copies_only_inputs_and_outputs_and_memory_is_flat(monkeypatch, device, rng):
+    live = weakref.WeakSet()
+
+    class Counted(cl.Buffer):
+        __hash__ = object.__hash__
+
+        def __init__(self, *args):
+            super().__init__(*args)
+            live.add(self)
+
+    monkeypatch.setattr(cl, "Buffer", Counted)
+    model = tw.compile(small_network(OPEN), "opencl", device=device)
+    model.run({"x": random_array(rng, (1, 8, 20, 20))})
+    model.run({"x": random_array(rng, (40, 8, 20, 20))})
+    held, copies = {id(buffer): buffer.size for buffer in live}, spy(monkeypatch, cl, "enqueue_copy")
+    for run in range(100):
+        x = random_array(rng, (run % 40 + 1, 8, 20, 20))
+        y = model.run({"x": x})["y"]
+        assert [array.nbytes for call in copies for array in call if isinstance(array, np.ndarray)] == [
+            x.nbytes,
+            y.nbytes,
+        ]
+        copies.clear()
+    assert {id(buffer): buffer.size for buffer in live} == held
+    del model
+    gc.collect()
+    assert not live
+
+
+def test_threads_may_share_a_model(device, rng):
+    proto = small_network(OPEN)
+    model, feeds = (
+        tw.compile(proto, "opencl", device=device),
+        [{"x": random_array(rng, (n % 5, 8, 20, 20))} for n in range(24)],
+    )
+    with ThreadPoolExecutor(4) as pool:
+        for feed, got in zip(feeds, pool.map(model.run, feeds), strict=True):
+            assert_close(got["y"], tw.compile(proto).run(feed)["y"])
+
+
+def test_profiling_events_time_each_kernel(device, rng):
+    model = tw.compile(small_network(), "opencl", device=device)
+    times = model.profile({"x": random_array(rng, (1, 8, 20, 20))})
+    assert all(any(node in time.label for time in times) for node in ("first", "second"))
+    assert all(0 < time.seconds < 10 for time in times)
+
+
+def test_an_index_out_of_range_names_the_first_failure_and_the_next_run_works(device):
+    table, first, second = tw.placeholder((4, 3), name="table"), *(tw.placeholder((2,), "int64", n) for n in ("i", "j"))
+    kernel = tw.build(
+        [table, first, second], [ops.take(table, first), ops.take(table, second)], "opencl", device=device
+    )
+    values, good = np.arange(12, dtype="f").reshape(4, 3), np.array([3, -4])
+    for i, j, name in [([0, 4], [0, 9], "i"), (good, [2**40, 0], "j"), ([-5, 0], good, "i")]:
+        with pytest.raises(
+            tw.Error, match=f"an index in '{name}' is out of range for axis 0 of 'table', whose size is 4"
+        ):
+            kernel(values, np.array(i), np.array(j))
+        assert_close(kernel(values, good, good)[1], values[good])
+
+
+def test_names_stay_out_of_the_code(device):
+    x = tw.placeholder((tw.dim('n"*/ é\n'),), name="*/ #error \n double")
+    s = tw.Schedule(tw.compute(x.shape, lambda i: x[i] + 1, name="for(;;)", axes=["2 while"]))
+    assert_close(tw.build([x], s, "opencl", device=device)(np.ones(3, "f")), np.full(3, 2, "f"))
+
+
+def test_weights_that_halves_cannot_hold_stay_whole(device):
+    x, big = tw.placeholder((2,)), np.array([1e30, 1 / 3], "f")
+    assert_close(
+        tw.build([x], ops.add(x, tw.constant(big)), "opencl", device=device, precision="float16")(0 * big), big, 0
+    )
+
+
+def test_out_of_device_memory(monkeypatch):
+    x = tw.placeholder((tw.dim("n"),))
+    y = ops.max(ops.add(ops.expand_dims(x, 0), ops.expand_dims(x, 1)), 0, keepdims=True)
+    kernel = tw.build([x], ops.add(ops.broadcast_to(x, [x.shape[0]] * 2), y), "opencl", device="oclgrind")
+    with pytest.raises(
+        tw.Error, match=r"out of memory: a run's tensors need 488 MB.* it has 128 MB.*use smaller inputs"
+    ):
+        kernel(np.ones(8000, "f"))
+    assert_close(kernel(np.ones(3, "f")), np.full((3, 3), 3, "f"))
+
+    def refuse(*args):
+        raise cl.MemoryError("clEnqueueNDRangeKernel failed: MEM_OBJECT_ALLOCATION_FAILURE")
+
+    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", refuse)
+    with pytest.raises(tw.Error, match=r"out of memory \(.*ALLOCATION_FAILURE\); use smaller inputs"):
+        kernel(np.ones(3, "f"))
+
+
+def test_sizes_past_32_bit_offsets_are_refused(device):
+    x = tw.placeholder((tw.dim("n"),))
+    k = tw.reduce_axis(x.shape[0] * x.shape[0])
+    kernel = tw.build([x], tw.compute((), lambda: tw.max(x[k % x.shape[0]], over=k)), "opencl", device=device)
+    assert kernel(np.arange(5, dtype="f")) == 4
+    with pytest.raises(tw.Error, match="too large for 32-bit offsets; compile for them with shapes="):
+        kernel(np.ones(50_000, "f"))
+
+
+def test_a_failed_build_shows_the_log(monkeypatch, device):
+    monkeypatch.setattr(backend, "PRELUDE", "no such code;")
+    with pytest.raises(tw.Error, match=r"(?s)compiler of .* failed; update its driver.*Its log: .*unknown type name"):
+        tw.compile(small_network(), "opencl", device=device)
+
+
+def test_defaults_shrink_when_a_built_kernel_allows_fewer_threads(monkeypatch, device, rng):
+    info = cl.Kernel.get_work_group_info
+    limit = cl.kernel_work_group_info.WORK_GROUP_SIZE
+    monkeypatch.setattr(cl.Kernel, "get_work_group_info", lambda k, what, d: 16 if what == limit else info(k, what, d))
+    launches, feeds = spy(monkeypatch, cl, "enqueue_nd_range_kernel"), {"x": random_array(rng, (1, 8, 20, 20))}
+    assert_close(
+        tw.compile(small_network(), "opencl", device=device).run(feeds)["y"], run_onnxruntime(small_network(), feeds)[0]
+    )
+    assert max(np.prod(call[3]) for call in launches) <= 16
+    x = tw.placeholder((999,))
+    with pytest.raises(tw.LimitError, match="64 threads in a block.* allows .*16"):
+        tw.build([x], ops.relu(x), "opencl", device=device, template="elementwise", config={"threads": 64})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": "oclgrind", "precision": "float16"}, r"has no fp16 \(cl_khr_fp16\); leave out precision="),
+        ({"device": "emulated", "precision": "half"}, "precision must be 'float32' or 'float16'"),
+        ({"device": "emulated", "target": "opencl:fast"}, "takes no option"),
+        ({"device": 1.5}, "device must be a name, an index or 'emulated'"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(tw.Error, match=message):
+        tw.compile(small_network(), **{"target": "opencl", **options})
+
+
+def test_a_device_with_no_float64_refuses_it_and_still_has_every_function(monkeypatch):
+    extensions = cl.Device.extensions
+    monkeypatch.setattr(cl.Device, "extensions", property(lambda d: extensions.fget(d).replace("cl_khr_fp64", "")))
+    x = tw.placeholder((2,))
+    with pytest.raises(tw.Error, match="uses float64, which .* lacks; cast to float32"):
+        tw.build([x], ops.cast(x, "float64"), "opencl", device="oclgrind")
+    kernel = tw.build([x], ops.power(ops.power(x, 3), 1.5), "opencl", device="oclgrind")
+    assert_close(kernel(np.array([1, 4], "f")), np.array([1, 512], "f"))
+
+
+def with_drivers(folder, *names):
+    """An environment in which the system lists just these stand-ins as its drivers."""
+    for name in names:
+        (folder / f"{name}.icd").write_text(f"{next(devices.STAND_INS[name].libraries()).resolve()}\n")
+    return {**os.environ, "OCL_ICD_VENDORS": str(folder)}
+
+
+TRY_DEVICES = """
+    import json, sys, tilewright as tw
+    x = tw.placeholder((2,))
+    for device in json.loads(sys.argv[1]):
+        try:
+            print(tw.compile(tw.Graph([x], tw.ops.relu(x)), "opencl", device=device).device)
+        except tw.Error as problem:
+            print(problem)
+    print(tw.compile(tw.Graph([x], tw.ops.relu(x))).target)
+"""
+
+
+def test_any_device_by_index_or_name(tmp_path):
+    wanted = json.dumps([0, "1", "OCLGRIND sim", 2, "Radeon", ""])
+    lines = run_python(TRY_DEVICES, wanted, env=with_drivers(tmp_path, "emulated", "oclgrind")).splitlines()
+    assert sorted(lines[:2]) == sorted([devices.name(devices.find("emulated", "", "")), "Oclgrind Simulator"])
+    assert lines[2] == "Oclgrind Simulator"
+    for line, name in zip(lines[3:6], ["2", "Radeon", ""], strict=True):
+        assert line.startswith(f"no device is '{name}'; set device= to one of 0 (")
+
+
+def test_a_cpu_is_never_taken_for_a_gpu(tmp_path):
+    assert "finds no OpenCL GPU; set device= to one of 0" in run_python(
+        TRY_DEVICES, "[null]", env=with_drivers(tmp_path, "emulated")
+    )
+
+
+def test_no_driver_breaks_no_other_target(tmp_path):
+    error, other = run_python(TRY_DEVICES, "[null]", env=with_drivers(tmp_path)).splitlines()
+    assert "no OpenCL driver reports a device; install its OpenCL driver, or use device='emulated'" in error
+    assert other.startswith("cpu")
+    broken = "    import sys; sys.modules['pyopencl'] = None" + TRY_DEVICES
+    error, other = run_python(broken, '["emulated"]').splitlines()
+    assert (error.endswith("pip install pyopencl"), other[:3]) == (True, "cpu")
+
+
+def test_other_targets_load_no_driver():
+    assert run_python(TRY_DEVICES + "    print('pyopencl' in sys.modules)", "[]").split()[-1] == "False"
+
+
+def test_a_missing_stand_in_names_the_command(monkeypatch):
+    missing = devices.StandIn("The stand-in", lambda: iter(()), "pip install it")
+    monkeypatch.setitem(devices.STAND_INS, "absent", missing)
+    with pytest.raises(tw.Error, match="The stand-in is not installed; pip install it"):
+        tw.compile(small_network(), "opencl", device="absent")
+    assert ("device 'absent'", "The stand-in is not installed", "pip install it") in backend.diagnose(OPENCL)
+
+
+def test_doctor_and_the_other_commands(tmp_path):
+    def command(*arguments):
+        env = with_drivers(tmp_path)
+        return subprocess.run([sys.executable, "-m", "tilewright", *arguments], capture_output=True, text=True, env=env)
+
+    rows = {(row["plugin"], row["subject"]): row for row in json.loads(command("doctor", "--json").stdout)}
+    assert [rows["opencl", f"device '{name}'"]["status"] for name in ("emulated", "oclgrind")] == ["ok", "ok"]
+    assert "install its OpenCL driver" in rows["opencl", "default device"]["remedy"]
+    assert "deformable_conv2d" in command("templates", "-t", "opencl").stdout
+    (model := tmp_path / "model.onnx").write_bytes(small_network().SerializeToString())
+    assert (
+        "first" in command("bench", model, "-t", "opencl", "--device", "emulated", "--seconds", "0", "--profile").stdout
+    )
+    failed = command("bench", model, "-t", "opencl")
+    assert (failed.returncode, failed.stderr.count("\n")) == (1, 1)
+
+
+def test_a_forked_child_gets_an_error_and_not_a_hang(device):
+    script = """
+        import os, sys, numpy as np, tilewright as tw
+        x = tw.placeholder((2,))
+        build = lambda: tw.build([x], tw.ops.relu(x), "opencl", device=sys.argv[1])
+        kernel = build()
+        if not os.fork():
+            for attempt in (lambda: kernel(np.ones(2, "f")), build):
+                try:
+                    attempt()
+                except tw.Error as problem:
+                    print(problem, flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert run_python(script, device).count("forked child; start processes by 'spawn'") == 2
