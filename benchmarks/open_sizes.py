@@ -9,9 +9,9 @@ import time
 from pathlib import Path
 
 import numpy as np
-from race import Feeds, feeds
 
 import tilewright as tw
+from race import Feeds, feeds
 
 TEXT_SIZES = [(1, 7), (1, 128), (1, 384), (8, 128)]
 DENSE_ROWS = [1, 7, 512]

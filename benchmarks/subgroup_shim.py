@@ -23,7 +23,7 @@ __attribute__((overloadable)) TYPE shuffle_in(__local long* room, int lanes, TYP
 
 class _Shimmed(OpenCLC):
     def header(self, kernel: FlatKernel, parameters: Sequence[str]) -> str:
-        return re.sub(r", intel_reqd_sub_group_size\(\d+\)", "", super().header(kernel, parameters))
+        return re.sub(r"intel_reqd_sub_group_size\(\d+\)", "", super().header(kernel, parameters))
 
     def position(self, axis: str, grid: Grid) -> str:
         if axis != "lane":

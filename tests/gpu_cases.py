@@ -6,7 +6,7 @@ import numpy as np
 
 import tilewright as tw
 from cases import Case
-from support import assert_gives, configs
+from support import assert_gives, configs, random_array
 from tilewright import ops
 
 
@@ -19,6 +19,11 @@ class GPUCase(Case):
 
     def size(self, *options):
         return self.pick(*(options[: (len(options) + 1) // 2] if self.small else options))
+
+    def data(self, shape, dtype="float32", open_axes=(), may_be_constant=False):
+        if may_be_constant and self.rng.random() < 0.1:
+            return tw.constant(random_array(self.rng, shape, dtype))
+        return super().data(shape, dtype, open_axes)
 
     def floats(self):
         return self.pick(*["float32"] * 6, "float16", "float64")
@@ -136,7 +141,9 @@ def batch_matmul(case):
     rows, columns, depth = (case.size(1, 6, 8, 17, 70) for _ in range(3))
     flips, dtype = {"transpose_a": case.pick(False, True), "transpose_b": case.pick(False, True)}, case.floats()
     a = case.data([2, case.pick(1, 3), *[rows, depth][:: -1 if flips["transpose_a"] else 1]], dtype, [0, 2, 3])
-    b = case.data([*case.pick([], [3], [2, 1]), *[depth, columns][:: -1 if flips["transpose_b"] else 1]], dtype, [2, 3])
+    b = case.data(
+        [*case.pick([], [3], [2, 1]), *[depth, columns][:: -1 if flips["transpose_b"] else 1]], dtype, [2, 3], True
+    )
     return ops.batch_matmul(a, b, **flips)
 
 

@@ -6,7 +6,7 @@ import pytest
 import tilewright as tw
 from gpu_cases import GPUCase
 from networks import network
-from support import assert_close, configs, distance, random_array
+from support import assert_close, assert_matches_reference, configs, distance, random_array
 from tilewright import ops
 from tilewright.dispatch import plugins
 
@@ -56,6 +56,12 @@ class Suite:
             assert_close(model.run({"x": data})["y"], data[:, ::-1] + 1, 0)
             (kernel,) = model.profile({"x": data})
             assert kernel.label == "flip, add"
+
+    @pytest.mark.parametrize("groups", [1, 2, 8])
+    def test_constant_data_under_weights_that_vary(self, device, rng, groups):
+        x, w = tw.constant(random_array(rng, (1, 8, 9, 9))), tw.placeholder((8, 8 // groups, 3, 3))
+        results = ops.conv(x, w, padding=1, groups=groups), ops.dense(x, ops.reshape(w, [-1, 9]))
+        assert_matches_reference([w], results, [random_array(rng, w.shape)], self.target, device=device)
 
     def test_halves_are_multiplied_in_float32(self, device):
         x, w = tw.placeholder((1, 8, 6, 6)), np.full((8, 8, 1, 1), 300, "float32")

@@ -5,9 +5,9 @@ import pytest
 import tilewright as tw
 from support import assert_close, random_array, small_network
 from tilewright.backends.cpu import processors
-from tilewright.runtime.options import Options
 from tilewright.codegen.llvm import workers
 from tilewright.runtime.jit import host_processor
+from tilewright.runtime.options import Options
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 processors")
 

@@ -5,7 +5,7 @@ import pytest
 
 import tilewright as tw
 from cases import Case
-from support import compiled, assert_gives, assert_matches_reference, configs, random_array
+from support import assert_gives, assert_matches_reference, compiled, configs, random_array
 from tilewright import ops
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from support import compiled, CPU_TARGETS, assert_matches_reference, pick, random_array
+from support import CPU_TARGETS, assert_matches_reference, compiled, pick, random_array
 from tilewright import ops
 
 

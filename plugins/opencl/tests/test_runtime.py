@@ -131,7 +131,7 @@ def test_out_of_device_memory(monkeypatch):
     y = ops.max(ops.add(ops.expand_dims(x, 0), ops.expand_dims(x, 1)), 0, keepdims=True)
     kernel = tw.build([x], ops.add(ops.broadcast_to(x, [x.shape[0]] * 2), y), "opencl", device="oclgrind")
     with pytest.raises(
-        tw.Error, match=r"out of memory: a run's tensors need 488 MB.* it has 128 MB.*use smaller inputs"
+        tw.Error, match=r"out of memory: cannot allocate 488 MB for a run's tensors.* it has 128 MB.*use smaller inputs"
     ):
         kernel(np.ones(8000, "f"))
     assert_close(kernel(np.ones(3, "f")), np.full((3, 3), 3, "f"))

@@ -1,7 +1,7 @@
 """A matrix product with no shared memory, for GPUs whose caches serve as well."""
 
 from tilewright.backends.gpu.product import Product, ProductTemplate
-from tilewright.backends.gpu.threads import busy_threads, gpu, in_registers, inline, thread_tiles, threads_knob
+from tilewright.backends.gpu.threads import busy_threads, gpu, in_registers, inline, staged, thread_tiles, threads_knob
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Workload
 from tilewright.ir.rewrite import typical
@@ -60,4 +60,4 @@ def schedule_tiles(s: Schedule, p: Product, result: Block, config: Config) -> No
     s.unroll(k)
     for name, side in (("product.left", p.left), ("product.right", p.right)):
         if not side.is_constant:
-            in_registers(s, name, step, _QUAD)
+            in_registers(s, staged(s, name, "product.acc"), step, _QUAD)

@@ -146,6 +146,6 @@ def _cost(c: Convolution, work: Workload, rows: int, columns: int, vectors: int,
         loads, held = (math.prod(spans) + taps) * width, (columns + 3) * width
     else:
         loads, held = taps * (math.prod(tile) + width), _QUAD * math.prod(tile) + width
-    spills = max(sums + held + 12 - target.registers, 0)
+    spills = max(sums + held + 8 - target.registers, 0)
     work_each = taps * sums + 4 * loads * (1 + 1 / lanes) + 8 * taps * spills
     return max(threads, busy_threads(target) // 4) * work_each

@@ -122,6 +122,11 @@ def finisher(s: Schedule, block: Block) -> Block:
     return s.cache_write(block)
 
 
+def staged(s: Schedule, name: str, reader: str) -> Block:
+    """The block of this name. If it ran while compiling, as one that reads only constants does: a new copy of it."""
+    return next((block for block in s.blocks if block.name == name), None) or s.cache_read(reader, name)
+
+
 def inline(s: Schedule, *names: str) -> None:
     """Inline those of these blocks that are there."""
     for block in s.blocks:

@@ -25,6 +25,7 @@ from tilewright.backends.gpu.threads import (
     inline,
     is_contiguous,
     most_threads,
+    staged,
 )
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Workload
@@ -124,7 +125,7 @@ class Tiled(ProductTemplate, target="gpu", name="direct"):
             loops = s.loops(block)[-3:]
             lanes = math.gcd(loops[-1].var.extent.const, _VECTOR * self.run)
         else:
-            block = s.block(name)
+            block = staged(s, name, "product.acc")
             along_depth, along_side = (is_contiguous(block, block.axes[n], _VECTOR) for n in (2, 1))
             s.set_scope(block, "shared")
             group, position, k = s.compute_at(block, step)

@@ -63,12 +63,8 @@ class Depthwise(Stencil, op="depthwise_conv2d", target="intel_graphics", name="d
         threads.expand(s, inner)
         threads.unroll_short(s, threads.in_registers(s, "conv.acc", bound[-1], config["lanes"]), 9)
 
-        copies = [s.block("conv.pad")]
-        if any(block.name == "conv.packed" for block in s.blocks):
-            copies.append(s.block("conv.packed"))
-        else:
-            copies.append(s.cache_read("conv.acc", "conv.packed"))
-        for copy in copies:
+        for name in ("conv.pad", "conv.packed"):
+            copy = threads.staged(s, name, "conv.acc")
             s.set_scope(copy, "shared")
             tile = s.compute_at(copy, bound[-1])
             lanes = config["lanes"] if tile[-1].var.extent.const % config["lanes"] == 0 else 1

@@ -57,7 +57,7 @@ class Subgroups(ProductTemplate, target="intel_graphics", name="subgroup"):
         (k,) = threads.in_registers(s, "product.acc", lane, config["columns"])
         step, k = s.split(k, [None, config["lanes"]])
         s.unroll(k)  # A shuffle from a fixed lane costs nothing: the multiply reads that register directly.
-        s.set_scope("product.left", "subgroup")
-        _, row, k = s.compute_at("product.left", step)
+        s.set_scope(left := threads.staged(s, "product.left", "product.acc"), "subgroup")
+        _, row, k = s.compute_at(left, step)
         s.unroll(row)
         s.bind(k, "lane")

@@ -3,6 +3,7 @@
 import tilewright as tw
 from tilewright.backends.gpu.registers import RegisterTiles
 from tilewright.backends.gpu.stencil import Stencil
+from tilewright.backends.gpu.threads import inline
 from tilewright.dispatch.knobs import Knobs
 from tilewright.ops.convolution import Convolution
 
@@ -35,5 +36,5 @@ class SpatialPack(Stencil, op="conv2d", target="mali", name="spatial_pack"):
 
     def schedule(self, s: tw.Schedule, work: tw.Workload, config: tw.Config) -> None:
         if not config["pack_data"]:
-            s.compute_inline("conv.pad")
+            inline(s, "conv.pad")
         self.sum_in_registers(s, Convolution(work.inputs, work.attrs), config)

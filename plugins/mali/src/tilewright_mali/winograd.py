@@ -27,8 +27,8 @@ class Winograd(tw.Template, op="conv2d", target="mali", name="winograd"):
         c = Convolution(work.inputs, work.attrs)
         if any((axis.window, axis.stride, axis.dilation) != (3, 1, 1) for axis in c.axes):
             raise tw.Decline("it takes only a 3x3 window at stride 1, with no dilation")
-        if not c.dtype.is_float or 0 in (*c.shape, c.group_channels):
-            raise tw.Decline("it takes only floats, and nothing empty")
+        if not c.dtype.is_float or 0 in (*c.shape, c.group_channels) or work.constant[0]:
+            raise tw.Decline("it takes only floats, and data that is neither constant nor empty")
 
     def estimate(self, work: tw.Workload) -> float:
         return min(_cost(work, tile) for tile in _tiles(work))

@@ -11,6 +11,11 @@ PRELUDE = """\
 #ifdef cl_khr_fp64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #endif
+#ifdef TW_NO_VECTORISER
+#define TW_KERNEL __kernel __attribute__((intel_vec_len_hint(1)))
+#else
+#define TW_KERNEL __kernel
+#endif
 #ifdef __IMAGE_SUPPORT__
 __constant sampler_t tw_sampler = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_CLAMP | CLK_FILTER_NEAREST;
 #endif
@@ -46,10 +51,9 @@ class OpenCLC(Dialect):
 
     def header(self, kernel: FlatKernel, parameters: Sequence[str]) -> str:
         assert kernel.grid is not None
-        attributes = [f"reqd_work_group_size{kernel.grid.threads}"]
-        if "lane" in kernel.grid.axes:
-            attributes.append(f"intel_reqd_sub_group_size({kernel.grid.extent('lane')})")
-        return f"__kernel __attribute__(({', '.join(attributes)}))\nvoid {kernel.name}({', '.join(parameters)})"
+        lanes, size = kernel.grid.extent("lane").const, f"__attribute__((reqd_work_group_size{kernel.grid.threads}))"
+        kind = f"__kernel __attribute__((intel_reqd_sub_group_size({lanes})))" if lanes > 1 else "TW_KERNEL"
+        return f"{kind} {size}\nvoid {kernel.name}({', '.join(parameters)})"
 
     def parameter(self, buffer: Buffer, name: str, is_written: bool) -> str:
         if buffer.texture is not None:

@@ -43,7 +43,7 @@ class OpenCLDevice:
         sizes, device = [request.bytes for request in requests], self._device
         if sum(sizes) > device.global_mem_size or max(sizes) > device.max_mem_alloc_size:
             raise Error(
-                f"{self.name} is out of memory: {purpose} need {sum(sizes) >> 20:,} MB, the largest {max(sizes) >> 20:,}, "
+                f"{self.name} is out of memory: cannot allocate {sum(sizes) >> 20:,} MB for {purpose}, the largest {max(sizes) >> 20:,}, "
                 f"and it has {device.global_mem_size >> 20:,} MB, in pieces of {device.max_mem_alloc_size >> 20:,}; "
                 + _LESS_MEMORY
             )
