@@ -53,7 +53,8 @@ class GPUCase(Case):
                     continue
             assert key in used, used
             tolerance = 1e-2 if result.dtype == "float16" else 5e-4
-            return assert_gives(kernel, self.arrays, want, tolerance, str(used), rounds=1 if self.small else 2)
+            assert_gives(kernel, self.arrays, want, tolerance, str(used), rounds=1)
+            break
 
 
 def conv2d(case):

@@ -1,4 +1,4 @@
-"""Whole networks, each with inputs to try. MiniLM comes from the Hugging Face hub, and the others have seeded weights."""
+"""Whole networks, each with inputs to try. MiniLM comes from the Hugging Face hub; the others are seeded."""
 
 import functools
 import runpy

@@ -118,7 +118,7 @@ class Program:
                 places[number].position if number in places else ZERO,
             )
             sites = tuple(site.message for site in kernel.sites)
-            grid = kernel.grid and LaunchGrid(kernel.grid.blocks, kernel.grid.threads, kernel.grid.reach)
+            grid = None if (g := kernel.grid) is None else LaunchGrid(g.blocks, g.threads, g.reach)
             phases[step.phase].append(Launch(kernel.name, arguments, dims, workspace, sites, step.label, grid))
         return Plan(self._signature, tuple(map(Phase, map(tuple, phases), arena_bytes, worker_bytes)))
 

@@ -37,7 +37,7 @@ def choose_storage(steps: Sequence[Step], visible: Container[object], target: Ta
 
 
 def _may_be_half(argument: Argument, uses: Sequence[tuple[Step, Tensor]]) -> bool:
-    """Constants that fit, and what templates read and write. Others, such as a norm's sums, are small but may be huge."""
+    """Constants that fit, and what templates read and write. Others, like a norm's sums, are few but may be huge."""
     if isinstance(argument, Packed):
         magnitudes = np.abs(argument.value())
         return not np.any((magnitudes > _LARGEST_HALF) & np.isfinite(magnitudes))

@@ -38,7 +38,7 @@ class Buffer(Memory):
     - `shared`: the memory of a GPU's block of threads.
     - any other scope that the target declares.
 
-    A load has one index, unless the buffer is a `texture`: then it has the row, the column and the element in the texel.
+    A load has one index, unless the buffer is a `texture`: then it has a row, a column and a place in the texel.
     """
 
     name: str

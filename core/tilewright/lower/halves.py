@@ -57,7 +57,7 @@ def _narrow(x: Expr, dtype: DType, native: bool) -> Expr:
     if dtype.widened is dtype:
         return x
     if dtype is DType.FLOAT16 and native:
-        return x.astype(dtype)
+        return x.args[0] if x.op == "cast" and x.args[0].dtype is dtype else x.astype(dtype)
     bits = _as(_WORD, x)
     magnitude = bits & 0x7FFFFFFF
     if dtype is DType.BFLOAT16:

@@ -26,15 +26,30 @@ def _window(node: Node) -> dict[str, Any]:
     }
 
 
-@converts("Conv")
-def _conv(node: Node) -> Tensor:
-    x, w, bias = node[0], node[1], node.optional(2)
+def _require_window(node: Node, w: Tensor) -> None:
     window = node.attribute("kernel_shape", list[int], None)
     if window is not None and any(
         isinstance(size, int) and size not in window[n : n + 1] for n, size in enumerate(w.shape[2:])
     ):
         raise Error(f"its kernel_shape {window} is not that of its weights, {list(w.shape)}")
+
+
+@converts("Conv")
+def _conv(node: Node) -> Tensor:
+    x, w, bias = node[0], node[1], node.optional(2)
+    _require_window(node, w)
     result = ops.conv(x, w, groups=node.attribute("group", int, 1), **_window(node))
+    return result if bias is None else ops.bias_add(result, bias)
+
+
+@converts("DeformConv")
+def _deform_conv(node: Node) -> Tensor:
+    x, w, offset, bias, mask = node[0], node[1], node[2], node.optional(3), node.optional(4)
+    if x.ndim != 4:
+        raise Error(f"only two spatial axes are supported, and its data is {list(x.shape)}")
+    _require_window(node, w)
+    groups = {"groups": node.attribute("group", int, 1), "deformable_groups": node.attribute("offset_group", int, 1)}
+    result = ops.deformable_conv2d(x, offset, w, mask, **groups, **_window(node))
     return result if bias is None else ops.bias_add(result, bias)
 
 

@@ -59,7 +59,7 @@ def _transform(x: Tensor, matrix: Array, name: str) -> Tensor:
 
 
 def written_out(x: Tensor, matrix: Array, axis: int, name: str) -> Tensor:
-    """Multiply one axis by `matrix`, term by term. Once a schedule unrolls that axis, its zeros and ones cost nothing."""
+    """Multiply one axis by `matrix`, term by term. Once that axis is unrolled, zeros and ones cost nothing."""
 
     def element(*at: Index) -> Expr:
         def row(factors: Array) -> Expr:

@@ -1,5 +1,6 @@
 """The `Device` that a GPU's plugin supplies. `DeviceExecutable` runs a Plan on it."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
@@ -28,10 +29,36 @@ class KernelCall:
     arguments: Sequence[Memory | np.int32 | np.int64]
 
 
+@dataclass(frozen=True)
+class DeviceArray:
+    """A caller's C-contiguous array that is on the device already, at `address`. `value` is the caller's object."""
+
+    value: object
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    address: int
+    memory: Memory | None
+    """What kernels can be given in place, which must not keep the array alive; None if it has to be copied."""
+    is_writable: bool = True
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def overlaps(self, other: "DeviceArray") -> bool:
+        return max(self.address, other.address) < min(self.address + self.nbytes, other.address + other.nbytes)
+
+
 class Device(Protocol):
     """One model's kernels, loaded on a device, and a queue that runs in order. One thread uses it at a time.
 
-    Whatever the driver refuses is raised as a `tw.Error`.
+    Whatever the driver refuses is raised as a `tw.Error`. One that can take a caller's own arrays on the device also
+    has `adopt(value, what)`, which gives a `DeviceArray` or None; `new_array(shape, dtype)`; and `wait()`, for all the
+    device's work. Its `upload` and `download` must then take a `DeviceArray` too.
     """
 
     name: str

@@ -6,18 +6,20 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from tilewright.errors import Error
 from tilewright.ir.tensor import Array
+from tilewright.runtime.device import DeviceArray
 from tilewright.runtime.plan import Signature, TensorInfo
 from tilewright.runtime.sizes import Sizes
 from tilewright.target import host
 
-Outputs = Callable[[Sizes], Sequence[Array | None]]
+Outputs = Callable[[Sizes], Sequence[Any]]
 """Gives the arrays to write the outputs to, the same at each call; None for one whose shape is yet to be counted."""
+Out = Mapping[str, Any] | Literal["device"] | None
 
 
 class KernelTime(NamedTuple):
@@ -45,16 +47,18 @@ class Model:
         self.inputs: tuple[TensorInfo, ...] = signature.inputs
         self.outputs: tuple[TensorInfo, ...] = signature.outputs
         self.target, self.threads = target, threads
-        self.device: str = executable.device.name if hasattr(executable, "device") else host.processor_name()
+        self._device: Any = getattr(executable, "device", None)
+        self.device: str = host.processor_name() if self._device is None else self._device.name
         """The name of what it runs on."""
         self._names = {info.name for info in self.inputs}
         self._executable = executable
         self._sizes = functools.lru_cache(maxsize=64)(functools.partial(Sizes.of_inputs, signature))
 
-    def run(self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> dict[str, Array]:
+    def run(self, inputs: Mapping[str, Any], out: Out = None) -> dict[str, Any]:
         """Map each input's name to a NumPy array or a DLPack tensor, and get each output by name, in order.
 
-        Inputs are only read. Outputs are new arrays, except those that `out` supplies by name.
+        Inputs are only read. Outputs are new arrays, except those that `out` supplies by name. On a target that
+        takes arrays on its device, those serve as either, and `out="device"` leaves all the outputs there.
         """
         return self._run(self._executable.run, inputs, out)[0]
 
@@ -64,43 +68,62 @@ class Model:
             raise Error(f"target '{self.target}' has no clock for single kernels; time the whole of run instead")
         return self._run(self._executable.profile, inputs, None)[1]  # type: ignore[no-any-return]
 
-    def _run(
-        self, run: Callable[..., Any], inputs: Mapping[str, Any], out: Mapping[str, Any] | None
-    ) -> tuple[dict[str, Array], Any]:
+    def _run(self, run: Callable[..., Any], inputs: Mapping[str, Any], out: Out) -> tuple[dict[str, Any], Any]:
         if not isinstance(inputs, Mapping):
             raise Error(f"run takes a dict of inputs by name, not {type(inputs).__name__}; {self._expected()}")
         if inputs.keys() != self._names:
             problems = [f"input '{info.name}' is missing" for info in self.inputs if info.name not in inputs]
             problems += [f"the model has no input {name!r}" for name in inputs if name not in self._names]
             raise Error(f"{', and '.join(problems)}; {self._expected()}")
-        arrays = [_input(info, inputs[info.name]) for info in self.inputs]
-        given = {} if out is None else self._given_outputs(out, arrays)
+        arrays = [self._input(info, inputs[info.name]) for info in self.inputs]
+        stays = isinstance(out, str) and out == "device" and hasattr(self._device, "adopt")
+        given = {} if out is None or stays else self._given_outputs(out, arrays)
         results: list[Any] = [None] * len(self.outputs)
 
         def outputs(sizes: Sizes) -> list[Array | None]:
             for n, shape in enumerate(sizes.output_shapes):
                 if results[n] is None and shape is not None:
-                    results[n] = _output(self.outputs[n], shape, given.get(self.outputs[n].name))
+                    info = self.outputs[n]
+                    results[n] = _output(
+                        info, shape, self._device.new_array(shape, info.dtype) if stays else given.get(info.name)
+                    )
             return results
 
         returned = run(arrays, self._sizes(*[array.shape for array in arrays]), outputs)
-        return {info.name: result for info, result in zip(self.outputs, results, strict=True)}, returned
+        values = (result.value if isinstance(result, DeviceArray) else result for result in results)
+        return {info.name: value for info, value in zip(self.outputs, values, strict=True)}, returned
+
+    def _array(self, value: Any, what: str) -> Any:
+        found = self._device.adopt(value, what) if hasattr(self._device, "adopt") else None
+        return _as_array(value, what) if found is None else found
+
+    def _input(self, info: TensorInfo, value: Any) -> Any:
+        array = value if type(value) is np.ndarray else self._array(value, f"input '{info.name}'")
+        dtype, is_ours = info.dtype.numpy, isinstance(array, DeviceArray)
+        if array.dtype == dtype and (is_ours or ((flags := array.flags).c_contiguous and flags.aligned)):
+            return array
+        if is_ours or array.dtype.name != dtype.name:
+            advice = "convert it" if is_ours else f"convert it with .astype('{dtype}')"
+            raise Error(f"input '{info.name}' must be {info.dtype}, got {array.dtype}; {advice}")
+        return np.array(array, dtype, order="C")
 
     def _expected(self) -> str:
         return f"the model takes {', '.join(map(str, self.inputs)) or 'no inputs'}"
 
-    def _given_outputs(self, out: Mapping[str, Any], inputs: list[Array]) -> dict[str, Array]:
+    def _given_outputs(self, out: object, inputs: list[Any]) -> dict[str, Any]:
         names = [info.name for info in self.outputs]
+        if isinstance(out, str) and out == "device":
+            raise Error(f"target '{self.target}' cannot leave outputs on its device; leave out out=")
         if not isinstance(out, Mapping):
             raise Error(f"out must be a dict of arrays by name; the outputs are {', '.join(names)}")
-        given: dict[str, Array] = {}
+        given: dict[str, Any] = {}
         for name, value in out.items():
             if name not in names:
                 raise Error(f"out: the model has no output {name!r}; its outputs are {', '.join(names)}")
-            array = _as_array(value, f"out['{name}']")
-            if not array.flags.carray:
+            array = self._array(value, f"out['{name}']")
+            if not (array.is_writable if isinstance(array, DeviceArray) else array.flags.carray):
                 raise Error(f"out['{name}'] must be writable, aligned and C-contiguous")
-            if any(np.may_share_memory(array, other) for other in (*inputs, *given.values())):
+            if any(_overlap(array, other) for other in (*inputs, *given.values())):
                 raise Error(f"out['{name}'] overlaps an input or another output; give it memory of its own")
             given[name] = array
         return given
@@ -120,11 +143,15 @@ class Kernel:
         inputs, outputs = self._model.inputs, self._model.outputs
         if len(arrays) != len(inputs):
             raise Error(f"the kernel takes {len(inputs)} arrays ({', '.join(map(str, inputs))}), got {len(arrays)}")
+        feeds = {info.name: array for info, array in zip(inputs, arrays, strict=True)}
+        if isinstance(out, str):
+            return self._returned(self._model.run(feeds, out))  # type: ignore[arg-type]
         buffers = [] if out is None else out if isinstance(out, tuple | list) else [out]
         if out is not None and len(buffers) != len(outputs):
             raise Error(f"out needs {len(outputs)} arrays ({', '.join(map(str, outputs))}), got {len(buffers)}")
-        feeds = {info.name: array for info, array in zip(inputs, arrays, strict=True)}
-        results = self._model.run(feeds, {info.name: buffer for info, buffer in zip(outputs, buffers, strict=False)})
+        return self._returned(self._model.run(feeds, dict(zip((info.name for info in outputs), buffers, strict=False))))
+
+    def _returned(self, results: dict[str, Any]) -> Any:
         return tuple(results.values()) if self._returns_tuple else next(iter(results.values()))
 
 
@@ -139,14 +166,10 @@ def _as_array(value: Any, what: str) -> Array:
         raise Error(f"{what} cannot be read through DLPack: {problem}") from None
 
 
-def _input(info: TensorInfo, value: Any) -> Array:
-    array = value if type(value) is np.ndarray else _as_array(value, f"input '{info.name}'")
-    dtype = info.dtype.numpy
-    if array.dtype == dtype and (flags := array.flags).c_contiguous and flags.aligned:
-        return array
-    if array.dtype.name != dtype.name:
-        raise Error(f"input '{info.name}' must be {info.dtype}, got {array.dtype}; convert it with .astype('{dtype}')")
-    return np.array(array, dtype, order="C")
+def _overlap(a: Any, b: Any) -> bool:
+    if isinstance(a, DeviceArray) or isinstance(b, DeviceArray):
+        return isinstance(a, DeviceArray) and isinstance(b, DeviceArray) and a.overlaps(b)
+    return bool(np.may_share_memory(a, b))
 
 
 def _output(info: TensorInfo, shape: tuple[int, ...], given: Array | None) -> Array:

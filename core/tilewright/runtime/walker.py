@@ -5,7 +5,7 @@ Memory is as large as the largest run so far. Launches are worked out once for e
 
 import os
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +15,7 @@ from tilewright.ir.index import as_index
 from tilewright.ir.kernel import NARROW_LIMIT
 from tilewright.ir.tensor import Array
 from tilewright.runtime.artifact import Artifact
-from tilewright.runtime.device import Device, KernelCall, Memory, Request
+from tilewright.runtime.device import Device, DeviceArray, KernelCall, Memory, Request
 from tilewright.runtime.model import KernelTime, Outputs
 from tilewright.runtime.plan import Launch, Place, Space
 from tilewright.runtime.sizes import Sizes
@@ -55,6 +55,8 @@ class DeviceExecutable:
                     weights[_key(place)] = place
                 elif first_phase.setdefault(_key(place), number) == number:
                     self._places[number].append(place)
+        callers = ({p.position.const for p in places if p.space is Space.CALLER} for places in self._places)
+        self._uploads = [{n for n in used if n < len(self._plan.signature.inputs)} for used in callers]
         requests = [Request(place.bytes.const, place.texture) for place in weights.values()]
         *memories, self._status = device.allocate([*requests, Request(4)], "the weights")
         for (key, place), memory in zip(weights.items(), memories, strict=True):
@@ -88,11 +90,14 @@ class DeviceExecutable:
                     count = np.empty(1, np.int64)
                     self.device.download(self._memory[Space.SIZES, as_index(8 * len(sizes.values)), None], count)
                     sizes = sizes.counted(int(count[0]))
-                results = outputs(sizes)
-                recording = self._recording(number, sizes)
-                for position in {p.position.const for p in self._places[number] if p.space is Space.CALLER}:
-                    if position < len(inputs):
-                        self._upload(self._caller(position), inputs[position])
+                arrays = [*inputs, *outputs(sizes)]
+                theirs = {n: array for n, array in enumerate(arrays) if isinstance(array, DeviceArray)}
+                in_place = {n: array for n, array in theirs.items() if array.memory is not None}
+                recording = self._recording(number, sizes, in_place)
+                if theirs and not number:  # Whatever makes them may still be running.
+                    self.device.wait()  # type: ignore[attr-defined]
+                for position in self._uploads[number] - in_place.keys():
+                    self._upload(self._caller(position), inputs[position])
                 can_fail = any(step.sites for step in phase.steps)
                 if can_fail and not self._is_clear:
                     self.device.upload(self._status, np.zeros(1, np.int32))
@@ -100,9 +105,11 @@ class DeviceExecutable:
                 play(recording)
                 if can_fail:
                     self._require_success()
-            for position, result in enumerate(results, len(inputs)):
-                if result is not None and result.size:
+            for position, result in enumerate(arrays[len(inputs) :], len(inputs)):
+                if result.size and position not in in_place:
                     self.device.download(self._caller(position), result)
+            if theirs:
+                self.device.wait()  # type: ignore[attr-defined]
 
     def _caller(self, position: int) -> Memory:
         return self._memory.get((Space.CALLER, as_index(position), None))
@@ -118,14 +125,15 @@ class DeviceExecutable:
             raise Error(self._sites[status[0] - 1])
         self._is_clear = True
 
-    def _recording(self, number: int, sizes: Sizes) -> _Recording:
-        key = (number, *sizes.values.values())
+    def _recording(self, number: int, sizes: Sizes, in_place: Mapping[int, DeviceArray]) -> _Recording:
+        key = (number, *sizes.values.values(), *((n, array.address) for n, array in in_place.items()))
         if (recording := self._recordings.pop(key, None)) is None:
             self._make_room(self._places[number], sizes)
             first_site = 1 + sum(len(step.sites) for phase in self._plan.phases[:number] for step in phase.steps)
+            memory = self._memory | {(Space.CALLER, as_index(n), None): array.memory for n, array in in_place.items()}
             steps, calls = [], []
             for step in self._plan.phases[number].steps:
-                if (call := self._call(step, sizes, first_site)) is not None:
+                if (call := self._call(step, sizes, memory, first_site)) is not None:
                     steps.append(step)
                     calls.append(call)
                 first_site += len(step.sites)
@@ -149,7 +157,9 @@ class DeviceExecutable:
             self._memory.update(zip(wanted, self.device.allocate([*wanted.values()], "a run's tensors"), strict=True))
             self._capacity.update({key: request.bytes for key, request in wanted.items()})
 
-    def _call(self, step: Launch, sizes: Sizes, first_site: int) -> KernelCall | None:
+    def _call(
+        self, step: Launch, sizes: Sizes, memory: Mapping[Hashable, Memory], first_site: int
+    ) -> KernelCall | None:
         """None if the grid is empty."""
         assert step.grid is not None
         blocks = tuple(sizes[count] for count in step.grid.blocks)
@@ -158,6 +168,6 @@ class DeviceExecutable:
         if step.grid.reach is not None and sizes[step.grid.reach] >= NARROW_LIMIT:
             raise Error(f"{step.label}: these sizes are too large for 32-bit offsets; compile for them with shapes=")
         size_type = np.int64 if step.grid.reach is None else np.int32
-        arguments = [self._memory[_key(place)] for place in step.arguments] + [size_type(sizes[d]) for d in step.dims]
+        arguments = [memory[_key(place)] for place in step.arguments] + [size_type(sizes[d]) for d in step.dims]
         status = [self._status, np.int32(first_site)] if step.sites else []
         return KernelCall(step.kernel, blocks, step.grid.threads, arguments + status)

@@ -7,7 +7,7 @@ from tilewright.ir.expr import Expr
 from tilewright.ir.index import ONE, ZERO, Index, Site, Var, minimum
 from tilewright.ir.interval import Interval, covering, interval, is_negative, is_size
 from tilewright.ir.rewrite import LoadRule, Rewriter
-from tilewright.ir.tree import SHARERS, Block, Loop, LoopKind, Node, blocks_in, loops_around, loops_in, nest
+from tilewright.ir.tree import SHARERS, VIRTUAL, Block, Loop, LoopKind, Node, blocks_in, loops_around, loops_in, nest
 from tilewright.schedule.base import BlockRef, ScheduleBase, ScheduleError, primitive
 from tilewright.schedule.mirror import mirror
 
@@ -95,8 +95,8 @@ class PlacementPrimitives(ScheduleBase):
         for axis, part, new in zip(block.axes, region, spatial, strict=True):
             bindings[axis] = position = part.first + new.var.index
             block.guards += [edge for edge in (-position - 1, position - axis.extent) if not is_negative(edge)]
-        # An iteration in which a tail stops every consumer needs no tile. Lanes stay in step, though.
-        running |= {outer.var for outer in (*loops_around(loop), loop) if outer.thread == "lane"}
+        # An iteration in which a tail stops every consumer needs no tile. Lanes and virtual threads stay in step.
+        running |= {outer.var for outer in (*loops_around(loop), loop) if outer.thread in ("lane", VIRTUAL)}
         idle = [_loosest(consumer.guards, running) for consumer in consumers]
         implied = _loosest(block.guards, {new.var for new in spatial})
         block.guards += [guard for guard in idle[0] if all(guard in each for each in idle) and guard not in implied]

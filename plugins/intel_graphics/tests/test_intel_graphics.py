@@ -76,7 +76,8 @@ def test_that_check_sees_spills(tmp_path):
     source = """__kernel __attribute__((intel_reqd_sub_group_size(16))) void k(__global float* x, int n) {
         float a[160];
         _Pragma("unroll") for (int i = 0; i < 160; i++) a[i] = x[get_global_id(0) + i * n];
-        for (int k = 0; k < n; k++) _Pragma("unroll") for (int i = 0; i < 160; i++) a[i] = a[i] * x[k] + a[(i + 1) % 160];
+        for (int k = 0; k < n; k++)
+            _Pragma("unroll") for (int i = 0; i < 160; i++) a[i] = a[i] * x[k] + a[(i + 1) % 160];
         _Pragma("unroll") for (int i = 0; i < 160; i++) x[get_global_id(0) + i * n] = a[i];
     }"""
     assert spills(source, "tgllp", tmp_path)

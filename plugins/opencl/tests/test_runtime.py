@@ -169,7 +169,7 @@ def test_defaults_shrink_when_a_built_kernel_allows_fewer_threads(monkeypatch, d
     )
     assert max(np.prod(call[3]) for call in launches) <= 16
     x = tw.placeholder((999,))
-    with pytest.raises(tw.LimitError, match="64 threads in a block.* allows .*16"):
+    with pytest.raises(tw.LimitError, match=r"64 threads in a block.* allows .*16"):
         tw.build([x], ops.relu(x), "opencl", device=device, template="elementwise", config={"threads": 64})
 
 
@@ -191,7 +191,7 @@ def test_a_device_with_no_float64_refuses_it_and_still_has_every_function(monkey
     extensions = cl.Device.extensions
     monkeypatch.setattr(cl.Device, "extensions", property(lambda d: extensions.fget(d).replace("cl_khr_fp64", "")))
     x = tw.placeholder((2,))
-    with pytest.raises(tw.Error, match="uses float64, which .* lacks; cast to float32"):
+    with pytest.raises(tw.Error, match=r"uses float64, which .* lacks; cast to float32"):
         tw.build([x], ops.cast(x, "float64"), "opencl", device="oclgrind")
     kernel = tw.build([x], ops.power(ops.power(x, 3), 1.5), "opencl", device="oclgrind")
     assert_close(kernel(np.array([1, 4], "f")), np.array([1, 512], "f"))

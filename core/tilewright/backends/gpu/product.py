@@ -1,4 +1,4 @@
-"""Convolutions, dense layers and batches of matrices, all seen as matrix products. Templates differ in how they tile one."""
+"""Convolutions, dense layers and batches of matrices, seen as matrix products for templates to tile."""
 
 from __future__ import annotations
 
@@ -202,7 +202,7 @@ def _convolution(work: Workload) -> Product:
 
 
 def _deformable(work: Workload) -> Product:
-    """The result is NCHW, so the pixels are the columns. The stage `conv.samples` is left for the template to inline."""
+    """The result is NCHW, so the pixels are the columns. The template must inline `conv.samples`."""
     result, w, groups = work.call.apply(work.inputs), work.inputs[2], work.attrs["groups"]
     samples = stages([result], work.inputs)[0].tensors[0]
     pixels, depth = [result.shape[0], *result.shape[2:]], [*w.shape[2:], w.shape[1]]

@@ -33,7 +33,7 @@ from tilewright.ir import reduction
 from tilewright.ir.compute import compute
 from tilewright.ir.rewrite import typical
 from tilewright.ir.tensor import Tensor
-from tilewright.ir.tree import Loop
+from tilewright.ir.tree import Block, Loop
 from tilewright.schedule import Schedule
 from tilewright.target import GPUTarget
 
@@ -123,7 +123,7 @@ class Tiled(ProductTemplate, target="gpu", name="direct"):
         if side.is_constant:
             block = s.cache_read("product.acc", name, "shared", step)
             loops = s.loops(block)[-3:]
-            lanes = math.gcd(loops[-1].var.extent.const, _VECTOR * self.run)
+            lanes, along_depth = math.gcd(loops[-1].var.extent.const, _VECTOR * self.run), False
         else:
             block = staged(s, name, "product.acc")
             along_depth, along_side = (is_contiguous(block, block.axes[n], _VECTOR) for n in (2, 1))
@@ -131,13 +131,16 @@ class Tiled(ProductTemplate, target="gpu", name="direct"):
             group, position, k = s.compute_at(block, step)
             loops = [group, position, k] if along_depth else [group, k, position]
             lanes = math.gcd(loops[-1].var.extent.const, _VECTOR) if along_depth or along_side else 1
-            if self.run == 1:
-                s.transform_layout(block, [0, 2, 1], gap=_VECTOR * along_depth)
-            else:
-                s.transform_layout(block, [0, 2, 1, (2, self.run)])
+        self.lay_out(s, block, side, along_depth)
         fill_together(s, loops, threads, lanes)
         if config["double_buffer"]:
             s.double_buffer(block)
+
+    def lay_out(self, s: Schedule, tile: Block, side: Side, along_depth: bool) -> None:
+        """Put k outermost, so that a thread's rows are one vector. A packed operand is like that already."""
+        if not side.is_constant:
+            inner = [(2, self.run)] * (self.run > 1)
+            s.transform_layout(tile, [0, 2, 1, *inner], gap=_VECTOR * (along_depth and not inner))
 
 
 @functools.cache

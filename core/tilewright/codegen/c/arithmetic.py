@@ -15,7 +15,7 @@ _INFIX = {
 
 
 def literal(dialect: Dialect, number: float, dtype: DType) -> str:
-    if dtype is DType.BFLOAT16:
+    if dtype.widened is not dtype and dialect.type(dtype) == dialect.type(DType.UINT16):
         number, dtype = np.array(number, dtype.numpy).view(np.uint16).item(), DType.UINT16
     if dtype is DType.BOOL:
         return "true" if number else "false"
@@ -73,7 +73,9 @@ def _integer(dialect: Dialect, op: str, dtype: DType, a: str, b: str) -> str:
 
 def _cast(dialect: Dialect, value: str, source: DType, result: DType) -> str:
     if result is DType.FLOAT16:
-        return dialect.round_to_half(value)
+        return dialect.to_half(value)
+    if source is DType.FLOAT16:
+        return dialect.from_half(value)
     if result is DType.BOOL:
         return f"({value} != 0)"
     plain = f"(({dialect.type(result)}){value})"

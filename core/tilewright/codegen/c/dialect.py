@@ -10,15 +10,17 @@ from tilewright.ir.kernel import Buffer, FlatKernel, Grid
 
 
 class Dialect(abc.ABC):
-    """In a variable, a float16 is held as a float and a bfloat16 as its bits. `width` is 1 for a scalar."""
+    """`width` is 1 for a scalar."""
 
     types: ClassVar[Mapping[DType, str]]
-    """The name of each type but those two."""
+    """The name of each type but the 16-bit floats."""
+    half: ClassVar[DType] = DType.FLOAT32
+    """What a variable holds a float16 as: a float, which `load` and `store` convert, or like a bfloat16 its bits."""
     vector_arithmetic: ClassVar[bool] = False
     """Whether operators and functions take vectors of floats. If not, vectors are only loaded and stored."""
 
     def type(self, dtype: DType, width: int = 1) -> str:
-        held = {DType.FLOAT16: DType.FLOAT32, DType.BFLOAT16: DType.UINT16}.get(dtype, dtype)
+        held = {DType.FLOAT16: self.half, DType.BFLOAT16: DType.UINT16}.get(dtype, dtype)
         return self.types[held] if width == 1 else self.vector_type(held, width)
 
     @abc.abstractmethod
@@ -66,7 +68,7 @@ class Dialect(abc.ABC):
 
     @abc.abstractmethod
     def store(self, buffer: Buffer, name: str, offset: str, width: int, value: str) -> str:
-        """A statement. It rounds to float16, if that is what the buffer holds."""
+        """A statement."""
 
     @abc.abstractmethod
     def function(self, op: str, dtype: DType) -> str:
@@ -76,8 +78,12 @@ class Dialect(abc.ABC):
     def bitcast(self, value: str, source: DType, result: DType) -> str: ...
 
     @abc.abstractmethod
-    def round_to_half(self, value: str) -> str:
-        """The nearest float16 to a float, as a float."""
+    def to_half(self, value: str) -> str:
+        """The nearest float16 to a float."""
+
+    def from_half(self, value: str) -> str:
+        """Needed if `half` is not a float."""
+        return value
 
     def shuffle(self, value: str, lane: str, grid: Grid) -> str:
         """Needed if the target has `subgroup_sizes`. The value has 32 or 64 bits."""

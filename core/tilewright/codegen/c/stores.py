@@ -50,13 +50,20 @@ class StorePrinter:
         if store.intrinsic is not None:
             return self._print_intrinsic()
         masks = tuple(map(expr.below_zero, store.guards))
-        values = [self.value(_unrounded(*pair), masks) for pair in zip(store.values, store.targets, strict=True)]
+        values = [self.value(self._unrounded(*pair), masks) for pair in zip(store.values, store.targets, strict=True)]
         if len(values) > 1 or (not values[0].is_scalar and values[0].width == 1):
             # A later write must not be given what an earlier one has changed.
             values = [self._snapshot(value, target) for value, target in zip(values, store.targets, strict=True)]
         for target, value in zip(store.targets, values, strict=True):
             self._write(target, value, masks)
         return None
+
+    def _unrounded(self, value: Expr, target: Expr) -> Expr:
+        """Where halves are held as floats, a store to memory rounds by itself."""
+        rounds = (
+            self.dialect.half is DType.FLOAT32 and target.dtype is DType.FLOAT16 and target.args[0].scope != "local"
+        )
+        return value.args[0] if rounds and value.op == "cast" else value
 
     def _snapshot(self, value: Value, target: Expr) -> Value:
         if len(self.store.targets) == 1 and all(
@@ -144,7 +151,7 @@ class StorePrinter:
         op, args = node.op, node.args
         if op in ("load", "index", "below_zero"):
             return self._leaf(node, guards)
-        if op == "cast" and args[0].dtype is DType.FLOAT16:
+        if op == "cast" and args[0].dtype is DType.FLOAT16 and self.dialect.half is node.dtype:
             return self.value(args[0], guards)._replace(dtype=node.dtype)
         if op == "select":
             sides = (args[1], args[0]), (args[2], ~args[0])
@@ -172,7 +179,7 @@ class StorePrinter:
         if node.op != "shuffle":
             return arithmetic.apply(self.dialect, node, *operands)
         word, lane = self.dialect.type(DType.INT32), f"({self.dialect.type(DType.UINT32)}){operands[1]}"
-        if node.dtype.bytes >= 4 or node.dtype is DType.FLOAT16:
+        if node.dtype.bytes >= 4 or self.dialect.type(node.dtype) == self.dialect.type(DType.FLOAT32):
             return self.dialect.shuffle(operands[0], lane, self.frame.grid)
         shuffled = self.dialect.shuffle(f"({word}){operands[0]}", lane, self.frame.grid)
         return f"(({self.dialect.type(node.dtype)}){shuffled})"
@@ -210,12 +217,6 @@ class StorePrinter:
             position = self.text.let(indices.type, f"{inside} ? {value} : 0", "i")
             self.done[atom, guards] = Value(indices.dtype, (position,))
         return self.done[atom, guards].parts[0]
-
-
-def _unrounded(value: Expr, target: Expr) -> Expr:
-    """A store to memory rounds to float16 by itself."""
-    is_rounding = value.op == "cast" and value.dtype is DType.FLOAT16 and target.args[0].scope != "local"
-    return value.args[0] if is_rounding else value  # type: ignore[no-any-return]
 
 
 def _uniform(node: Expr) -> Expr:

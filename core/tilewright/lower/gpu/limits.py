@@ -17,8 +17,8 @@ def require_room(kernel: FlatKernel, target: GPUTarget) -> None:
     assert kernel.grid is not None
     threads, lanes, device = kernel.grid.threads, kernel.grid.extent("lane").const, f"the '{target}' device"
     if lanes > 1 and lanes not in target.subgroup_sizes:
-        sizes = f"only of {', '.join(map(str, target.subgroup_sizes))}" if target.subgroup_sizes else "none"
-        raise LimitError(f"the schedule has subgroups of {lanes} lanes, and {device} has {sizes}; bind to 'thread.x'")
+        known = f"only of {', '.join(map(str, target.subgroup_sizes))}" if target.subgroup_sizes else "none"
+        raise LimitError(f"the schedule has subgroups of {lanes} lanes, and {device} has {known}; bind to 'thread.x'")
     if math.prod(threads) > target.max_threads or any(map(int.__gt__, threads, target.max_extents)):
         raise LimitError(
             f"the schedule has {math.prod(threads)} threads in a block, as {list(threads)}, and {device} allows "

@@ -108,7 +108,7 @@ class OpenCLC(Dialect):
     def bitcast(self, value: str, source: DType, result: DType) -> str:
         return f"as_{self.type(result)}(({self.type(source)}){value})"
 
-    def round_to_half(self, value: str) -> str:
+    def to_half(self, value: str) -> str:
         return f"tw_round_to_half({value})"
 
     def shuffle(self, value: str, lane: str, grid: Grid) -> str:

@@ -43,9 +43,9 @@ class OpenCLDevice:
         sizes, device = [request.bytes for request in requests], self._device
         if sum(sizes) > device.global_mem_size or max(sizes) > device.max_mem_alloc_size:
             raise Error(
-                f"{self.name} is out of memory: cannot allocate {sum(sizes) >> 20:,} MB for {purpose}, the largest {max(sizes) >> 20:,}, "
-                f"and it has {device.global_mem_size >> 20:,} MB, in pieces of {device.max_mem_alloc_size >> 20:,}; "
-                + _LESS_MEMORY
+                f"{self.name} is out of memory: cannot allocate {sum(sizes) >> 20:,} MB for {purpose}, the largest "
+                f"{max(sizes) >> 20:,}, as it has {device.global_mem_size >> 20:,} MB in pieces of up to "
+                f"{device.max_mem_alloc_size >> 20:,}; {_LESS_MEMORY}"
             )
         with self._reporting():
             return [*map(self._memory, requests)]

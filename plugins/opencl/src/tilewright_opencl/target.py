@@ -8,7 +8,7 @@ from tilewright.target import GPUTarget
 
 @dataclass(frozen=True, kw_only=True)
 class OpenCLTarget(GPUTarget):
-    """A plugin gives one that is typical of its GPUs. A real device's limits replace those, and a stand-in keeps them."""
+    """A plugin gives a typical one. A real device's own limits replace its limits, and a stand-in keeps to them."""
 
     vendor: str = ""
     """A word in the name or the vendor of the GPUs that the target is for. By default, any GPU is."""
