@@ -4,7 +4,7 @@ BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 MODELS ?= resnet18 resnet50 mobilenetv2 minilm vit
 
-.PHONY: demo test test-full bench bench-gpu checkers clean
+.PHONY: demo test test-full bench bench-gpu test-cuda bench-cuda checkers clean
 
 demo: .venv/.tilewright
 	$(BIN)/python examples/resnet18.py build/resnet18.onnx
@@ -13,8 +13,8 @@ test: .venv/.tox checkers
 	$(BIN)/tox run
 
 test-full: .venv/.tox checkers
-	$(BIN)/tox run -e lint,types,package
-	$(BIN)/tox run -e core,opencl,mali,intel_graphics,adreno -- --full
+	$(BIN)/tox run -e lint,types,package,cuda-driver
+	$(BIN)/tox run -e core,opencl,mali,intel_graphics,adreno,cuda -- --full
 
 bench: .venv/.tox
 	$(BIN)/tox run -e models -- $(MODELS)
@@ -23,6 +23,13 @@ bench: .venv/.tox
 
 bench-gpu: .venv/.tox checkers
 	$(BIN)/tox run -e gpu-traffic
+
+# These two need an NVIDIA GPU.
+test-cuda: .venv/.tox
+	$(BIN)/tox run -e cuda-gpu
+
+bench-cuda: .venv/.tox
+	$(BIN)/tox run -e cuda-race
 
 # Oclgrind, and Intel's offline GPU compiler. These two are the system's packages, and may ask for sudo.
 checkers:

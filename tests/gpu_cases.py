@@ -15,7 +15,7 @@ class GPUCase(Case):
 
     def __init__(self, seed, small=False):
         super().__init__(seed)
-        self.small = small
+        self.small, self.halves = small, False
 
     def size(self, *options):
         return self.pick(*(options[: (len(options) + 1) // 2] if self.small else options))
@@ -26,7 +26,7 @@ class GPUCase(Case):
         return super().data(shape, dtype, open_axes)
 
     def floats(self):
-        return self.pick(*["float32"] * 6, "float16", "float64")
+        return "float16" if self.halves else self.pick(*["float32"] * 6, "float16", "float64")
 
     def window(self, rank):
         window, sizes, options = super().window(rank)
@@ -55,6 +55,14 @@ class GPUCase(Case):
             tolerance = 1e-2 if result.dtype == "float16" else 5e-4
             assert_gives(kernel, self.arrays, want, tolerance, str(used), rounds=1)
             break
+
+
+def of_halves(maker):
+    def make(case):
+        case.halves = True
+        return maker(case)
+
+    return make
 
 
 def conv2d(case):

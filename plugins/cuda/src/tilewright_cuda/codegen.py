@@ -1,0 +1,39 @@
+"""From flat kernels to cubins. For the emulator they are compiled twice: by NVRTC all the same, and as C++."""
+
+import json
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+import tilewright as tw
+from tilewright.codegen.c import print_kernel
+from tilewright.ir.kernel import FlatKernel
+from tilewright.runtime.plan import Plan
+from tilewright_cuda import emulator, nvrtc
+from tilewright_cuda.dialect import CUDAC, ON_THE_GPU, PRELUDE
+from tilewright_cuda.target import CUDATarget
+
+_KERNELS_PER_MODULE = 8
+"""Modules compile side by side."""
+
+
+class CUDACodegen:
+    loader = "tilewright_cuda.runtime:load"
+
+    def compile(self, kernels: Iterable[FlatKernel], count: int, target: tw.Target) -> list[bytes]:
+        return [print_kernel(kernel, CUDAC()).encode() for kernel in kernels]
+
+    def link(self, plan: Plan, kernels: dict[str, bytes], target: tw.Target) -> dict[str, bytes]:
+        assert isinstance(target, CUDATarget)
+        texts, names = {name: text.decode() for name, text in kernels.items()}, list(kernels)
+        modules = [names[n : n + _KERNELS_PER_MODULE] for n in range(0, len(names), _KERNELS_PER_MODULE)]
+        sources = ["\n".join([ON_THE_GPU, PRELUDE, *(texts[name] for name in module)]) for module in modules]
+        with ThreadPoolExecutor(target.threads) as pool:
+            library = pool.submit(emulator.build, texts) if target.device == "emulated" else None
+            built = list(pool.map(lambda source: nvrtc.compile_cubin(source, target.architecture), sources))
+        return {
+            "modules": json.dumps(modules).encode(),
+            "source": "\n".join(texts.values()).encode(),
+            "log": "".join(log for _, log in built).encode(),
+            **{f"cubin{number}": cubin for number, (cubin, _) in enumerate(built)},
+            **({"emulator": library.result()} if library else {}),
+        }

@@ -1,0 +1,145 @@
+"""CUDA C. It includes no header, and all its PTX is in the small functions of `ON_THE_GPU`, which the emulator replaces."""
+
+import math
+from collections.abc import Sequence
+
+from tilewright.codegen.c import Dialect
+from tilewright.ir.dtype import DType
+from tilewright.ir.intrinsic import DOT4, Intrinsic
+from tilewright.ir.kernel import Buffer, FlatKernel, Grid
+
+ALIGNMENT = 16
+"""Kernels take every buffer to start at a multiple of this."""
+
+ON_THE_GPU = """\
+#define INFINITY __int_as_float(0x7f800000)
+#define NAN __int_as_float(0x7fc00000)
+#define TW_ALIGNED(pointer, bytes) (pointer)
+
+__device__ inline float tw_from_half(unsigned short bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
+__device__ inline unsigned short tw_to_half(float x) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
+
+__device__ inline void tw_mma_m16n8k8(float& c0, float& c1, float& c2, float& c3, unsigned a0, unsigned a1, unsigned b0) {
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+               : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3) : "r"(a0), "r"(a1), "r"(b0));
+}
+
+#if __CUDA_ARCH__ >= 800
+__device__ inline void tw_mma_m16n8k16(float& c0, float& c1, float& c2, float& c3,
+                                       unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) {
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+               : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+#endif
+"""
+
+PRELUDE = """\
+template <class T, int N> struct alignas(sizeof(T) * N) tw_vector { T v[N]; };
+
+template <class V, class T> __device__ inline V tw_load(const T* at) {
+  return *(const V*)TW_ALIGNED(at, sizeof(V));
+}
+
+template <class V, class T> __device__ inline void tw_store(T* at, V value) {
+  *(V*)TW_ALIGNED(at, sizeof(V)) = value;
+}
+
+template <class To, class From> __device__ inline To tw_bitcast(From from) {
+  union { From from; To to; } both = {from};
+  return both.to;
+}
+"""
+
+_TYPES = {
+    DType.BOOL: "bool", DType.FLOAT32: "float", DType.FLOAT64: "double",
+    DType.INT8: "signed char", DType.INT16: "short", DType.INT32: "int", DType.INT64: "long long",
+    DType.UINT8: "unsigned char", DType.UINT16: "unsigned short", DType.UINT32: "unsigned",
+    DType.UINT64: "unsigned long long",
+}  # fmt: skip
+
+
+class CUDAC(Dialect):
+    types = _TYPES
+    half = DType.UINT16
+
+    def header(self, kernel: FlatKernel, parameters: Sequence[str]) -> str:
+        assert kernel.grid is not None
+        bounds = f"__launch_bounds__({math.prod(kernel.grid.threads)}, 1)"
+        return f'extern "C" __global__ void {bounds}\n{kernel.name}({", ".join(parameters)})'
+
+    def parameter(self, buffer: Buffer, name: str, is_written: bool) -> str:
+        return f"{'const ' * (not is_written)}{self._stored(buffer)}* __restrict__ {name}"
+
+    def shared(self, buffer: Buffer, name: str) -> str:
+        return f"__shared__ __align__({ALIGNMENT}) {self._stored(buffer)} {name}[{max(buffer.size.const, 1)}];"
+
+    def _stored(self, buffer: Buffer) -> str:
+        return self.type(DType.UINT8 if buffer.dtype is DType.BOOL else buffer.dtype)
+
+    def position(self, axis: str, grid: Grid) -> str:
+        if axis == "lane" or (axis == "thread.x" and "lane" in grid.axes):
+            return f"threadIdx.x {'%' if axis == 'lane' else '/'} {grid.extent('lane')}"
+        return axis.replace(".", "Idx.")
+
+    def barrier(self, is_global: bool) -> str:
+        return "__syncthreads();"
+
+    def report(self, status: str, code: str) -> str:
+        return f"atomicCAS({status}, 0, {code});"
+
+    def has_vector(self, dtype: DType, width: int) -> bool:
+        return dtype is not DType.BOOL and width in (2, 4, 8, 16) and width * dtype.bytes <= ALIGNMENT
+
+    def vector_type(self, dtype: DType, width: int) -> str:
+        return f"tw_vector<{_TYPES[dtype]}, {width}>"
+
+    def vector(self, dtype: DType, width: int, parts: Sequence[str]) -> str:
+        return f"({self.type(dtype, width)}{{{{{', '.join(f'({self.type(dtype)}){part}' for part in parts)}}}}})"
+
+    def lane(self, vector: str, position: int) -> str:
+        return f"{vector}.v[{position}]"
+
+    def can_move(self, buffer: Buffer, width: int, alignment: int) -> bool:
+        return self.has_vector(buffer.dtype, width) and alignment % width == 0
+
+    def load(self, buffer: Buffer, name: str, offset: str, width: int) -> str:
+        return f"{name}[{offset}]" if width == 1 else f"tw_load<{self.type(buffer.dtype, width)}>({name} + ({offset}))"
+
+    def store(self, buffer: Buffer, name: str, offset: str, width: int, value: str) -> str:
+        return f"{name}[{offset}] = {value};" if width == 1 else f"tw_store({name} + ({offset}), {value});"
+
+    def function(self, op: str, dtype: DType) -> str:
+        return {"abs": "fabs", "round": "rint"}.get(op, op) + "f" * (dtype is DType.FLOAT32)
+
+    def bitcast(self, value: str, source: DType, result: DType) -> str:
+        return f"tw_bitcast<{self.type(result)}, {self.type(source)}>({value})"
+
+    def to_half(self, value: str) -> str:
+        return f"tw_to_half({value})"
+
+    def from_half(self, value: str) -> str:
+        return f"tw_from_half({value})"
+
+    def shuffle(self, value: str, lane: str, grid: Grid) -> str:
+        return f"__shfl_sync(0xffffffffu, {value}, {lane}, {grid.extent('lane')})"
+
+    def intrinsic(self, intrinsic: Intrinsic, sums: Sequence[str], operands: Sequence[str]) -> str:
+        if intrinsic is DOT4:
+            return f"{sums[0]} = __dp4a((int){operands[0]}, (int){operands[1]}, {sums[0]});"
+        return f"tw_{intrinsic.name}({', '.join([*sums, *operands])});"
+
+    def word(self, buffer: Buffer, name: str, offset: str, alignment: int) -> str | None:
+        return f"tw_load<unsigned>({name} + ({offset}))" if alignment * buffer.dtype.bytes % 4 == 0 else None
+
+    def operand(self, dtype: DType, parts: Sequence[str]) -> str:
+        return f"tw_bitcast<unsigned>({self.vector(dtype, len(parts), parts)})"

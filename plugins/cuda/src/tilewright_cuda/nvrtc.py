@@ -1,0 +1,56 @@
+"""NVIDIA's run-time compiler, which comes from PyPI and needs neither the toolkit nor a driver."""
+
+import functools
+from typing import Any
+
+from tilewright.errors import Error
+
+_MOST_LOG = 3000
+
+
+@functools.cache
+def _api() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError, OSError) as problem:
+        why = str(problem).partition("\n")[0]
+        raise Error(f"NVRTC does not load ({why}); pip install cuda-bindings nvidia-cuda-nvrtc") from None
+    return nvrtc
+
+
+def version() -> str:
+    return "{1}.{2}".format(*_api().nvrtcVersion())
+
+
+def listed_architectures() -> str:
+    return ", ".join(f"sm_{number}" for number in _api().nvrtcGetSupportedArchs()[1])
+
+
+def require_architecture(number: int) -> None:
+    if number not in (known := _api().nvrtcGetSupportedArchs()[1]):
+        advice = "for so old a card use the target 'opencl'" if number < min(known) else "name one of those"
+        advice = "pip install --upgrade nvidia-cuda-nvrtc cuda-bindings" if number > max(known) else advice
+        raise Error(f"NVRTC {version()} does not know sm_{number}, only {listed_architectures()}; {advice}")
+
+
+def compile_cubin(source: str, architecture: int) -> tuple[bytes, str]:
+    """The machine code, and a log that has each kernel's registers and spills."""
+    api = _api()
+    options = [f"--gpu-architecture=sm_{architecture}".encode(), b"--ptxas-options=-v", b"--disable-warnings"]
+    _, program = api.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
+    try:
+        (failure,) = api.nvrtcCompileProgram(program, len(options), options)
+        log = _fetched(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog, program).decode(errors="replace").strip("\0")
+        if int(failure):
+            raise Error(f"NVRTC {version()} failed; upgrade it, or use another target. Its log: {log[:_MOST_LOG]}")
+        return _fetched(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN, program), log
+    finally:
+        api.nvrtcDestroyProgram(program)
+
+
+def _fetched(size_of: Any, fill: Any, program: Any) -> bytes:
+    room = bytearray(size_of(program)[1])
+    fill(program, room)
+    return bytes(room)

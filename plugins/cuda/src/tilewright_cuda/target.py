@@ -1,0 +1,83 @@
+"""Describes an NVIDIA GPU, or an architecture that the emulator stands in for."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tilewright.dispatch.backend import Finding
+from tilewright.errors import Error
+from tilewright.ir.intrinsic import DOT4
+from tilewright.runtime.options import Options
+from tilewright.target import GPUTarget
+from tilewright_cuda import driver, emulator, nvrtc
+from tilewright_cuda.tensor_cores import MMA_K8, MMA_K16
+
+KEYS = ("cuda", "gpu")
+_EMULATED = 80
+_MULTIPROCESSORS = {75: 40, 80: 108, 86: 82, 89: 128, 90: 132}
+"""Of the T4, the A100, the RTX 3090 and 4090, and the H100."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CUDATarget(GPUTarget):
+    architecture: int
+
+    def __str__(self) -> str:
+        return f"cuda:sm_{self.architecture}"
+
+
+def describe(options: Options) -> CUDATarget:
+    if options.variant and not re.fullmatch(r"sm_[1-9][0-9]{1,3}", options.variant):
+        raise Error(f"'{options.target}' names no architecture; use plain 'cuda', or a name such as 'cuda:sm_90'")
+    architecture = int(options.variant[3:] or 0)
+    if architecture:
+        nvrtc.require_architecture(architecture)
+    if options.device == "emulated":
+        emulator.compiler()
+        architecture = architecture or _EMULATED
+        multiprocessors = _MULTIPROCESSORS.get(architecture, 128)
+    else:
+        card = driver.find(options.device)
+        architecture, multiprocessors = architecture or card.architecture, card.multiprocessors
+        if not card.runs(architecture):
+            raise Error(f"{card.name} is sm_{card.architecture}, and cannot run '{options.target}'; use plain 'cuda'")
+        nvrtc.require_architecture(architecture)
+    # These limits are those of every architecture that NVRTC knows.
+    return CUDATarget(
+        name="cuda",
+        keys=KEYS,
+        architecture=architecture,
+        device=options.device,
+        threads=options.threads,
+        max_threads=1024,
+        max_extents=(1024, 1024, 64),
+        shared_bytes=48 << 10,
+        compute_units=multiprocessors,
+        subgroup_sizes=(2, 4, 8, 16, 32),
+        registers=128,  # So that two blocks of 256 threads share a multiprocessor.
+        intrinsics=(DOT4, MMA_K8, *[MMA_K16] * (architecture >= 80)),
+    )
+
+
+def diagnose() -> Iterator[Finding]:
+    def nvrtc_found() -> str:
+        return f"{nvrtc.version()}, for {nvrtc.listed_architectures()}"
+
+    def card_found(card: driver.Card) -> str:
+        nvrtc.require_architecture(card.architecture)
+        return f"{card.name}, sm_{card.architecture}, {card.multiprocessors} multiprocessors, {card.bytes >> 20:,} MB"
+
+    def checked(subject: str, look: object) -> Finding:
+        try:
+            return Finding(subject, look() if callable(look) else str(look))
+        except Error as problem:
+            return Finding(subject, *str(problem).rsplit("; ", 1))
+
+    yield checked("NVRTC", nvrtc_found)
+    yield (library := checked("driver", lambda: f"for CUDA {driver.version()}"))
+    yield (binding := checked("pycuda", driver.pycuda_version))
+    if not library.remedy and not binding.remedy:
+        yield (cards := checked("devices", lambda: f"{len(driver.cards())} found"))
+        for number, card in enumerate([] if cards.remedy else driver.cards()):
+            yield checked(f"device {number}", lambda card=card: card_found(card))
+    yield checked("device 'emulated'", lambda: f"kernels as C++, through {emulator.compiler()}")

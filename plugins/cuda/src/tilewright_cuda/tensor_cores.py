@@ -1,0 +1,138 @@
+"""Matrix products of halves by `mma.sync`, summed in float32.
+
+One instruction multiplies 16 rows by 8 columns. Lane `4*g + t` holds the sums of the rows that PTX calls g and g + 8,
+in the columns 2t and 2t + 1. Which rows of the matrix those are is ours to say, and we say 2g and 2g + 1. A lane's sums
+are then a plain 2 x 2 tile, and the schedule is like any other.
+"""
+
+import functools
+import itertools
+from dataclasses import replace
+
+import numpy as np
+
+import tilewright as tw
+from tilewright.backends.gpu import threads
+from tilewright.backends.gpu.product import Product, Side
+from tilewright.backends.gpu.tiled import Tiled
+from tilewright.dispatch.knobs import Knobs
+from tilewright.ir.intrinsic import Intrinsic
+from tilewright.ir.rewrite import typical
+from tilewright.ir.tensor import Constant
+from tilewright.target import GPUTarget
+
+_HALF, _LARGEST_HALF = tw.DType.FLOAT16, 65504
+
+
+def _mma(depth: int) -> Intrinsic:
+    starts = range(0, depth, 8)
+    return Intrinsic(
+        f"mma_m16n8k{depth}",
+        (_HALF, _HALF, tw.DType.FLOAT32),
+        loops=(depth, 2, 2),
+        width=2,
+        lanes=32,
+        sums=lambda lane, row, column: (lane // 4 * 2 + row, lane % 4 * 2 + column),
+        left=lambda lane, n: [(lane // 4 * 2 + row, k + lane % 4 * 2 + n) for k in starts for row in (0, 1)],
+        right=lambda lane, n: [(lane // 4, k + lane % 4 * 2 + n) for k in starts],
+    )
+
+
+MMA_K8, MMA_K16 = _mma(8), _mma(16)
+
+
+class TensorCores(Tiled, target="cuda", name="tensor_cores"):
+    """Tiles of halves in shared memory, and for each warp a few of the instruction's tiles of sums."""
+
+    run = 2
+
+    def check(self, work: tw.Workload) -> None:
+        are_halves = all(x.dtype is _HALF for x in work.inputs)
+        as_halves = work.target.precision == "float16" and all(x.dtype in (_HALF, "float32") for x in work.inputs)
+        if not (are_halves or as_halves) or work.attrs["out_dtype"] != "float32":
+            raise tw.Decline("it takes float16 operands, or float32 ones with precision='float16'")
+        super().check(work)
+        for x in work.inputs:
+            if isinstance(x.source, Constant) and np.nanmax(np.abs(x.source.read()), initial=0) > _LARGEST_HALF:
+                raise tw.Decline("its weights are too large for float16")
+
+    def estimate(self, work: tw.Workload) -> float:
+        """Padding to the instruction's tile wastes little of a wide product, and most of a narrow one."""
+        p = self.product(work)
+        sizes = (typical(p.left.size), 16), (typical(p.right.size), 8), (typical(p.depth), 16)
+        return 0.3 * float(np.prod([-(-size // tile) * tile / size for size, tile in sizes]))
+
+    def product(self, work: tw.Workload) -> Product:
+        def halved(side: Side) -> Side:
+            return replace(side, read=lambda *at: _as_half(side.read(*at)))
+
+        p = super().product(work)
+        return replace(p, left=halved(p.left), right=halved(p.right))
+
+    def knobs(self, work: tw.Workload) -> Knobs:
+        p = self.product(work)
+        sizes = typical(p.groups, 4), typical(p.left.size), typical(p.right.size), typical(p.depth)
+        row_warps, column_warps, rows, columns, step, slices = _cheapest(*sizes, threads.gpu(work.target))
+        depths = [mma.loops[0] for mma in (MMA_K8, MMA_K16) if mma in work.target.intrinsics]
+        return {
+            "row_warps": tw.Choice(1, 2, 4, default=row_warps),
+            "column_warps": tw.Choice(1, 2, 4, default=column_warps),
+            "row_tiles": tw.Choice(1, 2, 4, default=rows),
+            "column_tiles": tw.Choice(1, 2, 4, default=columns),
+            "step": tw.Choice(16, 32, 64, default=step),
+            "depth": tw.Choice(*depths, default=depths[-1]),
+            "double_buffer": tw.Choice(False, True, default=sizes[3] > 2 * step * slices),
+            "slices": tw.Choice(1, 2, 4, 8, default=slices),
+        }
+
+    def tile(self, config: tw.Config) -> tuple[int, int, int]:
+        rows, columns = (config[f"{side}_warps"] * config[f"{side}_tiles"] for side in ("row", "column"))
+        return 16 * rows, 8 * columns, config["step"]
+
+    def multiply(
+        self, s: tw.Schedule, p: Product, groups: list[tw.Loop], row: tw.Loop, column: tw.Loop, config: tw.Config
+    ) -> tuple[tw.Loop, dict[str, int]]:
+        rows = s.split(row, [None, config["row_warps"], config["row_tiles"], 8, 2])
+        columns = s.split(column, [None, config["column_warps"], config["column_tiles"], 4, 2])
+        s.reorder(*(loop for pair in zip(rows, columns, strict=True) for loop in pair))
+        s.bind(s.fuse(*groups, rows[0], columns[0]), "block.x")
+        s.bind(s.fuse(rows[1], columns[1]), "thread.x")
+        s.bind(rows[2], "vthread")
+        s.bind(columns[2], "vthread")
+        s.bind(lane := s.fuse(rows[3], columns[3]), "lane")
+        threads.expand(s, [rows[4], columns[4]])
+
+        group, row, column, k = s.compute_at("product.acc", lane)
+        step, part, k = s.split(k, [None, config["step"] // config["depth"], config["depth"]])
+        s.reorder(group, step, part, k, row, column)
+        s.unroll(part)
+        s.tensorize(k, MMA_K8 if config["depth"] == 8 else MMA_K16)
+        return step, {"thread.x": config["row_warps"] * config["column_warps"], "lane": 32}
+
+    def lay_out(self, s: tw.Schedule, tile: tw.Block, side: Side, along_depth: bool) -> None:
+        """Pairs along k are the instruction's words. The gaps spread a warp's reads of them over the banks."""
+        s.transform_layout(tile, [0, 1, 2], gap=16 if side.is_constant else 4)
+
+
+def _as_half(value: tw.Expr) -> tw.Expr:
+    return value.args[0] if value.op == "cast" and value.args[0].dtype is _HALF else value.astype(_HALF)
+
+
+@functools.cache
+def _cheapest(groups: int, rows: int, columns: int, depth: int, target: GPUTarget) -> tuple[int, ...]:
+    """The instruction is so quick that the time goes to feeding it, so this counts mostly loads."""
+    step = 32 if depth > 16 else 16
+
+    def cost(row_warps: int, column_warps: int, row_tiles: int, column_tiles: int, slices: int) -> float:
+        count, tile = 32 * row_warps * column_warps, (16 * row_warps * row_tiles, 8 * column_warps * column_tiles)
+        fetched = -(-sum(tile) * step // count)
+        if count > threads.most_threads(target) or fetched > 48 or 4 * sum(tile) * (step + 8) > target.shared_bytes:
+            return float("inf")
+        each = step // 16 * (8 * row_tiles * column_tiles + 8 * row_tiles + 4 * column_tiles) + 4 * fetched + 24
+        blocks = groups * slices * -(-rows // tile[0]) * -(-columns // tile[1])
+        running = max(-(-blocks // target.compute_units) * target.compute_units * count, threads.busy_threads(target))
+        adding = (slices > 1) * (8 * (slices + 1) * groups * rows * columns + 1500 * threads.busy_threads(target))
+        return running * (-(-depth // (slices * step)) * each + 16 * row_tiles * column_tiles) + adding
+
+    *best, slices = min(itertools.product(*[(1, 2, 4)] * 4, (1, 2, 4, 8)), key=lambda config: cost(*config))
+    return (*best, step, slices)

@@ -1,0 +1,144 @@
+"""The templates. Every kernel here is compiled by NVRTC, and then run on the emulator, or with --device on a GPU."""
+
+import re
+
+import numpy as np
+import pytest
+from onnx.helper import make_node
+from onnx.reference import ReferenceEvaluator
+
+import gpu_cases
+import gpu_suite
+import tilewright as tw
+from gpu_schedules import across_threads, random_schedule
+from networks import network
+from support import assert_close, assert_gives, compiled, configs, onnx_model, random_array
+from tilewright import ops
+from tilewright.runtime.artifact import Artifact
+from tilewright_cuda import emulator
+
+
+class TestCUDA(gpu_suite.Suite):
+    target = "cuda"
+    templates = {
+        "cuda/conv2d/direct": gpu_cases.conv2d,
+        "cuda/conv2d/int8": gpu_cases.int8_conv2d,
+        "cuda/conv2d/tensor_cores": gpu_cases.of_halves(gpu_cases.conv2d),
+        "cuda/group_conv2d/direct": gpu_cases.group_conv2d,
+        "cuda/group_conv2d/narrow": gpu_cases.group_conv2d,
+        "cuda/group_conv2d/int8": gpu_cases.int8_group_conv2d,
+        "cuda/group_conv2d/tensor_cores": gpu_cases.of_halves(gpu_cases.group_conv2d),
+        "cuda/depthwise_conv2d/direct": gpu_cases.depthwise_conv2d,
+        "cuda/depthwise_conv2d/registers": gpu_cases.depthwise_conv2d,
+        "cuda/deformable_conv2d/direct": gpu_cases.deformable_conv2d,
+        "cuda/dense/direct": gpu_cases.any_dense,
+        "cuda/dense/vector": gpu_cases.any_dense,
+        "cuda/dense/tensor_cores": gpu_cases.of_halves(gpu_cases.dense),
+        "cuda/batch_matmul/direct": gpu_cases.batch_matmul,
+        "cuda/batch_matmul/tensor_cores": gpu_cases.of_halves(gpu_cases.batch_matmul),
+        "gpu/max_pool/direct": gpu_cases.max_pool,
+        "gpu/reduction": gpu_cases.reduction,
+        "gpu/rows": gpu_cases.rows,
+    }
+    models = {"minilm": ["gpu/rows"], "mobilenetv2": ["cuda/depthwise_conv2d/registers", "cuda/dense/vector"]}
+
+
+def source_of(inputs, y, device):
+    artifact = compiled(inputs, y, "cuda", device)
+    return artifact.code["source"].decode(), [step for phase in artifact.plan.phases for step in phase.steps]
+
+
+@pytest.mark.parametrize("op", [ops.softmax, ops.layer_norm, lambda x: ops.sum(x, 1)])
+def test_rows_reduce_by_warp_shuffles(device, op):
+    x = tw.placeholder((5000, 384))
+    source, steps = source_of([x], op(x), device)
+    assert ("__shfl_sync" in source, "__syncthreads" in source, len(steps)) == (True, False, 1)
+
+
+def test_int8_is_dp4a_on_words_from_shared_memory(device):
+    x, w = tw.placeholder((8, 64, 28, 28, 4), "int8"), tw.placeholder((64, 2, 3, 3, 4, 4), "int8")
+    y = ops.group_conv2d(x, w, 32, layout="NCHW4c", weight_layout="OIHW4o4i", padding=1, out_dtype="int32")
+    source, steps = source_of([x, w], y, device)
+    assert ("__dp4a" in source, "tw_load<unsigned>" in source, "tw_bitcast" in source, len(steps)) == (
+        True,
+        True,
+        False,
+        1,
+    )
+
+
+@pytest.mark.parametrize("name", ["cuda:sm_75", "cuda:sm_90"])
+def test_float16_precision_takes_the_tensor_cores_unless_the_weights_overflow(rng, name):
+    x, w, data = tw.placeholder((40, 64)), random_array(rng, (24, 64)), random_array(rng, (40, 64))
+    for scale, template in [(1, "tensor_cores"), (1e6, "direct")]:
+        with configs() as used:
+            kernel = tw.build([x], ops.dense(x, tw.constant(w * scale)), name, device="emulated", precision="float16")
+        assert f"cuda/dense/{template}" in used
+        rounded = [a.astype("float16").astype("f") if scale == 1 else a for a in (data, w)]
+        assert_close(kernel(data) / np.float32(scale), rounded[0] @ rounded[1].T)
+
+
+@pytest.mark.parametrize(("groups", "sharing", "has_mask"), [(1, 1, False), (2, 2, True)])
+def test_deformconv_agrees_with_onnx_past_all_four_edges(device, rng, groups, sharing, has_mask):
+    """Each edge is passed by a quarter of a cell, by more than a cell, and by far."""
+    feeds = {
+        "x": random_array(rng, (2, 4, 5, 6)),
+        "offset": rng.uniform(-1.9, 1.9, (2, sharing * 18, 5, 6)).astype("f"),
+    }
+    feeds["offset"][0, :, :, :] = np.resize([0.75, -0.75, 0.25, -0.25, 1.5, -1.5, 40.5], (sharing * 18, 5, 6))
+    feeds |= {"mask": random_array(rng, (2, sharing * 9, 5, 6))} if has_mask else {}
+    weights = {"w": random_array(rng, (6, 4 // groups, 3, 3)), "b": random_array(rng, [6])}
+    attributes = {"pads": [1] * 4, "group": groups, "offset_group": sharing, "kernel_shape": [3, 3]}
+    node = make_node("DeformConv", ["x", "w", "offset", "b", *["mask"] * has_mask], ["y"], **attributes)
+    model = onnx_model([node], feeds, weights=weights, opset=19)
+    with configs() as used:
+        ours = tw.compile(model, "cuda", device=device)
+    assert "cuda/deformable_conv2d/direct" in used
+    assert len(ours.profile(feeds)) == 1
+    assert_close(ours.run(feeds)["y"], ReferenceEvaluator(model).run(None, feeds)[0])
+
+
+@pytest.mark.parametrize(
+    ("extents", "axes"), [((32,), ["lane"]), ((3, 8), ["thread.x", "lane"]), ((9, 4), ["thread.y", "lane"])]
+)
+def test_a_reduction_across_lanes(device, rng, extents, axes):
+    kernel = tw.build(*across_threads(*extents, axes=axes), "cuda", device=device)
+    for length in (1, 8, 150):
+        data = random_array(rng, (5, length), "int8")
+        assert_gives(kernel, [data], data.argmax(1), rounds=1)
+
+
+@pytest.mark.seeds(12, 200)
+def test_random_schedules(seed, device):
+    kernel, s, arrays, want = random_schedule(seed, "cuda", device, ("thread.x", "thread.y", "vthread", "lane"))
+    assert_gives(kernel, arrays, want, message=str(s), rounds=1)
+
+
+def spilled(log):
+    sizes = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", log)
+    assert len(sizes) == log.count("Compiling entry function") > 0
+    return [each for each in sizes if each != ("0", "0", "0")]
+
+
+@pytest.mark.seeds(3, 18)
+def test_default_kernels_compile_with_no_spills(seed, monkeypatch):
+    """Compiled only: nothing here runs the code."""
+    name, architecture = ["resnet50", "mobilenetv2", "minilm"][seed % 3], [75, 80, 90][(seed + seed // 3) % 3]
+    monkeypatch.setattr(emulator, "build", lambda kernels: b"")
+    monkeypatch.setattr(Artifact, "open", lambda self, device: self)
+    precision = "float32" if seed < 9 else "float16"
+    artifact = tw.compile(network(name)[0], f"cuda:sm_{architecture}", device="emulated", precision=precision)
+    assert f"for 'sm_{architecture}'" in artifact.code["log"].decode()
+    assert spilled(artifact.code["log"].decode()) == []
+
+
+def test_that_check_sees_spills(monkeypatch):
+    x, w = tw.placeholder((256, 256), "float64"), tw.placeholder((256, 256), "float64")
+    monkeypatch.setattr(emulator, "build", lambda kernels: b"")
+    monkeypatch.setattr(Artifact, "open", lambda self, device: logs.append(self.code["log"].decode()))
+    logs, config = (
+        [],
+        {"row_threads": 32, "column_threads": 32, "rows": 8, "columns": 8, "step": 4, "double_buffer": False},
+    )
+    tw.build([x, w], ops.dense(x, w), "cuda", device="emulated", template="direct", config=config)
+    assert spilled(logs[0])
