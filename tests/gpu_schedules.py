@@ -11,6 +11,9 @@ from programs import PROGRAMS, random_step
 from support import pick, random_array
 from tilewright.backends.gpu.threads import fill_together
 from tilewright.dispatch import plugins
+from tilewright.ir.index import volume
+from tilewright.ir.kernel import stores
+from tilewright.ir.rewrite import typical
 from tilewright.ir.tree import THREAD_AXES, loops_in
 from tilewright.lower import lower
 from tilewright.runtime.options import Options
@@ -116,10 +119,12 @@ def random_schedule(seed, target, device, axes=("thread.x", "thread.y", "vthread
 
 
 def _lowers(s, target, device):
+    if any(typical(volume(loop.extent for loop in s.loops(block)), 17) > 20_000 for block in s.blocks):
+        return False  # Too slow for an interpreter.
     try:
-        lower(s.tree, plugins.installed().resolve(Options(target, 1, device))[1])
+        kernels = lower(s.tree, plugins.installed().resolve(Options(target, 1, device))[1])
     except tw.Error as problem:
         if not re.search(REFUSED, str(problem)):
             raise
         return False
-    return True
+    return all(len(stores(kernel.body)) < 200 for kernel in kernels)

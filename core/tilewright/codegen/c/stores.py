@@ -139,7 +139,8 @@ class StorePrinter:
         if node not in self.frame.fragile:
             if node.op == "load" and node.args[0].texture is None:
                 buffer, offset = node.args
-                is_fragile = offset.lo < 0 or not is_negative(offset - buffer.size) or _is_checked(node)
+                is_racy = buffer in self.frame.written and buffer.scope != "local"  # It may be another thread's.
+                is_fragile = is_racy or offset.lo < 0 or not is_negative(offset - buffer.size) or _is_checked(node)
             elif node.op in ("const", "load", "index", "below_zero", "shuffle"):
                 is_fragile = node.op != "shuffle" and _is_checked(node)
             else:

@@ -39,6 +39,7 @@ def compile_cubin(source: str, architecture: int) -> tuple[bytes, str]:
     """The machine code, and a log that has each kernel's registers and spills."""
     api = _api()
     options = [f"--gpu-architecture=sm_{architecture}".encode(), b"--ptxas-options=-v", b"--disable-warnings"]
+    options.append(b"--no-cache")  # We have our own, and NVRTC's would start the driver.
     _, program = api.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
     try:
         (failure,) = api.nvrtcCompileProgram(program, len(options), options)

@@ -14,7 +14,8 @@ _MOST_LOG = 3000
 _BY_EXTENSION = {
     "cl_arm_integer_dot_product_int8": "-DTW_ARM_DOT",
     "cl_khr_integer_dot_product": "-DTW_KHR_DOT",
-    "cl_intel_vec_len_hint": "-DTW_NO_VECTORISER",  # That of Intel's CPU runtime crashes on some kernels.
+    # Intel's CPU runtime takes three times as long to vectorise work-items, and `restrict` can crash its compiler.
+    "cl_intel_vec_len_hint": "-DTW_NO_VECTORISER -Drestrict=",
 }
 """Some compilers define the macro of an extension that their device lacks, so these go by the device's own list."""
 
