@@ -1,5 +1,8 @@
 """Schedules written by hand and at random give the right values, and Oclgrind finds nothing in them."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -101,3 +104,9 @@ def test_packed_int8_is_one_kernel_of_dot_products(device):
     artifact = compiled([x, w], y, "opencl", device)
     assert (y.shape, len(artifact.plan.phases[0].steps)) == ((1, 8, 9, 9, 4), 1)
     assert b"tw_dot4(as_char4" in artifact.code["source"]
+
+
+def test_the_schedule_in_the_docs_runs():
+    (block,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[3] / "docs/gpus.md").read_text(), re.DOTALL)
+    exec(block, names := {})
+    assert "double" in str(names["s"])
