@@ -8,6 +8,7 @@ import tilewright as tw
 from cases import Case
 from support import assert_gives, configs, random_array
 from tilewright import ops
+from tilewright.backends.gpu.tiled import Tiled
 
 
 class GPUCase(Case):
@@ -58,9 +59,16 @@ class GPUCase(Case):
 
 
 def of_halves(maker):
+    """Products of float16 that have at least two rows and two columns."""
+
     def make(case):
         case.halves = True
-        return maker(case)
+        while True:
+            case.inputs, case.arrays = [], []
+            call = (result := maker(case)).call.inputs[0].call  # Under the cast of its float32 sums.
+            p = Tiled().product(tw.Workload(call, call.inputs, (False, False), None))
+            if 1 not in (p.left.size, p.right.size):
+                return result
 
     return make
 
@@ -201,6 +209,7 @@ GENERAL = {
     "gpu/group_conv2d/direct": group_conv2d,
     "gpu/group_conv2d/narrow": group_conv2d,
     "gpu/group_conv2d/int8": int8_group_conv2d,
+    "gpu/group_conv2d/int8_narrow": int8_group_conv2d,
     "gpu/depthwise_conv2d/direct": depthwise_conv2d,
     "gpu/deformable_conv2d/direct": deformable_conv2d,
     "gpu/dense/direct": any_dense,

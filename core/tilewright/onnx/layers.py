@@ -48,8 +48,8 @@ def _deform_conv(node: Node) -> Tensor:
     if x.ndim != 4:
         raise Error(f"only two spatial axes are supported, and its data is {list(x.shape)}")
     _require_window(node, w)
-    groups = {"groups": node.attribute("group", int, 1), "deformable_groups": node.attribute("offset_group", int, 1)}
-    result = ops.deformable_conv2d(x, offset, w, mask, **groups, **_window(node))
+    groups, sharing = node.attribute("group", int, 1), node.attribute("offset_group", int, 1)
+    result = ops.deformable_conv2d(x, offset, w, mask, groups=groups, deformable_groups=sharing, **_window(node))
     return result if bias is None else ops.bias_add(result, bias)
 
 

@@ -27,6 +27,7 @@ class TestCUDA(gpu_suite.Suite):
         "cuda/group_conv2d/direct": gpu_cases.group_conv2d,
         "cuda/group_conv2d/narrow": gpu_cases.group_conv2d,
         "cuda/group_conv2d/int8": gpu_cases.int8_group_conv2d,
+        "cuda/group_conv2d/int8_narrow": gpu_cases.int8_group_conv2d,
         "cuda/group_conv2d/tensor_cores": gpu_cases.of_halves(gpu_cases.group_conv2d),
         "cuda/depthwise_conv2d/direct": gpu_cases.depthwise_conv2d,
         "cuda/depthwise_conv2d/registers": gpu_cases.depthwise_conv2d,
@@ -56,8 +57,8 @@ def test_rows_reduce_by_warp_shuffles(device, op):
 
 
 def test_int8_is_dp4a_on_words_from_shared_memory(device):
-    x, w = tw.placeholder((8, 64, 28, 28, 4), "int8"), tw.placeholder((64, 2, 3, 3, 4, 4), "int8")
-    y = ops.group_conv2d(x, w, 32, layout="NCHW4c", weight_layout="OIHW4o4i", padding=1, out_dtype="int32")
+    x, w = tw.placeholder((8, 64, 28, 28, 4), "int8"), tw.placeholder((64, 8, 3, 3, 4, 4), "int8")
+    y = ops.group_conv2d(x, w, 8, layout="NCHW4c", weight_layout="OIHW4o4i", padding=1, out_dtype="int32")
     source, steps = source_of([x, w], y, device)
     assert ("__dp4a" in source, "tw_load<unsigned>" in source, "tw_bitcast" in source, len(steps)) == (
         True,

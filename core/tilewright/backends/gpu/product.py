@@ -76,7 +76,7 @@ class Product:
         size = round_up(side.size, tile)
 
         def element(group: Index, position: Index, k: Index) -> Expr:
-            return _or_zero((position < side.size) & (k < self.depth), side.read(group, position, k))
+            return or_zero((position < side.size) & (k < self.depth), side.read(group, position, k))
 
         if not side.is_constant:
             return compute([self.groups, size, depth], element, name=name, in_bounds=True)
@@ -124,7 +124,7 @@ class Product:
         def cut(side: Side) -> Side:
             def read(group: Index, position: Index, k: Index) -> Expr:
                 which, group = unravel(group, [slices, self.groups])
-                return _or_zero(which * share + k < self.depth, side.read(group, position, which * share + k))
+                return or_zero(which * share + k < self.depth, side.read(group, position, which * share + k))
 
             return replace(side, axes=[n + 1 for n in side.axes], read=read)
 
@@ -160,7 +160,7 @@ def channels_last(work: Workload) -> dict[str, str]:
     return {"layout": c.layout if typical(c.group_channels * c.groups) < _FEW_CHANNELS else last, "out_layout": last}
 
 
-def _or_zero(inside: Expr, value: Expr) -> Expr:
+def or_zero(inside: Expr, value: Expr) -> Expr:
     """An operand stays narrow until it is multiplied."""
     narrow = value.args[0] if value.op == "cast" and value.args[0].dtype.bytes < value.dtype.bytes else value
     return expr.where(inside, narrow, expr.const(0, narrow.dtype))

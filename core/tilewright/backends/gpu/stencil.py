@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import ClassVar
 
-from tilewright.backends.gpu.product import channels_last
+from tilewright.backends.gpu.product import channels_last, or_zero
 from tilewright.backends.gpu.threads import (
     busy_threads,
     gpu,
@@ -21,9 +21,10 @@ from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir import expr, reduction
 from tilewright.ir.compute import compute
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import Index, Size, volume
+from tilewright.ir.index import Index, Size, ceil_div, volume
 from tilewright.ir.rewrite import typical
 from tilewright.ir.tensor import Tensor
+from tilewright.ir.tree import Loop
 from tilewright.ops.convolution import Convolution
 from tilewright.schedule import Schedule
 
@@ -35,6 +36,8 @@ class Stencil(Template, target="gpu", name="direct"):
 
     lanes: ClassVar[tuple[int, ...]] = (1, 2, 4)
     """The vectors that the device likes, shortest first."""
+    run: ClassVar[int] = 1
+    """How many channels lie together in the packed weights."""
 
     def check(self, work: Workload) -> None:
         c = Convolution(work.inputs, work.attrs)
@@ -77,15 +80,17 @@ class Stencil(Template, target="gpu", name="direct"):
         outputs = [round_up(axis.outputs, size) for axis, size in zip(c.axes, tile, strict=True)]
         filters, window = round_up(c.filters, width), [axis.window for axis in c.axes]
         shape, taps, channel = c.widen(outputs, filters), c.taps(), reduction.reduce_axis(c.group_channels, "kc")
-        rank = len(window)
+        rank, run = len(window), self.run
 
         def pack(*at: Index) -> Expr:
-            return expr.where(at[-1] < c.filters, c.weight(at[-1], at[:-2], at[-2]), 0)
+            return or_zero(at[-1] // run < c.filters, c.weight(at[-1] // run, at[:-2], at[-2] * run + at[-1] % run))
 
         def gather(image: Index, *at: Index) -> Expr:
-            return c.data(image, at[:rank], at[rank:-1], at[-1])
+            return or_zero(expr.TRUE, c.data(image, at[:rank], at[rank:-1], at[-1]))
 
-        packed = compute([*window, c.group_channels, filters], pack, name="conv.packed", in_bounds=True)
+        packed = compute(
+            [*window, ceil_div(c.group_channels, run), filters * run], pack, name="conv.packed", in_bounds=True
+        )
         patch = None
         if _reads_quads(c, width):
             sizes: list[Size] = [c.batch, *outputs, *window, c.groups * c.group_channels]
@@ -95,7 +100,8 @@ class Stencil(Template, target="gpu", name="direct"):
             image, position, filter_ = c.roles(at)
             place = [image, *position, *taps, c.group_of(filter_) * c.group_channels + channel]
             data = gather(*place) if patch is None else patch[place]
-            return reduction.sum(data * packed[*taps, channel, filter_], over=[*taps, channel])
+            weight = packed[*taps, channel // run, filter_ * run + channel % run]
+            return reduction.sum(data.astype(c.dtype) * weight.astype(c.dtype), over=[*taps, channel])
 
         acc = compute(shape, accumulate, name="conv.acc", axes=c.result.letters.lower(), in_bounds=True)
         return compute(c.shape, lambda *at: acc[at], name="conv", axes=c.result.letters.lower(), in_bounds=True)
@@ -104,11 +110,13 @@ class Stencil(Template, target="gpu", name="direct"):
         inline(s, "conv.pad")
         self.sum_in_registers(s, Convolution(work.inputs, work.attrs), config)
 
-    def sum_in_registers(self, s: Schedule, c: Convolution, config: Config) -> None:
+    def tile_outputs(self, s: Schedule, c: Convolution, config: Config) -> Loop:
         sizes = {"C": config["vectors"], **dict(zip(c.spatial, self.extents(c, config)[0], strict=True))}
         tile = [sizes.get(letter, 1) for letter in c.result.letters]
-        thread = thread_tiles(s, s.loops(s.output), tile, config["lanes"], config["threads"])
-        *taps, channel = in_registers(s, "conv.acc", thread, config["lanes"])
+        return thread_tiles(s, s.loops(s.output), tile, config["lanes"], config["threads"])
+
+    def sum_in_registers(self, s: Schedule, c: Convolution, config: Config) -> None:
+        *taps, channel = in_registers(s, "conv.acc", self.tile_outputs(s, c, config), config["lanes"])
         if any(block.name == "conv.patch" for block in s.blocks):
             quad, channel = s.split(channel, [None, _QUAD])
             s.unroll(channel)

@@ -159,13 +159,13 @@ def _cheapest(groups: int, rows: int, columns: int, depth: int, words: int, targ
         if not is_least and not (fits and max(row_threads, column_threads) <= min(target.max_extents[:2])):
             continue
         # Each step costs its products, its reads of shared and of global memory, and its barriers.
-        per_thread = step * (own_rows * own_columns + own_rows + own_columns) + 12 * fetched + 24
+        per_thread = step * (own_rows * own_columns + own_rows + own_columns) + 20 * fetched + 24
         issued = -(-threads // target.simd_width) * target.simd_width
         for slices in (1, 2, 4, 8):
             steps = -(-depth // (slices * step))
             blocks = groups * slices * -(-rows // tile[0]) * -(-columns // tile[1])
             running = max(-(-blocks // target.compute_units) * target.compute_units * issued, busy_threads(target))
-            adding = (slices > 1) * (8 * (slices + 1) * groups * rows * columns + 1500 * busy_threads(target))
+            adding = (slices > 1) * (40 * slices * groups * rows * columns + 1500 * busy_threads(target))
             config = {
                 "row_threads": row_threads,
                 "column_threads": column_threads,

@@ -97,9 +97,9 @@ class Dialect(abc.ABC):
         """If intrinsics take their operands as 32-bit words: the load of one, where that is possible."""
         return None
 
-    def operand(self, dtype: DType, parts: Sequence[str]) -> str:
-        """An intrinsic's operand, from its elements."""
-        return self.vector(dtype, len(parts), parts)
+    def operand(self, vector: str) -> str:
+        """An intrinsic's operand, from a vector of its elements."""
+        return vector
 
     def read_texel(self, name: str, row: str, column: str) -> str:
         """Needed if the target uses textures. Four floats, which may be any if the place is outside the image."""

@@ -26,7 +26,7 @@ class Memory:
     def _width(self, buffer: Buffer, offsets: Iterable[Index]) -> int:
         """A thread's array is of vectors if all its offsets are fixed. Compilers then keep it in registers."""
         atoms = {atom for offset in offsets for atom, _ in offset.terms}
-        if not atoms or not self.dialect.vector_arithmetic or not all(isinstance(atom, Lane) for atom in atoms):
+        if not atoms or not all(isinstance(atom, Lane) for atom in atoms):
             return 1
         width = int(max(atom.hi for atom in atoms)) + 1
         return width if self.dialect.has_vector(buffer.dtype, width) else 1

@@ -100,9 +100,7 @@ class StorePrinter:
                 if found is not None and key is not None:
                     self.text.known[key] = self.text.named(Value(DType.UINT32, (found,)))
                     found = self.text.known[key].parts[0]
-            operands.append(
-                found or self.dialect.operand(node.dtype, self.text.lanes(self.value(node, ()), self.count))
-            )
+            operands.append(found or self.dialect.operand(self.text.packed(self.value(node, ()), self.count)))
         sums = [self.memory.read(target, 1, check) for target in self.store.targets]
         names = [self.text.name("sum") for _ in sums]
         for name, total, target in zip(names, sums, self.store.targets, strict=True):
@@ -121,7 +119,7 @@ class StorePrinter:
             if found is not None:
                 return found
         found = self._value(node, guards)
-        is_read = node.op == "shuffle" or (node.op == "load" and node.args[0].scope != "local")
+        is_read = node.op in ("shuffle", "select") or (node.op == "load" and node.args[0].scope != "local")
         if is_read or self.readers[node] > 1 or len(found.parts[0]) > _LONG:
             found = self.text.named(found)
             if (key := self._key(node, guards)) is not None:
@@ -154,6 +152,8 @@ class StorePrinter:
             return self._leaf(node, guards)
         if op == "cast" and args[0].dtype is DType.FLOAT16 and self.dialect.half is node.dtype:
             return self.value(args[0], guards)._replace(dtype=node.dtype)
+        if op == "select" and all(guard.op == "below_zero" for guard in guards) and (padded := _padded_load(node)):
+            return self._leaf(padded[0], tuple(dict.fromkeys(guards + padded[1])), is_padding=True)
         if op == "select":
             sides = (args[1], args[0]), (args[2], ~args[0])
             operands = [self.value(args[0], guards), *(self.value(x, guards + _relevant(on, x)) for x, on in sides)]
@@ -185,14 +185,18 @@ class StorePrinter:
         shuffled = self.dialect.shuffle(f"({word}){operands[0]}", lane, self.frame.grid)
         return f"(({self.dialect.type(node.dtype)}){shuffled})"
 
-    def _leaf(self, node: Expr, guards: Guards) -> Value:
+    def _leaf(self, node: Expr, guards: Guards, *, is_padding: bool = False) -> Value:
+        """Where a guard fails, a load gives zero if it `is_padding`, and otherwise anything."""
         node, guards = _uniform(node), tuple(map(_uniform, guards))
         if expr.FALSE in guards:
             return Value(node.dtype, (arithmetic.literal(self.dialect, 0, node.dtype),))
         guards = tuple(guard for guard in guards if guard is not expr.TRUE)
         width = self.memory.width(node, self.lane) if node.op == "load" else int(self.lane not in node.uses)
         if not width or any(self.lane in guard.uses for guard in guards):
-            parts = (self.value(at.expr(node), tuple(map(at.expr, guards))).parts[0] for at in self.at)
+            whole = expr.where(expr.all_of(guards), node, expr.const(0, node.dtype)) if is_padding else node
+            parts = (
+                self.value(at.expr(whole), () if is_padding else tuple(map(at.expr, guards))).parts[0] for at in self.at
+            )
             return Value(node.dtype, tuple(parts))
         check, indices = functools.partial(self._checked, guards=guards), self.memory.indices
         if node.op == "index":
@@ -218,6 +222,15 @@ class StorePrinter:
             position = self.text.let(indices.type, f"{inside} ? {value} : 0", "i")
             self.done[atom, guards] = Value(indices.dtype, (position,))
         return self.done[atom, guards].parts[0]
+
+
+def _padded_load(node: Expr) -> tuple[Expr, Guards] | None:
+    """If this is a buffer's element where some conditions on indices hold, and zero elsewhere: those two."""
+    conditions: Guards = ()
+    while node.op == "select" and node.args[2] is expr.const(0, node.dtype):
+        conditions, node = conditions + expr.conjuncts(node.args[0]), node.args[1]
+    is_plain = node.op == "load" and node.args[0].texture is None and not _is_checked(node)
+    return (node, conditions) if is_plain and all(part.op == "below_zero" for part in conditions) else None
 
 
 def _uniform(node: Expr) -> Expr:

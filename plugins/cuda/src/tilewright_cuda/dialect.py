@@ -1,4 +1,4 @@
-"""CUDA C. It includes no header, and all its PTX is in the small functions of `ON_THE_GPU`, which the emulator replaces."""
+"""CUDA C. It includes no header, and all its PTX is in `ON_THE_GPU`, which the emulator replaces."""
 
 import math
 from collections.abc import Sequence
@@ -28,7 +28,8 @@ __device__ inline unsigned short tw_to_half(float x) {
   return bits;
 }
 
-__device__ inline void tw_mma_m16n8k8(float& c0, float& c1, float& c2, float& c3, unsigned a0, unsigned a1, unsigned b0) {
+__device__ inline void tw_mma_m16n8k8(float& c0, float& c1, float& c2, float& c3,
+                                      unsigned a0, unsigned a1, unsigned b0) {
   asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
                : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3) : "r"(a0), "r"(a1), "r"(b0));
 }
@@ -44,7 +45,11 @@ __device__ inline void tw_mma_m16n8k16(float& c0, float& c1, float& c2, float& c
 """
 
 PRELUDE = """\
-template <class T, int N> struct alignas(sizeof(T) * N) tw_vector { T v[N]; };
+template <class T, int N, bool = (sizeof(T) < 4 && sizeof(T) * N >= 4)>
+union alignas(sizeof(T) * N) tw_vector { T v[N]; };
+// Its words have a vector of narrow elements moved whole, and not taken apart and put together again.
+template <class T, int N>
+union alignas(sizeof(T) * N) tw_vector<T, N, true> { T v[N]; unsigned words[sizeof(T) * N / 4]; };
 
 template <class V, class T> __device__ inline V tw_load(const T* at) {
   return *(const V*)TW_ALIGNED(at, sizeof(V));
@@ -141,5 +146,5 @@ class CUDAC(Dialect):
     def word(self, buffer: Buffer, name: str, offset: str, alignment: int) -> str | None:
         return f"tw_load<unsigned>({name} + ({offset}))" if alignment * buffer.dtype.bytes % 4 == 0 else None
 
-    def operand(self, dtype: DType, parts: Sequence[str]) -> str:
-        return f"tw_bitcast<unsigned>({self.vector(dtype, len(parts), parts)})"
+    def operand(self, vector: str) -> str:
+        return f"tw_bitcast<unsigned>({vector})"

@@ -15,5 +15,5 @@ def tilewright_register(registry: tw.Registry) -> None:
     )
     products = ("conv2d", "group_conv2d", "dense", "batch_matmul")
     registry.add_templates(*templates.Direct.for_ops(*products, "deformable_conv2d"), *TensorCores.for_ops(*products))
-    registry.add_templates(*templates.Int8.for_ops("conv2d", "group_conv2d"), templates.Narrow, templates.Vector)
-    registry.add_templates(templates.Depthwise, templates.DepthwiseInRegisters)
+    registry.add_templates(*templates.Int8.for_ops("conv2d", "group_conv2d"), templates.NarrowInt8)
+    registry.add_templates(templates.Narrow, templates.Vector, templates.Depthwise, templates.DepthwiseInRegisters)

@@ -41,7 +41,7 @@ def load(artifact: Artifact, wanted: str | None) -> DeviceExecutable:
 
 
 class _Held:
-    """Frees the driver's objects inside their context, whichever thread drops them. pycuda would leak them otherwise."""
+    """Frees the driver's objects in their context, whichever thread drops them. pycuda would leak them otherwise."""
 
     def __init__(
         self, card: driver.Card, objects: list[Any], release: Callable[[list[Any]], object] = list.clear
@@ -155,7 +155,7 @@ class PyCUDADevice(CUDADevice):
             kernels[call.kernel]._launch_kernel(call.blocks, call.threads, arguments, 0, stream)
 
     def _captured(self, launches: Sequence[tuple[KernelCall, bytes]]) -> list[_Held]:
-        """pycuda has no graphs, so the driver is called directly. If it declines, the launches serve as they are."""
+        """pycuda has no graphs, so this calls the driver. If that declines, the launches serve as they are."""
         library, stream = driver.library(), ctypes.c_void_p(self._stream.handle)
         graph, ready = ctypes.c_void_p(), ctypes.c_void_p()
         with _not_capturing:

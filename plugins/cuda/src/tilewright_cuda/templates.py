@@ -15,6 +15,10 @@ class Int8(int8.Int8, target="cuda", name="int8"):
     """NCHW4c, with `dp4a`."""
 
 
+class NarrowInt8(int8.NarrowInt8, target="cuda", name="int8_narrow"):
+    """`dp4a` on words straight from level 1, for groups with few filters."""
+
+
 class Narrow(stencil.Narrow, op="group_conv2d", target="cuda", name="narrow"):
     """For groups with few filters, as ResNeXt's early ones: neighbouring threads take neighbouring groups."""
 

@@ -52,6 +52,8 @@ class TensorCores(Tiled, target="cuda", name="tensor_cores"):
         if not (are_halves or as_halves) or work.attrs["out_dtype"] != "float32":
             raise tw.Decline("it takes float16 operands, or float32 ones with precision='float16'")
         super().check(work)
+        if 1 in ((p := self.product(work)).left.size, p.right.size):
+            raise tw.Decline("it has a single row or column")
         for x in work.inputs:
             if isinstance(x.source, Constant) and np.nanmax(np.abs(x.source.read()), initial=0) > _LARGEST_HALF:
                 raise tw.Decline("its weights are too large for float16")
@@ -128,10 +130,10 @@ def _cheapest(groups: int, rows: int, columns: int, depth: int, target: GPUTarge
         fetched = -(-sum(tile) * step // count)
         if count > threads.most_threads(target) or fetched > 48 or 4 * sum(tile) * (step + 8) > target.shared_bytes:
             return float("inf")
-        each = step // 16 * (8 * row_tiles * column_tiles + 8 * row_tiles + 4 * column_tiles) + 4 * fetched + 24
+        each = step // 16 * (8 * row_tiles * column_tiles + 8 * row_tiles + 4 * column_tiles) + 10 * fetched + 24
         blocks = groups * slices * -(-rows // tile[0]) * -(-columns // tile[1])
         running = max(-(-blocks // target.compute_units) * target.compute_units * count, threads.busy_threads(target))
-        adding = (slices > 1) * (8 * (slices + 1) * groups * rows * columns + 1500 * threads.busy_threads(target))
+        adding = (slices > 1) * (40 * slices * groups * rows * columns + 1500 * threads.busy_threads(target))
         return running * (-(-depth // (slices * step)) * each + 16 * row_tiles * column_tiles) + adding
 
     *best, slices = min(itertools.product(*[(1, 2, 4)] * 4, (1, 2, 4, 8)), key=lambda config: cost(*config))

@@ -121,9 +121,6 @@ class OpenCLC(Dialect):
     def word(self, buffer: Buffer, name: str, offset: str, alignment: int) -> str | None:
         return f"*(const {_space(buffer)} uint*)({name} + ({offset}))" if alignment % 4 == 0 else None
 
-    def operand(self, dtype: DType, parts: Sequence[str]) -> str:
-        return f"as_uint({self.vector(dtype, len(parts), parts)})"
-
     def read_texel(self, name: str, row: str, column: str) -> str:
         return f"read_imagef({name}, tw_sampler, (int2)({column}, {row}))"
 
