@@ -63,11 +63,17 @@ class Suite:
         results = ops.conv(x, w, padding=1, groups=groups), ops.dense(x, ops.reshape(w, [-1, 9]))
         assert_matches_reference([w], results, [random_array(rng, w.shape)], self.target, device=device)
 
+    @pytest.mark.parametrize(("window", "dilation"), [(3, 18), (31, 1)])
+    def test_a_depthwise_window_that_spans_much(self, device, rng, window, dilation):
+        x, w = tw.placeholder((1, 16, 33, 33)), tw.constant(random_array(rng, (16, 1, window, window)))
+        y = ops.conv(x, w, groups=16, dilation=dilation, padding="SAME")
+        assert_matches_reference([x], y, [random_array(rng, x.shape)], self.target, 5e-4, device=device)
+
     def test_halves_are_multiplied_in_float32(self, device):
         x, w = tw.placeholder((1, 8, 6, 6)), np.full((8, 8, 1, 1), 300, "float32")
         y = ops.conv(ops.conv(x, tw.constant(np.eye(8, dtype="float32")[..., None, None])), tw.constant(w))
-        kernel = tw.build([x], ops.divide(y, 1000), self.target, device=device, precision="float16")
-        assert_close(kernel(np.full(x.shape, 300, "float32")), np.full(y.shape, 720, "float32"), 0)
+        kernel = tw.build([x], y, self.target, device=device, precision="float16")
+        assert_close(kernel(np.full(x.shape, 300, "float32")), np.full(y.shape, 720_000, "float32"), 0)
 
     @pytest.mark.parametrize("groups", [1, 16])
     def test_a_nan_stays_in_its_image_and_near_its_place(self, device, rng, groups):

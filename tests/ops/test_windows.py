@@ -191,3 +191,9 @@ def test_pools(target, rng, layout):
         (lambda x: ops.global_avg_pool(x, layout=layout), lambda x: x.mean((2, 3), keepdims=True)),
     ]:
         check(target, rng, 12, layout, build, expected)
+
+
+def test_an_average_over_a_huge_window_does_not_drift(cpu):
+    x = tw.placeholder((1, 4, 1024, 1024))
+    got = tw.build([x], ops.avg_pool(x, 1024), cpu)(np.full(x.shape, 0.7, "float32"))
+    np.testing.assert_allclose(got, np.full((1, 4, 1, 1), 0.7), rtol=1e-5)

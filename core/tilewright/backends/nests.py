@@ -1,12 +1,16 @@
-"""What the rules of CPUs and GPUs alike need to know about a plain loop nest."""
+"""What CPUs and GPUs alike ask of a plain loop nest, before they schedule it."""
 
 from collections.abc import Sequence
 
-from tilewright.dispatch.template import Decline
+from tilewright.dispatch.template import Decline, Workload
 from tilewright.ir.division import ravel
-from tilewright.ir.index import ZERO
+from tilewright.ir.index import ZERO, volume
+from tilewright.ir.rewrite import typical
+from tilewright.ir.tensor import stages
 from tilewright.ir.tree import Block, Loop
 from tilewright.schedule import Schedule
+
+_LONG_SUM = 1024
 
 
 def kept_and_reduced(s: Schedule, block: Block) -> tuple[list[Loop], list[Loop]]:
@@ -39,3 +43,12 @@ def require_rows(s: Schedule, block: Block) -> None:
             stays = all(at is axis.index or (at is ZERO and axis.hi == 0) for at, axis in pairs)
             if load.args[0] not in s.tree.inputs and not stays:
                 raise Decline(f"{other!r} reads across rows")
+
+
+def require_short_pool(work: Workload) -> None:
+    """A long average is left to the rules, which add it in pieces. One running total would drop its small terms."""
+    if 0 in work.inputs[0].shape:
+        raise Decline("the input is empty")
+    for stage in stages([work.call.apply(work.inputs)], work.inputs):
+        if stage.reducer and stage.reducer.is_sum and typical(volume(k.extent for k in stage.reduce_axes)) > _LONG_SUM:
+            raise Decline(f"its window has over {_LONG_SUM} cells")

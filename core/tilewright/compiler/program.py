@@ -13,7 +13,7 @@ from tilewright.dispatch.backend import Backend
 from tilewright.errors import LimitError
 from tilewright.graph.graph import is_constant
 from tilewright.graph.memory import Lifetime, plan_arena
-from tilewright.ir.index import ZERO, Index, as_index, maximum, volume
+from tilewright.ir.index import ZERO, Index, Size, as_index, maximum, volume
 from tilewright.ir.kernel import Buffer, FlatKernel
 from tilewright.ir.tensor import Array, Tensor
 from tilewright.lower import Stored, lower
@@ -100,7 +100,7 @@ class Program:
                     lives[key] = replace(lives[key], last=number)
                 elif key not in places:
                     kind = buffer.texture and (buffer.texture, buffer.dtype)
-                    lives[key] = Lifetime(aligned(_bytes(buffer)), number, number, step.phase, kind)
+                    lives[key] = Lifetime(_room(_bytes(buffer)), number, number, step.phase, kind)
             if kernel.workspace_bytes is not ZERO:
                 lives[number] = Lifetime(kernel.workspace_bytes, number, number, step.phase)
             worker_bytes[step.phase] = maximum(worker_bytes[step.phase], kernel.worker_bytes)
@@ -128,12 +128,17 @@ def _pack_weights(stored: Mapping[Argument, Stored]) -> tuple[Array, dict[Packed
     total = 0
     for packed, form in stored.items():
         if isinstance(packed, Packed):
-            offsets[packed], total = total, total + aligned(volume(packed.recipe.shape) * form.dtype.bytes).const
+            offsets[packed], total = total, total + _room(volume(packed.recipe.shape) * form.dtype.bytes).const
     weights = memory.allocate(total, "the weights")
     for packed, offset in offsets.items():
         value, dtype = packed.value(), stored[packed].dtype.numpy
         np.copyto(weights[offset : offset + value.size * dtype.itemsize].view(dtype).reshape(value.shape), value)
     return weights, offsets
+
+
+def _room(size: Size) -> Index:
+    """Even an empty buffer has a place of its own, since a GPU's runtime tells buffers apart by their places."""
+    return aligned(size if as_index(size).hi > 0 else 1)
 
 
 def _bytes(buffer: Buffer) -> Index:

@@ -62,7 +62,9 @@ class Scheduler:
         if key not in self._kernels:
             stand_ins = [_stand_in(x, literals.get(x)) for x in inputs]
             tree = self._schedule(group, template, stand_ins, literals).tree
-            self._kernels[key] = KernelSource(tree, group.label, template is not None), stand_ins
+            read = {stand_in for stand_in, x in zip(stand_ins, inputs, strict=True) if x in group.operands}
+            operands = (x for x in tree.inputs if x in read or any(read.intersection(s.inputs) for s in stages([x])))
+            self._kernels[key] = KernelSource(tree, group.label, frozenset(operands)), stand_ins
         kernel, stand_ins = self._kernels[key]
         actual = {stand_in: x for stand_in, x in zip(stand_ins, inputs, strict=True) if x not in literals}
         return kernel, [argument_for(tensor, actual) for tensor in kernel.tree.inputs]

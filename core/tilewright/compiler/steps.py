@@ -14,7 +14,8 @@ from tilewright.ir.tree import LoopTree
 class KernelSource:
     tree: LoopTree
     label: str
-    has_template: bool = False
+    operands: frozenset[Tensor] = frozenset()
+    """The inputs that a template's own operator reads, as against its epilogue."""
 
     @property
     def parameters(self) -> list[Tensor]:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Container, Sequence
 
-import numpy as np
-
 from tilewright.compiler.steps import Argument, Packed, Step
 from tilewright.ir.dtype import DType
+from tilewright.ir.index import volume
+from tilewright.ir.rewrite import typical
 from tilewright.ir.tensor import Tensor
 from tilewright.lower import Stored
 from tilewright.lower.gpu.memory import suits_texture, texture_for
+from tilewright.lower.halves import fits_half
 from tilewright.target import GPUTarget, Target
 
-_LARGEST_HALF = 65504
+_LARGE = 4096
 
 
 def choose_storage(steps: Sequence[Step], visible: Container[object], target: Target) -> dict[Argument, Stored]:
@@ -37,9 +38,10 @@ def choose_storage(steps: Sequence[Step], visible: Container[object], target: Ta
 
 
 def _may_be_half(argument: Argument, uses: Sequence[tuple[Step, Tensor]]) -> bool:
-    """Constants that fit, and what templates read and write. Others, like a norm's sums, are few but may be huge."""
+    """The operands of templates, and large tables. The rest hold masks, squares and exponentials, which may be huge."""
+    is_operand = any(tensor in step.kernel.operands for step, tensor in uses)
     if isinstance(argument, Packed):
-        magnitudes = np.abs(argument.value())
-        return not np.any((magnitudes > _LARGEST_HALF) & np.isfinite(magnitudes))
-    sums_in_place = any(block.reducer for step, tensor in uses for block in step.kernel.tree.writers(tensor))
-    return any(step.kernel.has_template for step, _ in uses) and not sums_in_place
+        shape = argument.recipe.shape
+        is_table = sum(size != 1 for size in shape) > 1 and typical(volume(shape)) >= _LARGE
+        return (is_operand or is_table) and fits_half(argument.value())
+    return is_operand and not any(block.reducer for step, tensor in uses for block in step.kernel.tree.writers(tensor))

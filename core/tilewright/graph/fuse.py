@@ -39,6 +39,15 @@ class Group:
         return list(dict.fromkeys(x for node in self.nodes for x in call_of(node).inputs if x not in self.nodes))
 
     @property
+    def operands(self) -> set[Tensor]:
+        """The inputs that the anchor reads, but for those that it needs exact."""
+        if self.anchor is None:
+            return set()
+        call = call_of(self.anchor)
+        rounded = [x for x in call.inputs if x not in call.exact]
+        return set(postorder(rounded, lambda x: call_of(x).inputs if x in self.nodes else ())) - set(self.nodes)
+
+    @property
     def is_view(self) -> bool:
         """Whether the result is its input's memory under another shape."""
         return self.anchor is None and all(map(_is_view, self.nodes))

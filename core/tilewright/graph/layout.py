@@ -80,7 +80,11 @@ class _Layouts:
             own_block = stored.block and (stored.block[0] + added, stored.block[1])
             axes = tuple(map(current.index, order))
             if axes != tuple(range(len(axes))) or own_block != block:
-                if (key := (source, axes, own_block, block)) not in self._copies:
+                cut = (
+                    own_block and (current.index(own_block[0]), own_block[1]),
+                    block and (order.index(block[0]), block[1]),
+                )
+                if (key := (source, axes, *cut)) not in self._copies:
                     self._copies[key] = (
                         ops.layout_transform(source, _text(current, own_block), _text(order, block))
                         if own_block or block

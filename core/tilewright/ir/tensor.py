@@ -143,6 +143,8 @@ class Call:
     label: str = ""
     elementwise: bool = False
     """Whether the operator broadcasts its inputs and treats all axes alike, so that any layout suits it."""
+    exact: tuple[Tensor, ...] = ()
+    """Inputs that must not be rounded to halves, such as a mask."""
 
     def apply(self, inputs: Sequence[Tensor], **changed: Any) -> Tensor:
         """The same operator on other tensors."""

@@ -8,12 +8,24 @@ call its own support library, which is not there at run time.
 
 import functools
 
+import numpy as np
+
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr, bitwise, const, equal, make, where
 from tilewright.ir.kernel import Body, map_operations
+from tilewright.ir.tensor import Array
 from tilewright.target import Target
 
 _SINGLE, _WORD = DType.FLOAT32, DType.UINT32
+
+
+def fits_half(values: Array) -> bool:
+    """Whether float16 would only round these: none overflows, they do not underflow, and whole numbers stay exact."""
+    sizes = np.abs(values[np.isfinite(values)])
+    largest = float(sizes.max(initial=0))
+    if largest > 2048 and (sizes == np.rint(sizes)).all():
+        return largest <= 65504 and bool((sizes.astype(np.float16) == sizes).all())
+    return largest == 0 or 1e-3 <= largest <= 65504
 
 
 def widen_halves(body: Body, target: Target) -> Body:

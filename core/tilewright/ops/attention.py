@@ -7,7 +7,7 @@ from tilewright.ops.linear import batch_matmul
 from tilewright.ops.normalisation import softmax
 
 
-@operator()
+@operator(exact=["mask"])
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *, scale: float = 1.0) -> Tensor:
     """`softmax(q @ k * scale + mask) @ v`, for q (..., I, D), k (..., D, J) and v (..., J, E). The mask broadcasts."""
     return attention_in_parts(q, k, v, mask, scale=scale)

@@ -111,7 +111,7 @@ def conv2d_transpose(
     return compute([data["N"], filters * groups, *outputs], element, name=op, checks=checks, in_bounds=True)
 
 
-@operator()
+@operator(exact=["offset"])
 def deformable_conv2d(
     x: Tensor,
     offset: Tensor,

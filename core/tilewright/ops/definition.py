@@ -17,11 +17,12 @@ Axes = int | Sequence[int]
 
 
 def operator(
-    name: str | None = None, *, elementwise: bool = False
+    name: str | None = None, *, elementwise: bool = False, exact: Sequence[str] = ()
 ) -> Callable[[Callable[Params, Tensor]], Callable[Params, Tensor]]:
     """Make a function of tensors one node of a graph, so that templates can be registered under its name.
 
-    Its arguments that are tensors, or lists of them, are the node's inputs. The others are its attributes.
+    Its arguments that are tensors, or lists of them, are the node's inputs. The others are its attributes. Those
+    named in `exact` are never stored as halves.
     """
 
     def decorate(function: Callable[Params, Tensor]) -> Callable[Params, Tensor]:
@@ -52,7 +53,8 @@ def operator(
                 given = ", ".join(f"{key}={value!r}" for key, value in bound.arguments.items())
                 raise Error(f"{op}: an argument is of the wrong kind or size ({problem}), among {given}") from problem
             if result not in inputs:
-                result.call = Call(op, _Again(apply, tuple(slots)), tuple(inputs), attrs, "", elementwise)
+                kept = tuple(inputs[at] for key, at in slots if key in exact and isinstance(at, int))
+                result.call = Call(op, _Again(apply, tuple(slots)), tuple(inputs), attrs, "", elementwise, kept)
             return result
 
         return apply

@@ -3,9 +3,10 @@
 Memory is as large as the largest run so far. Launches are worked out once for each set of sizes.
 """
 
+import contextlib
 import os
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -84,7 +85,7 @@ class DeviceExecutable:
     ) -> None:
         if os.getpid() != self._process:
             raise Error("a GPU cannot be used in a forked child; start processes by 'spawn', and compile in each")
-        with self._lock:
+        with self._lock, self._starting_afresh_on_failure():
             for number, phase in enumerate(self._plan.phases):
                 if number:
                     count = np.empty(1, np.int64)
@@ -110,6 +111,16 @@ class DeviceExecutable:
                     self.device.download(self._caller(position), result)
             if theirs:
                 self.device.wait()  # type: ignore[attr-defined]
+
+    @contextlib.contextmanager
+    def _starting_afresh_on_failure(self) -> Iterator[None]:
+        """A driver may find only at a launch that it has no room. The next run must then not ask for as much."""
+        try:
+            yield
+        except Error:
+            self._capacity.clear()
+            self._recordings.clear()
+            raise
 
     def _caller(self, position: int) -> Memory:
         return self._memory.get((Space.CALLER, as_index(position), None))
@@ -166,7 +177,7 @@ class DeviceExecutable:
         if min(blocks) < 1:
             return None
         if step.grid.reach is not None and sizes[step.grid.reach] >= NARROW_LIMIT:
-            raise Error(f"{step.label}: these sizes are too large for 32-bit offsets; compile for them with shapes=")
+            raise Error(f"{step.label}: these sizes are too large for 32-bit offsets; compile for those very sizes")
         size_type = np.int64 if step.grid.reach is None else np.int32
         arguments = [memory[_key(place)] for place in step.arguments] + [size_type(sizes[d]) for d in step.dims]
         status = [self._status, np.int32(first_site)] if step.sites else []

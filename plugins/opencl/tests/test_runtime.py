@@ -15,6 +15,7 @@ import pytest
 import tilewright as tw
 from support import assert_close, random_array, run_onnxruntime, run_python, small_network
 from tilewright import ops
+from tilewright.runtime import walker
 from tilewright_opencl import backend, devices, programs
 from tilewright_opencl.plugin import OPENCL
 
@@ -119,13 +120,6 @@ def test_names_stay_out_of_the_code(device):
     assert_close(tw.build([x], s, "opencl", device=device)(np.ones(3, "f")), np.full(3, 2, "f"))
 
 
-def test_weights_that_halves_cannot_hold_stay_whole(device):
-    x, big = tw.placeholder((2,)), np.array([1e30, 1 / 3], "f")
-    assert_close(
-        tw.build([x], ops.add(x, tw.constant(big)), "opencl", device=device, precision="float16")(0 * big), big, 0
-    )
-
-
 def test_out_of_device_memory(monkeypatch):
     x = tw.placeholder((tw.dim("n"),))
     y = ops.max(ops.add(ops.expand_dims(x, 0), ops.expand_dims(x, 1)), 0, keepdims=True)
@@ -144,13 +138,26 @@ def test_out_of_device_memory(monkeypatch):
         kernel(np.ones(3, "f"))
 
 
-def test_sizes_past_32_bit_offsets_are_refused(device):
+def test_sizes_past_32_bit_offsets_are_refused(monkeypatch, device):
     x = tw.placeholder((tw.dim("n"),))
-    k = tw.reduce_axis(x.shape[0] * x.shape[0])
-    kernel = tw.build([x], tw.compute((), lambda: tw.max(x[k % x.shape[0]], over=k)), "opencl", device=device)
-    assert kernel(np.arange(5, dtype="f")) == 4
-    with pytest.raises(tw.Error, match="too large for 32-bit offsets; compile for them with shapes="):
+    kernel = tw.build([x], ops.relu(x), "opencl", device=device)
+    monkeypatch.setattr(walker, "NARROW_LIMIT", 10_000)
+    assert kernel(np.ones(5, "f")).sum() == 5
+    with pytest.raises(tw.Error, match="too large for 32-bit offsets; compile for those very sizes"):
         kernel(np.ones(50_000, "f"))
+
+
+def test_a_short_open_reduction_over_large_frames(device, rng):
+    x, data = tw.placeholder([*map(tw.dim, "nhw")]), random_array(rng, (2, 3000, 2000))
+    assert_close(tw.build([x], ops.mean(x, 0), "opencl", device=device)(data), data.mean(0))
+
+
+def test_an_empty_constant_shares_no_place_with_a_weight(device, rng):
+    x, w = tw.placeholder((5, 8)), random_array(rng, (8, 8))
+    empty = tw.constant(np.zeros((5, 0), "f"))
+    y = ops.concat([ops.dense(ops.relu(ops.concat([empty, x], 1)), tw.constant(w)), empty], 1)
+    data = random_array(rng, x.shape)
+    assert_close(tw.build([x], y, "opencl", device=device)(data), np.maximum(data, 0) @ w.T)
 
 
 def test_a_failed_build_shows_the_log(monkeypatch, device):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from gpu_cases import GENERAL, GPUCase
 from gpu_schedules import across_threads, random_schedule, shared_tiles
 from support import assert_gives, compiled, configs, random_array
 from tilewright import ops
@@ -110,3 +111,10 @@ def test_the_schedule_in_the_docs_runs():
     (block,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[3] / "docs/gpus.md").read_text(), re.DOTALL)
     exec(block, names := {})
     assert "double" in str(names["s"])
+
+
+@pytest.mark.parametrize("key", ["gpu/conv2d/direct", "gpu/reduction", "gpu/deformable_conv2d/direct"])
+def test_kernels_with_64_bit_indices(monkeypatch, device, key):
+    monkeypatch.setattr(gpu, "index_reach", lambda body, axes: None)
+    case = GPUCase(7)
+    case.verify(GENERAL[key](case), key, "opencl", device)

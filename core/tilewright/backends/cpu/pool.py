@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 
 from tilewright.backends.cpu import stencil
+from tilewright.backends.nests import require_short_pool
 from tilewright.dispatch.knobs import Config, Knobs
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ops.windows import default_layout, spatial_letters
@@ -14,8 +15,7 @@ class Direct(Template, target="cpu", name="direct"):
     """Channels last, a vector of them by a strip of outputs; padding is never stored."""
 
     def check(self, work: Workload) -> None:
-        if 0 in work.inputs[0].shape:
-            raise Decline("the input is empty")
+        require_short_pool(work)
         if re.fullmatch(r"[A-Z]+|[A-Z]*[D-MO-Z]\d+[a-z]", work.attrs["layout"] or "N") is None:
             raise Decline("a blocked layout must end in a spatial axis and its one block")
 

@@ -117,7 +117,7 @@ def _along_reduced(s: Schedule, block: Block, target: Target, config: Config) ->
     kept, reduced = kept_and_reduced(s, block)
     inner = s.fuse(*_inner_run(block, reduced))
     few = typical(volume(loop.extent for loop in kept)) < target.threads or not kept
-    if config["parallel"] and few and typical(inner.extent) > 2 * _LONG_REDUCTION:
+    if typical(inner.extent) > (2 if config["parallel"] and few else 8) * _LONG_REDUCTION:
         pieces = s.rfactor(s.split(inner, [None, _LONG_REDUCTION])[0])
         s.reorder(*(loop for part in kept_and_reduced(s, pieces) for loop in part))
         _along_reduced(s, pieces, target, config)

@@ -22,8 +22,8 @@ class SharedDepthwise(Stencil, op="depthwise_conv2d"):
         c = Convolution(work.inputs, work.attrs)
         if not all(isinstance(axis.window, int) for axis in c.axes):
             raise Decline("the window must be static")
-        if _shared_bytes(c, 1, 1, 4) > threads.gpu(work.target).shared_bytes:
-            raise Decline("one window is too large for shared memory")
+        if _shared_bytes(c, 4, 4, 4) > threads.gpu(work.target).shared_bytes // 4:
+            raise Decline("its window spans too much for a patch to fit shared memory")
 
     def knobs(self, work: Workload) -> Knobs:
         c, target = Convolution(work.inputs, work.attrs), threads.gpu(work.target)
@@ -34,7 +34,7 @@ class SharedDepthwise(Stencil, op="depthwise_conv2d"):
             sizes = (*(axis.outputs for axis in c.axes), c.filters)
             blocks = [-(-typical(size) // each) for size, each in zip(sizes, tile, strict=True)]
             shared, taps = _shared_bytes(c, *tile), typical(c.axes[0].window) * typical(c.axes[1].window)
-            fits = count <= threads.most_threads(target) and shared <= target.shared_bytes // (1 if count == 1 else 4)
+            fits = count <= threads.most_threads(target) and shared <= target.shared_bytes // 4
             each = 2 * shared * (1 + 1 / channels) + max(count, 2 * target.simd_width) * taps * lanes * (2 * strip + 2)
             return max(blocks[0] * blocks[1] * blocks[2], target.compute_units) * each * (1 if fits else 1e6)
 

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 
 from tilewright.backends.gpu.threads import in_registers, inline, thread_tiles, threads_knob, unroll_short
+from tilewright.backends.nests import require_short_pool
 from tilewright.dispatch.knobs import Choice, Config, Knobs
-from tilewright.dispatch.template import Decline, Template, Workload
+from tilewright.dispatch.template import Template, Workload
 from tilewright.ir.index import volume
 from tilewright.ir.rewrite import typical
 from tilewright.ops.windows import default_layout, spatial_letters
@@ -15,8 +16,7 @@ class Pool(Template, target="gpu", name="direct"):
     """Channels last, and a vector of them for each thread; padding is never stored."""
 
     def check(self, work: Workload) -> None:
-        if 0 in work.inputs[0].shape:
-            raise Decline("the input is empty")
+        require_short_pool(work)
 
     def layouts(self, work: Workload) -> Mapping[str, str]:
         """A block of channels serves as it is."""

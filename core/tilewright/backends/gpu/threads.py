@@ -95,7 +95,8 @@ def fill_together(s: Schedule, loops: Sequence[Loop], threads: Mapping[str, int]
     turn, *parts = s.split(s.fuse(*loops[:-1], last), [None, *threads.values()])
     for part, axis in zip(parts, threads, strict=True):
         s.bind(part, axis)
-    expand(s, [turn, lane])
+    unroll_short(s, [turn], 16)
+    s.vectorize(lane)
 
 
 def is_contiguous(block: Block, axis: Var, lanes: int) -> bool:

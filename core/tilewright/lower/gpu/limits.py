@@ -8,8 +8,8 @@ from tilewright.errors import LimitError
 from tilewright.ir import expr
 from tilewright.ir.index import ONE, Atom, Binary, Checked, Dim, Index, Product, Var, as_index, linear, maximum, volume
 from tilewright.ir.interval import is_size
-from tilewright.ir.kernel import NARROW_LIMIT, Allocate, Body, FlatKernel, For, statements, stores
-from tilewright.ir.rewrite import typical
+from tilewright.ir.kernel import NARROW_LIMIT, Allocate, Body, Buffer, FlatKernel, For, statements, stores, uses
+from tilewright.ir.rewrite import Rewriter, typical
 from tilewright.target import GPUTarget
 
 
@@ -36,7 +36,7 @@ def require_room(kernel: FlatKernel, target: GPUTarget) -> None:
 
 
 def index_reach(body: Body, axes: Mapping[str, Var]) -> Index | None:
-    """A size that no index or part of one can pass; None if 32 bits are unlikely to hold it."""
+    """A size that no index or part of one can pass; None if it may pass 32 bits while the buffers are still modest."""
     terms: dict[Atom | None, int] = {}
 
     @functools.cache
@@ -71,4 +71,10 @@ def index_reach(body: Body, axes: Mapping[str, Var]) -> Index | None:
     for index in (*(guard for store in every for guard in store.guards), *loops, *(var.index for var in axes.values())):
         of_index(index)
     reach = linear(((atom, coef) for atom, coef in terms.items() if atom is not None), terms.get(None, 0))
-    return reach if typical(reach, 32) < NARROW_LIMIT else None
+    sizes = [buffer.size for buffer in uses(body) if isinstance(buffer, Buffer)]
+    for large in (None, *reach.uses):
+        probe = Rewriter({dim: as_index(1 << 22 if dim is large else 32) for dim in reach.uses})
+        largest = max((typical(probe.index(size)) for size in sizes), default=0) if large else 0
+        if probe.index(reach).const >= max(NARROW_LIMIT, 8 * largest):
+            return None
+    return reach

@@ -133,7 +133,7 @@ class PyCUDADevice(CUDADevice):
             cuda.Context.synchronize()
 
     def record(self, calls: Sequence[KernelCall]) -> Callable[[], None]:
-        """The first run launches one by one. From the second on they are one CUDA graph, which costs a single launch."""
+        """The first run launches one by one. From the second on they are one CUDA graph, and one launch."""
         launches, runs, graphs = [(call, packed_arguments(call)) for call in calls], itertools.count(), list[_Held]()
 
         def play() -> None:

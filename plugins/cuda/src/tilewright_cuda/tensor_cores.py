@@ -7,9 +7,8 @@ are then a plain 2 x 2 tile, and the schedule is like any other.
 
 import functools
 import itertools
+import math
 from dataclasses import replace
-
-import numpy as np
 
 import tilewright as tw
 from tilewright.backends.gpu import threads
@@ -19,9 +18,10 @@ from tilewright.dispatch.knobs import Knobs
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.rewrite import typical
 from tilewright.ir.tensor import Constant
+from tilewright.lower.halves import fits_half
 from tilewright.target import GPUTarget
 
-_HALF, _LARGEST_HALF = tw.DType.FLOAT16, 65504
+_HALF = tw.DType.FLOAT16
 
 
 def _mma(depth: int) -> Intrinsic:
@@ -55,14 +55,14 @@ class TensorCores(Tiled, target="cuda", name="tensor_cores"):
         if 1 in ((p := self.product(work)).left.size, p.right.size):
             raise tw.Decline("it has a single row or column")
         for x in work.inputs:
-            if isinstance(x.source, Constant) and np.nanmax(np.abs(x.source.read()), initial=0) > _LARGEST_HALF:
-                raise tw.Decline("its weights are too large for float16")
+            if isinstance(x.source, Constant) and x.dtype is not _HALF and not fits_half(x.source.read()):
+                raise tw.Decline("its weights are too large or too small for float16")
 
     def estimate(self, work: tw.Workload) -> float:
         """Padding to the instruction's tile wastes little of a wide product, and most of a narrow one."""
         p = self.product(work)
         sizes = (typical(p.left.size), 16), (typical(p.right.size), 8), (typical(p.depth), 16)
-        return 0.3 * float(np.prod([-(-size // tile) * tile / size for size, tile in sizes]))
+        return 0.3 * math.prod(-(-size // tile) * tile / size for size, tile in sizes)
 
     def product(self, work: tw.Workload) -> Product:
         def halved(side: Side) -> Side:
