@@ -65,7 +65,9 @@ def of_halves(maker):
         case.halves = True
         while True:
             case.inputs, case.arrays = [], []
-            call = (result := maker(case)).call.inputs[0].call  # Under the cast of its float32 sums.
+            call = (result := maker(case)).call
+            while "out_dtype" not in call.attrs:
+                call = call.inputs[0].call
             p = Tiled().product(tw.Workload(call, call.inputs, (False, False), None))
             if 1 not in (p.left.size, p.right.size):
                 return result

@@ -13,12 +13,14 @@ from tilewright.ir.tensor import Tensor
 from tilewright.ops.broadcast import broadcast_positions, broadcast_shapes
 from tilewright.ops.definition import operator, product_dtype
 from tilewright.ops.elementwise import bias_add, converted
-from tilewright.ops.movement import transpose
+from tilewright.ops.movement import expand_dims, squeeze, transpose
 
 
 def dense(x: Tensor, w: Tensor, bias: Tensor | None = None, *, out_dtype: DTypeLike | None = None) -> Tensor:
     """(..., K) x (O, K) -> (..., O), plus a bias of (O,)."""
     dtype = product_dtype("dense", x, w, out_dtype)
+    if x.ndim == 1:  # So that templates always have rows.
+        return squeeze(dense(expand_dims(x, 0), w, bias, out_dtype=out_dtype), 0)
     product = _dense(x, w, dtype.widened)
     return converted(product if bias is None else bias_add(product, converted(bias, product.dtype), -1), dtype)
 
@@ -33,7 +35,7 @@ def _dense(x: Tensor, w: Tensor, out_dtype: DType) -> Tensor:
     def element(*at: Index) -> Expr:
         return reduction.sum(x[[*at[:-1], k]].astype(out_dtype) * w[at[-1], k].astype(out_dtype), over=k)
 
-    axes = [*(f"batch{n}" for n in range(x.ndim - 2)), "row", "col"][-x.ndim :]
+    axes = [*(f"batch{n}" for n in range(x.ndim - 2)), "row", "col"]
     return compute([*x.shape[:-1], w.shape[0]], element, name="dense", axes=axes, checks=[check], in_bounds=True)
 
 

@@ -81,8 +81,8 @@ def test_blocks_and_textures_last_from_the_first_layer_to_the_last(device, rng):
 
     (phase,) = compiled([x], y, "adreno", device).plan.phases
     assert not [step.label for step in phase.steps if "transform" in step.label or "transpose" in step.label]
-    convolutions = [step for step in phase.steps if "conv2d" in step.label][1:-1]
-    assert len(convolutions) == 5
+    convolutions = [step for step in phase.steps if "conv2d" in step.label][1:-2]  # The last has two launches.
+    assert len(convolutions) == 4
     for step in convolutions:
         assert [place for place in step.arguments if place.texture is None and place.bytes.const > 32] == [], step.label
 

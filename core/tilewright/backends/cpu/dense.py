@@ -21,8 +21,6 @@ class Pack(Template, op="dense", target="cpu", name="pack"):
     """Weights packed into panels, and register tiles of rows by columns."""
 
     def check(self, work: Workload) -> None:
-        if work.inputs[0].ndim < 2:
-            raise Decline("a single vector has no rows to tile")
         if 0 in (*work.inputs[0].shape[:-1], work.inputs[1].shape[0]):
             raise Decline("the result is empty")
 
@@ -63,16 +61,14 @@ class NoPack(Template, op="dense", target="cpu", name="nopack"):
 
     def knobs(self, work: Workload) -> Knobs:
         x, columns = work.inputs[0], 4 if work.target.vector_registers > 16 else 3
-        rows = even_tile(x.shape[-2], 4 if work.target.vector_registers > 16 else 3) if x.ndim > 1 else 1
+        rows = even_tile(x.shape[-2], 4 if work.target.vector_registers > 16 else 3)
         return {"rows": Choice(1, 2, 3, 4, default=rows), "columns": Choice(1, 2, 4, 8, default=columns)}
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
         *rows, column = s.loops(s.output)
         column_tile, column = s.split(column, [None, config["columns"]])
-        if rows:
-            row_tile, row = s.split(rows[-1], [None, config["rows"]])
-            s.reorder(column_tile, *rows[:-1], row_tile, row, column)
-            rows[-1] = row_tile
+        rows[-1], row = s.split(rows[-1], [None, config["rows"]])
+        s.reorder(column_tile, *rows, row, column)
         tile = s.fuse(column_tile, *rows)
         s.parallel(tile)
         k = s.compute_at("dense", tile)[-1]

@@ -18,6 +18,8 @@ from tilewright.schedule import Schedule
 
 
 class _InQuads(Template):
+    reads_moved = True
+
     def check(self, work: Workload) -> None:
         c = Convolution(work.inputs, work.attrs)
         if (c.x.dtype, c.w.dtype, c.dtype) != DOT4.dtypes:
@@ -53,7 +55,7 @@ class NarrowInt8(_InQuads, Stencil, op="group_conv2d", name="int8_narrow"):
         return typical(Convolution(work.inputs, work.attrs).group_filters) / 60
 
     def sum_in_registers(self, s: Schedule, c: Convolution, config: Config) -> None:
-        inline(s, "conv.patch")
+        inline(s, "conv.patch", "conv.packed")
         *cells, i, j, channel = s.compute_at("conv.acc", self.tile_outputs(s, c, config))
         quad, run = s.split(channel, [None, 4])
         s.reorder(i, quad, j, *cells, run)

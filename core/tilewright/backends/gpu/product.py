@@ -104,10 +104,7 @@ class Product:
         loops = s.loops(block)
         groups = [loops[n] for n in self.batch_axes]
         s.reorder(*groups, *(loops[n] for side in (self.left, self.right) for n in side.axes))
-        column = s.fuse(*(loops[n] for n in self.right.axes))
-        row, column = (
-            (s.fuse(*(loops[n] for n in self.left.axes)), column) if self.left.axes else s.split(column, [1, None])
-        )
+        row, column = (s.fuse(*(loops[n] for n in side.axes)) for side in (self.left, self.right))
         if self.left.holds_groups:
             group, row = s.split(row, [None, typical(self.left.size)])
             groups.append(group)

@@ -37,7 +37,7 @@ class Subgroups(ProductTemplate, target="intel_graphics", name="subgroup"):
         best = min(((rows, columns) for rows in (1, 2, 4, 8) for columns in (1, 2, 4)), key=lambda tile: cost(*tile))
         return {
             "lanes": tw.Choice(*target.subgroup_sizes, default=lanes),
-            "rows": tw.Choice(1, 2, 4, 8, 16, default=best[0]),
+            "rows": tw.Choice(1, 2, 4, 8, default=best[0]),
             "columns": tw.Choice(1, 2, 4, default=best[1]),
         }
 
