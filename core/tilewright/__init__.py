@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from tilewright.dispatch.plugins import hookimpl
     from tilewright.dispatch.registry import Registry
     from tilewright.dispatch.template import Decline, Rule, Template, Workload
+    from tilewright.exporting import export
     from tilewright.graph import Graph
     from tilewright.ir.compute import compute, require, require_equal
     from tilewright.ir.dtype import DType
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from tilewright.ir.reduction import max, min, prod, reduce, reduce_axis, sum
     from tilewright.ir.tensor import Tensor, constant, placeholder, size_from
     from tilewright.ir.tree import Block, Loop
+    from tilewright.runtime.exported import load
     from tilewright.runtime.model import Kernel, Model
     from tilewright.schedule import Schedule, ScheduleError
     from tilewright.target import Target
@@ -34,11 +36,10 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Backend", "Block", "Choice", "Config", "DType", "Decline", "Error", "Expr", "Graph", "Index", "Kernel",
-    "LimitError", "Loop",
-    "Model", "Registry", "Rule", "Schedule", "ScheduleError", "Target", "Template", "Tensor", "Workload", "build",
-    "ceil", "compile", "compute", "const", "constant", "dim", "equal", "erf", "exp", "floor", "hookimpl", "log", "max",
-    "maximum", "min", "minimum", "ops", "placeholder", "prod", "reduce", "reduce_axis", "require", "require_equal",
-    "round", "size_from", "sqrt", "sum", "tanh", "where",
+    "LimitError", "Loop", "Model", "Registry", "Rule", "Schedule", "ScheduleError", "Target", "Template", "Tensor",
+    "Workload", "build", "ceil", "compile", "compute", "const", "constant", "dim", "equal", "erf", "exp", "export",
+    "floor", "hookimpl", "load", "log", "max", "maximum", "min", "minimum", "ops", "placeholder", "prod", "reduce",
+    "reduce_axis", "require", "require_equal", "round", "size_from", "sqrt", "sum", "tanh", "where",
 ]  # fmt: skip
 
 _MODULES = {
@@ -49,6 +50,7 @@ _MODULES = {
     "dispatch.plugins": "hookimpl",
     "dispatch.registry": "Registry",
     "dispatch.template": "Decline Rule Template Workload",
+    "exporting": "export",
     "graph": "Graph",
     "ir.compute": "compute require require_equal",
     "ir.dtype": "DType",
@@ -58,6 +60,7 @@ _MODULES = {
     "ir.reduction": "max min prod reduce reduce_axis sum",
     "ir.tensor": "Tensor constant placeholder size_from",
     "ir.tree": "Block Loop",
+    "runtime.exported": "load",
     "runtime.model": "Kernel Model",
     "schedule": "Schedule ScheduleError",
     "target": "Target",

@@ -124,6 +124,11 @@ CASES = [
     ("Range", {"a": np.array(9), "b": np.array(-3), "c": np.array(-4)}, {}),
     ("Range", {}, {"weights": {"a": np.float32(0.5), "b": np.float32(3), "c": np.float32(0.75)}}),
     ("NonZero", INTEGERS, {}),
+    (
+        "DeformConv",
+        {"x": floats(2, 4, 5, 6), "w": floats(6, 2, 2, 3), "offset": floats(2, 24, 4, 4), "bias": floats(6)},
+        {"opset": 19, "group": 2, "offset_group": 2},
+    ),
     ("Constant", {}, {"value_floats": [1.0, 2.5]}),
 ]
 

@@ -6,13 +6,14 @@ import click
 
 from tilewright import __version__
 from tilewright.cli.listings import cache, doctor, targets, templates
-from tilewright.cli.models import bench, run
+from tilewright.cli.models import bench, export, run
 from tilewright.cli.terminal import printable
 from tilewright.errors import Error
 
 
 @click.group(
-    commands=[run, bench, targets, templates, doctor, cache], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[run, bench, export, targets, templates, doctor, cache],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="tilewright")
 def command() -> None:

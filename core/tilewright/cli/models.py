@@ -1,4 +1,4 @@
-"""The commands that compile a model: `run` and `bench`."""
+"""The commands that compile a model: `run`, `bench` and `export`."""
 
 from __future__ import annotations
 
@@ -33,11 +33,14 @@ def _parse_shapes(context: click.Context, option: click.Parameter, values: Seque
     return shapes
 
 
+def _input_options(function: Callable[..., None]) -> Callable[..., None]:
+    more = click.option("-i", "--input", "more_inputs", multiple=True, metavar="[NAME=]FILE", help="Another of INPUTS.")
+    return click.argument("inputs", nargs=-1)(more(function))
+
+
 def _model_options(function: Callable[..., None]) -> Callable[..., None]:
     options = [
         click.argument("model", type=click.Path(path_type=Path, readable=False)),
-        click.argument("inputs", nargs=-1),
-        click.option("-i", "--input", "more_inputs", multiple=True, metavar="[NAME=]FILE", help="Another of INPUTS."),
         click.option("-t", "--target", default="cpu", show_default=True, help="See 'tilewright targets'."),
         click.option("--device", help="An index, a name or 'emulated'. See 'tilewright doctor'."),
         click.option(
@@ -64,17 +67,38 @@ def _model_options(function: Callable[..., None]) -> Callable[..., None]:
 def _compile(model: Path, options: dict[str, Any]) -> Model:
     from tilewright.compiler.models import compile
 
+    if (model / "manifest.json").is_file():
+        from tilewright.runtime.exported import load
+
+        source = click.get_current_context().get_parameter_source
+        if any(source(name) is not click.core.ParameterSource.DEFAULT for name in ("target", "precision", "shapes")):
+            raise click.UsageError("an export has its target, precision and shapes already")
+        return load(model, device=options["device"], threads=options["threads"])
     with progress_bar() as report:
         return compile(model, **options, progress=report)
 
 
 @click.command()
 @_model_options
+@click.option("-o", "--output", required=True, type=click.Path(path_type=Path), help="The folder to write.")
+@click.option("--name", help="What the files and the C functions are called. By default, as the model's file is.")
+def export(model: Path, output: Path, name: str | None, **options: Any) -> None:
+    """Compile a model ahead of time, for a C program or for tilewright.load."""
+    from tilewright import exporting
+
+    with progress_bar() as report:
+        paths = exporting.export(model, output, **options, name=name, progress=report)
+    print_table(["file", "bytes"], [(path, f"{path.stat().st_size:,}") for path in paths])
+
+
+@click.command()
+@_model_options
+@_input_options
 @click.option("-o", "--output", type=click.Path(path_type=Path), help="A .npz file, or a .npy for a single output.")
 def run(
     model: Path, inputs: tuple[str, ...], more_inputs: tuple[str, ...], output: Path | None, **options: Any
 ) -> None:
-    """Run a model once, and summarise or save its outputs.
+    """Run a model or an export once, and summarise or save its outputs.
 
     Each of INPUTS is a .npz file of arrays by name, NAME=FILE.npy, or just FILE.npy for the next input in order.
     """
@@ -109,6 +133,7 @@ def _statistics(array: Array) -> list[str]:
 
 @click.command()
 @_model_options
+@_input_options
 @click.option(
     "--seconds", type=click.FloatRange(0, 3600), default=2.0, show_default=True, help="How long to keep timing."
 )

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.compiler.pipeline import compile_graph, opened
+from tilewright.compiler.models import opened
+from tilewright.compiler.pipeline import compile_graph
 from tilewright.compiler.program import Program
 from tilewright.compiler.scheduling import Forced
 from tilewright.compiler.steps import KernelSource

@@ -46,16 +46,9 @@ def compile(
     name, or "emulated". With `precision="float16"`, tensors are stored as halves, and worked on in float32.
     """
     options = Options.checked(target, threads, device, precision)
-    if not isinstance(shapes, Mapping | None):
-        raise Error(f"shapes must be a dict such as {{'x': (1, 3, 224, 224)}}, got {shapes!r}")
-    shapes = {name: as_shape(shape, f"input '{name}'") for name, shape in (shapes or {}).items()}
-    if (graphs := sys.modules.get("tilewright.graph")) and isinstance(model, graphs.Graph):
-        from tilewright.compiler.pipeline import compile_graph, opened
-
-        if shapes:
-            raise Error("shapes= is for ONNX models; give a graph's placeholders the shapes that you want")
-        return opened(compile_graph(model, options, progress=progress), options)
-
+    shapes = _checked_shapes(shapes)
+    if _is_graph(model):
+        return opened(compile_afresh(model, options, shapes, progress), options)
     source = _as_source(model)
     contents = fingerprint.of_contents(source)
     key = fingerprint.combine(fingerprint.of_settings(options, shapes), contents)
@@ -64,15 +57,41 @@ def compile(
         with contextlib.suppress(Stale):
             return artifact.open(options.device)
     del artifact
-    from tilewright.compiler.pipeline import opened
-
-    with _collecting_afterwards():
-        result = _compile_onnx(source, options, shapes, progress)
+    result = compile_afresh(source, options, shapes, progress)
     if isinstance(source, Path) and fingerprint.of_contents(source) != contents:
         raise Error(f"{source}: it changed while it was being compiled; compile it again")
     if isinstance(result, Artifact):
         cache.store(key, result)
     return opened(result, options)
+
+
+def compile_afresh(
+    model: Any, options: Options, shapes: Mapping[str, Sequence[Size]] | None, progress: Progress | None
+) -> Artifact | Model:
+    """With no cache, and without loading the result."""
+    from tilewright.compiler.pipeline import compile_graph
+
+    shapes = _checked_shapes(shapes)
+    if _is_graph(model):
+        if shapes:
+            raise Error("shapes= is for ONNX models; give a graph's placeholders the shapes that you want")
+        return compile_graph(model, options, progress=progress)
+    with _collecting_afterwards():
+        return _compile_onnx(_as_source(model), options, shapes, progress)
+
+
+def opened(result: Artifact | Model, options: Options) -> Model:
+    return result.open(options.device) if isinstance(result, Artifact) else result
+
+
+def _is_graph(model: object) -> bool:
+    return (graphs := sys.modules.get("tilewright.graph")) is not None and isinstance(model, graphs.Graph)
+
+
+def _checked_shapes(shapes: Mapping[str, Sequence[Size]] | None) -> Mapping[str, Sequence[Size]]:
+    if not isinstance(shapes, Mapping | None):
+        raise Error(f"shapes must be a dict such as {{'x': (1, 3, 224, 224)}}, got {shapes!r}")
+    return {name: as_shape(shape, f"input '{name}'") for name, shape in (shapes or {}).items()}
 
 
 @contextlib.contextmanager

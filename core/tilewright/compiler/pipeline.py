@@ -79,7 +79,3 @@ def _compile(
             program.end_phase()
     scheduler.require_forced_was_used()
     return program.finish(backend, target, progress)
-
-
-def opened(result: Artifact | Model, options: Options) -> Model:
-    return result.open(options.device) if isinstance(result, Artifact) else result

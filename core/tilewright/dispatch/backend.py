@@ -13,6 +13,8 @@ from tilewright.target import Target
 
 
 class Codegen(Protocol):
+    """One whose exports are native code also has `package(artifact, name, target)`, which gives their files by name."""
+
     loader: str
     """ "module:callable", which takes an `Artifact` and a device and returns an `Executable`. A cache hit imports
     this module and nothing else of the plugin."""

@@ -63,7 +63,7 @@ class Registry:
 
     def resolve(self, options: Options) -> tuple[Backend, Target]:
         backend = self.backend(options.target)
-        return backend, replace(backend.describe(options), precision=options.precision)
+        return backend, replace(backend.describe(options), precision=options.precision, is_export=options.is_export)
 
     def candidates(self, op: str | None, target: Target) -> list[Any]:
         """The templates for an operator (the rules, for None) on a target, from its most specific key on."""

@@ -11,6 +11,8 @@ Every array is of 8-byte slots. A phase returns 0, or 1 + the step that failed; 
 
 import enum
 
+from tilewright.runtime.plan import Signature
+
 ENTRY = "tw_run"
 POOL_OBJECT = "pool"
 
@@ -32,3 +34,8 @@ class Context(enum.IntEnum):
     WORKER_MEMORY = 4
     WORKER_BYTES = 5
     ZEROS = 6
+
+
+def tensor_rank(signature: Signature) -> int:
+    """The length of `shape` in an export's `struct { void* data; int64_t bytes, rank, shape[]; }`."""
+    return max([1, *(len(info.shape) for info in (*signature.inputs, *signature.outputs))])

@@ -17,6 +17,8 @@ class Options:
     threads: int
     device: str | None = None
     precision: str = "float32"
+    is_export: bool = False
+    """Whether the code is for another machine, so that this one need not be able to run it."""
 
     @property
     def variant(self) -> str:

@@ -36,6 +36,7 @@ class Target:
     """Those that the code generator can emit."""
     precision: str = "float32"
     """With "float16", weights and the tensors between kernels are stored as halves."""
+    is_export: bool = False
 
     def lanes(self, dtype: DType) -> int:
         """How many elements fill a vector register."""

@@ -41,6 +41,8 @@ def describe(options: Options) -> Target:
     triple, model, present = host_processor()
     if option := options.variant:
         needed = _features_of(option, triple)
+        if options.is_export:
+            model, present = option, dict.fromkeys(needed, True)
         if missing := [feature for feature in needed if not present.get(feature)]:
             raise Error(f"'cpu:{option}' needs {', '.join(missing)}, which this processor lacks; use target 'cpu'")
         # Whatever else the named processor has stays off unless this one has it too.
@@ -75,5 +77,6 @@ def _features_of(model: str, triple: str) -> tuple[str, ...]:
             f"'cpu:{model}' names no {triple.partition('-')[0]} processor that LLVM knows; "
             f"use plain 'cpu', a name such as 'cpu:znver3', or on x86 a level: {', '.join(_LEVELS)}"
         )
-    marks = {"avx512f": "%zmm", "avx": "%ymm"}
-    return tuple(feature for feature, mark in marks.items() if mark in probe.stdout)
+    marks = {"avx512f": "%zmm", "avx": "%ymm", "fma": "vfmadd213"}
+    found = [feature for feature, mark in marks.items() if mark in probe.stdout]
+    return (*found, "avx") if "avx512f" in found else tuple(found)

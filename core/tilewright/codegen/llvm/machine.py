@@ -24,17 +24,21 @@ def _machine(triple: str, model: str, features: str, level: int) -> llvm.TargetM
 
 
 def compile_module(text: str, processor: Processor, *, optimise: bool = True) -> bytes:
-    """The emitter has already vectorised, unrolled, hoisted and shared, so LLVM's optimiser only makes SSA values."""
     machine = _machine(*processor, 2 if optimise else 0)
     header = f'target triple = "{processor[0]}"\ntarget datalayout = "{machine.target_data}"\n'
     with llvm.create_context() as context, llvm.parse_assembly(header + text, context) as module:
         module.verify()
         if optimise:
-            passes = llvm.create_new_module_pass_manager()
-            passes.add_sroa_pass()
-            passes.add_simplify_cfg_pass()
-            passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+            optimise_module(module, machine)
         return bytes(machine.emit_object(module))
+
+
+def optimise_module(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
+    """The emitter has already vectorised, unrolled, hoisted and shared, so LLVM's optimiser only makes SSA values."""
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
 
 
 def send(stream: IO[bytes], message: bytes) -> None:

@@ -28,11 +28,13 @@ class CUDACodegen:
         modules = [names[n : n + _KERNELS_PER_MODULE] for n in range(0, len(names), _KERNELS_PER_MODULE)]
         sources = ["\n".join([ON_THE_GPU, PRELUDE, *(texts[name] for name in module)]) for module in modules]
         with ThreadPoolExecutor(target.threads) as pool:
-            library = pool.submit(emulator.build, texts) if target.device == "emulated" else None
+            library = (
+                pool.submit(emulator.build, texts) if target.device == "emulated" and not target.is_export else None
+            )
             built = list(pool.map(lambda source: nvrtc.compile_cubin(source, target.architecture), sources))
         return {
             "modules": json.dumps(modules).encode(),
-            "source": "\n".join(texts.values()).encode(),
+            "source": json.dumps(texts, indent=0).encode(),
             "log": "".join(log for _, log in built).encode(),
             **{f"cubin{number}": cubin for number, (cubin, _) in enumerate(built)},
             **({"emulator": library.result()} if library else {}),

@@ -17,9 +17,8 @@ from tilewright.ir.tensor import Array
 from tilewright.runtime.artifact import Artifact, Stale
 from tilewright.runtime.device import DeviceArray, KernelCall, Request
 from tilewright.runtime.walker import DeviceExecutable
-from tilewright_cuda import driver
+from tilewright_cuda import driver, emulator
 from tilewright_cuda.arrays import LESS_MEMORY, CUDADevice, Pointer, packed_arguments
-from tilewright_cuda.emulator import EmulatedDevice
 
 _SPACING = 256
 _PINNED_BYTES = 8 << 20
@@ -31,7 +30,8 @@ _not_capturing = threading.RLock()
 
 def load(artifact: Artifact, wanted: str | None) -> DeviceExecutable:
     if wanted == "emulated":
-        return DeviceExecutable(artifact, EmulatedDevice(artifact.code["emulator"]))
+        library = artifact.code.get("emulator") or emulator.build(json.loads(artifact.code["source"]))
+        return DeviceExecutable(artifact, emulator.EmulatedDevice(library))
     card = driver.find(wanted)
     if not card.runs(int(artifact.target.rpartition("_")[2])):
         raise Stale(

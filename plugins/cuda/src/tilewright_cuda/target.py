@@ -32,8 +32,9 @@ def describe(options: Options) -> CUDATarget:
     architecture = int(options.variant[3:] or 0)
     if architecture:
         nvrtc.require_architecture(architecture)
-    if options.device == "emulated":
-        emulator.compiler()
+    if options.device == "emulated" or (options.is_export and architecture and options.device is None):
+        if not options.is_export:
+            emulator.compiler()
         architecture = architecture or _EMULATED
         multiprocessors = _MULTIPROCESSORS.get(architecture, 128)
     else:

@@ -29,6 +29,8 @@ def opencl_backend(typical: OpenCLTarget, summary: str) -> tw.Backend:
 def describe(typical: OpenCLTarget, options: Options) -> OpenCLTarget:
     if options.variant:
         raise tw.Error(f"target '{typical.name}' takes no option, got '{options.variant}'; choose a GPU with device=")
+    if options.is_export and options.device is None:
+        return replace(typical, threads=options.threads)
     device = devices.find(options.device, typical.name, typical.vendor)
     if options.precision == "float16" and "cl_khr_fp16" not in device.extensions.split():
         raise tw.Error(f"{devices.name(device)} has no fp16 (cl_khr_fp16); leave out precision=, or use another device")
@@ -81,8 +83,10 @@ class OpenCLCodegen:
 
     def link(self, plan: Plan, kernels: dict[str, bytes], target: tw.Target) -> dict[str, bytes]:
         assert isinstance(target, OpenCLTarget)
-        device = devices.find(target.device, target.name, target.vendor)
         source = "\n".join([PRELUDE, *(text.decode() for text in kernels.values())])
+        if target.is_export:  # A binary suits one version of one driver, so an export is built when it is loaded.
+            return {"source": source.encode(), "vendor": target.vendor.encode()}
+        device = devices.find(target.device, target.name, target.vendor)
         binary = programs.build(source, plan, device) if kernels else b""
         identity, vendor = devices.identity(device).encode(), target.vendor.encode()
         return {"source": source.encode(), "binary": binary, "device": identity, "vendor": vendor}

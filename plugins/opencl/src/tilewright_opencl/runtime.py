@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tilewright.errors import Error
+from tilewright.errors import Error, LimitError
 from tilewright.ir.dtype import DType
 from tilewright.ir.tensor import Array
 from tilewright.runtime.artifact import Artifact, Stale
@@ -15,9 +15,27 @@ from tilewright_opencl import devices, programs
 
 def load(artifact: Artifact, wanted: str | None) -> DeviceExecutable:
     device = devices.find(wanted, artifact.target, artifact.code["vendor"].decode())
+    if "binary" not in artifact.code:
+        return DeviceExecutable(artifact, OpenCLDevice(device, _built_now(artifact, device)))
     if (built_for := artifact.code["device"].decode()) != devices.identity(device):
         raise Stale(f"the model was built for {built_for}, not {devices.identity(device)}; compile it again")
     return DeviceExecutable(artifact, OpenCLDevice(device, artifact.code["binary"]))
+
+
+def _built_now(artifact: Artifact, device: devices.Device) -> bytes:
+    steps = [step for phase in artifact.plan.phases for step in phase.steps]
+    try:
+        source, limit = artifact.code["source"].decode(), (device.image2d_max_height, device.image2d_max_width)
+        if "intel_reqd_sub_group_size" in source and not devices.subgroup_sizes(device):
+            raise LimitError(f"{devices.name(device)} has no sub-groups")
+        for texture, _ in filter(None, (place.texture for step in steps for place in step.arguments)):
+            if not device.image_support or any(map(int.__gt__, texture, limit)):
+                raise LimitError(f"a texture is {list(texture)}, and {devices.name(device)} allows {list(limit)}")
+        return programs.build(source, artifact.plan, device) if steps else b""
+    except LimitError as problem:
+        raise LimitError(
+            f"{str(problem).partition('; ')[0]}; export the model again, with device= set to this"
+        ) from None
 
 
 class OpenCLDevice:

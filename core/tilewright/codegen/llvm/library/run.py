@@ -1,0 +1,185 @@
+"""An export's `run`: all that Python does around the Plan's phases, as native code.
+
+It checks the inputs' shapes. Then, for each phase, it makes the checks that the sizes so far can decide, finds room for
+the outputs and the arena, and calls the phase.
+"""
+
+import functools
+
+from tilewright.codegen.llvm.builder import Builder, Module, Value, i64
+from tilewright.codegen.llvm.indices import Indices
+from tilewright.codegen.llvm.library.support import CODES, Messages
+from tilewright.ir.expr import Expr
+from tilewright.ir.index import Dim, Index, as_index, volume
+from tilewright.runtime import abi
+from tilewright.runtime.plan import Plan, TensorInfo
+
+_DATA, _BYTES, _RANK, _SHAPE = range(4)
+_WEIGHTS, _ARENA, _THREADS = range(3)
+_LARGEST_SIZE = 2**40
+_NULL = Value("ptr", "null")
+_MODEL, _INPUTS, _OUTPUTS, _COUNTS = (Value("ptr", f"%{name}") for name in ("model", "inputs", "outputs", "counts"))
+_PARAMETERS = f"{_MODEL}, {_INPUTS}, {_OUTPUTS}, {_COUNTS}"
+
+
+def emit_run(plan: Plan, name: str, messages: Messages) -> str:
+    module = Module()
+    module.declarations["@tw_pool = external global i8"] = None
+    module.declarations["declare void @tw_parallel(ptr, ptr, ptr, i64, i64)"] = None
+    module.functions.append(f"@zeros = global [{2 * abi.ZEROS_REACH} x i8] zeroinitializer, align 64")
+    _Run(module, plan, messages).emit_steps()
+    _Run(module, plan, messages).emit_wrapper(name)
+    return str(module)
+
+
+class _Run:
+    def __init__(self, module: Module, plan: Plan, messages: Messages) -> None:
+        self.plan, self.signature, self.messages = plan, plan.signature, messages
+        self.code = Builder(module)
+        self.indices = Indices(self.code)
+
+    def field(self, tensors: Value, number: int, field: int) -> Value:
+        return self.code.offset(tensors, "i64", i64(number * (_SHAPE + abi.tensor_rank(self.signature)) + field))
+
+    def load(self, scalar: str, address: Value) -> Value:
+        return self.code.here(scalar, 0, f"load {scalar}, {address}")
+
+    def call(self, result: str, name: str, *arguments: Value) -> Value:
+        return self.code.here(result, 0, self.code.call_text(result, name, *arguments))
+
+    def fail_if(self, op: str, a: Value, b: Value, problem: str | Value) -> None:
+        if isinstance(problem, str):
+            problem = Value("i32", str(CODES[problem] if problem in CODES else self.messages.code(problem)))
+        self.code.branch(self.code.binary(f"icmp {op}", a, b), functools.partial(self.code.leave, problem))
+
+    def emit_wrapper(self, name: str) -> None:
+        """Borrows the model's arena, so that runs may overlap. After a failure it frees the outputs it allocated."""
+        code, count = self.code, len(self.signature.outputs)
+        for pointer, is_used in ((_MODEL, True), (_INPUTS, self.signature.inputs), (_OUTPUTS, count)):
+            if is_used:
+                self.fail_if("eq", pointer, _NULL, "BAD_ARGUMENT")
+        given = [self.load("ptr", self.field(_OUTPUTS, n, _DATA)) for n in range(count)]
+        spare = code.offset(_MODEL, "i64", i64(_ARENA))
+        arena = code.pack([code.here("ptr", 0, f"atomicrmw xchg {spare}, ptr null acq_rel")])
+        result = code.here("i32", 0, f"call i32 @steps({_PARAMETERS}, {arena})")
+        displaced = code.here("ptr", 0, f"atomicrmw xchg {spare}, {self.load('ptr', arena)} acq_rel")
+        code.line(code.call_text("void", "free", displaced))
+
+        def release(number: int) -> None:
+            code.line(code.call_text("void", "free", self.load("ptr", self.field(_OUTPUTS, number, _DATA))))
+            code.line(f"store ptr null, {self.field(_OUTPUTS, number, _DATA)}")
+
+        for number, data in enumerate(given):
+            is_ours = code.binary(
+                "and", code.binary("icmp eq", data, _NULL), code.binary("icmp ne", result, Value("i32", "0"))
+            )
+            code.branch(is_ours, functools.partial(release, number))
+        code.line(f"ret {result}")
+        code.finish(f"i32 @{name}_run({_PARAMETERS})")
+
+    def emit_steps(self) -> None:
+        code, signature = self.code, self.signature
+        sizes, buffers = (
+            code.alloca(f"[{n} x i64]", 8) for n in (len(signature.dims), len(signature.inputs + signature.outputs))
+        )
+        self.read_inputs(buffers)
+        known = [dim for dim in signature.dims if dim in code.known]
+        code.pack([code.known[dim] for dim in known], sizes)
+        threads, in_use = code.slot(_MODEL, _THREADS, "i64"), i64(0)
+        status = self.call("i32", "tw_threads", threads)
+        self.fail_if("ne", status, Value("i32", "0"), status)
+        checks, outputs = list(signature.checks), dict(enumerate(signature.outputs))
+        for number, phase in enumerate(self.plan.phases):
+            if number:
+                known.append(self.read_count(number - 1, code.offset(sizes, "i64", i64(len(known)))))
+            for check in [check for check in checks if check.condition.uses <= set(known)]:
+                self.fail_if("eq", self.condition(check.condition), Value("i1", "0"), check.message)
+                checks.remove(check)
+            for position in [
+                n for n, info in outputs.items() if all(as_index(s).uses <= set(known) for s in info.shape)
+            ]:
+                data = self.find_room(position, outputs.pop(position))
+                code.line(f"store {data}, {code.offset(buffers, 'i64', i64(len(signature.inputs) + position))}")
+
+            shared, each = self.indices.value(phase.arena_bytes), self.indices.value(phase.worker_bytes)
+            total = code.binary("add", shared, code.binary("mul", each, threads))
+            arena, in_use = self.call("ptr", "tw_grow", Value("ptr", "%arena"), total, in_use), shared
+            self.fail_if("eq", arena, _NULL, "NO_MEMORY")
+            pool, parallel, zeros = (Value("ptr", f"@{name}") for name in ("tw_pool", "tw_parallel", "zeros"))
+            workers, middle = code.offset(arena, "i8", shared), code.offset(zeros, "i8", i64(abi.ZEROS_REACH))
+            context = code.pack([i64(0), threads, pool, parallel, workers, each, middle])
+            failed = self.call(
+                "i64", f"{abi.ENTRY}{number}", buffers, sizes, code.slot(_MODEL, _WEIGHTS, "ptr"), arena, context
+            )
+            site = code.convert("trunc", self.load("i64", context), "i32")
+            for position, step in enumerate(phase.steps, start=1):
+                if codes := [self.messages.code(f"{step.label}: {message}") for message in step.sites]:
+                    self.fail_if("eq", failed, i64(position), code.binary("add", site, Value("i32", str(codes[0] - 1))))
+        code.line("ret i32 0")
+        code.finish(f"internal i32 @steps({_PARAMETERS}, ptr %arena)")
+
+    def read_inputs(self, buffers: Value) -> None:
+        code, shapes = self.code, []
+        for number, info in enumerate(self.signature.inputs):
+            misfit = Value("i32", str(self.messages.code(f"input '{info.name}' must have shape {list(info.shape)}")))
+            self.fail_if("ne", self.load("i64", self.field(_INPUTS, number, _RANK)), i64(len(info.shape)), misfit)
+            for axis, size in enumerate(map(as_index, info.shape)):
+                shapes.append((size, actual := self.load("i64", self.field(_INPUTS, number, _SHAPE + axis)), misfit))
+                self.fail_if("ugt", actual, i64(_LARGEST_SIZE), misfit)
+                if isinstance(size.atom, Dim) and size.atom not in code.known:
+                    code.remember(size.atom, actual)
+        for size, actual, misfit in shapes:
+            self.fail_if("ne", actual, self.indices.value(size), misfit)
+        for number, info in enumerate(self.signature.inputs):
+            data = self.load("ptr", self.field(_INPUTS, number, _DATA))
+            room = self.load("i64", self.field(_INPUTS, number, _BYTES))
+            self.require_room(f"input '{info.name}'", info, data, room, self.bytes(info))
+            code.line(f"store {data}, {code.offset(buffers, 'i64', i64(number))}")
+
+    def bytes(self, info: TensorInfo) -> Value:
+        """It is first worked out in floats, where it cannot overflow."""
+        roughly = Value("double", f"{info.dtype.bytes}.0")
+        for size in info.shape:
+            roughly = self.code.binary("fmul", roughly, self.code.convert("sitofp", self.size(size), "double"))
+        is_huge = self.code.binary("fcmp ogt", roughly, Value("double", f"{2**56}.0"))
+        self.fail_if("eq", is_huge, Value("i1", "1"), "NO_MEMORY")
+        return self.size(volume(info.shape) * info.dtype.bytes)
+
+    def size(self, size: Index | int) -> Value:
+        return self.indices.value(as_index(size))
+
+    def require_room(self, what: str, info: TensorInfo, data: Value, size: Value, needed: Value) -> None:
+        code = self.code
+        self.fail_if("slt", size, needed, f"{what} has too few bytes for {info.dtype}{list(info.shape)}")
+        stray = code.binary("and", code.convert("ptrtoint", data, "i64"), i64(info.dtype.bytes - 1))
+        is_bad = code.binary("or", code.binary("icmp eq", data, _NULL), code.binary("icmp ne", stray, i64(0)))
+        self.fail_if("ne", code.select(is_bad, needed, i64(0)), i64(0), f"the data of {what} is null or misaligned")
+
+    def find_room(self, number: int, info: TensorInfo) -> Value:
+        """The shape is filled in first, so that a caller whose buffer is too small can see what it takes."""
+        code, needed = self.code, self.bytes(info)
+        data_at, bytes_at = (self.field(_OUTPUTS, number, n) for n in (_DATA, _BYTES))
+        code.pack([i64(len(info.shape)), *map(self.size, info.shape)], self.field(_OUTPUTS, number, _RANK))
+
+        def allocate() -> None:
+            code.pack([data := self.call("ptr", "tw_allocate", needed), needed], data_at)
+            self.fail_if("eq", data, _NULL, "NO_MEMORY")
+
+        code.branch(code.binary("icmp eq", self.load("ptr", data_at), _NULL), allocate)
+        data = self.load("ptr", data_at)
+        self.require_room(f"output '{info.name}'", info, data, self.load("i64", bytes_at), needed)
+        return data
+
+    def read_count(self, number: int, address: Value) -> Dim:
+        code, (dim, message) = self.code, self.signature.counted[number]
+        self.fail_if("slt", count := code.remember(dim, self.load("i64", address)), i64(0), message)
+        self.fail_if("sgt", count, i64(_LARGEST_SIZE), "NO_MEMORY")
+        slot = code.offset(_COUNTS, "i64", i64(number))
+        code.branch(code.binary("icmp ne", _COUNTS, _NULL), lambda: code.line(f"store {count}, {slot}"))
+        return dim
+
+    def condition(self, node: Expr) -> Value:
+        if node.op == "below_zero":
+            return self.indices.is_negative(node.args[0])
+        parts = [*map(self.condition, node.args), Value("i1", "1")]
+        return self.code.binary("xor" if node.op == "not" else node.op, parts[0], parts[1])

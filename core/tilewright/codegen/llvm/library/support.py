@@ -1,0 +1,305 @@
+"""The parts of an export's C interface that are the same for every model: opening, closing, memory and messages."""
+
+import string
+
+import numpy as np
+
+from tilewright.codegen.llvm.builder import Module, Value
+from tilewright.ir.tensor import Array
+from tilewright.runtime import abi
+from tilewright.target import Target
+
+FUNCTIONS = ("open", "run", "close", "message", "free")
+GENERAL = {
+    "OK": "no error",
+    "BAD_ARGUMENT": f"a pointer is null, or the number of threads is not from 1 to {abi.MAX_THREADS}",
+    "NO_WEIGHTS": "the file of weights cannot be opened; pass the path of the one that came with this code",
+    "BAD_WEIGHTS": "the file of weights is truncated, altered or another export's; copy it again",
+    "WRONG_PROCESSOR": "this processor cannot run the code",
+    "NO_MEMORY": "out of memory; use smaller inputs",
+    "NO_THREADS": "the threads cannot be started; ask for fewer",
+}
+"""The first codes. Those that follow are the model's own, for bad shapes and indices."""
+CODES = {name: code for code, name in enumerate(GENERAL)}
+
+
+class Messages:
+    def __init__(self) -> None:
+        self.texts = list(GENERAL.values())
+
+    def code(self, text: str) -> int:
+        self.texts.append(text)
+        return len(self.texts) - 1
+
+
+def string_constant(module: Module, text: str) -> Value:
+    data = text.replace("\0", "?").encode(errors="backslashreplace") + b"\0"
+    name, escaped = f"@text{len(module.functions)}", "".join(f"\\{byte:02X}" for byte in data)
+    module.functions.append(f'{name} = private constant [{len(data)} x i8] c"{escaped}"')
+    return Value("ptr", name)
+
+
+def checksum(weights: Array) -> int:
+    """Each 64-bit word, folded, times an odd number that depends on its place; so a change of any one word shows."""
+    words, total = weights.view("<u8"), 0
+    for start in range(0, words.size, 1 << 18):
+        part = words[start : start + (1 << 18)]
+        total += int(((part ^ part >> 29) * (2 * np.arange(start, start + part.size, dtype=np.uint64) + 1)).sum())
+    return total % 2**64
+
+
+# A model is {weights, spare arena, threads}. An arena has its size in front of it.
+_SOURCE = string.Template("""
+declare ptr @fopen(ptr, ptr)
+declare $size @fread(ptr, $size, $size, ptr)
+declare i32 @fclose(ptr)
+declare ptr @calloc($size, $size)
+declare i32 @posix_memalign(ptr, $size, $size)
+declare i32 @madvise(ptr, $size, i32)
+declare ptr @memcpy(ptr, ptr, $size)
+declare ptr @memset(ptr, i32, $size)
+declare void @free(ptr)
+declare i32 @getpid()
+declare i32 @sched_yield()
+declare ptr @tw_missing()
+declare i32 @tw_pool_start(ptr, i64)
+
+@tw_pool = global [$POOL_BYTES x i8] zeroinitializer, align 128
+@started = global i64 1
+@starter = global i32 0
+@process = global i32 0
+@mode = private constant [3 x i8] c"rb\\00"
+
+; Large blocks ask for huge pages.
+define ptr @tw_allocate(i64 %bytes) nounwind {
+entry:
+  %slot = alloca ptr
+  %fits = icmp ult i64 %bytes, $MOST_BYTES
+  br i1 %fits, label %allocate, label %none
+allocate:
+  %is_large = icmp uge i64 %bytes, 1048576
+  %alignment = select i1 %is_large, $size 2097152, $size 64
+  %padded = add i64 %bytes, 64
+  %length = $narrow i64 %padded to $size
+  %errno = call i32 @posix_memalign(ptr %slot, $size %alignment, $size %length)
+  %failed = icmp ne i32 %errno, 0
+  br i1 %failed, label %none, label %advise
+advise:
+  %block = load ptr, ptr %slot
+  %advised = select i1 %is_large, $size %length, $size 0
+  call i32 @madvise(ptr %block, $size %advised, i32 $HUGE_PAGES)
+  ret ptr %block
+none:
+  ret ptr null
+}
+
+; Makes the arena in `slot` hold `bytes`, and keeps the first `keep` of them. Returns its memory, or null.
+define ptr @tw_grow(ptr %slot, i64 %bytes, i64 %keep) nounwind {
+entry:
+  %old = load ptr, ptr %slot
+  %old.memory = getelementptr i8, ptr %old, i64 64
+  %is_absent = icmp eq ptr %old, null
+  br i1 %is_absent, label %allocate, label %measure
+measure:
+  %room = load i64, ptr %old
+  %is_enough = icmp uge i64 %room, %bytes
+  br i1 %is_enough, label %same, label %allocate
+same:
+  ret ptr %old.memory
+allocate:
+  %new = call ptr @tw_allocate(i64 %bytes)
+  %failed = icmp eq ptr %new, null
+  br i1 %failed, label %none, label %move
+move:
+  store i64 %bytes, ptr %new
+  %memory = getelementptr i8, ptr %new, i64 64
+  %kept = $narrow i64 %keep to $size
+  call ptr @memcpy(ptr %memory, ptr %old.memory, $size %kept)
+  call void @free(ptr %old)
+  store ptr %new, ptr %slot
+  ret ptr %memory
+none:
+  ret ptr null
+}
+
+; Has at least this many threads in the pool. A forked child starts over, whatever its parent's threads were doing.
+define i32 @tw_threads(i64 %wanted) nounwind {
+entry:
+  %self = call i32 @getpid()
+  br label %lock
+lock:
+  %holder = atomicrmw xchg ptr @starter, i32 %self acquire
+  %is_taken = icmp eq i32 %holder, %self
+  br i1 %is_taken, label %wait, label %locked
+wait:
+  call i32 @sched_yield()
+  br label %lock
+locked:
+  %owner = load i32, ptr @process
+  %is_ours = icmp eq i32 %owner, %self
+  br i1 %is_ours, label %count, label %reset
+reset:
+  %used = load i64, ptr @started
+  %records = mul i64 %used, $RECORD
+  %used.bytes = add i64 %records, $RECORD
+  %cleared = $narrow i64 %used.bytes to $size
+  call ptr @memset(ptr @tw_pool, i32 0, $size %cleared)
+  store i64 1, ptr @started
+  store i32 %self, ptr @process
+  br label %count
+count:
+  %started = load i64, ptr @started
+  %is_short = icmp slt i64 %started, %wanted
+  br i1 %is_short, label %start, label %done
+start:
+  %errno = call i32 @tw_pool_start(ptr @tw_pool, i64 %started)
+  %failed = icmp ne i32 %errno, 0
+  br i1 %failed, label %done, label %more
+more:
+  %next = add i64 %started, 1
+  store i64 %next, ptr @started
+  br label %count
+done:
+  %code = phi i32 [0, %count], [$NO_THREADS, %start]
+  store atomic i32 0, ptr @starter release, align 4
+  ret i32 %code
+}
+
+define internal i1 @are_intact(ptr %weights) nounwind {
+entry:
+  br label %test
+test:
+  %n = phi i64 [0, %entry], [%next, %add]
+  %total = phi i64 [0, %entry], [%sum, %add]
+  %is_done = icmp eq i64 %n, $WORDS
+  br i1 %is_done, label %done, label %add
+add:
+  %at = getelementptr i64, ptr %weights, i64 %n
+  %word = load i64, ptr %at
+  %high = lshr i64 %word, 29
+  %folded = xor i64 %word, %high
+  %next = add i64 %n, 1
+  %odd = add i64 %n, %next
+  %term = mul i64 %folded, %odd
+  %sum = add i64 %total, %term
+  br label %test
+done:
+  %is_same = icmp eq i64 %total, $CHECKSUM
+  ret i1 %is_same
+}
+
+define i32 @${name}_open(ptr %path, i32 %threads, ptr %result) nounwind {
+entry:
+  %no_result = icmp eq ptr %result, null
+  br i1 %no_result, label %bad_argument, label %arguments
+arguments:
+  store ptr null, ptr %result
+  %no_path = icmp eq ptr %path, null
+  %others = sub i32 %threads, 1
+  %bad_threads = icmp uge i32 %others, $MAX_THREADS
+  %is_bad = or i1 %no_path, %bad_threads
+  br i1 %is_bad, label %bad_argument, label %processor
+bad_argument:
+  ret i32 $BAD_ARGUMENT
+processor:
+  %missing = call ptr @tw_missing()
+  %suits = icmp eq ptr %missing, null
+  br i1 %suits, label %open, label %wrong_processor
+wrong_processor:
+  ret i32 $WRONG_PROCESSOR
+open:
+  %file = call ptr @fopen(ptr %path, ptr @mode)
+  %no_file = icmp eq ptr %file, null
+  br i1 %no_file, label %no_weights, label %allocate
+no_weights:
+  ret i32 $NO_WEIGHTS
+allocate:
+  %weights = call ptr @tw_allocate(i64 $BYTES)
+  %model = call ptr @calloc($size 3, $size 8)
+  %no_room = icmp eq ptr %weights, null
+  %no_model = icmp eq ptr %model, null
+  %no_memory = or i1 %no_room, %no_model
+  br i1 %no_memory, label %fail, label %read
+read:
+  %length = call $size @fread(ptr %weights, $size 1, $size $ONE_MORE, ptr %file)
+  %is_whole = icmp eq $size %length, $BYTES
+  br i1 %is_whole, label %verify, label %fail
+verify:
+  %is_intact = call i1 @are_intact(ptr %weights)
+  br i1 %is_intact, label %done, label %fail
+fail:
+  %code = phi i32 [$NO_MEMORY, %allocate], [$BAD_WEIGHTS, %read], [$BAD_WEIGHTS, %verify]
+  call i32 @fclose(ptr %file)
+  call void @free(ptr %weights)
+  call void @free(ptr %model)
+  ret i32 %code
+done:
+  call i32 @fclose(ptr %file)
+  store ptr %weights, ptr %model
+  %count = zext i32 %threads to i64
+  %count.at = getelementptr i64, ptr %model, i64 2
+  store i64 %count, ptr %count.at
+  store ptr %model, ptr %result
+  ret i32 0
+}
+
+define void @${name}_close(ptr %model) nounwind {
+entry:
+  %is_null = icmp eq ptr %model, null
+  br i1 %is_null, label %done, label %release
+release:
+  %weights = load ptr, ptr %model
+  %arena.at = getelementptr i64, ptr %model, i64 1
+  %arena = load ptr, ptr %arena.at
+  call void @free(ptr %weights)
+  call void @free(ptr %arena)
+  call void @free(ptr %model)
+  br label %done
+done:
+  ret void
+}
+
+define void @${name}_free(ptr %data) nounwind {
+  call void @free(ptr %data)
+  ret void
+}
+
+define ptr @${name}_message(i32 %code) nounwind {
+entry:
+  %is_processor = icmp eq i32 %code, $WRONG_PROCESSOR
+  br i1 %is_processor, label %processor, label %listed
+processor:
+  %missing = call ptr @tw_missing()
+  %suits = icmp eq ptr %missing, null
+  br i1 %suits, label %listed, label %named
+named:
+  ret ptr %missing
+listed:
+  %is_known = icmp ult i32 %code, $MESSAGES
+  %which = select i1 %is_known, i32 %code, i32 $MESSAGES
+  %at = getelementptr ptr, ptr @messages, i32 %which
+  %text = load ptr, ptr %at
+  ret ptr %text
+}
+""")
+
+
+def emit_support(name: str, weights: Array, messages: Messages, target: Target) -> str:
+    module, is_wide = Module(), "64" in target.triple.partition("-")[0]
+    texts = [string_constant(module, text) for text in (*messages.texts, "that is no code of this model's")]
+    module.functions.append(f"@messages = constant [{len(texts)} x ptr] [{', '.join(map(str, texts))}]")
+    constants = {
+        "POOL_BYTES": (abi.MAX_THREADS + 1) * abi.POOL_RECORD_BYTES,
+        "RECORD": abi.POOL_RECORD_BYTES,
+        "MAX_THREADS": abi.MAX_THREADS,
+        "MOST_BYTES": 2**46 if is_wide else 2**31 - 2**22,
+        "HUGE_PAGES": 14 if "linux" in target.triple else 0,
+        "BYTES": weights.size,
+        "ONE_MORE": weights.size + 1,
+        "WORDS": weights.size // 8,
+        "CHECKSUM": checksum(weights),
+        "MESSAGES": len(messages.texts),
+    }
+    size = {"size": "i64", "narrow": "bitcast"} if is_wide else {"size": "i32", "narrow": "trunc"}
+    module.functions.append(_SOURCE.substitute(constants | CODES | size, name=name))
+    return str(module)

@@ -1,0 +1,99 @@
+"""`tw.load`: runs an export, with neither LLVM nor onnx. A CPU's goes through its C functions."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.util
+import os
+import platform
+import tempfile
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tilewright.errors import Error
+from tilewright.ir.tensor import Array
+from tilewright.runtime import abi, manifest
+from tilewright.runtime.artifact import Artifact
+from tilewright.runtime.model import Model, Outputs
+from tilewright.runtime.options import Options
+from tilewright.runtime.plan import Plan, Signature
+from tilewright.runtime.sizes import Sizes
+
+_libraries: dict[str, ctypes.CDLL] = {}
+"""By checksum. One stays loaded for good, since its threads do."""
+
+
+def load(folder: str | os.PathLike[str], *, device: str | int | None = None, threads: int | None = None) -> Model:
+    """The model in a folder that `tw.export` wrote. It holds machine code, so load only what you would run."""
+    if not isinstance(folder, str | os.PathLike):
+        raise Error(f"load takes the path of an export's folder, got {type(folder).__name__}")
+    fields = manifest.read(folder := Path(os.fsdecode(folder)))
+    options, plan = Options.checked(fields["target"], threads, device, "float32"), Plan.from_json(fields["plan"])
+    if "library" in fields:
+        if device is not None:
+            raise Error(f"target '{options.target}' runs on this machine's processor; leave out device={device!r}")
+        return Model(
+            plan.signature, _Native(folder, fields, plan.signature, options.threads), options.target, options.threads
+        )
+    if importlib.util.find_spec(package := fields["loader"].partition(".")[0]) is None:
+        raise Error(f"{folder}: it is for target '{options.target}'; install the plugin {package}")
+    code = {key: manifest.read_file(folder, fields, name).tobytes() for key, name in fields["code"].items()}
+    weights = manifest.read_file(folder, fields, fields["weights"])
+    return Artifact(plan, code, weights, options.target, options.threads, fields["loader"]).open(options.device)
+
+
+class _Native:
+    def __init__(self, folder: Path, fields: dict[str, Any], signature: Signature, threads: int) -> None:
+        self._signature, self._handle, library = signature, ctypes.c_void_p(), _library(folder, fields)
+        open_, self._run, close, self._message, self._free = (
+            getattr(library, f"{fields['name']}_{function}") for function in ("open", "run", "close", "message", "free")
+        )
+        self._message.restype = ctypes.c_char_p
+        shape = ctypes.c_int64 * abi.tensor_rank(signature)
+        members = [("data", ctypes.c_void_p), ("bytes", ctypes.c_int64), ("rank", ctypes.c_int64), ("shape", shape)]
+        self._tensor: Any = type("Tensor", (ctypes.Structure,), {"_fields_": members})
+        if code := open_(os.fsencode(folder / fields["weights"]), threads, ctypes.byref(self._handle)):
+            raise Error(f"{folder}: {self._message(code).decode()}")
+        weakref.finalize(self, close, self._handle).atexit = False
+
+    def _tensors(self, arrays: Sequence[Array | None]) -> Any:
+        described = (() if x is None else (x.ctypes.data or 1, x.nbytes, x.ndim, x.shape) for x in arrays)
+        return (self._tensor * len(arrays))(*described)
+
+    def run(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs) -> None:
+        """The library allocates the outputs whose sizes come from data, and they are copied from there."""
+        known = list(outputs(sizes))
+        results, counts = self._tensors(known), (ctypes.c_int64 * len(self._signature.counted))()
+        if code := self._run(self._handle, self._tensors(inputs), results, counts):
+            raise Error(self._message(code).decode(errors="replace"))
+        try:
+            for count in counts:
+                sizes = sizes.counted(count)
+            for given, array, result in zip(known, outputs(sizes), results, strict=True):
+                if given is None:
+                    ctypes.memmove(array.ctypes.data, result.data, array.nbytes)
+        finally:
+            for given, result in zip(known, results, strict=True):
+                if given is None:
+                    self._free(ctypes.c_void_p(result.data))
+
+
+def _library(folder: Path, fields: dict[str, Any]) -> ctypes.CDLL:
+    """From a copy, so that a later export to the same folder neither changes this one nor is mistaken for it."""
+    wanted, here = fields["triple"].partition("-")[0], platform.machine()
+    if wanted.replace("arm64", "aarch64") != here.replace("arm64", "aarch64"):
+        raise Error(f"{folder}: its code is for {wanted}, and this machine is {here}; export it for this one")
+    code = manifest.read_file(folder, fields, fields["library"])
+    if (checksum := manifest.digest(code)) not in _libraries:
+        try:
+            with tempfile.NamedTemporaryFile(suffix=".so") as file:
+                file.write(code.data)
+                file.flush()
+                _libraries[checksum] = ctypes.CDLL(file.name)
+        except OSError as problem:
+            raise Error(
+                f"{folder}: its library does not load ({problem}); set TMPDIR to a folder for programs"
+            ) from None
+    return _libraries[checksum]

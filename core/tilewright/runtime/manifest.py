@@ -1,0 +1,71 @@
+"""An export's `manifest.json`: its format version, its Plan, and the size and checksum of each of its files."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from tilewright.errors import Error
+from tilewright.ir.tensor import Array
+from tilewright.runtime import memory
+
+FILE = "manifest.json"
+KIND = "tilewright export"
+FORMAT_VERSION = 1
+_AGAIN = "copy it again, or export it again"
+
+
+def digest(data: bytes | Array) -> str:
+    return xxhash.xxh3_128_hexdigest(data if isinstance(data, bytes) else data.data)
+
+
+def encode(fields: dict[str, Any]) -> bytes:
+    fields = json.loads(json.dumps({"kind": KIND, "format": FORMAT_VERSION, **fields}))
+    lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in (fields | _checksum(fields)).items())
+    return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+
+
+def _checksum(fields: dict[str, Any]) -> dict[str, str]:
+    """Of the values and not their text, so that a change of line endings is no damage."""
+    return {
+        "checksum": digest(json.dumps({k: v for k, v in fields.items() if k != "checksum"}, sort_keys=True).encode())
+    }
+
+
+def read(folder: Path) -> dict[str, Any]:
+    try:
+        fields = json.loads((folder / FILE).read_bytes())
+    except OSError as problem:
+        raise Error(
+            f"{folder}: its {FILE} cannot be read ({problem.strerror}); expected the folder of an export"
+        ) from None
+    except (ValueError, RecursionError):
+        raise Error(f"{folder}: its {FILE} is truncated or damaged; {_AGAIN}") from None
+    if not isinstance(fields, dict) or fields.get("kind") != KIND:
+        raise Error(f"{folder}: its {FILE} is not tilewright's; expected the folder of an export")
+    if fields.get("format") != FORMAT_VERSION:
+        raise Error(
+            f"{folder}: it has format version {fields.get('format')}, and this release reads version {FORMAT_VERSION}; "
+            "upgrade tilewright, or export it again"
+        )
+    if fields | _checksum(fields) != fields:
+        raise Error(f"{folder}: its {FILE} has been altered; {_AGAIN}")
+    return fields
+
+
+def read_file(folder: Path, fields: dict[str, Any], name: str) -> Array:
+    """One of the export's files, if it is just as it was written."""
+    size, checksum = fields["files"][name]
+    try:
+        if (actual := (folder / name).stat().st_size) != size:
+            raise Error(f"{folder / name}: it has {actual:,} bytes, and should have {size:,}; {_AGAIN}")
+        data = memory.allocate(size, name)
+        with (folder / name).open("rb") as file:
+            file.readinto(data.data)
+    except OSError as problem:
+        raise Error(f"{folder / name}: {problem.strerror}; {_AGAIN}") from None
+    if digest(data) != checksum:
+        raise Error(f"{folder / name}: it has been altered; {_AGAIN}")
+    return np.asarray(data)
