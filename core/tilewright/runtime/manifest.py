@@ -12,7 +12,7 @@ from tilewright.ir.tensor import Array
 from tilewright.runtime import memory
 
 FILE = "manifest.json"
-KIND = "tilewright export"
+EXPORT, KERNEL_LIBRARY = "export", "kernel library"
 FORMAT_VERSION = 1
 _AGAIN = "copy it again, or export it again"
 
@@ -21,8 +21,8 @@ def digest(data: bytes | Array) -> str:
     return xxhash.xxh3_128_hexdigest(data if isinstance(data, bytes) else data.data)
 
 
-def encode(fields: dict[str, Any]) -> bytes:
-    fields = json.loads(json.dumps({"kind": KIND, "format": FORMAT_VERSION, **fields}))
+def encode(fields: dict[str, Any], kind: str = EXPORT) -> bytes:
+    fields = json.loads(json.dumps({"kind": f"tilewright {kind}", "format": FORMAT_VERSION, **fields}))
     lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in (fields | _checksum(fields)).items())
     return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
 
@@ -34,7 +34,7 @@ def _checksum(fields: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def read(folder: Path) -> dict[str, Any]:
+def read(folder: Path, kind: str = EXPORT) -> dict[str, Any]:
     try:
         fields = json.loads((folder / FILE).read_bytes())
     except OSError as problem:
@@ -43,8 +43,11 @@ def read(folder: Path) -> dict[str, Any]:
         ) from None
     except (ValueError, RecursionError):
         raise Error(f"{folder}: its {FILE} is truncated or damaged; {_AGAIN}") from None
-    if not isinstance(fields, dict) or fields.get("kind") != KIND:
-        raise Error(f"{folder}: its {FILE} is not tilewright's; expected the folder of an export")
+    found = fields.get("kind") if isinstance(fields, dict) else None
+    if found != f"tilewright {kind}":
+        is_ours = found in (f"tilewright {EXPORT}", f"tilewright {KERNEL_LIBRARY}")
+        whose = f"that of a {found}" if is_ours else "not tilewright's"
+        raise Error(f"{folder}: its {FILE} is {whose}; expected the folder of an export")
     if fields.get("format") != FORMAT_VERSION:
         raise Error(
             f"{folder}: it has format version {fields.get('format')}, and this release reads version {FORMAT_VERSION}; "
