@@ -21,7 +21,7 @@ from tilewright.runtime.options import Options
 
 CPU_TARGETS = ["cpu"]
 if platform.machine() == "x86_64":
-    CPU_TARGETS += ["cpu:x86-64", *(["cpu:x86-64-v3"] if host_processor()[2].get("avx2") else [])]
+    CPU_TARGETS += ["cpu:x86-64", *(["cpu:x86-64-v3"] if "avx2" in host_processor()[2] else [])]
 
 _libc = ctypes.CDLL(None)
 

@@ -14,10 +14,10 @@ on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x8
 
 @on_x86
 @pytest.mark.parametrize(
-    ("model", "needs", "vector_bytes"), [("k8", "sse2", 16), ("sandybridge", "avx", 32), ("znver2", "avx2", 32)]
+    ("model", "needs", "vector_bytes"), [("k8", "sse3", 16), ("sandybridge", "avx", 32), ("znver2", "avx2", 32)]
 )
 def test_any_processor_that_llvm_knows_is_right(rng, model, needs, vector_bytes):
-    if not host_processor()[2].get(needs):
+    if needs not in host_processor()[2]:
         pytest.skip(f"this processor has no {needs}")
     assert processors.describe(Options(f"cpu:{model}", 2)).vector_bytes == vector_bytes
     feeds = {"x": random_array(rng, (1, 8, 20, 20))}
@@ -28,7 +28,7 @@ def test_any_processor_that_llvm_knows_is_right(rng, model, needs, vector_bytes)
 @on_x86
 def test_code_that_this_processor_cannot_run_is_refused(monkeypatch):
     triple, _, features = host_processor()
-    old = {name: has and not name.startswith("avx512") for name, has in features.items()}
+    old = tuple(name for name in features if not name.startswith("avx512"))
     monkeypatch.setattr(processors, "host_processor", lambda: (triple, "haswell", old))
     for model in ("x86-64-v4", "znver4"):
         with pytest.raises(tw.Error, match=f"'cpu:{model}' needs .*avx512f"):

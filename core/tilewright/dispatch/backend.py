@@ -45,6 +45,8 @@ class Backend:
     """Says what the machine is like, or raises a `tw.Error` for options that it cannot serve."""
     keys: tuple[str, ...] = ()
     """Its targets' keys, if they cannot be described without a device."""
+    claims_host: Callable[[], bool] = bool
+    """Whether plain `cpu` should mean this backend on this machine."""
     diagnose: Callable[[], Iterable[Finding]] = tuple
     codegen: Codegen | None = None
     interpreter: Callable[[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]], Executable] | None = None

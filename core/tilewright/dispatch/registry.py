@@ -63,6 +63,8 @@ class Registry:
 
     def resolve(self, options: Options) -> tuple[Backend, Target]:
         backend = self.backend(options.target)
+        if options.target == "cpu":
+            backend = next((other for other in self.backends.values() if other.claims_host()), backend)
         return backend, replace(backend.describe(options), precision=options.precision, is_export=options.is_export)
 
     def candidates(self, op: str | None, target: Target) -> list[Any]:

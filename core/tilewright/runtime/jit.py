@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 import llvmlite.binding as llvm
 
+from tilewright.target import extensions
+
 # Without this, a child forked while another thread is in LLVM would wait for that thread for ever.
 _LOCK = llvm.ffi.lib._lock
 _release = functools.partial(_LOCK.__exit__, None, None, None)
@@ -28,10 +30,12 @@ class Library:
         return int(self._engine.get_function_address(function))
 
 
-def host_processor() -> tuple[str, str, dict[str, bool]]:
-    """This machine's triple, processor and features, as LLVM names them."""
+def host_processor() -> tuple[str, str, tuple[str, ...]]:
+    """This machine's triple, processor and extensions, as LLVM names them."""
+    triple = llvm.get_process_triple()
     try:
-        features = dict(llvm.get_host_cpu_features())
+        present = dict(llvm.get_host_cpu_features())
     except RuntimeError:  # LLVM cannot ask every operating system.
-        features = {}
-    return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
+        present = {}
+    present |= extensions.of_this_arm(triple)
+    return triple, llvm.get_host_cpu_name(), tuple(name for name in extensions.known(triple) if present.get(name))

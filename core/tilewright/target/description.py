@@ -17,7 +17,7 @@ class Target:
     """The processor, by the code generator's name for it."""
     triple: str = ""
     features: tuple[str, ...] = ()
-    """Instruction set extensions that are on ("+avx2") or off ("-avx512f"), over and above the model's own."""
+    """The instruction set extensions that code may use, such as "avx2". The model only guides their choice."""
     threads: int = 1
     vector_bytes: int = 16
     vector_registers: int = 16

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from tilewright.codegen.llvm.entry import emit_entry
-from tilewright.codegen.llvm.machine import Processor, compile_module
+from tilewright.codegen.llvm.machine import compile_module
 from tilewright.codegen.llvm.pool import emit_pool
 from tilewright.codegen.llvm.statements import emit_kernel
 from tilewright.codegen.llvm.workers import compile_modules
@@ -20,23 +20,18 @@ class LLVMCodegen:
     loader = "tilewright.runtime.native:NativeExecutable"
 
     def compile(self, kernels: Iterable[FlatKernel], count: int, target: Target) -> list[bytes]:
+        texts = (emit_kernel(kernel, target) for kernel in kernels)
         if target.is_export:  # They will be compiled together, by `package`.
-            return [emit_kernel(kernel).encode() for kernel in kernels]
-        return compile_modules(map(emit_kernel, kernels), count, _processor(target), target.threads)
+            return [text.encode() for text in texts]
+        return compile_modules(texts, count, target.triple, target.threads)
 
     def link(self, plan: Plan, kernels: dict[str, bytes], target: Target) -> dict[str, bytes]:
         texts = {abi.ENTRY: emit_entry(plan), abi.POOL_OBJECT: emit_pool(target)}
         if target.is_export:
             return kernels | {name: text.encode() for name, text in texts.items()}
-        return kernels | {
-            name: compile_module(text, _processor(target), optimise=False) for name, text in texts.items()
-        }
+        return kernels | {name: compile_module(text, target.triple, optimise=False) for name, text in texts.items()}
 
     def package(self, artifact: Artifact, name: str, target: Target) -> dict[str, bytes]:
         from tilewright.codegen.llvm.library import package
 
         return package(artifact, name, target)
-
-
-def _processor(target: Target) -> Processor:
-    return target.triple, target.model, ",".join(target.features)

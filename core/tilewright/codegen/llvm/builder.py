@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tilewright.ir.dtype import DType
+from tilewright.target import Target
+from tilewright.target.extensions import family
 
 
 class Value(NamedTuple):
@@ -64,10 +66,19 @@ def i64(number: int) -> Value:
 class Module:
     declarations: dict[str, None] = field(default_factory=dict)
     functions: list[str] = field(default_factory=list)
+    target: Target | None = None
+    """Whose extensions the functions may use."""
 
     def __str__(self) -> str:
-        attributes = 'attributes #0 = { nounwind "min-legal-vector-width"="512" }'
-        return "\n".join([*self.declarations, *self.functions, attributes, "!0 = !{}", ""])
+        attributes = {"min-legal-vector-width": "512"}
+        if self.target is not None:
+            attributes["target-features"] = ",".join(f"+{name}" for name in self.target.features)
+            # 32-bit ARM has no tuning apart from the processor.
+            attributes["target-cpu" if family(self.target.triple) == "arm" else "tune-cpu"] = self.target.model
+        listed = " ".join(f'"{name}"="{value}"' for name, value in attributes.items())
+        return "\n".join(
+            [*self.declarations, *self.functions, f"attributes #0 = {{ nounwind {listed} }}", "!0 = !{}\n"]
+        )
 
 
 @dataclass

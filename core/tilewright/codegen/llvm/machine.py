@@ -7,26 +7,29 @@ import functools
 import json
 import struct
 import sys
-from collections.abc import Sequence
 from typing import IO
 
 import llvmlite.binding as llvm
 
-Processor = Sequence[str]
-"""A triple, a processor's name, and its features joined by commas."""
-
 
 @functools.cache
-def _machine(triple: str, model: str, features: str, level: int) -> llvm.TargetMachine:
+def plain_machine(triple: str, level: int = 2, *, is_for_jit: bool = True) -> llvm.TargetMachine:
+    """The least processor of a family. Each function's attributes say what more it may use."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(triple).create_target_machine(model, features, opt=level, jit=True)
+    features = "-neon,-d32,+vfp3d16" if triple.startswith("armv7") else ""
+    options = {"jit": True} if is_for_jit else {"reloc": "pic", "codemodel": "small"}
+    return llvm.Target.from_triple(triple).create_target_machine("", features, opt=level, **options)
 
 
-def compile_module(text: str, processor: Processor, *, optimise: bool = True) -> bytes:
-    machine = _machine(*processor, 2 if optimise else 0)
-    header = f'target triple = "{processor[0]}"\ntarget datalayout = "{machine.target_data}"\n'
-    with llvm.create_context() as context, llvm.parse_assembly(header + text, context) as module:
+def parse(text: str, machine: llvm.TargetMachine, context: llvm.ContextRef) -> llvm.ModuleRef:
+    header = f'target triple = "{machine.triple}"\ntarget datalayout = "{machine.target_data}"\n'
+    return llvm.parse_assembly(header + text, context)
+
+
+def compile_module(text: str, triple: str, *, optimise: bool = True) -> bytes:
+    machine = plain_machine(triple, 2 if optimise else 0)
+    with llvm.create_context() as context, parse(text, machine, context) as module:
         module.verify()
         if optimise:
             optimise_module(module, machine)

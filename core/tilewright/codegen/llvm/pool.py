@@ -14,6 +14,7 @@ import string
 
 from tilewright.runtime import abi
 from tilewright.target import Target
+from tilewright.target.extensions import family
 
 _CONSTANTS = {
     "IDLE": 0, "POSTED": 1, "RUNNING": 2, "ASLEEP": 3,
@@ -30,6 +31,7 @@ _CONSTANTS = {
 _PAUSE = {
     "x86_64": ("declare void @llvm.x86.sse2.pause()", "call void @llvm.x86.sse2.pause()"),
     "aarch64": ("declare void @llvm.aarch64.isb(i32)", "call void @llvm.aarch64.isb(i32 15)"),
+    "arm": ("declare void @llvm.arm.hint(i32)", "call void @llvm.arm.hint(i32 1)"),
 }
 
 _SOURCE = string.Template("""
@@ -247,5 +249,5 @@ done:
 
 
 def emit_pool(target: Target) -> str:
-    declaration, call = _PAUSE.get(target.triple.partition("-")[0].replace("arm64", "aarch64"), ("", ""))
+    declaration, call = _PAUSE.get(family(target.triple), ("", ""))
     return _SOURCE.substitute(_CONSTANTS, declare_pause=declaration, pause=call)

@@ -11,10 +11,11 @@ from tilewright.ir.index import Index
 from tilewright.ir.kernel import Allocate, Body, Buffer, FlatKernel, For, If, Prefetch, Statement, Store
 from tilewright.ir.tree import LoopKind
 from tilewright.runtime.abi import Context
+from tilewright.target import Target
 
 
-def emit_kernel(kernel: FlatKernel) -> str:
-    module = Module()
+def emit_kernel(kernel: FlatKernel, target: Target) -> str:
+    module = Module(target=target)
     code = Builder(module)
     for position, buffer in enumerate(kernel.arguments):
         code.remember(buffer, code.slot(Value("ptr", "%arguments"), position, "ptr"))

@@ -20,7 +20,7 @@ _MOST_WORKERS = 2
 _MODULES_PER_WORKER = 6
 
 
-def compile_modules(texts: Iterable[str], count: int, processor: machine.Processor, threads: int) -> list[bytes]:
+def compile_modules(texts: Iterable[str], count: int, triple: str, threads: int) -> list[bytes]:
     """`texts` yields `count` modules, and may take its time."""
     sources: list[str] = []
     objects: dict[int, bytes] = {}
@@ -31,7 +31,7 @@ def compile_modules(texts: Iterable[str], count: int, processor: machine.Process
         assert child.stdout
         with contextlib.suppress(OSError, EOFError):
             while (number := waiting.get()) is not None:
-                machine.send(child.stdin, json.dumps([sources[number], processor]).encode())
+                machine.send(child.stdin, json.dumps([sources[number], triple]).encode())
                 objects[number] = machine.receive(child.stdout)
 
     children = _start(min(min(threads, host.default_threads()) - 1, count // _MODULES_PER_WORKER, _MOST_WORKERS))
@@ -44,7 +44,7 @@ def compile_modules(texts: Iterable[str], count: int, processor: machine.Process
             waiting.put(len(sources) - 1)
         for number in reversed(range(len(sources))):  # From the far end, until we meet the children.
             if number not in objects:
-                objects[number] = machine.compile_module(sources[number], processor)
+                objects[number] = machine.compile_module(sources[number], triple)
     finally:
         for child in children:
             waiting.put(None)

@@ -1,6 +1,6 @@
 """A model as one object file with a C interface, a shared library of it, a header and an example."""
 
-from tilewright.codegen.llvm.library import features, objects, sources
+from tilewright.codegen.llvm.library import objects, sources
 from tilewright.codegen.llvm.library.run import emit_run
 from tilewright.codegen.llvm.library.support import FUNCTIONS, Messages, emit_support
 from tilewright.runtime.artifact import Artifact
@@ -16,6 +16,6 @@ def package(artifact: Artifact, name: str, target: Target) -> dict[str, bytes]:
     return {
         f"{name}.o": code,
         f"lib{name}.so": objects.shared_library(code, linker),
-        f"{name}.h": sources.header(name, signature, artifact.target, features.checkable(target)).encode(),
+        f"{name}.h": sources.header(name, signature, artifact.target, target.features).encode(),
         "example.c": sources.example(name, signature).encode(),
     }

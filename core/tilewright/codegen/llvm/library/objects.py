@@ -8,13 +8,14 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from tilewright.codegen.llvm.builtins import emit_builtins
 from tilewright.codegen.llvm.library import features
-from tilewright.codegen.llvm.library.builtins import emit_builtins
-from tilewright.codegen.llvm.machine import optimise_module
+from tilewright.codegen.llvm.machine import optimise_module, parse, plain_machine
 from tilewright.errors import Error
 from tilewright.target import Target
+from tilewright.target.extensions import family
 
-_LINKERS = ("cc", "ld.lld", "ld")
+_CROSS_LINKERS = {"aarch64": "aarch64-linux-gnu-ld", "arm": "arm-linux-gnueabihf-ld", "x86_64": "x86_64-linux-gnu-ld"}
 
 
 def one_object(plain: Iterable[str], kernels: Iterable[str], public: Collection[str], target: Target) -> bytes:
@@ -22,17 +23,11 @@ def one_object(plain: Iterable[str], kernels: Iterable[str], public: Collection[
 
     Every name that is not `public` is private to the object, so that two of them link into one program.
     """
-    needed = features.checkable(target)
-    attributes = f'"target-features"="{",".join(f"+{feature}" for feature in needed)}" "tune-cpu"="{target.model}"'
-    texts = [*plain, *(text.replace("attributes #0 = {", f"attributes #0 = {{ {attributes}") for text in kernels)]
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    machine = plain_machine(target.triple, is_for_jit=False)
     llvm.initialize_native_asmparser()
-    machine = llvm.Target.from_triple(target.triple).create_target_machine(opt=2, reloc="pic", codemodel="small")
-    header = f'target triple = "{target.triple}"\ntarget datalayout = "{machine.target_data}"\n'
-    with llvm.create_context() as context, llvm.parse_assembly(header + features.emit_check(needed), context) as module:
-        for text in (*texts, emit_builtins(target)):
-            module.link_in(llvm.parse_assembly(header + text, context))
+    with llvm.create_context() as context, parse(features.emit_check(target), machine, context) as module:
+        for text in (*plain, *kernels, emit_builtins(target)):
+            module.link_in(parse(text, machine, context))
         for value in (*module.functions, *module.global_variables):
             if not value.is_declaration and value.name not in public:
                 value.linkage = "internal"
@@ -42,9 +37,12 @@ def one_object(plain: Iterable[str], kernels: Iterable[str], public: Collection[
 
 
 def find_linker(target: Target) -> str:
-    linker = next(filter(None, map(shutil.which, _LINKERS)), None)
+    """lld links for any processor, and the system's own tools for this one."""
+    is_native = family(target.triple) == family(llvm.get_process_triple())
+    names = ("cc", "ld.lld", "ld") if is_native else ("ld.lld", _CROSS_LINKERS[family(target.triple)])
+    linker = next(filter(None, map(shutil.which, names)), None)
     if linker is None:
-        raise Error(f"an export needs a linker, and none of {', '.join(_LINKERS)} is on the PATH; apt-get install lld")
+        raise Error(f"a linker is needed, and none of {', '.join(names)} is on the PATH; apt-get install lld")
     return linker
 
 
