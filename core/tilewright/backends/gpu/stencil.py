@@ -56,7 +56,7 @@ class Stencil(Template, target="gpu", name="direct"):
         count = typical(volume(c.shape)) // math.prod(best)
         return {
             "rows": Choice(*(1, 2, 4)[: 1 if len(c.axes) == 1 else 3], default=best[0]),
-            "columns": Choice(1, 2, 4, 7, default=best[1]),
+            "columns": Choice(1, 2, 3, 4, 7, default=best[1]),
             "vectors": Choice(1, 2, default=best[2]),
             "lanes": Choice(*lanes, default=best[3]),
             "threads": threads_knob(work.target, count),
@@ -66,7 +66,7 @@ class Stencil(Template, target="gpu", name="direct"):
         """Rows, columns, vectors and lanes. A vector should read one channel, or else neighbouring ones."""
         along = c.filters if c.groups == 1 or c.group_filters == 1 else c.group_filters
         whole = [n for n in lanes if c.groups == 1 or (isinstance(along, int) and along % n == 0)] or lanes[:1]
-        tiles = itertools.product((1, 2)[: len(c.axes)], (1, 2, 4, 7), (1, 2), whole[-2:])
+        tiles = itertools.product((1, 2)[: len(c.axes)], (1, 2, 3, 4, 7), (1, 2), whole[-2:])
         return [t for t in tiles if c.groups == 1 or t[2] == 1 or typical(c.group_filters) % (t[2] * t[3]) == 0]
 
     def extents(self, c: Convolution, config: Config) -> tuple[list[int], int]:

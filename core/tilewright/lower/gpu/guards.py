@@ -11,7 +11,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.ir.index import Index, ceil_div, minimum
+from tilewright.ir.index import Binary, Index, ceil_div, minimum
+from tilewright.ir.interval import is_negative, is_size
 from tilewright.ir.kernel import Allocate, Body, For, If, Statement, Store, for_all_lanes
 
 Guarded = tuple[list[Index], Statement]
@@ -27,6 +28,7 @@ def _lifted(statement: Statement) -> Guarded:
     """The guards that all of a statement is under, and the statement without them."""
     if isinstance(statement, Store):
         guards = list(dict.fromkeys(guard for guard in map(for_all_lanes, statement.guards) if guard.hi >= 0))
+        guards = [guard for guard in guards if not any(_implies(other, guard) for other in guards)]
         masks = tuple(guard for guard in guards if statement.lane in guard.uses)
         return [guard for guard in guards if guard not in masks], replace(statement, guards=masks)
     if not isinstance(statement, For | Allocate):
@@ -42,6 +44,16 @@ def _lifted(statement: Statement) -> Guarded:
                 extent = minimum(statement.extent, ceil_div(statement.var.index * step - guard, step))
                 statement, parts = replace(statement, extent=extent), _without(parts, [guard])
     return common, replace(statement, body=_branches(parts))
+
+
+def _implies(known: Index, guard: Index) -> bool:
+    """Whether a bound on a fused loop bounds its outermost part: `i < 12` makes `i // 4 * 2 < 5`."""
+    for atom, coef in guard.terms:
+        if isinstance(atom, Binary) and atom.op == "div" and coef > 0 and atom.b.lo > 0 and known is not guard:
+            limit = atom.a - known
+            if is_size(limit) and is_negative(guard + ((limit - 1) // atom.b - atom.index) * coef):
+                return True
+    return False
 
 
 def _without(parts: Sequence[Guarded], known: Sequence[Index]) -> list[Guarded]:
