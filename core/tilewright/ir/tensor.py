@@ -192,9 +192,11 @@ def size_from(count: Tensor, message: str = "a size is negative") -> Index:
     """A size that depends on data. A run computes `count` first, and only then whatever has this size."""
     if not isinstance(count, Tensor) or count.shape or count.dtype is not DType.INT64:
         raise Error(f"a size must come from a 0-d int64 tensor, got {count!r}")
-    size = Counted(f"{count.name}#{next(_counted)}")
-    size.count, size.message = count, message
-    return intern_dim(size)
+    while True:  # A model that was loaded from a file may have the name already.
+        size = Counted(f"{count.name}#{next(_counted)}")
+        size.count, size.message = count, message
+        if (interned := intern_dim(size)).atom is size:
+            return interned
 
 
 def postorder(roots: Iterable[Node], inputs_of: Callable[[Node], Iterable[Node]]) -> list[Node]:
