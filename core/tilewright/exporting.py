@@ -42,7 +42,7 @@ def export(
     to plan for, and any number may run it. The folder must be new, empty or an earlier export.
     """
     options = replace(Options.checked(target, threads, device, precision), is_export=True)
-    output, name = Folder(folder), c_name(name, model, "model")
+    output, name = Folder(folder), _name(name, model)
     backend, described = plugins.installed().resolve(options)
     if backend.codegen is None:
         raise Error(f"target '{target}' generates no code, so it has none to export; use 'cpu'")
@@ -58,3 +58,9 @@ def export(
         fields |= {"loader": artifact.loader, "code": {key: f"{name}.{key}" for key in artifact.code}}
         files |= {f"{name}.{key}": code for key, code in artifact.code.items()}
     return output.write(files, fields | {"weights": f"{name}.weights", "plan": artifact.plan.to_json()})
+
+
+def _name(name: str | None, model: object) -> str:
+    """A single letter is never the default: `m.onnx` would give libm.so, and `x.onnx` the X_OK of unistd.h."""
+    chosen = c_name(name, model, "model")
+    return f"model_{chosen}" if name is None and len(chosen) == 1 else chosen

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import re
 import time
 from collections.abc import Callable, Sequence
@@ -65,15 +66,15 @@ def _model_options(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def _compile(model: Path, options: dict[str, Any]) -> Model:
-    from tilewright.compiler.models import compile
-
-    if (model / "manifest.json").is_file():
+    if os.path.isdir(model):
         from tilewright.runtime.exported import load
 
         source = click.get_current_context().get_parameter_source
         if any(source(name) is not click.core.ParameterSource.DEFAULT for name in ("target", "precision", "shapes")):
             raise click.UsageError("an export has its target, precision and shapes already")
         return load(model, device=options["device"], threads=options["threads"])
+    from tilewright.compiler.models import compile
+
     with progress_bar() as report:
         return compile(model, **options, progress=report)
 
@@ -148,7 +149,7 @@ def bench(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Time a model's compile and its runs.
+    """Time a model's compile, or an export's load, and its runs.
 
     INPUTS are as for 'run'. Any not given are made up: normal floats and zero integers, with an open first axis of 1
     and other open axes of 128.

@@ -20,6 +20,7 @@ from tilewright.runtime.model import Model, Outputs
 from tilewright.runtime.options import Options
 from tilewright.runtime.plan import Plan, Signature
 from tilewright.runtime.sizes import Sizes
+from tilewright.target.extensions import family
 
 _libraries: dict[str, ctypes.CDLL] = {}
 """By checksum. One stays loaded for good, since its threads do."""
@@ -34,14 +35,21 @@ def load(folder: str | os.PathLike[str], *, device: str | int | None = None, thr
     if "library" in fields:
         if device is not None:
             raise Error(f"target '{options.target}' runs on this machine's processor; leave out device={device!r}")
-        return Model(
-            plan.signature, _Native(folder, fields, plan.signature, options.threads), options.target, options.threads
-        )
+        _check_unused_files(folder, fields)
+        executable = _Native(folder, fields, plan.signature, options.threads)
+        return Model(plan.signature, executable, options.target, options.threads)
     if importlib.util.find_spec(package := fields["loader"].partition(".")[0]) is None:
-        raise Error(f"{folder}: it is for target '{options.target}'; install the plugin {package}")
+        raise Error(f"{folder}: it is for target '{options.target}'; install the plugin {package.replace('_', '-')}")
     code = {key: manifest.read_file(folder, fields, name).tobytes() for key, name in fields["code"].items()}
     weights = manifest.read_file(folder, fields, fields["weights"])
     return Artifact(plan, code, weights, options.target, options.threads, fields["loader"]).open(options.device)
+
+
+def _check_unused_files(folder: Path, fields: dict[str, Any]) -> None:
+    """The files for C programs may be left behind, and the example edited. Any other that is there must be intact."""
+    for name in fields["files"]:
+        if name not in (fields["library"], fields["weights"]) and not name.endswith(".c") and (folder / name).exists():
+            manifest.read_file(folder, fields, name)
 
 
 class _Native:
@@ -55,6 +63,7 @@ class _Native:
         members = [("data", ctypes.c_void_p), ("bytes", ctypes.c_int64), ("rank", ctypes.c_int64), ("shape", shape)]
         self._tensor: Any = type("Tensor", (ctypes.Structure,), {"_fields_": members})
         if code := open_(os.fsencode(folder / fields["weights"]), threads, ctypes.byref(self._handle)):
+            manifest.read_file(folder, fields, fields["weights"])  # If they are the cause, this says more of it.
             raise Error(f"{folder}: {self._message(code).decode()}")
         weakref.finalize(self, close, self._handle).atexit = False
 
@@ -82,8 +91,10 @@ class _Native:
 
 def _library(folder: Path, fields: dict[str, Any]) -> ctypes.CDLL:
     """From a copy, so that a later export to the same folder neither changes this one nor is mistaken for it."""
-    wanted, here = fields["triple"].partition("-")[0], platform.machine()
-    if wanted.replace("arm64", "aarch64") != here.replace("arm64", "aarch64"):
+    wanted, here = family(fields["triple"]), family(platform.machine())
+    if ctypes.sizeof(ctypes.c_void_p) == 4:  # A 32-bit system often runs on a 64-bit kernel.
+        here = {"aarch64": "arm", "x86_64": "i386"}.get(here, here)
+    if wanted != here:
         raise Error(f"{folder}: its code is for {wanted}, and this machine is {here}; export it for this one")
     code = manifest.read_file(folder, fields, fields["library"])
     if (checksum := manifest.digest(code)) not in _libraries:
@@ -93,7 +104,7 @@ def _library(folder: Path, fields: dict[str, Any]) -> ctypes.CDLL:
                 file.flush()
                 _libraries[checksum] = ctypes.CDLL(file.name)
         except OSError as problem:
-            raise Error(
-                f"{folder}: its library does not load ({problem}); set TMPDIR to a folder for programs"
-            ) from None
+            is_libc = "GLIBC_" in str(problem)
+            advice = "export it with an older C library" if is_libc else "set TMPDIR to a folder for programs"
+            raise Error(f"{folder}: its library does not load ({problem}); {advice}") from None
     return _libraries[checksum]

@@ -1,15 +1,17 @@
 """An export's C header, and a small program that uses it."""
 
+import contextlib
 import re
 import string
 import textwrap
 from collections.abc import Iterator, Sequence
 
 from tilewright.codegen.llvm.library.support import CODES
-from tilewright.ir.index import Dim, Size, as_index
-from tilewright.ir.rewrite import typical
+from tilewright.errors import Error
+from tilewright.ir.index import Dim, as_index
 from tilewright.runtime import abi
 from tilewright.runtime.plan import Signature
+from tilewright.runtime.sizes import Sizes
 
 _HEADER = string.Template("""\
 /* The model `$name`, compiled by tilewright for $target.
@@ -20,7 +22,7 @@ $needs
 $tensors
  *
  * Tensors are row-major. A size that is a name is open: each run takes it from the inputs, or with a # from their data.
- * A bool is one byte, 0 or 1.
+ * A bool is one byte, 0 or 1. A float16 or a bfloat16 is its 16 bits.
  */
 #ifndef ${NAME}_TILEWRIGHT_H
 #define ${NAME}_TILEWRIGHT_H
@@ -48,13 +50,15 @@ typedef struct {
 } ${name}_tensor;
 
 /* Checks the processor, then reads and checks the weights. A run will use `threads` threads, the caller's included:
- * one for each physical core is best. They are started once for the process, and sleep when idle. */
+ * one for each physical core is best. The first run starts them. They sleep when idle, and last as long as the process.
+ * On failure `*model` is NULL. */
 int ${name}_open(const char* weights_path, int threads, ${name}_model** model);
 
 /* Runs the model on ${NAME}_INPUTS inputs, which it only reads, and fills in the rank and shape of each output.
  * An output whose data is NULL is allocated, and is yours to pass to ${name}_free; on failure none is.
- * Any other must have room enough, and overlap nothing. `counts` may be NULL, or gets the ${NAME}_COUNTS sizes that
- * came from data. Several threads may run one model at once, and so may a forked child. */
+ * Any other must have room enough, and overlap nothing; if it has too little, its shape says how much it takes.
+ * `counts` may be NULL, or gets the ${NAME}_COUNTS sizes that came from data.
+ * Several threads may run one model at once, and so may a forked child. */
 int ${name}_run(${name}_model* model, const ${name}_tensor* inputs, ${name}_tensor* outputs, int64_t* counts);
 
 void ${name}_free(void* data);
@@ -84,7 +88,7 @@ _EXAMPLE = string.Template("""\
 int main(int argc, char** argv) {
   ${name}_model* model;
   ${name}_tensor outputs[${NAME}_OUTPUTS + 1] = {{0}};
-  /* Data, bytes, rank and shape. Open sizes are set to $OPEN. */
+  /* Data, bytes, rank and shape. Any size that is a name may be changed. */
   ${name}_tensor inputs[${NAME}_INPUTS + 1] = {
 $inputs
   };
@@ -105,7 +109,7 @@ $inputs
   return code != ${NAME}_OK;
 }
 """)
-_OPEN = 8
+_SIZES_TO_TRY = (8, 32, 64, 128, 224, 256, 384, 512, *range(1, 512))
 
 
 def header(name: str, signature: Signature, target: str, features: Sequence[str]) -> str:
@@ -128,20 +132,33 @@ def header(name: str, signature: Signature, target: str, features: Sequence[str]
 
 def example(name: str, signature: Signature) -> str:
     def lines() -> Iterator[str]:
-        for info in signature.inputs:
-            shape = [*map(_at_open, info.shape)]
+        for info, shape in zip(signature.inputs, _example_shapes(signature), strict=True):
             size = " * ".join([f"INT64_C({info.dtype.bytes})", *map(str, shape)])
             sizes = ", ".join(map(str, shape or [0]))
             yield f"      {{NULL, {size}, {len(shape)}, {{{sizes}}}}}, /* {_comment(str(info))} */"
         yield "      {0},"
 
-    return _EXAMPLE.substitute(name=name, NAME=name.upper(), OPEN=_OPEN, inputs="\n".join(lines()))
+    return _EXAMPLE.substitute(name=name, NAME=name.upper(), inputs="\n".join(lines()))
 
 
-def _at_open(size: Size) -> int:
-    return typical(size, _OPEN) if any(isinstance(used, Dim) for used in as_index(size).uses) else as_index(size).const
+def _example_shapes(signature: Signature) -> list[list[int]]:
+    """Shapes that pass the model's checks: a batch of 1 if that can be, and one value for all other open sizes."""
+    batches = {as_index(info.shape[0]).atom for info in signature.inputs if len(info.shape) > 1}
+
+    def shapes(batch: int, other: int) -> list[list[int]]:
+        values: dict[Dim, int] = {dim: batch if dim in batches else other for dim in signature.dims}
+        sizes = Sizes(signature, values, {})
+        return [[sizes[size] for size in info.shape] for info in signature.inputs]
+
+    for size in _SIZES_TO_TRY:
+        for candidate in (shapes(1, size), shapes(size, size)):
+            with contextlib.suppress(Error):
+                Sizes.of_inputs(signature, *candidate)
+                return candidate
+    return shapes(1, _SIZES_TO_TRY[0])
 
 
 def _comment(text: str) -> str:
     """Names come from the user's file, and must not end the comment that they stand in."""
-    return re.sub(r"[^ -~]|[\\?]|(?<=\*)/|(?<=/)\*", "_", text)
+    printable = "".join(char if char.isprintable() else "_" for char in text)
+    return re.sub(r"\\|(?<=\?)\?|(?<=\*)/|(?<=/)\*", "_", printable)
