@@ -35,7 +35,8 @@ def load(artifact: Artifact, wanted: str | None) -> DeviceExecutable:
     card = driver.find(wanted)
     if not card.runs(int(artifact.target.rpartition("_")[2])):
         raise Stale(
-            f"the model was built for {artifact.target}, and {card.name} is sm_{card.architecture}; compile it again"
+            f"the model was built for {artifact.target}, and {card.name} is sm_{card.architecture}; "
+            f"export it again for cuda:sm_{card.architecture}"
         )
     return DeviceExecutable(artifact, PyCUDADevice(card, artifact.code))
 

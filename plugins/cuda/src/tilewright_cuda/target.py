@@ -38,7 +38,7 @@ def describe(options: Options) -> CUDATarget:
         architecture = architecture or _EMULATED
         multiprocessors = _MULTIPROCESSORS.get(architecture, 128)
     else:
-        card = driver.find(options.device)
+        card = _card(options)
         architecture, multiprocessors = architecture or card.architecture, card.multiprocessors
         if not card.runs(architecture):
             raise Error(f"{card.name} is sm_{card.architecture}, and cannot run '{options.target}'; use plain 'cuda'")
@@ -58,6 +58,16 @@ def describe(options: Options) -> CUDATarget:
         registers=128,  # So that two blocks of 256 threads share a multiprocessor.
         intrinsics=(DOT4, MMA_K8, *[MMA_K16] * (architecture >= 80)),
     )
+
+
+def _card(options: Options) -> driver.Card:
+    try:
+        return driver.find(options.device)
+    except Error as problem:
+        if not options.is_export or options.device is not None:
+            raise
+        cause = str(problem).partition("; ")[0]
+        raise Error(f"{cause}; to export without a card, name an architecture, as in 'cuda:sm_90'") from None
 
 
 def diagnose() -> Iterator[Finding]:

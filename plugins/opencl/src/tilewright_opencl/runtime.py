@@ -1,6 +1,7 @@
 """Runs a compiled model through pyopencl. Each weight and each slot of the arena is a buffer or an image of its own."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -23,19 +24,20 @@ def load(artifact: Artifact, wanted: str | None) -> DeviceExecutable:
 
 
 def _built_now(artifact: Artifact, device: devices.Device) -> bytes:
+    """An export may have been planned for another device, so it is first held to this one's limits."""
     steps = [step for phase in artifact.plan.phases for step in phase.steps]
     try:
         source, limit = artifact.code["source"].decode(), (device.image2d_max_height, device.image2d_max_width)
-        if "intel_reqd_sub_group_size" in source and not devices.subgroup_sizes(device):
-            raise LimitError(f"{devices.name(device)} has no sub-groups")
+        for lanes in sorted(set(re.findall(r"intel_reqd_sub_group_size\((\d+)\)", source))):
+            if int(lanes) not in devices.subgroup_sizes(device):
+                raise LimitError(f"{devices.name(device)} has no sub-groups of {lanes} threads")
         for texture, _ in filter(None, (place.texture for step in steps for place in step.arguments)):
             if not device.image_support or any(map(int.__gt__, texture, limit)):
                 raise LimitError(f"a texture is {list(texture)}, and {devices.name(device)} allows {list(limit)}")
         return programs.build(source, artifact.plan, device) if steps else b""
     except LimitError as problem:
-        raise LimitError(
-            f"{str(problem).partition('; ')[0]}; export the model again, with device= set to this"
-        ) from None
+        cause = str(problem).rpartition("; ")[0] or problem
+        raise LimitError(f"{cause}; export the model again on this machine, with device= set to this one") from None
 
 
 class OpenCLDevice:
