@@ -1,18 +1,23 @@
 """The tests that every GPU target takes. A plugin's tests subclass a suite, and say what their own templates are."""
 
+import json
+
 import numpy as np
 import pytest
 
 import tilewright as tw
+from export_cases import altered, truncated
 from gpu_cases import GPUCase
 from networks import network
-from support import assert_close, assert_matches_reference, configs, distance, random_array
+from support import assert_close, assert_matches_reference, configs, distance, random_array, run_python
 from tilewright import ops
 from tilewright.dispatch import plugins
 
 
 class Suite:
     target = ""
+    variant = ""
+    """What the target's name needs after it, to say enough with no device present."""
     templates = {}
     """A maker of workloads for each template, by its key."""
     models = {}
@@ -83,6 +88,43 @@ class Suite:
         spoiled = np.isnan(tw.build([x], y, self.target, device=device)(data))
         assert spoiled[1, :, 11:, :2].all()
         assert spoiled.sum() == spoiled[1, :, 8:, :4].sum()
+
+    @pytest.mark.parametrize(("has_device", "storage"), [(False, "float32"), (False, "float16"), (True, "float32")])
+    def test_an_export_loads_with_neither_llvm_nor_onnx(self, device, rng, tmp_path, has_device, storage):
+        x, ids = tw.placeholder((tw.dim("n"), 8, 9, 11), name="x"), tw.placeholder((5,), "int64", name="ids")
+        y = ops.relu(ops.conv(x, tw.constant(random_array(rng, (12, 8, 3, 3)) / 8), padding=1))
+        y = ops.dense(ops.batch_flatten(ops.global_avg_pool(y)), tw.constant(random_array(rng, (7, 12))))
+        graph = tw.Graph([x, ids], {"y": ops.take(y, ids, 1), "places": ops.argwhere(ids)})
+        folder, options = tmp_path / "export", {"device": device} if has_device else {}
+        tw.export(graph, folder, self.target + self.variant * (not has_device), precision=storage, **options)
+        if self.variant and not has_device:
+            device = "emulated"  # The real one may be of another architecture.
+
+        feeds = {"x": random_array(rng, (3, 8, 9, 11)), "ids": np.array([6, 0, 2, 0, -1])}
+        np.savez(tmp_path / "inputs.npz", **feeds)
+        script = """
+            import sys, numpy as np, tilewright as tw
+            model, feeds = tw.load("export", device=sys.argv[1]), dict(np.load("inputs.npz"))
+            np.savez("outputs.npz", **model.run(feeds))
+            print(model.run(feeds | {"x": feeds["x"][:1]})["y"].shape)
+            try:
+                model.run(feeds | {"ids": feeds["ids"] + 1})
+            except tw.Error as problem:
+                print(problem)
+            assert not {"llvmlite", "onnx", "google", "tilewright.compiler"} & sys.modules.keys()
+        """
+        shape, message = run_python(script, device, cwd=tmp_path).splitlines()
+        assert (shape, "out of range" in message) == ("(1, 5)", True)
+        for name, want in tw.compile(graph, "reference").run(feeds).items():
+            assert_close(np.load(tmp_path / "outputs.npz")[name], want, 1e-4 if storage == "float32" else 1e-2)
+
+        for file in json.loads((folder / "manifest.json").read_text())["files"]:
+            whole = (folder / file).read_bytes()
+            for damaged in (truncated(whole), altered(whole)) if whole else ():
+                (folder / file).write_bytes(damaged)
+                with pytest.raises(tw.Error, match=f"{file}: it has .*; copy it again"):
+                    tw.load(folder, device=device)
+            (folder / file).write_bytes(whole)
 
 
 class OpenCLSuite(Suite):

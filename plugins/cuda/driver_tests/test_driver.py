@@ -163,6 +163,16 @@ def test_the_wrong_card(name, device, message):
         tw.compile(small_network(), name, device=device)
 
 
+def test_an_export_runs_on_its_own_architecture_and_is_refused_on_another(tmp_path, rng):
+    feeds = {"x": random_array(rng, (2, 8, 20, 20))}
+    tw.export(small_network(OPEN), tmp_path / "export", "cuda:sm_80")
+    with pytest.raises(tw.Error, match="built for cuda:sm_80, and Mock H100 is sm_90; export it again for cuda:sm_90"):
+        tw.load(tmp_path / "export")
+    for name in ("cuda:sm_90", "cuda"):
+        tw.export(small_network(OPEN), tmp_path / "export", name)
+        assert_close(tw.load(tmp_path / "export").run(feeds)["y"], run_onnxruntime(small_network(OPEN), feeds)[0])
+
+
 def test_doctor_lists_the_cards_and_what_is_wrong_with_one():
     found = {finding.subject: finding for finding in target.diagnose()}
     assert (found["driver"].detail, found["device 0"].remedy) == ("for CUDA 13.0", None)

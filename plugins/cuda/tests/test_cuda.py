@@ -20,6 +20,7 @@ from tilewright_cuda import emulator
 
 class TestCUDA(gpu_suite.Suite):
     target = "cuda"
+    variant = ":sm_86"
     templates = {
         "cuda/conv2d/direct": gpu_cases.conv2d,
         "cuda/conv2d/int8": gpu_cases.int8_conv2d,
