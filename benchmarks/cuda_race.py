@@ -17,6 +17,7 @@ import io
 import statistics
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -169,7 +170,9 @@ def models(bench: Bench, kind: str) -> None:
         for batch in bench.batches:
             x = torch.randint(30522, (batch, length)) if name == "minilm" else torch.randn(batch, 3, side, side)
             peer, file = FirstOutput(network).eval().float().cpu(), io.BytesIO()
-            torch.onnx.export(peer, (x,), file, input_names=["x"], output_names=["y"], opset_version=17, dynamo=False)
+            with warnings.catch_warnings(action="ignore"):  # The tracer's would land among the table's rows.
+                names: dict[str, Any] = {"input_names": ["x"], "output_names": ["y"]}
+                torch.onnx.export(peer, (x,), file, **names, opset_version=17, dynamo=False)
             feeds = {"x": x.to(bench.where)}
             want = peer.to(bench.where)(feeds["x"])
             for precision, tolerance in (("float32", 1e-4), ("float16", 2e-2)):
