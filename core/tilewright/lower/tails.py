@@ -78,8 +78,14 @@ def _shared_guards(loop: For) -> list[Index]:
     return list(dict.fromkeys(shared or ()))
 
 
+def _in_lowest_terms(guard: Index) -> Index:
+    """`8*i < 20` is `i < 3`."""
+    return guard // guard.stride if guard.terms else guard
+
+
 def _enforce(loop: For, guard: Index) -> For:
-    body = _replace_guards(loop.body, lambda other: as_index(-1) if other is guard else None)
+    lowest = _in_lowest_terms(guard)
+    body = _replace_guards(loop.body, lambda other: as_index(-1) if _in_lowest_terms(other) is lowest else None)
     if is_negative(guard):
         return replace(loop, body=body)
     step = guard.coefficient(loop.var)

@@ -34,6 +34,11 @@ class Context(enum.IntEnum):
     WORKER_MEMORY = 4
     WORKER_BYTES = 5
     ZEROS = 6
+    TIMES = 7
+    """Null, or an array that gets a `timespec` before each step and after the last. An export has no such slots."""
+    CLOCK = 8
+    """The address of `clock_gettime`, and then the clock to pass it."""
+    CLOCK_ID = 9
 
 
 def tensor_rank(signature: Signature) -> int:

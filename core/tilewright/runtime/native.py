@@ -1,6 +1,8 @@
 """Runs an artifact on this CPU. A run is one native call with the GIL released, plus one per size from data."""
 
 import ctypes
+import itertools
+import time
 from collections.abc import Sequence
 
 from tilewright.errors import Error
@@ -9,12 +11,13 @@ from tilewright.runtime import abi, memory
 from tilewright.runtime.abi import Context
 from tilewright.runtime.artifact import Artifact
 from tilewright.runtime.jit import Library
-from tilewright.runtime.model import Outputs
+from tilewright.runtime.model import KernelTime, Outputs
 from tilewright.runtime.plan import Signature
 from tilewright.runtime.pool import POOL
 from tilewright.runtime.sizes import Sizes
 
 _ENTRY_TYPE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 5)
+_CLOCK = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0
 
 
 class _Workspace:
@@ -47,6 +50,23 @@ class NativeExecutable:
         self._idle: list[_Workspace] = []
 
     def run(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs) -> None:
+        self._run(inputs, sizes, outputs, None)
+
+    def profile(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs) -> list[KernelTime]:
+        """The clock is read between the kernels of one native call, so caches and threads are as in any run."""
+        phases = self._artifact.plan.phases
+        stamps = [(ctypes.c_int64 * 2 * (len(phase.steps) + 1))() for phase in phases]
+        self._run(inputs, sizes, outputs, [*map(ctypes.addressof, stamps)])
+        times = []
+        for phase, noted in zip(phases, stamps, strict=True):
+            specs = (ctypes.cast(stamp, ctypes.POINTER(ctypes.c_long)) for stamp in noted)
+            spans = itertools.pairwise(spec[0] * 10**9 + spec[1] for spec in specs)
+            times += [
+                KernelTime(x.label, x.kernel, (b - a) / 1e9) for x, (a, b) in zip(phase.steps, spans, strict=True)
+            ]
+        return times
+
+    def _run(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs, times: list[int] | None) -> None:
         if POOL.threads < self._artifact.threads:
             POOL.grow(self._artifact.threads, self._artifact.code[abi.POOL_OBJECT])
         try:
@@ -54,11 +74,13 @@ class NativeExecutable:
         except IndexError:
             space = _Workspace(self._artifact.plan.signature)
         try:
-            self._run_in(space, inputs, sizes, outputs)
+            self._run_in(space, inputs, sizes, outputs, times)
         finally:
             self._idle.append(space)
 
-    def _run_in(self, space: _Workspace, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs) -> None:
+    def _run_in(
+        self, space: _Workspace, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs, times: list[int] | None
+    ) -> None:
         threads, (weights, zeros), in_use = self._artifact.threads, self._addresses, 0
         space.sizes[: len(sizes.values)] = list(sizes.values.values())
         for number, (phase, entry) in enumerate(self._phases):
@@ -71,7 +93,8 @@ class NativeExecutable:
             if space.arena.size < shared_bytes + threads * worker_bytes:
                 space.grow(shared_bytes + threads * worker_bytes, in_use)
             workers, in_use = space.address + shared_bytes, shared_bytes
-            space.context[:] = [0, threads, POOL.address, POOL.parallel, workers, worker_bytes, zeros]
+            timing = times[number] if times else 0, _CLOCK, time.CLOCK_MONOTONIC
+            space.context[:] = [0, threads, POOL.address, POOL.parallel, workers, worker_bytes, zeros, *timing]
             if failed := entry(space.buffers, space.sizes, weights, space.address, space.context):
                 step = phase.steps[failed - 1]
                 raise Error(f"{step.label}: {step.sites[space.context[Context.STATUS] - 1]}")

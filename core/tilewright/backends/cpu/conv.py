@@ -1,6 +1,7 @@
 """Convolution as a matrix product whose rows are output pixels, read in place with no im2col copy."""
 
 from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 from tilewright.backends.cpu.product import SHORT_RUN, Product, pack_panels
 from tilewright.dispatch.knobs import Choice, Config, Knobs
@@ -18,6 +19,8 @@ from tilewright.schedule import Schedule
 
 class Direct(Template, target="cpu", name="direct"):
     """Channels last, packed weights, and register tiles of pixels by filters."""
+
+    product: ClassVar[type[Product]] = Product
 
     def check(self, work: Workload) -> None:
         c = Convolution(work.inputs, work.attrs)
@@ -39,11 +42,12 @@ class Direct(Template, target="cpu", name="direct"):
         c = Convolution(work.inputs, work.attrs)
         # With few channels, a tap is too little work to pay for a test of its padding.
         copy_padding = typical(c.group_channels) < SHORT_RUN
-        return {**_product(c, work).knobs(), "copy_padding": Choice(False, True, default=copy_padding)}
+        return {**self._product(c, work).knobs(), "copy_padding": Choice(False, True, default=copy_padding)}
 
     def compute(self, work: Workload, config: Config) -> Tensor:
         c = Convolution(work.inputs, work.attrs)
-        width, pixels = _product(c, work).panel(config), c.shape[:-1]
+        product, pixels = self._product(c, work), c.shape[:-1]
+        width = product.panel(config)
 
         def weight(group: Index, at: Sequence[Index], filter_: Index) -> Expr:
             return c.weight(group * c.group_filters + filter_, at[:-1], at[-1])
@@ -52,11 +56,15 @@ class Direct(Template, target="cpu", name="direct"):
         packed = pack_panels("conv.packed", c.groups, depth, c.group_filters, width, weight)
         taps, channel = c.taps(), reduction.reduce_axis(c.group_channels, "kc")
 
-        def accumulate(pixel: Index, group: Index, column: Index) -> Expr:
+        def gather(pixel: Index, group: Index, *at: Index) -> Expr:
             image, *outputs = unravel(pixel, pixels)
-            data = c.data(image, outputs, taps, group * c.group_channels + channel)
+            return c.data(image, outputs, at[:-1], group * c.group_channels + at[-1])
+
+        data = product.data(config, [volume(pixels), c.groups, *depth], gather)
+
+        def accumulate(pixel: Index, group: Index, column: Index) -> Expr:
             weight = packed[group, column // width, *taps, channel, column % width]
-            return reduction.sum(data * weight, over=[*taps, channel])
+            return reduction.sum(data(pixel, group, *taps, channel) * weight, over=[*taps, channel])
 
         acc = compute([volume(pixels), c.groups, packed.shape[1] * width], accumulate, name="conv.acc", in_bounds=True)
 
@@ -68,11 +76,10 @@ class Direct(Template, target="cpu", name="direct"):
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
         c = Convolution(work.inputs, work.attrs)
-        _product(c, work).schedule(s, config, "conv.acc", "conv.packed")
+        self._product(c, work).schedule(s, config, "conv.acc", "conv.packed")
         if not config["copy_padding"] and any(block.name == "conv.pad" for block in s.blocks):
             s.compute_inline("conv.pad")
 
-
-def _product(c: Convolution, work: Workload) -> Product:
-    depth = volume([c.group_channels, *(axis.window for axis in c.axes)])
-    return Product(volume(c.shape[:-1]), c.group_filters, depth, c.group_channels, c.groups, c.dtype, work.target)
+    def _product(self, c: Convolution, work: Workload) -> Product:
+        rows, depth = volume(c.shape[:-1]), volume([c.group_channels, *(axis.window for axis in c.axes)])
+        return self.product(rows, c.group_filters, depth, c.group_channels, c.groups, c.dtype, work.target)

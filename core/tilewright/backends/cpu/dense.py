@@ -1,6 +1,7 @@
 """Dense layers and batches of matrix products."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 from tilewright.backends.cpu.product import Product, expand, pack_panels
 from tilewright.backends.cpu.tiles import even_tile, lanes_for
@@ -20,29 +21,31 @@ from tilewright.schedule import Schedule
 class Pack(Template, op="dense", target="cpu", name="pack"):
     """Weights packed into panels, and register tiles of rows by columns."""
 
+    product: ClassVar[type[Product]] = Product
+
     def check(self, work: Workload) -> None:
         if 0 in (*work.inputs[0].shape[:-1], work.inputs[1].shape[0]):
             raise Decline("the result is empty")
 
     def estimate(self, work: Workload) -> float:
         """Packing at run time costs about as much as multiplying by eight rows."""
-        return 1 if work.constant[1] else 1 + 8 / typical(_product(work).rows)
+        return 1 if work.constant[1] else 1 + 8 / typical(self._product(work).rows)
 
     def knobs(self, work: Workload) -> Knobs:
-        return _product(work).knobs()
+        return self._product(work).knobs()
 
     def compute(self, work: Workload, config: Config) -> Tensor:
-        (x, w), product = work.inputs, _product(work)
+        (x, w), product = work.inputs, self._product(work)
         width, rows, dtype = product.panel(config), x.shape[:-1], product.dtype
         k = reduction.reduce_axis(product.depth, "k")
         packed = pack_panels(
             "dense.packed", 1, w.shape[1:], w.shape[0], width, lambda _, at, o: w[o, *at].astype(dtype)
         )
 
+        data = product.data(config, [product.rows, product.depth], lambda n, k: x[*unravel(n, rows), k].astype(dtype))
+
         def accumulate(row: Index, group: Index, column: Index) -> Expr:
-            return reduction.sum(
-                x[*unravel(row, rows), k].astype(dtype) * packed[0, column // width, k, column % width], over=k
-            )
+            return reduction.sum(data(row, k) * packed[0, column // width, k, column % width], over=k)
 
         acc = compute([product.rows, 1, packed.shape[1] * width], accumulate, name="dense.acc", in_bounds=True)
         return compute(
@@ -50,7 +53,11 @@ class Pack(Template, op="dense", target="cpu", name="pack"):
         )
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
-        _product(work).schedule(s, config, "dense.acc", "dense.packed")
+        self._product(work).schedule(s, config, "dense.acc", "dense.packed")
+
+    def _product(self, work: Workload) -> Product:
+        (x, w), dtype = work.inputs, work.attrs["out_dtype"]
+        return self.product(volume(x.shape[:-1]), w.shape[0], w.shape[1], w.shape[1], 1, dtype, work.target)
 
 
 class NoPack(Template, op="dense", target="cpu", name="nopack"):
@@ -82,26 +89,29 @@ class BatchPack(Template, op="batch_matmul", target="cpu", name="pack"):
     """Each task packs a panel of the right operand, and runs the rows of the left one past it."""
 
     reads_moved = True
+    product: ClassVar[type[Product]] = Product
 
     def check(self, work: Workload) -> None:
         if 0 in BatchProduct(work.inputs, work.attrs).shape:
             raise Decline("the result is empty")
 
     def knobs(self, work: Workload) -> Knobs:
-        return _batch_product(work).knobs()
+        return self._product(work).knobs()
 
     def compute(self, work: Workload, config: Config) -> Tensor:
-        p, width = BatchProduct(work.inputs, work.attrs), _batch_product(work).panel(config)
-        k = reduction.reduce_axis(p.depth, "k")
+        p, product = BatchProduct(work.inputs, work.attrs), self._product(work)
+        width, k = product.panel(config), reduction.reduce_axis(p.depth, "k")
 
         def right(group: Index, at: Sequence[Index], column: Index) -> Expr:
             return p.right(unravel(group, p.batch), at[0], column)
 
         packed = pack_panels("product.packed", volume(p.batch), [p.depth], p.columns, width, right)
+        data = product.data(
+            config, [p.rows, product.groups, p.depth], lambda n, g, k: p.left(unravel(g, p.batch), n, k)
+        )
 
         def accumulate(row: Index, group: Index, column: Index) -> Expr:
-            panel = packed[group, column // width, k, column % width]
-            return reduction.sum(p.left(unravel(group, p.batch), row, k) * panel, over=k)
+            return reduction.sum(data(row, group, k) * packed[group, column // width, k, column % width], over=k)
 
         acc = compute(
             [p.rows, volume(p.batch), packed.shape[1] * width], accumulate, name="product.acc", in_bounds=True
@@ -111,14 +121,8 @@ class BatchPack(Template, op="batch_matmul", target="cpu", name="pack"):
         )
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
-        _batch_product(work).schedule(s, config, "product.acc", "product.packed")
+        self._product(work).schedule(s, config, "product.acc", "product.packed")
 
-
-def _batch_product(work: Workload) -> Product:
-    p = BatchProduct(work.inputs, work.attrs)
-    return Product(p.rows, p.columns, p.depth, p.depth, volume(p.batch), p.dtype, work.target, len(p.batch))
-
-
-def _product(work: Workload) -> Product:
-    x, w = work.inputs
-    return Product(volume(x.shape[:-1]), w.shape[0], w.shape[1], w.shape[1], 1, work.attrs["out_dtype"], work.target)
+    def _product(self, work: Workload) -> Product:
+        p = BatchProduct(work.inputs, work.attrs)
+        return self.product(p.rows, p.columns, p.depth, p.depth, volume(p.batch), p.dtype, work.target, len(p.batch))

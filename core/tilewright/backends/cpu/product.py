@@ -97,26 +97,35 @@ class Product:
         }
 
     def _register_tile(self) -> tuple[int, int]:
-        """A tile needs a register per sum and one for the data; and one per vector of weights, if rows share them."""
-        fitting = [
-            (rows, vectors)
-            for vectors in range(1, 9)
-            for rows in range(1, _MOST_ROWS + 1)
-            if rows * vectors + 1 + (vectors if rows > 1 else 1) <= self.target.vector_registers
-        ]
+        tiles = [(rows, vectors) for vectors in range(1, 9) for rows in range(1, _MOST_ROWS + 1)]
+        fitting = [tile for tile in tiles if self.registers(*tile) <= self.target.vector_registers]
         return min(fitting, key=lambda tile: self._cycles(*tile))
 
+    def registers(self, rows: int, vectors: int) -> int:
+        """A tile needs one per sum and one for the data; and one per vector of weights, if rows share them."""
+        return rows * vectors + 1 + (vectors if rows > 1 else 1)
+
+    def step_cycles(self, rows: int, vectors: int) -> float:
+        """Of one tile's step along the depth, on a core that starts two multiply-adds and two loads a cycle."""
+        latency, loads = 4, rows + vectors
+        # Fewer loads leave slack for cache misses, the weights' most of all.
+        return max(rows * vectors / 2, loads / 2, latency) + 0.15 * (rows + 2 * vectors)
+
     def _cycles(self, rows: int, vectors: int) -> float:
-        """Per step of the depth, on a core that starts two multiply-adds and two loads a cycle."""
-
-        def tile(height: int) -> float:
-            latency, loads = 4, height + vectors
-            # Fewer loads leave slack for cache misses, the weights' most of all.
-            traffic = 0.15 * (height + 2 * vectors)
-            return max(height * vectors / 2, loads / 2, latency) + traffic if height else 0
-
         full, rest = divmod(self.rows, rows) if isinstance(self.rows, int) else (self._rows / rows, 0)
-        return math.ceil(typical(self.columns) / (vectors * self.lanes)) * (full * tile(rows) + tile(rest))
+        each = full * self.step_cycles(rows, vectors) + (self.step_cycles(rest, vectors) if rest else 0)
+        return math.ceil(typical(self.columns) / (vectors * self.lanes)) * each
+
+    def data(self, config: Config, shape: Sequence[Size], element: Callable[..., Expr]) -> Callable[..., Expr]:
+        """How the sums read their left operand, whose axes are the rows first and the depth last."""
+        return element
+
+    def schedule_depth(self, s: Schedule, config: Config, depth: list[Loop]) -> Loop:
+        """Finish the loops of a register tile's reduction. Returns the innermost that remains a loop."""
+        if len(depth) > 1 and isinstance(depth[-1].extent, int) and depth[-1].extent < SHORT_RUN:
+            s.unroll(depth[-1])
+            return depth[-2]
+        return depth[-1]
 
     def schedule(self, s: Schedule, config: Config, acc: str, packed: str) -> None:
         """The output's last axis is the columns. `acc` has the axes (row, group, column)."""
@@ -146,16 +155,14 @@ class Product:
             s.reorder(group, next_weights, tile, row, vector, lane)
             expand(s, row, vector, lane)
 
-        depth = register_tile(s, registers, tile, self.lanes)
-        if len(depth) > 1 and isinstance(depth[-1].extent, int) and depth[-1].extent < SHORT_RUN:
-            s.unroll(depth.pop())
+        step = self.schedule_depth(s, config, register_tile(s, registers, tile, self.lanes))
         is_packed = any(tensor.name == packed for tensor in s.tree.inputs)
         if self.batch_axes is not None and not is_packed:
             expand(s, *s.split(s.compute_at(packed, panel)[-1], [None, self.lanes]))
         if config["prefetch"] == "result":
-            s.prefetch(s.output.tensors[0], task, spread=depth[-1], level=2)
+            s.prefetch(s.output.tensors[0], task, spread=step, level=2)
         elif config["prefetch"] == "weights" and is_packed:
-            s.prefetch(packed, next_weights, spread=depth[-1], level=2)
+            s.prefetch(packed, next_weights, spread=step, level=2)
 
 
 def pack_panels(

@@ -9,13 +9,16 @@ from __future__ import annotations
 import contextlib
 import itertools
 import struct
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tilewright.ir.dtype import DType
 from tilewright.target import Target
 from tilewright.target.extensions import family
+
+_KEEP_VMLA = ("-slowfpvmlx", "-vmlx-hazards", "-expand-fp-mlx")
+"""LLVM splits multiply-adds for fear of a stall that a tile's independent sums never meet."""
 
 
 class Value(NamedTuple):
@@ -69,12 +72,17 @@ class Module:
     target: Target | None = None
     """Whose extensions the functions may use."""
 
+    @property
+    def is_32_bit(self) -> bool:
+        return self.target is not None and family(self.target.triple) == "arm"
+
     def __str__(self) -> str:
         attributes = {"min-legal-vector-width": "512"}
         if self.target is not None:
-            attributes["target-features"] = ",".join(f"+{name}" for name in self.target.features)
+            features = [f"+{name}" for name in self.target.features]
+            attributes["target-features"] = ",".join([*features, *(_KEEP_VMLA if self.is_32_bit else ())])
             # 32-bit ARM has no tuning apart from the processor.
-            attributes["target-cpu" if family(self.target.triple) == "arm" else "tune-cpu"] = self.target.model
+            attributes["target-cpu" if self.is_32_bit else "tune-cpu"] = self.target.model
         listed = " ".join(f'"{name}"="{value}"' for name, value in attributes.items())
         return "\n".join(
             [*self.declarations, *self.functions, f"attributes #0 = {{ nounwind {listed} }}", "!0 = !{}\n"]
@@ -153,9 +161,12 @@ class Builder:
             value.scalar, lanes, f"shufflevector {first}, {type_} poison, <{lanes} x i32> zeroinitializer", first
         )
 
-    def first_lanes(self, value: Value, count: int) -> Value:
-        order = f"<{count} x i32> <{', '.join(f'i32 {n}' for n in range(count))}>"
-        return self.pure(value.scalar, count, f"shufflevector {value}, {value.type} poison, {order}", value)
+    def shuffle(self, value: Value, lanes: Sequence[int]) -> Value:
+        order = f"<{len(lanes)} x i32> <{', '.join(f'i32 {n}' for n in lanes)}>"
+        return self.pure(value.scalar, len(lanes), f"shufflevector {value}, {value.type} poison, {order}", value)
+
+    def reinterpret(self, value: Value, scalar: str, lanes: int) -> Value:
+        return self.pure(scalar, lanes, f"bitcast {value} to {vector_type(scalar, lanes)}", value)
 
     def widen(self, *values: Value) -> list[Value]:
         """Make all the values vectors if any is."""
@@ -219,17 +230,21 @@ class Builder:
         self._scopes[-1].lines += [*before, *scope.lines, *after]
 
     @contextlib.contextmanager
-    def loop(self, begin: Value, end: Value, *, may_be_empty: bool) -> Iterator[Value]:
-        n = next(self._numbers)
+    def loop(self, begin: Value, end: Value, *, may_be_empty: bool, is_narrow: bool = False) -> Iterator[Value]:
+        """A narrow loop counts in 32 bits, which its `end` must fit."""
+        n, type_ = next(self._numbers), "i32" if is_narrow else "i64"
         enter = f"br label %pre{n}"
         if may_be_empty:
             enter = f"br {self.binary('icmp slt', begin, end)}, label %pre{n}, label %done{n}"
+        if is_narrow:
+            begin, end = (self.convert("trunc", bound, type_) for bound in (begin, end))
         before = [enter, f"pre{n}:", f"br label %loop{n}", f"loop{n}:"]
-        before.append(f"%i{n} = phi i64 [{begin.ref}, %pre{n}], [%next{n}, %latch{n}]")
-        after = [f"br label %latch{n}", f"latch{n}:", f"%next{n} = add nuw nsw i64 %i{n}, 1"]
-        after += [f"%more{n} = icmp ne i64 %next{n}, {end.ref}", f"br i1 %more{n}, label %loop{n}, label %done{n}"]
+        before.append(f"%i{n} = phi {type_} [{begin.ref}, %pre{n}], [%next{n}, %latch{n}]")
+        after = [f"br label %latch{n}", f"latch{n}:", f"%next{n} = add nuw nsw {type_} %i{n}, 1"]
+        after += [f"%more{n} = icmp ne {type_} %next{n}, {end.ref}", f"br i1 %more{n}, label %loop{n}, label %done{n}"]
         with self._nested(before, [*after, f"done{n}:"], is_branch=False):
-            yield Value("i64", f"%i{n}", 0, self.depth)
+            position = Value(type_, f"%i{n}", 0, self.depth)
+            yield self.convert("zext", position, "i64") if is_narrow else position
 
     def branch(self, condition: Value, then: Callable[[], None], otherwise: Callable[[], None] = lambda: None) -> None:
         n = next(self._numbers)

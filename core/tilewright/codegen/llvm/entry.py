@@ -11,14 +11,33 @@ from tilewright.runtime.plan import Launch, Place, Plan, Space
 _STEPS_PER_FUNCTION = 64
 """LLVM's time grows faster than the length of a function."""
 _PARAMETERS = "ptr %buffers, ptr %sizes, ptr %weights, ptr %arena, ptr %context"
+_NOTE_TIME = f"""
+define internal void @note_time(ptr %context, i64 %number) nounwind {{
+  %times.at = getelementptr i64, ptr %context, i64 {abi.Context.TIMES}
+  %times = load ptr, ptr %times.at
+  %is_wanted = icmp ne ptr %times, null
+  br i1 %is_wanted, label %note, label %done
+note:
+  %clock.at = getelementptr i64, ptr %context, i64 {abi.Context.CLOCK}
+  %id.at = getelementptr i64, ptr %context, i64 {abi.Context.CLOCK_ID}
+  %clock = load ptr, ptr %clock.at
+  %id = load i32, ptr %id.at
+  %time = getelementptr [2 x i64], ptr %times, i64 %number
+  call i32 %clock(i32 %id, ptr %time)
+  br label %done
+done:
+  ret void
+}}
+"""
 
 
-def emit_entry(plan: Plan) -> str:
-    module = Module()
+def emit_entry(plan: Plan, *, can_be_timed: bool) -> str:
+    module = Module(functions=[_NOTE_TIME] * can_be_timed)
     for number, phase in enumerate(plan.phases):
         code, name = Builder(module), f"{abi.ENTRY}{number}"
         for first in range(0, len(phase.steps), _STEPS_PER_FUNCTION):
-            _emit_steps(module, plan, f"{name}.{first}", phase.steps[first : first + _STEPS_PER_FUNCTION], first)
+            steps = phase.steps[first : first + _STEPS_PER_FUNCTION]
+            _emit_steps(module, plan, f"{name}.{first}", steps, first, can_be_timed)
             failed = code.here("i64", 0, f"call i64 @{name}.{first}({_PARAMETERS})")
             _return_if(code, failed, failed)
         code.line("ret i64 0")
@@ -26,7 +45,7 @@ def emit_entry(plan: Plan) -> str:
     return str(module)
 
 
-def _emit_steps(module: Module, plan: Plan, name: str, steps: Sequence[Launch], first: int) -> None:
+def _emit_steps(module: Module, plan: Plan, name: str, steps: Sequence[Launch], first: int, can_be_timed: bool) -> None:
     code = Builder(module)
     indices, context = Indices(code), Value("ptr", "%context")
     for position, dim in enumerate(plan.signature.dims):
@@ -45,8 +64,12 @@ def _emit_steps(module: Module, plan: Plan, name: str, steps: Sequence[Launch], 
         workspace = address(Place(Space.ARENA, step.workspace))
         code.line(code.call_text("void", step.kernel, arguments, sizes, workspace, context))
 
+    if can_be_timed and not first:
+        code.line(f"call void @note_time({context}, i64 0)")
     for number, step in enumerate(steps, start=first + 1):
         launch(step)
+        if can_be_timed:
+            code.line(f"call void @note_time({context}, i64 {number})")
         if step.sites:
             status = code.here("i64", 0, f"load i64, {code.offset(context, 'i64', i64(abi.Context.STATUS))}")
             _return_if(code, status, i64(number))

@@ -60,7 +60,8 @@ class _FunctionEmitter:
                 self._loop(statement, i64(0), self.indices.value(statement.extent), statement.extent.lo < 1)
 
     def _loop(self, loop: For, begin: Value, end: Value, may_be_empty: bool) -> None:
-        with self.code.loop(begin, end, may_be_empty=may_be_empty) as position:
+        is_narrow = self.code.module.is_32_bit and loop.var.hi < 2**31 - 1
+        with self.code.loop(begin, end, may_be_empty=may_be_empty, is_narrow=is_narrow) as position:
             self.code.remember(loop.var, position)
             self.body(loop.body)
 

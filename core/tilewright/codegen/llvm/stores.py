@@ -7,17 +7,21 @@ costs nothing in the inner loop, and needs neither a copy of the data nor a seco
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.codegen.llvm import arithmetic
 from tilewright.codegen.llvm.builder import Builder, Value, i64, memory_type, vector_type
 from tilewright.codegen.llvm.indices import Indices
+from tilewright.codegen.llvm.intrinsic import VectorIntrinsic
+from tilewright.errors import Error
 from tilewright.ir import expr
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import Checked, Index, Site
+from tilewright.ir.index import Checked, Index, Site, as_index
 from tilewright.ir.interval import is_negative
 from tilewright.ir.kernel import Buffer, Store
+from tilewright.ir.rewrite import Rewriter
 from tilewright.runtime.abi import ZEROS_REACH, Context
 
 
@@ -45,6 +49,9 @@ def emit_store(frame: Frame, store: Store, masks: list[Index]) -> None:
     emitter = _StoreEmitter(frame, store, masks)
     guards = tuple(_Guard(emitter.indices.is_negative(mask), True) for mask in masks)
     values = [emitter.value(value, guards) for value in store.values]
+    if isinstance(store.intrinsic, VectorIntrinsic):
+        emitter.accumulate(store.intrinsic, store.targets, *values)
+        return
     for target, value in zip(store.targets, values, strict=True):
         emitter.write(target, value, guards)
 
@@ -148,6 +155,11 @@ class _StoreEmitter:
         code, align = self.code, Value("i32", str(buffer.dtype.bytes))
         zeros = Value(memory_type(buffer.dtype), "zeroinitializer", lanes)
         if lanes and not self._is_contiguous(offset):
+            if not conditions and (places := self._lane_by_lane(buffer, offset)):
+                for n, at in enumerate(places):
+                    part = code.here(zeros.scalar, 0, f"load {zeros.scalar}, {at}")
+                    zeros = code.here(zeros.scalar, lanes, f"insertelement {zeros}, {part}, i32 {n}")
+                return zeros
             pointers, mask = self._pointers(buffer, offset, guards), self._all(conditions) or _TRUE
             name = f"llvm.masked.gather.{zeros.suffix}.{pointers.suffix}"
             text = code.call_text(zeros.type, name, pointers, align, code.splat(mask, lanes), zeros)
@@ -170,12 +182,16 @@ class _StoreEmitter:
         if buffer.scope == "register":
             code.line(f"store {value}, {self._register(buffer, offset)}")
         elif self.lanes and not self._is_contiguous(offset):
+            if mask is None and (places := self._lane_by_lane(buffer, offset)):
+                for n, at in enumerate(places):
+                    code.line(f"store {code.pure(value.scalar, 0, f'extractelement {value}, i32 {n}', value)}, {at}")
+                return
             pointers = self._pointers(buffer, offset, guards)
             name = f"llvm.masked.scatter.{value.suffix}.{pointers.suffix}"
             code.line(code.call_text("void", name, value, pointers, align, code.splat(mask or _TRUE, self.lanes)))
         elif mask is None or self.leading_lanes:
             if mask is not None:  # Masked stores are slow on many processors, and a shorter vector needs none.
-                value = code.first_lanes(value, self.leading_lanes)
+                value = code.shuffle(value, range(self.leading_lanes))
             code.line(f"store {value}, {self._pointer(buffer, offset, guards)}, align {align.ref}")
         else:
             if not buffer.dtype.is_float:
@@ -184,6 +200,25 @@ class _StoreEmitter:
                 mask = code.binary("and", mask, code.binary("icmp ne", self.frame.context, Value("ptr", "null")))
             pointer = self._pointer(buffer, offset, guards)
             code.line(code.call_text("void", f"llvm.masked.store.{value.suffix}.p0", value, pointer, align, mask))
+
+    def accumulate(self, intrinsic: VectorIntrinsic, targets: Sequence[Expr], left: Value, right: Value) -> None:
+        code, lanes, places = self.code, intrinsic.sums_per_vector, []
+        for start in range(0, len(targets), lanes):
+            buffer, first = targets[start].args
+            if any(target.args[1] is not first + n for n, target in enumerate(targets[start : start + lanes])):
+                raise Error(f"{intrinsic!r} needs each {lanes} of its sums side by side; change the layout of {buffer}")
+            places.append(self.indices.address(buffer, first.terms, first.const))
+        scalar, align = memory_type(targets[0].dtype), targets[0].dtype.bytes
+        sums = [code.here(scalar, lanes, f"load {vector_type(scalar, lanes)}, {at}, align {align}") for at in places]
+        for total, at in zip(intrinsic.emit(code, sums, left, right), places, strict=True):
+            code.line(f"store {total}, {at}, align {align}")
+
+    def _lane_by_lane(self, buffer: Buffer, offset: Index) -> list[Value]:
+        """Each lane's address, where scalar accesses beat a gather or a scatter; otherwise nothing."""
+        if any(isinstance(used, Site) for used in offset.uses) or (self.lanes > 4 and buffer.scope != "local"):
+            return []
+        offsets = (Rewriter({self.lane: as_index(n)}).index(offset) for n in range(self.lanes))
+        return [self.indices.address(buffer, each.terms, each.const) for each in offsets]
 
     def _register(self, buffer: Buffer, offset: Index) -> Value:
         key = ("register", buffer, offset.const)
