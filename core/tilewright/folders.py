@@ -13,6 +13,9 @@ from tilewright.errors import Error
 from tilewright.ir.tensor import Array
 from tilewright.runtime import manifest
 
+_ASIDE = ".writing-"
+"""The start of the name of the folder that files are first written to. A process that is killed leaves it behind."""
+
 
 def c_name(name: str | None, source: object, fallback: str) -> str:
     """`name` if it suits both files and C functions; or, for None, one made from the name of the source's file."""
@@ -37,7 +40,7 @@ class Folder:
     def _earlier_files(self) -> dict[str, Any]:
         folder = self.path
         try:
-            if not os.path.lexists(folder) or not any(folder.iterdir()):
+            if not os.path.lexists(folder) or all(path.name.startswith(_ASIDE) for path in folder.iterdir()):
                 return {}
             return dict(manifest.read(folder, self.kind)["files"])
         except (OSError, ValueError) as problem:
@@ -63,7 +66,7 @@ class Folder:
             edited = [f for f in earlier if f.endswith(".c") and (folder / f).is_file()]
             edited = [f for f in edited if manifest.digest((folder / f).read_bytes()) != earlier[f][1]]
             folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=".writing-", dir=folder) as aside:
+            with tempfile.TemporaryDirectory(prefix=_ASIDE, dir=folder) as aside:
                 new = [file for file in files if file not in edited]
                 for file in new:
                     data = files[file]

@@ -94,6 +94,18 @@ def test_a_folder_that_is_not_ours_is_left_alone(tmp_path, file):
     assert contents(folder) == before
 
 
+def test_what_a_killed_export_left_behind_does_not_block_the_next(tmp_path):
+    script = """
+        import os, pathlib, sys, tilewright as tw
+        pathlib.Path.replace = lambda *paths: os._exit(0)
+        tw.export(*sys.argv[1:])
+    """
+    run_python(script, path := saved(tmp_path / "lookup.onnx"), tmp_path / "out")
+    assert any((tmp_path / "out").iterdir())
+    tw.export(path, tmp_path / "out")
+    assert_close(tw.load(tmp_path / "out").run(LOOKUP)["y"], TABLE[LOOKUP["ids"]] + 1)
+
+
 def test_a_users_file_in_an_earlier_export_is_not_overwritten(tmp_path):
     (copied("net", tmp_path) / "lookup.h").write_text("mine")
     before = contents(tmp_path / "net")
