@@ -47,8 +47,8 @@ def find_linker(target: Target) -> str:
 
 
 def shared_library(code: bytes, linker: str) -> bytes:
-    """It can never be unloaded, since its threads never end."""
-    flags = ["-pthread", "-Wl,-z,nodelete"] if linker.endswith("/cc") else ["-z", "nodelete"]
+    """It can never be unloaded, since its threads never end. It names no C library, so an older one serves."""
+    flags = ["-nostdlib", "-Wl,-z,nodelete"] if linker.endswith("/cc") else ["-z", "nodelete"]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "model.o").write_bytes(code)
         command = [linker, "-shared", *flags, "model.o", "-o", "model.so"]
