@@ -16,6 +16,7 @@ from export_cases import TABLE, altered, copied, exported, model, rewrite_manife
 from support import assert_close, fenced, random_array, run_onnxruntime, run_python
 from tilewright import ops
 from tilewright.runtime import exported as loading
+from tilewright.target import host
 
 LOOKUP = {"ids": np.array([3, -1, 0]), "bias": np.ones((3, 5), "float32")}
 
@@ -62,6 +63,14 @@ def test_a_bad_run_is_explained_and_the_model_still_works():
         with pytest.raises(tw.Error, match=message):
             loaded.run(LOOKUP | feeds)
         assert_close(loaded.run(LOOKUP)["y"], TABLE[LOOKUP["ids"]] + 1)
+
+
+def test_a_run_that_a_container_has_no_memory_for(monkeypatch):
+    loaded = tw.load(exported("net"))
+    monkeypatch.setattr(host, "memory_bytes", lambda: 4 << 20)
+    with pytest.raises(tw.Error, match=r"cannot allocate \d+ MB for the model's intermediate tensors"):
+        loaded.run({"x": np.ones((1, 8, 300, 300), "float32")})
+    loaded.run({"x": np.ones((1, 8, 30, 30), "float32")})
 
 
 def test_threads_share_a_model(rng):

@@ -18,8 +18,9 @@ from tilewright.runtime import abi, manifest
 from tilewright.runtime.artifact import Artifact
 from tilewright.runtime.model import Model, Outputs
 from tilewright.runtime.options import Options
-from tilewright.runtime.plan import Plan, Signature
+from tilewright.runtime.plan import Plan
 from tilewright.runtime.sizes import Sizes
+from tilewright.target import host
 from tilewright.target.extensions import family
 
 _libraries: dict[str, ctypes.CDLL] = {}
@@ -33,16 +34,25 @@ def load(folder: str | os.PathLike[str], *, device: str | int | None = None, thr
     fields = manifest.read(folder := Path(os.fsdecode(folder)))
     options, plan = Options.checked(fields["target"], threads, device, "float32"), Plan.from_json(fields["plan"])
     if "library" in fields:
+        _require_architecture(folder, fields["triple"])
         if device is not None:
             raise Error(f"target '{options.target}' runs on this machine's processor; leave out device={device!r}")
         _check_unused_files(folder, fields)
-        executable = _Native(folder, fields, plan.signature, options.threads)
+        executable = _Native(folder, fields, plan, options.threads)
         return Model(plan.signature, executable, options.target, options.threads)
     if importlib.util.find_spec(package := fields["loader"].partition(".")[0]) is None:
         raise Error(f"{folder}: it is for target '{options.target}'; install the plugin {package.replace('_', '-')}")
     code = {key: manifest.read_file(folder, fields, name).tobytes() for key, name in fields["code"].items()}
     weights = manifest.read_file(folder, fields, fields["weights"])
     return Artifact(plan, code, weights, options.target, options.threads, fields["loader"]).open(options.device)
+
+
+def _require_architecture(folder: Path, triple: str) -> None:
+    wanted, here = family(triple), family(platform.machine())
+    if ctypes.sizeof(ctypes.c_void_p) == 4:  # A 32-bit system often runs on a 64-bit kernel.
+        here = {"aarch64": "arm", "x86_64": "i386"}.get(here, here)
+    if wanted != here:
+        raise Error(f"{folder}: its code is for {wanted}, and this machine is {here}; export it for this one")
 
 
 def _check_unused_files(folder: Path, fields: dict[str, Any]) -> None:
@@ -53,13 +63,13 @@ def _check_unused_files(folder: Path, fields: dict[str, Any]) -> None:
 
 
 class _Native:
-    def __init__(self, folder: Path, fields: dict[str, Any], signature: Signature, threads: int) -> None:
-        self._signature, self._handle, library = signature, ctypes.c_void_p(), _library(folder, fields)
+    def __init__(self, folder: Path, fields: dict[str, Any], plan: Plan, threads: int) -> None:
+        self._plan, self._threads, self._handle, library = plan, threads, ctypes.c_void_p(), _library(folder, fields)
         open_, self._run, close, self._message, self._free = (
             getattr(library, f"{fields['name']}_{function}") for function in ("open", "run", "close", "message", "free")
         )
         self._message.restype = ctypes.c_char_p
-        shape = ctypes.c_int64 * abi.tensor_rank(signature)
+        shape = ctypes.c_int64 * abi.tensor_rank(plan.signature)
         members = [("data", ctypes.c_void_p), ("bytes", ctypes.c_int64), ("rank", ctypes.c_int64), ("shape", shape)]
         self._tensor: Any = type("Tensor", (ctypes.Structure,), {"_fields_": members})
         if code := open_(os.fsencode(folder / fields["weights"]), threads, ctypes.byref(self._handle)):
@@ -73,8 +83,13 @@ class _Native:
 
     def run(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs) -> None:
         """The library allocates the outputs whose sizes come from data, and they are copied from there."""
+        if sizes.notes is None:
+            first = self._plan.phases[0]
+            sizes.notes = sizes[first.arena_bytes] + self._threads * sizes[first.worker_bytes]
+        if sizes.notes > host.memory_bytes():  # In a container the library would be promised it, and then killed.
+            raise Error(host.too_large(sizes.notes, "the model's intermediate tensors"))
         known = list(outputs(sizes))
-        results, counts = self._tensors(known), (ctypes.c_int64 * len(self._signature.counted))()
+        results, counts = self._tensors(known), (ctypes.c_int64 * len(self._plan.signature.counted))()
         if code := self._run(self._handle, self._tensors(inputs), results, counts):
             raise Error(self._message(code).decode(errors="replace"))
         try:
@@ -91,11 +106,6 @@ class _Native:
 
 def _library(folder: Path, fields: dict[str, Any]) -> ctypes.CDLL:
     """From a copy, so that a later export to the same folder neither changes this one nor is mistaken for it."""
-    wanted, here = family(fields["triple"]), family(platform.machine())
-    if ctypes.sizeof(ctypes.c_void_p) == 4:  # A 32-bit system often runs on a 64-bit kernel.
-        here = {"aarch64": "arm", "x86_64": "i386"}.get(here, here)
-    if wanted != here:
-        raise Error(f"{folder}: its code is for {wanted}, and this machine is {here}; export it for this one")
     code = manifest.read_file(folder, fields, fields["library"])
     if (checksum := manifest.digest(code)) not in _libraries:
         try:
@@ -104,7 +114,6 @@ def _library(folder: Path, fields: dict[str, Any]) -> ctypes.CDLL:
                 file.flush()
                 _libraries[checksum] = ctypes.CDLL(file.name)
         except OSError as problem:
-            is_libc = "GLIBC_" in str(problem)
-            advice = "export it with an older C library" if is_libc else "set TMPDIR to a folder for programs"
+            advice = "set TMPDIR to a folder for programs"
             raise Error(f"{folder}: its library does not load ({problem}); {advice}") from None
     return _libraries[checksum]

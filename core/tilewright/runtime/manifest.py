@@ -55,7 +55,7 @@ def read(folder: Path, kind: str = EXPORT) -> dict[str, Any]:
         )
     if fields | _checksum(fields) != fields:
         raise Error(f"{folder}: its {FILE} has been altered; {_AGAIN}")
-    return fields
+    return dict(fields)
 
 
 def read_file(folder: Path, fields: dict[str, Any], name: str) -> Array:
