@@ -3,6 +3,7 @@
 import functools
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -81,6 +82,19 @@ def test_the_example_builds_as_its_comment_says(tmp_path, name):
     assert check(["sh", "-c", command], cwd=folder).startswith(b"output 0: ")
 
 
+def test_a_static_program(tmp_path):
+    assert_close(CProgram(exported("lookup"), tmp_path, ["cc", "-static"]).run([IDS, BIAS]).outputs[0], TABLE[IDS] + 1)
+
+
+def test_the_snippet_in_the_manual(tmp_path, rng):
+    manual = (Path(__file__).parents[2] / "docs/export.md").read_text("utf-8")
+    x, w = tw.placeholder((tw.dim("n"), 3, 224, 224)), tw.constant(random_array(rng, (1000, 3)))
+    y = ops.dense(ops.batch_flatten(ops.global_avg_pool(x)), w)
+    tw.export(tw.Graph([x], y), tmp_path / "out", name="resnet50")
+    path = build(re.search("```c\n(.*?)```", manual, re.DOTALL)[1], [tmp_path / "out"], tmp_path / "main")
+    assert check([path], cwd=tmp_path).startswith(b"1000 scores")
+
+
 def test_the_example_has_sizes_that_the_model_takes(tmp_path, rng):
     x = tw.placeholder((tw.dim("n"), 1, tw.dim("h"), tw.dim("w")))
     tw.export(
@@ -106,6 +120,10 @@ def test_the_object_has_five_names_and_needs_only_libc_and_pthreads():
     assert re.search(r"GNU_STACK.* RW ", check(["readelf", "-lW", folder / "libnet.so"]).decode())
 
 
+def test_the_shared_library_asks_for_no_version_of_the_c_library():
+    assert b"GLIBC" not in (exported("net") / "libnet.so").read_bytes()
+
+
 ONES = """
 static float ones[8 * 30 * 30];
 #define RUN(name, model, y) { \\
@@ -121,7 +139,10 @@ def test_two_models_link_into_one_program(run_main, shared):
     net_model* first; other_net_model* second; float y[2][10];
     fill();
     EXPECT(net_open(argv[1], 2, &first) == NET_OK && other_net_open(argv[2], 3, &second) == OTHER_NET_OK);
-    for (int n = 0; n < 3; n++) { RUN(net, first, y[0]) RUN(other_net, second, y[1]) }
+    for (int n = 0; n < 3; n++) {
+      RUN(net, first, y[0]) RUN(other_net, second, y[1])
+      usleep(20000); /* The workers fall asleep. */
+    }
     for (int n = 0; n < 20; n++) printf("%.9g ", y[n / 10][n % 10]);
     """
     names, feeds = ["net", "other_net"], {"x": np.ones((1, 8, 30, 30), "float32")}

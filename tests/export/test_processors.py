@@ -41,7 +41,14 @@ def test_an_older_processor_is_refused_with_what_it_lacks(tmp_path, level, proce
 
 
 @pytest.mark.parametrize(
-    ("level", "processor"), [("x86-64", "qemu64,-pni"), ("x86-64-v2", "Nehalem"), ("x86-64-v3", "Haswell")]
+    ("level", "processor"),
+    [
+        ("x86-64", "qemu64,-pni"),
+        ("x86-64-v2", "Nehalem"),
+        ("x86-64-v3", "Haswell"),
+        ("sandybridge", "SandyBridge"),
+        ("znver3", "EPYC-Milan"),
+    ],
 )
 def test_each_level_runs_on_the_oldest_processor_that_has_it(tmp_path, rng, level, processor):
     program = CProgram(exported("net", f"cpu:{level}"), tmp_path, runner=qemu(processor))
