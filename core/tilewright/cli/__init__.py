@@ -5,8 +5,9 @@ import sys
 import click
 
 from tilewright import __version__
+from tilewright.cli.bench import bench
 from tilewright.cli.listings import cache, doctor, targets, templates
-from tilewright.cli.models import bench, export, run
+from tilewright.cli.models import export, run
 from tilewright.cli.terminal import printable
 from tilewright.errors import Error
 
