@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-import math
+import os
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,14 +11,15 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tilewright.cli.models import input_options, model_options, open_model
-from tilewright.cli.terminal import print_table
-from tilewright.errors import Error
+from tilewright.cli.terminal import print_table, progress_bar
 
 if TYPE_CHECKING:
+    from tilewright.compiler.report import Report
+    from tilewright.inspection.profile import Profile
     from tilewright.ir.tensor import Array
     from tilewright.runtime.model import Model
 
-_OPEN_BATCH, _OPEN_SIZE = 1, 128
+_STAND_INS = ("emulated", "oclgrind")
 
 
 @click.command()
@@ -27,7 +28,7 @@ _OPEN_BATCH, _OPEN_SIZE = 1, 128
 @click.option(
     "--seconds", type=click.FloatRange(0, 3600), default=2.0, show_default=True, help="How long to keep timing."
 )
-@click.option("--profile", is_flag=True, help="On a GPU, also time each kernel.")
+@click.option("--profile", is_flag=True, help="Also time each kernel, against the machine's measured peaks.")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 def bench(
     model: Path,
@@ -40,69 +41,94 @@ def bench(
 ) -> None:
     """Time a model's compile, or an export's load, and its runs.
 
-    INPUTS are as for 'run'. Any not given are made up: normal floats and zero integers, with an open first axis of 1
-    and other open axes of 128.
+    INPUTS are as for 'run'. Any not given are made up: normal floats, and zero integers (ones in a mask), with an open
+    first axis of 1 and other open axes of 128.
     """
-    import numpy as np
-
     from tilewright.cli import arrays
+    from tilewright.cli.feeds import completed
 
     given = arrays.read(inputs + more_inputs)
     start = time.perf_counter()
-    compiled = open_model(model, options)
+    report = _report(model, **options) if profile and not os.path.isdir(model) else None
+    compiled = open_model(model, options) if report is None else report.artifact.open(options["device"])
     ready = time.perf_counter() - start
-    feeds = _complete(compiled, arrays.as_feeds(given, [info.name for info in compiled.inputs]))
+    feeds = completed(compiled, given)
     compiled.run(feeds)
-    kernels = compiled.profile(feeds) if profile else []
-    times: list[float] = []
-    end = time.perf_counter() + seconds
-    while len(times) < 3 or time.perf_counter() < end:
-        start = time.perf_counter()
-        compiled.run(feeds)
-        times.append(1e3 * (time.perf_counter() - start))
-    best, median, slow = np.quantile(times, [0, 0.5, 0.9]).tolist()
-    shapes = {name: list(array.shape) for name, array in feeds.items()}
+    figures = {
+        "model": str(model),
+        "target": compiled.target,
+        "threads": compiled.threads,
+        "processor": compiled.device,
+        "stand_in": options["device"] in _STAND_INS,
+        "inputs": {name: list(array.shape) for name, array in feeds.items()},
+        "compile_s": ready,
+        **_time_runs(compiled, feeds, seconds),
+    }
+    kernels = _profile(compiled, feeds, seconds / 2, report, options) if profile else None
     if as_json:
-        where = {
-            "model": str(model),
-            "target": compiled.target,
-            "threads": compiled.threads,
-            "processor": compiled.device,
-        }
-        figures = {"compile_s": ready, "runs": len(times), "median_ms": median, "best_ms": best, "p90_ms": slow}
-        each = {"kernels": [kernel._asdict() for kernel in kernels]} if profile else {}
-        click.echo(json.dumps({**where, "inputs": shapes, **figures, **each}, indent=2))
+        click.echo(json.dumps(figures | (kernels.to_json() if kernels else {}), indent=2, default=str))
         return
-    rows = [
-        ("model", model),
-        ("target", f"{compiled.target} on {compiled.device}, threads: {compiled.threads}"),
-        ("inputs", ", ".join(f"{name} {shape}" for name, shape in shapes.items())),
-        ("ready in", f"{ready:.2f} s"),
-        ("median", f"{median:.3f} ms over {len(times)} runs (best {best:.3f}, 90th percentile {slow:.3f})"),
-    ]
-    print_table(["", ""], rows)
-    if profile:
-        print_table(["ms", "kernel", "nodes"], [(f"{1e3 * k.seconds:.3f}", k.kernel, k.label) for k in kernels])
+    print_table(["", ""], _summary(figures, kernels))
+    if kernels is not None:
+        _print_profile(kernels)
 
 
-def _complete(model: Model, feeds: dict[str, Array]) -> dict[str, Array]:
-    """Make up the inputs that are missing, at the sizes that the given ones imply."""
+def _report(model: Path, shapes: dict[str, list[int]], **options: Any) -> Report:
+    from tilewright.inspection.reports import read_graph, report_on
+    from tilewright.runtime.options import Options
+
+    with progress_bar() as progress:
+        return report_on(read_graph(model, shapes), Options.checked(**options), progress)
+
+
+def _time_runs(model: Model, feeds: dict[str, Array], seconds: float) -> dict[str, float]:
     import numpy as np
 
-    from tilewright.target import host
+    times, end = list[float](), time.perf_counter() + seconds
+    while len(times) < 3 or time.perf_counter() < end:
+        start = time.perf_counter()
+        model.run(feeds)
+        times.append(1e3 * (time.perf_counter() - start))
+    best, median, slow = np.quantile(times, [0, 0.5, 0.9]).tolist()
+    return {"runs": len(times), "median_ms": median, "best_ms": best, "p90_ms": slow}
 
-    sizes: dict[object, int] = {}
-    for info in model.inputs:
-        sizes.update(zip(info.shape, feeds[info.name].shape if info.name in feeds else (), strict=False))
-    rng = np.random.default_rng(0)
-    for info in model.inputs:
-        if info.name not in feeds:
-            shape = [
-                size if isinstance(size, int) else sizes.setdefault(size, _OPEN_SIZE if axis else _OPEN_BATCH)
-                for axis, size in enumerate(info.shape)
-            ]
-            if (size := 16 * math.prod(shape)) > host.memory_bytes():
-                raise Error(host.too_large(size, f"a made-up input '{info.name}' of shape {shape}") + " (see --shape)")
-            values = rng.standard_normal(shape) if info.dtype.is_float else np.zeros(shape)
-            feeds[info.name] = values.astype(info.dtype.numpy)
-    return feeds
+
+def _profile(
+    model: Model, feeds: dict[str, Array], seconds: float, report: Report | None, options: dict[str, Any]
+) -> Profile:
+    from tilewright.inspection.peaks import measure_peaks
+    from tilewright.inspection.profile import profile_model
+    from tilewright.runtime.options import Options
+
+    plain = Options.checked(options["target"], model.threads, options["device"], "float32")
+    peaks = None if report is None else measure_peaks(plain, report.target, plain.device in _STAND_INS)
+    return profile_model(model, feeds, seconds, report, peaks)
+
+
+def _summary(figures: dict[str, Any], profile: Profile | None) -> list[tuple[str, str]]:
+    median = "{median_ms:.3f} ms over {runs} runs (best {best_ms:.3f}, 90th percentile {p90_ms:.3f})"
+    rows = [
+        ("model", figures["model"]),
+        ("target", "{target} on {processor}, threads: {threads}".format_map(figures)),
+        ("inputs", ", ".join(f"{name} {shape}" for name, shape in figures["inputs"].items())),
+        ("ready in", f"{figures['compile_s']:.2f} s"),
+        ("median", median.format_map(figures)),
+    ]
+    if profile is not None and profile.peaks is not None:
+        rows.append(("peaks", f"{profile.peaks.gflop_s:.1f} GFLOP/s and {profile.peaks.gb_s:.1f} GB/s, measured now"))
+    if figures["stand_in"]:
+        rows.append(("note", "this device is a stand-in, so these times mean nothing for a real one"))
+    return rows
+
+
+def _print_profile(profile: Profile) -> None:
+    from tilewright.inspection import tables
+
+    click.echo()
+    print_table(*tables.kernels_table(profile))
+    click.echo()
+    if profile.peaks is None:
+        click.echo("An export has no record of its templates or its work; profile its ONNX file to see them.")
+    else:
+        print_table(*tables.templates_table(profile))
+        click.echo("\n".join(["", *tables.NOTES]))

@@ -8,13 +8,17 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], figures: Sequence[str] = ()) -> None:
+    """The columns that `figures` names are set to the right, and never folded."""
     from rich.console import Console
     from rich.table import Column, Table
     from rich.text import Text
 
     console = Console()
-    columns = [Column(heading, overflow="fold") for heading in headings]
+    columns = [
+        Column(heading, justify="right", no_wrap=True) if heading in figures else Column(heading, overflow="fold")
+        for heading in headings
+    ]
     table = Table(*columns, box=None, pad_edge=False, show_header=any(headings))
     for row in rows:
         table.add_row(*(Text(printable(str(cell))) for cell in row))

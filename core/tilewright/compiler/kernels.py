@@ -45,11 +45,11 @@ def build(
         return Kernel(opened(result, options), returns_tuple=not isinstance(outputs, Tensor))
     if template is not None:
         raise Error("a schedule is built as it stands; pass tensors to use template=")
-    result = _compile_schedule(inputs, outputs, options)
+    result = compile_schedule(inputs, outputs, options)
     return Kernel(opened(result, options), returns_tuple=len(outputs.tree.outputs) > 1)
 
 
-def _compile_schedule(inputs: Sequence[Tensor], s: Schedule, options: Options) -> Artifact | Model:
+def compile_schedule(inputs: Sequence[Tensor], s: Schedule, options: Options) -> Artifact | Model:
     backend, target = plugins.installed().resolve(options)
     given, results = named(inputs, "inputs"), named(s.tree.outputs, "outputs")
     require_inputs(given.values(), s.tree.inputs)

@@ -7,7 +7,9 @@ from dataclasses import replace
 
 from tilewright import ops
 from tilewright.compiler.program import Program
+from tilewright.compiler.report import Fused, Report
 from tilewright.compiler.scheduling import Forced, Scheduler
+from tilewright.compiler.steps import Step
 from tilewright.dispatch import plugins
 from tilewright.dispatch.backend import Backend
 from tilewright.errors import LimitError
@@ -31,9 +33,27 @@ def compile_graph(
 ) -> Artifact | Model:
     """A target that interprets has nothing to store, so it gives a model at once."""
     backend, target = plugins.installed().resolve(options)
+    if backend.interpreter is None:
+        return compile_with_report(graph, backend, target, forced=forced, progress=progress).artifact
+    signature = graph.signature()
+    Scheduler(plugins.installed(), target, forced).require_forced_was_used()
+    executable = backend.interpreter([*graph.inputs.values()], [*graph.counts.values()], [*graph.outputs.values()])
+    return Model(signature, executable, str(target), target.threads)
+
+
+def compile_with_report(
+    graph: Graph,
+    backend: Backend,
+    target: Target,
+    *,
+    forced: Forced | None = None,
+    progress: Callable[[int, int, str], None] | None = None,
+    keep_results: bool = False,
+) -> Report:
+    """With `keep_results`, each kernel's result is also copied to an output, and these follow the model's own."""
     while True:
         try:
-            return _compile(graph, backend, target, forced, progress)
+            return _compile(graph, backend, target, forced, progress, keep_results)
         except LimitError as problem:
             # A kernel's registers may leave room for fewer threads than the device has. Defaults then aim lower.
             is_set = forced is not None and bool(forced.config)
@@ -48,34 +68,41 @@ def _compile(
     target: Target,
     forced: Forced | None,
     progress: Callable[[int, int, str], None] | None,
-) -> Artifact | Model:
+    keep_results: bool,
+) -> Report:
     signature = graph.signature()
     scheduler = Scheduler(plugins.installed(), target, forced)
-    if backend.interpreter is not None:
-        scheduler.require_forced_was_used()
-        executable = backend.interpreter([*graph.inputs.values()], [*graph.counts.values()], [*graph.outputs.values()])
-        return Model(signature, executable, str(target), target.threads)
-
     graph = fold_constants(fold_batch_norm(fold_constants(graph)))
     graph = fold_constants(gather_attention(graph, lambda call: scheduler.choose(call) is not None))
     graph, templates = settle_layouts(graph, scheduler.choose)
     program = Program(signature, [*graph.inputs.values()])
     pending = iter(fuse(graph, {node: template.reads_moved for node, template in templates.items()}))
-    ready = set(graph.inputs.values())
+    ready, steps = set(graph.inputs.values()), dict[Group, Step]()
+
+    def launch(group: Group) -> Step:
+        template = templates[group.anchor] if group.anchor else None
+        return program.launch(*scheduler.kernel_for(group, template), [group.result], group.label)
+
+    def add_kernel(group: Group) -> None:
+        steps[group] = launch(group)
+        if keep_results:
+            launch(copy := Group([ops.copy(group.result)]))
+            program.add_output(copy.result, f"\0result {len(steps) - 1}")
+
     for position, result in enumerate(graph.results):  # The counts come first, and each ends a phase.
         while is_node(result) and result not in ready:
             group = next(pending)
             if group.is_view:
                 program.alias(group.result, group.inputs[0])
             else:
-                template = templates[group.anchor] if group.anchor else None
-                program.launch(*scheduler.kernel_for(group, template), [group.result], group.label)
+                add_kernel(group)
             ready.add(group.result)
         if not program.claim(result, position):  # It is an input, a constant or another result.
-            copy = Group([ops.copy(result)])
-            program.launch(*scheduler.kernel_for(copy, None), [copy.result], copy.label)
+            add_kernel(copy := Group([ops.copy(result)]))
             program.claim(copy.result, position)
         if position < len(graph.counts):
             program.end_phase()
     scheduler.require_forced_was_used()
-    return program.finish(backend, target, progress)
+    artifact = program.finish(backend, target, progress)
+    kernels = [Fused(n, group, step.kernel, program.lowered[step]) for n, (group, step) in enumerate(steps.items())]
+    return Report(artifact, backend, target, graph, kernels, scheduler.verdicts)

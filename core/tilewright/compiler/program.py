@@ -20,7 +20,7 @@ from tilewright.lower import Stored, lower
 from tilewright.lower.buffers import aligned
 from tilewright.runtime import memory
 from tilewright.runtime.artifact import Artifact
-from tilewright.runtime.plan import Launch, LaunchGrid, Phase, Place, Plan, Signature, Space
+from tilewright.runtime.plan import Launch, LaunchGrid, Phase, Place, Plan, Signature, Space, TensorInfo
 from tilewright.target import Target
 
 Variant = tuple[KernelSource, tuple[Stored, ...]]
@@ -31,6 +31,8 @@ class Program:
     def __init__(self, signature: Signature, inputs: Sequence[Tensor]) -> None:
         self._signature = signature
         self._steps: list[Step] = []
+        self.lowered: dict[Step, list[FlatKernel]] = {}
+        """What each step launches, once the program is finished."""
         self._phase = 0
         self._owners: dict[Tensor, Tensor] = {}
         self._homes: dict[object, Place] = {x: Place(Space.CALLER, as_index(n)) for n, x in enumerate(inputs)}
@@ -41,10 +43,11 @@ class Program:
     def alias(self, view: Tensor, source: Tensor) -> None:
         self._owners[view] = self._owners.get(source, source)
 
-    def launch(self, kernel: KernelSource, inputs: Sequence[Argument], outputs: Sequence[Tensor], label: str) -> None:
+    def launch(self, kernel: KernelSource, inputs: Sequence[Argument], outputs: Sequence[Tensor], label: str) -> Step:
         owners = (self._owners.get(x, x) if isinstance(x, Tensor) else x for x in (*inputs, *outputs))
         arguments = [Packed(x) if isinstance(x, Tensor) and is_constant(x) else x for x in owners]
         self._steps.append(Step(kernel, arguments, label, self._phase))
+        return self._steps[-1]
 
     def claim(self, result: Tensor, position: int) -> bool:
         """Have one of the counts and outputs computed straight into its home, unless it has another."""
@@ -53,6 +56,12 @@ class Program:
             return False
         self._homes[owner] = self._results[position]
         return True
+
+    def add_output(self, result: Tensor, name: str) -> None:
+        """One more than the signature had."""
+        inputs, outputs = self._signature.inputs, self._signature.outputs
+        self._homes[result] = Place(Space.CALLER, as_index(len(inputs) + len(outputs)))
+        self._signature = replace(self._signature, outputs=(*outputs, TensorInfo(name, result.dtype, result.shape)))
 
     def end_phase(self) -> None:
         self._phase += 1
@@ -79,7 +88,8 @@ class Program:
         objects = backend.codegen.compile(lowered(), len(kernels), target)
         report(len(kernels), len(kernels) + 2, "weights")
         weights, offsets = _pack_weights(stored)
-        plan = self._plan([(step, kernel) for step in self._steps for kernel in kernels[variants[step]]], offsets)
+        self.lowered = {step: kernels[variant] for step, variant in variants.items()}
+        plan = self._plan([(step, kernel) for step, made in self.lowered.items() for kernel in made], offsets)
         report(len(kernels) + 1, len(kernels) + 2, "linking")
         names = (kernel.name for made in kernels.values() for kernel in made)
         code = backend.codegen.link(plan, dict(zip(names, objects, strict=True)), target)

@@ -7,9 +7,9 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from tilewright import ops
-from tilewright.compiler.steps import Argument, KernelSource, argument_for
+from tilewright.compiler.steps import Argument, KernelSource, Use, argument_for
 from tilewright.dispatch.knobs import Config, Knobs, configure
-from tilewright.dispatch.registry import Registry
+from tilewright.dispatch.registry import Registry, Verdict
 from tilewright.dispatch.template import Rule, Template, Workload
 from tilewright.errors import Error
 from tilewright.evaluate import evaluate
@@ -20,7 +20,7 @@ from tilewright.ir.compute import MAX_DEPTH, compute
 from tilewright.ir.index import volume
 from tilewright.ir.rewrite import typical
 from tilewright.ir.tensor import Call, Compute, Tensor, placeholder, stages
-from tilewright.ir.tree import Block, LoopKind
+from tilewright.ir.tree import Block, LoopKind, LoopTree
 from tilewright.schedule import Schedule, ScheduleError
 from tilewright.target import Target
 
@@ -41,11 +41,13 @@ class Scheduler:
         self._registry, self._target, self._forced = registry, target, forced
         self._forced_name, self._forced_used = forced.name if forced else None, False
         self._kernels: dict[Hashable, tuple[KernelSource, list[Tensor]]] = {}
+        self.verdicts: dict[Call, list[Verdict]] = {}
+        """On the templates for each call that `choose` was asked about."""
 
     def choose(self, call: Call) -> tuple[Template, dict[str, str]] | None:
         """The template for a call, and the layouts that it wants."""
         work = Workload(call, call.inputs, tuple(map(is_constant, call.inputs)), self._target)
-        template = self._registry.choose_template(work, self._forced_name)
+        template, self.verdicts[call] = self._registry.choose_template(work, self._forced_name)
         return None if template is None else (template, dict(template.layouts(work)))
 
     def kernel_for(self, group: Group, template: Template | None) -> tuple[KernelSource, list[Argument]]:
@@ -61,10 +63,10 @@ class Scheduler:
         )
         if key not in self._kernels:
             stand_ins = [_stand_in(x, literals.get(x)) for x in inputs]
-            tree = self._schedule(group, template, stand_ins, literals).tree
+            tree, uses = self._schedule(group, template, stand_ins, literals)
             read = {stand_in for stand_in, x in zip(stand_ins, inputs, strict=True) if x in group.operands}
             operands = (x for x in tree.inputs if x in read or any(read.intersection(s.inputs) for s in stages([x])))
-            self._kernels[key] = KernelSource(tree, group.label, frozenset(operands)), stand_ins
+            self._kernels[key] = KernelSource(tree, group.label, frozenset(operands), uses), stand_ins
         kernel, stand_ins = self._kernels[key]
         actual = {stand_in: x for stand_in, x in zip(stand_ins, inputs, strict=True) if x not in literals}
         return kernel, [argument_for(tensor, actual) for tensor in kernel.tree.inputs]
@@ -79,7 +81,7 @@ class Scheduler:
 
     def _schedule(
         self, group: Group, template: Template | None, stand_ins: list[Tensor], literals: dict[Tensor, expr.Expr]
-    ) -> Schedule:
+    ) -> tuple[LoopTree, list[Use]]:
         tensors = dict(zip(group.inputs, stand_ins, strict=True))
         own: list[Compute] = []
         for node in group.nodes:
@@ -102,13 +104,17 @@ class Scheduler:
         s = Schedule(result, given=_known_ahead(result, constants))
         _inline_all(s, keep=own)
         plain = {block: s.loops(block) for block in s.blocks}
+        uses = []
         if template is not None:
+            uses.append(Use(template, config))
             template.schedule(s, work, config)
         for block, loops in plain.items():
             if _is_untouched(s, block, loops):
-                rule = self._registry.choose_rule(s, block, self._target, self._forced_name)
-                rule.schedule(s, block, self._target, self._configure(rule, rule.knobs(s, block, self._target)))
-        return s
+                rule, verdicts = self._registry.choose_rule(s, block, self._target, self._forced_name)
+                config = self._configure(rule, rule.knobs(s, block, self._target))
+                uses.append(Use(rule, config, block.name, verdicts))
+                rule.schedule(s, block, self._target, config)
+        return s.tree, uses
 
     def _configure(self, owner: Template | Rule, knobs: Knobs) -> Config:
         if self._forced is None or self._forced.name != owner.name:

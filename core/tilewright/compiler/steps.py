@@ -2,12 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from tilewright.dispatch.knobs import Config
+from tilewright.dispatch.registry import Verdict
+from tilewright.dispatch.template import Rule, Template
 from tilewright.evaluate import evaluate
 from tilewright.ir.tensor import Array, Tensor, stages
 from tilewright.ir.tree import LoopTree
+
+
+class Use(NamedTuple):
+    """A template or a rule that has scheduled part of a kernel."""
+
+    owner: Template | Rule
+    config: Config
+    block: str = ""
+    verdicts: Sequence[Verdict] = ()
+    """For a rule: on all those that were offered its `block`."""
 
 
 @dataclass(eq=False)
@@ -16,6 +30,7 @@ class KernelSource:
     label: str
     operands: frozenset[Tensor] = frozenset()
     """The inputs that a template's own operator reads, as against its epilogue."""
+    uses: Sequence[Use] = ()
 
     @property
     def parameters(self) -> list[Tensor]:

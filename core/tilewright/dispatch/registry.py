@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 from tilewright.dispatch.backend import Backend
 from tilewright.dispatch.template import Decline, Rule, Template, Workload
@@ -14,6 +14,14 @@ from tilewright.target import Target
 
 Key = tuple[str | None, str, str]
 """(op, target key, name). A rule has no op."""
+
+
+class Verdict(NamedTuple):
+    """What became of a template or a rule that might have been used: its estimate, or else why it has none."""
+
+    candidate: Template | Rule
+    estimate: float | None
+    reason: str = ""
 
 
 class Registry:
@@ -71,23 +79,25 @@ class Registry:
         """The templates for an operator (the rules, for None) on a target, from its most specific key on."""
         return [found for key in target.keys for (o, t, _), found in self.templates.items() if (o, t) == (op, key)]
 
-    def choose_template(self, work: Workload, forced: str | None = None) -> Template | None:
+    def choose_template(self, work: Workload, forced: str | None = None) -> tuple[Template | None, list[Verdict]]:
         """None if every template declines, which leaves the operator to the rules. A forced one may not decline."""
         candidates = self.candidates(work.op, work.target)
         named = [template for template in candidates if template.name == forced]
-        template, reasons = _cheapest(named or candidates, work)
+        template, verdicts = _cheapest(named or candidates, work)
         if named and template is None:
-            raise Error(reasons)
-        return cast(Template | None, template)
+            raise Error(_reasons(verdicts))
+        return template, verdicts
 
-    def choose_rule(self, s: Schedule, block: Block, target: Target, preferred: str | None = None) -> Rule:
+    def choose_rule(
+        self, s: Schedule, block: Block, target: Target, preferred: str | None = None
+    ) -> tuple[Rule, list[Verdict]]:
         candidates = self.candidates(None, target)
-        rule, reasons = _cheapest([rule for rule in candidates if rule.name == preferred], s, block, target)
+        rule, verdicts = _cheapest([rule for rule in candidates if rule.name == preferred], s, block, target)
         if rule is None:
-            rule, reasons = _cheapest(candidates, s, block, target)
+            rule, verdicts = _cheapest(candidates, s, block, target)
         if rule is None:
-            raise Error(f"target '{target}' cannot schedule {block!r}: {reasons or 'it has no rules'}")
-        return cast(Rule, rule)
+            raise Error(f"target '{target}' cannot schedule {block!r}: {_reasons(verdicts) or 'it has no rules'}")
+        return rule, verdicts
 
     def _require_free(self, key: str | Key, plugin: str) -> None:
         if key in self.plugin_of:
@@ -95,16 +105,23 @@ class Registry:
             raise Error(f"{what} is registered by both plugin '{self.plugin_of[key]}' and plugin '{plugin}'")
 
 
-def _cheapest(candidates: Sequence[Any], *subject: object) -> tuple[Any, str]:
-    """The cheapest candidate that accepts, under the first key where any does; and why the others declined."""
-    accepted: list[Any] = []
-    reasons = []
+def _cheapest(candidates: Sequence[Any], *subject: object) -> tuple[Any, list[Verdict]]:
+    """The cheapest candidate that accepts, under the first key where any does; and the verdict on each."""
+    best, least, verdicts = None, 0.0, []
     for candidate in candidates:
-        if accepted and candidate.target != accepted[0].target:
-            break
+        if best is not None and candidate.target != best.target:
+            verdicts.append(Verdict(candidate, None, f"one under the more specific key '{best.target}' accepts"))
+            continue
         try:
             candidate.check(*subject)
-            accepted.append(candidate)
         except Decline as reason:
-            reasons.append(f"{candidate} declines: {reason}")
-    return min(accepted, key=lambda candidate: candidate.estimate(*subject), default=None), "; ".join(reasons)
+            verdicts.append(Verdict(candidate, None, str(reason)))
+            continue
+        verdicts.append(Verdict(candidate, estimate := candidate.estimate(*subject)))
+        if best is None or estimate < least:
+            best, least = candidate, estimate
+    return best, verdicts
+
+
+def _reasons(verdicts: Sequence[Verdict]) -> str:
+    return "; ".join(f"{verdict.candidate} declines: {verdict.reason}" for verdict in verdicts)

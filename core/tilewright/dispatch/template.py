@@ -49,12 +49,12 @@ class _Keyed(abc.ABC):
         for part, value in key.items():
             setattr(cls, part, value)
 
+    @property
+    def full_name(self) -> str:
+        return "/".join(filter(None, (self.target, self.op, self.name)))
+
     def __str__(self) -> str:
-        return (
-            f"rule '{self.target}/{self.name}'"
-            if self.op is None
-            else f"template '{self.target}/{self.op}/{self.name}'"
-        )
+        return f"{'rule' if self.op is None else 'template'} '{self.full_name}'"
 
 
 class Template(_Keyed):

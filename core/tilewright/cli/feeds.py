@@ -1,0 +1,34 @@
+"""The inputs for a command that can do without the user's own."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tilewright.cli.arrays import as_feeds
+from tilewright.errors import Error
+from tilewright.ir.tensor import Array
+from tilewright.runtime.model import Model
+from tilewright.target import host
+
+_OPEN_BATCH, _OPEN_SIZE = 1, 128
+
+
+def completed(model: Model, given: Sequence[tuple[str | None, Array]]) -> dict[str, Array]:
+    """Make up the inputs that are missing, at the sizes that the given ones imply."""
+    feeds = as_feeds(given, [info.name for info in model.inputs])
+    sizes: dict[object, int] = {}
+    for info in model.inputs:
+        sizes.update(zip(info.shape, feeds[info.name].shape if info.name in feeds else (), strict=False))
+    rng = np.random.default_rng(0)
+    for info in model.inputs:
+        if info.name not in feeds:
+            shape = [
+                size if isinstance(size, int) else sizes.setdefault(size, _OPEN_SIZE if axis else _OPEN_BATCH)
+                for axis, size in enumerate(info.shape)
+            ]
+            if (size := 16 * math.prod(shape)) > host.memory_bytes():
+                raise Error(host.too_large(size, f"a made-up input '{info.name}' of shape {shape}") + " (see --shape)")
+            values = rng.standard_normal(shape) if info.dtype.is_float else np.full(shape, "mask" in info.name)
+            feeds[info.name] = values.astype(info.dtype.numpy)
+    return feeds

@@ -1,0 +1,38 @@
+"""What a compile did, for the tools that show it. It only points at what the compiler had made anyway."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tilewright.compiler.steps import KernelSource
+from tilewright.dispatch.backend import Backend
+from tilewright.dispatch.registry import Verdict
+from tilewright.graph.fuse import Group
+from tilewright.graph.graph import Graph
+from tilewright.ir.kernel import FlatKernel
+from tilewright.ir.tensor import Call
+from tilewright.runtime.artifact import Artifact
+from tilewright.target import Target
+
+
+@dataclass(frozen=True, eq=False)
+class Fused:
+    """One fused kernel of a model. Those of the same structure share their source and their code."""
+
+    number: int
+    """Its place in the order of a run."""
+    group: Group
+    source: KernelSource
+    launches: Sequence[FlatKernel]
+    """One on a CPU, and one for each nest on a GPU."""
+
+
+@dataclass(frozen=True, eq=False)
+class Report:
+    artifact: Artifact
+    backend: Backend
+    target: Target
+    graph: Graph
+    """After all its passes."""
+    kernels: Sequence[Fused]
+    verdicts: Mapping[Call, Sequence[Verdict]]
+    """On the templates for each call, as it was before its layouts were settled."""

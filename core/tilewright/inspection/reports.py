@@ -1,0 +1,77 @@
+"""Compiles an ONNX file afresh for its `Report`, and gives the names by which the tools show a report's kernels."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from tilewright.compiler import fingerprint
+from tilewright.compiler.models import Progress
+from tilewright.compiler.pipeline import compile_with_report
+from tilewright.compiler.report import Fused, Report
+from tilewright.dispatch import plugins
+from tilewright.dispatch.knobs import Config
+from tilewright.errors import Error
+from tilewright.evaluate import evaluate
+from tilewright.graph.graph import Graph, call_of
+from tilewright.ir.tensor import Array, Tensor
+from tilewright.onnx import import_model
+from tilewright.onnx.wire import Source
+from tilewright.runtime.options import Options
+from tilewright.runtime.sizes import Sizes
+
+
+def read_graph(path: Path, shapes: Mapping[str, Sequence[int]]) -> Graph:
+    """The file stays in memory, so that the graph's weights can be read at any time."""
+    with fingerprint.reading(path) as file:
+        data = memoryview(file.read())
+    return import_model(Source(len(data), lambda at, length: data[at : at + length]), str(path), path.parent, shapes)[0]
+
+
+def report_on(graph: Graph, options: Options, progress: Progress | None = None, keep_results: bool = False) -> Report:
+    backend, target = plugins.installed().resolve(options)
+    if backend.codegen is None:
+        raise Error(f"target '{options.target}' has no kernels to show; use 'cpu'")
+    return compile_with_report(graph, backend, target, progress=progress, keep_results=keep_results)
+
+
+def sizes_of(report: Report, known: Mapping[Tensor, Array]) -> Sizes:
+    """The sizes of a run. `known` has its inputs, and any other of its tensors."""
+    sizes = Sizes.of_inputs(report.artifact.plan.signature, *(known[x].shape for x in report.graph.inputs.values()))
+    for count in report.graph.counts.values():
+        sizes = sizes.counted(int(evaluate([count], known, sizes.values)[0]))
+    return sizes
+
+
+def nodes_of(kernel: Fused) -> list[str]:
+    """The file's nodes that a kernel computes. One that the compiler made up goes by its operators."""
+    calls = [call_of(node) for node in kernel.group.nodes]
+    return list(dict.fromkeys(call.label for call in calls if call.label)) or [call.op for call in calls]
+
+
+def templates_of(kernel: Fused) -> str:
+    return " + ".join(dict.fromkeys(use.owner.full_name for use in kernel.source.uses))
+
+
+def config_of(kernel: Fused) -> Config:
+    """Where several templates and rules share a kernel, the later ones' knobs are named after their blocks."""
+    return {
+        f"{use.block}.{knob}" if n else knob: value
+        for n, use in enumerate(kernel.source.uses)
+        for knob, value in use.config.items()
+    }
+
+
+def config_text(config: Config) -> str:
+    return " ".join(f"{knob}={value}" for knob, value in config.items())
+
+
+def brief(labels: Iterable[str]) -> str:
+    """`node '/a/Conv' (Conv)` and `node '/a/b' (Relu)` become `/a/{Conv, b (Relu)}`."""
+    names = []
+    for label in labels:
+        match = re.fullmatch(r"node '(.*)' \((\w+)\)", label, re.DOTALL)
+        names.append(label if not match else match[1] if match[2] in match[1] else f"{match[1]} ({match[2]})")
+    folder = names[0].rpartition("/")[0] if len(names) > 1 else ""
+    while folder and not all(name.startswith(f"{folder}/") for name in names):
+        folder = folder.rpartition("/")[0]
+    return f"{folder}/{{{', '.join(name[len(folder) + 1 :] for name in names)}}}" if folder else ", ".join(names)

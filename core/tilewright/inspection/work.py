@@ -1,0 +1,45 @@
+"""Counts the arithmetic and the memory traffic that a kernel stands for."""
+
+import math
+from collections.abc import Iterable
+
+from tilewright.compiler.report import Fused
+from tilewright.graph.graph import stages_of
+from tilewright.ir import expr
+from tilewright.ir.tensor import Compute
+from tilewright.ir.tree import Block, blocks_in
+from tilewright.runtime.sizes import Sizes
+
+_ARITHMETIC = {"add", "sub", "mul", "div", "min", "max", "sqrt", "exp", "log", "tanh", "erf", "pow"}
+
+
+def count_flops(kernel: Fused, sizes: Sizes) -> int:
+    """Those of the operators as they are defined, whatever the template does instead. A multiply-add is two."""
+
+    def operations(values: Iterable[expr.Expr]) -> int:
+        return sum(node.op in _ARITHMETIC for node in expr.walk(values))
+
+    return sum(
+        _points(stage, sizes) * (operations(stage.values) + operations(stage.reducer.combined if stage.reducer else ()))
+        for node in kernel.group.nodes
+        for stage in stages_of(node)
+    )
+
+
+def count_bytes(kernel: Fused, sizes: Sizes) -> int:
+    """Each argument once, as it is stored. Of one that has more elements than reads, such as a table, only those."""
+    tree, total = kernel.source.tree, 0
+    reads = dict.fromkeys(tree.inputs, 0)
+    for block in blocks_in(tree.body):
+        for tensor in (load.args[0] for load in block.loads if load.args[0] in reads):
+            reads[tensor] += _points(block, sizes)
+    buffers = {buffer.position: buffer for launch in kernel.launches for buffer in launch.arguments}
+    for position, tensor in enumerate(kernel.source.parameters):
+        if buffer := buffers.get(position):
+            elements = math.prod(sizes[size] for size in tensor.shape)
+            total += min(elements, reads.get(tensor, elements)) * buffer.dtype.bytes
+    return total
+
+
+def _points(stage: Compute | Block, sizes: Sizes) -> int:
+    return math.prod(max(sizes[axis.extent], 0) for axis in (*stage.axes, *stage.reduce_axes))
