@@ -4,7 +4,7 @@ BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 MODELS ?= resnet18 resnet50 mobilenetv2 minilm vit
 
-.PHONY: demo test test-full bench bench-gpu test-cuda bench-cuda checkers clean
+.PHONY: demo test test-full bench bench-gpu bench-arm test-cuda bench-cuda checkers clean
 
 demo: .venv/.tilewright
 	$(BIN)/python examples/resnet18.py build/resnet18.onnx
@@ -14,7 +14,7 @@ test: .venv/.tox checkers
 
 test-full: .venv/.tox checkers
 	$(BIN)/tox run -e lint,types,package,cuda-driver
-	$(BIN)/tox run -e core,opencl,mali,intel_graphics,adreno,cuda -- --full
+	$(BIN)/tox run -e core,opencl,mali,intel_graphics,adreno,cuda,arm_cpu -- --full
 
 bench: .venv/.tox
 	$(BIN)/tox run -e models -- $(MODELS)
@@ -24,6 +24,10 @@ bench: .venv/.tox
 bench-gpu: .venv/.tox checkers
 	$(BIN)/tox run -e gpu-traffic
 
+bench-arm: .venv/.tox
+	@command -v llvm-mca-19 >/dev/null || $(call INSTALL,llvm-19)
+	$(BIN)/tox run -e arm-loops
+
 # These two need an NVIDIA GPU.
 test-cuda: .venv/.tox
 	$(BIN)/tox run -e cuda-gpu
@@ -31,10 +35,14 @@ test-cuda: .venv/.tox
 bench-cuda: .venv/.tox
 	$(BIN)/tox run -e cuda-race
 
-# Oclgrind, and Intel's offline GPU compiler. These two are the system's packages, and may ask for sudo.
+# The system's packages, which may ask for sudo: Oclgrind, Intel's offline GPU compiler, qemu, lld and compilers for ARM.
+TOOLS := oclgrind ocloc qemu-aarch64 qemu-arm qemu-x86_64 ld.lld c++ aarch64-linux-gnu-gcc arm-linux-gnueabihf-gcc
+PACKAGES := oclgrind intel-opencl-icd qemu-user lld g++ gcc-aarch64-linux-gnu libc6-dev-arm64-cross \
+	gcc-arm-linux-gnueabihf libc6-dev-armhf-cross
+INSTALL = { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -qq -y --no-install-recommends $(1); }
+
 checkers:
-	@command -v oclgrind >/dev/null && command -v ocloc >/dev/null || \
-		{ $(SUDO) apt-get update -qq && $(SUDO) apt-get install -qq -y --no-install-recommends oclgrind intel-opencl-icd; }
+	@(for tool in $(TOOLS); do command -v $$tool >/dev/null || exit 1; done) || $(call INSTALL,$(PACKAGES))
 
 clean:
 	rm -rf .venv .tox build dist

@@ -14,7 +14,9 @@ def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the long seeded sweeps")
     parser.addoption("--update-golden", action="store_true", help="rewrite the golden files")
     parser.addoption("--device", default="emulated", help="where GPU code runs: an index, a name or 'emulated'")
-    parser.addoption("--on", metavar="TARGET", help="run the tests that suit any target on this GPU target instead")
+    parser.addoption(
+        "--on", metavar="TARGET", help="run the tests that suit any target on this emulated target instead"
+    )
 
 
 def pytest_configure(config):
@@ -34,10 +36,10 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seed", range(marker.args[metafunc.config.getoption("--full")]))
     from support import CPU_TARGETS
 
-    gpu = metafunc.config.getoption("--on")
+    other = metafunc.config.getoption("--on")
     for name, targets in (("target", ["reference", "cpu"]), ("cpu", CPU_TARGETS)):
         if name in metafunc.fixturenames:
-            metafunc.parametrize(name, [gpu] if gpu else targets)
+            metafunc.parametrize(name, [other] if other else targets)
 
 
 @pytest.fixture(autouse=True)
@@ -60,10 +62,10 @@ def device(request):
 @pytest.fixture(autouse=True)
 def on_the_chosen_device(request, monkeypatch, device):
     """Tests that suit any target name no device."""
-    if (gpu := request.config.getoption("--on")) and not request.node.nodeid.startswith("plugins/"):
+    if (other := request.config.getoption("--on")) and not request.node.nodeid.startswith("plugins/"):
 
         def call(function, *args, **options):
-            return function(*args, **options, **({"device": device} if any(x is gpu for x in args) else {}))
+            return function(*args, **options, **({"device": device} if any(x is other for x in args) else {}))
 
         monkeypatch.setattr(tw, "build", functools.partial(call, tw.build))
         monkeypatch.setattr(tw, "compile", functools.partial(call, tw.compile))

@@ -72,6 +72,11 @@ def inner_loops(text: str) -> Iterator[list[str]]:
             yield [f"{label}:", *lines[: ends[0] + 1]]
 
 
+def sum_loops(text: str, instruction: str) -> list[list[str]]:
+    """The inner loops that multiply by a lane of data. Winograd's transforms and the epilogues have whole vectors."""
+    return [loop for loop in inner_loops(text) if any(re.match(rf"{instruction}\s.*\[\d\]", line) for line in loop)]
+
+
 def count(loop: list[str], *instructions: str) -> int:
     return sum(line.split()[0] in instructions for line in loop)
 
@@ -101,6 +106,7 @@ def main() -> None:
     parser.add_argument("--show", action="store_true", help="print the loops")
     args, short = parser.parse_args(), []
     kinds = {"float32": "fmla"} | ({} if args.processor in ("cortex-a53", "cortex-a72") else {"int8": "sdot"})
+    print(*(f"peak: {peak(name, args.processor):.2f} {name} a cycle" for name in kinds.values()), "", sep="\n")
     print(f"| layer | {' | '.join(f'{name} in the loop | spills | rate' for name in kinds.values())} |")
     print(f"| --- |{' --: |' * 3 * len(kinds)}")
     for kind, depth, filters, size, window, stride in LAYERS:
@@ -109,7 +115,7 @@ def main() -> None:
         cells = []
         for dtype, instruction in kinds.items():
             text = assembly(layer(kind, depth, filters, size, window, stride, dtype), args.processor)
-            loops = [loop for loop in inner_loops(text) if count(loop, instruction)]
+            loops = sum_loops(text, instruction)
             loop = max(loops, key=lambda loop: count(loop, instruction), default=[])
             products, spilled = count(loop, instruction), sum(map(spills, loops))
             rate = products and products / cycles(loop, args.processor) / peak(instruction, args.processor)

@@ -25,6 +25,15 @@ def test_conv(seed):
     check_conv(case, 1, case.pick(1, 3, 9, 20, 70), case.pick(1, 5, 16, 37, 70))
 
 
+@pytest.mark.seeds(30, 300)
+def test_winograd(seed):
+    case = Case(seed)
+    channels, filters, dtype = case.pick(1, 6, 20, 70), case.pick(1, 5, 37, 70), case.pick(*["float32"] * 3, "float64")
+    x, layout = case.image(channels, [case.pick(3, 5, 6, 13, 18) for _ in range(2)], dtype)
+    w = case.weights([filters, channels, 3, 3] if layout[1] == "C" else [3, 3, channels, filters], dtype)
+    case.check(ops.conv(x, w, layout=layout, padding=case.pick(0, 1, 2, [0, 0, 1, 1], [2, 0, 0, 1])), "winograd")
+
+
 @pytest.mark.seeds(20, 200)
 def test_group_conv(seed):
     case = Case(seed)

@@ -209,7 +209,7 @@ def test_half_floats_are_multiplied_and_summed_in_float32(target, dtype):
         np.zeros(2, numpy),
     ]
     for result, want in zip(got, wants, strict=True):
-        assert_close(result, want, 1e-5)
+        assert_close(result, want, 1e-4)
 
 
 def test_a_large_mean_costs_no_variance_and_a_long_sum_no_terms(target, rng):

@@ -169,9 +169,12 @@ def group_conv2d(x: Tensor, w: Tensor, groups: Size, *, layout: str = "NCHW", **
 def depthwise_conv2d(x: Tensor, w: Tensor, *, layout: str = "NCHW", **options: Any) -> Tensor:
     """`conv` with a group per channel, and M filters in each. Channel `c*M + m` of the result is filter `m` of `c`.
 
-    The weights are (C, M, KH, KW) for NCHW data, and (KH, KW, C, M) for NHWC.
+    The weights are (C, M, KH, KW) for NCHW data, and (KH, KW, C, M) for NHWC. For NCHW they may also come packed, as
+    (C / block, M, KH, KW, block).
     """
     require_tensors("depthwise_conv2d", w=w)
+    if layout == "NCHW" and w.ndim == 5 and isinstance(w.shape[-1], int) and w.shape[-1]:
+        w = layout_transform(w, f"CMHW{w.shape[-1]}c", "CMHW")
     if layout not in ("NCHW", "NHWC") or w.ndim != 4:
         raise Error(f"depthwise_conv2d: it takes NCHW or NHWC data and 4-D weights, got {layout} and {list(w.shape)}")
     (channels, each), window = (w.shape[:2], w.shape[2:]) if layout == "NCHW" else (w.shape[2:], w.shape[:2])

@@ -1,7 +1,6 @@
 """3x3 convolution by Winograd's minimal filtering, F(m x m, 3 x 3)."""
 
 import functools
-import operator
 from fractions import Fraction
 
 import numpy as np
@@ -22,12 +21,14 @@ from tilewright.ops.windows import Padding, sizes_by_letter, window_axes
 
 _OP = "conv2d_winograd_nhwc"
 _POINTS = [Fraction(text) for text in ["0", "-1", "1", "1/2", "-2", "2", "-1/2", "-1/4", "4"]]
+_PAIRED_POINTS = [Fraction(text) for text in ["0", "-5/8", "5/8", "-3/2", "3/2"]]
+"""For a tile of 4. Opposite points share half their arithmetic, and these round about as little as any."""
 
 
 @functools.cache
 def matrices(tile: int) -> tuple[Array, Array, Array]:
-    """The transforms of the data, the weights and the result, by Cook-Toom interpolation at `_POINTS` and infinity."""
-    points = _POINTS[: tile + 1]
+    """The transforms of the data, the weights and the result, by Cook-Toom interpolation at some points and infinity."""
+    points = _PAIRED_POINTS if tile == 4 else _POINTS[: tile + 1]
 
     def with_roots(roots: list[Fraction]) -> list[Fraction]:
         terms = [Fraction(1)]
@@ -58,15 +59,47 @@ def _transform(x: Tensor, matrix: Array, name: str) -> Tensor:
     return along(along(x, 0), 1)
 
 
-def written_out(x: Tensor, matrix: Array, axis: int, name: str) -> Tensor:
-    """Multiply one axis by `matrix`, term by term. Once that axis is unrolled, zeros and ones cost nothing."""
+def transformed_data(tiles: Tensor, tile: int, axis: int) -> Tensor:
+    """The data's transform of two neighbouring axes, as the stages `winograd.data.half` and `winograd.data`."""
+    groups = [range(0, tile + 2, 2), range(1, tile + 2, 2)]
+    half = _written_out(tiles, matrices(tile)[0], groups, axis, "winograd.data.half")
+    return _written_out(half, matrices(tile)[0], groups, axis + 1, "winograd.data")
+
+
+def transformed_result(products: Tensor, tile: int, axis: int) -> Tensor:
+    """The transform back, as the stages `winograd.result.half` and `winograd.result`."""
+    groups = [range(1), *(range(n, n + 2) for n in range(1, tile + 1, 2)), range(tile + 1, tile + 2)]
+    half = _written_out(products, matrices(tile)[2], groups, axis, "winograd.result.half")
+    return _written_out(half, matrices(tile)[2], groups, axis + 1, "winograd.result")
+
+
+def _written_out(x: Tensor, matrix: Array, groups: list[range], axis: int, name: str) -> Tensor:
+    """Multiply one axis by `matrix`, term by term. Once that axis is unrolled, zeros and ones cost nothing.
+
+    Each group of terms is summed apart, with a factor taken out, so that rows come to share those sums.
+    """
+
+    def total(terms: list[tuple[Expr, float]]) -> Expr:
+        (first, factor), *others = sorted(terms, key=lambda term: term[1] != 1)
+        result = first if factor == 1 else first * factor
+        for term, factor in others:
+            result = result + term if factor == 1 else result - term if factor == -1 else result + term * factor
+        return result
 
     def element(*at: Index) -> Expr:
-        def row(factors: Array) -> Expr:
-            terms = ((x[*at[:axis], k, *at[axis + 1 :]], float(factor)) for k, factor in enumerate(factors) if factor)
-            return functools.reduce(operator.add, (t if f == 1 else -t if f == -1 else t * f for t, f in terms))
+        def row(factors: list[float]) -> Expr:
+            parts = ([k for k in group if factors[k]] for group in groups)
+            sums = [
+                (
+                    total([(x[*at[:axis], k, *at[axis + 1 :]], factors[k] / factors[part[-1]]) for k in part]),
+                    factors[part[-1]],
+                )
+                for part in parts
+                if part
+            ]
+            return total(sums)
 
-        return expr.pick(at[axis], [*map(row, matrix)])
+        return expr.pick(at[axis], [*map(row, matrix.tolist())])
 
     return compute([*x.shape[:axis], len(matrix), *x.shape[axis + 1 :]], element, name=name, in_bounds=True)
 

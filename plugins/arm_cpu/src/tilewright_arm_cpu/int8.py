@@ -48,6 +48,8 @@ class _Int8(tw.Template, target="arm_cpu", name="int8"):
             raise tw.Decline("it takes only int8 and uint8 operands, and an int32 result")
         if 0 in (*(p := self.operands(work)).shape, p.channels) or work.constant[0]:
             raise tw.Decline("the data is empty or constant")
+        if 1 in (volume(p.shape[:-1]), p.shape[-1]):
+            raise tw.Decline("it has a single row or column, and each instruction takes several")
 
     def knobs(self, work: tw.Workload) -> Knobs:
         p, names = self.operands(work), list(_instructions(work))

@@ -1,7 +1,7 @@
 """Registers the `arm_cpu` target."""
 
 import tilewright as tw
-from tilewright_arm_cpu import int8, product, target
+from tilewright_arm_cpu import depthwise, int8, product, target
 from tilewright_arm_cpu.codegen import ARMCodegen
 
 
@@ -19,4 +19,4 @@ def tilewright_register(registry: tw.Registry) -> None:
         )
     )
     registry.add_templates(*product.SpatialPack.for_ops("conv2d", "group_conv2d"), product.Dense, product.BatchMatmul)
-    registry.add_templates(int8.Conv, int8.Dense)
+    registry.add_templates(int8.Conv, int8.Dense, product.Winograd, depthwise.Direct, depthwise.SpatialPack)

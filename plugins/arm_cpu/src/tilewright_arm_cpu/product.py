@@ -11,7 +11,7 @@ A broadcast from memory would take a turn of the vector unit, which the multiply
 from collections.abc import Callable, Sequence
 
 import tilewright as tw
-from tilewright.backends.cpu import conv, dense
+from tilewright.backends.cpu import conv, dense, winograd
 from tilewright.backends.cpu.product import Product, expand
 from tilewright.dispatch.knobs import Knobs
 from tilewright.ir.index import Size
@@ -71,6 +71,12 @@ class SpatialPack(conv.Direct, target="arm_cpu", name="spatial_pack"):
     def check(self, work: tw.Workload) -> None:
         super().check(work)
         require_floats(work)
+
+
+class Winograd(winograd.Winograd, target="arm_cpu", name="winograd"):
+    """Takes 2.25 or 4 times fewer multiplications, and weights that are 1.8 or 4 times as large."""
+
+    product = ByLane
 
 
 class Dense(dense.Pack, target="arm_cpu", name="pack"):

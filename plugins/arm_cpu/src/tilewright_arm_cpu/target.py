@@ -72,7 +72,7 @@ def describe(options: Options) -> ARMTarget:
     is_emulated = options.device == "emulated" and not options.is_export
     if not options.variant and is_arm_host() and not is_emulated:
         known = PROCESSORS.get(model, PROCESSORS[_ANY[family(triple)]])
-        name, processor, caches = model, known._replace(features=present), host.cache_bytes()
+        name, processor, caches = model, known._replace(family=family(triple), features=present), host.cache_bytes()
         model = model if family(triple) == "aarch64" else "cortex-a7" if "vfp4" in present else "cortex-a9"
     else:
         name = options.variant or "aarch64"

@@ -17,7 +17,7 @@ from tilewright.ir.division import ravel, unravel
 from tilewright.ir.index import Size, ceil_div, volume
 from tilewright.ir.rewrite import typical
 from tilewright.ops.convolution import Convolution
-from tilewright.ops.winograd import matrices, winograd_weights, written_out
+from tilewright.ops.winograd import transformed_data, transformed_result, winograd_weights
 
 
 class Winograd(tw.Template, op="conv2d", target="mali", name="winograd"):
@@ -49,8 +49,7 @@ class Winograd(tw.Template, op="conv2d", target="mali", name="winograd"):
     def compute(self, work: tw.Workload, config: tw.Config) -> tw.Tensor:
         c, tile = Convolution(work.inputs, work.attrs), config["tile"]
         products = registers.tile_stages(_product(c, tile, work), config, "winograd.product")
-        half = written_out(products, matrices(tile)[2], 0, "winograd.result.half")
-        whole = written_out(half, matrices(tile)[2], 1, "winograd.result")
+        whole = transformed_result(products, tile, 0)
 
         def scatter(*at: tw.Index) -> tw.Expr:
             image, (row, column), filter_ = c.roles(at)
@@ -99,9 +98,7 @@ def _product(c: Convolution, tile: int, work: tw.Workload) -> Product:
         return c.data(image, [row * tile, column * tile], [i, j], channel)
 
     patches = tw.compute([side, side, volume(grid), c.group_channels], gather, name="winograd.tiles", in_bounds=True)
-    data = written_out(
-        written_out(patches, matrices(tile)[0], 0, "winograd.data.half"), matrices(tile)[0], 1, "winograd.data"
-    )
+    data = transformed_data(patches, tile, 0)
     taps = tw.compute([3, 3, c.group_channels, c.filters], lambda i, j, k, o: c.weight(o, [i, j], k), in_bounds=True)
     weights = winograd_weights(taps, tile)
     left = Side([2], volume(grid), lambda group, position, k: data[group // side, group % side, position, k])

@@ -1,0 +1,187 @@
+"""3x3 convolution by Winograd's F(m x m, 3 x 3), with its transforms fused into the products of a block of tiles.
+
+    for each task, in parallel:                 a block of tiles by a block of panels
+        transform the block's tiles             or, where tasks would repeat that, all the tiles beforehand
+        for each panel of filters:
+            for each of the (m + 2)**2 places in a tile:
+                products = tiles @ weights      in register tiles, while the next place's weights are prefetched
+            transform each tile's products back, and apply the epilogue
+
+A tile never spans two images, so a NaN or an infinity spoils only the outputs within four cells of it.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import ClassVar
+
+from tilewright.backends.cpu.product import Product, expand, pack_panels, register_tile
+from tilewright.backends.cpu.tiles import even_tile, lanes_for
+from tilewright.dispatch.knobs import Choice, Config, Knobs
+from tilewright.dispatch.template import Decline, Template, Workload
+from tilewright.ir import reduction
+from tilewright.ir.compute import compute
+from tilewright.ir.division import ravel, unravel
+from tilewright.ir.expr import Expr
+from tilewright.ir.index import Index, Size, ceil_div, volume
+from tilewright.ir.rewrite import typical
+from tilewright.ir.tensor import Tensor
+from tilewright.ops.convolution import Convolution
+from tilewright.ops.winograd import transformed_data, transformed_result, winograd_weights
+from tilewright.schedule import Schedule
+
+_OPEN_SIDE = 28
+"""The size of map to plan for when it is symbolic."""
+_FETCH_ROWS = 22
+"""Fetching weights from memory takes about as long as multiplying them by this many rows."""
+
+
+class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
+    """Takes 2.25 or 4 times fewer multiplications, and weights that are 1.8 or 4 times as large."""
+
+    product: ClassVar[type[Product]] = Product
+
+    def check(self, work: Workload) -> None:
+        c = Convolution(work.inputs, work.attrs)
+        if any((axis.window, axis.stride, axis.dilation) != (3, 1, 1) for axis in c.axes):
+            raise Decline("it takes only a 3x3 window at stride 1, with no dilation")
+        if not c.dtype.is_float or 0 in (*c.shape, c.group_channels) or work.constant[0]:
+            raise Decline("it takes only floats, and data that is neither constant nor empty")
+
+    def estimate(self, work: Workload) -> float:
+        return min(_Tiling(work, tile).cost for tile in _tile_sizes(work))
+
+    def layouts(self, work: Workload) -> Mapping[str, str]:
+        return dict.fromkeys(("layout", "out_layout"), f"N{Convolution(work.inputs, work.attrs).spatial}C")
+
+    def knobs(self, work: Workload) -> Knobs:
+        t = min((_Tiling(work, tile) for tile in _tile_sizes(work)), key=lambda tiling: tiling.cost)
+        product, (level1, level2), threads = self._product(work, t.tile), work.target.cache_bytes, work.target.threads
+        knobs = {name: knob for name, knob in product.knobs().items() if name != "slice"}
+        rows, width = knobs["rows"].default, knobs["vectors"].default * product.lanes
+        tiles, panels, size = math.ceil(t.count / rows), math.ceil(t.filters / width), t.c.dtype.bytes
+        stays = t.places * t.channels * t.filters * size <= level2 // 2
+        # Weights that stay in level 2 leave little room. The others are fetched by each block, which should be large.
+        room = level2 // (4 if stays else 1) // (t.places * (t.channels + width) * size * rows)
+        row_tiles = even_tile(tiles, max(room, 1 if stays else math.ceil(_FETCH_ROWS / rows)))
+        is_fused = math.ceil(tiles / row_tiles) >= 2 * threads or panels == 1
+        if is_fused:
+            row_tiles = even_tile(tiles, max(min(row_tiles, tiles // (2 * threads)), 1))
+        return knobs | {
+            "tile": Choice(*_tile_sizes(work), default=t.tile),
+            "fused": Choice(False, True, default=is_fused),
+            "row_tiles": Choice(1, 2, 4, 8, 16, default=row_tiles),
+            "panels": Choice(1, 2, 4, 16, default=panels if is_fused else 1),
+            "prefetch": Choice("none", "weights", default="none" if stays else "weights"),
+        }
+
+    def compute(self, work: Workload, config: Config) -> Tensor:
+        t, product = _Tiling(work, config["tile"]), self._product(work, config["tile"])
+        c, tile, side, grid, width = t.c, t.tile, t.tile + 2, t.grid, product.panel(config)
+        c.widen([count * tile for count in grid[1:]], c.filters)
+
+        def gather(number: Index, i: Index, j: Index, channel: Index) -> Expr:
+            image, row, column = unravel(number, grid)
+            return c.data(image, [row * tile, column * tile], [i, j], channel)
+
+        patches = compute([product.rows, side, side, c.group_channels], gather, name="winograd.tiles", in_bounds=True)
+        tiles = transformed_data(patches, tile, 1)
+        taps = compute([3, 3, c.group_channels, c.filters], lambda i, j, k, o: c.weight(o, [i, j], k), in_bounds=True)
+        weights, k = winograd_weights(taps, tile), reduction.reduce_axis(c.group_channels, "k")
+        packed = pack_panels(
+            "winograd.packed",
+            1,
+            [side, side, c.group_channels],
+            c.filters,
+            width,
+            lambda _, at, o: weights[at[0], at[1], o, at[2]],
+        )
+        data = product.data(
+            config, [product.rows, t.places, c.group_channels], lambda n, p, k: tiles[n, p // side, p % side, k]
+        )
+
+        def accumulate(number: Index, place: Index, column: Index) -> Expr:
+            weight = packed[0, column // width, place // side, place % side, k, column % width]
+            return reduction.sum(data(number, place, k) * weight, over=k)
+
+        columns = packed.shape[1] * width
+        acc = compute([product.rows, t.places, columns], accumulate, name="winograd.acc", in_bounds=True)
+        products = compute(
+            [product.rows, side, side, columns],
+            lambda n, i, j, o: acc[n, i * side + j, o],
+            name="winograd.products",
+            in_bounds=True,
+        )
+        result = transformed_result(products, tile, 1)
+
+        def scatter(*at: Index) -> Expr:
+            image, (row, column), filter_ = c.roles(at)
+            return result[ravel([image, row // tile, column // tile], grid), row % tile, column % tile, filter_]
+
+        return compute(c.shape, scatter, name="winograd", axes=c.out_layout.lower(), in_bounds=True)
+
+    def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
+        product, tile = self._product(work, config["tile"]), config["tile"]
+        for block in s.blocks:
+            if block.name in ("conv.pad", "winograd.tiles", "winograd.result"):
+                s.compute_inline(block)
+        image, height, width, filter_ = s.loops(s.output)
+        (down, i), (across, j) = s.split(height, [None, tile]), s.split(width, [None, tile])
+        s.reorder(across, i)
+        row_block, number = s.split(s.fuse(image, down, across), [None, config["row_tiles"] * config["rows"]])
+        column_block, panel, vector, lane = s.split(filter_, [None, config["panels"], config["vectors"], product.lanes])
+        s.reorder(row_block, column_block, panel, number, vector, i, j, lane)
+        task = s.fuse(row_block, column_block)
+        s.parallel(task)
+        expand(s, j, lane)
+        s.unroll(i)
+        _, i, j, lane = s.compute_at("winograd.result.half", vector)
+        s.reorder(j, i)
+        expand(s, j, i, lane)
+
+        number, i, j, column = s.compute_at("winograd.products", panel)
+        (row_tile, row), (vector, lane) = (
+            s.split(number, [None, config["rows"]]),
+            s.split(column, [None, product.lanes]),
+        )
+        s.reorder(i, j, row_tile, row, vector, lane)
+        place = s.fuse(i, j)
+        expand(s, row, vector, lane)
+        step = product.schedule_depth(s, config, register_tile(s, "winograd.acc", row_tile, product.lanes))
+        if config["prefetch"] == "weights" and any(tensor.name == "winograd.packed" for tensor in s.tree.inputs):
+            s.prefetch("winograd.packed", place, spread=step, level=2)
+
+        lanes = lanes_for(product.depth, product.dtype, work.target)
+        number, i, j, channel = s.compute_at("winograd.data", task) if config["fused"] else s.loops("winograd.data")
+        vector, lane = s.split(channel, [None, lanes])
+        s.reorder(vector, i, j)
+        expand(s, i, j, lane)
+        if not config["fused"]:
+            s.parallel(number)
+        _, i, j, lane = s.compute_at("winograd.data.half", vector)
+        s.reorder(j, i)
+        expand(s, j, i, lane)
+        for name in ("winograd.data", "winograd.products"):  # So that a tile's places fall in different cache sets.
+            s.transform_layout(name, range(4), gap=work.target.cache_line // product.dtype.bytes)
+
+    def _product(self, work: Workload, tile: int) -> Product:
+        t = _Tiling(work, tile)
+        return self.product(volume(t.grid), t.c.filters, *[t.c.group_channels] * 2, 1, t.c.dtype, work.target)
+
+
+def _tile_sizes(work: Workload) -> tuple[int, ...]:
+    """The larger tile magnifies the rounding of weights too much for halves."""
+    return (2,) if work.target.precision == "float16" else (2, 4)
+
+
+class _Tiling:
+    def __init__(self, work: Workload, tile: int) -> None:
+        self.c = c = Convolution(work.inputs, work.attrs)
+        self.tile, self.places = tile, (tile + 2) ** 2
+        self.grid: list[Size] = [c.batch, *(ceil_div(axis.outputs, tile) for axis in c.axes)]
+        self.channels, self.filters = typical(c.group_channels), typical(c.filters)
+        sides = [typical(axis.outputs, _OPEN_SIDE) for axis in c.axes]
+        self.count = typical(c.batch, 1) * math.prod(math.ceil(side / tile) for side in sides)
+        pixels, fetch = typical(c.batch, 1) * math.prod(sides), _FETCH_ROWS * (1 if work.constant[1] else 8)
+        transforms = self.count * 20 * (1 / self.channels + 1 / self.filters)
+        self.cost = self.places * (math.hypot(self.count, fetch) + transforms) / (9 * math.hypot(pixels, _FETCH_ROWS))
+        """Relative to direct convolution. Products and the fetching of weights overlap in part."""

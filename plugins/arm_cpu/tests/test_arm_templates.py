@@ -1,0 +1,137 @@
+"""Each template against `reference` under qemu, on both architectures, at seeded shapes and configs."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import gpu_cases
+import tilewright as tw
+from support import assert_close, assert_gives, assert_matches_reference, configs, random_array
+from tilewright import ops
+from tilewright.dispatch import plugins
+
+PROCESSORS = {"aarch64": ["cortex-a53", "cortex-a76", "neoverse-v1"], "armv7": ["cortex-a7", "armv7"]}
+EMULATED = {"device": "emulated"}
+on_both = pytest.mark.parametrize("arm", ["arm_cpu:cortex-a53", "arm_cpu:cortex-a7"])
+
+
+def any_bytes(case, shape, open_axes=(), may_be_constant=False):
+    limits = np.iinfo(dtype := case.pick("int8", "int8", "uint8"))
+    values = case.rng.integers(limits.min, limits.max + 1, shape, dtype)
+    if may_be_constant and case.rng.random() < 0.8:
+        return tw.constant(values)
+    x = case.data(shape, dtype, open_axes)
+    case.arrays[-1] = values
+    return x
+
+
+def int8_conv2d(case):
+    (window, sizes, options), channels = case.window(2), case.pick(1, 3, 8, 13, 36)
+    x = any_bytes(case, [case.pick(2, 3), channels, *sizes], [0, 2, 3])
+    w = any_bytes(case, [case.pick(2, 5, 12, 29), channels, *window], may_be_constant=True)
+    return ops.conv(x, w, out_dtype="int32", **options)
+
+
+def int8_dense(case):
+    depth = case.pick(1, 7, 16, 40, 131)
+    x = any_bytes(case, [*case.pick([], [3]), case.pick(2, 13, 50), depth], [0, 1, 2])
+    return ops.dense(x, any_bytes(case, [case.pick(2, 9, 12, 50), depth], [0, 1], True), out_dtype="int32")
+
+
+def packed_depthwise(case):
+    """Half of the time."""
+    if case.pick(False, True):
+        return gpu_cases.depthwise_conv2d(case)
+    (window, sizes, options), blocks, block = case.window(2), case.pick(1, 2, 5), case.pick(2, 3, 4)
+    x = case.data([case.pick(1, 2), blocks * block, *sizes], open_axes=[0, 2, 3])
+    return ops.depthwise_conv2d(x, case.weights([blocks, case.pick(1, 2, 3), *window, block]), **options)
+
+
+TEMPLATES = {
+    "arm_cpu/conv2d/spatial_pack": gpu_cases.conv2d,
+    "arm_cpu/group_conv2d/spatial_pack": gpu_cases.group_conv2d,
+    "arm_cpu/conv2d/winograd": gpu_cases.window_3x3,
+    "arm_cpu/conv2d/int8": int8_conv2d,
+    "arm_cpu/depthwise_conv2d/direct": gpu_cases.depthwise_conv2d,
+    "arm_cpu/depthwise_conv2d/contrib_spatial_pack": packed_depthwise,
+    "arm_cpu/dense/pack": gpu_cases.dense,
+    "arm_cpu/dense/int8": int8_dense,
+    "arm_cpu/batch_matmul/pack": gpu_cases.batch_matmul,
+}
+
+
+def test_every_template_has_workloads():
+    assert {f"{key}/{op}/{name}" for op, key, name in plugins.installed().templates if key == "arm_cpu"} == {*TEMPLATES}
+
+
+@pytest.mark.seeds(5, 50)
+@pytest.mark.parametrize("architecture", PROCESSORS)
+@pytest.mark.parametrize("key", TEMPLATES)
+def test_template_matches_reference(key, architecture, seed):
+    case = gpu_cases.GPUCase([seed, *f"{key}{architecture}".encode()])
+    case.verify(TEMPLATES[key](case), key, f"arm_cpu:{case.pick(*PROCESSORS[architecture])}", "emulated")
+
+
+@pytest.mark.parametrize(
+    ("processor", "instruction", "dtypes"),
+    [
+        *(("cortex-a53", "neon", pair) for pair in itertools.product(("int8", "uint8"), repeat=2)),
+        *(("cortex-a7", "neon", pair) for pair in itertools.product(("int8", "uint8"), repeat=2)),
+        *(("cortex-a55", "sdot", (dtype, dtype)) for dtype in ("int8", "uint8")),
+        *(("apple-m2", "smmla", pair) for pair in [("int8", "int8"), ("uint8", "uint8"), ("uint8", "int8")]),
+    ],
+)
+def test_the_best_instruction_sums_extreme_bytes_exactly(rng, processor, instruction, dtypes):
+    ends = [np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], dtype) for dtype in dtypes]
+    data, weights = (np.vstack([np.tile(pair[:, None], 301), rng.choice(pair, (11, 301))]) for pair in ends)
+    x = tw.placeholder(data.shape, dtypes[0])
+    with configs() as used:
+        kernel = tw.build(
+            [x], ops.dense(x, tw.constant(weights), out_dtype="int32"), f"arm_cpu:{processor}", **EMULATED
+        )
+    assert used["arm_cpu/dense/int8"]["instruction"] == instruction
+    assert_close(kernel(data), data.astype("int32") @ weights.astype("int32").T)
+
+
+@on_both
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_each_output_channel_has_its_own_filter(arm, rng, is_packed):
+    """Two channels in a vector, each with two filters."""
+    data, w = random_array(rng, (1, 2, 4, 5)), np.float32([[1, 10], [100, 1000]])[..., None, None]
+    x, weights = tw.placeholder(data.shape), tw.constant(np.moveaxis(w, 0, -1)[None] if is_packed else w)
+    options = {"template": "contrib_spatial_pack", "config": {"channels": 2}, **EMULATED}
+    kernel = tw.build([x], ops.depthwise_conv2d(x, weights), arm, **options)
+    assert_gives(kernel, [data], data.repeat(2, 1) * w.reshape(4, 1, 1), rounds=1)
+
+
+@on_both
+@pytest.mark.parametrize(("template", "groups"), [("contrib_spatial_pack", 8), ("spatial_pack", 1)])
+@pytest.mark.parametrize("window", [{"stride": 2}, {"dilation": (2, 1)}])
+def test_the_last_patch_stays_inside_the_input(arm, rng, template, groups, window):
+    x, w = tw.placeholder((1, 5, 7, 8)), tw.constant(random_array(rng, (3, 3, 8 // groups, 8)))
+    y, options = ops.conv2d_nhwc(x, w, groups=groups, **window), {"template": template, "config": {"rows": 2}}
+    assert_matches_reference([x], y, [random_array(rng, x.shape)], arm, **options, **EMULATED)
+
+
+@on_both
+def test_winograd_extends_the_input_for_a_partial_last_tile(arm, rng):
+    x = tw.placeholder((1, 8, 7, 9))
+    y, options = ops.conv(x, tw.constant(random_array(rng, (8, 8, 3, 3)))), {"config": {"tile": 4}, **EMULATED}
+    assert_matches_reference([x], y, [random_array(rng, x.shape)], arm, template="winograd", **options)
+
+
+@on_both
+@pytest.mark.parametrize(("window", "options"), [(3, {"padding": (0, 0, 1, 1)}), (1, {"stride": 2})])
+def test_int8_keeps_far_padding_and_the_stride_of_a_1x1(arm, rng, window, options):
+    x, w = tw.placeholder((1, 8, 6, 7), "int8"), tw.constant(random_array(rng, (8, 8, window, window), "int8"))
+    y = ops.conv(x, w, out_dtype="int32", **options)
+    assert_matches_reference([x], y, [random_array(rng, x.shape, "int8")], arm, template="int8", **EMULATED)
+
+
+@on_both
+@pytest.mark.parametrize(("channels", "filters", "size", "stride"), [(300, 70, 9, 2), (64, 40, 30, 1), (520, 33, 3, 1)])
+def test_defaults_that_only_large_layers_reach(arm, rng, channels, filters, size, stride):
+    x, w = tw.placeholder((1, channels, size, size)), random_array(rng, (filters, channels, 3, 3)) / channels
+    y = ops.conv(x, tw.constant(w), padding=1, stride=stride)
+    assert_matches_reference([x], y, [random_array(rng, x.shape)], arm, **EMULATED)
