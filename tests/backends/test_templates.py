@@ -46,6 +46,22 @@ def test_depthwise_conv(seed):
     check_conv(case, case.pick(2, 7, 16, 35), 1, case.pick(1, 1, 2, 3))
 
 
+@pytest.mark.seeds(10, 200)
+@pytest.mark.parametrize("template", ["direct", "depthwise"])
+def test_transposed_conv(seed, template):
+    case = Case(seed)
+    if template == "direct":
+        groups, channels, filters = case.pick(1, 1, 3), case.pick(2, 9, 70), case.pick(1, 5, 16, 37)
+    else:
+        groups, channels, filters = case.pick(2, 7, 35), 1, case.pick(1, 1, 2, 3)
+    dtype, out_dtype = case.pick(*[("float32", None)] * 3, ("float16", "float32"), ("int8", "int32"))
+    x, layout = case.image(groups * channels, [case.pick(3, 4, 11) for _ in "hw"], dtype)
+    w = case.weights([groups * channels, filters, case.pick(1, 2, 3, 4), case.pick(1, 2, 3, 5)], dtype)
+    options = {key: [case.pick(1, 2, 2, 3, 4) for _ in "hw"] for key in ("stride", "dilation")}
+    options |= {"padding": [case.pick(0, 1) for _ in range(4)], "output_padding": case.pick(0, 1)}
+    case.check(ops.conv2d_transpose(x, w, groups=groups, layout=layout, out_dtype=out_dtype, **options), template)
+
+
 @pytest.mark.seeds(25, 250)
 @pytest.mark.parametrize("template", ["pack", "nopack"])
 def test_dense(seed, template):

@@ -1,21 +1,24 @@
 """Two-dimensional convolutions that `conv` cannot express: blocked, transposed and deformable."""
 
 import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from tilewright.errors import Error
 from tilewright.ir import expr, reduction
 from tilewright.ir.compute import compute, require, require_equal
 from tilewright.ir.dtype import DType, DTypeLike
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import Index, Size, as_index, ceil_div
+from tilewright.ir.index import ZERO, Index, Size, as_index, as_size, ceil_div
 from tilewright.ir.tensor import Check, Tensor
 from tilewright.ops.definition import operator, product_dtype
-from tilewright.ops.windows import Ints, Padding, pad_for, per_axis, sizes_by_letter, window_axes
+from tilewright.ops.windows import Ints, Padding, arrange, pad_for, per_axis, sizes_by_letter, window_axes
 
 
-def _shares(op: str, what: str, total: Size, groups: int, checks: list[Check]) -> Index:
+def _shares(op: str, what: str, total: Size, groups: Size, checks: list[Check]) -> Index:
     """How many of `total` each group has."""
-    if not isinstance(groups, int) or groups < 1:
+    if not isinstance(groups, Size) or as_index(groups).hi < 1:
         raise Error(f"{op}: a number of groups must be a positive integer, got {groups!r}")
     checks.append(
         require_equal(as_index(total) % groups, 0, f"{op}: {total} {what} do not divide into {groups} groups")
@@ -23,7 +26,7 @@ def _shares(op: str, what: str, total: Size, groups: int, checks: list[Check]) -
     return as_index(total) // groups
 
 
-def _group(position: Index, share: Index, groups: int) -> Index:
+def _group(position: Index, share: Index, groups: Size) -> Index:
     return as_index(0) if groups == 1 or share.hi < 1 else position // share
 
 
@@ -55,6 +58,88 @@ def conv2d_nchwc(
     return compute(shape, element, name="conv", checks=checks, in_bounds=True)
 
 
+@dataclass(frozen=True)
+class SpreadAxis:
+    """One spatial axis of a transposed convolution. Cell `i` adds to output `i*stride + tap*dilation - before`."""
+
+    size: Size
+    window: Size
+    stride: int
+    dilation: int
+    before: int
+    outputs: Size
+
+    @property
+    def _common(self) -> int:
+        return math.gcd(self.stride, self.dilation)
+
+    @property
+    def steps(self) -> Size:
+        """The most taps that reach any one output."""
+        return ceil_div(self.window, self.stride // self._common)
+
+    def tap(self, output: Index, step: Index) -> Index:
+        """It repeats every `stride` outputs, and may lie past the window."""
+        period = self.stride // self._common
+        first = (output + self.before) // self._common * pow(self.dilation // self._common, -1, period) % period
+        return first + step * period
+
+    def is_tap(self, output: Index, step: Index) -> Expr:
+        return ((output + self.before) % self._common < 1) & (self.tap(output, step) < self.window)
+
+    def cell(self, output: Index, step: Index) -> Index:
+        """The input that a tap brings to an output. It may lie outside."""
+        first = (output + self.before - self.tap(output, ZERO) * self.dilation) // self.stride
+        return first - step * (self.dilation // self._common)
+
+
+class Transposition:
+    """The checked sizes of one transposed convolution, and its reads by role. Templates build on this."""
+
+    def __init__(self, operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> None:
+        op = "conv2d_transpose"
+        self.x, self.w = x, w = operands
+        self.layout, self.groups, padding = attrs["layout"], attrs["groups"], attrs["padding"]
+        self.dtype = product_dtype(op, x, w, attrs["out_dtype"])
+        data, weights = sizes_by_letter(op, x, self.layout, "NCHW"), sizes_by_letter(op, w, "IOHW", "IOHW")
+        strides, dilations = (per_axis(op, key, attrs[key], 2, 1) for key in ("stride", "dilation"))
+        pads = per_axis(op, "padding", padding, 4 if not isinstance(padding, int) and len(padding) == 4 else 2, 0)
+        extras = per_axis(op, "output_padding", attrs["output_padding"], 2, 0)
+        message = f"{op}: the data has {data['C']} channels, the weights {weights['I']}"
+        self.checks, self.axes = [require_equal(data["C"], weights["I"], message)], []
+        self.group_channels = as_size(_shares(op, "channels", weights["I"], self.groups, self.checks))
+        for n, a in enumerate("HW"):
+            whole = (as_index(data[a]) - 1) * strides[n] + (weights[a] - 1) * dilations[n] + 1
+            size = whole - pads[n] - pads[n - 2] + extras[n]
+            message = f"{op}: axis {a} of the result would have {size} cells"
+            self.checks.append(require((size > 0) & (as_index(data[a]) > 0), message))
+            self.axes.append(SpreadAxis(data[a], weights[a], strides[n], dilations[n], pads[n], as_size(size)))
+        self.batch, self.group_filters, self.filters = data["N"], weights["O"], weights["O"] * self.groups
+        outputs = {a: axis.outputs for a, axis in zip("HW", self.axes, strict=True)}
+        self.shape = arrange(self.layout, {"N": self.batch, "C": self.filters, **outputs})
+
+    def steps(self) -> list[Index]:
+        """A new reduction axis for each axis of the window, over the taps that reach an output."""
+        return [reduction.reduce_axis(axis.steps, f"k{a}") for a, axis in zip("hw", self.axes, strict=True)]
+
+    def group_of(self, filter_: Index) -> Index:
+        return _group(filter_, as_index(self.group_filters), self.groups)
+
+    def taps(self, outputs: Sequence[Index], steps: Sequence[Index]) -> tuple[list[Index], Expr]:
+        """The taps, and whether they are in the window."""
+        each = list(zip(self.axes, outputs, steps, strict=True))
+        return [axis.tap(*at) for axis, *at in each], expr.all_of(axis.is_tap(*at) for axis, *at in each)
+
+    def cells(self, outputs: Sequence[Index], steps: Sequence[Index]) -> list[Index]:
+        return [axis.cell(*at) for axis, *at in zip(self.axes, outputs, steps, strict=True)]
+
+    def is_inside(self, cells: Sequence[Index]) -> Expr:
+        return expr.all_of((cell >= 0) & (cell < axis.size) for axis, cell in zip(self.axes, cells, strict=True))
+
+    def data(self, image: Index, cells: Sequence[Index], channel: Index) -> Expr:
+        return self.x[arrange(self.layout, dict(zip("NHWC", (image, *cells, channel), strict=True)))]
+
+
 @operator()
 def conv2d_transpose(
     x: Tensor,
@@ -64,51 +149,26 @@ def conv2d_transpose(
     padding: Ints = 0,
     output_padding: Ints = 0,
     dilation: Ints = 1,
-    groups: int = 1,
+    groups: Size = 1,
+    layout: str = "NCHW",
     out_dtype: DTypeLike | None = None,
 ) -> Tensor:
-    """The gradient of a convolution with respect to its data: NCHW by (C, O/groups, KH, KW) weights.
+    """The gradient of a convolution with respect to its data. In any `layout`, the weights are (C, O/groups, KH, KW).
 
     An axis has `(size - 1)*stride + (window - 1)*dilation + 1` cells, less its padding, plus `output_padding` at the
     far end. Each output visits only the taps that reach it, so no zeros are inserted.
     """
-    op = "conv2d_transpose"
-    dtype = product_dtype(op, x, w, out_dtype)
-    data, weights = sizes_by_letter(op, x, "NCHW", "NCHW"), sizes_by_letter(op, w, "IOHW", "IOHW")
-    strides, dilations = per_axis(op, "stride", stride, 2, 1), per_axis(op, "dilation", dilation, 2, 1)
-    pads = per_axis(op, "padding", padding, 4 if not isinstance(padding, int) and len(padding) == 4 else 2, 0)
-    extras = per_axis(op, "output_padding", output_padding, 2, 0)
-    checks = [
-        require_equal(data["C"], weights["I"], f"{op}: the data has {data['C']} channels, the weights {weights['I']}")
-    ]
-    share, filters = _shares(op, "channels", weights["I"], groups, checks), as_index(weights["O"])
-    outputs = [
-        (as_index(data[a]) - 1) * strides[n] + (weights[a] - 1) * dilations[n] + 1 - pads[n] - pads[n - 2] + extras[n]
-        for n, a in enumerate("HW")
-    ]
-    for size, a in zip(outputs, "HW", strict=True):
-        checks.append(
-            require((size > 0) & (as_index(data[a]) > 0), f"{op}: axis {a} of the result would have {size} cells")
-        )
-    common = [math.gcd(*pair) for pair in zip(strides, dilations, strict=True)]
-    periods = [s // g for s, g in zip(strides, common, strict=True)]
-    steps = [reduction.reduce_axis(ceil_div(weights[a], periods[n]), f"k{a}") for n, a in enumerate("HW")]
-    channel = reduction.reduce_axis(share, "kc")
+    t = Transposition((x, w), locals())
+    steps, channel, wide = t.steps(), reduction.reduce_axis(t.group_channels, "kc"), t.dtype.widened
 
-    def element(image: Index, o: Index, row: Index, column: Index) -> Expr:
-        taps, cells, reaches = [], [], expr.TRUE
-        for n, (a, position) in enumerate(zip("HW", (row + pads[0], column + pads[1]), strict=True)):
-            # The taps for which position - tap*dilation is a multiple of the stride.
-            first = position // common[n] * pow(dilations[n] // common[n], -1, periods[n]) % periods[n]
-            taps.append(first + steps[n] * periods[n])
-            cells.append((position - taps[n] * dilations[n]) // strides[n])
-            reaches &= (position % common[n] < 1) & (taps[n] < weights[a]) & (cells[n] >= 0) & (cells[n] < data[a])
-        group = _group(o, filters, groups)
-        c = group * share + channel
-        term = x[image, c, *cells].astype(dtype.widened) * w[c, o - group * filters, *taps].astype(dtype.widened)
-        return reduction.sum(expr.where(reaches, term, 0), over=[*steps, channel]).astype(dtype)
+    def element(*at: Index) -> Expr:
+        image, o, *outputs = arrange("NCHW", dict(zip(layout, at, strict=True)))
+        (taps, are_taps), cells, group = t.taps(outputs, steps), t.cells(outputs, steps), t.group_of(o)
+        c = group * t.group_channels + channel
+        term = t.data(image, cells, c).astype(wide) * w[c, o - group * t.group_filters, *taps].astype(wide)
+        return reduction.sum(expr.where(are_taps & t.is_inside(cells), term, 0), over=[*steps, channel]).astype(t.dtype)
 
-    return compute([data["N"], filters * groups, *outputs], element, name=op, checks=checks, in_bounds=True)
+    return compute(t.shape, element, name="conv2d_transpose", axes=layout.lower(), checks=t.checks, in_bounds=True)
 
 
 @operator(exact=["offset"])
