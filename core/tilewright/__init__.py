@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from tilewright.ir.reduction import max, min, prod, reduce, reduce_axis, sum
     from tilewright.ir.tensor import Tensor, constant, placeholder, size_from
     from tilewright.ir.tree import Block, Loop
+    from tilewright.kernel_library import export_kernels
     from tilewright.runtime.exported import load
     from tilewright.runtime.model import Kernel, Model
     from tilewright.schedule import Schedule, ScheduleError
@@ -38,8 +39,8 @@ __all__ = [
     "Backend", "Block", "Choice", "Config", "DType", "Decline", "Error", "Expr", "Graph", "Index", "Kernel",
     "LimitError", "Loop", "Model", "Registry", "Rule", "Schedule", "ScheduleError", "Target", "Template", "Tensor",
     "Workload", "build", "ceil", "compile", "compute", "const", "constant", "dim", "equal", "erf", "exp", "export",
-    "floor", "hookimpl", "load", "log", "max", "maximum", "min", "minimum", "ops", "placeholder", "prod", "reduce",
-    "reduce_axis", "require", "require_equal", "round", "size_from", "sqrt", "sum", "tanh", "where",
+    "export_kernels", "floor", "hookimpl", "load", "log", "max", "maximum", "min", "minimum", "ops", "placeholder",
+    "prod", "reduce", "reduce_axis", "require", "require_equal", "round", "size_from", "sqrt", "sum", "tanh", "where",
 ]  # fmt: skip
 
 _MODULES = {
@@ -60,6 +61,7 @@ _MODULES = {
     "ir.reduction": "max min prod reduce reduce_axis sum",
     "ir.tensor": "Tensor constant placeholder size_from",
     "ir.tree": "Block Loop",
+    "kernel_library": "export_kernels",
     "runtime.exported": "load",
     "runtime.model": "Kernel Model",
     "schedule": "Schedule ScheduleError",

@@ -6,11 +6,10 @@ the outputs and the arena, and calls the phase.
 
 import functools
 
-from tilewright.codegen.llvm.builder import Builder, Module, Value, i64
-from tilewright.codegen.llvm.indices import Indices
-from tilewright.codegen.llvm.library.support import CODES, Messages
-from tilewright.ir.expr import Expr
-from tilewright.ir.index import Dim, Index, as_index, volume
+from tilewright.codegen.llvm.builder import Module, Value, i64
+from tilewright.codegen.llvm.library.checking import Checking
+from tilewright.codegen.llvm.library.support import Messages
+from tilewright.ir.index import Dim, as_index
 from tilewright.runtime import abi
 from tilewright.runtime.plan import Plan, TensorInfo
 
@@ -24,33 +23,18 @@ _PARAMETERS = f"{_MODEL}, {_INPUTS}, {_OUTPUTS}, {_COUNTS}"
 
 def emit_run(plan: Plan, name: str, messages: Messages) -> str:
     module = Module()
-    module.declarations["@tw_pool = external global i8"] = None
-    module.declarations["declare void @tw_parallel(ptr, ptr, ptr, i64, i64)"] = None
-    module.functions.append(f"@zeros = global [{2 * abi.ZEROS_REACH} x i8] zeroinitializer, align 64")
     _Run(module, plan, messages).emit_steps()
     _Run(module, plan, messages).emit_wrapper(name)
     return str(module)
 
 
-class _Run:
+class _Run(Checking):
     def __init__(self, module: Module, plan: Plan, messages: Messages) -> None:
-        self.plan, self.signature, self.messages = plan, plan.signature, messages
-        self.code = Builder(module)
-        self.indices = Indices(self.code)
+        super().__init__(module, messages)
+        self.plan, self.signature = plan, plan.signature
 
     def field(self, tensors: Value, number: int, field: int) -> Value:
         return self.code.offset(tensors, "i64", i64(number * (_SHAPE + abi.tensor_rank(self.signature)) + field))
-
-    def load(self, scalar: str, address: Value) -> Value:
-        return self.code.here(scalar, 0, f"load {scalar}, {address}")
-
-    def call(self, result: str, name: str, *arguments: Value) -> Value:
-        return self.code.here(result, 0, self.code.call_text(result, name, *arguments))
-
-    def fail_if(self, op: str, a: Value, b: Value, problem: str | Value) -> None:
-        if isinstance(problem, str):
-            problem = Value("i32", str(CODES[problem] if problem in CODES else self.messages.code(problem)))
-        self.code.branch(self.code.binary(f"icmp {op}", a, b), functools.partial(self.code.leave, problem))
 
     def emit_wrapper(self, name: str) -> None:
         """Borrows the model's arena, so that runs may overlap. After a failure it frees the outputs it allocated."""
@@ -86,14 +70,13 @@ class _Run:
         known = [dim for dim in signature.dims if dim in code.known]
         code.pack([code.known[dim] for dim in known], sizes)
         threads, in_use = code.slot(_MODEL, _THREADS, "i64"), i64(0)
-        status = self.call("i32", "tw_threads", threads)
-        self.fail_if("ne", status, Value("i32", "0"), status)
+        self.pass_on(self.call("i32", "tw_threads", threads))
         checks, outputs = list(signature.checks), dict(enumerate(signature.outputs))
         for number, phase in enumerate(self.plan.phases):
             if number:
                 known.append(self.read_count(number - 1, code.offset(sizes, "i64", i64(len(known)))))
             for check in [check for check in checks if check.condition.uses <= set(known)]:
-                self.fail_if("eq", self.condition(check.condition), Value("i1", "0"), check.message)
+                self.require(check.condition, check.message)
                 checks.remove(check)
             for position in [
                 n for n, info in outputs.items() if all(as_index(s).uses <= set(known) for s in info.shape)
@@ -101,13 +84,11 @@ class _Run:
                 data = self.find_room(position, outputs.pop(position))
                 code.line(f"store {data}, {code.offset(buffers, 'i64', i64(len(signature.inputs) + position))}")
 
-            shared, each = self.indices.value(phase.arena_bytes), self.indices.value(phase.worker_bytes)
+            shared, each = (self.bounded(size, "NO_MEMORY") for size in (phase.arena_bytes, phase.worker_bytes))
             total = code.binary("add", shared, code.binary("mul", each, threads))
             arena, in_use = self.call("ptr", "tw_grow", Value("ptr", "%arena"), total, in_use), shared
             self.fail_if("eq", arena, _NULL, "NO_MEMORY")
-            pool, parallel, zeros = (Value("ptr", f"@{name}") for name in ("tw_pool", "tw_parallel", "zeros"))
-            workers, middle = code.offset(arena, "i8", shared), code.offset(zeros, "i8", i64(abi.ZEROS_REACH))
-            context = code.pack([i64(0), threads, pool, parallel, workers, each, middle])
+            context = self.context(threads, arena, shared, each)
             failed = self.call(
                 "i64", f"{abi.ENTRY}{number}", buffers, sizes, code.slot(_MODEL, _WEIGHTS, "ptr"), arena, context
             )
@@ -133,20 +114,8 @@ class _Run:
         for number, info in enumerate(self.signature.inputs):
             data = self.load("ptr", self.field(_INPUTS, number, _DATA))
             room = self.load("i64", self.field(_INPUTS, number, _BYTES))
-            self.require_room(f"input '{info.name}'", info, data, room, self.bytes(info))
+            self.require_room(f"input '{info.name}'", info, data, room, self.bytes(info, "NO_MEMORY"))
             code.line(f"store {data}, {code.offset(buffers, 'i64', i64(number))}")
-
-    def bytes(self, info: TensorInfo) -> Value:
-        """It is first worked out in floats, where it cannot overflow."""
-        roughly = Value("double", f"{info.dtype.bytes}.0")
-        for size in info.shape:
-            roughly = self.code.binary("fmul", roughly, self.code.convert("sitofp", self.size(size), "double"))
-        is_huge = self.code.binary("fcmp ogt", roughly, Value("double", f"{2**56}.0"))
-        self.fail_if("eq", is_huge, Value("i1", "1"), "NO_MEMORY")
-        return self.size(volume(info.shape) * info.dtype.bytes)
-
-    def size(self, size: Index | int) -> Value:
-        return self.indices.value(as_index(size))
 
     def require_room(self, what: str, info: TensorInfo, data: Value, size: Value, needed: Value) -> None:
         code = self.code
@@ -157,7 +126,7 @@ class _Run:
 
     def find_room(self, number: int, info: TensorInfo) -> Value:
         """The shape is filled in first, so that a caller whose buffer is too small can see what it takes."""
-        code, needed = self.code, self.bytes(info)
+        code, needed = self.code, self.bytes(info, "NO_MEMORY")
         data_at, bytes_at = (self.field(_OUTPUTS, number, n) for n in (_DATA, _BYTES))
         code.pack([i64(len(info.shape)), *map(self.size, info.shape)], self.field(_OUTPUTS, number, _RANK))
 
@@ -177,9 +146,3 @@ class _Run:
         slot = code.offset(_COUNTS, "i64", i64(number))
         code.branch(code.binary("icmp ne", _COUNTS, _NULL), lambda: code.line(f"store {count}, {slot}"))
         return dim
-
-    def condition(self, node: Expr) -> Value:
-        if node.op == "below_zero":
-            return self.indices.is_negative(node.args[0])
-        parts = [*map(self.condition, node.args), Value("i1", "1")]
-        return self.code.binary("xor" if node.op == "not" else node.op, parts[0], parts[1])

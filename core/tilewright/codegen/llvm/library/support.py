@@ -1,6 +1,7 @@
-"""The parts of an export's C interface that are the same for every model: opening, closing, memory and messages."""
+"""The fixed parts of a C interface: memory, threads and messages for any library, and a model's opening and closing."""
 
 import string
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -24,18 +25,25 @@ CODES = {name: code for code, name in enumerate(GENERAL)}
 
 
 class Messages:
-    def __init__(self) -> None:
-        self.texts = list(GENERAL.values())
+    def __init__(self, named: Mapping[str, str] = GENERAL, owner: str = "model") -> None:
+        self.unknown = f"that is no code of this {owner}'s"
+        self.texts, self.named = list(named.values()), {name: code for code, name in enumerate(named)}
 
     def code(self, text: str) -> int:
+        """That of a name, or else a new one for this text."""
+        if text in self.named:
+            return self.named[text]
         self.texts.append(text)
         return len(self.texts) - 1
 
 
 def string_constant(module: Module, text: str) -> Value:
-    data = text.replace("\0", "?").encode(errors="backslashreplace") + b"\0"
+    return bytes_constant(module, text.replace("\0", "?").encode(errors="backslashreplace") + b"\0")
+
+
+def bytes_constant(module: Module, data: bytes, align: int = 1) -> Value:
     name, escaped = f"@text{len(module.functions)}", "".join(f"\\{byte:02X}" for byte in data)
-    module.functions.append(f'{name} = private constant [{len(data)} x i8] c"{escaped}"')
+    module.functions.append(f'{name} = private constant [{len(data)} x i8] c"{escaped}", align {align}')
     return Value("ptr", name)
 
 
@@ -48,12 +56,8 @@ def checksum(weights: Array) -> int:
     return total % 2**64
 
 
-# A model is {weights, spare arena, threads}. An arena has its size in front of it.
-_SOURCE = string.Template("""
-declare ptr @fopen(ptr, ptr)
-declare $size @fread(ptr, $size, $size, ptr)
-declare i32 @fclose(ptr)
-declare ptr @calloc($size, $size)
+# An arena has its size in front of it.
+_SHARED = """
 declare i32 @posix_memalign(ptr, $size, $size)
 declare i32 @madvise(ptr, $size, i32)
 declare ptr @memcpy(ptr, ptr, $size)
@@ -65,10 +69,10 @@ declare ptr @tw_missing()
 declare i32 @tw_pool_start(ptr, i64)
 
 @tw_pool = global [$POOL_BYTES x i8] zeroinitializer, align 128
+@zeros = global [$ZEROS x i8] zeroinitializer, align 64
 @started = global i64 1
 @starter = global i32 0
 @process = global i32 0
-@mode = private constant [3 x i8] c"rb\\00"
 
 ; Large blocks ask for huge pages.
 define ptr @tw_allocate(i64 %bytes) nounwind {
@@ -164,6 +168,34 @@ done:
   store atomic i32 0, ptr @starter release, align 4
   ret i32 %code
 }
+
+define ptr @${name}_message(i32 %code) nounwind {
+entry:
+  %is_processor = icmp eq i32 %code, $WRONG_PROCESSOR
+  br i1 %is_processor, label %processor, label %listed
+processor:
+  %missing = call ptr @tw_missing()
+  %suits = icmp eq ptr %missing, null
+  br i1 %suits, label %listed, label %named
+named:
+  ret ptr %missing
+listed:
+  %is_known = icmp ult i32 %code, $MESSAGES
+  %which = select i1 %is_known, i32 %code, i32 $MESSAGES
+  %at = getelementptr ptr, ptr @messages, i32 %which
+  %text = load ptr, ptr %at
+  ret ptr %text
+}
+"""
+
+# A model is {weights, spare arena, threads}.
+_MODEL = """
+declare ptr @fopen(ptr, ptr)
+declare $size @fread(ptr, $size, $size, ptr)
+declare i32 @fclose(ptr)
+declare ptr @calloc($size, $size)
+
+@mode = private constant [3 x i8] c"rb\\00"
 
 define internal i1 @are_intact(ptr %weights) nounwind {
 entry:
@@ -263,43 +295,33 @@ define void @${name}_free(ptr %data) nounwind {
   call void @free(ptr %data)
   ret void
 }
+"""
 
-define ptr @${name}_message(i32 %code) nounwind {
-entry:
-  %is_processor = icmp eq i32 %code, $WRONG_PROCESSOR
-  br i1 %is_processor, label %processor, label %listed
-processor:
-  %missing = call ptr @tw_missing()
-  %suits = icmp eq ptr %missing, null
-  br i1 %suits, label %listed, label %named
-named:
-  ret ptr %missing
-listed:
-  %is_known = icmp ult i32 %code, $MESSAGES
-  %which = select i1 %is_known, i32 %code, i32 $MESSAGES
-  %at = getelementptr ptr, ptr @messages, i32 %which
-  %text = load ptr, ptr %at
-  ret ptr %text
-}
-""")
+
+def most_bytes(target: Target) -> int:
+    """The largest block of memory that the target's addresses allow."""
+    return 2**46 if "64" in target.triple.partition("-")[0] else 2**31 - 2**22
 
 
 def emit_support(name: str, weights: Array, messages: Messages, target: Target) -> str:
-    module, is_wide = Module(), "64" in target.triple.partition("-")[0]
-    texts = [string_constant(module, text) for text in (*messages.texts, "that is no code of this model's")]
+    sizes = {"BYTES": weights.size, "ONE_MORE": weights.size + 1, "WORDS": weights.size // 8}
+    return with_support(_MODEL, name, messages, target, CHECKSUM=checksum(weights), **sizes)
+
+
+def with_support(source: str, name: str, messages: Messages, target: Target, **constants: object) -> str:
+    """A module of the shared functions and `source`, in which `$size` is C's size_t and each code has its name."""
+    module, is_wide = Module(), most_bytes(target) > 2**32
+    texts = [string_constant(module, text) for text in (*messages.texts, messages.unknown)]
     module.functions.append(f"@messages = constant [{len(texts)} x ptr] [{', '.join(map(str, texts))}]")
-    constants = {
+    constants |= {
         "POOL_BYTES": (abi.MAX_THREADS + 1) * abi.POOL_RECORD_BYTES,
         "RECORD": abi.POOL_RECORD_BYTES,
         "MAX_THREADS": abi.MAX_THREADS,
-        "MOST_BYTES": 2**46 if is_wide else 2**31 - 2**22,
+        "MOST_BYTES": most_bytes(target),
         "HUGE_PAGES": 14 if "linux" in target.triple else 0,
-        "BYTES": weights.size,
-        "ONE_MORE": weights.size + 1,
-        "WORDS": weights.size // 8,
-        "CHECKSUM": checksum(weights),
+        "ZEROS": 2 * abi.ZEROS_REACH,
         "MESSAGES": len(messages.texts),
     }
     size = {"size": "i64", "narrow": "bitcast"} if is_wide else {"size": "i32", "narrow": "trunc"}
-    module.functions.append(_SOURCE.substitute(constants | CODES | size, name=name))
+    module.functions.append(string.Template(_SHARED + source).substitute(constants | messages.named | size, name=name))
     return str(module)

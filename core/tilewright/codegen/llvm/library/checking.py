@@ -1,0 +1,89 @@
+"""A function of a C interface: it checks sizes before it calls kernels, and returns a code at the first failure."""
+
+import functools
+
+from tilewright.codegen.llvm.builder import Builder, Module, Value, i64, literal
+from tilewright.codegen.llvm.indices import Indices
+from tilewright.codegen.llvm.library.support import Messages
+from tilewright.ir.expr import Expr
+from tilewright.ir.index import Atom, Binary, Index, Product, Size, as_index, volume
+from tilewright.runtime import abi
+from tilewright.runtime.plan import TensorInfo
+
+_MOST_BYTES = 2**52
+"""Even times the most threads, it fits 64 bits."""
+_POOL = (
+    "@tw_pool = external global i8",
+    "@zeros = external global i8",
+    "declare void @tw_parallel(ptr, ptr, ptr, i64, i64)",
+)
+
+
+class Checking:
+    def __init__(self, module: Module, messages: Messages) -> None:
+        self.code, self.messages = Builder(module), messages
+        self.indices = Indices(self.code)
+
+    def load(self, scalar: str, address: Value) -> Value:
+        return self.code.here(scalar, 0, f"load {scalar}, {address}")
+
+    def call(self, result: str, name: str, *arguments: Value) -> Value:
+        return self.code.here(result, 0, self.code.call_text(result, name, *arguments))
+
+    def fail_if(self, op: str, a: Value, b: Value, problem: str | Value) -> None:
+        """`problem` is a code, its name, or a new message."""
+        if isinstance(problem, str):
+            problem = Value("i32", str(self.messages.code(problem)))
+        self.code.branch(self.code.binary(f"icmp {op}", a, b), functools.partial(self.code.leave, problem))
+
+    def pass_on(self, status: Value) -> None:
+        self.fail_if("ne", status, Value("i32", "0"), status)
+
+    def context(self, threads: Value, arena: Value, shared: Value, each: Value) -> Value:
+        """The context of a run, whose threads have `each` bytes of the arena after its first `shared`."""
+        code = self.code
+        code.module.declarations |= dict.fromkeys(_POOL)
+        pool, parallel, zeros = (Value("ptr", f"@{name}") for name in ("tw_pool", "tw_parallel", "zeros"))
+        workers, middle = code.offset(arena, "i8", shared), code.offset(zeros, "i8", i64(abi.ZEROS_REACH))
+        return code.pack([i64(0), threads, pool, parallel, workers, each, middle])
+
+    def require(self, condition: Expr, problem: str) -> None:
+        self.fail_if("eq", self._holds(condition), Value("i1", "0"), problem)
+
+    def size(self, size: Size) -> Value:
+        return self.indices.value(as_index(size))
+
+    def bytes(self, info: TensorInfo, problem: str) -> Value:
+        return self.bounded(volume(info.shape) * info.dtype.bytes, problem)
+
+    def bounded(self, size: Size, problem: str) -> Value:
+        """A number of bytes. It is first bounded in floats, where it cannot overflow."""
+        is_huge = self.code.binary("fcmp ugt", self._bound(as_index(size)), literal("double", _MOST_BYTES))
+        self.fail_if("eq", is_huge, Value("i1", "1"), problem)
+        return self.size(size)
+
+    def _bound(self, index: Index) -> Value:
+        """No less than the magnitude of the index."""
+        total = literal("double", abs(index.const))
+        for atom, coef in index.terms:
+            term = self.code.binary("fmul", self._atom_bound(atom), literal("double", abs(coef)))
+            total = self.code.binary("fadd", total, term)
+        return total
+
+    def _atom_bound(self, atom: Atom) -> Value:
+        if isinstance(atom, Product):
+            return functools.reduce(functools.partial(self.code.binary, "fmul"), map(self._atom_bound, atom.factors))
+        if isinstance(atom, Binary):
+            a, b = self._bound(atom.a), self._bound(atom.b)
+            if atom.op == "div":
+                return a if atom.b.terms else self.code.binary("fdiv", self.code.binary("fadd", a, b), b)
+            return self.code.select(self.code.binary("fcmp ogt", a, b), a, b)
+        return self.code.convert("uitofp", self.code.known[atom], "double")
+
+    def _holds(self, node: Expr) -> Value:
+        if node.op == "below_zero":
+            return self.indices.is_negative(node.args[0])
+        if node.op == "const":
+            return Value("i1", str(int(node.args[0])))
+        parts = [*map(self._holds, node.args), Value("i1", "1")]
+        return self.code.binary("xor" if node.op == "not" else node.op, parts[0], parts[1])
