@@ -46,6 +46,19 @@ def test_depthwise_conv(seed):
     check_conv(case, case.pick(2, 7, 16, 35), 1, case.pick(1, 1, 2, 3))
 
 
+@pytest.mark.seeds(12, 200)
+@pytest.mark.parametrize("is_depthwise", [False, True])
+def test_planar_conv(seed, is_depthwise):
+    case = Case(seed)
+    window, sizes, options = case.window(2)
+    sizes = [size + case.pick(0, 0, 37) for size in sizes]
+    channels = case.pick(2, 5, 19)
+    shape = [channels * case.pick(1, 1, 3), 1] if is_depthwise else [case.pick(1, 5, 13), channels]
+    dtype, out_dtype = case.pick(*[("float32", None)] * 3, ("float64", None), ("int8", "int32"))
+    x, w = case.data([case.pick(1, 3), channels, *sizes], dtype, [0, 2, 3]), case.data([*shape, *window], dtype)
+    case.check(ops.conv(x, w, groups=channels if is_depthwise else 1, out_dtype=out_dtype, **options), "planar")
+
+
 @pytest.mark.seeds(10, 200)
 @pytest.mark.parametrize("template", ["direct", "depthwise"])
 def test_transposed_conv(seed, template):

@@ -1,6 +1,6 @@
 """The `cpu` target, and the templates and rules that any CPU can use."""
 
-from tilewright.backends.cpu import attention, conv, dense, depthwise, pool, rows, rules, transposed, winograd
+from tilewright.backends.cpu import attention, conv, dense, depthwise, planar, pool, rows, rules, transposed, winograd
 from tilewright.backends.cpu.processors import describe, diagnose
 from tilewright.codegen.llvm import LLVMCodegen
 from tilewright.dispatch.backend import Backend
@@ -17,7 +17,7 @@ def tilewright_register(registry: Registry) -> None:
     registry.add_templates(*conv.Direct.for_ops("conv1d", "conv2d", "conv3d"))
     registry.add_templates(*conv.Direct.for_ops("group_conv1d", "group_conv2d", "group_conv3d"))
     registry.add_templates(*depthwise.Direct.for_ops("depthwise_conv1d", "depthwise_conv2d", "depthwise_conv3d"))
-    registry.add_templates(transposed.Direct, transposed.Depthwise)
+    registry.add_templates(planar.Conv, planar.Depthwise, transposed.Direct, transposed.Depthwise)
     registry.add_templates(*pool.Direct.for_ops("max_pool", "avg_pool"))
     registry.add_templates(dense.Pack, dense.NoPack, dense.BatchPack, attention.Fused, winograd.Winograd)
     registry.add_templates(rules.Elementwise, rules.Reduction, rows.Rows)
