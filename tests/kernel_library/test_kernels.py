@@ -4,6 +4,7 @@ import json
 import platform
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -165,3 +166,12 @@ def test_the_command(tmp_path):
     done = command("-o", "out")
     message = "error: my edge-2.toml: variant 1 (depthwise_conv2d): unknown key 'stride'; did you mean 'strides'?\n"
     assert (done.returncode, done.stderr) == (1, message)
+
+
+def test_the_example_in_the_manual(tmp_path):
+    manual = (Path(__file__).parents[2] / "docs/kernel-library.md").read_text()
+    for language, file in (("toml", "edge.toml"), ("c", "main.c")):
+        (tmp_path / file).write_text(manual.partition(f"```{language}\n")[2].partition("```")[0])
+    tw.export_kernels(tmp_path / "edge.toml", tmp_path / "edge")
+    check(["cc", "main.c", "-Iedge", "-Ledge", "-ledge", "-pthread"], cwd=tmp_path)
+    assert check([tmp_path / "a.out"]) == b"no error\n"

@@ -1,0 +1,82 @@
+"""Time a kernel library's 3x3 convolution, whose sizes are arguments, against builds for each size.
+
+Usage: kernel_library.py [TARGET [THREADS]]
+
+"fixed" is the same variant built for one size. "constant" also knows the weights, so it packs them while compiling.
+All run in one process, in alternating bursts. A ratio is the median over the rounds.
+"""
+
+import ctypes
+import functools
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+import tilewright as tw
+from tilewright.kernel_library import read_spec
+
+SPEC = {"variant": [{"op": "conv2d", "window": 3, "pads": 1, "bias": True, "activation": "relu"}]}
+SIZES = [(1, 3, 224, 224, 32), (1, 64, 56, 56, 64), (1, 128, 28, 28, 128), (1, 256, 14, 14, 256), (1, 512, 7, 7, 512)]
+SIZES += [(4, 128, 28, 28, 128), (1, 61, 37, 53, 67)]
+ROUNDS = 11
+
+
+def burst(run: Callable[[], object]) -> float:
+    times: list[float] = []
+    end = time.perf_counter() + 0.03
+    while len(times) < 3 or time.perf_counter() < end:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def load(target: str, threads: int) -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory() as folder:
+        archive, *_ = tw.export_kernels(SPEC, folder, target, threads=threads)
+        whole, shared = ["-Wl,--whole-archive", str(archive), "-Wl,--no-whole-archive"], str(Path(folder, "kernels.so"))
+        subprocess.run(["cc", "-shared", *whole, "-pthread", "-o", shared], check=True)
+        library = ctypes.CDLL(shared)
+    library.kernels_at.restype = ctypes.c_void_p
+    return library
+
+
+def compare(library: ctypes.CDLL, sizes: tuple[int, ...], target: str, threads: int) -> None:
+    (variant,), (batch, channels, height, width, filters) = read_spec(SPEC), sizes
+    shapes = sizes[:4], (filters, channels, 3, 3), (filters,), (batch, filters, height, width)
+    rng = np.random.default_rng(0)
+    x, w, bias, y = (rng.standard_normal(shape, np.float32) for shape in shapes)
+
+    start = ctypes.c_void_p(library.kernels_at(0)), (ctypes.c_int64 * 5)(*sizes)
+    needed = ctypes.c_int64()
+    assert library.kernels_workspace(*start, threads, ctypes.byref(needed)) == 0
+    pointers = [array.ctypes.data_as(ctypes.c_void_p) for array in (x, w, bias, y, np.empty(needed.value, np.uint8))]
+    runs = [functools.partial(library.kernels_run, *start, *pointers, needed, threads)]
+    assert runs[0]() == 0
+    for weights, arrays in ((None, (x, w, bias)), (tw.constant(w), (x, bias))):
+        graph = variant.graph(sizes, weights)
+        kernel = tw.build([*graph.inputs.values()], graph.outputs["output"], target, threads=threads)
+        np.testing.assert_allclose(kernel(*arrays), y, atol=1e-2)
+        runs.append(functools.partial(kernel, *arrays, out=y))
+
+    rounds = np.array([[burst(run) for run in runs] for _ in range(ROUNDS)])
+    times, speeds = 1e3 * np.median(rounds, axis=0), np.median(rounds[:, 1:] / rounds[:, :1], axis=0)
+    cells = [*(f"{value:10.3f}" for value in times), *(f"{value:14.0%}" for value in speeds)]
+    print(f"{' x '.join(map(str, sizes[:4]))} -> {filters}".ljust(28), *cells, sep="", flush=True)
+
+
+def main(target: str = "cpu", threads: str = "1") -> None:
+    library = load(target, int(threads))
+    print(f"{'ms':28}{'library':>10}{'fixed':>10}{'constant':>10}{'of fixed':>14}{'of constant':>14}")
+    for sizes in SIZES:
+        compare(library, sizes, target, int(threads))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
