@@ -140,3 +140,10 @@ def test_a_nan_stays_in_the_windows_that_touch_it(cpu, rng, groups):
     want = np.zeros(y.shape, bool)
     want[1, :, 7:, :2] = True
     assert_close(np.isnan(tw.build([x], y, cpu)(data)), want)
+
+
+@pytest.mark.seeds(6, 60)
+def test_transposes_in_tiles(seed):
+    case = Case(seed)
+    x = case.data(case.rng.permutation([3, 17, 70, case.pick(1, 37)]).tolist(), case.pick("float32", "int8"), [1, 3])
+    case.check(ops.transpose(x, case.rng.permutation(4).tolist()), "elementwise")

@@ -33,14 +33,24 @@ class Elementwise(Rule, target="cpu", name="elementwise"):
         if not (loops := s.loops(block)):
             return
         run = _inner_run(block, loops)
+        outer, across = loops[: -len(run)], _transposed_loop(block, loops, run)
         inner = s.fuse(*run)
         lanes = _lanes(block, inner, target)
-        steps = even_tile(-(-typical(inner.extent) // (lanes * config["vectors"])), 64)
-        chunk, _, vector, lane = s.split(inner, [None, steps, config["vectors"], lanes])
+        steps = even_tile(-(-typical(inner.extent) // (lanes * config["vectors"])), 2 if across else 64)
+        chunk, step, vector, lane = s.split(inner, [None, steps, config["vectors"], lanes])
+        if across is not None:  # A tile uses up each line that it gathers from, while that is still in the cache.
+            outer[outer.index(across)], within = s.split(across, [None, 64])
+            s.reorder(*outer, chunk, within, step)
         s.unroll(vector)
         s.vectorize(lane)
         if config["parallel"]:
-            s.parallel(s.fuse(*loops[: -len(run)], chunk))
+            s.parallel(s.fuse(*outer, chunk))
+
+
+def _transposed_loop(block: Block, loops: list[Loop], run: Sequence[Loop]) -> Loop | None:
+    """If the reads are scattered along the inner run, an outer loop along which none is."""
+    candidates = (loop for loop in loops[: -len(run)] if typical(loop.extent) >= 16 and not gathers(block, [loop]))
+    return next(candidates, None) if block.loads and gathers(block, run) == len(block.loads) else None
 
 
 class Reduction(Rule, target="cpu", name="reduction"):
