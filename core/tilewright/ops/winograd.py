@@ -27,7 +27,7 @@ _PAIRED_POINTS = [Fraction(text) for text in ["0", "-5/8", "5/8", "-3/2", "3/2"]
 
 @functools.cache
 def matrices(tile: int) -> tuple[Array, Array, Array]:
-    """The transforms of the data, the weights and the result, by Cook-Toom interpolation at some points and infinity."""
+    """The transforms of the data, the weights and the result, by Cook-Toom interpolation."""
     points = _PAIRED_POINTS if tile == 4 else _POINTS[: tile + 1]
 
     def with_roots(roots: list[Fraction]) -> list[Fraction]:

@@ -55,7 +55,7 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
 
     def knobs(self, work: Workload) -> Knobs:
         t = min((_Tiling(work, tile) for tile in _tile_sizes(work)), key=lambda tiling: tiling.cost)
-        product, (level1, level2), threads = self._product(work, t.tile), work.target.cache_bytes, work.target.threads
+        product, level2, threads = self._product(work, t.tile), work.target.cache_bytes[1], work.target.threads
         knobs = {name: knob for name, knob in product.knobs().items() if name != "slice"}
         rows, width = knobs["rows"].default, knobs["vectors"].default * product.lanes
         tiles, panels, size = math.ceil(t.count / rows), math.ceil(t.filters / width), t.c.dtype.bytes
@@ -165,7 +165,8 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
 
     def _product(self, work: Workload, tile: int) -> Product:
         t = _Tiling(work, tile)
-        return self.product(volume(t.grid), t.c.filters, *[t.c.group_channels] * 2, 1, t.c.dtype, work.target)
+        channels = t.c.group_channels
+        return self.product(volume(t.grid), t.c.filters, channels, channels, 1, t.c.dtype, work.target)
 
 
 def _tile_sizes(work: Workload) -> tuple[int, ...]:
