@@ -81,7 +81,8 @@ def _forced(variant: Variant, target: Target) -> Forced | None:
     if not variant.config:
         return None
     call = next(call for call in map(call_of, variant.graph().nodes) if "conv2d" in call.op)
-    template = plugins.installed().choose_template(work := Workload(call, call.inputs, (False, False), target))
+    work = Workload(call, call.inputs, (False, False), target)
+    template, _ = plugins.installed().choose_template(work)
     assert template is not None
     configure(str(template), template.knobs(work), variant.config)
     return Forced(template.name, variant.config)
