@@ -1,7 +1,7 @@
 """Spells `exp`, `log`, `tanh`, `erf` and `pow` out as arithmetic, so that they vectorise and call no library.
 
 Each is within 4 units in the last place, and treats NaN, infinities, signed zeros and subnormals as NumPy does.
-The coefficients are Chebyshev fits, lowest power first, of the function named beside them.
+The coefficients are minimax or Chebyshev fits, lowest power first, of the function named beside them.
 """
 
 import math
@@ -25,8 +25,6 @@ class _Format:
     """(exp(r) - 1 - r) / r**2, for |r| <= ln(2) / 2."""
     log: tuple[float, ...]
     """(2 atanh(s) / s - 2) / s**2, in powers of s**2, for |s| <= 0.172."""
-    erf: tuple[float, ...]
-    """erf(x) / x, in powers of x**2, for |x| <= 1."""
 
 
 # fmt: off
@@ -35,8 +33,6 @@ _FORMATS = {
         DType.INT32, 23, 127, (0.693359375, math.log(2) - 0.693359375),
         (0.5, 0.1666657702559799, 0.041666554662050534, 0.008363173074513711, 0.001392617611993558),
         (0.6666668503957586, 0.3998878056602198, 0.2957994939197279),
-        (1.1283791658483509, -0.37612626666720334, 0.11283594715160218, -0.026854212010626412, 0.005189087423433974,
-         -0.000801686428716587, 7.875875062685488e-05),
     ),
     DType.FLOAT64: _Format(
         DType.INT64, 52, 1023, (0.6931471803691238, 1.9082149292705877e-10),
@@ -45,15 +41,19 @@ _FORMATS = {
          2.510520637395701e-08, 2.0914679376583935e-09),
         (0.666666666666667, 0.39999999999899505, 0.28571428625975487, 0.2222221113479508, 0.18182889125261723,
          0.15331721600556042, 0.14616449685043406),
-        (1.1283791670955126, -0.3761263890318375, 0.11283791670954879, -0.026866170645076792, 0.0052239776248180145,
-         -0.000854832698083379, 0.0001205533111164271, -1.4925595266831182e-05, 1.6461000484121368e-06,
-         -1.6350312701054695e-07, 1.4659775274047436e-08, -1.1372848856791674e-09, 5.957176147748911e-11),
     ),
 }
-# log(erfc(x)), in powers of x - 1, for 1 <= x <= 4.
+# log2(erfc(x)) / x, for 0 <= x <= 4; and (2**r - 1) / r, for |r| <= 1/2, finely and roughly.
 _LOG_ERFC = (
-    -1.8496058399157782, -2.638953472846454, -0.843204155080985, -0.041311334666674825, 0.009732538008525199,
-    -0.0018094488437878013, 0.00022403048981273858, -1.3272361811238555e-05,
+    -1.627907, -0.9184447, -0.14832157, 0.027852211, -0.00026511744, -0.0018281599, 0.0005573503, -5.9753245e-05,
+)
+_GROWTH = (0.6931472, 0.24022649, 0.055503674, 0.009618311, 0.0013387392, 0.00015381894)
+_ROUGH_GROWTH = (0.693147, 0.24022247, 0.055507112, 0.009671297, 0.0013269448)
+# erf(x) / x, in powers of x**2, for |x| <= 1.
+_ERF = (
+    1.1283791670955126, -0.3761263890318375, 0.11283791670954879, -0.026866170645076792, 0.0052239776248180145,
+    -0.000854832698083379, 0.0001205533111164271, -1.4925595266831182e-05, 1.6461000484121368e-06,
+    -1.6350312701054695e-07, 1.4659775274047436e-08, -1.1372848856791674e-09, 5.957176147748911e-11,
 )
 # erfc(x) exp(x**2), in powers of 1/x - 7/12, for 1 <= x <= 6.
 _SCALED_ERFC = (
@@ -128,14 +128,29 @@ def _log(x: Expr) -> Expr:
     return where(x > 0, where(x < math.inf, finite, x), where(expr.equal(x, 0), const(-math.inf, x.dtype), math.nan))
 
 
+def _split_power(a: Expr, b: Expr | float) -> tuple[Expr, Expr]:
+    """In float32, the power of two and the r, at most 1/2, for which `2**(a*b) = power * 2**r`. 2**-127 gives 0."""
+    shift = const(1.5 * 2**23 + 127, a.dtype)
+    shifted = a * b + shift
+    return make("bitcast", a.dtype, expr.bitwise("shl", _bits(shifted), 23)), a * b + (shift - shifted)
+
+
+def exp_up_to_zero(x: Expr) -> Expr:
+    """`exp(x)` for a softmax, in half the work. It is 0 below 1e-38, and its error is up to `1e-7 * (2 - x)` of it."""
+    if x.dtype is not DType.FLOAT32:
+        return expr.function("exp", x)
+    power, r = _split_power(extreme("max", x, -88), 1 / math.log(2))
+    return _polynomial(r, (1, *_ROUGH_GROWTH)) * power
+
+
 def _erf(x: Expr) -> Expr:
     if x.dtype is DType.FLOAT32:
-        n, q = _reduced_exp(_polynomial(extreme("min", abs(x), 4) - 1, _LOG_ERFC))
-        erfc = (q + 1) * _power_of_two(n, x.dtype)
-    else:
-        far = extreme("max", extreme("min", abs(x), 6), 1)
-        erfc = _exp(-far * far) * _polynomial(1 / far - 7 / 12, _SCALED_ERFC)
-    return where(abs(x) < 1, x * _polynomial(x * x, _FORMATS[x.dtype].erf), _with_sign(1 - erfc, x))
+        size = extreme("min", abs(x), 4)
+        power, r = _split_power(size, _polynomial(size, _LOG_ERFC))
+        return _with_sign(_polynomial(r, tuple(-c for c in _GROWTH)) * (r * power) + (1 - power), x)
+    far = extreme("max", extreme("min", abs(x), 6), 1)
+    erfc = _exp(-far * far) * _polynomial(1 / far - 7 / 12, _SCALED_ERFC)
+    return where(abs(x) < 1, x * _polynomial(x * x, _ERF), _with_sign(1 - erfc, x))
 
 
 def _pow(x: Expr, exponent: Expr) -> Expr:

@@ -25,6 +25,7 @@ from tilewright.ir.expr import Expr
 from tilewright.ir.index import Index, Size, as_index, ceil_div, volume
 from tilewright.ir.rewrite import typical
 from tilewright.ir.tensor import Tensor
+from tilewright.lower.functions import exp_up_to_zero
 from tilewright.ops.broadcast import broadcast_positions, broadcast_shapes
 from tilewright.ops.normalisation import largest
 from tilewright.schedule import Schedule
@@ -104,7 +105,7 @@ class Fused(Template, op="attention", target="cpu", name="fused"):
         products = stage("products", packed_k.shape[1] * key_panel, product)
         scores = stage("scores", columns, score)
         top = stage("top", 1, lambda i, g, _: largest(scores[i, g, padded_j], padded_j))
-        weights = stage("weights", columns, lambda i, g, c: expr.function("exp", scores[i, g, c] - top[i, g, 0]))
+        weights = stage("weights", columns, lambda i, g, c: exp_up_to_zero(scores[i, g, c] - top[i, g, 0]))
         total = stage("total", 1, lambda i, g, _: reduction.sum(weights[i, g, padded_j], over=padded_j))
         share = stage("share", 1, lambda i, g, _: 1 / expr.extreme("max", total[i, g, 0], 1))  # 0 only with no keys.
         blend = stage("blend", packed_v.shape[1] * value_panel, blended)
