@@ -1,6 +1,7 @@
 """What a compiled model accepts, and how it behaves among threads and processes."""
 
 import concurrent.futures
+import os
 import time
 
 import numpy as np
@@ -210,3 +211,16 @@ def test_a_child_forked_during_a_compile_can_run_and_compile(path):
         print(statuses)
     """
     assert run_python(script, path) == f"{[0] * 6}\n"
+
+
+def test_a_model_in_a_reference_cycle_is_freed_safely():
+    script = """
+        import gc, tilewright as tw
+        x = tw.placeholder((3,))
+        for _ in range(3):
+            cycle = [tw.build([x], tw.ops.relu(x))]
+            cycle.append(cycle)
+            del cycle
+            gc.collect()
+    """
+    run_python(script, env={**os.environ, "MALLOC_PERTURB_": "165"})  # So that a use of freed memory crashes.

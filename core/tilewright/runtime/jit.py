@@ -2,6 +2,7 @@
 
 import functools
 import os
+import weakref
 from collections.abc import Iterable
 
 import llvmlite.binding as llvm
@@ -22,6 +23,8 @@ class Library:
         llvm.initialize_native_asmprinter()
         machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", llvm.create_context()), machine)
+        # The engine must go before its context, and the collector would free those in a cycle in any order.
+        weakref.finalize(self, self._engine.close).atexit = False
         for code in objects:
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
