@@ -42,16 +42,17 @@ def gather_attention(graph: Graph, is_wanted: Callable[[Call], bool]) -> Graph:
             return None
         q, k, v = (new.get(x, x) for x in operands)
         k, v = _oriented(k, first), _oriented(v, product)
-        return ops.attention(q, k, v, None if mask is None else new.get(mask, mask), scale=scale)
+        result = ops.attention(q, k, v, None if mask is None else new.get(mask, mask), scale=scale)
+        parts = (first, scaling, add, softmax, product)
+        call_of(result).label = ", ".join(dict.fromkeys(part.label for part in parts if part and part.label))
+        return result
 
     def rule(node: Tensor, inputs: list[Tensor]) -> Tensor:
         call = call_of(node)
         result = match(call) if call.op == "batch_matmul" and node.dtype is call.inputs[0].dtype else None
-        if result is not None and is_wanted(call_of(result)):
-            call_of(result).label = call.label
-        elif call.op == "attention" and not is_wanted(call):
+        if call.op == "attention" and not is_wanted(call):
             result = attention_in_parts(*inputs, scale=call.attrs["scale"])
-        else:
+        elif result is None or not is_wanted(call_of(result)):
             result = reapply(node, inputs)
         new[node] = result
         return result
