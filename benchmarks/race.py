@@ -21,8 +21,6 @@ from typing import Any
 
 import numpy as np
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 START_SLACK_S = 0.1
 
 Feeds = dict[str, Any]
@@ -53,20 +51,10 @@ def feeds(path: Path, seq: int = 128, batch: int = 1, seed: int = 0) -> Feeds:
 
 def open_engine(engine: str, path: str, threads: int) -> Callable[[Feeds], list[Any]]:
     """Return a function from feeds to the list of outputs."""
-    if engine == "ort":
-        import onnxruntime as ort
+    if engine != "tw":
+        from tilewright.inspection import peers
 
-        options = ort.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = threads, 3
-        session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        return lambda x: session.run(None, x)
-    if engine == "ov":
-        import openvino as ov
-
-        # OpenVINO would otherwise compute in bf16 where the CPU has it.
-        config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
-        request = ov.Core().compile_model(path, "CPU", config).create_infer_request()
-        return lambda x: list(request.infer(x, share_inputs=True).to_tuple())
+        return (peers.open_onnxruntime if engine == "ort" else peers.open_openvino)(path, threads, {})
     import tilewright as tw
 
     model = tw.compile(path, target="cpu", threads=threads)

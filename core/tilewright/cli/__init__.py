@@ -6,6 +6,7 @@ import click
 
 from tilewright import __version__
 from tilewright.cli.bench import bench
+from tilewright.cli.inspect import inspect
 from tilewright.cli.kernels import kernels
 from tilewright.cli.listings import cache, doctor, targets, templates
 from tilewright.cli.models import export, run
@@ -14,7 +15,7 @@ from tilewright.errors import Error
 
 
 @click.group(
-    commands=[run, bench, export, kernels, targets, templates, doctor, cache],
+    commands=[run, bench, inspect, export, kernels, targets, templates, doctor, cache],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="tilewright")

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import json
 import os
 import time
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from tilewright.cli.models import input_options, model_options, open_model
-from tilewright.cli.terminal import print_table, progress_bar
+from tilewright.cli.terminal import print_json, print_table, progress_bar
+from tilewright.errors import Error
 
 if TYPE_CHECKING:
     from tilewright.compiler.report import Report
+    from tilewright.inspection.compare import Entrant
     from tilewright.inspection.profile import Profile
     from tilewright.ir.tensor import Array
     from tilewright.runtime.model import Model
@@ -29,6 +31,11 @@ _STAND_INS = ("emulated", "oclgrind")
     "--seconds", type=click.FloatRange(0, 3600), default=2.0, show_default=True, help="How long to keep timing."
 )
 @click.option("--profile", is_flag=True, help="Also time each kernel, against the machine's measured peaks.")
+@click.option(
+    "--html", type=click.Path(dir_okay=False, path_type=Path), help="Write the profile as a page, with a plot."
+)
+@click.option("--compare", is_flag=True, help="Also race ONNX Runtime and OpenVINO, and check the outputs.")
+@click.option("--tolerance", type=click.FloatRange(min=0), help="For --compare. By default 1e-4, or 1e-2 with halves.")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 def bench(
     model: Path,
@@ -36,6 +43,9 @@ def bench(
     more_inputs: tuple[str, ...],
     seconds: float,
     profile: bool,
+    html: Path | None,
+    compare: bool,
+    tolerance: float | None,
     as_json: bool,
     **options: Any,
 ) -> None:
@@ -47,9 +57,16 @@ def bench(
     from tilewright.cli import arrays
     from tilewright.cli.feeds import completed
 
+    is_export = os.path.isdir(model)
+    if is_export and (html or compare):
+        raise click.UsageError("--html and --compare need the ONNX file, and not an export")
+    if tolerance is not None and not compare:
+        raise click.UsageError("--tolerance is for --compare")
+    if html is not None:
+        _check_page(html)
     given = arrays.read(inputs + more_inputs)
     start = time.perf_counter()
-    report = _report(model, **options) if profile and not os.path.isdir(model) else None
+    report = _report(model, **options) if (profile or html) and not is_export else None
     compiled = open_model(model, options) if report is None else report.artifact.open(options["device"])
     ready = time.perf_counter() - start
     feeds = completed(compiled, given)
@@ -64,13 +81,24 @@ def bench(
         "compile_s": ready,
         **_time_runs(compiled, feeds, seconds),
     }
-    kernels = _profile(compiled, feeds, seconds / 2, report, options) if profile else None
+    kernels = _profile(compiled, feeds, seconds / 2, report, options) if profile or html else None
+    entrants = _race(model, compiled, feeds, seconds, tolerance, options) if compare else []
     if as_json:
-        click.echo(json.dumps(figures | (kernels.to_json() if kernels else {}), indent=2, default=str))
-        return
-    print_table(["", ""], _summary(figures, kernels))
-    if kernels is not None:
-        _print_profile(kernels)
+        engines = {"engines": [*map(asdict, entrants)]} if compare else {}
+        print_json(figures | (kernels.to_json() if kernels else {}) | engines)
+    else:
+        print_table(["", ""], _summary(figures, kernels) + [("page", str(html))] * bool(html))
+        if profile and kernels:
+            _print_profile(kernels)
+        if compare:
+            _print_race(entrants)
+    if html and kernels:
+        _write_page(html, model.name, _summary(figures, kernels), kernels, entrants)
+    if others := [entrant.engine for entrant in entrants if entrant.status == "differs"]:
+        raise Error(
+            f"our outputs differ from those of {' and '.join(others)}; look for the kernel with 'tilewright inspect "
+            f"--verify', or raise --tolerance if the model is quantised"
+        )
 
 
 def _report(model: Path, shapes: dict[str, list[int]], **options: Any) -> Report:
@@ -84,11 +112,9 @@ def _report(model: Path, shapes: dict[str, list[int]], **options: Any) -> Report
 def _time_runs(model: Model, feeds: dict[str, Array], seconds: float) -> dict[str, float]:
     import numpy as np
 
-    times, end = list[float](), time.perf_counter() + seconds
-    while len(times) < 3 or time.perf_counter() < end:
-        start = time.perf_counter()
-        model.run(feeds)
-        times.append(1e3 * (time.perf_counter() - start))
+    from tilewright.inspection.rounds import time_calls
+
+    times = 1e3 * np.array(time_calls(lambda: model.run(feeds), seconds))
     best, median, slow = np.quantile(times, [0, 0.5, 0.9]).tolist()
     return {"runs": len(times), "median_ms": median, "best_ms": best, "p90_ms": slow}
 
@@ -103,6 +129,20 @@ def _profile(
     plain = Options.checked(options["target"], model.threads, options["device"], "float32")
     peaks = None if report is None else measure_peaks(plain, report.target, plain.device in _STAND_INS)
     return profile_model(model, feeds, seconds, report, peaks)
+
+
+def _race(
+    path: Path, model: Model, feeds: dict[str, Array], seconds: float, tolerance: float | None, options: dict[str, Any]
+) -> list[Entrant]:
+    from tilewright.inspection.accuracy import usual_tolerance
+    from tilewright.inspection.compare import race
+    from tilewright.inspection.rounds import Job
+
+    # Whatever --shape tells our compiler, the peers are told too.
+    fixed = {x.name: feeds[x.name].shape for x in model.inputs if options["shapes"] and feeds[x.name].shape == x.shape}
+    plain = {x.name: feeds[x.name].astype(x.dtype.numpy, order="C") for x in model.inputs}
+    job = Job(str(path), options | {"threads": model.threads}, fixed, plain, seconds)
+    return race(job, usual_tolerance(model, options["precision"]) if tolerance is None else tolerance)
 
 
 def _summary(figures: dict[str, Any], profile: Profile | None) -> list[tuple[str, str]]:
@@ -132,3 +172,28 @@ def _print_profile(profile: Profile) -> None:
     else:
         print_table(*tables.templates_table(profile))
         click.echo("\n".join(["", *tables.NOTES]))
+
+
+def _print_race(entrants: list[Entrant]) -> None:
+    from tilewright.inspection.tables import race_table
+
+    click.echo()
+    print_table(*race_table(entrants))
+
+
+def _check_page(path: Path) -> None:
+    if path.suffix not in (".html", ".htm"):
+        raise Error(f"{path}: the page's name must end in .html")
+    if not os.path.isdir(path.parent):
+        raise Error(f"{path}: the folder {path.parent} does not exist")
+
+
+def _write_page(
+    path: Path, title: str, summary: list[tuple[str, str]], profile: Profile, entrants: list[Entrant]
+) -> None:
+    from tilewright.inspection.page import page
+
+    try:
+        path.write_text(page(title, summary, profile, entrants), "utf-8", errors="backslashreplace")
+    except OSError as problem:
+        raise Error(f"{path}: cannot write it: {problem.strerror}") from None

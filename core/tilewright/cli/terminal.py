@@ -1,11 +1,17 @@
 """Tables and progress bars. Names come from users' files, so they are shown as text and never as markup."""
 
 import contextlib
+import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 
 def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def print_json(data: object) -> None:
+    """JSON has no infinity, so that becomes null. Any value of a kind that it lacks becomes text."""
+    print(json.dumps(json.loads(json.dumps(data, default=str), parse_constant=lambda _: None), indent=2))
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], figures: Sequence[str] = ()) -> None:

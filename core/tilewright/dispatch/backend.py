@@ -13,7 +13,11 @@ from tilewright.target import Target
 
 
 class Codegen(Protocol):
-    """One whose exports are native code also has `package(artifact, name, target)`, which gives their files by name."""
+    """One whose exports are native code also has `package(artifact, name, target)`, which gives their files by name.
+
+    For `tilewright inspect`, it may have `assembly(kernel, target)`; and `source(kernel, target)`, if what `compile`
+    gives is not text.
+    """
 
     loader: str
     """ "module:callable", which takes an `Artifact` and a device and returns an `Executable`. A cache hit imports

@@ -13,7 +13,7 @@ from tilewright.dispatch.knobs import Config
 from tilewright.errors import Error
 from tilewright.evaluate import evaluate
 from tilewright.graph.graph import Graph, call_of
-from tilewright.ir.tensor import Array, Tensor
+from tilewright.ir.tensor import Array, Call, Tensor
 from tilewright.onnx import import_model
 from tilewright.onnx.wire import Source
 from tilewright.runtime.options import Options
@@ -45,7 +45,12 @@ def sizes_of(report: Report, known: Mapping[Tensor, Array]) -> Sizes:
 def nodes_of(kernel: Fused) -> list[str]:
     """The file's nodes that a kernel computes. One that the compiler made up goes by its operators."""
     calls = [call_of(node) for node in kernel.group.nodes]
-    return list(dict.fromkeys(call.label for call in calls if call.label)) or [call.op for call in calls]
+    return list(dict.fromkeys(label for call in calls for label in labels_of(call))) or [call.op for call in calls]
+
+
+def labels_of(call: Call) -> list[str]:
+    """An operator that was gathered from several nodes has all their labels."""
+    return re.split(r"(?<=\)), (?=node )", call.label) if call.label else []
 
 
 def templates_of(kernel: Fused) -> str:

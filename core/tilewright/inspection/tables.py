@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tilewright.inspection.compare import Entrant
 from tilewright.inspection.profile import Cost, Profile
 from tilewright.inspection.reports import brief, config_text
 
@@ -42,6 +43,23 @@ def templates_table(profile: Profile) -> Table:
     totals = [*profile.by_template(), ("all", len(profile.rows), profile.total)]
     rows = [[str(count), *_cells(cost, profile), name] for name, count, cost in totals]
     return Table(["kernels", *_COSTS, "template"], rows, ["kernels", *_COSTS])
+
+
+def race_table(entrants: Sequence[Entrant]) -> Table:
+    def cell(value: float | None, form: str) -> str:
+        return "" if value is None else form.format(value)
+
+    rows = [
+        [
+            f"{x.engine} {x.version}".strip(),
+            cell(x.median_ms, "{:.3f}"),
+            cell(x.our_speed, "{:.2f}x"),
+            cell(x.error, "{:.1e}"),
+            "" if x is entrants[0] else {"ok": "agree", "differs": "DIFFER"}.get(x.status, f"{x.status}: {x.detail}"),
+        ]
+        for x in entrants
+    ]
+    return Table(["engine", "median ms", "our speed", "error", "outputs"], rows, ["median ms", "our speed", "error"])
 
 
 def _cells(cost: Cost, profile: Profile) -> list[str]:

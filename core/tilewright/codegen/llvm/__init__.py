@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from tilewright.codegen.llvm.entry import emit_entry
-from tilewright.codegen.llvm.machine import compile_module
+from tilewright.codegen.llvm.machine import assembly_of, compile_module
 from tilewright.codegen.llvm.pool import emit_pool
 from tilewright.codegen.llvm.statements import emit_kernel
 from tilewright.codegen.llvm.workers import compile_modules
@@ -30,6 +30,12 @@ class LLVMCodegen:
         if target.is_export:
             return kernels | {name: text.encode() for name, text in texts.items()}
         return kernels | {name: compile_module(text, target.triple, optimise=False) for name, text in texts.items()}
+
+    def source(self, kernel: FlatKernel, target: Target) -> str:
+        return emit_kernel(kernel, target)
+
+    def assembly(self, kernel: FlatKernel, target: Target) -> str:
+        return assembly_of(emit_kernel(kernel, target), target.triple)
 
     def package(self, artifact: Artifact, name: str, target: Target) -> dict[str, bytes]:
         from tilewright.codegen.llvm.library import package

@@ -36,6 +36,15 @@ def compile_module(text: str, triple: str, *, optimise: bool = True) -> bytes:
         return bytes(machine.emit_object(module))
 
 
+def assembly_of(text: str, triple: str) -> str:
+    """What `compile_module` makes, for people to read."""
+    machine = plain_machine(triple, 2)
+    machine.set_asm_verbosity(True)
+    with llvm.create_context() as context, parse(text, machine, context) as module:
+        optimise_module(module, machine)
+        return str(machine.emit_assembly(module))
+
+
 def optimise_module(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
     """The emitter has already vectorised, unrolled, hoisted and shared, so LLVM's optimiser only makes SSA values."""
     passes = llvm.create_new_module_pass_manager()

@@ -1,0 +1,149 @@
+"""The `inspect` command."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tilewright.cli.models import input_options, model_options
+from tilewright.cli.terminal import print_json, print_table, printable, progress_bar
+from tilewright.errors import Error
+
+if TYPE_CHECKING:
+    from tilewright.runtime.options import Options
+
+_TEXTS = {"tree": "loop tree", "lowered": "lowered kernel", "code": "code", "assembly": "assembly"}
+
+
+@click.command()
+@model_options
+@input_options
+@click.option("-k", "--kernel", "wanted", multiple=True, metavar="N|NAME", help="Only this kernel, or this node's.")
+@click.option("--why", is_flag=True, help="Say why each template and rule was chosen or declined.")
+@click.option("--tree", is_flag=True, help="Show the loop tree.")
+@click.option("--lowered", is_flag=True, help="Show the lowered kernel.")
+@click.option("--code", is_flag=True, help="Show the generated code: LLVM IR, OpenCL C or CUDA.")
+@click.option("--assembly", is_flag=True, help="Show the assembly, for a CPU.")
+@click.option("--verify", is_flag=True, help="Run it, and name the first kernel that differs from 'reference'.")
+@click.option("--tolerance", type=click.FloatRange(min=0), help="For --verify. By default 1e-4, or 1e-2 with halves.")
+@click.option("--json", "as_json", is_flag=True, help="Print the same as JSON.")
+def inspect(
+    model: Path,
+    inputs: tuple[str, ...],
+    more_inputs: tuple[str, ...],
+    shapes: dict[str, list[int]],
+    wanted: tuple[str, ...],
+    verify: bool,
+    tolerance: float | None,
+    as_json: bool,
+    **rest: Any,
+) -> None:
+    """Show a model's fused kernels, and how each was made.
+
+    INPUTS are for --verify, and are as for 'bench'. Without --verify nothing is run, so no device is needed.
+    """
+    from tilewright.cli import arrays
+    from tilewright.cli.feeds import completed
+    from tilewright.inspection import accuracy, reports
+    from tilewright.inspection.kernels import Inspector
+    from tilewright.runtime.options import Options
+
+    if os.path.isdir(model):
+        raise Error(f"{model}: it is a folder, and an export keeps no record of its compile; inspect the ONNX file")
+    if not verify and (inputs or more_inputs or tolerance is not None):
+        raise click.UsageError("inputs and --tolerance are for --verify; to fix open sizes, use --shape")
+    parts = [part for part in ("why", *_TEXTS) if rest.pop(part)]
+    options, given = Options.checked(**rest), arrays.read(inputs + more_inputs)
+    graph = reports.read_graph(model, shapes)
+    with progress_bar() as progress:
+        report = reports.report_on(graph, options if verify else _without_device(options), progress, verify)
+    inspector, signature = Inspector(report), graph.signature()
+    kernels = [inspector.describe(kernel, parts) for kernel in inspector.select(wanted)]
+    found = {
+        "model": str(model),
+        "target": str(report.target),
+        "inputs": [*map(str, signature.inputs)],
+        "outputs": [f"{info} = {inspector.outputs()[info.name]}" for info in signature.outputs],
+        "weights_bytes": report.artifact.weights.size,
+        "kernels": kernels,
+    }
+    check = None
+    if verify:
+        compiled = report.artifact.open(options.device)
+        tolerance = accuracy.usual_tolerance(compiled, options.precision) if tolerance is None else tolerance
+        check = accuracy.verify(graph, report, compiled, completed(compiled, given), tolerance)
+        found |= {"tolerance": tolerance, "output_errors": check.outputs, "fault": check.fault}
+        for kernel in kernels:
+            kernel["error"] = check.kernels[kernel["number"]]
+    if as_json:
+        print_json(found)
+    elif parts or wanted:
+        click.echo("\n".join(printable(line.expandtabs()) for line in _details(kernels)))
+    else:
+        _print_graph(found)
+    if check is not None and check.fault is not None:
+        raise Error(check.fault)
+    if check is not None and not as_json:
+        worst, end = max(check.kernels, default=0), max(check.outputs.values())
+        click.echo(f"\nEvery kernel matches reference, to within {worst:.1e}. The outputs are within {end:.1e}.")
+
+
+def _without_device(options: Options) -> Options:
+    """Where a target cannot run here, the code that an export would have."""
+    from tilewright.dispatch import plugins
+
+    try:
+        plugins.installed().resolve(options)
+    except Error:
+        return replace(options, is_export=options.device is None)
+    return options
+
+
+def _print_graph(found: dict[str, Any]) -> None:
+    from tilewright.inspection.reports import brief
+
+    kernels, distinct = found["kernels"], {tuple(kernel["launches"]) for kernel in found["kernels"]}
+    summary = [(key, found[key]) for key in ("model", "target")]
+    summary += [(key, ", ".join(found[key])) for key in ("inputs", "outputs")]
+    summary.append(("kernels", f"{len(kernels)}, of which {len(distinct)} are distinct"))
+    print_table(["", ""], [*summary, ("weights", f"{found['weights_bytes'] / 2**20:.1f} MB")])
+    click.echo()
+    headings = ["#", *["error"] * ("tolerance" in found), "reads", "result", "template", "operators", "nodes"]
+
+    def cells(kernel: dict[str, Any]) -> list[object]:
+        texts = {key: ", ".join(kernel[key]) for key in ("reads", "operators")}
+        texts |= {"#": kernel["number"], "nodes": brief(kernel["nodes"]), "error": f"{kernel.get('error', 0):.1e}"}
+        return [texts.get(key, kernel.get(key)) for key in headings]
+
+    print_table(headings, map(cells, kernels), ["#", "error"])
+
+
+def _details(kernels: list[dict[str, Any]]) -> Iterator[str]:
+    from tilewright.inspection.reports import brief, config_text
+
+    first: dict[tuple[str, ...], int] = {}
+    for n, kernel in enumerate(kernels):
+        yield from [""] * bool(n)
+        yield f"kernel {kernel['number']}: {brief(kernel['nodes'])}"
+        yield from (f"    {line}" for line in kernel["graph"])
+        yield f"  by {kernel['template']}: {config_text(kernel['config']) or 'no knobs'}"
+        if "error" in kernel:
+            yield f"  error against reference: {kernel['error']:.1e}"
+        for choice in kernel.get("why", ()):
+            yield f"  for {choice['subject']}:"
+            width = max(len(candidate["name"]) for candidate in choice["candidates"])
+            for name, outcome, estimate, reason in (candidate.values() for candidate in choice["candidates"]):
+                grounds = filter(None, ["" if estimate is None else f"estimate {estimate:.3g}", reason])
+                yield f"    {name:{width}}  {outcome:11}  {'; '.join(grounds)}"
+        twin = first.setdefault(tuple(kernel["launches"]), kernel["number"])
+        for part in filter(kernel.__contains__, _TEXTS):
+            if twin == kernel["number"]:
+                yield f"  {_TEXTS[part]}:"
+                yield from (f"    {line}" for line in kernel[part].splitlines())
+            else:
+                yield f"  {_TEXTS[part]}: that of kernel {twin}"

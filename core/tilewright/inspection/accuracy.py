@@ -1,0 +1,85 @@
+"""How far results are from each other, and which kernel is the first to stray from `reference`."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.compiler.models import opened
+from tilewright.compiler.pipeline import compile_graph
+from tilewright.compiler.report import Report
+from tilewright.evaluate import evaluate
+from tilewright.graph.graph import Graph, stages_of
+from tilewright.inspection import reports
+from tilewright.ir import expr
+from tilewright.ir.tensor import Array
+from tilewright.runtime.model import Model
+from tilewright.runtime.options import Options
+
+
+def distance(got: Array, want: Array) -> float:
+    """The relative L2 error. It is infinite unless the shapes agree, and so does each NaN and infinity."""
+    if got.shape != want.shape:
+        return math.inf
+    with np.errstate(all="ignore"):
+        gaps, want = _gaps(got, want), want.astype(float)
+        return float(np.linalg.norm(gaps) / (np.linalg.norm(want[np.isfinite(want)]) or 1))
+
+
+def _gaps(got: Array, want: Array) -> Array:
+    got, want = got.astype(float), want.astype(float)
+    with np.errstate(all="ignore"):
+        gaps = np.where((got == want) | (np.isnan(got) & np.isnan(want)), 0, abs(got - want))
+    return np.where(np.isnan(gaps), np.inf, gaps)
+
+
+def usual_tolerance(model: Model, precision: str) -> float:
+    has_halves = any(info.dtype.is_float and info.dtype.bytes == 2 for info in (*model.inputs, *model.outputs))
+    return 1e-2 if has_halves or precision == "float16" else 1e-4
+
+
+@dataclass(frozen=True)
+class Verification:
+    kernels: Sequence[float]
+    """Each one's distance from `reference`, given the very inputs that it had."""
+    outputs: Mapping[str, float]
+    """Each one's distance from `reference`, which ran the model as it was before any pass."""
+    fault: str | None
+
+
+def verify(graph: Graph, report: Report, model: Model, feeds: Mapping[str, Array], tolerance: float) -> Verification:
+    """`model` is the report's, and was compiled from `graph` to keep its kernels' results."""
+    results = model.run(feeds)
+    kept = zip(report.kernels, list(results.values())[len(graph.outputs) :], strict=True)
+    known = {x: feeds[name] for name, x in graph.inputs.items()} | {k.group.result: value for k, value in kept}
+    sizes, errors, faults = reports.sizes_of(report, known), [], []
+    for kernel in report.kernels:
+        group, got = kernel.group, known[kernel.group.result]
+        (want,) = evaluate([group.result], {x: known[x] for x in known if x is not group.result}, sizes.values)
+        errors.append(distance(got, want))
+        rounds = any(x.dtype.is_float for x in (*group.inputs, *group.nodes))
+        if errors[-1] > tolerance if rounds else not np.array_equal(got, want):
+            at = np.unravel_index(np.argmax(_gaps(got, want)), got.shape)
+            faults.append(
+                f"kernel {kernel.number} is the first to differ from reference, by {errors[-1]:.1e} where "
+                f"{tolerance if rounds else 0:g} is allowed: element {[*map(int, at)]} is {got[at]!s} and should be "
+                f"{want[at]!s}. It computes {', '.join(reports.nodes_of(kernel))} by {reports.templates_of(kernel)}; "
+                f"see it with --kernel {kernel.number} --tree"
+            )
+    plain = Options("reference", 1)
+    wanted = opened(compile_graph(graph, plain), plain).run(feeds)
+    outputs = {name: distance(results[name], want) for name, want in wanted.items()}
+    faults += [
+        f"every kernel matches reference, but output '{name}' differs by {error:.1e} where {tolerance:g} is allowed. "
+        f"Either rounding adds up in this model (raise --tolerance), or a pass has changed the graph's meaning"
+        for name, error in outputs.items()
+        if error > tolerance and not _quantises(graph)
+    ]
+    return Verification(errors, outputs, faults[0] if faults else None)
+
+
+def _quantises(graph: Graph) -> bool:
+    """A value near a tie then goes either way, and each such step sends more astray in the layers after it."""
+    values = (value for node in graph.nodes for stage in stages_of(node) for value in stage.values)
+    return any(part.op == "round" for part in expr.walk(values))

@@ -1,0 +1,49 @@
+"""Opens a model in the engines that we race. Only this module imports them, and they are optional."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+Run = Callable[[Mapping[str, Any]], list[Any]]
+"""From inputs by name to outputs in order."""
+Shapes = Mapping[str, Sequence[int]]
+
+
+def open_onnxruntime(path: str, threads: int, fixed: Shapes) -> Run:
+    """`fixed` has the shapes of those inputs whose open sizes are to be known while compiling."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    sizes = (pair for x in session.get_inputs() for pair in zip(x.shape, fixed.get(x.name, ()), strict=False))
+    if named := {name: size for name, size in sizes if isinstance(name, str)}:
+        for name, size in named.items():
+            options.add_free_dimension_override_by_name(name, size)
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return lambda feeds: session.run(None, feeds)
+
+
+def open_openvino(path: str, threads: int, fixed: Shapes) -> Run:
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    import openvino
+
+    core, model = openvino.Core(), path
+    if fixed:
+        (read := core.read_model(path)).reshape({name: openvino.PartialShape([*x]) for name, x in fixed.items()})
+        model = read
+    # It would otherwise compute in bfloat16 where the processor has that.
+    config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+    request = core.compile_model(model, "CPU", config).create_infer_request()
+    return lambda feeds: list(request.infer(feeds, share_inputs=True).to_tuple())
+
+
+class Peer(NamedTuple):
+    title: str
+    open: Callable[[str, int, Shapes], Run]
+
+
+PEERS = {"onnxruntime": Peer("ONNX Runtime", open_onnxruntime), "openvino": Peer("OpenVINO", open_openvino)}
+"""By the name of the module, which is also that of the package to install."""
