@@ -68,6 +68,8 @@ class Grid:
                 self.value(args[2], (*path, (args[0], False))),
             )
             return np.where(self.value(args[0], path), then, otherwise)
+        if op == "bitcast":
+            return np.asarray(self.value(args[0], path)).view(node.dtype.numpy)
         if op == "cast":
             return _cast(self.value(args[0], path).astype(args[0].dtype.widened.numpy, copy=False), node.dtype)
         operands = (self.value(arg, path).astype(arg.dtype.widened.numpy, copy=False) for arg in args)

@@ -37,6 +37,8 @@ class Intrinsic:
     """The row and the column of a sum, given its lane and its loops."""
     left: Fragment = _along_k
     right: Fragment = _along_k
+    left_width: int | None = None
+    """The elements in the left operand, if it has fewer."""
 
     def __post_init__(self) -> None:
         _known[self.name] = self

@@ -64,8 +64,8 @@ def instruction(loop: Loop, intrinsic: Intrinsic) -> Store:
         moves = {axis: position, depth: k}
         return Rewriter({each: index + moves.get(each, ZERO) for each, index in origin.items()}).expr(factor)
 
-    element = lane(intrinsic.width)
-    operands = [operand(factors[0], rows, *place) for place in intrinsic.left(thread, element.index)]
+    element, left_element = lane(intrinsic.width), lane(intrinsic.left_width or intrinsic.width)
+    operands = [operand(factors[0], rows, *place) for place in intrinsic.left(thread, left_element.index)]
     operands += [operand(factors[1], columns, *place) for place in intrinsic.right(thread, element.index)]
     total = expr.load(block.tensors[0], block.written)
     points = itertools.product(*(map(as_index, range(extent)) for extent in intrinsic.loops[1:]))

@@ -8,6 +8,7 @@ costs nothing in the inner loop, and needs neither a copy of the data nor a seco
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.codegen.llvm import arithmetic
@@ -20,7 +21,7 @@ from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import Checked, Index, Site, as_index
 from tilewright.ir.interval import is_negative
-from tilewright.ir.kernel import Buffer, Store
+from tilewright.ir.kernel import Buffer, Store, lane
 from tilewright.ir.rewrite import Rewriter
 from tilewright.runtime.abi import ZEROS_REACH, Context
 
@@ -48,10 +49,12 @@ def emit_store(frame: Frame, store: Store, masks: list[Index]) -> None:
     """Emit a store under its guards that vary by lane. The caller has branched on the others."""
     emitter = _StoreEmitter(frame, store, masks)
     guards = tuple(_Guard(emitter.indices.is_negative(mask), True) for mask in masks)
-    values = [emitter.value(value, guards) for value in store.values]
-    if isinstance(store.intrinsic, VectorIntrinsic):
-        emitter.accumulate(store.intrinsic, store.targets, *values)
+    if isinstance(intrinsic := store.intrinsic, VectorIntrinsic):
+        narrow = _StoreEmitter(frame, replace(store, lane=lane(intrinsic.left_width or intrinsic.width)), masks)
+        left, right = store.values
+        emitter.accumulate(intrinsic, store.targets, narrow.value(left, guards), emitter.value(right, guards))
         return
+    values = [emitter.value(value, guards) for value in store.values]
     for target, value in zip(store.targets, values, strict=True):
         emitter.write(target, value, guards)
 
