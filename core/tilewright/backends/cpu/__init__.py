@@ -1,6 +1,18 @@
 """The `cpu` target, and the templates and rules that any CPU can use."""
 
-from tilewright.backends.cpu import attention, conv, dense, depthwise, planar, pool, rows, rules, transposed, winograd
+from tilewright.backends.cpu import (
+    attention,
+    conv,
+    dense,
+    depthwise,
+    int8,
+    planar,
+    pool,
+    rows,
+    rules,
+    transposed,
+    winograd,
+)
 from tilewright.backends.cpu.processors import describe, diagnose
 from tilewright.codegen.llvm import LLVMCodegen
 from tilewright.dispatch.backend import Backend
@@ -20,4 +32,5 @@ def tilewright_register(registry: Registry) -> None:
     registry.add_templates(planar.Conv, planar.Depthwise, transposed.Direct, transposed.Depthwise)
     registry.add_templates(*pool.Direct.for_ops("max_pool", "avg_pool"))
     registry.add_templates(dense.Pack, dense.NoPack, dense.BatchPack, attention.Fused, winograd.Winograd)
+    registry.add_templates(int8.Dense, *int8.Conv.for_ops("conv1d", "conv2d", "conv3d", "group_conv1d", "group_conv2d"))
     registry.add_templates(rules.Elementwise, rules.Reduction, rows.Rows)

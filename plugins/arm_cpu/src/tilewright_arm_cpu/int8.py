@@ -40,6 +40,8 @@ class _Operands:
 
 
 class _Int8(tw.Template, target="arm_cpu", name="int8"):
+    multiplies_bytes = True
+
     @abc.abstractmethod
     def operands(self, work: tw.Workload) -> _Operands: ...
 

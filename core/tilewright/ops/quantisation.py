@@ -1,0 +1,111 @@
+"""Real numbers held as small integers: `real = (integer - zero) * scale`. Scales and zero points broadcast."""
+
+from tilewright.errors import Error
+from tilewright.ir import expr, reduction
+from tilewright.ir.compute import compute
+from tilewright.ir.dtype import DType
+from tilewright.ir.expr import Expr
+from tilewright.ir.index import Index
+from tilewright.ir.tensor import Tensor
+from tilewright.ops.broadcast import map_elements
+from tilewright.ops.definition import operator, require_same_dtype
+
+BYTES = (DType.INT8, DType.UINT8)
+_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+"""Adding this float32 to a small one leaves the nearest integer in the low bits, with ties to even."""
+
+
+@operator(elementwise=True)
+def quantise(x: Tensor, scale: Tensor | None, zero: Tensor) -> Tensor:
+    """`round(x / scale) + zero`, with ties to even, saturated to the dtype of `zero`. NaN gives the lowest value."""
+    if not zero.dtype.is_integer or zero.dtype.bytes > 2:
+        raise Error(f"quantise: the zero point must be an integer of 8 or 16 bits, got {zero.dtype}")
+    _require_float("quantise", scale or x)
+
+    def element(value: Expr, point: Expr, step: Expr | None = None) -> Expr:
+        steps = (value if step is None else value.astype(step.dtype) / step).astype(DType.FLOAT32)
+        low, high = (bound - point.astype(DType.FLOAT32) for bound in (zero.dtype.lowest, zero.dtype.highest))
+        steps = expr.where(steps > low, steps, low)
+        bits = expr.make("bitcast", DType.INT32, expr.where(steps < high, steps, high) + _ROUNDER)
+        return (bits + (point.astype(DType.INT32) - _ROUNDER_BITS)).astype(zero.dtype)
+
+    return map_elements("quantise", element, x, zero, *([scale] if scale else []))
+
+
+@operator(elementwise=True)
+def dequantise(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    """`(x - zero) * scale`, in the dtype of `scale`."""
+    _require_integers("dequantise", x, zero)
+    _require_float("dequantise", scale)
+
+    def element(value: Expr, step: Expr, point: Expr) -> Expr:
+        return (_centred(value, point).astype(DType.FLOAT32) * step.astype(DType.FLOAT32)).astype(scale.dtype)
+
+    return map_elements("dequantise", element, x, scale, zero)
+
+
+@operator(elementwise=True)
+def add_dequantised(a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor) -> Tensor:
+    """The sum of two `dequantise`s in float32. As one node, it reads both as integers however the graph is cut."""
+
+    def element(*parts: Expr) -> Expr:
+        first, second = (_centred(x, zero).astype(DType.FLOAT32) * scale for x, scale, zero in (parts[:3], parts[3:]))
+        return first + second
+
+    return map_elements("add_dequantised", element, a, a_scale, a_zero, b, b_scale, b_zero)
+
+
+@operator(elementwise=True)
+def centre(x: Tensor, zero: Tensor) -> Tensor:
+    """`x - zero`, in int32."""
+    _require_integers("centre", x, zero)
+    return map_elements("centre", _centred, x, zero)
+
+
+@operator(elementwise=True)
+def flip_sign(x: Tensor) -> Tensor:
+    """int8 as uint8 by adding 128, or the reverse. With its zero point flipped too, it stands for the same numbers."""
+    other = BYTES[x.dtype is DType.INT8]
+    return map_elements("flip_sign", lambda value: (value.astype(DType.UINT8) ^ 128).astype(other), x)
+
+
+@operator()
+def fit_bytes(x: Tensor) -> Tensor:
+    """The scale and the zero point, as two floats, with which uint8 just spans 0 and all of `x`.
+
+    If all of `x` is 0, the scale is 1. If any is NaN, so is the scale.
+    """
+    if x.dtype is not DType.FLOAT32:
+        raise Error(f"fit_bytes: the data must be float32, got {x.dtype}; cast it first")
+    over = [reduction.reduce_axis(size, f"k{n}") for n, size in enumerate(x.shape)]
+    # As signed integers the positive floats come last, and as unsigned ones the negative; both in order of size.
+    bits = [expr.make("bitcast", dtype, x[over]) for dtype in (DType.UINT32, DType.INT32)]
+
+    def widest(a: tuple[Expr, ...], b: tuple[Expr, ...]) -> list[Expr]:
+        return [expr.extreme("max", *pair) for pair in zip(a, b, strict=True)]
+
+    ends = compute(
+        (), lambda: reduction.reduce(bits, over=over, identity=[2**31, 0], combine=widest), name="ends", in_bounds=True
+    )
+
+    def element(which: Index) -> Expr:
+        low, high = (expr.make("bitcast", DType.FLOAT32, end[()]) for end in ends)
+        scale = expr.where(expr.equal(low, high), 1, (high - low) / 255)
+        return expr.where(which < 1, scale, expr.function("round", -low / scale))
+
+    return compute([2], element, name="fit_bytes", in_bounds=True)
+
+
+def _centred(value: Expr, zero: Expr) -> Expr:
+    return value.astype(DType.INT32) - zero.astype(DType.INT32)
+
+
+def _require_integers(op: str, x: Tensor, zero: Tensor) -> None:
+    if not x.dtype.is_integer or x.dtype.highest >= 2**31:
+        raise Error(f"{op}: the data must be integers that fit int32, got {x.dtype}")
+    require_same_dtype(op, x, zero)
+
+
+def _require_float(op: str, scale: Tensor) -> None:
+    if scale.dtype.widened is not DType.FLOAT32:
+        raise Error(f"{op}: the scale must be float32, float16 or bfloat16, got {scale.dtype}")

@@ -1,0 +1,145 @@
+"""Products of bytes against NumPy's sums in int64, with every instruction that this processor has."""
+
+import itertools
+import platform
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from support import assert_gives, configs, pick
+from tilewright import ops
+from tilewright.backends.cpu import instructions
+from tilewright.codegen.llvm import machine, statements
+from tilewright.dispatch import plugins
+from tilewright.runtime.jit import host_processor
+
+SIGNS = list(itertools.product(["int8", "uint8"], repeat=2))
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 processor")
+
+
+def random_bytes(rng, shape, dtype):
+    """Half are at the ends of the range."""
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    ends = rng.choice([low, high], shape)
+    return np.where(rng.random(shape) < 0.5, ends, rng.integers(low, high + 1, shape)).astype(dtype)
+
+
+def exact_conv(x, w, stride, padding, dilation, groups):
+    x = np.pad(x.astype(np.int64), [(0, 0), (0, 0), *[(padding, padding)] * (x.ndim - 2)])
+    spans = [(size - 1) * dilation + 1 for size in w.shape[2:]]
+    windows = np.lib.stride_tricks.sliding_window_view(x, spans, range(2, x.ndim))
+    windows = windows[:, :, *[slice(None, None, stride)] * len(spans), *[slice(None, None, dilation)] * len(spans)]
+    parts = zip(np.split(windows, groups, 1), np.split(w.astype(np.int64), groups), strict=True)
+    sums = [np.tensordot(a, b, ([1, *range(x.ndim, a.ndim)], range(1, b.ndim))) for a, b in parts]
+    return np.moveaxis(np.concatenate(sums, -1), -1, 1).astype(np.int32)
+
+
+def exact_dense(x, w):
+    return (x.astype(np.int64) @ w.astype(np.int64).T).astype(np.int32)
+
+
+def build_dense(shape, dtype, w, target):
+    x = tw.placeholder(shape, dtype)
+    return tw.build([x], ops.dense(x, tw.constant(w), out_dtype="int32"), target, threads=2)
+
+
+@pytest.mark.parametrize(("left", "right"), SIGNS)
+def test_sums_of_the_largest_bytes_never_saturate(cpu, left, right):
+    x, w = (np.array([[np.iinfo(t).min], [np.iinfo(t).max]], t).repeat(4099, 1) for t in (left, right))
+    with configs() as used:
+        assert_gives(build_dense(x.shape, left, w, cpu), [x], exact_dense(x, w))
+    assert not cpu.startswith("cpu") or any(name.endswith("/dense/int8") for name in used)
+
+
+@pytest.mark.seeds(4, 60)
+def test_dense_with_random_configs(cpu, seed):
+    rng, (left, right) = np.random.default_rng([seed, len(cpu)]), SIGNS[seed % 4]
+    depth, columns = pick(rng, 1, 3, 4, 18, 64, 131), pick(rng, 1, 7, 16, 50, 133)
+    x = random_bytes(rng, (*pick(rng, [1], [13], [3, 11], [70]), depth), left)
+    w = random_bytes(rng, (columns, depth), right)
+    with configs(rng if seed % 3 else None) as used:
+        assert_gives(build_dense(x.shape, left, w, cpu), [x], exact_dense(x, w), message=str(used))
+
+
+@pytest.mark.seeds(5, 80)
+def test_conv_with_random_configs(cpu, seed):
+    rng, (left, right) = np.random.default_rng([seed, len(cpu)]), SIGNS[seed % 4]
+    rank, groups, channels = pick(rng, 1, 2, 2, 2, 3), pick(rng, 1, 1, 1, 3), pick(rng, 2, 3, 8, 13, 32)
+    options = {"stride": pick(rng, 1, 2), "padding": pick(rng, 0, 1, 2), "dilation": pick(rng, 1, 1, 2)}
+    x = random_bytes(rng, (pick(rng, 1, 2), groups * channels, *rng.integers(5, 10, rank)), left)
+    w = random_bytes(rng, (groups * pick(rng, 1, 5, 16, 37), channels, *rng.integers(1, 4, rank)), right)
+    data = tw.placeholder(x.shape, left)
+    with configs(rng if seed % 3 else None) as used:
+        result = ops.conv(data, tw.constant(w), groups=groups, out_dtype="int32", **options)
+        kernel = tw.build([data], result, cpu, threads=2)
+    assert_gives(kernel, [x], exact_conv(x, w, groups=groups, **options), message=str(used))
+
+
+def test_one_build_serves_any_number_of_rows(cpu, rng):
+    w = random_bytes(rng, (50, 36), "int8")
+    kernel = build_dense([tw.dim("batch"), tw.dim("rows"), 36], "uint8", w, cpu)
+    for batch, rows in [*((1, rows) for rows in range(10)), (3, 67), (2, 150)]:
+        x = random_bytes(rng, (batch, rows, 36), "uint8")
+        assert_gives(kernel, [x], exact_dense(x, w))
+
+
+@pytest.mark.parametrize(("left", "right"), SIGNS[::3])
+def test_weights_may_be_an_input_of_any_size(cpu, rng, left, right):
+    m, n, k = map(tw.dim, "mnk")
+    inputs = [tw.placeholder((m, k), left), tw.placeholder((n, k), right)]
+    kernel = tw.build(inputs, ops.dense(*inputs, out_dtype="int32"), cpu)
+    for rows, columns, depth in [(1, 1, 1), (9, 70, 22), (5, 3, 0), (20, 17, 64)]:
+        x, w = random_bytes(rng, (rows, depth), left), random_bytes(rng, (columns, depth), right)
+        assert_gives(kernel, [x, w], exact_dense(x, w))
+
+
+def test_one_build_serves_any_size_of_image(cpu, rng):
+    w, data = random_bytes(rng, (20, 12, 3, 3), "int8"), tw.placeholder([tw.dim("n"), 12, *map(tw.dim, "hw")], "int8")
+    kernel = tw.build([data], ops.conv(data, tw.constant(w), stride=2, padding=1, out_dtype="int32"), cpu)
+    for batch, height, width in [(1, 1, 1), (2, 7, 10), (1, 23, 4)]:
+        x = random_bytes(rng, (batch, 12, height, width), "int8")
+        assert_gives(kernel, [x], exact_conv(x, w, 2, 1, 1, 1))
+
+
+@pytest.fixture
+def with_features(monkeypatch):
+    """Gives `cpu` these features, and the instructions of others."""
+
+    def change(features, claimed):
+        backends = plugins.installed().backends
+        own = backends["cpu"]
+        changed = {"features": features, "intrinsics": instructions.available(claimed)}
+        monkeypatch.setitem(backends, "cpu", replace(own, describe=lambda o: replace(own.describe(o), **changed)))
+
+    return change
+
+
+@pytest.mark.skipif(not {"avx512vnni", "avxvnni"} & set(host_processor()[2]), reason="needs VNNI")
+@pytest.mark.parametrize(("left", "right"), SIGNS[:2])
+def test_vpdpbusd_on_256_bits(with_features, rng, left, right):
+    with_features(host_processor()[2], ("avx2", "avxvnni"))
+    x, w = random_bytes(rng, (13, 70), left), random_bytes(rng, (29, 70), right)
+    assert_gives(build_dense(x.shape, left, w, "cpu"), [x], exact_dense(x, w))
+
+
+@on_x86
+@pytest.mark.parametrize(
+    ("features", "wanted"),
+    [
+        ((), r"\spmaddwd\s.*%xmm"),
+        (("avx2",), r"vpmaddwd\s.*%ymm"),
+        (("avx2", "avxvnni"), r"\{vex\}\s+vpdpbusd\s.*%ymm"),
+        (("avx2", "avx512f", "avx512bw"), r"vpmaddwd\s.*%zmm"),
+        (("avx2", "avx512f", "avx512bw", "avx512vnni"), r"vpdpbusd\s.*%zmm"),
+    ],
+)
+def test_each_processor_gets_its_best_instruction(with_features, monkeypatch, rng, features, wanted):
+    with_features(features, features)
+    texts, emit = [], statements.emit_kernel
+    monkeypatch.setattr("tilewright.codegen.llvm.emit_kernel", lambda *a: texts.append(emit(*a)) or texts[-1])
+    build_dense((4, 64), "uint8", random_bytes(rng, (16, 64), "int8"), "cpu")
+    llvm = machine.plain_machine(host_processor()[0])
+    assert re.search(wanted, llvm.emit_assembly(machine.parse(texts[0], llvm, machine.llvm.create_context())))
