@@ -12,7 +12,8 @@ from tilewright.onnx import CONVERTERS
 
 
 def check(op, feeds, weights=None, opset=17, inputs=None, **attributes):
-    node = make_node(op, inputs or [*feeds, *(weights or {})], ["y"], **attributes)
+    outputs = ["y", "scale", "zero"] if op == "DynamicQuantizeLinear" else ["y"]
+    node = make_node(op, inputs or [*feeds, *(weights or {})], outputs, **attributes)
     model = onnx_model([node], feeds, weights=weights, opset=opset)
     (want,) = run_onnxruntime(model, feeds)
     for target in ("reference", "cpu"):
@@ -63,6 +64,18 @@ def floats(*shape):
 X, INTEGERS = {"x": floats(2, 3, 5, 7)}, {"x": random_array(RNG, (4, 19), "int32")}
 POSITIVE, MATRICES = {"x": np.abs(X["x"]) + 0.1}, {"a": floats(5, 7), "b": floats(7, 3)}
 STATISTICS = {"scale": floats(3), "bias": floats(3), "mean": floats(3), "variance": floats(3) ** 2}
+SIGNED, UNSIGNED = RNG.integers(-128, 128, (4, 3, 2, 2), np.int8), RNG.integers(0, 256, (2, 3, 5, 7), np.uint8)
+TIES = {"x": np.float32([*np.arange(-300, 300) / 4, 1e30, -1e30, np.inf, -np.inf])}
+SCALES = np.float32([0.011, 0.3, 0.007])
+
+
+def linear(w, w_scale, **others):
+    """The inputs of QLinearMatMul and QLinearConv after the first."""
+    w_zero = np.full(w_scale.shape, 121, np.uint8)
+    weights = {"sx": np.float32(0.5), "zx": np.uint8(131), "w": w.view(np.uint8), "sw": w_scale, "zw": w_zero}
+    return {"weights": weights | {"sy": np.float32(32), "zy": np.uint8(99), **others}}
+
+
 CASES = [
     *(
         (op, X, {})
@@ -129,6 +142,21 @@ CASES = [
         {"x": floats(2, 4, 5, 6), "w": floats(6, 2, 2, 3), "offset": floats(2, 24, 4, 4), "bias": floats(6)},
         {"opset": 19, "group": 2, "offset_group": 2},
     ),
+    *(
+        ("QuantizeLinear", TIES, {"weights": {"s": np.float32(0.5), **zero}, "opset": 21})
+        for zero in ({}, {"z": np.uint8(3)}, {"z": np.int8(-5)}, {"z": np.int16(32700)}, {"z": np.uint16(7)})
+    ),
+    ("QuantizeLinear", TIES, {"weights": {"s": np.float32([0.1])}, "opset": 21, "output_dtype": TensorProto.INT8}),
+    ("QuantizeLinear", {**X, "s": SCALES, "z": np.int8([-128, 0, 127])}, {"axis": -3}),
+    ("DequantizeLinear", {"x": UNSIGNED, "s": SCALES, "z": np.uint8([255, 0, 9])}, {}),
+    ("DequantizeLinear", {"x": SIGNED}, {"weights": {"s": np.float16(0.1), "z": np.int8(127)}, "opset": 19}),
+    ("DequantizeLinear", INTEGERS, {"weights": {"s": np.float32(0.1)}, "opset": 10}),
+    ("DynamicQuantizeLinear", X, {}),
+    ("MatMulInteger", {"a": UNSIGNED, "b": UNSIGNED[0].swapaxes(1, 2), "za": np.uint8([255]), "zb": np.uint8([3])}, {}),
+    ("MatMulInteger", {"a": UNSIGNED}, {"weights": {"b": SIGNED.ravel()[:7]}}),
+    ("ConvInteger", {"x": UNSIGNED, "w": SIGNED.view(np.uint8), "zx": np.uint8([200])}, {"pads": [1, 0, 1, 1]}),
+    ("QLinearMatMul", {"x": UNSIGNED}, linear(UNSIGNED[0, 0].T, np.float32([1, 2, 4, 1, 2]) / 8)),
+    ("QLinearConv", {"x": UNSIGNED}, linear(SIGNED, np.float32([1, 2, 4, 1]) / 8, b=np.int32([900, -900, 0, 7]))),
     ("Constant", {}, {"value_floats": [1.0, 2.5]}),
 ]
 

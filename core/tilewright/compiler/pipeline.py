@@ -18,6 +18,7 @@ from tilewright.graph.fuse import Group, fuse
 from tilewright.graph.graph import Graph, is_node
 from tilewright.graph.layout import settle_layouts
 from tilewright.graph.patterns import gather_attention
+from tilewright.graph.quantised import narrow_products
 from tilewright.runtime.artifact import Artifact
 from tilewright.runtime.model import Model
 from tilewright.runtime.options import Options
@@ -72,6 +73,7 @@ def _compile(
 ) -> Report:
     signature = graph.signature()
     scheduler = Scheduler(plugins.installed(), target, forced)
+    graph = narrow_products(graph, target, scheduler.choose)
     graph = fold_constants(fold_batch_norm(fold_constants(graph)))
     graph = fold_constants(gather_attention(graph, lambda call: scheduler.choose(call) is not None))
     graph, templates = settle_layouts(graph, scheduler.choose)

@@ -1,6 +1,7 @@
 """Folds what is known while compiling: operators on constants, and batch norm into the weights before it."""
 
 import functools
+from collections.abc import Collection
 
 from tilewright import ops
 from tilewright.evaluate import evaluate
@@ -9,12 +10,16 @@ from tilewright.ir.tensor import Array, Constant, Tensor
 from tilewright.ops.normalisation import batch_norm_terms
 
 
-def fold_constants(graph: Graph) -> Graph:
+def fold_constants(graph: Graph, keep: Collection[str] = ()) -> Graph:
     """Nothing is evaluated yet: a folded tensor is worked out when it is packed, so only one is in memory at a time."""
     recipes: dict[Tensor, Tensor] = {}
 
     def fold(node: Tensor, inputs: list[Tensor]) -> Tensor | None:
-        if not all(map(is_constant, inputs)) or any(stage.dims for stage in stages_of(node)):
+        if (
+            call_of(node).op in keep
+            or not all(map(is_constant, inputs))
+            or any(stage.dims for stage in stages_of(node))
+        ):
             return None
         recipe = reapply(node, [recipes.get(source, source) for source in inputs])
         recipes[result := folded(recipe)] = recipe

@@ -119,6 +119,8 @@ class _Layouts:
             return _Stored(source.tensor, tuple(map(axes.index, source.order)), block)
         if call.op == "layout_transform":
             return self._transformed(call)
+        if call.op == "fit_bytes":  # It takes all the elements, in any order.
+            return _Stored.plain(call.apply([self.of(call.inputs[0]).tensor]))
         rank = max((source.ndim for source in call.inputs), default=0)
         moved = [x for x in call.inputs if x.ndim == rank and x in self.stored and not self.stored[x].is_plain]
         wanted = [x for x in moved if self.stored[x].is_wanted]

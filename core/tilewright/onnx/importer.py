@@ -96,16 +96,18 @@ def _convert(
     for position, proto in enumerate(graph.node):
         label = f"{_name(proto, position)} ({proto.op_type})"
         try:
-            if not proto.output or proto.output[0] in tensors or proto.output[0] in stored:
+            if not proto.output or any(name in tensors or name in stored for name in proto.output if name):
                 raise Error("its output needs a name that nothing else has")
             node = Node(proto, [find(name) if name else None for name in proto.input], opset, weights)
-            tensors[node.output_name] = result = CONVERTERS[proto.op_type](node)
+            results = made if isinstance(made := CONVERTERS[proto.op_type](node), tuple) else (made,)
+            tensors.update(zip(proto.output, results, strict=False))
             if node.unread:
                 raise Error(f"its attribute '{next(iter(node.unread))}' is not supported")
         except Error as problem:
             raise Error(f"{label}: {problem}") from None
         withheld |= dict.fromkeys(proto.output[1:], f"only the first output of {label} is supported")
-        _label(result, label)
+        for result in results:
+            _label(result, label)
     return Graph(inputs, {info.name: find(info.name) for info in graph.output})
 
 

@@ -34,11 +34,14 @@ def _require_window(node: Node, w: Tensor) -> None:
         raise Error(f"its kernel_shape {window} is not that of its weights, {list(w.shape)}")
 
 
+def convolve(node: Node, x: Tensor, w: Tensor) -> Tensor:
+    _require_window(node, w)
+    return ops.conv(x, w, groups=node.attribute("group", int, 1), **_window(node))
+
+
 @converts("Conv")
 def _conv(node: Node) -> Tensor:
-    x, w, bias = node[0], node[1], node.optional(2)
-    _require_window(node, w)
-    result = ops.conv(x, w, groups=node.attribute("group", int, 1), **_window(node))
+    result, bias = convolve(node, node[0], node[1]), node.optional(2)
     return result if bias is None else ops.bias_add(result, bias)
 
 
@@ -83,7 +86,10 @@ def _gemm(node: Node) -> Tensor:
 
 @converts("MatMul")
 def _matmul(node: Node) -> Tensor:
-    a, b = node[0], node[1]
+    return multiply_matrices(node[0], node[1])
+
+
+def multiply_matrices(a: Tensor, b: Tensor) -> Tensor:
     if not a.ndim or not b.ndim:
         raise Error("its operands cannot be scalars")
     if b.ndim == 1:

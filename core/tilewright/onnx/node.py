@@ -14,7 +14,7 @@ from tilewright.onnx.protos import AttributeProto, NodeProto, TensorProto
 from tilewright.onnx.tensors import Weights
 
 T = TypeVar("T")
-Converter = Callable[["Node"], Tensor]
+Converter = Callable[["Node"], Tensor | tuple[Tensor, ...]]
 
 CONVERTERS: dict[str, Converter] = {}
 

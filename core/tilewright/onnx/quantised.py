@@ -1,0 +1,96 @@
+"""Converters for quantised operators. Products are written on centred int32; `graph/quantised.py` narrows them."""
+
+from tilewright import ops
+from tilewright.errors import Error
+from tilewright.ir.dtype import DType
+from tilewright.ir.index import volume
+from tilewright.ir.tensor import Tensor, constant
+from tilewright.onnx.layers import convolve, multiply_matrices
+from tilewright.onnx.node import Node, converts
+from tilewright.onnx.tensors import dtype_of
+from tilewright.ops.definition import normalise_axes
+from tilewright.ops.elementwise import as_vector, converted
+from tilewright.ops.quantisation import BYTES, centre, dequantise, fit_bytes, quantise
+
+
+def _along(parameter: Tensor, x: Tensor, axis: int | None) -> Tensor:
+    """A scale or a zero point, which has one value or one for each place on an axis, shaped to broadcast to `x`."""
+    if volume(parameter.shape) == 1:
+        return ops.reshape(parameter, []) if parameter.ndim else parameter
+    if axis is None or parameter.ndim != 1:
+        allowed = "one value" if axis is None else "one value, or be a vector"
+        raise Error(f"'{parameter.name}' must hold {allowed}, but its shape is {list(parameter.shape)}")
+    (axis,) = normalise_axes("quantisation", axis, x.ndim)
+    return as_vector(parameter, x.shape[axis], x.ndim - axis)
+
+
+def _scale_and_zero(node: Node, dtype: DType) -> tuple[Tensor, Tensor]:
+    if node.attribute("block_size", int, 0):
+        raise Error("blocked quantisation (block_size) is not supported; quantise per tensor or per axis")
+    axis = node.attribute("axis", int, 1)
+    return _along(node[1], node[0], axis), _along(node.optional(2) or constant(0, dtype), node[0], axis)
+
+
+def _output_dtype(node: Node) -> DType | None:
+    code = node.attribute("output_dtype", int, 0)
+    return dtype_of(code, "its result") if code else None
+
+
+@converts("QuantizeLinear")
+def _quantize(node: Node) -> Tensor:
+    node.ignore("saturate")  # It concerns only 8-bit floats.
+    dtype = _output_dtype(node)
+    scale, zero = _scale_and_zero(node, dtype or DType.UINT8)
+    if dtype not in (None, zero.dtype):
+        raise Error(f"its output_dtype is {dtype}, but its zero point is {zero.dtype}")
+    return quantise(node[0], scale, zero)
+
+
+@converts("DequantizeLinear")
+def _dequantize(node: Node) -> Tensor:
+    scale, zero = _scale_and_zero(node, node[0].dtype)
+    if (dtype := _output_dtype(node)) in (None, scale.dtype):
+        return dequantise(node[0], scale, zero)
+    return converted(dequantise(node[0], converted(scale, scale.dtype.widened), zero), dtype or scale.dtype)
+
+
+@converts("DynamicQuantizeLinear")
+def _dynamic_quantize(node: Node) -> tuple[Tensor, ...]:
+    fit = fit_bytes(node[0])
+    scale, zero = (ops.reshape(ops.slice(fit, [n], [n + 1]), []) for n in (0, 1))
+    zero = ops.cast(zero, DType.UINT8)
+    return quantise(node[0], scale, zero), scale, zero
+
+
+def _centred(x: Tensor, zero: Tensor | None, axis: int | None) -> Tensor:
+    if x.dtype not in BYTES:
+        raise Error(f"its operands must be int8 or uint8, not {x.dtype}")
+    return centre(x, constant(0, x.dtype) if zero is None else _along(zero, x, axis))
+
+
+@converts("MatMulInteger")
+def _matmul_integer(node: Node) -> Tensor:
+    a, b = node[0], node[1]
+    rows, columns = -2 if a.ndim > 1 else None, -1 if b.ndim > 1 else None
+    return multiply_matrices(_centred(a, node.optional(2), rows), _centred(b, node.optional(3), columns))
+
+
+@converts("ConvInteger")
+def _conv_integer(node: Node) -> Tensor:
+    return convolve(node, _centred(node[0], node.optional(2), None), _centred(node[1], node.optional(3), 0))
+
+
+@converts("QLinearMatMul", "QLinearConv")
+def _linear_product(node: Node) -> Tensor:
+    x, w = _centred(node[0], node[2], None), node[3]
+    if node.op_type == "QLinearConv":
+        sums, axis = convolve(node, x, _centred(w, node[5], 0)), 1
+        sums = sums if node.optional(8) is None else ops.bias_add(sums, node[8])
+    else:
+        sums, axis = multiply_matrices(x, _centred(w, node[5], -1 if w.ndim > 1 else None)), -1
+    x_scale, w_scale, y_scale = (
+        converted(_along(node[position], sums, along), DType.FLOAT32)
+        for position, along in ((1, None), (4, axis if w.ndim > 1 else None), (6, None))
+    )
+    steps = ops.multiply(ops.cast(sums, DType.FLOAT32), ops.divide(ops.multiply(x_scale, w_scale), y_scale))
+    return quantise(steps, None, _along(node[7], sums, None))

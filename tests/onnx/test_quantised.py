@@ -1,0 +1,240 @@
+"""Quantised models against ONNX Runtime, which runs them node by node as they are written.
+
+Scales are powers of two unless a test says otherwise. Floats then make no error, and every byte must agree.
+"""
+
+import itertools
+
+import numpy as np
+import pytest
+from onnx.helper import make_node
+
+import tilewright as tw
+from support import assert_close, configs, onnx_model, pick, random_array, run_onnxruntime
+from tilewright.compiler.pipeline import compile_graph
+from tilewright.onnx import import_model
+from tilewright.onnx.wire import Source
+from tilewright.runtime.options import Options
+
+
+class Builder:
+    def __init__(self, rng, *, is_exact=True):
+        self.rng, self.is_exact, self.nodes, self.weights = rng, is_exact, [], {}
+        self._names = (f"t{n}" for n in itertools.count())
+
+    def __call__(self, op, *inputs, results=1, **attributes):
+        names = [x if isinstance(x, str) else next(self._names) for x in inputs]
+        self.weights |= {name: x for name, x in zip(names, inputs, strict=True) if name is not x}
+        outputs = list(itertools.islice(self._names, results))
+        self.nodes.append(make_node(op, names, outputs, **attributes))
+        return outputs if results > 1 else outputs[0]
+
+    def bytes(self, shape, dtype):
+        return self.rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, shape, dtype)
+
+    def scale(self, exponent, shape=()):
+        spread = 2.0 ** self.rng.integers(0, 2, shape) if self.is_exact else self.rng.uniform(1, 2, shape)
+        return np.asarray(2.0**exponent * spread, np.float32)
+
+    def pair(self, x, scale, zero):
+        return self("DequantizeLinear", self("QuantizeLinear", x, scale, zero), scale, zero)
+
+    def rounded(self, x, dtype="int8", exponent=-5):
+        zero = pick(self.rng, np.iinfo(dtype).min, np.iinfo(dtype).min + int(self.rng.integers(64, 192)))
+        return self.pair(x, self.scale(exponent), np.array(zero, dtype))
+
+    def stored(self, shape, dtype="int8", axis=0, *, is_centred=True):
+        """Weights, with a scale for each place on `axis`, or one for all."""
+        each = () if axis is None else (shape[axis],)
+        zero = np.full(each, np.iinfo(dtype).min + 128, dtype) if is_centred else self.bytes(each, dtype)
+        return self("DequantizeLinear", self.bytes(shape, dtype), self.scale(-11, each), zero, axis=axis or 0)
+
+    def bias(self, size):
+        return self("DequantizeLinear", self.rng.integers(-9999, 9999, size, np.int32), self.scale(-14))
+
+    def model(self, inputs, *outputs):
+        return onnx_model(self.nodes, inputs, outputs, self.weights, opset=19)
+
+
+def check(model, target, *feeds):
+    """Returns the operators that ran on integer templates."""
+    with configs() as used:
+        compiled = tw.compile(model, target)
+    for feed in feeds:
+        for got, want in zip(compiled.run(feed).values(), run_onnxruntime(model, feed), strict=True):
+            assert_close(got, want, 1e-5)
+    return {name.split("/")[1] for name in used if name.endswith("/int8")}
+
+
+def artifact(model):
+    data = model.SerializeToString()
+    graph, _ = import_model(Source(len(data), lambda start, length: data[start : start + length]), "model", None, {})
+    return compile_graph(graph, Options("cpu", 2, None))
+
+
+def kernels(model):
+    return [launch.label for phase in artifact(model).plan.phases for launch in phase.steps]
+
+
+def is_cpu(target):
+    return target.startswith("cpu")
+
+
+@pytest.mark.seeds(4, 60)
+def test_conv_between_pairs(cpu, seed):
+    b = Builder(rng := np.random.default_rng([seed, len(cpu)]))
+    groups, channels, filters, window = pick(rng, 1, 1, 1, 2), pick(rng, 3, 8, 17), pick(rng, 1, 6, 35), pick(rng, 1, 3)
+    pads = pick(rng, {"pads": rng.integers(0, 3, 4).tolist()}, {"pads": [1] * 4}, {"auto_pad": "SAME_UPPER"})
+    dtype, is_centred = pick(rng, "int8", "uint8"), groups > 1 or seed % 2 == 0
+    w = b.stored((groups * filters, channels, window, window), dtype, pick(rng, 0, None), is_centred=is_centred)
+    x, stride = b.rounded("x", pick(rng, "int8", "uint8")), pick(rng, 1, 2)
+    y = b("Conv", x, w, *pick(rng, [], [b.bias(groups * filters)]), group=groups, strides=[stride] * 2, **pads)
+    y = pick(rng, y, b("Relu", y), b("Clip", y, np.float32(-0.25), np.float32(1.5)))
+    y = pick(rng, y, b.rounded(y, "uint8"), b("QuantizeLinear", y, b.scale(-5), np.int8(-7)))
+    feeds = {"x": random_array(rng, (2, groups * channels, 9, 6)) * 3}
+    assert check(b.model(feeds, y), cpu, feeds) or not is_cpu(cpu)
+
+
+@pytest.mark.seeds(4, 40)
+def test_matmul_and_gemm_between_pairs(cpu, seed):
+    b = Builder(rng := np.random.default_rng([seed, len(cpu)]))
+    depth, columns, dtype = pick(rng, 5, 32, 70), pick(rng, 1, 19, 64), pick(rng, "int8", "uint8")
+    x, is_centred, per_column = b.rounded("x", pick(rng, "int8", "uint8")), pick(rng, True, False), pick(rng, 0, 1)
+    if seed % 2:
+        w = b.stored((columns, depth), dtype, 0 if per_column else None, is_centred=is_centred)
+        y = b("Gemm", b("Flatten", x, axis=2), w, b.bias(columns), transB=1, alpha=pick(rng, 1.0, 0.5))
+    else:
+        y = b("MatMul", x, b.stored((depth, columns), dtype, 1 if per_column else None, is_centred=is_centred))
+    feeds = [{"x": random_array(rng, (2, rows, depth)) * 3} for rows in (1, 13)]
+    assert check(b.model({"x": (2, "rows", depth)}, b.rounded(y)), cpu, *feeds) or not is_cpu(cpu)
+
+
+@pytest.mark.parametrize(("left", "right"), list(itertools.product(["int8", "uint8"], repeat=2)))
+def test_matmul_integer_takes_a_zero_point_for_each_row_and_column(cpu, rng, left, right):
+    b = Builder(rng)
+    w, w_zero = b.bytes((300, 21), right), b.bytes(21, right)
+    feeds = {"x": b.bytes((11, 300), left), "zero": b.bytes(11, left)}
+    y = b("MatMulInteger", "x", w, "zero", w_zero)
+    want = (feeds["x"].astype(np.int64) - feeds["zero"][:, None]) @ (w.astype(np.int64) - w_zero)
+    assert_close(tw.compile(b.model(feeds, y), cpu).run(feeds)[y], want.astype(np.int32))
+
+
+def test_dynamic_quantisation(target, rng):
+    b = Builder(rng)
+    model = b.model({"x": ("rows", "columns")}, *b("DynamicQuantizeLinear", "x", results=3))
+    x = random_array(rng, (301, 131))
+    check(model, target, *({"x": each} for each in (x, x[:3, :5], abs(x[:1]), -abs(x[:2]), x[:1, :1], x[:2] * 0)))
+
+
+def test_a_nan_shows_in_the_dynamic_scale(target, rng):
+    b = Builder(rng)
+    model = tw.compile(b.model({"x": (40,)}, scale := b("DynamicQuantizeLinear", "x", results=3)[1]), target)
+    for nan in (np.nan, -np.nan):
+        assert np.isnan(model.run({"x": np.float32([*range(-19, 20), nan])})[scale])
+
+
+def test_padding_takes_a_zero_point_that_is_found_in_the_run(cpu, rng):
+    b = Builder(rng)
+    x, _, zero = b("DynamicQuantizeLinear", "x", results=3)
+    y = b("ConvInteger", x, b.bytes((18, 9, 3, 3), "uint8"), zero, np.uint8(100), pads=[1, 2, 0, 1])
+    feeds = [{"x": random_array(rng, (1, 9, size, 7)) + shift} for size, shift in ((2, 1), (11, -1))]
+    assert check(b.model({"x": (1, 9, "height", 7)}, y), cpu, *feeds) or not is_cpu(cpu)
+
+
+def residual_network(b, dtype):
+    scale, zero = b.scale(-5), np.array(np.iinfo(dtype).min + 9, dtype)
+    x = b.pair(b("Conv", b.rounded("x", dtype), b.stored((16, 3, 3, 3)), b.bias(16), pads=[1] * 4), scale, zero)
+    x = b.pair(b("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4), scale, zero)
+    shortcut = b.rounded(b("Conv", x, b.stored((24, 16, 1, 1))), dtype)
+    y = b.rounded(b("Conv", x, b.stored((24, 16, 3, 3)), b.bias(24), pads=[1] * 4), dtype)
+    y = b.rounded(b("Relu", b("Add", y, shortcut)), dtype)
+    y = b.rounded(b("Conv", y, b.stored((24, 1, 3, 3)), group=24), dtype, -7)
+    return b.model({"x": (2, 3, 14, 13)}, y)
+
+
+@pytest.mark.seeds(1, 10)
+def test_residual_network(cpu, seed):
+    rng, dtype = np.random.default_rng(seed), ["int8", "uint8"][seed % 2]
+    narrowed = check(residual_network(Builder(rng), dtype), cpu, {"x": random_array(rng, (2, 3, 14, 13))})
+    assert narrowed == {"conv2d"} or not is_cpu(cpu)
+
+
+def test_with_any_scales_only_a_rare_tie_goes_the_other_way(rng):
+    model, feeds = residual_network(Builder(rng, is_exact=False), "int8"), {"x": random_array(rng, (2, 3, 14, 13))}
+    (got,), (want,) = tw.compile(model).run(feeds).values(), run_onnxruntime(model, feeds)
+    assert np.mean(got != want) < 0.01
+    assert abs(got - want).max() < 2**-6
+
+
+def test_pairs_and_residual_adds_have_no_kernels_of_their_own(rng):
+    between = kernels(residual_network(Builder(rng), "int8"))[1:-1]
+    assert all("Conv" in label or "MaxPool" in label or label == "pad" for label in between)
+
+
+def test_a_product_that_is_also_an_output_keeps_its_scale(target, rng):
+    b = Builder(rng)
+    y = b("Relu", b("MatMul", b.rounded("x"), b.stored((8, 5), axis=1)))
+    feeds = {"x": random_array(rng, (3, 8))}
+    check(b.model(feeds, y, b("QuantizeLinear", y, b.scale(-6), np.int8(3))), target, feeds)
+
+
+def test_scales_along_the_depth_leave_a_product_in_floats(target, rng):
+    b = Builder(rng)
+    by_weights = b("MatMul", b.rounded("x"), b.stored((8, 8), axis=0))
+    by_data = b("MatMul", b.pair("x", b.scale(-5, 8), b.bytes(8, "int8")), b.stored((8, 8), axis=1))
+    feeds = {"x": random_array(rng, (8, 8))}
+    assert not check(b.model(feeds, by_weights, by_data), target, feeds)
+
+
+def test_a_sum_that_may_not_fit_32_bits_is_left_in_floats(rng):
+    b, one = Builder(rng), np.float32(1)
+    w = b("DequantizeLinear", np.full((40_000, 2), 255, np.uint8), one)
+    feeds = {"x": np.full((1, 40_000), 255, np.uint8)}
+    model = b.model(feeds, y := b("MatMul", b("DequantizeLinear", "x", one), w))
+    np.testing.assert_allclose(tw.compile(model).run(feeds)[y], 255 * 255 * 40_000.0, rtol=1e-3)
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1])
+def test_an_embedding_table_stays_in_bytes(rng, axis):
+    b = Builder(rng)
+    feeds = {"x": rng.integers(-3000, 3000, (2, 7))}
+    model = b.model(feeds, b("Gather", b.stored((3000, 40), "uint8", axis, is_centred=False), "x"))
+    check(model, "cpu", feeds)
+    assert len(artifact(model).weights) < 3000 * 40 * 1.2
+
+
+def test_attention_fuses_between_products_that_share_their_bytes(rng):
+    b = Builder(rng)
+    x, scale, zero = b("DynamicQuantizeLinear", "x", results=3)
+
+    def heads(order):
+        sums = b("Cast", b("MatMulInteger", x, b.bytes((32, 32), "int8"), zero), to=1)
+        real = b("Mul", sums, b("Mul", scale, b.scale(-10, 32)))
+        return b("Transpose", b("Reshape", real, np.array([1, -1, 2, 16])), perm=order)
+
+    scores = b("MatMul", heads([0, 2, 1, 3]), heads([0, 2, 3, 1]))
+    model = b.model({"x": (1, 19, 32)}, b("MatMul", b("Softmax", scores), heads([0, 2, 1, 3])))
+    with configs() as used:
+        labels = kernels(model)
+    assert any("/attention/" in name for name in used)
+    assert sum("(DynamicQuantizeLinear)" in label for label in labels) <= 4
+    assert check(model, "cpu", {"x": random_array(rng, (1, 19, 32))}) == {"dense"}
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "attributes", "message"),
+    [
+        ("QuantizeLinear", [np.ones((4, 3), "f")], {"block_size": 2}, "block_size"),
+        ("QuantizeLinear", [np.ones(5, "f")], {}, "vector of 6"),
+        ("QuantizeLinear", [np.ones((4, 6), "f")], {}, "one value, or be a vector"),
+        ("QuantizeLinear", [np.float32(1)], {"output_dtype": 22}, "int4"),
+        ("QuantizeLinear", [np.float32(1), np.int8(0)], {"output_dtype": 2}, "zero point is int8"),
+        ("QuantizeLinear", [np.float32(1), np.int32(0)], {}, "8 or 16 bits"),
+        ("DequantizeLinear", [np.float32(1)], {}, "must be integers"),
+        ("MatMulInteger", [np.ones((6, 2), np.int8)], {}, "int8 or uint8"),
+    ],
+)
+def test_what_is_not_supported_is_named(rng, op, inputs, attributes, message):
+    b = Builder(rng)
+    with pytest.raises(tw.Error, match=message):
+        tw.compile(b.model({"x": (4, 6)}, b(op, "x", *inputs, **attributes)))
