@@ -8,6 +8,7 @@ import pytest
 import tilewright as tw
 from c_programs import CProgram, check
 from networks import network
+from quantised_models import Builder, residual_network
 from support import assert_close, configs, distance, random_array, run_onnxruntime, small_network
 from tilewright import ops
 
@@ -38,6 +39,15 @@ def test_network(name, processor, templates):
     assert model.device.endswith(f" as {processor}")
     for feeds, want in pairs:
         assert distance(next(iter(model.run(feeds).values())), want) < 1e-4
+
+
+@pytest.mark.parametrize(("processor", "instruction"), [("cortex-a53", "neon"), ("cortex-a76", "sdot")])
+def test_a_quantised_model_runs_on_the_best_instruction(rng, processor, instruction):
+    source, feeds = residual_network(Builder(rng), "uint8"), {"x": random_array(rng, (2, 3, 14, 13))}
+    with configs() as used:
+        model = tw.compile(source, f"arm_cpu:{processor}", device="emulated")
+    assert used["arm_cpu/conv2d/int8"]["instruction"] == instruction
+    assert_close(*model.run(feeds).values(), *run_onnxruntime(source, feeds), 0)
 
 
 @pytest.mark.parametrize("shared", [False, True])
