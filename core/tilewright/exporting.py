@@ -34,6 +34,7 @@ def export(
     shapes: Mapping[str, Sequence[Size]] | None = None,
     device: str | int | None = None,
     precision: str = "float32",
+    winograd: bool = True,
     progress: Progress | None = None,
 ) -> list[Path]:
     """Compile a model into a folder, and return the paths of its files. The arguments are those of `tw.compile`.
@@ -41,7 +42,7 @@ def export(
     `name` is what the files and the C functions are called; by default, as the model's file is. `threads` is how many
     to plan for, and any number may run it. The folder must be new, empty or an earlier export.
     """
-    options = replace(Options.checked(target, threads, device, precision), is_export=True)
+    options = replace(Options.checked(target, threads, device, precision, winograd), is_export=True)
     output, name = Folder(folder), _name(name, model)
     backend, described = plugins.installed().resolve(options)
     if backend.codegen is None:

@@ -1,4 +1,4 @@
-"""What CPUs and GPUs alike ask of a plain loop nest, before they schedule it."""
+"""What CPUs and GPUs alike ask of a plain loop nest or a workload, before they schedule it."""
 
 from collections.abc import Sequence
 
@@ -8,6 +8,7 @@ from tilewright.ir.index import ZERO, volume
 from tilewright.ir.rewrite import typical
 from tilewright.ir.tensor import stages
 from tilewright.ir.tree import Block, Loop
+from tilewright.ops.convolution import Convolution
 from tilewright.schedule import Schedule
 
 _LONG_SUM = 1024
@@ -52,3 +53,18 @@ def require_short_pool(work: Workload) -> None:
     for stage in stages([work.call.apply(work.inputs)], work.inputs):
         if stage.reducer and stage.reducer.is_sum and typical(volume(k.extent for k in stage.reduce_axes)) > _LONG_SUM:
             raise Decline(f"its window has over {_LONG_SUM} cells")
+
+
+def require_winograd(work: Workload) -> None:
+    c = Convolution(work.inputs, work.attrs)
+    if not work.target.allows_winograd:
+        raise Decline("it is turned off")
+    if any((axis.window, axis.stride, axis.dilation) != (3, 1, 1) for axis in c.axes):
+        raise Decline("it takes only a 3x3 window at stride 1, with no dilation")
+    if not c.dtype.is_float or 0 in (*c.shape, c.group_channels) or work.constant[0]:
+        raise Decline("it takes only floats, and data that is neither constant nor empty")
+
+
+def winograd_tiles(work: Workload) -> tuple[int, ...]:
+    """The larger tile magnifies the rounding of weights too much for halves."""
+    return (2,) if work.target.precision == "float16" else (2, 4)

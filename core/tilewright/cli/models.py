@@ -45,6 +45,7 @@ def model_options(function: Callable[..., None]) -> Callable[..., None]:
             default="float32",
             help="With float16, tensors are stored as halves.",
         ),
+        click.option("--winograd/--no-winograd", default=True, help="Let 3x3 convolutions save multiplications."),
         click.option("--threads", type=click.IntRange(min=1), help="By default, the physical cores available."),
         click.option(
             "--shape",
@@ -65,8 +66,9 @@ def open_model(model: Path, options: dict[str, Any]) -> Model:
         from tilewright.runtime.exported import load
 
         source = click.get_current_context().get_parameter_source
-        if any(source(name) is not click.core.ParameterSource.DEFAULT for name in ("target", "precision", "shapes")):
-            raise click.UsageError("an export has its target, precision and shapes already")
+        fixed = "target", "precision", "winograd", "shapes"
+        if any(source(name) is not click.core.ParameterSource.DEFAULT for name in fixed):
+            raise click.UsageError("an export has its target, precision and shapes already, and its kernels")
         return load(model, device=options["device"], threads=options["threads"])
     from tilewright.compiler.models import compile
 

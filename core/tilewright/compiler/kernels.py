@@ -30,13 +30,14 @@ def build(
     config: Config | None = None,
     device: str | int | None = None,
     precision: str = "float32",
+    winograd: bool = True,
 ) -> Kernel:
     """Make a function that takes an array for each of `inputs`.
 
     Given a `Schedule`, it builds exactly that. Given tensors, the target's templates and rules schedule them;
     `template` forces one of those by name, and `config` sets its knobs.
     """
-    options = Options.checked(target, threads, device, precision)
+    options = Options.checked(target, threads, device, precision, winograd)
     if config and template is None:
         raise Error("config sets the knobs of one template or rule; name it with template=")
     if not isinstance(outputs, Schedule):

@@ -37,6 +37,7 @@ def compile(
     shapes: Mapping[str, Sequence[Size]] | None = None,
     device: str | int | None = None,
     precision: str = "float32",
+    winograd: bool = True,
     progress: Progress | None = None,
 ) -> Model:
     """Compile an ONNX model (a path, bytes or a `ModelProto`) or a `Graph`. ONNX models go through the cache.
@@ -44,8 +45,9 @@ def compile(
     `threads` defaults to the physical cores that the process may use. `shapes` fixes the open sizes of an ONNX model's
     inputs; any left open are chosen at each run. `device` is where to run, for targets that have a choice: an index, a
     name, or "emulated". With `precision="float16"`, tensors are stored as halves, and worked on in float32.
+    `winograd=False` has every convolution do all its multiplications.
     """
-    options = Options.checked(target, threads, device, precision)
+    options = Options.checked(target, threads, device, precision, winograd)
     shapes = _checked_shapes(shapes)
     if _is_graph(model):
         return opened(compile_afresh(model, options, shapes, progress), options)

@@ -73,7 +73,12 @@ class Registry:
         backend = self.backend(options.target)
         if options.target == "cpu":
             backend = next((other for other in self.backends.values() if other.claims_host()), backend)
-        return backend, replace(backend.describe(options), precision=options.precision, is_export=options.is_export)
+        return backend, replace(
+            backend.describe(options),
+            precision=options.precision,
+            allows_winograd=options.winograd,
+            is_export=options.is_export,
+        )
 
     def candidates(self, op: str | None, target: Target) -> list[Any]:
         """The templates for an operator (the rules, for None) on a target, from its most specific key on."""

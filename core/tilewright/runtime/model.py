@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -51,6 +50,7 @@ class Model:
         self.device: str = host.processor_name() if self._device is None else self._device.name
         """The name of what it runs on."""
         self._names = {info.name for info in self.inputs}
+        self._output_names = [info.name for info in self.outputs]
         self._executable = executable
         self._sizes = functools.lru_cache(maxsize=64)(functools.partial(Sizes.of_inputs, signature))
 
@@ -69,7 +69,7 @@ class Model:
         return self._run(self._executable.profile, inputs, None)[1]  # type: ignore[no-any-return]
 
     def _run(self, run: Callable[..., Any], inputs: Mapping[str, Any], out: Out) -> tuple[dict[str, Any], Any]:
-        if not isinstance(inputs, Mapping):
+        if type(inputs) is not dict and not isinstance(inputs, Mapping):
             raise Error(f"run takes a dict of inputs by name, not {type(inputs).__name__}; {self._expected()}")
         if inputs.keys() != self._names:
             problems = [f"input '{info.name}' is missing" for info in self.inputs if info.name not in inputs]
@@ -90,8 +90,9 @@ class Model:
             return results
 
         returned = run(arrays, self._sizes(*[array.shape for array in arrays]), outputs)
-        values = (result.value if isinstance(result, DeviceArray) else result for result in results)
-        return {info.name: value for info, value in zip(self.outputs, values, strict=True)}, returned
+        if out is not None:
+            results = [result.value if isinstance(result, DeviceArray) else result for result in results]
+        return dict(zip(self._output_names, results, strict=False)), returned
 
     def _array(self, value: Any, what: str) -> Any:
         found = self._device.adopt(value, what) if hasattr(self._device, "adopt") else None
@@ -99,7 +100,7 @@ class Model:
 
     def _input(self, info: TensorInfo, value: Any) -> Any:
         array = value if type(value) is np.ndarray else self._array(value, f"input '{info.name}'")
-        dtype, is_ours = info.dtype.numpy, isinstance(array, DeviceArray)
+        dtype, is_ours = info.dtype.numpy, type(array) is not np.ndarray and isinstance(array, DeviceArray)
         if array.dtype == dtype and (is_ours or ((flags := array.flags).c_contiguous and flags.aligned)):
             return array
         if is_ours or array.dtype.name != dtype.name:
@@ -111,7 +112,7 @@ class Model:
         return f"the model takes {', '.join(map(str, self.inputs)) or 'no inputs'}"
 
     def _given_outputs(self, out: object, inputs: list[Any]) -> dict[str, Any]:
-        names = [info.name for info in self.outputs]
+        names = self._output_names
         if isinstance(out, str) and out == "device":
             raise Error(f"target '{self.target}' cannot leave outputs on its device; leave out out=")
         if not isinstance(out, Mapping):
@@ -175,9 +176,11 @@ def _overlap(a: Any, b: Any) -> bool:
 def _output(info: TensorInfo, shape: tuple[int, ...], given: Array | None) -> Array:
     if given is None:
         size = math.prod(shape) * info.dtype.bytes
-        if size <= host.memory_bytes():
-            with contextlib.suppress(MemoryError, ValueError):
+        try:
+            if size <= host.memory_bytes():
                 return np.empty(shape, info.dtype.numpy)
+        except (MemoryError, ValueError):
+            pass
         raise Error(host.too_large(size, f"output '{info.name}' of shape {list(shape)}"))
     if given.shape != shape or given.dtype != info.dtype.numpy:
         raise Error(f"out['{info.name}'] must be {info.dtype}{list(shape)}, got {given.dtype}{list(given.shape)}")

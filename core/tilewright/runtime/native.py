@@ -16,7 +16,8 @@ from tilewright.runtime.plan import Signature
 from tilewright.runtime.pool import POOL
 from tilewright.runtime.sizes import Sizes
 
-_ENTRY_TYPE = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 5)
+_ENTRY_TYPE = ctypes.CFUNCTYPE(ctypes.c_int64)
+"""Its five pointers are left undeclared, since ctypes would take a microsecond to check them."""
 _CLOCK = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0
 
 
@@ -28,13 +29,14 @@ class _Workspace:
         self.sizes = (ctypes.c_int64 * len(signature.dims))()
         self.context = (ctypes.c_int64 * len(Context))()
         self.arena = memory.allocate(0, "nothing")
-        self.address = self.arena.ctypes.data
+        self.in_use = 0
+        self.arguments: tuple[object, ...] = ()
+        self.ready_for: object = None
 
     def grow(self, size: int, keep: int) -> None:
         """Only ever as large as the largest run so far."""
         old, self.arena = self.arena, memory.allocate(size, "the model's intermediate tensors")
         self.arena[:keep] = old[:keep]
-        self.address = self.arena.ctypes.data
 
 
 class NativeExecutable:
@@ -81,20 +83,28 @@ class NativeExecutable:
     def _run_in(
         self, space: _Workspace, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs, times: list[int] | None
     ) -> None:
-        threads, (weights, zeros), in_use = self._artifact.threads, self._addresses, 0
-        space.sizes[: len(sizes.values)] = list(sizes.values.values())
         for number, (phase, entry) in enumerate(self._phases):
             if number:
                 sizes = sizes.counted(space.sizes[len(sizes.values)])
-            if sizes.notes is None:
-                sizes.notes = sizes[phase.arena_bytes], sizes[phase.worker_bytes]
-            shared_bytes, worker_bytes = sizes.notes
-            space.buffers[:] = [None if array is None else array.ctypes.data for array in (*inputs, *outputs(sizes))]
-            if space.arena.size < shared_bytes + threads * worker_bytes:
-                space.grow(shared_bytes + threads * worker_bytes, in_use)
-            workers, in_use = space.address + shared_bytes, shared_bytes
-            timing = times[number] if times else 0, _CLOCK, time.CLOCK_MONOTONIC
-            space.context[:] = [0, threads, POOL.address, POOL.parallel, workers, worker_bytes, zeros, *timing]
-            if failed := entry(space.buffers, space.sizes, weights, space.address, space.context):
+            was_for, space.ready_for = space.ready_for, None  # Until the status word is known to be clear.
+            if was_for != (wanted := (sizes, POOL.address, times)):
+                self._prepare(space, number, sizes, times[number] if times else 0)
+            space.buffers[:] = [*map(memory.address, inputs), *map(memory.address, outputs(sizes))]
+            if failed := entry(*space.arguments):
                 step = phase.steps[failed - 1]
                 raise Error(f"{step.label}: {step.sites[space.context[Context.STATUS] - 1]}")
+            space.ready_for = wanted
+
+    def _prepare(self, space: _Workspace, number: int, sizes: Sizes, times: int) -> None:
+        """All that a phase takes but its buffers. It serves every run of the same sizes."""
+        threads, (weights, zeros), (phase, _) = self._artifact.threads, self._addresses, self._phases[number]
+        if sizes.notes is None:
+            sizes.notes = sizes[phase.arena_bytes], sizes[phase.worker_bytes]
+        shared_bytes, worker_bytes = sizes.notes
+        if space.arena.size < shared_bytes + threads * worker_bytes:
+            space.grow(shared_bytes + threads * worker_bytes, space.in_use if number else 0)
+        arena, space.in_use = space.arena.ctypes.data, shared_bytes
+        space.sizes[: len(sizes.values)] = list(sizes.values.values())
+        timing = times, _CLOCK, time.CLOCK_MONOTONIC
+        space.context[:] = [0, threads, POOL.address, POOL.parallel, arena + shared_bytes, worker_bytes, zeros, *timing]
+        space.arguments = space.buffers, space.sizes, ctypes.c_void_p(weights), ctypes.c_void_p(arena), space.context

@@ -17,6 +17,7 @@ class Options:
     threads: int
     device: str | None = None
     precision: str = "float32"
+    winograd: bool = True
     is_export: bool = False
     """Whether the code is for another machine, so that this one need not be able to run it."""
 
@@ -26,7 +27,9 @@ class Options:
         return self.target.partition(":")[2]
 
     @staticmethod
-    def checked(target: str, threads: int | None, device: str | int | None, precision: str) -> Options:
+    def checked(
+        target: str, threads: int | None, device: str | int | None, precision: str, winograd: bool = True
+    ) -> Options:
         if not isinstance(target, str):
             raise Error(f"target must be a name such as 'cpu', got {target!r}")
         if threads is None:
@@ -37,4 +40,6 @@ class Options:
             raise Error(f"device must be a name, an index or 'emulated', got {device!r}")
         if not isinstance(precision, str) or precision not in PRECISIONS:
             raise Error(f"precision must be {' or '.join(map(repr, PRECISIONS))}, got {precision!r}")
-        return Options(target, int(threads), None if device is None else str(device), str(precision))
+        if not isinstance(winograd, bool):
+            raise Error(f"winograd must be True or False, got {winograd!r}")
+        return Options(target, int(threads), None if device is None else str(device), str(precision), winograd)

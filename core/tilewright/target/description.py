@@ -36,6 +36,8 @@ class Target:
     """Those that the code generator can emit."""
     precision: str = "float32"
     """With "float16", weights and the tensors between kernels are stored as halves."""
+    allows_winograd: bool = True
+    """Whether a template may trade the plain sum's rounding, and its keeping of a NaN to one window, for speed."""
     is_export: bool = False
 
     def lanes(self, dtype: DType) -> int:

@@ -16,8 +16,9 @@ from typing import ClassVar
 
 from tilewright.backends.cpu.product import Product, expand, pack_panels, register_tile
 from tilewright.backends.cpu.tiles import even_tile, lanes_for
+from tilewright.backends.nests import require_winograd, winograd_tiles
 from tilewright.dispatch.knobs import Choice, Config, Knobs
-from tilewright.dispatch.template import Decline, Template, Workload
+from tilewright.dispatch.template import Template, Workload
 from tilewright.ir import reduction
 from tilewright.ir.compute import compute
 from tilewright.ir.division import ravel, unravel
@@ -41,20 +42,16 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
     product: ClassVar[type[Product]] = Product
 
     def check(self, work: Workload) -> None:
-        c = Convolution(work.inputs, work.attrs)
-        if any((axis.window, axis.stride, axis.dilation) != (3, 1, 1) for axis in c.axes):
-            raise Decline("it takes only a 3x3 window at stride 1, with no dilation")
-        if not c.dtype.is_float or 0 in (*c.shape, c.group_channels) or work.constant[0]:
-            raise Decline("it takes only floats, and data that is neither constant nor empty")
+        require_winograd(work)
 
     def estimate(self, work: Workload) -> float:
-        return min(_Tiling(work, tile).cost for tile in _tile_sizes(work))
+        return min(_Tiling(work, tile).cost for tile in winograd_tiles(work))
 
     def layouts(self, work: Workload) -> Mapping[str, str]:
         return dict.fromkeys(("layout", "out_layout"), f"N{Convolution(work.inputs, work.attrs).spatial}C")
 
     def knobs(self, work: Workload) -> Knobs:
-        t = min((_Tiling(work, tile) for tile in _tile_sizes(work)), key=lambda tiling: tiling.cost)
+        t = min((_Tiling(work, tile) for tile in winograd_tiles(work)), key=lambda tiling: tiling.cost)
         product, level2, threads = self._product(work, t.tile), work.target.cache_bytes[1], work.target.threads
         knobs = {name: knob for name, knob in product.knobs().items() if name != "slice"}
         rows, width = knobs["rows"].default, knobs["vectors"].default * product.lanes
@@ -67,7 +64,7 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
         if is_fused:
             row_tiles = even_tile(tiles, max(min(row_tiles, tiles // (2 * threads)), 1))
         return knobs | {
-            "tile": Choice(*_tile_sizes(work), default=t.tile),
+            "tile": Choice(*winograd_tiles(work), default=t.tile),
             "fused": Choice(False, True, default=is_fused),
             "row_tiles": Choice(1, 2, 4, 8, 16, default=row_tiles),
             "panels": Choice(1, 2, 4, 16, default=panels if is_fused else 1),
@@ -167,11 +164,6 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
         t = _Tiling(work, tile)
         channels = t.c.group_channels
         return self.product(volume(t.grid), t.c.filters, channels, channels, 1, t.c.dtype, work.target)
-
-
-def _tile_sizes(work: Workload) -> tuple[int, ...]:
-    """The larger tile magnifies the rounding of weights too much for halves."""
-    return (2,) if work.target.precision == "float16" else (2, 4)
 
 
 class _Tiling:

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 import tilewright as tw
 from tilewright.backends.gpu import registers, threads
 from tilewright.backends.gpu.product import Product, Side, channels_last
+from tilewright.backends.nests import require_winograd, winograd_tiles
 from tilewright.dispatch.knobs import Knobs
 from tilewright.ir.division import ravel, unravel
 from tilewright.ir.index import Size, ceil_div, volume
@@ -24,20 +25,16 @@ class Winograd(tw.Template, op="conv2d", target="mali", name="winograd"):
     """Takes 2.25 or 4 times fewer multiplications, for transforms that cost little once there are many channels."""
 
     def check(self, work: tw.Workload) -> None:
-        c = Convolution(work.inputs, work.attrs)
-        if any((axis.window, axis.stride, axis.dilation) != (3, 1, 1) for axis in c.axes):
-            raise tw.Decline("it takes only a 3x3 window at stride 1, with no dilation")
-        if not c.dtype.is_float or 0 in (*c.shape, c.group_channels) or work.constant[0]:
-            raise tw.Decline("it takes only floats, and data that is neither constant nor empty")
+        require_winograd(work)
 
     def estimate(self, work: tw.Workload) -> float:
-        return min(_cost(work, tile) for tile in _tiles(work))
+        return min(_cost(work, tile) for tile in winograd_tiles(work))
 
     def layouts(self, work: tw.Workload) -> Mapping[str, str]:
         return channels_last(work)
 
     def knobs(self, work: tw.Workload) -> Knobs:
-        c, tile = Convolution(work.inputs, work.attrs), min(_tiles(work), key=lambda tile: _cost(work, tile))
+        c, tile = Convolution(work.inputs, work.attrs), min(winograd_tiles(work), key=lambda tile: _cost(work, tile))
         # A transform holds a tile twice over, and should stay in registers.
         lanes = threads.power_of_two(min(threads.gpu(work.target).registers // (tile + 2) ** 2, 4))
         return {
@@ -70,11 +67,6 @@ class Winograd(tw.Template, op="conv2d", target="mali", name="winograd"):
         s.compute_inline("winograd.tiles")
         thread = threads.thread_tiles(s, s.loops("winograd.data"), [tile + 2, tile + 2, 1, 1], lanes, config["threads"])
         threads.in_registers(s, "winograd.data.half", thread, lanes)
-
-
-def _tiles(work: tw.Workload) -> tuple[int, ...]:
-    """The larger tile magnifies the rounding of weights too much for halves."""
-    return (2,) if work.target.precision == "float16" else (2, 4)
 
 
 def _grid(c: Convolution, tile: int) -> list[Size]:
