@@ -14,6 +14,8 @@ import math
 from collections.abc import Mapping
 from typing import ClassVar
 
+import numpy as np
+
 from tilewright.backends.cpu.product import Product, expand, pack_panels, register_tile
 from tilewright.backends.cpu.tiles import even_tile, lanes_for
 from tilewright.backends.nests import require_winograd, winograd_tiles
@@ -25,14 +27,14 @@ from tilewright.ir.division import ravel, unravel
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import Index, Size, ceil_div, volume
 from tilewright.ir.rewrite import typical
-from tilewright.ir.tensor import Tensor
+from tilewright.ir.tensor import Tensor, constant
 from tilewright.ops.convolution import Convolution
-from tilewright.ops.winograd import transformed_data, transformed_result, winograd_weights
+from tilewright.ops.winograd import matrices, transformed_data, transformed_result
 from tilewright.schedule import Schedule
 
 _OPEN_SIDE = 28
 """The size of map to plan for when it is symbolic."""
-_FETCH_ROWS = 22
+_FETCH_ROWS = 32
 """Fetching weights from memory takes about as long as multiplying them by this many rows."""
 
 
@@ -82,25 +84,16 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
 
         patches = compute([product.rows, side, side, c.group_channels], gather, name="winograd.tiles", in_bounds=True)
         tiles = transformed_data(patches, tile, 1)
-        taps = compute([3, 3, c.group_channels, c.filters], lambda i, j, k, o: c.weight(o, [i, j], k), in_bounds=True)
-        weights, k = winograd_weights(taps, tile), reduction.reduce_axis(c.group_channels, "k")
-        packed = pack_panels(
-            "winograd.packed",
-            1,
-            [side, side, c.group_channels],
-            c.filters,
-            width,
-            lambda _, at, o: weights[at[0], at[1], o, at[2]],
-        )
+        packed, k = _packed_weights(c, tile, width), reduction.reduce_axis(c.group_channels, "k")
         data = product.data(
             config, [product.rows, t.places, c.group_channels], lambda n, p, k: tiles[n, p // side, p % side, k]
         )
 
         def accumulate(number: Index, place: Index, column: Index) -> Expr:
-            weight = packed[0, column // width, place // side, place % side, k, column % width]
+            weight = packed[column // width, place, k, column % width]
             return reduction.sum(data(number, place, k) * weight, over=k)
 
-        columns = packed.shape[1] * width
+        columns = packed.shape[0] * width
         acc = compute([product.rows, t.places, columns], accumulate, name="winograd.acc", in_bounds=True)
         products = compute(
             [product.rows, side, side, columns],
@@ -164,6 +157,21 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
         t = _Tiling(work, tile)
         channels = t.c.group_channels
         return self.product(volume(t.grid), t.c.filters, channels, channels, 1, t.c.dtype, work.target)
+
+
+def _packed_weights(c: Convolution, tile: int, width: int) -> Tensor:
+    """As (panel, place, channel, filter in the panel). They are packed first, while they are small."""
+    taps = pack_panels(
+        "winograd.taps", 1, [3, 3, c.group_channels], c.filters, width, lambda _, at, o: c.weight(o, at[:2], at[2])
+    )
+    table = constant(np.kron(*[matrices(tile)[1]] * 2).reshape(-1, 3, 3), c.dtype, "winograd.matrix")
+    i, j = c.taps()
+    return compute(
+        [taps.shape[1], table.shape[0], c.group_channels, width],
+        lambda panel, place, k, o: reduction.sum(table[place, i, j] * taps[0, panel, i, j, k, o], over=[i, j]),
+        name="winograd.packed",
+        in_bounds=True,
+    )
 
 
 class _Tiling:
