@@ -60,7 +60,7 @@ static void put(const void* data, int64_t bytes) {
 }
 
 static char* fenced(int64_t bytes, int at_start) {
-  size_t page = (size_t)sysconf(_SC_PAGESIZE), room = ((size_t)bytes + page - 1) / page * page;
+  size_t page = (size_t)sysconf(_SC_PAGESIZE), room = ((size_t)bytes / page + 1) * page;
   char* block = mmap(NULL, room + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (block == MAP_FAILED || mprotect(block + page, room, PROT_READ | PROT_WRITE)) exit(91);
   memset(block + page, 0xFF, room);
