@@ -47,7 +47,8 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
         require_winograd(work)
 
     def estimate(self, work: Workload) -> float:
-        return min(_Tiling(work, tile).cost for tile in winograd_tiles(work))
+        """Weights that arrive at run time would be transformed at every call, however small the image."""
+        return min(_Tiling(work, tile).cost for tile in winograd_tiles(work)) + (not work.constant[1])
 
     def layouts(self, work: Workload) -> Mapping[str, str]:
         return dict.fromkeys(("layout", "out_layout"), f"N{Convolution(work.inputs, work.attrs).spatial}C")
