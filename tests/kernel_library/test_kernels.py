@@ -36,6 +36,13 @@ def test_older_processors(tmp_path, seed):
     Library({"variant": [random_variant(rng, op) for op in OPS]}, tmp_path, Machine(target)).assert_right(rng, SHAPES)
 
 
+@pytest.mark.seeds(1, 4)
+def test_the_largest_values_that_a_spec_allows(tmp_path, rng, seed):
+    extremes = [{"window": 64, "pads": 32}, {"strides": 64}, {"dilations": 64, "pads": 64}, {"pads": (4096, 0, 0, 0)}]
+    spec = {"variant": [{"op": OPS, "window": 3} | extremes[seed], {"op": OPS[1::2], "window": 2, "multiplier": 1024}]}
+    Library(spec, tmp_path, Machine("cpu")).assert_right(rng, [(1, 1, 1, 1, 1), (2, 3, 5, 7, 2)])
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the features are x86's")
 def test_a_processor_that_lacks_features_is_refused_by_name(tmp_path):
     library = Library(SMALL, tmp_path, Machine("cpu:x86-64-v4"))

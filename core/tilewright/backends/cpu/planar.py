@@ -83,7 +83,7 @@ class Conv(_Planar, op="conv2d"):
         return {
             "rows": Choice(*range(1, 9), default=even_tile(c.filters, 6)),
             "vectors": Choice(1, 2, 3, 4, 6, default=min(work.target.vector_registers // 8, typical(needed))),
-            "band": Choice(4, 8, 16, 32, default=32),
+            "band": Choice(4, 8, 16, 32, default=16),
         }
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
