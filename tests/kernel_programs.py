@@ -28,6 +28,7 @@ SPEC = {
         {"op": OPS[1::2], "window": (2, 3), "strides": (3, 2), "dilations": (1, 2), "pads": (2, 0, 1, 3)}
         | {"multiplier": 3, "bias": True, "activation": "relu6", "dtype": "float16", "tiles": {"strip": 2}},
         {"op": "conv2d", "window": 1, "bias": True, "dtype": "float16"},
+        {"op": "depthwise_conv2d", "window": 1, "bias": True, "compute_dtype": "float64"},
         {"op": "conv2d", "window": 2, "compute_dtype": "float16", "tiles": {"rows": 2, "vectors": 1}},
     ]
 }

@@ -144,7 +144,8 @@ def _add_code(codes: dict[str, str], modules: Mapping[str, bytes], number: int) 
         for name, text in texts.items()
     }
     entry = re.sub(r"(?<=@)\w+(?=\()", lambda found: symbols.get(found[0], found[0]), entry)
-    codes[f"; {number}\n{entry}"] = f"entry{number}"
+    declared, define, rest = entry.partition("define")  # Two of its kernels may now be one, to be declared once.
+    codes["\n".join([f"; {number}", *dict.fromkeys(declared.splitlines()), define + rest])] = f"entry{number}"
 
 
 class _Measure(Checking):
