@@ -2,13 +2,13 @@
 
 Usage: kernel_library.py [TARGET [THREADS]]
 
-"fixed" is the same variant built for one size. "constant" also knows the weights, so it packs them while compiling.
-All run in one process, in alternating bursts. A ratio is the median over the rounds.
+"fixed" is the same variant built for one size. "constant" also knows the weights, so it packs them while compiling,
+and may use Winograd's method.
+All run in one process, in alternating bursts. A burst counts for its best run, and a ratio is the median over rounds.
 """
 
 import ctypes
 import functools
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -34,7 +34,7 @@ def burst(run: Callable[[], object]) -> float:
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return min(times)
 
 
 def load(target: str, threads: int) -> ctypes.CDLL:
