@@ -75,9 +75,9 @@ def test_why_each_template_was_chosen_or_declined(command):
     )
     assert first["board/dense/forgetful"] == ("declined", None, "it takes only seven columns")
     assert [name[:10] for name in first if first[name][0] == "chosen"] == ["cpu/dense/"]
-    assert second["board/dense/forgetful"] == ("chosen", 0.25, "")
-    assert second["board/dense/dear"] == ("passed over", 3, "another has a lower estimate")
-    assert "more specific key 'board'" in second["cpu/dense/pack"][2]
+    assert second["board/dense/forgetful"] == ("chosen", 0.25, None)
+    assert second["board/dense/dear"] == ("passed over", 3, "another costs less")
+    assert second["cpu/dense/pack"][0] == "not asked"
     assert "it takes only seven columns" in command("inspect layers.onnx -t board --why -k one")
 
 
@@ -120,11 +120,23 @@ def test_verify_names_the_wrong_kernel_and_blames_none_after_it(command):
         assert part in message
 
 
-def test_verify_tells_a_wrong_pass_from_a_wrong_kernel(command, monkeypatch):
+@pytest.fixture
+def wrong_pass(monkeypatch):
     def drop_tanh(graph):
         return graph.rewritten(lambda node, inputs: inputs[0] if node.call.op == "tanh" else None)
 
     monkeypatch.setattr(pipeline, "fold_batch_norm", drop_tanh)
+
+
+@pytest.mark.usefixtures("wrong_pass")
+def test_verify_only_reports_how_far_a_quantised_models_outputs_are(command):
+    nodes = [make_node("Tanh", ["x"], ["t"]), make_node("QuantizeLinear", ["t", "step"], ["y"])]
+    onnx.save(onnx_model(nodes, {"x": (50,)}, weights={"step": np.float32(0.1)}), "bytes.onnx")
+    assert "as quantising spreads" in command("inspect bytes.onnx --verify")
+
+
+@pytest.mark.usefixtures("wrong_pass")
+def test_verify_tells_a_wrong_pass_from_a_wrong_kernel(command):
     assert "every kernel matches reference, but output 'y'" in command("inspect layers.onnx --verify", fails=True)[1]
 
 

@@ -61,6 +61,14 @@ def test_the_terminal_gets_a_line_for_each_kernel_and_the_totals(command):
     assert "Winograd" in text
 
 
+def test_a_narrow_terminal_gets_the_long_columns_under_each_row(command, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("COLUMNS", "64")
+    lines = re.sub(r"\x1b\[\d*m", "", command("inspect net.onnx")).splitlines()
+    assert max(map(len, lines)) <= 64
+    assert any(line.startswith("   ") and "first (Conv), node 1 (Relu)" in line for line in lines)
+
+
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()

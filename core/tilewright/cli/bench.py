@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tilewright.cli.models import input_options, model_options, open_model
-from tilewright.cli.terminal import print_json, print_table, progress_bar
+from tilewright.cli.terminal import print_json, print_table, print_wide_table, progress_bar
 from tilewright.errors import Error
 
 if TYPE_CHECKING:
@@ -122,13 +122,13 @@ def _time_runs(model: Model, feeds: dict[str, Array], seconds: float) -> dict[st
 def _profile(
     model: Model, feeds: dict[str, Array], seconds: float, report: Report | None, options: dict[str, Any]
 ) -> Profile:
-    from tilewright.inspection.peaks import measure_peaks
+    from tilewright.inspection.peaks import PeakMeter
     from tilewright.inspection.profile import profile_model
     from tilewright.runtime.options import Options
 
     plain = Options.checked(options["target"], model.threads, options["device"], "float32")
-    peaks = None if report is None else measure_peaks(plain, report.target, plain.device in _STAND_INS)
-    return profile_model(model, feeds, seconds, report, peaks)
+    meter = None if report is None else PeakMeter(plain, report.target, plain.device in _STAND_INS)
+    return profile_model(model, feeds, seconds, report, meter)
 
 
 def _race(
@@ -165,12 +165,12 @@ def _print_profile(profile: Profile) -> None:
     from tilewright.inspection import tables
 
     click.echo()
-    print_table(*tables.kernels_table(profile))
+    print_wide_table(*tables.kernels_table(profile))
     click.echo()
     if profile.peaks is None:
         click.echo("An export has no record of its templates or its work; profile its ONNX file to see them.")
     else:
-        print_table(*tables.templates_table(profile))
+        print_wide_table(*tables.templates_table(profile))
         click.echo("\n".join(["", *tables.NOTES]))
 
 
@@ -178,7 +178,7 @@ def _print_race(entrants: list[Entrant]) -> None:
     from tilewright.inspection.tables import race_table
 
     click.echo()
-    print_table(*race_table(entrants))
+    print_wide_table(*race_table(entrants))
 
 
 def _check_page(path: Path) -> None:

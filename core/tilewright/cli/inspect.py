@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tilewright.cli.models import input_options, model_options
-from tilewright.cli.terminal import print_json, print_table, printable, progress_bar
+from tilewright.cli.terminal import print_json, print_table, print_wide_table, printable, progress_bar
 from tilewright.errors import Error
 
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ def inspect(
         report = reports.report_on(graph, options if verify else _without_device(options), progress, verify)
     inspector, signature = Inspector(report), graph.signature()
     kernels = [inspector.describe(kernel, parts) for kernel in inspector.select(wanted)]
-    found = {
+    found: dict[str, Any] = {
         "model": str(model),
         "target": str(report.target),
         "inputs": [*map(str, signature.inputs)],
@@ -90,17 +91,19 @@ def inspect(
         raise Error(check.fault)
     if check is not None and not as_json:
         worst, end = max(check.kernels, default=0), max(check.outputs.values())
-        click.echo(f"\nEvery kernel matches reference, to within {worst:.1e}. The outputs are within {end:.1e}.")
+        why = ", as quantising spreads each tie that goes the other way" if end > found["tolerance"] else ""
+        click.echo(f"\nEvery kernel matches reference, to within {worst:.1e}. The outputs are within {end:.1e}{why}.")
 
 
 def _without_device(options: Options) -> Options:
-    """Where a target cannot run here, the code that an export would have."""
+    """Where a target cannot run here, the code that an export would have: for a typical device or the stand-in."""
     from tilewright.dispatch import plugins
 
-    try:
-        plugins.installed().resolve(options)
-    except Error:
-        return replace(options, is_export=options.device is None)
+    exports = [replace(options, is_export=True, device=device) for device in (None, "emulated")]
+    for attempt in [options, *exports] if options.device is None else []:
+        with contextlib.suppress(Error):
+            plugins.installed().resolve(attempt)
+            return attempt
     return options
 
 
@@ -120,7 +123,7 @@ def _print_graph(found: dict[str, Any]) -> None:
         texts |= {"#": kernel["number"], "nodes": brief(kernel["nodes"]), "error": f"{kernel.get('error', 0):.1e}"}
         return [texts.get(key, kernel.get(key)) for key in headings]
 
-    print_table(headings, map(cells, kernels), ["#", "error"])
+    print_wide_table(headings, map(cells, kernels), ["#", "error"])
 
 
 def _details(kernels: list[dict[str, Any]]) -> Iterator[str]:

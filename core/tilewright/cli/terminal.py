@@ -1,6 +1,7 @@
 """Tables and progress bars. Names come from users' files, so they are shown as text and never as markup."""
 
 import contextlib
+import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -14,23 +15,37 @@ def print_json(data: object) -> None:
     print(json.dumps(json.loads(json.dumps(data, default=str), parse_constant=lambda _: None), indent=2))
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], figures: Sequence[str] = ()) -> None:
-    """The columns that `figures` names are set to the right, and never folded."""
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     from rich.console import Console
     from rich.table import Column, Table
     from rich.text import Text
 
     console = Console()
-    columns = [
-        Column(heading, justify="right", no_wrap=True) if heading in figures else Column(heading, overflow="fold")
-        for heading in headings
-    ]
+    columns = [Column(heading, overflow="fold") for heading in headings]
     table = Table(*columns, box=None, pad_edge=False, show_header=any(headings))
     for row in rows:
         table.add_row(*(Text(printable(str(cell))) for cell in row))
     if not console.is_terminal:  # One line a row, for other programs to read.
         console.width = 1000
     console.print(table)
+
+
+def print_wide_table(headings: Sequence[str], rows: Iterable[Sequence[object]], figures: Sequence[str]) -> None:
+    """The columns that a terminal has no room for go under each row. Those named in `figures` are set to the right."""
+    from rich.console import Console
+    from rich.padding import Padding
+    from rich.text import Text
+
+    console, lines = Console(), [headings, *([printable(str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    ends = itertools.accumulate(width + 2 for width in widths)
+    fitting = sum(end <= console.width + 2 or not console.is_terminal for end in ends)
+    for line in lines:
+        cells = zip(line[:fitting], widths, headings, strict=False)
+        text = "  ".join(cell.rjust(width) if name in figures else cell.ljust(width) for cell, width, name in cells)
+        console.print(Text(text.rstrip(), "bold" if line is headings else ""), soft_wrap=True)
+        if rest := "  ".join(filter(None, line[fitting:])):
+            console.print(Padding(Text(rest, "dim", overflow="fold"), (0, 0, 0, widths[0] + 2), expand=False))
 
 
 @contextlib.contextmanager

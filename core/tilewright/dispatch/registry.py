@@ -17,11 +17,14 @@ Key = tuple[str | None, str, str]
 
 
 class Verdict(NamedTuple):
-    """What became of a template or a rule that might have been used: its estimate, or else why it has none."""
+    """What became of a template or a rule that might have been used: its estimate, or the reason why it declined.
+
+    It has neither if it was not asked, because one under a more specific key had accepted.
+    """
 
     candidate: Template | Rule
-    estimate: float | None
-    reason: str = ""
+    estimate: float | None = None
+    reason: str | None = None
 
 
 class Registry:
@@ -115,7 +118,7 @@ def _cheapest(candidates: Sequence[Any], *subject: object) -> tuple[Any, list[Ve
     best, least, verdicts = None, 0.0, []
     for candidate in candidates:
         if best is not None and candidate.target != best.target:
-            verdicts.append(Verdict(candidate, None, f"one under the more specific key '{best.target}' accepts"))
+            verdicts.append(Verdict(candidate))
             continue
         try:
             candidate.check(*subject)

@@ -10,12 +10,14 @@ from tilewright.compiler.models import opened
 from tilewright.compiler.pipeline import compile_graph
 from tilewright.compiler.report import Report
 from tilewright.evaluate import evaluate
-from tilewright.graph.graph import Graph, stages_of
+from tilewright.graph.fuse import Group
+from tilewright.graph.graph import Graph, call_of
 from tilewright.inspection import reports
-from tilewright.ir import expr
-from tilewright.ir.tensor import Array
+from tilewright.ir.tensor import Array, Tensor
 from tilewright.runtime.model import Model
 from tilewright.runtime.options import Options
+
+_TIGHT, _LOOSE = 1e-4, 1e-2
 
 
 def distance(got: Array, want: Array) -> float:
@@ -36,7 +38,7 @@ def _gaps(got: Array, want: Array) -> Array:
 
 def usual_tolerance(model: Model, precision: str) -> float:
     has_halves = any(info.dtype.is_float and info.dtype.bytes == 2 for info in (*model.inputs, *model.outputs))
-    return 1e-2 if has_halves or precision == "float16" else 1e-4
+    return _LOOSE if has_halves or precision == "float16" else _TIGHT
 
 
 @dataclass(frozen=True)
@@ -58,12 +60,12 @@ def verify(graph: Graph, report: Report, model: Model, feeds: Mapping[str, Array
         group, got = kernel.group, known[kernel.group.result]
         (want,) = evaluate([group.result], {x: known[x] for x in known if x is not group.result}, sizes.values)
         errors.append(distance(got, want))
-        rounds = any(x.dtype.is_float for x in (*group.inputs, *group.nodes))
-        if errors[-1] > tolerance if rounds else not np.array_equal(got, want):
+        allowed = _allowed(group, tolerance)
+        if errors[-1] > allowed or not (allowed or np.array_equal(got, want, equal_nan=True)):
             at = np.unravel_index(np.argmax(_gaps(got, want)), got.shape)
             faults.append(
                 f"kernel {kernel.number} is the first to differ from reference, by {errors[-1]:.1e} where "
-                f"{tolerance if rounds else 0:g} is allowed: element {[*map(int, at)]} is {got[at]!s} and should be "
+                f"{allowed:g} is allowed: element {[*map(int, at)]} is {got[at]!s} and should be "
                 f"{want[at]!s}. It computes {', '.join(reports.nodes_of(kernel))} by {reports.templates_of(kernel)}; "
                 f"see it with --kernel {kernel.number} --tree"
             )
@@ -74,12 +76,18 @@ def verify(graph: Graph, report: Report, model: Model, feeds: Mapping[str, Array
         f"every kernel matches reference, but output '{name}' differs by {error:.1e} where {tolerance:g} is allowed. "
         f"Either rounding adds up in this model (raise --tolerance), or a pass has changed the graph's meaning"
         for name, error in outputs.items()
-        if error > tolerance and not _quantises(graph)
+        if error > tolerance and not _quantises(graph.nodes)
     ]
     return Verification(errors, outputs, faults[0] if faults else None)
 
 
-def _quantises(graph: Graph) -> bool:
-    """A value near a tie then goes either way, and each such step sends more astray in the layers after it."""
-    values = (value for node in graph.nodes for stage in stages_of(node) for value in stage.values)
-    return any(part.op == "round" for part in expr.walk(values))
+def _allowed(group: Group, tolerance: float) -> float:
+    if not any(x.dtype.is_float for x in (*group.inputs, *group.nodes)):
+        return 0
+    return max(tolerance, _LOOSE) if _quantises(group.nodes) else tolerance
+
+
+def _quantises(nodes: Sequence[Tensor]) -> bool:
+    """Whether floats become short integers. A value near a tie then goes either way, and later layers spread that."""
+    short = (node for node in nodes if node.dtype.is_integer and node.dtype.bytes <= 2)
+    return any(x.dtype.is_float for node in short for x in call_of(node).inputs)

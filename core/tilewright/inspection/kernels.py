@@ -124,9 +124,14 @@ def _type(tensor: Tensor) -> str:
 def _choice(subject: str, verdicts: Sequence[Verdict], chosen: Template | Rule | None) -> dict[str, Any]:
     candidates = []
     for candidate, estimate, reason in verdicts:
-        outcome = "chosen" if candidate is chosen else "declined" if estimate is None else "passed over"
-        if outcome == "passed over":
-            is_tie = any(v.candidate is chosen and v.estimate == estimate for v in verdicts)
-            reason = "an earlier one has the same estimate" if is_tie else "another has a lower estimate"
+        if candidate is chosen:
+            outcome = "chosen"
+        elif reason is not None:
+            outcome = "declined"
+        elif estimate is None:
+            outcome, reason = "not asked", "one under a more specific key accepts"
+        else:
+            is_tie = any(other.candidate is chosen and other.estimate == estimate for other in verdicts)
+            outcome, reason = "passed over", "an earlier one costs the same" if is_tie else "another costs less"
         candidates.append({"name": candidate.full_name, "outcome": outcome, "estimate": estimate, "reason": reason})
     return {"subject": subject, "candidates": candidates}

@@ -24,6 +24,7 @@ table { border-collapse: collapse }
 th, td { padding: .25em .6em; text-align: left; vertical-align: top; border-bottom: 1px solid #8883 }
 thead th { position: sticky; top: 0; background: Canvas; white-space: nowrap }
 .figure { text-align: right; white-space: nowrap; font-variant-numeric: tabular-nums }
+td:first-child { white-space: nowrap }
 .nodes { overflow-wrap: anywhere; min-width: 20em }
 .bar { min-width: 6em }
 .bar div { height: 1em; margin-top: .2em; min-width: 1px }
@@ -49,7 +50,7 @@ def page(title: str, summary: Sequence[tuple[str, str]], profile: Profile, entra
         "<h2>By template</h2>",
         _table(tables.templates_table(profile), [(cost.ms, colour[name]) for name, _, cost in profile.by_template()]),
         "<h2>Kernels, in the order of a run</h2>",
-        _table(tables.kernels_table(profile), [(row.cost.ms, colour[row.template]) for row in profile.rows], "k"),
+        _table(tables.kernels_table(profile), [(row.cost.ms, colour[row.family]) for row in profile.rows], "k"),
     ]
     return "\n".join([*parts, "</html>", ""])
 

@@ -1,5 +1,6 @@
 """Measures the most arithmetic and memory traffic that a target can do, with kernels of our own."""
 
+import itertools
 import time
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from tilewright.compiler.models import opened
 from tilewright.ir import reduction
 from tilewright.ir.compute import compute
 from tilewright.ir.dtype import DType
+from tilewright.ir.index import as_index
 from tilewright.ir.tensor import Tensor, placeholder
 from tilewright.runtime.options import Options
 from tilewright.schedule import Schedule
@@ -17,7 +19,8 @@ from tilewright.target import GPUTarget, Target, host
 
 _STREAMED_BYTES = 512 << 20
 """More than the caches hold."""
-_SECONDS = 0.25
+_STREAMS = 8
+_SECONDS = 0.15
 
 
 class Peaks(NamedTuple):
@@ -27,37 +30,59 @@ class Peaks(NamedTuple):
     """Of reads from main memory."""
 
 
-def measure_peaks(options: Options, target: Target, is_stand_in: bool) -> Peaks:
-    """A stand-in is slow and its times mean nothing, so it gets only a token amount of work."""
-    if isinstance(target, GPUTarget):
-        tasks, lanes, rows, vectors = 32 * target.compute_units, min(target.max_threads, 128), 2, 16
-    else:
-        tasks, lanes, rows = 8 * target.threads, target.lanes(DType.FLOAT32), 6
-        vectors = target.vector_registers // 8
-    tasks, repeats, depth = (1, 1, 8) if is_stand_in else (tasks, 32 if isinstance(target, GPUTarget) else 512, 64)
+class PeakMeter:
+    def __init__(self, options: Options, target: Target, is_stand_in: bool) -> None:
+        """A stand-in is slow and its times mean nothing, so it gets only a token amount of work."""
+        is_gpu = isinstance(target, GPUTarget)
+        if isinstance(target, GPUTarget):
+            tasks, lanes, rows, vectors, repeats = 32 * target.compute_units, min(target.max_threads, 128), 2, 16, 32
+        else:
+            tasks, lanes, rows, repeats = 8 * target.threads, target.lanes(DType.FLOAT32), 6, 512
+            vectors = target.vector_registers // 8
+        # A short run is less often interrupted, so a CPU reads its bytes a part at a time. A GPU needs them all.
+        depth, parts = 64, 1 if is_gpu else 8
+        # An odd number of steps keeps the streams out of each other's sets in the cache.
+        steps = min(_STREAMED_BYTES, host.memory_bytes() // 16) // (4 * parts * tasks * _STREAMS * lanes) | 1
+        if is_stand_in:
+            tasks, repeats, depth, steps = 1, 1, 8, 8
 
-    x, w = placeholder((tasks, vectors, lanes), name="x"), placeholder((depth, rows), name="w")
-    _, k = over = reduction.reduce_axis(repeats, "again"), reduction.reduce_axis(depth, "k")
-    sums = compute((tasks, rows, vectors, lanes), lambda t, r, v, n: reduction.sum(w[k, r] * x[t, v, n], over=over))
-    flops = 2 * tasks * rows * vectors * lanes * repeats * depth
-    gflop_s = flops / _best_seconds([x, w], sums, options, target, kept=x) / 1e9
+        x, w = placeholder((tasks, vectors, lanes), name="x"), placeholder((depth, rows), name="w")
+        _, k = over = reduction.reduce_axis(repeats, "again"), reduction.reduce_axis(depth, "k")
+        shape = tasks, rows, vectors, lanes
+        sums = compute(shape, lambda t, row, vector, n: reduction.sum(w[k, row] * x[t, vector, n], over=over))
+        flops = 2 * tasks * rows * vectors * lanes * repeats * depth
+        self._arithmetic = _Probe([x, w], _schedule(sums, is_gpu, kept=x), options, flops)
 
-    streams = 8
-    step_bytes = 4 * tasks * streams * lanes
-    steps = 8 if is_stand_in else max(min(_STREAMED_BYTES, host.memory_bytes() // 16) // step_bytes, 1) | 1
-    x, k = placeholder((tasks, streams, steps, lanes), name="x"), reduction.reduce_axis(steps, "k")
-    sums = compute((tasks, streams, lanes), lambda t, stream, n: reduction.sum(x[t, stream, k, n], over=k))
-    return Peaks(gflop_s, steps * step_bytes / _best_seconds([x], sums, options, target) / 1e9)
+        data, step = placeholder((tasks, _STREAMS, steps, lanes), name="data"), reduction.reduce_axis(steps, "step")
+        sums = compute((tasks, _STREAMS, lanes), lambda t, row, n: reduction.sum(data[t, row, step, n], over=step))
+        self._memory = _Probe([data], _schedule(sums, is_gpu), options, 4 * tasks * _STREAMS * steps * lanes, parts)
+
+    def measure(self) -> Peaks:
+        """The best that this call or an earlier one has seen."""
+        return Peaks(self._arithmetic.measure(), self._memory.measure())
 
 
-def _best_seconds(
-    inputs: list[Tensor], sums: Tensor, options: Options, target: Target, kept: Tensor | None = None
-) -> float:
+class _Probe:
+    def __init__(self, inputs: list[Tensor], s: Schedule, options: Options, work: int, parts: int = 1) -> None:
+        self._model, self._work, self._best = opened(compile_schedule(inputs, s, options), options), work, 0.0
+        shapes = {x.name: [as_index(size).const for size in x.shape] for x in inputs}
+        self._feeds = itertools.cycle([{x: np.ones(shapes[x], np.float32) for x in shapes} for _ in range(parts)])
+
+    def measure(self) -> float:
+        """The most work in a nanosecond so far."""
+        runs, end = 0, time.perf_counter() + _SECONDS
+        while (runs := runs + 1) <= 2 or time.perf_counter() < end:
+            nanoseconds = 1e9 * sum(kernel.seconds for kernel in self._model.profile(next(self._feeds)))
+            self._best = max(self._best, self._work / max(nanoseconds, 1))
+        return self._best
+
+
+def _schedule(sums: Tensor, is_gpu: bool, kept: Tensor | None = None) -> Schedule:
     """The first axis of `sums` is the tasks, and the last the lanes. The rest stay in registers, and so does `kept`."""
     s = Schedule(sums)
     block, loops = s.output, s.loops(s.output)
     (task, *tile, lane), depth = loops[: sums.ndim], loops[sums.ndim :]
-    if is_gpu := isinstance(target, GPUTarget):
+    if is_gpu:
         s.reorder(lane, *depth, *tile)
         s.bind(task, "block.x")
         s.bind(lane, "thread.x")
@@ -72,10 +97,4 @@ def _best_seconds(
         *_, vector, lane = s.loops(s.cache_read(block, kept, "local", at=lane if is_gpu else task))
         s.unroll(vector)
         (s.unroll if is_gpu else s.vectorize)(lane)
-
-    model = opened(compile_schedule(inputs, s, options), options)
-    feeds = {x.name: np.ones(x.shape, np.float32) for x in inputs}  # type: ignore[type-var]
-    times, end = list[float](), time.perf_counter() + _SECONDS
-    while len(times) < 3 or time.perf_counter() < end:
-        times.append(sum(kernel.seconds for kernel in model.profile(feeds)))
-    return max(min(times), 1e-9)
+    return s

@@ -9,7 +9,7 @@ from typing import Any
 from tilewright.compiler.report import Fused, Report
 from tilewright.dispatch.knobs import Config
 from tilewright.inspection import reports, work
-from tilewright.inspection.peaks import Peaks
+from tilewright.inspection.peaks import PeakMeter, Peaks
 from tilewright.ir.tensor import Array
 from tilewright.runtime.model import KernelTime, Model
 
@@ -57,6 +57,11 @@ class Row:
     shape: Sequence[int] = ()
     """Of its result, in the layout that is stored."""
 
+    @property
+    def family(self) -> str:
+        """Its template, without the rules that finish the kernel."""
+        return self.template.partition(" + ")[0]
+
 
 @dataclass(frozen=True)
 class Profile:
@@ -73,7 +78,7 @@ class Profile:
         """Each template, how many kernels it has and what they cost, the slowest first."""
         costs: dict[str, list[Cost]] = {}
         for row in self.rows:
-            costs.setdefault(row.template, []).append(row.cost)
+            costs.setdefault(row.family, []).append(row.cost)
         return sorted(((name, len(own), Cost.total(own)) for name, own in costs.items()), key=lambda x: -x[2].ms)
 
     def to_json(self) -> dict[str, Any]:
@@ -85,9 +90,11 @@ class Profile:
 
 
 def profile_model(
-    model: Model, feeds: Mapping[str, Array], seconds: float, report: Report | None, peaks: Peaks | None
+    model: Model, feeds: Mapping[str, Array], seconds: float, report: Report | None, meter: PeakMeter | None
 ) -> Profile:
-    """Each time is a median, over as many runs as fit in `seconds`."""
+    """Each time is a median, over as many runs as fit in `seconds`. The peaks are tried both before and after."""
+    if meter is not None:
+        meter.measure()
     runs, end = list[list[KernelTime]](), time.perf_counter() + seconds
     while len(runs) < 3 or (time.perf_counter() < end and len(runs) < _MOST_RUNS):
         runs.append(model.profile(feeds))
@@ -102,7 +109,7 @@ def profile_model(
         rows.append(
             Row(kernel.number, reports.nodes_of(kernel), cost, *how, [sizes[n] for n in kernel.group.result.shape])
         )
-    return Profile(rows, len(runs), peaks)
+    return Profile(rows, len(runs), meter.measure() if meter else None)
 
 
 def _each(kernels: Sequence[Fused], run: Sequence[KernelTime]) -> Iterator[float]:

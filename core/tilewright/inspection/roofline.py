@@ -59,7 +59,7 @@ def roofline(profile: Profile, peaks: Peaks) -> str:
         tip = f"{row.number}: {brief(row.nodes)}\n{row.template}\n{cost.ms:.3f} ms, {cost.gflop_s:.1f} GFLOP/s"
         parts.append(
             f'<a href="#k{row.number}"><circle cx="{at[0]}" cy="{at[1]}" r="{radius:.1f}" fill-opacity="0.55" '
-            f'fill="{colour[row.template]}" stroke="{colour[row.template]}"><title>{escape(tip)}</title></circle></a>'
+            f'fill="{colour[row.family]}" stroke="{colour[row.family]}"><title>{escape(tip)}</title></circle></a>'
         )
         if n < _NAMED and all(math.dist(at, other) > 20 for other in numbers):
             numbers[at] = row.number

@@ -269,8 +269,15 @@ def test_doctor_and_the_other_commands(tmp_path):
     assert "install its OpenCL driver" in rows["opencl", "default device"]["remedy"]
     assert "deformable_conv2d" in command("templates", "-t", "opencl").stdout
     (model := tmp_path / "model.onnx").write_bytes(small_network().SerializeToString())
+    profile = ["--device", "emulated", "--seconds", "0", "--profile"]
+    figures = json.loads(command("bench", model, "-t", "opencl", *profile, "--json").stdout)
+    assert figures["stand_in"]
+    assert 18 * 18 * 10 * 2 * 24 * 9 in [row["flops"] for row in figures["kernels"]]
+    command("export", model, "-t", "opencl", "-o", tmp_path / "export")
+    assert "times mean nothing" in command("bench", tmp_path / "export", *profile).stdout
+    assert "void kernel0_0(" in command("inspect", model, "-t", "opencl", "--code").stdout
     assert (
-        "first" in command("bench", model, "-t", "opencl", "--device", "emulated", "--seconds", "0", "--profile").stdout
+        "Every kernel matches" in command("inspect", model, "-t", "opencl", "--device", "emulated", "--verify").stdout
     )
     failed = command("bench", model, "-t", "opencl")
     assert (failed.returncode, failed.stderr.count("\n")) == (1, 1)
