@@ -2,12 +2,15 @@
 
 Needs torch, transformers and onnx. Weights are the published ones for resnet50, vit and
 minilm; the others get seeded ones, with batch norm calibrated to keep activations at scale.
+minilm_int8 is the published, dynamically quantised file. For an image model, NAME_int8 is NAME
+quantised statically into QuantizeLinear/DequantizeLinear pairs, which needs onnxruntime too.
 """
 
 import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -54,23 +57,39 @@ EXPORTED: dict[str, tuple[Callable[[], Any], tuple[int, ...]]] = {
 DOWNLOADED = {"minilm": "onnx/model.onnx", "minilm_int8": "onnx/model_quantized.onnx"}
 
 
+def quantise(source: Path, path: Path) -> None:
+    """Calibrated on noise, as the race feeds it."""
+    from onnxruntime.quantization import QuantType, quantize_static
+
+    feeds = ({"x": torch.randn(IMAGE).numpy()} for _ in range(4))
+    reader = SimpleNamespace(get_next=lambda: next(feeds, None))
+    quantize_static(source, path, reader, per_channel=True, activation_type=QuantType.QUInt8)
+
+
+def write(folder: Path, name: str) -> Path:
+    path = folder / f"{name}.onnx"
+    if path.exists():
+        return path
+    torch.manual_seed(0)
+    if name in DOWNLOADED:
+        shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", DOWNLOADED[name]), path)
+    elif name.endswith("_int8"):
+        quantise(write(folder, name.removesuffix("_int8")), path)
+    else:
+        build, shape = EXPORTED[name]
+        model, example = FirstOutput(build()).eval(), (torch.randn(shape),)
+        torch.onnx.export(
+            model, example, str(path), input_names=["x"], output_names=["y"], opset_version=17, dynamo=False
+        )
+    print(name, path.stat().st_size)
+    return path
+
+
 def main() -> None:
     folder = Path(sys.argv[1])
     folder.mkdir(parents=True, exist_ok=True)
     for name in sys.argv[2:] or [*EXPORTED, *DOWNLOADED]:
-        path = folder / f"{name}.onnx"
-        if path.exists():
-            continue
-        if name in DOWNLOADED:
-            shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", DOWNLOADED[name]), path)
-        else:
-            torch.manual_seed(0)
-            build, shape = EXPORTED[name]
-            model, example = FirstOutput(build()).eval(), (torch.randn(shape),)
-            torch.onnx.export(
-                model, example, str(path), input_names=["x"], output_names=["y"], opset_version=17, dynamo=False
-            )
-        print(name, path.stat().st_size)
+        write(folder, name)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,9 @@ is the best round's median. Speed is the faster peer's time over ours. In every 
 outputs of the first and the last two calls are checked against ONNX Runtime's. 'First result'
 runs from importing the engine to its first output: cold in the first round (an empty compile
 cache), cached after it. Race an installed, byte-compiled package.
+
+A quantised model is named NAME_int8.onnx. If NAME.onnx lies beside it, each engine's distance from
+that model's outputs is reported too.
 """
 
 import argparse
@@ -22,6 +25,7 @@ from typing import Any
 import numpy as np
 
 START_SLACK_S = 0.1
+QUANTISED = "_int8"
 
 Feeds = dict[str, Any]
 Figures = dict[str, float]
@@ -110,7 +114,7 @@ def race(path: Path, engines: Sequence[str], args: argparse.Namespace, scratch: 
                 sys.exit(f"{path.stem}: {engine} failed: {(done.stderr.strip().splitlines() or ['no message'])[-1]}")
             rounds[engine].append(pickle.loads((scratch / "result").read_bytes()))
             (scratch / "result").unlink()
-    return {
+    figures = {
         engine: {
             "ms": min(r["ms"] for r in seen),
             "cold": seen[0]["first"],
@@ -120,11 +124,19 @@ def race(path: Path, engines: Sequence[str], args: argparse.Namespace, scratch: 
         }
         for engine, seen in rounds.items()
     }
+    if path.stem.endswith(QUANTISED) and (original := path.with_stem(path.stem.removesuffix(QUANTISED))).exists():
+        run = open_engine("ort", str(original), 1)
+        want = [y for turn in (0, 0, 1) for y in run(pair[turn])]
+        for engine, seen in rounds.items():
+            figures[engine]["from float"] = max(distance(r["outputs"], want) for r in seen)
+    return figures
 
 
-def shortfalls(ours: Figures, ort: Figures, ov: Figures, args: argparse.Namespace) -> Iterator[str]:
-    if ours["error"] > args.tolerance:
+def shortfalls(name: str, ours: Figures, ort: Figures, ov: Figures, args: argparse.Namespace) -> Iterator[str]:
+    if ours["error"] > (args.int8_tolerance if name.endswith(QUANTISED) else args.tolerance):
         yield f"wrong by {ours['error']:.0e}"
+    if "from float" in ours and ours["from float"] > args.from_float * ort["from float"]:
+        yield f"{ours['from float'] / ort['from float']:.2f}x as far from the float model as ort"
     if args.cold and ours["cold"] > args.cold * ov["cached"]:
         yield f"cold start {ours['cold'] / ov['cached']:.1f}x ov"
     if args.cached and ours["cached"] > args.cached * ort["cached"] + START_SLACK_S:
@@ -142,6 +154,8 @@ def main() -> None:
     parser.add_argument("--seq", type=int, default=128, help="size of open axes after the first")
     parser.add_argument("--batch", type=int, default=1, help="size of an open first axis")
     parser.add_argument("--tolerance", type=float, default=1e-4, help="relative L2 error allowed")
+    parser.add_argument("--int8-tolerance", type=float, default=0.3, help="the same, where rounding sets engines apart")
+    parser.add_argument("--from-float", type=float, default=1.1, help="most distance, as a multiple of ONNX Runtime's")
     parser.add_argument("--need", type=float, default=0, help="least speed on each model")
     parser.add_argument("--need-mean", type=float, default=0, help="least geometric mean speed")
     parser.add_argument("--cold", type=float, help="most cold first result, as a multiple of OpenVINO's")
@@ -160,11 +174,12 @@ def main() -> None:
         for engine, r in results.items():
             start = f"first result {r['cold']:.2f} s cold, {r['cached']:.2f} s cached"
             rest = f"{r['mb']:.0f} MB   error {r['error']:.0e}"
+            rest += f"   {r['from float']:.3f} from float" if "from float" in r else ""
             print(f"{path.stem:16}{engine:4}{r['ms']:9.2f} ms   {start}   {rest}", flush=True)
         if not args.peers_only:
             ort, ov, ours = results.values()
             speeds[path.stem] = min(ort["ms"], ov["ms"]) / ours["ms"]
-            faults += [f"{path.stem} {fault}" for fault in shortfalls(ours, ort, ov, args)]
+            faults += [f"{path.stem} {fault}" for fault in shortfalls(path.stem, ours, ort, ov, args)]
     if speeds:
         mean = statistics.geometric_mean(speeds.values())
         print(
