@@ -66,7 +66,7 @@ class Template(_Keyed):
     reads_moved: ClassVar[bool] = False
     """Whether transposes and reshapes before the operator are better fused into its reads than copied."""
     multiplies_bytes: ClassVar[bool] = False
-    """Whether it is faster on int8 and uint8 than the target is on floats, so that quantised models should use it."""
+    """Whether it is made for int8 and uint8. Quantised models use it where its estimate is below that for floats."""
 
     @classmethod
     def for_ops(cls, *ops: str) -> list[type[Template]]:

@@ -9,12 +9,14 @@ the next `quantise` are an elementwise tail, which fusion makes the product's ep
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tilewright import ops
+from tilewright.dispatch.template import Workload
 from tilewright.evaluate import evaluate
 from tilewright.graph.fold import fold_constants, folded
 from tilewright.graph.graph import Graph, call_of, is_constant, is_node, reapply, stages_of
@@ -57,14 +59,15 @@ def narrow_products(graph: Graph, target: Target, choose: Choose) -> Graph:
     if not any(call_of(node).op in _WIDENING for node in graph.nodes):
         return graph
     graph = fold_constants(graph, keep=_WIDENING)
-    # Where bytes of one sign multiply, the data follows the weights in being signed.
-    is_signed = any(each.dtypes[:2] == (DType.INT8, DType.INT8) for each in target.intrinsics)
-    return graph.rewritten(_Narrower(graph, DType.INT8 if is_signed else DType.UINT8, choose).rule)
+    return graph.rewritten(_Narrower(graph, target, choose).rule)
 
 
 class _Narrower:
-    def __init__(self, graph: Graph, dtype: DType, choose: Choose) -> None:
-        self._readers, self._dtype, self._choose = graph.readers(), dtype, choose
+    def __init__(self, graph: Graph, target: Target, choose: Choose) -> None:
+        self._readers, self._target, self._choose = graph.readers(), target, choose
+        is_signed = any(each.dtypes[:2] == (DType.INT8, DType.INT8) for each in target.intrinsics)
+        self._dtype = DType.INT8 if is_signed else DType.UINT8
+        """What all data is quantised to, so that the target's instructions take it with signed weights."""
         self._flipped: dict[Tensor, Tensor] = {}
         self._quantised: dict[Tensor, _Quantised] = {}
         """The bytes that some of the new tensors stand for."""
@@ -83,7 +86,7 @@ class _Narrower:
         elif call.op.endswith(("dense", "conv1d", "conv2d", "conv3d")) and len(inputs) == 2:
             result = self._product(node, inputs)
         elif call.op == "add":
-            result = self._residual(inputs)
+            result = self._residual(call, inputs)
         elif call.op == "take":
             result = self._take(call, inputs)
         if result is None:
@@ -91,12 +94,7 @@ class _Narrower:
             self._follow(call, inputs, result)
         if len(self._readers[node]) > 1:
             self._rescalers.pop(result, None)
-        pending = [result]
-        while pending:
-            if (made := pending.pop().call) is not None and not made.label and call.label:
-                made.label = call.label
-                pending += made.inputs
-        return result
+        return _labelled(result, call.label)
 
     def _flip(self, x: Tensor) -> Tensor:
         if x not in self._flipped:
@@ -156,13 +154,14 @@ class _Narrower:
                     [inner(by) if x is moving[0] else ops.divide(x, by) for x in inputs]
                 )
 
-    def _residual(self, inputs: list[Tensor]) -> Tensor | None:
+    def _residual(self, call: Call, inputs: list[Tensor]) -> Tensor | None:
         terms = [q for x in inputs if (q := self._quantised.get(x)) and q.scale and is_constant(q.scale)]
         if len(terms) < 2 or self._rounded.isdisjoint(q.values for q in terms):
             return None
 
         def total(by: Tensor | float) -> Tensor:
-            return add_dequantised(*(x for q in terms if q.scale for x in (q.values, ops.divide(q.scale, by), q.zero)))
+            parts = (x for q in terms if q.scale for x in (q.values, ops.divide(q.scale, by), q.zero))
+            return _labelled(add_dequantised(*parts), call.label)
 
         self._rescalers[result := total(1)] = total
         return result
@@ -179,6 +178,13 @@ class _Narrower:
             return ops.reshape(x, [*x.shape[:axis], *[1] * indices.ndim, *x.shape[axis + 1 :]])
 
         return dequantise(call.apply([q.values, indices]), taken(q.scale), taken(q.zero))
+
+    def _cost(self, product: Tensor) -> float:
+        """By its template's estimate. Bytes cost no end if the template is not made for them."""
+        call = call_of(product)
+        if (chosen := self._choose(call)) is None or (product.dtype.is_integer and not chosen[0].multiplies_bytes):
+            return math.inf
+        return chosen[0].estimate(Workload(call, call.inputs, tuple(map(is_constant, call.inputs)), self._target))
 
     def _product(self, node: Tensor, inputs: list[Tensor]) -> Tensor | None:
         call, (x, w) = call_of(node), map(self._quantised.get, inputs)
@@ -199,9 +205,9 @@ class _Narrower:
             data = _padded(x, Convolution((data, w.values), call.attrs))
             attrs |= {"padding": 0}
         sums = call.apply([data, w.values], **attrs)
-        if not (chosen := self._choose(call_of(sums))) or not chosen[0].multiplies_bytes:
-            return None
         if sums.shape != node.shape or (call.attrs.get("groups", 1) != 1 and not _is_zero(w.zero)):
+            return None
+        if self._cost(sums) >= (self._cost(call.apply([inputs[0], folded(inputs[1])])) if w.scale else math.inf):
             return None
         after = 0 if is_dense else rank - 1 - call.attrs["out_layout"].index("C")
 
@@ -232,6 +238,16 @@ def _padded(x: _Quantised, c: Convolution) -> Tensor:
     if is_constant(x.zero):
         return ops.pad(x.values, widths, _value(x.zero).item())
     return ops.add(ops.pad(ops.subtract(x.values, x.zero), widths), x.zero)  # Bytes wrap.
+
+
+def _labelled(result: Tensor, label: str) -> Tensor:
+    """Credit the new nodes behind `result` to the one that they replace."""
+    pending = [result] if label else []
+    while pending:
+        if (call := pending.pop().call) is not None and not call.label:
+            call.label = label
+            pending += call.inputs
+    return result
 
 
 def _with_rank(x: Tensor, rank: int) -> Tensor:

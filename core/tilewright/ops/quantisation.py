@@ -11,7 +11,7 @@ from tilewright.ops.broadcast import map_elements
 from tilewright.ops.definition import operator, require_same_dtype
 
 BYTES = (DType.INT8, DType.UINT8)
-_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+_ROUNDER = 1.5 * 2**23
 """Adding this float32 to a small one leaves the nearest integer in the low bits, with ties to even."""
 
 
@@ -27,7 +27,7 @@ def quantise(x: Tensor, scale: Tensor | None, zero: Tensor) -> Tensor:
         low, high = (bound - point.astype(DType.FLOAT32) for bound in (zero.dtype.lowest, zero.dtype.highest))
         steps = expr.where(steps > low, steps, low)
         bits = expr.make("bitcast", DType.INT32, expr.where(steps < high, steps, high) + _ROUNDER)
-        return (bits + (point.astype(DType.INT32) - _ROUNDER_BITS)).astype(zero.dtype)
+        return (bits + point.astype(DType.INT32)).astype(zero.dtype)
 
     return map_elements("quantise", element, x, zero, *([scale] if scale else []))
 

@@ -84,7 +84,8 @@ class _Int8(Template, target="cpu", name="int8"):
             raise Decline("an operand is empty, or the data is constant")
 
     def estimate(self, work: Workload) -> float:
-        return 0.25
+        """Against floats, `vpdpbusd` does four times the work. `pmaddwd` does twice, and needs an addition."""
+        return 0.25 if next(iter(_instructions(work).values())).dtypes[0] in BYTES else 0.65
 
     def knobs(self, work: Workload) -> Knobs:
         p, instructions, target = self.operands(work), _instructions(work), work.target

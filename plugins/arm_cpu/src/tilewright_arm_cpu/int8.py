@@ -53,6 +53,10 @@ class _Int8(tw.Template, target="arm_cpu", name="int8"):
         if 1 in (volume(p.shape[:-1]), p.shape[-1]):
             raise tw.Decline("it has a single row or column, and each instruction takes several")
 
+    def estimate(self, work: tw.Workload) -> float:
+        """Against floats. Plain NEON multiplies no more bytes at once, but loads fewer."""
+        return {"smmla": 0.125, "sdot": 0.25, "neon": 0.9}[next(iter(_instructions(work)))]
+
     def knobs(self, work: tw.Workload) -> Knobs:
         p, names = self.operands(work), list(_instructions(work))
         # Beside 24 vectors of sums, only `sdot` has room for its operands.
