@@ -1,7 +1,7 @@
 """Lays intermediate buffers out in one arena, reusing memory whose last reader has run."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tilewright.ir.index import ZERO, Index, maximum
 from tilewright.ir.rewrite import typical
@@ -24,6 +24,8 @@ class _Slot:
     busy_until: int
     phase: int
     kind: Hashable
+    held: set[Index] = field(default_factory=set)
+    """The sizes that `bytes` covers. Taking a symbolic one in again would only make the expression longer."""
 
 
 def plan_arena(lifetimes: Sequence[Lifetime], phases: int) -> tuple[list[Index], list[Index]]:
@@ -38,7 +40,10 @@ def plan_arena(lifetimes: Sequence[Lifetime], phases: int) -> tuple[list[Index],
         slot = max(free, key=lambda slot: (min(typical(slot.bytes), wanted), slot.busy_until), default=None)
         if slot is None:
             slots.append(slot := _Slot(ZERO, 0, life.phase, life.kind))
-        slot.bytes, slot.busy_until = maximum(slot.bytes, life.bytes), life.last
+        if life.bytes not in slot.held:
+            slot.bytes = maximum(slot.bytes, life.bytes)
+            slot.held.add(life.bytes)
+        slot.busy_until = life.last
         chosen.append(slot)
     offsets, totals = {}, [ZERO] * phases
     for slot in slots:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import enum
+import functools
+import json
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -183,8 +185,13 @@ def _write_atom(atom: Atom) -> Any:
 
 
 def _read(data: Any) -> Index:
-    if isinstance(data, int):
-        return as_index(data)
+    return as_index(data) if isinstance(data, int) else _read_text(json.dumps(data))
+
+
+@functools.lru_cache(256)
+def _read_text(text: str) -> Index:
+    """A plan has the same few offsets in step after step."""
+    data = json.loads(text)
     return sum((_read_atom(atom) * coef for atom, coef in data[1:]), as_index(data[0]))
 
 
