@@ -88,7 +88,13 @@ CASES = [
     ("Cast", {"x": X["x"] * 9}, {"to": TensorProto.INT32}),
     ("Clip", X, {"opset": 9, "min": -0.5, "max": 0.25}),
     ("Clip", X, {"weights": {"high": np.float32(0.3)}, "inputs": ["x", "", "high"]}),
-    ("LeakyRelu", X, {"alpha": 1.7}),
+    *((op, X, {"alpha": 1.7}) for op in ["LeakyRelu", "Elu", "Selu"]),
+    *((op, {"x": X["x"] * 40}, {"opset": 18}) for op in ["Selu", "Softplus", "Mish", "Reciprocal"]),
+    *((op, {"x": np.arange(-9, 10, dtype="f") / 4}, {}) for op in ["Floor", "Ceil", "Round"]),
+    ("PRelu", X, {"weights": {"slope": floats(3, 1, 1)}}),
+    ("Tile", X, {"weights": {"repeats": np.array([1, 2, 1, 3])}}),
+    *(("DepthToSpace", {"x": floats(2, 18, 2, 5)}, {"blocksize": 3, "mode": mode}) for mode in ("DCR", "CRD")),
+    ("SpaceToDepth", {"x": floats(2, 3, 4, 6)}, {"blocksize": 2}),
     ("HardSigmoid", X, {"alpha": 0.4, "beta": 0.3}),
     *((f"Reduce{op}", X, {"axes": [1, -1], "keepdims": 0}) for op in ["Prod", "Mean", "Max", "Min"]),
     ("ReduceMean", INTEGERS, {"axes": [1]}),
@@ -167,4 +173,5 @@ def test_operator(op, feeds, options):
 
 
 def test_every_converter_has_a_case():
-    assert {case[0] for case in CASES} | {"Conv", "MaxPool", "AveragePool"} == set(CONVERTERS)
+    images = {"Resize", "Upsample", "Split", "InstanceNormalization", "GroupNormalization"}  # See test_images.py.
+    assert {case[0] for case in CASES} | {"Conv", "MaxPool", "AveragePool"} | images == set(CONVERTERS)

@@ -12,12 +12,14 @@ from tilewright.onnx.tensors import dtype_of
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Abs": ops.abs, "Erf": ops.erf, "Exp": ops.exp, "Log": ops.log, "Neg": ops.negative, "Relu": ops.relu,
     "Sigmoid": ops.sigmoid, "Sqrt": ops.sqrt, "Tanh": ops.tanh, "Not": ops.logical_not,
-    "IsNaN": lambda x: ops.not_equal(x, x),
+    "Floor": ops.floor, "Ceil": ops.ceil, "Round": ops.round, "Softplus": ops.softplus,
+    "IsNaN": lambda x: ops.not_equal(x, x), "Reciprocal": lambda x: ops.divide(1, x),
+    "Mish": lambda x: ops.multiply(x, ops.tanh(ops.softplus(x))),
 }  # fmt: skip
 _BINARY = {
     "Add": ops.add, "Sub": ops.subtract, "Mul": ops.multiply, "Div": ops.divide, "Equal": ops.equal, "Less": ops.less,
     "LessOrEqual": ops.less_equal, "Greater": ops.greater, "GreaterOrEqual": ops.greater_equal, "And": ops.logical_and,
-    "Or": ops.logical_or,
+    "Or": ops.logical_or, "PRelu": ops.leaky_relu,
 }  # fmt: skip
 _VARIADIC = {"Sum": ops.add, "Max": ops.maximum, "Min": ops.minimum}
 _REDUCTIONS = {
@@ -74,7 +76,21 @@ def _clip(node: Node) -> Tensor:
 
 @converts("LeakyRelu")
 def _leaky_relu(node: Node) -> Tensor:
-    return ops.add(ops.relu(node[0]), ops.multiply(ops.minimum(node[0], 0), node.attribute("alpha", float, 0.01)))
+    return ops.leaky_relu(node[0], node.attribute("alpha", float, 0.01))
+
+
+@converts("Elu")
+def _elu(node: Node) -> Tensor:
+    return ops.elu(node[0], node.attribute("alpha", float, 1.0))
+
+
+@converts("Selu")
+def _selu(node: Node) -> Tensor:
+    alpha, gamma = (
+        node.attribute("alpha", float, 1.6732631921768188),
+        node.attribute("gamma", float, 1.0507010221481323),
+    )
+    return ops.multiply(ops.elu(node[0], alpha), gamma)
 
 
 @converts("HardSigmoid", "HardSwish")

@@ -4,10 +4,11 @@ from typing import Any
 
 from tilewright import ops
 from tilewright.errors import Error
-from tilewright.ir.index import volume
+from tilewright.ir.index import ZERO, Size, as_index, as_size, volume
 from tilewright.ir.tensor import Tensor
 from tilewright.onnx.node import Node, converts
 from tilewright.ops.definition import normalise_axes
+from tilewright.ops.elementwise import as_vector, converted
 
 _AUTO_PADS = {"VALID": "VALID", "SAME_UPPER": "SAME", "SAME_LOWER": "SAME_LOWER"}
 
@@ -108,16 +109,65 @@ def _layer_norm(node: Node) -> Tensor:
     return ops.layer_norm(node[0], node[1], node.optional(2), axis=axis, epsilon=epsilon)
 
 
+@converts("InstanceNormalization")
+def _instance_norm(node: Node) -> Tensor:
+    x, epsilon = node[0], node.attribute("epsilon", float, 1e-5)
+    if x.ndim < 3:
+        raise Error(f"its data must have a batch, channels and spatial axes, got {list(x.shape)}")
+    image = x.call.inputs[0] if x.call is not None and x.call.op == "reshape" else x
+    # Exporters spell group norm as this between reshapes, which would hide the channels from the choice of layout.
+    if (
+        image.ndim < 3
+        or image.shape[0] != x.shape[0]
+        or not x.shape[1]
+        or as_index(image.shape[1]) % x.shape[1] is not ZERO
+    ):
+        image = x
+    result = _normalised(image, x.shape[1], node[1], node[2], epsilon, per_group=True)
+    return result if image is x else ops.reshape(result, x.shape)
+
+
+@converts("GroupNormalization")
+def _group_norm(node: Node) -> Tensor:
+    node.ignore("stash_type")  # The statistics are never narrower than float32.
+    if node[0].ndim < 2:
+        raise Error(f"its data must have a batch and channels, got {list(node[0].shape)}")
+    groups, epsilon = node.attribute("num_groups", int), node.attribute("epsilon", float, 1e-5)
+    return _normalised(node[0], groups, node[1], node[2], epsilon, per_group=node.opset < 21)
+
+
+def _normalised(x: Tensor, groups: Size, scale: Tensor, bias: Tensor, epsilon: float, *, per_group: bool) -> Tensor:
+    image = x if 3 <= x.ndim <= 5 else ops.reshape(x, [*x.shape[:2], volume(x.shape[2:])])
+    result, channels = ops.group_norm(converted(image, x.dtype.widened), groups, epsilon=epsilon), x.shape[1]
+    for apply, vector in ((ops.multiply, scale), (ops.add, bias)):
+        if per_group and groups != channels:
+            repeated = ops.broadcast_to(as_vector(vector, groups, 2), [groups, as_index(channels) // groups])
+            vector = ops.reshape(repeated, [channels])
+        result = apply(result, as_vector(converted(vector, result.dtype), channels, image.ndim - 1))
+    return converted(result if image is x else ops.reshape(result, x.shape), x.dtype)
+
+
 @converts("ConvTranspose")
 def _conv_transpose(node: Node) -> Tensor:
-    node.ignore("kernel_shape")  # The weights have it.
-    options = _window(node)
-    if options["padding"] in ("SAME", "SAME_LOWER"):
-        raise Error("its auto_pad is not supported; give it pads")
-    options["padding"] = 0 if options["padding"] == "VALID" else options["padding"]
-    extra, groups = node.attribute("output_padding", list[int], [0, 0]), node.attribute("group", int, 1)
-    result = ops.conv2d_transpose(node[0], node[1], output_padding=extra, groups=groups, **options)
-    return result if node.optional(2) is None else ops.bias_add(result, node[2])
+    x, w, bias, options = node[0], node[1], node.optional(2), _window(node)
+    _require_window(node, w)
+    extra = node.attribute("output_padding", list[int], [0] * (x.ndim - 2))
+    wanted, auto_pad = node.attribute("output_shape", list[int], None), options.pop("padding")
+    options |= {"output_padding": extra, "groups": node.attribute("group", int, 1)}
+    pads = [0] * 2 * len(extra) if isinstance(auto_pad, str) else auto_pad
+    if wanted or auto_pad in ("SAME", "SAME_LOWER"):
+        whole = ops.conv_transpose(x, w, **options).shape[2:]
+        sizes = (
+            wanted[-len(whole) :] if wanted else [a * b for a, b in zip(x.shape[2:], options["stride"], strict=True)]
+        )
+        excess = [as_size(as_index(a) - b) for a, b in zip(whole, sizes, strict=False)]
+        totals = [total for total in excess if isinstance(total, int) and total >= 0]
+        if len(totals) != len(whole) or (node.opset < 11 and any(total % 2 for total in totals)):
+            raise Error(f"its auto_pad or output_shape amounts to pads of {excess} in all; give it pads instead")
+        before = [(total + (auto_pad != "SAME")) // 2 for total in totals]
+        pads = [*before, *(total - first for total, first in zip(totals, before, strict=True))]
+    result = ops.conv_transpose(x, w, padding=pads, **options)
+    return result if bias is None else ops.bias_add(result, bias)
 
 
 @converts("BatchNormalization")

@@ -39,7 +39,7 @@ def converts(*op_types: str) -> Callable[[Converter], Converter]:
 class Node:
     def __init__(self, proto: NodeProto, inputs: Sequence[Tensor | None], opset: int, weights: Weights) -> None:
         self.op_type, self.inputs, self.opset, self.weights = proto.op_type, inputs, opset, weights
-        self.output_name = proto.output[0]
+        self.output_name, self.output_count = proto.output[0], len(proto.output)
         self.unread = {attribute.name: attribute for attribute in proto.attribute}
         """An attribute that no converter reads might have changed the result, so it is an error."""
 

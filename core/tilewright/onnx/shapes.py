@@ -7,7 +7,7 @@ from tilewright import ops
 from tilewright.errors import Error
 from tilewright.evaluate.symbolic import DependsOnData, sizes_in
 from tilewright.ir.dtype import DType
-from tilewright.ir.index import as_index, maximum, volume
+from tilewright.ir.index import as_index, ceil_div, maximum, volume
 from tilewright.ir.tensor import Tensor, constant
 from tilewright.onnx.node import Node, converts
 from tilewright.onnx.protos import TensorProto
@@ -75,17 +75,35 @@ def _concat(node: Node) -> Tensor:
     return ops.concat(node.all_inputs(), node.attribute("axis", int))
 
 
+@converts("Split")
+def _split(node: Node) -> tuple[Tensor, ...]:
+    x, count = node[0], node.output_count
+    (axis,) = normalise_axes("split", node.attribute("axis", int, 0), x.ndim)
+    if node.attribute("num_outputs", int, count) != count:
+        raise Error(f"its num_outputs is not the number of its outputs, {count}")
+    if not (parts := node.sizes("split", 1, since=13)):
+        share = ceil_div(x.shape[axis], count)  # From opset 18, the last part may be smaller.
+        parts = [*[share] * (count - 1), share if node.opset < 18 else x.shape[axis] - share * (count - 1)]
+    if len(parts) != count:
+        raise Error(f"its split {parts} must hold a size for each of its {count} outputs")
+    return ops.split(x, parts, axis)
+
+
+@converts("Tile")
+def _tile(node: Node) -> Tensor:
+    return ops.tile(node[0], _required(node.sizes("repeats", 1, since=0), "repeats"))
+
+
 @converts("Pad")
 def _pad(node: Node) -> Tensor:
     x, pads = node[0], _required(node.sizes("pads", 1, since=11), "pads")
-    if (mode := node.attribute("mode", str, "constant")) != "constant":
-        raise Error(f"only its mode 'constant' is supported, not '{mode}'")
+    mode = node.attribute("mode", str, "constant")
     axes = normalise_axes("pad", node.integers("axes", 3, since=11) or range(x.ndim), x.ndim)
     if len(pads) != 2 * len(axes):
         raise Error(f"its pads must hold two numbers for each of {len(axes)} axes, not {pads}")
     widths = {axis: (pads[n], pads[len(axes) + n]) for n, axis in enumerate(axes)}
     fill = [node.attribute("value", float, 0.0)] if node.optional(2) is None else node.values(2).ravel().tolist()
-    return ops.pad(x, [widths.get(axis, (0, 0)) for axis in range(x.ndim)], fill[0] if fill else 0)
+    return ops.pad(x, [widths.get(axis, (0, 0)) for axis in range(x.ndim)], fill[0] if fill else 0, mode=mode)
 
 
 @converts("Shape")

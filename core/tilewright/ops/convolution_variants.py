@@ -1,4 +1,4 @@
-"""Two-dimensional convolutions that `conv` cannot express: blocked, transposed and deformable."""
+"""Convolutions that `conv` cannot express: blocked, transposed and deformable."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,8 +12,18 @@ from tilewright.ir.dtype import DType, DTypeLike
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import ZERO, Index, Size, as_index, as_size, ceil_div
 from tilewright.ir.tensor import Check, Tensor
-from tilewright.ops.definition import operator, product_dtype
-from tilewright.ops.windows import Ints, Padding, arrange, pad_for, per_axis, sizes_by_letter, window_axes
+from tilewright.ops.definition import operator, product_dtype, require_tensors
+from tilewright.ops.windows import (
+    Ints,
+    Padding,
+    arrange,
+    default_layout,
+    pad_for,
+    per_axis,
+    sizes_by_letter,
+    spatial_letters,
+    window_axes,
+)
 
 
 def _shares(op: str, what: str, total: Size, groups: Size, checks: list[Check]) -> Index:
@@ -97,30 +107,35 @@ class Transposition:
     """The checked sizes of one transposed convolution, and its reads by role. Templates build on this."""
 
     def __init__(self, operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> None:
-        op = "conv2d_transpose"
         self.x, self.w = x, w = operands
         self.layout, self.groups, padding = attrs["layout"], attrs["groups"], attrs["padding"]
+        self.spatial = spatial = spatial_letters(self.layout)
+        op, rank = f"conv{len(spatial)}d_transpose", len(spatial)
         self.dtype = product_dtype(op, x, w, attrs["out_dtype"])
-        data, weights = sizes_by_letter(op, x, self.layout, "NCHW"), sizes_by_letter(op, w, "IOHW", "IOHW")
-        strides, dilations = (per_axis(op, key, attrs[key], 2, 1) for key in ("stride", "dilation"))
-        pads = per_axis(op, "padding", padding, 4 if not isinstance(padding, int) and len(padding) == 4 else 2, 0)
-        extras = per_axis(op, "output_padding", attrs["output_padding"], 2, 0)
+        data = sizes_by_letter(op, x, self.layout, "NC" + spatial)
+        weights = sizes_by_letter(op, w, "IO" + spatial, "IO" + spatial)
+        strides, dilations = (per_axis(op, key, attrs[key], rank, 1) for key in ("stride", "dilation"))
+        has_both = not isinstance(padding, int) and len(padding) == 2 * rank
+        pads = per_axis(op, "padding", padding, 2 * rank if has_both else rank, 0)
+        extras = per_axis(op, "output_padding", attrs["output_padding"], rank, 0)
         message = f"{op}: the data has {data['C']} channels, the weights {weights['I']}"
         self.checks, self.axes = [require_equal(data["C"], weights["I"], message)], []
         self.group_channels = as_size(_shares(op, "channels", weights["I"], self.groups, self.checks))
-        for n, a in enumerate("HW"):
+        for n, a in enumerate(spatial):
             whole = (as_index(data[a]) - 1) * strides[n] + (weights[a] - 1) * dilations[n] + 1
-            size = whole - pads[n] - pads[n - 2] + extras[n]
+            size = whole - pads[n] - pads[n - rank] + extras[n]
             message = f"{op}: axis {a} of the result would have {size} cells"
             self.checks.append(require((size > 0) & (as_index(data[a]) > 0), message))
             self.axes.append(SpreadAxis(data[a], weights[a], strides[n], dilations[n], pads[n], as_size(size)))
         self.batch, self.group_filters, self.filters = data["N"], weights["O"], weights["O"] * self.groups
-        outputs = {a: axis.outputs for a, axis in zip("HW", self.axes, strict=True)}
+        outputs = {a: axis.outputs for a, axis in zip(spatial, self.axes, strict=True)}
         self.shape = arrange(self.layout, {"N": self.batch, "C": self.filters, **outputs})
 
     def steps(self) -> list[Index]:
         """A new reduction axis for each axis of the window, over the taps that reach an output."""
-        return [reduction.reduce_axis(axis.steps, f"k{a}") for a, axis in zip("hw", self.axes, strict=True)]
+        return [
+            reduction.reduce_axis(axis.steps, f"k{a.lower()}") for a, axis in zip(self.spatial, self.axes, strict=True)
+        ]
 
     def group_of(self, filter_: Index) -> Index:
         return _group(filter_, as_index(self.group_filters), self.groups)
@@ -137,11 +152,10 @@ class Transposition:
         return expr.all_of((cell >= 0) & (cell < axis.size) for axis, cell in zip(self.axes, cells, strict=True))
 
     def data(self, image: Index, cells: Sequence[Index], channel: Index) -> Expr:
-        return self.x[arrange(self.layout, dict(zip("NHWC", (image, *cells, channel), strict=True)))]
+        return self.x[arrange(self.layout, dict(zip(f"N{self.spatial}C", (image, *cells, channel), strict=True)))]
 
 
-@operator()
-def conv2d_transpose(
+def conv_transpose(
     x: Tensor,
     w: Tensor,
     *,
@@ -150,25 +164,50 @@ def conv2d_transpose(
     output_padding: Ints = 0,
     dilation: Ints = 1,
     groups: Size = 1,
-    layout: str = "NCHW",
+    layout: str | None = None,
     out_dtype: DTypeLike | None = None,
 ) -> Tensor:
-    """The gradient of a convolution with respect to its data. In any `layout`, the weights are (C, O/groups, KH, KW).
+    """The gradient of `conv` with respect to its data. In any `layout`, the weights are (C, O/groups, window).
 
     An axis has `(size - 1)*stride + (window - 1)*dilation + 1` cells, less its padding, plus `output_padding` at the
     far end. Each output visits only the taps that reach it, so no zeros are inserted.
+    The operator's name, for templates, is `conv2d_transpose`, and likewise for 1d and 3d.
     """
+    require_tensors("conv_transpose", x=x)
+    plain = default_layout("conv_transpose", x)
+    return _TRANSPOSES[x.ndim - 2](x, w, stride, padding, output_padding, dilation, groups, layout or plain, out_dtype)
+
+
+def conv2d_transpose(x: Tensor, w: Tensor, *, layout: str = "NCHW", **options: Any) -> Tensor:
+    """`conv_transpose` over two spatial axes, with weights of (C, O/groups, KH, KW)."""
+    return conv_transpose(x, w, layout=layout, **options)
+
+
+def _conv_transpose(
+    x: Tensor,
+    w: Tensor,
+    stride: Ints,
+    padding: Ints,
+    output_padding: Ints,
+    dilation: Ints,
+    groups: Size,
+    layout: str,
+    out_dtype: DTypeLike | None,
+) -> Tensor:
     t = Transposition((x, w), locals())
     steps, channel, wide = t.steps(), reduction.reduce_axis(t.group_channels, "kc"), t.dtype.widened
 
     def element(*at: Index) -> Expr:
-        image, o, *outputs = arrange("NCHW", dict(zip(layout, at, strict=True)))
+        image, o, *outputs = arrange("NC" + t.spatial, dict(zip(layout, at, strict=True)))
         (taps, are_taps), cells, group = t.taps(outputs, steps), t.cells(outputs, steps), t.group_of(o)
         c = group * t.group_channels + channel
         term = t.data(image, cells, c).astype(wide) * w[c, o - group * t.group_filters, *taps].astype(wide)
         return reduction.sum(expr.where(are_taps & t.is_inside(cells), term, 0), over=[*steps, channel]).astype(t.dtype)
 
-    return compute(t.shape, element, name="conv2d_transpose", axes=layout.lower(), checks=t.checks, in_bounds=True)
+    return compute(t.shape, element, name="conv_transpose", axes=layout.lower(), checks=t.checks, in_bounds=True)
+
+
+_TRANSPOSES = {rank: operator(f"conv{rank}d_transpose")(_conv_transpose) for rank in (1, 2, 3)}
 
 
 @operator(exact=["offset"])

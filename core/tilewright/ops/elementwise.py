@@ -51,6 +51,30 @@ def relu(x: Tensor) -> Tensor:
 
 
 @operator(elementwise=True)
+def leaky_relu(x: Tensor, slope: Value = 0.01) -> Tensor:
+    """`x * slope` where `x` is negative, and `x` elsewhere."""
+    return map_elements("leaky_relu", lambda value, factor: expr.where(value < 0, value * factor, value), x, slope)
+
+
+@operator(elementwise=True)
+def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
+    """`alpha * (exp(x) - 1)` where `x` is negative, and `x` elsewhere."""
+    return map_elements("elu", _widely(lambda v: expr.where(v < 0, (expr.function("exp", v) - 1) * alpha, v)), x)
+
+
+@operator(elementwise=True)
+def softplus(x: Tensor) -> Tensor:
+    """`log(1 + exp(x))`, computed so that it cannot overflow, and keeps its digits for very negative `x`."""
+
+    def element(value: Expr) -> Expr:
+        small = expr.function("exp", -value.__abs__())
+        rounded = small + 1
+        return expr.extreme("max", value, 0) + expr.function("log", rounded) + (small - (rounded - 1)) / rounded
+
+    return map_elements("softplus", _widely(element), x)
+
+
+@operator(elementwise=True)
 def sigmoid(x: Tensor) -> Tensor:
     """`1 / (1 + exp(-x))`."""
     return map_elements("sigmoid", _widely(lambda value: 1 / (1 + expr.function("exp", -value))), x)
@@ -144,6 +168,9 @@ def _function(op: str, summary: str) -> Callable[[Tensor], Tensor]:
 
 
 sqrt = _function("sqrt", "The square root.")
+floor = _function("floor", "The nearest whole number below.")
+ceil = _function("ceil", "The nearest whole number above.")
+round = _function("round", "The nearest whole number; ties go to the even one.")
 exp = _function("exp", "The exponential.")
 log = _function("log", "The natural logarithm.")
 tanh = _function("tanh", "The hyperbolic tangent.")

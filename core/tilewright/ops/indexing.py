@@ -58,6 +58,27 @@ def _bound(bound: Size, size: Index, low: Index, high: Index, checks: list[Check
     return index.minimum(index.maximum(bound + is_negative * size, low), high)
 
 
+def split(x: Tensor, sizes: Sequence[Size], axis: int = 0) -> tuple[Tensor, ...]:
+    """Cut an axis into parts of these sizes, which must add up to its own."""
+    require_tensors("split", x=x)
+    return tuple(_part(x, sizes, number, axis) for number in range(len(sizes)))
+
+
+@operator("split")
+def _part(x: Tensor, sizes: Sequence[Size], number: int, axis: int) -> Tensor:
+    (along,), start = normalise_axes("split", axis, x.ndim), sum(sizes[:number])
+    fits = expr.all_of([expr.equal(sum(sizes), x.shape[along]), *(as_index(size) >= 0 for size in sizes)])
+    check = require(fits, f"split: axis {along} of {list(x.shape)} cannot be cut into parts of {list(sizes)}")
+    shape = [*x.shape[:along], sizes[number], *x.shape[along + 1 :]]
+    return compute(
+        shape,
+        lambda *at: x[*at[:along], at[along] + start, *at[along + 1 :]],
+        name="split",
+        checks=[check],
+        in_bounds=True,
+    )
+
+
 @operator()
 def flip(x: Tensor, axis: Axes | None = None) -> Tensor:
     """Reverse some axes, or all of them."""

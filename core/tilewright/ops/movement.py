@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tilewright.errors import Error
-from tilewright.ir import expr
+from tilewright.ir import expr, index
 from tilewright.ir.compute import compute, require, require_equal
 from tilewright.ir.division import ravel, unravel
 from tilewright.ir.expr import Expr
@@ -104,11 +104,49 @@ def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
 
 
 @operator()
-def pad(x: Tensor, widths: Sequence[tuple[Size, Size]], value: float = 0) -> Tensor:
-    """Add `(before, after)` cells of `value` to each axis. A negative width crops."""
+def tile(x: Tensor, repeats: Sequence[Size]) -> Tensor:
+    """Copies of `x` side by side, as many along each axis as `repeats` says."""
+    if len(repeats) != x.ndim:
+        raise Error(f"tile: it needs a number of repeats for each of {x.ndim} axes, got {list(repeats)}")
+    shape, periods = [a * b for a, b in zip(x.shape, repeats, strict=True)], [size or 1 for size in x.shape]
+    return compute(shape, lambda *at: x[[*map(Index.__mod__, at, periods)]], name="tile", in_bounds=True)
+
+
+@operator()
+def pad(x: Tensor, widths: Sequence[tuple[Size, Size]], value: float = 0, *, mode: str = "constant") -> Tensor:
+    """Add `(before, after)` cells to each axis. A negative width crops first.
+
+    They hold `value`, or else cells of `x` by NumPy's `mode` "edge", "reflect" or "wrap".
+    """
     if len(widths) != x.ndim or not all(isinstance(pair, Sequence) and len(pair) == 2 for pair in widths):
         raise Error(f"pad: it needs a (before, after) pair for each of {x.ndim} axes, got {widths}")
-    return padded(x, widths, value, "pad")
+    if mode not in ("constant", "edge", "reflect", "wrap"):
+        raise Error(f"pad: the mode must be constant, edge, reflect or wrap, not '{mode}'")
+    return padded(x, widths, value, "pad") if mode == "constant" else _extended(x, widths, mode)
+
+
+def _extended(x: Tensor, widths: Sequence[tuple[Size, Size]], mode: str) -> Tensor:
+    shape, spans, checks = list(x.shape), {}, []
+    for n, (before, after) in enumerate(widths):
+        if (before, after) != (0, 0):
+            first = index.maximum(-before, 0)
+            kept = x.shape[n] - first - index.maximum(-after, 0)
+            least = index.maximum(index.maximum(before, after), 0) if mode == "reflect" else ZERO
+            checks.append(
+                require(kept > least, f"pad: axis {n} of {list(x.shape)} is too short for {mode} {widths[n]}")
+            )
+            shape[n], spans[n] = x.shape[n] + before + after, (first, kept, before + first)
+
+    def source(at: Index, first: Index, kept: Index, added: Index) -> Index:
+        at -= added
+        if mode == "reflect":
+            at = index.minimum(index.maximum(at, -at), 2 * (kept - 1) - at)
+        return first + (at % kept if mode == "wrap" else index.minimum(index.maximum(at, 0), kept - 1))
+
+    def element(*at: Index) -> Expr:
+        return x[[source(position, *spans[n]) if n in spans else position for n, position in enumerate(at)]]
+
+    return compute(shape, element, name="pad", checks=checks, in_bounds=True)
 
 
 def padded(x: Tensor, widths: Sequence[tuple[Size, Size]], value: float, name: str) -> Tensor:

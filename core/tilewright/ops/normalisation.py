@@ -1,16 +1,19 @@
 """Operators that rescale values by statistics, and losses. 16-bit floats are worked on in float32."""
 
 import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from tilewright.errors import Error
-from tilewright.ir import expr, reduction
+from tilewright.ir import expr, index, reduction
 from tilewright.ir.compute import compute, require, require_equal
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import as_index, volume
+from tilewright.ir.index import Index, Size, as_index, as_size, volume
 from tilewright.ir.tensor import Tensor
 from tilewright.ops import reductions
 from tilewright.ops.definition import normalise_axes, operator, require_same_dtype
 from tilewright.ops.elementwise import add, as_vector, converted, divide, exp, log, multiply, sqrt, subtract
+from tilewright.ops.windows import arrange, default_layout, sizes_by_letter, spatial_letters
 
 
 def _wide(op: str, x: Tensor) -> Tensor:
@@ -48,6 +51,64 @@ def layer_norm(
     if scale is not None:
         result = multiply(result, converted(scale, wide.dtype))
     return converted(result if bias is None else add(result, converted(bias, wide.dtype)), x.dtype)
+
+
+class Grouping:
+    """The checked sizes of one `group_norm`, and its reads by role. Templates build their computes on this."""
+
+    def __init__(self, x: Tensor, attrs: Mapping[str, Any]) -> None:
+        self.x, self.groups, self.epsilon = x, attrs["groups"], attrs["epsilon"]
+        self.layout = attrs["layout"] or default_layout("group_norm", x)
+        self.spatial = spatial_letters(self.layout)
+        sizes = sizes_by_letter("group_norm", x, self.layout, "NC" + self.spatial)
+        if not x.dtype.is_float or not isinstance(self.groups, Size) or as_index(self.groups).hi < 1:
+            raise Error(f"group_norm: it takes floats and a positive number of groups, got {x.dtype} and {self.groups}")
+        self.batch, self.channels, self.sides = sizes["N"], sizes["C"], arrange(self.spatial, sizes)
+        self.share = as_size(as_index(self.channels) // self.groups)
+        uneven = f"group_norm: {self.channels} channels do not divide into {self.groups} groups"
+        self.check = require_equal(self.share * self.groups, self.channels, uneven)
+
+    def data(self, image: Index, channel: Index, cells: Sequence[Index]) -> Expr:
+        at = arrange(self.layout, dict(zip("NC" + self.spatial, (image, channel, *cells), strict=True)))
+        return self.x[at].astype(self.x.dtype.widened)
+
+    def group_of(self, channel: Index) -> Index:
+        return channel // index.maximum(self.share, 1)
+
+    def factor(self, variance: Expr) -> Expr:
+        return 1 / expr.function("sqrt", variance + self.epsilon)
+
+    def result(self, mean: Callable[[Index, Index], Expr], factor: Callable[[Index, Index], Expr]) -> Tensor:
+        """From the statistics of each image and channel."""
+
+        def element(*at: Index) -> Expr:
+            n, c, *cells = arrange("NC" + self.spatial, dict(zip(self.layout, at, strict=True)))
+            return ((self.data(n, c, cells) - mean(n, c)) * factor(n, c)).astype(self.x.dtype)
+
+        return compute(self.x.shape, element, name="group_norm", checks=[self.check], in_bounds=True)
+
+
+@operator()
+def group_norm(x: Tensor, groups: Size, *, epsilon: float = 1e-5, layout: str | None = None) -> Tensor:
+    """`(x - mean) / sqrt(variance + epsilon)`, with the statistics of each image over a group of adjacent channels.
+
+    With a group for each channel it is instance norm. `layout` is as for `conv`.
+    """
+    g = Grouping(x, locals())
+
+    def average(name: str, term: Callable[[Expr, Index, Index], Expr]) -> Tensor:
+        member, *cells = over = [reduction.reduce_axis(size) for size in (g.share, *g.sides)]
+
+        def element(n: Index, group: Index) -> Expr:
+            total = reduction.sum(term(g.data(n, group * g.share + member, cells), n, group), over=over)
+            return total / as_index(volume([g.share, *g.sides]))
+
+        return compute([g.batch, g.groups], element, name=name, in_bounds=True)
+
+    mean = average("group_norm.mean", lambda value, *_: value)
+    variance = average("group_norm.variance", lambda value, *at: (value - mean[at]) * (value - mean[at]))
+    factor = compute(mean.shape, lambda *at: g.factor(variance[at]), name="group_norm.factor")
+    return g.result(lambda n, c: mean[n, g.group_of(c)], lambda n, c: factor[n, g.group_of(c)])
 
 
 @operator()

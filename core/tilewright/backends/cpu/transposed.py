@@ -37,7 +37,8 @@ class _Phased(Transposition):
     def product(self) -> Product:
         depth = volume([self.group_channels, *(axis.steps for axis in self.axes)])
         parts = volume([*self.strides, self.groups])
-        return Product(volume(self.pixels), self.group_filters, depth, 1, parts, self.wide, self.target, batch_axes=3)
+        rows, batch_axes = volume(self.pixels), len(self.axes) + 1
+        return Product(rows, self.group_filters, depth, 1, parts, self.wide, self.target, batch_axes)
 
     def weight(self, phases: Sequence[Index], steps: Sequence[Index], channel: Index, filter_: Index) -> Expr:
         taps, are_taps = self.taps(phases, steps)
@@ -56,7 +57,7 @@ class _Phased(Transposition):
         return [output // stride for output, stride in pairs], [output % stride for output, stride in pairs]
 
 
-class Direct(Template, op="conv2d_transpose", target="cpu", name="direct"):
+class Direct(Template, target="cpu", name="direct"):
     """Channels last, and for each phase a product with register tiles of pixels by filters."""
 
     def check(self, work: Workload) -> None:
@@ -65,7 +66,7 @@ class Direct(Template, op="conv2d_transpose", target="cpu", name="direct"):
             raise Decline("each group must have several channels, and a static number of filters")
 
     def layouts(self, work: Workload) -> Mapping[str, str]:
-        return {"layout": "NHWC"}
+        return {"layout": f"N{_Phased(work).spatial}C"}
 
     def knobs(self, work: Workload) -> Knobs:
         """The depth differs from phase to phase, so it is not cut into slices."""
@@ -92,12 +93,13 @@ class Direct(Template, op="conv2d_transpose", target="cpu", name="direct"):
         shape = [volume(t.pixels), volume(parts), packed.shape[1] * width]
         acc = compute(shape, accumulate, name="conv.acc", in_bounds=True)
 
-        def unpack(n: Index, h: Index, w: Index, c: Index) -> Expr:
-            (spots, phases), group = t.spots_and_phases([h, w]), t.group_of(c)
+        def unpack(*at: Index) -> Expr:
+            n, *outputs, c = at
+            (spots, phases), group = t.spots_and_phases(outputs), t.group_of(c)
             pixel, part = ravel([n, *spots], t.pixels), ravel([*phases, group], parts)
             return acc[pixel, part, c - group * t.group_filters].astype(t.dtype)
 
-        return compute(t.shape, unpack, name="conv", in_bounds=True)
+        return compute(t.shape, unpack, name="conv", axes=t.layout.lower(), in_bounds=True)
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
         t, acc = _Phased(work), s.block("conv.acc")
@@ -107,13 +109,13 @@ class Direct(Template, op="conv2d_transpose", target="cpu", name="direct"):
         acc.domain = tuple(axis.tap(phase, step.index) - axis.window for axis, phase, step in each)
 
         image, *outputs, channel = s.loops(s.output)
-        (row, row_phase), (column, column_phase) = map(s.split, outputs, ([None, stride] for stride in t.strides))
+        spots, phase_loops = zip(*map(s.split, outputs, ([None, stride] for stride in t.strides)), strict=True)
         group, channel = s.split(channel, [1, None] if t.groups == 1 else [None, typical(t.group_filters)])
-        s.reorder(row_phase, column_phase, group, image, row, column, channel)
+        s.reorder(*phase_loops, group, image, *spots, channel)
         t.product.schedule(s, config, "conv.acc", "conv.packed")
 
 
-class Depthwise(Template, op="conv2d_transpose", target="cpu", name="depthwise"):
+class Depthwise(Template, target="cpu", name="depthwise"):
     """Channels last, a vector of them by a strip of outputs."""
 
     def check(self, work: Workload) -> None:
@@ -121,7 +123,7 @@ class Depthwise(Template, op="conv2d_transpose", target="cpu", name="depthwise")
             raise Decline("it does not have a group for each channel")
 
     def layouts(self, work: Workload) -> Mapping[str, str]:
-        return {"layout": "NHWC"}
+        return {"layout": f"N{_Phased(work).spatial}C"}
 
     def knobs(self, work: Workload) -> Knobs:
         """In a strip of whole strides, each output's phase is known while compiling."""
@@ -134,17 +136,19 @@ class Depthwise(Template, op="conv2d_transpose", target="cpu", name="depthwise")
         lanes, steps = lanes_for(t.filters, t.wide, t.target), t.steps()
 
         def weight(_: Index, at: Sequence[Index], filter_: Index) -> Expr:
-            return t.weight(at[:2], at[2:], t.group_of(filter_), filter_ - t.group_of(filter_) * t.group_filters)
+            group, rank = t.group_of(filter_), len(t.axes)
+            return t.weight(at[:rank], at[rank:], group, filter_ - group * t.group_filters)
 
         packed = pack_panels("conv.packed", 1, [*t.strides, *(a.steps for a in t.axes)], t.filters, lanes, weight)
 
-        def accumulate(n: Index, h: Index, w: Index, c: Index) -> Expr:
-            spots, phases = t.spots_and_phases([h, w])
+        def accumulate(*at: Index) -> Expr:
+            n, *outputs, c = at
+            spots, phases = t.spots_and_phases(outputs)
             weight = packed[ZERO, c // lanes, *phases, *steps, c % lanes]
             return reduction.sum(t.operand(n, spots, phases, steps, t.group_of(c)) * weight, over=steps)
 
-        acc = compute(t.shape, accumulate, name="conv.acc", in_bounds=True)
-        return compute(t.shape, lambda *at: acc[at].astype(t.dtype), name="conv", axes="nhwc")
+        acc = compute(t.shape, accumulate, name="conv.acc", axes=t.layout.lower(), in_bounds=True)
+        return compute(t.shape, lambda *at: acc[at].astype(t.dtype), name="conv", axes=t.layout.lower())
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
         stencil.schedule(s, config, "conv.acc", "conv.pad", _Phased(work).wide, work.target)
