@@ -47,7 +47,7 @@ class Direct(Template, target="cpu", name="direct"):
     def compute(self, work: Workload, config: Config) -> Tensor:
         c = Convolution(work.inputs, work.attrs)
         product, pixels = self._product(c, work), c.shape[:-1]
-        width = product.panel(config)
+        width = product.packed_width(config)
 
         def weight(group: Index, at: Sequence[Index], filter_: Index) -> Expr:
             return c.weight(group * c.group_filters + filter_, at[:-1], at[-1])

@@ -36,7 +36,7 @@ class Pack(Template, op="dense", target="cpu", name="pack"):
 
     def compute(self, work: Workload, config: Config) -> Tensor:
         (x, w), product = work.inputs, self._product(work)
-        width, rows, dtype = product.panel(config), x.shape[:-1], product.dtype
+        width, rows, dtype = product.packed_width(config), x.shape[:-1], product.dtype
         k = reduction.reduce_axis(product.depth, "k")
         packed = pack_panels(
             "dense.packed", 1, w.shape[1:], w.shape[0], width, lambda _, at, o: w[o, *at].astype(dtype)
@@ -100,7 +100,7 @@ class BatchPack(Template, op="batch_matmul", target="cpu", name="pack"):
 
     def compute(self, work: Workload, config: Config) -> Tensor:
         p, product = BatchProduct(work.inputs, work.attrs), self._product(work)
-        width, k = product.panel(config), reduction.reduce_axis(p.depth, "k")
+        width, k = product.packed_width(config), reduction.reduce_axis(p.depth, "k")
 
         def right(group: Index, at: Sequence[Index], column: Index) -> Expr:
             return p.right(unravel(group, p.batch), at[0], column)

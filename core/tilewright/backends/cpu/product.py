@@ -22,10 +22,10 @@ from tilewright.ir import expr
 from tilewright.ir.compute import compute
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import Index, Size, ceil_div
+from tilewright.ir.index import Index, Size, ceil_div, volume
 from tilewright.ir.rewrite import typical
 from tilewright.ir.tensor import Tensor
-from tilewright.ir.tree import Block, Loop
+from tilewright.ir.tree import Block, Loop, blocks_in
 from tilewright.schedule import Schedule
 from tilewright.target import Target
 
@@ -63,6 +63,10 @@ class Product:
         """How many columns a register tile spans."""
         return int(config["vectors"] * self.lanes)
 
+    def packed_width(self, config: Config) -> int:
+        """Where weights are used once, each vector has a run of its own: several streams come faster than one."""
+        return self.lanes if config["prefetch"] == "streams" else self.panel(config)
+
     def knobs(self) -> Knobs:
         rows, vectors = self._register_tile()
         level1, level2 = self.target.cache_bytes
@@ -80,7 +84,7 @@ class Product:
         most_tiles = min(max(most_tiles, 8), level1 // 2 // (rows * step_bytes) if sliced else 36)
         most_tiles = min(most_tiles, tiles * panels * groups // wanted_tasks)
         result_bytes = self._rows * typical(self.columns) * groups * self.dtype.bytes
-        prefetch = "weights" if not resident and tiles > 1 else "none"
+        prefetch = "none" if resident else "weights" if tiles > 1 else "streams"
         if resident and result_bytes > self.target.threads * level2 // 2 and groups == 1:
             prefetch = "result"
         row_tiles = 1 if resident else even_tile(tiles, max(most_tiles, 1))
@@ -93,7 +97,8 @@ class Product:
             "row_tiles": Choice(1, 2, 4, 8, 16, 32, default=row_tiles),
             "panels": Choice(1, 2, 4, 16, default=panels if resident else 1),
             "slice": Choice(0, 32, 64, 128, default=slice_ if sliced else 0),
-            "prefetch": Choice("none", "weights", "result", default=prefetch),
+            "prefetch": Choice("none", "weights", "streams", "result", default=prefetch),
+            "prefetch_rows": Choice(False, True, default=resident),
         }
 
     def _register_tile(self) -> tuple[int, int]:
@@ -163,6 +168,21 @@ class Product:
             s.prefetch(s.output.tensors[0], task, spread=step, level=2)
         elif config["prefetch"] == "weights" and is_packed:
             s.prefetch(packed, next_weights, spread=step, level=2)
+        for tensor in self._streamed(s, config) if config["prefetch_rows"] else ():
+            if any(block.reads(tensor) for block in blocks_in([task])):
+                s.prefetch(tensor, task, spread=step, level=2)
+
+    def _streamed(self, s: Schedule, config: Config) -> list[Tensor]:
+        """The inputs that are too large for level 2, and of which a task reads whole rows."""
+        is_wide = config["panels"] * self.panel(config) >= typical(self.columns)
+        widths = [self.depth] * (self.depth == self.run) + [self.columns] * is_wide
+        least = self.target.threads * self.target.cache_bytes[1] * 3 // 4
+        return [
+            x
+            for x in s.tree.inputs
+            if self.groups == 1 and x.ndim > 1 and volume(x.shape[:-1]) == self.rows and x.shape[-1] in widths
+            if self._rows * typical(x.shape[-1]) * x.dtype.bytes > least
+        ]
 
 
 def pack_panels(

@@ -56,7 +56,7 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
     def knobs(self, work: Workload) -> Knobs:
         t = min((_Tiling(work, tile) for tile in winograd_tiles(work)), key=lambda tiling: tiling.cost)
         product, level2, threads = self._product(work, t.tile), work.target.cache_bytes[1], work.target.threads
-        knobs = {name: knob for name, knob in product.knobs().items() if name != "slice"}
+        knobs = {name: knob for name, knob in product.knobs().items() if name not in ("slice", "prefetch_rows")}
         rows, width = knobs["rows"].default, knobs["vectors"].default * product.lanes
         tiles, panels, size = math.ceil(t.count / rows), math.ceil(t.filters / width), t.c.dtype.bytes
         stays = t.places * t.channels * t.filters * size <= level2 // 2
