@@ -6,6 +6,7 @@ import pytest
 import tilewright as tw
 from support import CPU_TARGETS, assert_matches_reference, compiled, pick, random_array
 from tilewright import ops
+from tilewright.graph.fold import fold_moves
 
 
 def plan_of(inputs, outputs):
@@ -42,6 +43,36 @@ def test_a_residual_block_is_one_kernel_per_convolution_and_has_no_transpose(rng
 def test_transposes_around_a_convolution_cancel(rng):
     x = tw.placeholder((1, 6, 6, 16))
     assert labels([x], ops.transpose(conv(rng, ops.transpose(x, (0, 3, 1, 2)), 8), (0, 2, 3, 1))) == ["conv2d"]
+
+
+def test_channels_stay_last_through_a_decoder(rng):
+    x = tw.placeholder((2, 3, 6, 5))
+    a, b = ops.split(conv(rng, x, 32), [16, 16], 1)
+    y = ops.reshape(ops.group_norm(ops.reshape(ops.concat([b, a], 1), (2, 32, 30)), 4), (2, 32, 6, 5))
+    y = ops.pad(ops.resize(y, [None, None, 12, 10], mode="linear"), [(0, 0), (0, 0), (1, 1), (2, 2)], mode="reflect")
+    y = ops.transpose(ops.reshape(conv(rng, y, 8, 1), (2, 8, -1)), (0, 2, 1))
+    assert "transpose" not in "".join(labels([x], y))
+    assert_matches_reference([x], y, [random_array(rng, x.shape)])
+
+
+@pytest.mark.seeds(12, 200)
+def test_pads_go_into_the_window_after_them(target, seed):
+    rng = np.random.default_rng(seed)
+    x, is_last = tw.placeholder((2, 4, pick(rng, 4, tw.dim("h")), 4)), pick(rng, False, True)
+    widths, value = [(0, 0), *(tuple(map(int, rng.integers(0, 4, 2))) for _ in "hw")], pick(rng, 0, 0, 0.5)
+    widths.insert(3 if is_last else 1, pick(rng, (0, 0), (0, 0), (0, 0), (1, 0)))
+    y = ops.pad(x, widths, value)
+    y, own = ops.transpose(y, (0, 3, 1, 2)) if is_last else y, pick(rng, 0, 0, (1, 0), "VALID", "SAME")
+    if seed % 3 == 0:
+        w = tw.constant(random_array(rng, (5, y.shape[1], 3, 2)))
+        y, folds = ops.conv(y, w, stride=2, padding=own), value == 0
+    elif seed % 3 == 1:
+        y, folds = ops.max_pool(y, 4, stride=1, padding=own), own in (0, "VALID")
+    else:
+        y, folds = ops.avg_pool(y, 3, stride=2, padding=own), value == 0 and own in (0, "VALID")
+    folds = folds and own != "SAME" and widths[3 if is_last else 1] == (0, 0)
+    assert ("pad" in str(fold_moves(tw.Graph([x], y))).replace("padding", "").replace("include_pad", "")) != folds
+    assert_matches_reference([x], y, [random_array(rng, (2, 4, 4, 4)) - 1], target)
 
 
 def test_chains_diamonds_and_a_reductions_producers_fuse(rng):
@@ -106,6 +137,12 @@ def random_node(rng, tensors):
         lambda: ops.reshape(x, (x.shape[0], x.shape[2], x.shape[1], x.shape[3])),
         lambda: ops.concat([x, stackable], 1),
         lambda: ops.pad(x, [(0, 0), (1, 0), (0, 2), (1, -1)], 0.5),
+        lambda: ops.pad(x, [(0, 0), (0, 0), (2, 0), (1, 3)], mode=pick(rng, "edge", "wrap")),
+        lambda: ops.resize(x, [None, None, pick(rng, 3, 10), pick(rng, None, 7)], mode=pick(rng, "nearest", "linear")),
+        lambda: ops.split(ops.tile(x, [1, 2, 1, 1]), [x.shape[1] + 1, x.shape[1] - 1], 1)[0],
+        lambda: ops.slice(ops.flip(x, axis), [None, -4], [None, None], axis=pick(rng, None, (1, 3))),
+        lambda: ops.reshape(x, pick(rng, (x.shape[0], *x.shape[1:2], 1, -1), (x.shape[0], 1, -1, x.shape[3]))),
+        lambda: ops.group_norm(x, pick(rng, 1, x.shape[1]), epsilon=0.1),
         lambda: ops.softmax(x, axis),
         lambda: ops.dense(x, tw.constant(random_array(rng, (6, x.shape[3])) / 3)),
         lambda: tw.compute(x.shape, lambda n, c, h, w: x[n, c, h, x.shape[3] - 1 - w] + like[n, c, h, w]),

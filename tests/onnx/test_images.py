@@ -137,3 +137,14 @@ def test_what_is_not_handled_is_refused(op, given, attributes, message):
     node = make_node(op, ["x", "", "given"] if op == "Resize" else ["x", "given"], ["y"], **attributes)
     with pytest.raises(tw.Error, match=message):
         tw.compile(onnx_model([node], {"x": (1, 2, 4, 4)}, weights={"given": given}, opset=19))
+
+
+@pytest.mark.parametrize("groups", [1, 20])
+def test_group_norm_is_accurate_for_a_large_mean_and_an_outlier(target, rng, groups):
+    x, data = tw.placeholder((2, 20, tw.dim("length"))), random_array(rng, (2, 20, 3001)) + 300
+    data[0, :, 0], data[1, 3, 7] = 340, np.nan
+    wide = data[:1].astype(float).reshape(groups, -1)
+    want = (wide - wide.mean(1, keepdims=True)) / np.sqrt(wide.var(1, keepdims=True) + 1e-5)
+    got = tw.build([x], tw.ops.group_norm(x, groups), target)(data)
+    assert_close(got[0], want.reshape(20, -1).astype("f"), 3e-4)
+    assert np.isnan(got[1]).sum() == got[1].size // groups

@@ -13,7 +13,7 @@ from tilewright.compiler.steps import Step
 from tilewright.dispatch import plugins
 from tilewright.dispatch.backend import Backend
 from tilewright.errors import LimitError
-from tilewright.graph.fold import fold_batch_norm, fold_constants
+from tilewright.graph.fold import fold_batch_norm, fold_constants, fold_moves
 from tilewright.graph.fuse import Group, fuse
 from tilewright.graph.graph import Graph, is_node
 from tilewright.graph.layout import settle_layouts
@@ -74,7 +74,7 @@ def _compile(
     signature = graph.signature()
     scheduler = Scheduler(plugins.installed(), target, forced)
     graph = narrow_products(graph, target, scheduler.choose)
-    graph = fold_constants(fold_batch_norm(fold_constants(graph)))
+    graph = fold_constants(fold_moves(fold_batch_norm(fold_constants(graph))))
     graph = fold_constants(gather_attention(graph, lambda call: scheduler.choose(call) is not None))
     graph, templates = settle_layouts(graph, scheduler.choose)
     program = Program(signature, [*graph.inputs.values()])

@@ -1,13 +1,16 @@
-"""Folds what is known while compiling: operators on constants, and batch norm into the weights before it."""
+"""Folds operators on constants, batch norm into the weights before it, and pads into the windows after them."""
 
 import functools
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Sequence
 
 from tilewright import ops
 from tilewright.evaluate import evaluate
 from tilewright.graph.graph import Graph, call_of, is_constant, is_node, reapply, stages_of
-from tilewright.ir.tensor import Array, Constant, Tensor
+from tilewright.ir.tensor import Array, Call, Constant, Tensor
+from tilewright.ops.definition import normalise_axes
 from tilewright.ops.normalisation import batch_norm_terms
+from tilewright.ops.windows import default_layout, spatial_letters
 
 
 def fold_constants(graph: Graph, keep: Collection[str] = ()) -> Graph:
@@ -72,3 +75,49 @@ def _scale_filters(product: Tensor, factor: Tensor) -> Tensor | None:
         factor, [factor.shape[0] if letter == "O" else 1 for letter in call.attrs["weight_layout"]]
     )
     return call.apply([call.inputs[0], ops.multiply(call.inputs[1], per_filter)])
+
+
+def fold_moves(graph: Graph) -> Graph:
+    """A chain of reshapes becomes one or none, and a pad becomes the padding of a convolution or a pool."""
+
+    def fold(node: Tensor, inputs: list[Tensor]) -> Tensor | None:
+        call = call_of(node)
+        if call.op == "reshape" and _is(inputs[0], "reshape"):
+            source = call_of(inputs[0]).inputs[0]
+            return source if source.shape == node.shape else call.apply([source], shape=node.shape)
+        is_window = re.fullmatch(r"(group_|depthwise_)?conv\dd|max_pool|avg_pool", call.op)
+        return _with_padding(call, inputs) if is_window and inputs[0].dtype.is_float else None
+
+    return graph.rewritten(fold)
+
+
+def _is(tensor: Tensor, op: str) -> bool:
+    return is_node(tensor) and call_of(tensor).op == op
+
+
+def _with_padding(call: Call, inputs: Sequence[Tensor]) -> Tensor | None:
+    """A window on a pad's input, in place of its result. There may be a transpose between them."""
+    move = call_of(inputs[0]) if _is(inputs[0], "transpose") and call_of(inputs[0]).attrs["axes"] else None
+    padded = move.inputs[0] if move else inputs[0]
+    layout, own = call.attrs["layout"] or default_layout(call.op, padded), call.attrs["padding"]
+    if not _is(padded, "pad") or not layout.isalpha() or own in ("SAME", "SAME_LOWER") or call.attrs.get("ceil_mode"):
+        return None
+    pad, spatial = call_of(padded), spatial_letters(layout)
+    order = normalise_axes("transpose", move.attrs["axes"], padded.ndim) if move else range(padded.ndim)
+    widths = {letter: pad.attrs["widths"][axis] for letter, axis in zip(layout, order, strict=True)}
+    added = [widths[letter][side] for side in (0, 1) for letter in spatial]
+    if pad.attrs["mode"] != "constant" or not widths["N"] == widths["C"] == (0, 0):
+        return None
+    if not all(isinstance(width, int) and width >= 0 for width in added):
+        return None
+    old = (0,) if own == "VALID" else (own,) if isinstance(own, int) else own
+    attrs: dict[str, object] = {"padding": [width + old[n % len(old)] for n, width in enumerate(added)]}
+    if call.op == "max_pool" and not any(old):
+        attrs["fill"] = pad.attrs["value"]
+    elif call.op == "max_pool" or pad.attrs["value"] != 0:
+        return None
+    elif call.op == "avg_pool":
+        if any(old) and not call.attrs["count_include_pad"]:
+            return None
+        attrs["count_include_pad"] = True
+    return call.apply([move.apply(pad.inputs) if move else pad.inputs[0], *inputs[1:]], **attrs)

@@ -7,6 +7,7 @@ copies are made only where some consumer insists.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,8 @@ from tilewright import ops
 from tilewright.dispatch.template import Template
 from tilewright.graph.fold import folded
 from tilewright.graph.graph import Graph, call_of, is_constant, is_node, reapply
-from tilewright.ir.tensor import Call, Tensor
+from tilewright.ir.index import volume
+from tilewright.ir.tensor import Call, Shape, Tensor
 from tilewright.ops.definition import normalise_axes
 from tilewright.ops.layouts import Layout
 from tilewright.ops.reductions import reduced_axes
@@ -25,6 +27,13 @@ Order = tuple[int, ...]
 Block = tuple[int, int] | None
 """An axis, and the size of its blocks. The position within a block is then one more, last axis."""
 _REDUCTIONS = ("sum", "prod", "mean", "variance", "max", "min", "all", "any", "argmax", "argmin")
+_PER_AXIS: dict[str, dict[str, object]] = {
+    "pad": {"widths": (0, 0)}, "resize": {"sizes": None, "scales": None}, "tile": {"repeats": 1},
+}  # fmt: skip
+"""Attributes with an entry for each axis, and the entry that leaves an axis alone."""
+_ALONG = ("concat", "softmax", "split", "slice", "flip")
+"""Operators whose `axis` names all the axes that they work along."""
+_RESHAPES = ("reshape", "squeeze", "expand_dims")
 Choose = Callable[[Call], tuple[Template, dict[str, str]] | None]
 
 
@@ -117,6 +126,8 @@ class _Layouts:
             axes = range(node.ndim)[::-1] if axes is None else normalise_axes(call.op, axes, node.ndim)
             block = source.block and (axes.index(source.block[0]), source.block[1])
             return _Stored(source.tensor, tuple(map(axes.index, source.order)), block)
+        if call.op in _RESHAPES:
+            return self._reshaped(node)
         if call.op == "layout_transform":
             return self._transformed(call)
         if call.op == "fit_bytes":  # It takes all the elements, in any order.
@@ -136,11 +147,12 @@ class _Layouts:
         out_order, out_block = order, block
         if block is not None and not _suits_blocks(call, lead, *block):
             return None
-        if call.op in ("concat", "softmax"):
-            axes = [order.index(axis) for axis in normalise_axes(call.op, call.attrs["axis"], rank)]
+        if call.op in _ALONG:
+            axes = [order.index(axis) for axis in _worked_axes(call)]
             attrs["axis"] = axes[0] if len(axes) == 1 else axes
-        elif call.op == "pad":
-            attrs["widths"] = [call.attrs["widths"][axis] for axis in order] + [(0, 0)] * bool(block)
+        elif call.op in _PER_AXIS:
+            for key, neutral in _PER_AXIS[call.op].items():
+                attrs[key] = call.attrs[key] and [call.attrs[key][axis] for axis in order] + [neutral] * bool(block)
         elif call.op in _REDUCTIONS:
             reduced = reduced_axes(call.op, call.inputs[0], call.attrs["axis"], call.attrs["exclude"])
             attrs["exclude"], attrs["axis"] = False, [order.index(axis) for axis in reduced]
@@ -156,6 +168,28 @@ class _Layouts:
         result = call.apply([self.in_order(x, order, block) for x in call.inputs], **attrs)
         return _Stored(result, out_order, out_block, bool(wanted))
 
+    def _reshaped(self, node: Tensor) -> _Stored | None:
+        """Splitting axes, and merging those that are stored side by side, needs no copy in any order."""
+        call = call_of(node)
+        (x,), source = call.inputs, self.of(call.inputs[0])
+        moving = [axis for axis in source.order if x.shape[axis] != 1]
+        if source.block or moving == sorted(moving) or 0 in x.shape or not (runs := _runs(x.shape, node.shape)):
+            return None
+        places = [[moving.index(axis) for axis in old] for old, _ in runs]
+        if any(at != list(range(at[0], at[0] + len(at))) for at in places):
+            return None
+        order = [axis for _, (_, new) in sorted(zip(places, runs, strict=True)) for axis in new]
+        # An axis of 1 goes where a batch or a spatial axis would: first if it leads, or else beside its neighbour.
+        lead, last = min(order), max(order)
+        for axis in range(last, lead, -1):
+            if axis not in order:
+                order.insert(order.index(axis + 1), axis)
+        order[order.index(last) + 1 : order.index(last) + 1] = range(last + 1, node.ndim)
+        order[:0] = range(lead)
+        result = ops.reshape(source.tensor, [node.shape[axis] for axis in order])
+        call_of(result).label = call.label
+        return _Stored(result, tuple(order), None, source.is_wanted)
+
     def _transformed(self, call: Call) -> _Stored | None:
         """Making or undoing one last block is, like a transpose, only a change of record."""
         (x,), (old, new) = call.inputs, (Layout.parse(call.op, call.attrs[key]) for key in ("source", "destination"))
@@ -165,6 +199,25 @@ class _Layouts:
         if old.blocks:
             return _Stored(self.in_order(x, range(x.ndim)), *_form(old.text, new.text))
         return _Stored.plain(self.in_order(x, *_form(new.text, old.text)))
+
+
+def _runs(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
+    """The shortest runs of axes that hold the same elements before and after a reshape, without the axes of 1."""
+    left, right = ([axis for axis, size in enumerate(shape) if size != 1] for shape in (old, new))
+    runs = []
+    while left or right:
+        ends = itertools.product(range(1, len(left) + 1), range(1, len(right) + 1))
+        same = ((i, j) for i, j in ends if volume(old[a] for a in left[:i]) == volume(new[a] for a in right[:j]))
+        if (found := next(same, None)) is None:
+            return []
+        runs.append((left[: found[0]], right[: found[1]]))
+        left, right = left[found[0] :], right[found[1] :]
+    return runs
+
+
+def _worked_axes(call: Call) -> Sequence[int]:
+    rank, axis = call.inputs[0].ndim, call.attrs["axis"]
+    return range(len(call.attrs.get("begin", range(rank)))) if axis is None else normalise_axes(call.op, axis, rank)
 
 
 def _form(text: str, base: str) -> tuple[Order, Block]:
@@ -183,10 +236,10 @@ def _suits_blocks(call: Call, lead: Tensor, axis: int, size: int) -> bool:
     lengths = [x.shape[axis - lead.ndim] if x.ndim >= lead.ndim - axis else 1 for x in call.inputs]
     if call.op == "concat":
         return all(isinstance(length, int) and length % size == 0 for length in lengths)
-    if call.op == "softmax":
-        return axis not in normalise_axes(call.op, call.attrs["axis"], lead.ndim)
-    if call.op == "pad":
-        return tuple(call.attrs["widths"][axis]) == (0, 0)
+    if call.op in _ALONG:
+        return axis not in _worked_axes(call)
+    if call.op in _PER_AXIS:
+        return all(not call.attrs[key] or call.attrs[key][axis] == same for key, same in _PER_AXIS[call.op].items())
     if call.op in _REDUCTIONS:
         return axis not in reduced_axes(call.op, lead, call.attrs["axis"], call.attrs["exclude"])
     return all(length in (1, lead.shape[axis]) for length in lengths)

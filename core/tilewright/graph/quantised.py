@@ -135,7 +135,11 @@ class _Narrower:
         """With a positive scale, the largest byte stands for the largest number."""
         if not is_node(x) or (call := call_of(x)).op != "max_pool" or not (q := self._quantised.get(call.inputs[0])):
             return None
-        return replace(q, values=call.apply([q.values])) if q.varies_only_along(()) else None
+        return (
+            replace(q, values=call.apply([q.values]))
+            if q.varies_only_along(()) and call.attrs["fill"] is None
+            else None
+        )
 
     def _follow(self, call: Call, inputs: list[Tensor], result: Tensor) -> None:
         """Carry what is known of an operator's input over to its result."""

@@ -119,7 +119,7 @@ def _instance_norm(node: Node) -> Tensor:
     if (
         image.ndim < 3
         or image.shape[0] != x.shape[0]
-        or not x.shape[1]
+        or x.shape[1] == 0
         or as_index(image.shape[1]) % x.shape[1] is not ZERO
     ):
         image = x

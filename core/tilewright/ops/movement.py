@@ -108,8 +108,13 @@ def tile(x: Tensor, repeats: Sequence[Size]) -> Tensor:
     """Copies of `x` side by side, as many along each axis as `repeats` says."""
     if len(repeats) != x.ndim:
         raise Error(f"tile: it needs a number of repeats for each of {x.ndim} axes, got {list(repeats)}")
-    shape, periods = [a * b for a, b in zip(x.shape, repeats, strict=True)], [size or 1 for size in x.shape]
-    return compute(shape, lambda *at: x[[*map(Index.__mod__, at, periods)]], name="tile", in_bounds=True)
+
+    def element(*at: Index) -> Expr:
+        return x[
+            [i if count == 1 or size == 0 else i % size for i, size, count in zip(at, x.shape, repeats, strict=True)]
+        ]
+
+    return compute([a * b for a, b in zip(x.shape, repeats, strict=True)], element, name="tile", in_bounds=True)
 
 
 @operator()

@@ -55,14 +55,16 @@ def _pool(
     layout: str | None,
     fill: float,
     fold: Fold,
+    is_neutral: bool = True,
 ) -> Tensor:
     parsed = _layout(op, x, layout)
     layout, checks = parsed.letters, parsed.checks(op, x)
     sizes = dict(zip(layout, x.shape, strict=True))
     window = per_axis(op, "window", window, len(spatial_letters(layout)), 1)
     axes = window_axes(op, sizes, window, window if stride is None else stride, padding, dilation, ceil_mode=ceil_mode)
-    source = pad_for(x, layout, [replace(axis, window=_useful_taps(axis)) for axis in axes], fill, "pool.pad")
-    taps = [reduction.reduce_axis(_useful_taps(axis), f"k{axis.letter.lower()}") for axis in axes]
+    cut = [replace(axis, window=_useful_taps(axis)) for axis in axes] if is_neutral else axes
+    source = pad_for(x, layout, cut, fill, "pool.pad")
+    taps = [reduction.reduce_axis(axis.window, f"k{axis.letter.lower()}") for axis in cut]
 
     def element(*at: Index) -> Expr:
         here = dict(zip(layout, at, strict=True))
@@ -85,16 +87,19 @@ def max_pool(
     dilation: Ints = 1,
     ceil_mode: bool = False,
     layout: str | None = None,
+    fill: float | None = None,
 ) -> Tensor:
-    """The largest element in each window; padding never wins. The stride is the window's size by default.
+    """The largest element in each window. The stride is the window's size by default.
 
-    `ceil_mode` keeps a last window that overhangs the input, unless it would start in the padding.
+    Padding never wins, unless `fill` gives it a value. `ceil_mode` keeps a last window that overhangs the input, unless
+    it would start in the padding.
     """
 
     def fold(value: Expr, taps: Sequence[Index], _: object) -> Expr:
         return reduction.max(value, over=taps)
 
-    return _pool("max_pool", x, window, stride, padding, dilation, ceil_mode, layout, x.dtype.lowest, fold)
+    value = x.dtype.lowest if fill is None else fill
+    return _pool("max_pool", x, window, stride, padding, dilation, ceil_mode, layout, value, fold, fill is None)
 
 
 @operator()
