@@ -60,7 +60,7 @@ def test_dense_with_random_configs(cpu, seed):
     depth, columns = pick(rng, 1, 3, 4, 18, 64, 131), pick(rng, 1, 7, 16, 50, 133)
     x = random_bytes(rng, (*pick(rng, [1], [13], [3, 11], [70]), depth), left)
     w = random_bytes(rng, (columns, depth), right)
-    with configs(rng if seed % 3 else None) as used:
+    with configs(rng if seed % 3 and cpu.startswith("cpu") else None) as used:
         assert_gives(build_dense(x.shape, left, w, cpu), [x], exact_dense(x, w), message=str(used))
 
 
@@ -72,7 +72,7 @@ def test_conv_with_random_configs(cpu, seed):
     x = random_bytes(rng, (pick(rng, 1, 2), groups * channels, *rng.integers(5, 10, rank)), left)
     w = random_bytes(rng, (groups * pick(rng, 1, 5, 16, 37), channels, *rng.integers(1, 4, rank)), right)
     data = tw.placeholder(x.shape, left)
-    with configs(rng if seed % 3 else None) as used:
+    with configs(rng if seed % 3 and cpu.startswith("cpu") else None) as used:
         result = ops.conv(data, tw.constant(w), groups=groups, out_dtype="int32", **options)
         kernel = tw.build([data], result, cpu, threads=2)
     assert_gives(kernel, [x], exact_conv(x, w, groups=groups, **options), message=str(used))

@@ -188,3 +188,57 @@ def test_what_is_not_supported_is_named(rng, op, inputs, attributes, message):
     b = Builder(rng)
     with pytest.raises(tw.Error, match=message):
         tw.compile(b.model({"x": (4, 6)}, b(op, "x", *inputs, **attributes)))
+
+
+def pointwise(b, x):
+    return b.rounded(b("Conv", x, b.stored((5, 4, 1, 1))))
+
+
+SPELLINGS = {
+    "weights quantised in the graph": lambda b: b(
+        "Conv", b.rounded("x"), b.pair(random_array(b.rng, (5, 4, 2, 2)), b.scale(-5), np.int8(0)), dilations=[2, 1]
+    ),
+    "channels last": lambda b: b("Conv", b("Transpose", b.rounded("x"), perm=[0, 3, 1, 2]), b.stored((5, 6, 1, 2))),
+    "one spatial axis": lambda b: b(
+        "Conv", b("Reshape", b.rounded("x"), np.array([0, 4, -1])), b.stored((3, 4, 5)), pads=[2, 1]
+    ),
+    "strided SAME": lambda b: b("Conv", b.rounded("x"), b.stored((3, 4, 3, 3)), strides=[2, 2], auto_pad="SAME_LOWER"),
+    "a vector of weights": lambda b: b("MatMul", b.rounded("x"), b.stored((6,), axis=None, is_centred=False)),
+    "weights on the left": lambda b: b("MatMul", b.stored((3, 6)), b("Transpose", b.rounded("x"), perm=[0, 1, 3, 2])),
+    "two sets of data": lambda b: b("MatMul", b.rounded("x"), b("Transpose", b.rounded("x"), perm=[0, 1, 3, 2])),
+    "weights alone": lambda b: b("MatMul", "x", b.stored((6, 3), axis=1)),
+    "a scale for each image": lambda b: b(
+        "MatMul",
+        b("DequantizeLinear", b("QuantizeLinear", "x", b.scale(-5)), b.scale(-5, 2), b.bytes(2, "uint8"), axis=0),
+        b.stored((6, 3), axis=1, is_centred=False),
+    ),
+    "a pool that changes the scale": lambda b: b.rounded(
+        b("MaxPool", b.rounded("x"), kernel_shape=[1, 2]), exponent=-3
+    ),
+    "a pool with a negative scale": lambda b: b.pair(
+        b("MaxPool", b.pair("x", np.float32(-0.125), np.int8(3)), kernel_shape=[1, 2]), np.float32(-0.125), np.int8(3)
+    ),
+    "a negative scale after relu": lambda b: b.pair(
+        b("Relu", b("MatMul", b.rounded("x"), b.stored((6, 3), axis=1))), np.float32(-0.125), np.int8(3)
+    ),
+    "a sum with itself": lambda b: b.rounded(b("Add", y := pointwise(b, b.rounded("x")), y)),
+    "a sum that broadcasts": lambda b: b.rounded(b("Add", b.stored((5, 1, 1)), pointwise(b, b.rounded("x")))),
+    "a bias from data": lambda b: b.rounded(
+        b("Add", b("MatMul", b.rounded("x"), b.stored((6, 6), axis=1)), b.rounded("x"))
+    ),
+    "bytes that are moved": lambda b: pointwise(
+        b,
+        b(
+            "DequantizeLinear",
+            b("Transpose", b("QuantizeLinear", "x", b.scale(-5), np.int8(1)), perm=[0, 1, 3, 2]),
+            b.scale(-5),
+        ),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_other_spellings(rng, name):
+    b = Builder(rng)
+    feeds = [{"x": random_array(rng, (2, 4, height, 6)) * 2} for height in (3, 8)]
+    check(b.model({"x": (2, 4, "height", 6)}, SPELLINGS[name](b)), "cpu", *feeds)
