@@ -121,6 +121,15 @@ def test_pairs_and_residual_adds_have_no_kernels_of_their_own(rng):
     assert all("Conv" in label or "MaxPool" in label or label == "pad" for label in between)
 
 
+def test_layers_that_differ_only_in_their_scales_share_a_kernel(rng):
+    b, y = Builder(rng), "x"
+    for n in range(8):
+        y = b("MatMul", b.pair(y, np.float32(2.0 ** -(4 + n)), np.uint8(100 + n)), b.stored((16, 16), axis=1))
+    feeds = {"x": random_array(rng, (5, 16))}
+    check(model := b.model(feeds, y), "cpu", feeds)
+    assert len({step.kernel for step in artifact(model).plan.phases[0].steps}) <= 4
+
+
 def test_a_product_that_is_also_an_output_keeps_its_scale(target, rng):
     b = Builder(rng)
     y = b("Relu", b("MatMul", b.rounded("x"), b.stored((8, 5), axis=1)))

@@ -41,6 +41,8 @@ class Scheduler:
         self._registry, self._target, self._forced = registry, target, forced
         self._forced_name, self._forced_used = forced.name if forced else None, False
         self._kernels: dict[Hashable, tuple[KernelSource, list[Tensor]]] = {}
+        self._literals: dict[Hashable, list[expr.Expr | None]] = {}
+        """Those of the first group of each structure."""
         self.verdicts: dict[Call, list[Verdict]] = {}
         """On the templates for each call that `choose` was asked about."""
 
@@ -56,11 +58,17 @@ class Scheduler:
         direct = call_of(group.anchor).inputs if group.anchor else ()
         literals = {x: _literal(x) for x in inputs if is_constant(x) and volume(x.shape) == 1 and x not in direct}
         number = {tensor: n for n, tensor in enumerate((*inputs, *group.nodes))}
-        key = (
+        structure = (
             template,
-            *((x.shape, x.dtype, is_constant(x), literals.get(x)) for x in inputs),
+            *((x.shape, x.dtype, is_constant(x)) for x in inputs),
             *((c.function, _frozen([*c.attrs.items()]), *map(number.get, c.inputs)) for c in map(call_of, group.nodes)),
         )
+        # A number that differs from layer to layer, as a quantised model's scales do, is passed and not written in.
+        first = self._literals.setdefault(structure, [*map(literals.get, inputs)])
+        literals = {
+            x: literals[x] for x, old in zip(inputs, first, strict=True) if x in literals and literals[x] is old
+        }
+        key = structure, *map(literals.get, inputs)
         if key not in self._kernels:
             stand_ins = [_stand_in(x, literals.get(x)) for x in inputs]
             tree, uses = self._schedule(group, template, stand_ins, literals)

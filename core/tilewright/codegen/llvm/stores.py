@@ -19,7 +19,7 @@ from tilewright.errors import Error
 from tilewright.ir import expr
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import Checked, Index, Site, as_index
+from tilewright.ir.index import ONE, ZERO, Checked, Index, Site, as_index
 from tilewright.ir.interval import is_negative
 from tilewright.ir.kernel import Buffer, Store, lane
 from tilewright.ir.rewrite import Rewriter
@@ -170,6 +170,8 @@ class _StoreEmitter:
             valid = self._all([code.any_lane(condition) for condition in conditions if not (lanes and condition.lanes)])
             pointer = self._pointer(buffer, offset, guards, valid)
             text = f"load {zeros.type}, {pointer}, align {align.ref}"
+            if buffer in self.frame.read_only and buffer.size is ONE and offset is ZERO and valid is None:
+                return code.pure(zeros.scalar, lanes, text, pointer)  # A passed number hoists like a literal.
             if by_lane := self._all([condition for condition in conditions if lanes and condition.lanes]):
                 text = code.call_text(zeros.type, f"llvm.masked.load.{zeros.suffix}.p0", pointer, align, by_lane, zeros)
         return (code.shared if buffer in self.frame.read_only else code.here)(zeros.scalar, lanes, text)
