@@ -13,10 +13,11 @@ from dataclasses import dataclass, field, replace
 
 from tilewright.errors import Error
 from tilewright.ir import expr
-from tilewright.ir.index import ONE, ZERO, Index, Var, as_index, ceil_div, maximum
+from tilewright.ir.division import ravel
+from tilewright.ir.index import ONE, ZERO, Index, Var, as_index, ceil_div, maximum, volume
 from tilewright.ir.interval import covering, is_negative
 from tilewright.ir.kernel import Allocate, Body, For, Lane, Prefetch, Statement, Store, lane, rewrite
-from tilewright.ir.rewrite import LoadRule, Rewriter
+from tilewright.ir.rewrite import LoadRule, Rewriter, typical
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.tree import Block, Loop, LoopKind, Node, PrefetchHint, blocks_in, loops_around, loops_in
 from tilewright.lower.buffers import Buffers
@@ -108,16 +109,31 @@ class Flattener:
         return rewrite((replace(logical, targets=targets, values=values, guards=guards),), self.to_buffers)
 
     def prefetches(self, hint: PrefetchHint, spread: Loop) -> list[Prefetch]:
-        buffer = self.buffers.of[hint.tensor]
-        accesses = [at for block in blocks_in([hint.ahead]) for at in block.accesses(hint.tensor)]
-        offsets = [self.buffers.offset(hint.tensor, at) for at in accesses]
-        run = covering(offsets, {loop.var for loop in loops_in(hint.ahead.body)}, buffer.size)
-        start = Rewriter({hint.ahead.var: hint.ahead.var.index + hint.distance}).index(run.first)
-        share = run.span + 1
-        path = [*loops_around(spread), spread]
-        for loop in path[path.index(hint.ahead) + 1 :]:
-            share = as_index(ceil_div(share, maximum(loop.extent, 1)))
-            start += loop.var.index * share
-        line = max(self.target.cache_line // buffer.dtype.bytes, 1)
-        lines = 1 if share.terms else min(-(-share.const // line), _MOST_PREFETCHES)
-        return [Prefetch(buffer, start + n * line, hint.level) for n in range(lines)]
+        buffer, shape = self.buffers.of[hint.tensor], hint.tensor.shape or (1,)
+        accesses = [at or (ZERO,) for block in blocks_in([hint.ahead]) for at in block.accesses(hint.tensor)]
+        running, path = {loop.var for loop in loops_in(hint.ahead.body)}, [*loops_around(spread), spread]
+        steps, line = path[path.index(hint.ahead) + 1 :], max(self.target.cache_line // buffer.dtype.bytes, 1)
+        ahead = Rewriter({hint.ahead.var: hint.ahead.var.index + hint.distance}).index
+        across = covering([at[-1] for at in accesses], running, shape[-1])
+        if across.span.terms or across.span + 1 is as_index(shape[-1]):
+            run = covering([ravel(at, shape) for at in accesses], running, buffer.size)
+            start, share = _shared_out(ahead(run.first), run.span + 1, steps)
+            offsets = [
+                start + n for n in range(0, 1 if share.terms else min(share.const, _MOST_PREFETCHES * line), line)
+            ]
+        else:
+            rows = covering([ravel(at[:-1], shape[:-1]) for at in accesses], running, volume(shape[:-1]))
+            extents = [loop.extent for loop in steps]
+            count = min(-(-typical(rows.span + 1) // typical(volume(extents))), _MOST_PREFETCHES)
+            row = ahead(rows.first) + ravel([loop.var.index for loop in steps], extents) * count
+            columns = range(0, across.span.const + 1, line)
+            offsets = [(row + n) * shape[-1] + ahead(across.first) + k for n in range(count) for k in columns]
+        return [Prefetch(buffer, offset, hint.level) for offset in offsets[:_MOST_PREFETCHES]]
+
+
+def _shared_out(first: Index, count: Index, loops: Sequence[Loop]) -> tuple[Index, Index]:
+    """The first of one iteration's share of some things, and how many it has."""
+    for loop in loops:
+        count = as_index(ceil_div(count, maximum(loop.extent, 1)))
+        first += loop.var.index * count
+    return first, count

@@ -121,8 +121,8 @@ class CachingPrimitives(PlacementPrimitives):
     ) -> None:
         """During an iteration of `loop`, fetch into cache `level` what is used of `tensor`, `distance` iterations on.
 
-        That part is taken as one run of memory. It is fetched at once, or a share per iteration of the inner loop
-        `spread`, which hides the wait behind the arithmetic.
+        That part is taken as one run of memory, or as the same columns of some rows. It is fetched at once, or a
+        share per iteration of the inner loop `spread`, which hides the wait behind the arithmetic.
         """
         name = "prefetch"
         tensor, spread = self._tensor(name, tensor), spread or loop

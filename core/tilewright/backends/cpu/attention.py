@@ -15,7 +15,8 @@ from collections.abc import Callable, Sequence
 
 from tilewright.backends.cpu.product import expand, pack_panels, register_tile
 from tilewright.backends.cpu.rows import fold_lanes
-from tilewright.backends.cpu.tiles import TASKS_PER_THREAD
+from tilewright.backends.cpu.tiles import TASKS_PER_THREAD, even_tile
+from tilewright.backends.cpu.transposes import vectorize_copy
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir import expr, index, reduction
@@ -51,8 +52,7 @@ class Fused(Template, op="attention", target="cpu", name="fused"):
         rows, most = 6, (target.vector_registers - 1) // 7
 
         def vectors(columns: Size) -> int:
-            needed = -(-typical(columns) // target.lanes(q.dtype))
-            return min(range(1, most + 1), key=lambda count: -(-needed // count) * (count + 0.5))
+            return even_tile(-(-typical(columns) // target.lanes(q.dtype)), most)
 
         # Each task packs all the keys and values, so heads are cut only if there are too few to go round.
         cuts = -(-TASKS_PER_THREAD * target.threads // typical(volume(q.shape[:-2]), 1))
@@ -102,13 +102,13 @@ class Fused(Template, op="attention", target="cpu", name="fused"):
             return reduction.sum(weights[row, group, j] * value, over=j)
 
         packed_k, packed_v = packed("keys", k, key_panel), packed("values", v, value_panel)
-        products = stage("products", packed_k.shape[1] * key_panel, product)
+        products = stage("products", columns, product)
         scores = stage("scores", columns, score)
         top = stage("top", 1, lambda i, g, _: largest(scores[i, g, padded_j], padded_j))
         weights = stage("weights", columns, lambda i, g, c: exp_up_to_zero(scores[i, g, c] - top[i, g, 0]))
         total = stage("total", 1, lambda i, g, _: reduction.sum(weights[i, g, padded_j], over=padded_j))
         share = stage("share", 1, lambda i, g, _: 1 / expr.extreme("max", total[i, g, 0], 1))  # 0 only with no keys.
-        blend = stage("blend", packed_v.shape[1] * value_panel, blended)
+        blend = stage("blend", ceil_div(width, lanes) * lanes, blended)
 
         def result(*at: Index) -> Expr:
             group = ravel(at[:-2], batch)
@@ -139,4 +139,4 @@ class Fused(Template, op="attention", target="cpu", name="fused"):
         for name in ("attention.total", "attention.top"):
             fold_lanes(s, s.block(name), lanes, 1)
         for name in ("attention.keys", "attention.values"):
-            s.vectorize(s.split(s.compute_at(name, task)[-1], [None, lanes])[1])
+            vectorize_copy(s, s.block(name), s.compute_at(name, task), lanes)

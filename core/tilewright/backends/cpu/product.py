@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tilewright.backends.cpu.tiles import TASKS_PER_THREAD, even_tile, lanes_for
+from tilewright.backends.cpu.transposes import vectorize_copy
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.ir import expr
 from tilewright.ir.compute import compute
@@ -75,10 +76,12 @@ class Product:
         panel_bytes = typical(self.depth) * step_bytes
         groups, wanted_tasks = typical(self.groups, 1), TASKS_PER_THREAD * self.target.threads
 
-        sliced = panel_bytes > 1.5 * level1 and typical(self.run) >= 32 and tiles > 1
+        can_slice = typical(self.run) >= 32 and tiles > 1
         slice_ = even_tile(self.run, max(level1 * 2 // 3 // step_bytes, 1))
         # Weights that stay in level 2 let each row tile cross all the panels, so data and results pass by only once.
-        resident = not sliced and panels * panel_bytes <= level2 // 4 and tiles * groups >= wanted_tasks
+        resident = panels * panel_bytes <= level2 // 4 and tiles * groups >= wanted_tasks
+        resident = resident and not (can_slice and panel_bytes > 1.5 * level1)
+        sliced = can_slice and not resident and panel_bytes > level1
         # Otherwise a task's data must stay in level 2 from panel to panel, and a sliced task's sums in level 1.
         most_tiles = level2 // 2 // (rows * typical(self.run) * self.dtype.bytes)
         most_tiles = min(max(most_tiles, 8), level1 // 2 // (rows * step_bytes) if sliced else 36)
@@ -119,7 +122,9 @@ class Product:
     def _cycles(self, rows: int, vectors: int) -> float:
         full, rest = divmod(self.rows, rows) if isinstance(self.rows, int) else (self._rows / rows, 0)
         each = full * self.step_cycles(rows, vectors) + (self.step_cycles(rest, vectors) if rest else 0)
-        return math.ceil(typical(self.columns) / (vectors * self.lanes)) * each
+        panels = math.ceil(typical(self.columns) / (vectors * self.lanes))
+        busy = min(math.ceil(self._rows / rows) * panels * typical(self.groups, 1), self.target.threads)
+        return panels * each / busy
 
     def data(self, config: Config, shape: Sequence[Size], element: Callable[..., Expr]) -> Callable[..., Expr]:
         """How the sums read their left operand, whose axes are the rows first and the depth last."""
@@ -163,7 +168,7 @@ class Product:
         step = self.schedule_depth(s, config, register_tile(s, registers, tile, self.lanes))
         is_packed = any(tensor.name == packed for tensor in s.tree.inputs)
         if self.batch_axes is not None and not is_packed:
-            expand(s, *s.split(s.compute_at(packed, panel)[-1], [None, self.lanes]))
+            vectorize_copy(s, s.block(packed), s.compute_at(packed, panel), self.lanes)
         if config["prefetch"] == "result":
             s.prefetch(s.output.tensors[0], task, spread=step, level=2)
         elif config["prefetch"] == "weights" and is_packed:
@@ -171,6 +176,12 @@ class Product:
         for tensor in self._streamed(s, config) if config["prefetch_rows"] else ():
             if any(block.reads(tensor) for block in blocks_in([task])):
                 s.prefetch(tensor, task, spread=step, level=2)
+        if (
+            config["prefetch"] == "weights"
+        ):  # The next tile of the result lies across many rows, which hardware does not foresee.
+            result = s.output.tensors[0]
+            for tensor in (result, *(x for x in s.output.inputs if x in s.tree.inputs and x.shape == result.shape)):
+                s.prefetch(tensor, task, spread=tile, level=2)
 
     def _streamed(self, s: Schedule, config: Config) -> list[Tensor]:
         """The inputs that are too large for level 2, and of which a task reads whole rows."""

@@ -3,11 +3,13 @@
 from tilewright.backends.cpu.tiles import even_tile, lanes_for
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.ir.dtype import DType
-from tilewright.ir.index import Size
+from tilewright.ir.index import Size, volume
+from tilewright.ir.rewrite import typical
 from tilewright.schedule import Schedule
 from tilewright.target import Target
 
 _MOST_UNROLLED_TAPS = 7
+_TASK_VECTORS = 4
 
 
 def knobs(width: Size) -> Knobs:
@@ -21,9 +23,12 @@ def knobs(width: Size) -> Knobs:
 def schedule(s: Schedule, config: Config, acc: str, pad: str, dtype: DType, target: Target) -> None:
     *rows, column, channel = s.loops(s.output)
     lanes = lanes_for(channel.extent, dtype, target)
-    _, column = s.split(column, [None, config["strip"]])
+    strip, column = s.split(column, [None, config["strip"]])
     vector, lane = s.split(channel, [None, lanes])
     s.reorder(vector, column)
+    if typical(volume(row.extent for row in rows)) < 2 * target.threads:  # Whole rows would leave threads idle.
+        block, vector = s.split(vector, [None, _TASK_VECTORS])
+        rows += strip, block
     s.parallel(s.fuse(*rows))
     s.unroll(column)
     s.vectorize(lane)

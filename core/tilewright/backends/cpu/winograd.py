@@ -64,8 +64,7 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
         room = level2 // (4 if stays else 1) // (t.places * (t.channels + width) * size * rows)
         row_tiles = even_tile(tiles, max(room, 1 if stays else math.ceil(_FETCH_ROWS / rows)))
         is_fused = math.ceil(tiles / row_tiles) >= 2 * threads or panels == 1
-        if is_fused:
-            row_tiles = even_tile(tiles, max(min(row_tiles, tiles // (2 * threads)), 1))
+        row_tiles = even_tile(tiles, max(min(row_tiles, tiles * (1 if is_fused else panels) // (2 * threads)), 1))
         return knobs | {
             "tile": Choice(*winograd_tiles(work), default=t.tile),
             "fused": Choice(False, True, default=is_fused),

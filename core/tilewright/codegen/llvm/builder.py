@@ -65,6 +65,10 @@ def i64(number: int) -> Value:
     return Value("i64", str(number))
 
 
+def _odds(taken: int) -> str:
+    return f', !prof !{{!"branch_weights", i32 {taken}, i32 1}}'
+
+
 @dataclass
 class Module:
     declarations: dict[str, None] = field(default_factory=dict)
@@ -161,9 +165,11 @@ class Builder:
             value.scalar, lanes, f"shufflevector {first}, {type_} poison, <{lanes} x i32> zeroinitializer", first
         )
 
-    def shuffle(self, value: Value, lanes: Sequence[int]) -> Value:
+    def shuffle(self, value: Value, lanes: Sequence[int], other: Value | None = None) -> Value:
+        """The lanes of `other` are numbered after those of `value`."""
+        other = other or Value(value.scalar, "poison", value.lanes)
         order = f"<{len(lanes)} x i32> <{', '.join(f'i32 {n}' for n in lanes)}>"
-        return self.pure(value.scalar, len(lanes), f"shufflevector {value}, {value.type} poison, {order}", value)
+        return self.pure(value.scalar, len(lanes), f"shufflevector {value}, {other}, {order}", value, other)
 
     def reinterpret(self, value: Value, scalar: str, lanes: int) -> Value:
         return self.pure(scalar, lanes, f"bitcast {value} to {vector_type(scalar, lanes)}", value)
@@ -230,18 +236,21 @@ class Builder:
         self._scopes[-1].lines += [*before, *scope.lines, *after]
 
     @contextlib.contextmanager
-    def loop(self, begin: Value, end: Value, *, may_be_empty: bool, is_narrow: bool = False) -> Iterator[Value]:
-        """A narrow loop counts in 32 bits, which its `end` must fit."""
+    def loop(
+        self, begin: Value, end: Value, *, may_be_empty: bool, is_narrow: bool = False, trips: int = 32
+    ) -> Iterator[Value]:
+        """A narrow loop counts in 32 bits, which `end` must fit. `trips` tells LLVM which loops need registers most."""
         n, type_ = next(self._numbers), "i32" if is_narrow else "i64"
         enter = f"br label %pre{n}"
         if may_be_empty:
-            enter = f"br {self.binary('icmp slt', begin, end)}, label %pre{n}, label %done{n}"
+            enter = f"br {self.binary('icmp slt', begin, end)}, label %pre{n}, label %done{n}{_odds(100)}"
         if is_narrow:
             begin, end = (self.convert("trunc", bound, type_) for bound in (begin, end))
         before = [enter, f"pre{n}:", f"br label %loop{n}", f"loop{n}:"]
         before.append(f"%i{n} = phi {type_} [{begin.ref}, %pre{n}], [%next{n}, %latch{n}]")
         after = [f"br label %latch{n}", f"latch{n}:", f"%next{n} = add nuw nsw {type_} %i{n}, 1"]
-        after += [f"%more{n} = icmp ne {type_} %next{n}, {end.ref}", f"br i1 %more{n}, label %loop{n}, label %done{n}"]
+        after.append(f"%more{n} = icmp ne {type_} %next{n}, {end.ref}")
+        after.append(f"br i1 %more{n}, label %loop{n}, label %done{n}{_odds(min(max(trips - 1, 1), 1000))}")
         with self._nested(before, [*after, f"done{n}:"], is_branch=False):
             position = Value(type_, f"%i{n}", 0, self.depth)
             yield self.convert("zext", position, "i64") if is_narrow else position

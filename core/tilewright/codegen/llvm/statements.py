@@ -9,6 +9,7 @@ from tilewright.codegen.llvm.stores import Frame, emit_store
 from tilewright.ir import kernel as flat
 from tilewright.ir.index import Index
 from tilewright.ir.kernel import Allocate, Body, Buffer, FlatKernel, For, If, Prefetch, Statement, Store
+from tilewright.ir.rewrite import typical
 from tilewright.ir.tree import LoopKind
 from tilewright.runtime.abi import Context
 from tilewright.target import Target
@@ -61,7 +62,9 @@ class _FunctionEmitter:
 
     def _loop(self, loop: For, begin: Value, end: Value, may_be_empty: bool) -> None:
         is_narrow = self.code.module.is_32_bit and loop.var.hi < 2**31 - 1
-        with self.code.loop(begin, end, may_be_empty=may_be_empty, is_narrow=is_narrow) as position:
+        with self.code.loop(
+            begin, end, may_be_empty=may_be_empty, is_narrow=is_narrow, trips=typical(loop.var.extent)
+        ) as position:
             self.code.remember(loop.var, position)
             self.body(loop.body)
 

@@ -144,6 +144,10 @@ class _StoreEmitter:
         lanes = self.lanes if self.lane in offset.uses else 0
         if buffer.scope == "register":
             value = code.here(scalar, lanes, f"load {vector_type(scalar, lanes)}, {self._register(buffer, offset)}")
+        elif buffer.scope == "local" and self._is_column(buffer, offset):
+            value = self._column(buffer, offset)
+            if zero_if_guarded and (holds := self._all([guard.value for guard in guards if guard.on_indices])):
+                value = code.select(holds, value, Value(scalar, "zeroinitializer", lanes))
         elif any(guard.on_indices for guard in guards) and (zero_if_guarded or not _is_inside(buffer, offset)):
             value = self._load(buffer, offset, lanes, guards, [guard.value for guard in guards if guard.on_indices])
         elif (found := code.known.get((buffer, offset))) is not None:
@@ -217,6 +221,21 @@ class _StoreEmitter:
         sums = [code.here(scalar, lanes, f"load {vector_type(scalar, lanes)}, {at}, align {align}") for at in places]
         for total, at in zip(intrinsic.emit(code, sums, left, right), places, strict=True):
             code.line(f"store {total}, {at}, align {align}")
+
+    def _is_column(self, buffer: Buffer, offset: Index) -> bool:
+        """Whether the lanes run down a square tile, whose side is a power of two."""
+        is_square = self.lanes > 1 and not self.lanes & (self.lanes - 1) and buffer.size is as_index(self.lanes**2)
+        return is_square and offset.terms == ((self.lane, self.lanes),) and 0 <= offset.const < self.lanes
+
+    def _column(self, buffer: Buffer, offset: Index) -> Value:
+        """Each round keeps the even or the odd lanes of pairs of rows. LLVM shares the rounds between columns."""
+        code, scalar, lanes = self.code, memory_type(buffer.dtype), self.lanes
+        places = (self.indices.address(buffer, (), n * lanes) for n in range(lanes))
+        rows = [code.here(scalar, lanes, f"load {vector_type(scalar, lanes)}, {at}") for at in places]
+        for bit in range(lanes.bit_length() - 1):
+            kept = range(offset.const >> bit & 1, 2 * lanes, 2)
+            rows = [code.shuffle(a, kept, b) for a, b in zip(rows[::2], rows[1::2], strict=True)]
+        return rows[0]
 
     def _lane_by_lane(self, buffer: Buffer, offset: Index) -> list[Value]:
         """Each lane's address, where scalar accesses beat a gather or a scatter; otherwise nothing."""
