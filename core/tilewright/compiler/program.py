@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -84,10 +85,12 @@ class Program:
                     raise LimitError(f"{source.label}: {problem}") from None
                 kernels[source, forms] += made
                 yield from made
+            report(len(kernels), len(kernels) + 2, "weights")
+            packed()  # While the code generator's workers catch up.
 
+        packed = functools.cache(functools.partial(_pack_weights, stored))
         objects = backend.codegen.compile(lowered(), len(kernels), target)
-        report(len(kernels), len(kernels) + 2, "weights")
-        weights, offsets = _pack_weights(stored)
+        weights, offsets = packed()
         self.lowered = {step: kernels[variant] for step, variant in variants.items()}
         plan = self._plan([(step, kernel) for step, made in self.lowered.items() for kernel in made], offsets)
         report(len(kernels) + 1, len(kernels) + 2, "linking")

@@ -22,13 +22,15 @@ def require(condition: Expr | bool, message: str) -> Check:
     condition = as_expr(condition)
     if condition is expr.FALSE:
         raise Error(message)
-    if any(node.op not in ("and", "or", "not", "below_zero", "const") for node in expr.walk([condition])):
+    if condition is not expr.TRUE and any(
+        node.op not in ("and", "or", "not", "below_zero", "const") for node in expr.walk([condition])
+    ):
         raise Error(f"a requirement may compare only sizes, got '{condition}'")
     return Check(condition, message)
 
 
 def require_equal(a: Size, b: Size, message: str) -> Check:
-    return require(expr.equal(a, b), message)
+    return require(expr.TRUE if a is b else expr.equal(a, b), message)
 
 
 def require_sizes(sizes: Iterable[Size], name: str) -> list[Check]:

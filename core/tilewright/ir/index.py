@@ -240,9 +240,14 @@ Size: TypeAlias = Index | int
 
 
 def _as_expr(index: Index) -> Expr:
+    return _from_index()(index)
+
+
+@functools.cache
+def _from_index() -> Callable[[Index], Expr]:
     from tilewright.ir.expr import from_index
 
-    return from_index(index)
+    return from_index
 
 
 @functools.cache

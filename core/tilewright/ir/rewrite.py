@@ -61,6 +61,8 @@ class Rewriter:
                 memory, indices = expr.args[0], tuple(map(self.index, expr.args[1:]))
                 rule = self._loads.get(memory)
                 result = make("load", expr.dtype, memory, *indices) if rule is None else rule(indices)
+            elif expr.op == "select" and (condition := self.expr(expr.args[0])).op == "const":
+                result = self.expr(expr.args[1 if condition.args[0] else 2])
             else:
                 args = [self.index(arg) if isinstance(arg, Index) else self.expr(arg) for arg in expr.args]
                 result = make(expr.op, expr.dtype, *args)

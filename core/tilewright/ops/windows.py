@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -58,7 +59,7 @@ class WindowAxis:
         """Where a tap falls in the padded input."""
         return output * self.stride + tap * self.dilation
 
-    @property
+    @functools.cached_property
     def overhang(self) -> Size:
         """How far past the input the last window may reach."""
         reach = (as_index(self.outputs) - 1) * self.stride + (as_index(self.window) - 1) * self.dilation + 1
@@ -84,28 +85,46 @@ def window_axes(
     widths = 0 if isinstance(padding, str) else padding
     both = isinstance(widths, Sequence) and len(widths) == 2 * rank
     widths = per_axis(op, "padding", widths, 2 * rank if both else rank, 0)
+    same = padding if padding in ("SAME", "SAME_LOWER") else ""
     axes = []
     for n, letter in enumerate(letters):
-        size, reach = as_index(sizes[letter]), (as_index(window[n]) - 1) * dilations[n] + 1
-        before: Size = widths[n]
-        after: Size = widths[n - rank]
-        if padding in ("SAME", "SAME_LOWER"):
-            outputs = ceil_div(size, strides[n])
-            total = index.maximum((as_index(outputs) - 1) * strides[n] + reach - size, 0)
-            before = as_size((total + (padding == "SAME_LOWER")) // 2)
-            after = as_size(total - before)
-        else:
-            room = size + before + after - reach
-            outputs = as_size(room // strides[n] + 1)
-            if ceil_mode:  # A window that would start in the trailing padding is left out.
-                outputs = as_size(index.minimum(ceil_div(room, strides[n]) + 1, ceil_div(size + before, strides[n])))
-        padded_size = size + before + after
-        message = f"{op}: a window that spans {reach} does not fit axis {letter}, which has {padded_size} with padding"
-        check = require((as_index(outputs) > 0) & (reach > 0), message)
-        axes.append(
-            WindowAxis(letter, sizes[letter], window[n], strides[n], dilations[n], before, after, outputs, check)
-        )
+        is_static = type(sizes[letter]) is int and type(window[n]) is int
+        path = sizes[letter], window[n], strides[n], dilations[n], widths[n], widths[n - rank]
+        axes.append((_static_axis if is_static else _axis)(op, letter, *path, same, ceil_mode))
     return axes
+
+
+def _axis(
+    op: str,
+    letter: str,
+    extent: Size,
+    window: Size,
+    stride: int,
+    dilation: int,
+    before: Size,
+    after: Size,
+    same: object,
+    ceil_mode: bool,
+) -> WindowAxis:
+    size, reach = as_index(extent), (as_index(window) - 1) * dilation + 1
+    if same:
+        outputs = ceil_div(size, stride)
+        total = index.maximum((as_index(outputs) - 1) * stride + reach - size, 0)
+        before = as_size((total + (same == "SAME_LOWER")) // 2)
+        after = as_size(total - before)
+    else:
+        room = size + before + after - reach
+        outputs = as_size(room // stride + 1)
+        if ceil_mode:  # A window that would start in the trailing padding is left out.
+            outputs = as_size(index.minimum(ceil_div(room, stride) + 1, ceil_div(size + before, stride)))
+    padded_size = size + before + after
+    message = f"{op}: a window that spans {reach} does not fit axis {letter}, which has {padded_size} with padding"
+    check = require((as_index(outputs) > 0) & (reach > 0), message)
+    return WindowAxis(letter, extent, window, stride, dilation, before, after, outputs, check)
+
+
+_static_axis = functools.lru_cache(maxsize=256)(_axis)
+"""Each template asks again. A symbolic size is not kept, since it may hold a model's tensors."""
 
 
 def per_axis(op: str, name: str, value: Ints, rank: int, least: int) -> tuple[int, ...]:
