@@ -38,6 +38,8 @@ _MOST_ROWS = 8
 """Each row of a tile needs a pointer in a general register."""
 _OPEN_ROWS = 128
 """The least to plan for when the number of rows is symbolic."""
+_OWN_ROWS = 64
+"""The fewest for which it pays a thread to read all the weights."""
 _FEW_CHANNELS = 8
 
 Place = Sequence[Index]
@@ -99,6 +101,8 @@ class _Int8(Template, target="cpu", name="int8"):
         # Weights that stay in level 2 let each row tile cross all the panels, so data and results pass by only once.
         resident = weight_bytes <= level2 // 4 and tiles >= 8 * wanted
         most_tiles = min(level2 // 4 // (rows * channel_bytes), tiles * panels * p.groups // wanted)
+        # A thread that has rows of its own leaves its results in the cache from which the next kernel reads them.
+        most_tiles = min(most_tiles, max(math.ceil(tiles / target.threads), math.ceil(_OWN_ROWS / rows)))
         return {
             "instruction": Choice(*instructions, default=name),
             "rows": Choice(*range(1, _MOST_ROWS + 1), default=rows),
