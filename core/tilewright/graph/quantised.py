@@ -72,7 +72,7 @@ class _Narrower:
         self._quantised: dict[Tensor, _Quantised] = {}
         """The bytes that some of the new tensors stand for."""
         self._rounded: set[Tensor] = set()
-        """Products, quantised again. They depend on how floats were summed, so what they go into need not be exact."""
+        """Products that were quantised again. A tie in them may go either way, and so may one in their residual add."""
         self._rescalers: dict[Tensor, Callable[[Tensor], Tensor]] = {}
         """For a product and its tail: the same over a positive constant, with no more work for each element."""
 
@@ -135,11 +135,9 @@ class _Narrower:
         """With a positive scale, the largest byte stands for the largest number."""
         if not is_node(x) or (call := call_of(x)).op != "max_pool" or not (q := self._quantised.get(call.inputs[0])):
             return None
-        return (
-            replace(q, values=call.apply([q.values]))
-            if q.varies_only_along(()) and call.attrs["fill"] is None
-            else None
-        )
+        if not q.varies_only_along(()) or call.attrs["fill"] is not None:
+            return None
+        return replace(q, values=call.apply([q.values]))
 
     def _follow(self, call: Call, inputs: list[Tensor], result: Tensor) -> None:
         """Carry what is known of an operator's input over to its result."""
@@ -184,7 +182,7 @@ class _Narrower:
         return dequantise(call.apply([q.values, indices]), taken(q.scale), taken(q.zero))
 
     def _cost(self, product: Tensor) -> float:
-        """By its template's estimate. Bytes cost no end if the template is not made for them."""
+        """Its template's estimate; infinite with no template, or for bytes with one that is not made for them."""
         call = call_of(product)
         if (chosen := self._choose(call)) is None or (product.dtype.is_integer and not chosen[0].multiplies_bytes):
             return math.inf
