@@ -54,6 +54,7 @@ def emit_store(frame: Frame, store: Store, masks: list[Index]) -> None:
         left, right = store.values
         emitter.accumulate(intrinsic, store.targets, narrow.value(left, guards), emitter.value(right, guards))
         return
+    emitter.leading_masks = [guard.value for guard in guards] if emitter.leading_lanes else []
     values = [emitter.value(value, guards) for value in store.values]
     for target, value in zip(store.targets, values, strict=True):
         emitter.write(target, value, guards)
@@ -66,6 +67,7 @@ class _StoreEmitter:
         is_prefix = masks and all(mask.terms == ((store.lane, 1),) for mask in masks)
         self.leading_lanes = min(-mask.const for mask in masks) if is_prefix else 0
         """How many lanes are on, if they are the first ones and their number is fixed."""
+        self.leading_masks: list[Value] = []
         self.fragile: dict[Expr, bool] = {}
         self.done: dict[tuple[object, Guards], Value] = {}
 
@@ -162,6 +164,13 @@ class _StoreEmitter:
         code, align = self.code, Value("i32", str(buffer.dtype.bytes))
         zeros = Value(memory_type(buffer.dtype), "zeroinitializer", lanes)
         if lanes and not self._is_contiguous(offset):
+            others = [condition for condition in conditions if condition not in self.leading_masks]
+            if not any(condition.lanes for condition in others) and (window := self._window(offset)):
+                first, width, picks = window
+                pointer = self._pointer(buffer, first, guards, self._all(others))
+                text = f"load {vector_type(zeros.scalar, width)}, {pointer}, align {align.ref}"
+                load = code.shared if buffer in self.frame.read_only else code.here
+                return code.shuffle(load(zeros.scalar, width, text), picks)
             if not conditions and (places := self._lane_by_lane(buffer, offset)):
                 for n, at in enumerate(places):
                     part = code.here(zeros.scalar, 0, f"load {zeros.scalar}, {at}")
@@ -243,6 +252,17 @@ class _StoreEmitter:
             return []
         offsets = (Rewriter({self.lane: as_index(n)}).index(offset) for n in range(self.lanes))
         return [self.indices.address(buffer, each.terms, each.const) for each in offsets]
+
+    def _window(self, offset: Index) -> tuple[Index, int, list[int]] | None:
+        """If the lanes pick from a vector of memory, both ends included: its offset, its length, and their places."""
+        rest, moving = offset.partition({self.lane})
+        if not all(set(atom.index.uses) == {self.lane} for atom, _ in moving.terms):
+            return None
+        last = (self.leading_lanes or self.lanes) - 1
+        places = [Rewriter({self.lane: as_index(min(n, last))}).index(moving).const for n in range(self.lanes)]
+        low, width = min(places), max(places) - min(places) + 1
+        is_vector = 1 < width <= self.lanes and not width & (width - 1)
+        return (rest + low, width, [place - low for place in places]) if is_vector else None
 
     def _register(self, buffer: Buffer, offset: Index) -> Value:
         key = ("register", buffer, offset.const)
