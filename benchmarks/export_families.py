@@ -30,8 +30,8 @@ def residual(*layers: Any) -> Any:
     return Joined(nn.Identity(), nn.Sequential(*layers), join=lambda parts: parts[0] + parts[1])
 
 
-def unit(channels: int, filters: int, window: int, stride: int = 1, activation: Any = nn.ReLU) -> Any:
-    conv = nn.Conv2d(channels, filters, window, stride, window // 2, bias=False)
+def unit(channels: int, filters: int, window: int, stride: int = 1, activation: Any = nn.ReLU, groups: int = 1) -> Any:
+    conv = nn.Conv2d(channels, filters, window, stride, window // 2, groups=groups, bias=False)
     return nn.Sequential(conv, nn.BatchNorm2d(filters), activation())
 
 
@@ -41,6 +41,17 @@ def efficientnet_b0() -> Any:
     )
     model.efficientnet.pooler = nn.AdaptiveAvgPool2d(1)  # OpenVINO refuses the original, a window larger than the map.
     return model
+
+
+def resnext26() -> Any:
+    """32 groups, of 4 channels in the first stage."""
+    layers, channels = [unit(3, 64, 7, 2), nn.MaxPool2d(3, 2, 1)], 64
+    for width, stride in ((128, 1), (128, 1), (256, 2), (256, 1), (512, 2), (512, 1), (1024, 2), (1024, 1)):
+        body = [unit(channels, width, 1), unit(width, width, 3, stride, groups=32), unit(width, 2 * width, 1)[:2]]
+        skip = nn.Identity() if channels == 2 * width else unit(channels, 2 * width, 1, stride)[:2]
+        layers += [Joined(skip, nn.Sequential(*body), join=lambda parts: parts[0] + parts[1]), nn.ReLU()]
+        channels = 2 * width
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000))
 
 
 def densenet121() -> Any:
@@ -159,6 +170,7 @@ FAMILIES: dict[str, tuple[Callable[[], Any], tuple[int, ...]]] = {
     "efficientnet": (efficientnet_b0, IMAGE),
     "regnet": (lambda: seeded(hf.RegNetConfig(**REGNET_Y, num_labels=1000)), IMAGE),
     "convnext": (lambda: seeded(hf.ConvNextConfig(depths=[2, 2, 4, 2], num_labels=1000)), IMAGE),
+    "resnext": (lambda: calibrated(resnext26(), IMAGE), IMAGE),
     "densenet": (lambda: calibrated(densenet121(), IMAGE), IMAGE),
     "unet": (lambda: calibrated(unet(), SMALL), (1, 3, 256, 256)),
     "yolo": (lambda: calibrated(yolo(), SMALL), (1, 3, 320, 320)),

@@ -3,6 +3,7 @@
 Needs tensorflow-cpu and tf2onnx. The weights are seeded, with batch norm calibrated to keep activations at scale.
 """
 
+import functools
 import sys
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import tensorflow as tf
 import tf2onnx
 
 APPLICATIONS = {
-    "tf_mobilenetv3": (keras.applications.MobileNetV3Large, 224),
+    "tf_mobilenetv3": (functools.partial(keras.applications.MobileNetV3Large, include_preprocessing=False), 224),
     "tf_inceptionv3": (keras.applications.InceptionV3, 299),
     "tf_resnet50v2": (keras.applications.ResNet50V2, 224),
 }
@@ -28,7 +29,7 @@ def main() -> None:
             for layer in model.layers:
                 if isinstance(layer, keras.layers.BatchNormalization):
                     layer.momentum = 0.0
-            model(tf.random.normal((2, side, side, 3)), training=True)
+            model(tf.random.normal((8, side, side, 3)), training=True)
             inputs = [tf.TensorSpec((1, side, side, 3), name="x")]
             tf2onnx.convert.from_function(tf.function(model), inputs, opset=15, output_path=str(path))
         print(name, path.stat().st_size)
