@@ -85,7 +85,7 @@ def test_a_template_and_its_knobs_can_be_forced(install, rng):
     ("rows", "options", "message"),
     [
         (10, {"template": "plain"}, "template 'board/dense/plain' declines: too many rows"),
-        (3, {"template": "nope"}, "no template or rule named 'nope'.*one_row, pack, plain"),
+        (3, {"template": "nope"}, "no template or rule named 'nope'.*one_row, pack, .*plain"),
         (3, {"template": "plain", "config": {"width": 2}}, "no knob 'width'; its knobs are lanes"),
         (3, {"template": "plain", "config": {"lanes": 3}}, r"must be one of \[2, 4\], got 3"),
         (3, {"config": {"lanes": 2}}, "name it with template="),

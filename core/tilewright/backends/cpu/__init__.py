@@ -6,6 +6,7 @@ from tilewright.backends.cpu import (
     dense,
     depthwise,
     int8,
+    narrow,
     norm,
     planar,
     pool,
@@ -36,5 +37,7 @@ def tilewright_register(registry: Registry) -> None:
     registry.add_templates(*pool.Direct.for_ops("max_pool", "avg_pool"))
     registry.add_templates(dense.Pack, dense.NoPack, dense.BatchPack, attention.Fused, winograd.Winograd)
     registry.add_templates(int8.Dense, *int8.Conv.for_ops("conv1d", "conv2d", "conv3d", "group_conv1d", "group_conv2d"))
-    registry.add_templates(norm.Pieces)
+    for kind in ("", "group_"):
+        registry.add_templates(*narrow.Strip.for_ops(*(f"{kind}conv{rank}d" for rank in (1, 2, 3))))
+    registry.add_templates(norm.Pieces, *narrow.Dot.for_ops("conv1d", "conv2d", "conv3d"))
     registry.add_templates(rules.Elementwise, rules.Reduction, rows.Rows)
