@@ -176,12 +176,8 @@ class Product:
         for tensor in self._streamed(s, config) if config["prefetch_rows"] else ():
             if any(block.reads(tensor) for block in blocks_in([task])):
                 s.prefetch(tensor, task, spread=step, level=2)
-        if (
-            config["prefetch"] == "weights"
-        ):  # The next tile of the result lies across many rows, which hardware does not foresee.
-            result = s.output.tensors[0]
-            for tensor in (result, *(x for x in s.output.inputs if x in s.tree.inputs and x.shape == result.shape)):
-                s.prefetch(tensor, task, spread=tile, level=2)
+        if config["prefetch"] == "weights":
+            _prefetch_result(s, task, tile)
 
     def _streamed(self, s: Schedule, config: Config) -> list[Tensor]:
         """The inputs that are too large for level 2, and of which a task reads whole rows."""
@@ -194,6 +190,13 @@ class Product:
             if self.groups == 1 and x.ndim > 1 and volume(x.shape[:-1]) == self.rows and x.shape[-1] in widths
             if self._rows * typical(x.shape[-1]) * x.dtype.bytes > least
         ]
+
+
+def _prefetch_result(s: Schedule, task: Loop, spread: Loop) -> None:
+    """The next task's tile of the result and of any residual. Hardware cannot foresee it, as it spans many rows."""
+    result = s.output.tensors[0]
+    for tensor in (result, *(x for x in s.output.inputs if x in s.tree.inputs and x.shape == result.shape)):
+        s.prefetch(tensor, task, spread=spread, level=2)
 
 
 def pack_panels(

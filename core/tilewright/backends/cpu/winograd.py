@@ -34,8 +34,6 @@ from tilewright.schedule import Schedule
 
 _OPEN_SIDE = 28
 """The size of map to plan for when it is symbolic."""
-_FETCH_ROWS = 32
-"""Fetching weights from memory takes about as long as multiplying them by this many rows."""
 
 
 class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
@@ -62,7 +60,7 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
         stays = t.places * t.channels * t.filters * size <= level2 // 2
         # Weights that stay in level 2 leave little room. The others are fetched by each block, which should be large.
         room = level2 // (4 if stays else 1) // (t.places * (t.channels + width) * size * rows)
-        row_tiles = even_tile(tiles, max(room, 1 if stays else math.ceil(_FETCH_ROWS / rows)))
+        row_tiles = even_tile(tiles, max(room, 1 if stays else math.ceil(t.fetch / rows)))
         is_fused = math.ceil(tiles / row_tiles) >= 2 * threads or panels == 1
         row_tiles = even_tile(tiles, max(min(row_tiles, tiles * (1 if is_fused else panels) // (2 * threads)), 1))
         return knobs | {
@@ -179,10 +177,14 @@ class _Tiling:
         self.c = c = Convolution(work.inputs, work.attrs)
         self.tile, self.places = tile, (tile + 2) ** 2
         self.grid: list[Size] = [c.batch, *(ceil_div(axis.outputs, tile) for axis in c.axes)]
+        self.fetch = max(2 * work.target.lanes(c.dtype), 16) * (15 + work.target.threads) / 16
+        """Fetching weights, through a memory that the threads share, takes as long as multiplying so many rows."""
         self.channels, self.filters = typical(c.group_channels), typical(c.filters)
         sides = [typical(axis.outputs, _OPEN_SIDE) for axis in c.axes]
         self.count = typical(c.batch, 1) * math.prod(math.ceil(side / tile) for side in sides)
-        pixels, fetch = typical(c.batch, 1) * math.prod(sides), _FETCH_ROWS * (1 if work.constant[1] else 8)
+        pixels = typical(c.batch, 1) * math.prod(sides)
         transforms = self.count * 20 * (1 / self.channels + 1 / self.filters)
-        self.cost = self.places * (math.hypot(self.count, fetch) + transforms) / (9 * math.hypot(pixels, _FETCH_ROWS))
+        self.cost = (
+            self.places * (math.hypot(self.count, self.fetch) + transforms) / (9 * math.hypot(pixels, self.fetch))
+        )
         """Relative to direct convolution. Products and the fetching of weights overlap in part."""
