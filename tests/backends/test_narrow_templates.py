@@ -30,6 +30,17 @@ def test_dot(seed):
     check_conv(case, "dot", 1, case.pick(1, 2, 7, 16, 37), case.pick(1, 2, 3, 4))
 
 
+@pytest.mark.seeds(6, 100)
+def test_transposed_dot(seed):
+    case = Case(seed)
+    rank, channels, dtype = case.pick(1, 2, 2), case.pick(1, 7, 16, 37), case.pick("float32", "float32", "float64")
+    x, layout = case.image(channels, [case.pick(3, 4, 11) for _ in range(rank)], dtype)
+    w = case.weights([channels, case.pick(1, 3), *(case.pick(1, 2, 3, 4) for _ in range(rank))], dtype)
+    options = {key: [case.pick(1, 2, 2, 3) for _ in range(rank)] for key in ("stride", "dilation")}
+    options |= {"padding": [case.pick(0, 1) for _ in range(2 * rank)], "output_padding": case.pick(0, 1)}
+    case.check(ops.conv_transpose(x, w, layout=layout, **options), "dot")
+
+
 @pytest.mark.seeds(8, 100)
 def test_strip(seed):
     case = Case(seed)

@@ -1,6 +1,8 @@
 """Convolutions whose filters would leave most of a vector empty."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 from tilewright.backends.cpu import conv
 from tilewright.backends.cpu.product import expand, pack_panels
@@ -9,8 +11,9 @@ from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir import expr, reduction
 from tilewright.ir.compute import compute
+from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import Index, ceil_div, volume
+from tilewright.ir.index import Index, Size, ceil_div, volume
 from tilewright.ir.rewrite import typical
 from tilewright.ir.tensor import Tensor
 from tilewright.ops.convolution import Convolution
@@ -23,55 +26,90 @@ _SHUFFLING = 1.9
 _MOST_UNROLLED_TAPS = 11
 
 
+@dataclass(frozen=True)
+class Terms:
+    """A convolution without groups, as `Dot` sees it."""
+
+    shape: Sequence[Size]
+    """Of the result, once its channels are last."""
+    spatial: str
+    channels: Size
+    dtype: DType
+    """Of the sums."""
+    period: Sequence[int]
+    """Outputs that are this far apart use the same weights."""
+    window: Sequence[Size]
+    data: Callable[[Index, Sequence[Index], Sequence[Index], Index], Expr]
+    """By image, output, tap and channel."""
+    weight: Callable[[Sequence[Index], Sequence[Index], Index, Index], Expr]
+    """By place in the period, tap, channel and filter."""
+
+
 class Dot(Template, target="cpu", name="dot"):
     """For few filters: vectors along the channels, a strip of outputs by all the filters, and the lanes added last."""
 
-    def check(self, work: Workload) -> None:
+    def terms(self, work: Workload) -> Terms:
         c = Convolution(work.inputs, work.attrs)
-        if not c.dtype.is_float or not isinstance(c.filters, int) or not isinstance(c.group_channels, int):
+        return Terms(
+            [c.batch, *(axis.outputs for axis in c.axes), c.filters],
+            c.spatial,
+            c.group_channels,
+            c.dtype,
+            [1] * len(c.axes),
+            [axis.window for axis in c.axes],
+            c.data,
+            lambda _, taps, channel, filter_: c.weight(filter_, taps, channel),
+        )
+
+    def check(self, work: Workload) -> None:
+        t = self.terms(work)
+        if not t.dtype.is_float or not isinstance(t.shape[-1], int) or not isinstance(t.channels, int):
             raise Decline("it takes only floats, with static numbers of channels and filters")
-        if c.filters > work.target.vector_registers // 4 or volume(c.shape) == 0 or volume(c.w.shape) == 0:
+        if t.shape[-1] > work.target.vector_registers // 4 or 0 in (*t.shape, t.channels, *t.window):
             raise Decline("the filters do not fit a tile of registers, or the result or the weights are empty")
 
     def estimate(self, work: Workload) -> float:
         """The direct template takes a step for each channel, whatever the number of filters."""
-        c = Convolution(work.inputs, work.attrs)
-        taps, channels = typical(volume(axis.window for axis in c.axes)), typical(c.group_channels)
-        steps = taps * typical(ceil_div(channels, work.target.lanes(c.dtype)))
-        return typical(c.filters) * (steps + _FOLD_STEPS) / (taps * channels) + _packing(work)
+        t = self.terms(work)
+        taps, channels = typical(volume(t.window)), typical(t.channels)
+        steps = taps * math.ceil(channels / work.target.lanes(t.dtype))
+        return typical(t.shape[-1]) * (steps + _FOLD_STEPS) / (taps * channels) + _packing(work)
 
     def layouts(self, work: Workload) -> Mapping[str, str]:
-        return dict.fromkeys(("layout", "out_layout"), f"N{Convolution(work.inputs, work.attrs).spatial}C")
+        return {key: f"N{self.terms(work).spatial}C" for key in ("layout", "out_layout") if key in work.attrs}
 
     def knobs(self, work: Workload) -> Knobs:
-        c = Convolution(work.inputs, work.attrs)
-        most = min((work.target.vector_registers - 1) // (typical(c.filters) + 1) - 1, 8)
-        return {"strip": Choice(*range(1, 9), default=even_tile(c.axes[-1].outputs, most))}
+        """In a strip of whole periods, each output's weights are known while compiling."""
+        t = self.terms(work)
+        most, period = min((work.target.vector_registers - 1) // (typical(t.shape[-1]) + 1) - 1, 8), t.period[-1]
+        strip = even_tile(ceil_div(t.shape[-2], period), max(most // period, 1)) * (period if period <= 8 else 1)
+        return {"strip": Choice(*range(1, 9), default=strip)}
 
     def compute(self, work: Workload, config: Config) -> Tensor:
-        c = Convolution(work.inputs, work.attrs)
-        lanes, taps = lanes_for(c.group_channels, c.dtype, work.target), c.taps()
-        chunks = ceil_div(c.group_channels, lanes)
+        t = self.terms(work)
+        lanes, rank = lanes_for(t.channels, t.dtype, work.target), len(t.spatial)
+        chunks = ceil_div(t.channels, lanes)
 
         def pack(*at: Index) -> Expr:
-            *window, chunk, filter_, lane = at
-            channel = chunk * lanes + lane
-            return expr.where(channel < c.group_channels, c.weight(filter_, window, channel), 0)
+            channel = at[-3] * lanes + at[-1]
+            return expr.where(channel < t.channels, t.weight(at[:rank], at[rank:-3], channel, at[-2]), 0)
 
-        shape = [*(axis.window for axis in c.axes), chunks, c.filters, lanes]
-        packed, chunk = compute(shape, pack, name="conv.packed", in_bounds=True), reduction.reduce_axis(chunks, "kc")
+        packed = compute([*t.period, *t.window, chunks, t.shape[-1], lanes], pack, name="conv.packed", in_bounds=True)
+        *taps, chunk = over = [reduction.reduce_axis(size) for size in (*t.window, chunks)]
 
         def accumulate(*at: Index) -> Expr:
-            (image, outputs, filter_), channel = c.roles(at[:-1]), chunk * lanes + at[-1]
-            data = expr.where(channel < c.group_channels, c.data(image, outputs, taps, channel), 0)
-            return reduction.sum(data * packed[*taps, chunk, filter_, at[-1]], over=[*taps, chunk])
+            image, *outputs, filter_, lane = at
+            channel, phases = chunk * lanes + lane, map(Index.__mod__, outputs, t.period)
+            data = expr.where(channel < t.channels, t.data(image, outputs, taps, channel), 0)
+            return reduction.sum(data * packed[*phases, *over, filter_, lane], over=over)
 
-        acc = compute([*c.shape, lanes], accumulate, name="conv.acc", in_bounds=True)
+        acc = compute([*t.shape, lanes], accumulate, name="conv.acc", in_bounds=True)
         sums = compute(acc.shape, lambda *at: acc[at], name="conv.sums")
         while lanes > 1:
             lanes //= min(lanes, 4)
             sums = _folded(sums, lanes)
-        return compute(c.shape, lambda *at: sums[*at, 0], name="conv", axes=c.out_layout.lower())
+        dtype = work.attrs["out_dtype"] or work.inputs[0].dtype
+        return compute(t.shape, lambda *at: sums[*at, 0].astype(dtype), name="conv", axes=f"n{t.spatial.lower()}c")
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
         *rows, column, filter_ = s.loops(s.output)

@@ -6,7 +6,7 @@ phase is a small plain convolution. No zeros are inserted, and a 2x2 window at s
 
 from collections.abc import Mapping, Sequence
 
-from tilewright.backends.cpu import stencil
+from tilewright.backends.cpu import narrow, stencil
 from tilewright.backends.cpu.product import Product, pack_panels
 from tilewright.backends.cpu.tiles import lanes_for
 from tilewright.dispatch.knobs import Choice, Config, Knobs
@@ -113,6 +113,21 @@ class Direct(Template, target="cpu", name="direct"):
         group, channel = s.split(channel, [1, None] if t.groups == 1 else [None, typical(t.group_filters)])
         s.reorder(*phase_loops, group, image, *spots, channel)
         t.product.schedule(s, config, "conv.acc", "conv.packed")
+
+
+class Dot(narrow.Dot):
+    """For few filters: vectors along the channels, a strip of outputs by all the filters, and the lanes added last."""
+
+    def terms(self, work: Workload) -> narrow.Terms:
+        t = _Phased(work)
+        if t.groups != 1:
+            raise Decline("it has groups")
+
+        def data(image: Index, outputs: Sequence[Index], steps: Sequence[Index], channel: Index) -> Expr:
+            return t.operand(image, *t.spots_and_phases(outputs), steps, channel)
+
+        shape, steps = [t.batch, *(axis.outputs for axis in t.axes), t.filters], [axis.steps for axis in t.axes]
+        return narrow.Terms(shape, t.spatial, t.group_channels, t.wide, t.strides, steps, data, t.weight)
 
 
 class Depthwise(Template, target="cpu", name="depthwise"):
