@@ -13,6 +13,7 @@ from tilewright.compiler.steps import Step
 from tilewright.dispatch import plugins
 from tilewright.dispatch.backend import Backend
 from tilewright.errors import LimitError
+from tilewright.graph.chains import gather_chains
 from tilewright.graph.fold import fold_batch_norm, fold_constants, fold_moves
 from tilewright.graph.fuse import Group, fuse
 from tilewright.graph.graph import Graph, is_node
@@ -77,6 +78,7 @@ def _compile(
     graph = fold_constants(fold_moves(fold_batch_norm(fold_constants(graph))))
     graph = fold_constants(gather_attention(graph, lambda call: scheduler.choose(call) is not None))
     graph, templates = settle_layouts(graph, scheduler.choose)
+    graph, templates = gather_chains(graph, templates, scheduler.choose)
     program = Program(signature, [*graph.inputs.values()])
     pending = iter(fuse(graph, {node: template.reads_moved for node, template in templates.items()}))
     ready, steps = set(graph.inputs.values()), dict[Group, Step]()

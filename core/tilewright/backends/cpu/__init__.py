@@ -2,6 +2,7 @@
 
 from tilewright.backends.cpu import (
     attention,
+    chain,
     conv,
     dense,
     depthwise,
@@ -31,7 +32,7 @@ def tilewright_register(registry: Registry) -> None:
     registry.add_templates(*conv.Direct.for_ops("conv1d", "conv2d", "conv3d"))
     registry.add_templates(*conv.Direct.for_ops("group_conv1d", "group_conv2d", "group_conv3d"))
     registry.add_templates(*depthwise.Direct.for_ops("depthwise_conv1d", "depthwise_conv2d", "depthwise_conv3d"))
-    registry.add_templates(planar.Conv, planar.Depthwise)
+    registry.add_templates(planar.Conv, planar.Depthwise, chain.Bands)
     for template in (transposed.Direct, transposed.Dot, transposed.Depthwise):
         registry.add_templates(*template.for_ops("conv1d_transpose", "conv2d_transpose", "conv3d_transpose"))
     registry.add_templates(*pool.Direct.for_ops("max_pool", "avg_pool"))

@@ -5,6 +5,7 @@ from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import Size, volume
 from tilewright.ir.rewrite import typical
+from tilewright.ir.tree import Loop
 from tilewright.schedule import Schedule
 from tilewright.target import Target
 
@@ -22,17 +23,27 @@ def knobs(width: Size) -> Knobs:
 
 def schedule(s: Schedule, config: Config, acc: str, pad: str, dtype: DType, target: Target) -> None:
     *rows, column, channel = s.loops(s.output)
-    lanes = lanes_for(channel.extent, dtype, target)
-    strip, column = s.split(column, [None, config["strip"]])
-    vector, lane = s.split(channel, [None, lanes])
-    s.reorder(vector, column)
+    strip, vector = strips(s, config, column, channel, lanes_for(channel.extent, dtype, target))
     if typical(volume(row.extent for row in rows)) < 2 * target.threads:  # Whole rows would leave threads idle.
         block, vector = s.split(vector, [None, _TASK_VECTORS])
         rows += strip, block
     s.parallel(s.fuse(*rows))
+    sum_strips(s, config, acc, vector)
+    if any(block.name == pad for block in s.blocks):
+        s.compute_inline(pad)
+
+
+def strips(s: Schedule, config: Config, column: Loop, channel: Loop, lanes: int) -> tuple[Loop, Loop]:
+    """Returns the loops over the strips of a row, and over the vectors of channels in a strip."""
+    strip, column = s.split(column, [None, config["strip"]])
+    vector, lane = s.split(channel, [None, lanes])
+    s.reorder(vector, column)
     s.unroll(column)
     s.vectorize(lane)
+    return strip, vector
 
+
+def sum_strips(s: Schedule, config: Config, acc: str, vector: Loop) -> None:
     loops = s.compute_at(acc, vector)
     (*_, column, lane), taps = [loop for loop in loops if not loop.is_reduction], s.block(acc).reduction_loops
     s.reorder(*taps[:-1], column, taps[-1], lane)
@@ -41,5 +52,3 @@ def schedule(s: Schedule, config: Config, acc: str, pad: str, dtype: DType, targ
     for tap in taps if config["unroll_window"] else taps[-1:]:
         if isinstance(tap.extent, int) and tap.extent <= _MOST_UNROLLED_TAPS:
             s.unroll(tap)
-    if any(block.name == pad for block in s.blocks):
-        s.compute_inline(pad)

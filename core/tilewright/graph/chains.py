@@ -1,0 +1,79 @@
+"""Gathers a depthwise convolution and its 1x1 neighbours into a `conv_chain`, where a template wants one."""
+
+import itertools
+from collections.abc import Sequence
+
+from tilewright.dispatch.template import Template
+from tilewright.evaluate import evaluate
+from tilewright.graph.fuse import Group, fuse
+from tilewright.graph.graph import Graph, call_of, is_constant, reapply
+from tilewright.graph.layout import Choose
+from tilewright.ir import expr
+from tilewright.ir.index import volume
+from tilewright.ir.tensor import Tensor
+from tilewright.ops.chains import Step, conv_chain
+
+
+def gather_chains(
+    graph: Graph, templates: dict[Tensor, Template], choose: Choose
+) -> tuple[Graph, dict[Tensor, Template]]:
+    """Layouts must be settled. Returns the new graph, and the template for each of its nodes that has one."""
+    if not any(map(_is_depthwise, templates)):
+        return graph, templates
+    readers, groups = graph.readers(), fuse(graph, dict.fromkeys(templates, False))
+    links = {group.anchor: group for group in groups if group.anchor is group.nodes[0] and _is_link(group.nodes[0])}
+    after: dict[Group | None, Group] = {}
+    for group in links.values():
+        (reader, *others), data = readers[group.result], call_of(group.nodes[0]).inputs[0]
+        is_closed = all(
+            is_constant(x) for node in group.nodes[1:] for x in call_of(node).inputs if x not in group.nodes
+        )
+        if reader in links and not others and is_closed and not is_constant(data):
+            after[group] = links[reader]
+    before: dict[Group | None, Group | None] = {later: earlier for earlier, later in after.items()}
+
+    chains: dict[Tensor, tuple[Tensor, Template]] = {}
+    taken: set[Group | None] = {None}
+    for middle in (group for group in links.values() if _is_depthwise(group.nodes[0])):
+        first, last = ([x] if x and x not in taken else [] for x in (before.get(middle), after.get(middle)))
+        for chain in dict.fromkeys([(*first, middle, *last), (*first, middle), (middle, *last)]):
+            if len(chain) > 1 and middle not in taken and (chosen := choose(call_of(whole := _composite(chain)))):
+                chains[chain[-1].nodes[0]] = whole, chosen[0]
+                taken.update(chain)
+
+    new, kept = dict[Tensor, Tensor](), dict[Tensor, Template]()
+
+    def rule(node: Tensor, inputs: list[Tensor]) -> Tensor:
+        old, template = chains.get(node, (node, templates.get(node)))
+        new[node] = reapply(old, [new.get(x, x) for x in call_of(old).inputs])
+        if template is not None:
+            kept[new[node]] = template
+        return new[node]
+
+    return (graph.rewritten(rule), kept) if chains else (graph, templates)
+
+
+def _is_depthwise(node: Tensor) -> bool:
+    return call_of(node).op == "depthwise_conv2d"
+
+
+def _is_link(node: Tensor) -> bool:
+    call = call_of(node)
+    is_conv = call.op in ("conv2d", "depthwise_conv2d") and is_constant(call.inputs[1])
+    return is_conv and call.attrs["layout"] == call.attrs["out_layout"] == "NHWC"
+
+
+def _composite(chain: Sequence[Group]) -> Tensor:
+    """Up to the last convolution, whose own tail will be the epilogue."""
+    nodes = [*itertools.chain.from_iterable(group.nodes for group in chain[:-1]), chain[-1].nodes[0]]
+    reads = dict.fromkeys(x for node in nodes for x in call_of(node).inputs if x not in nodes)
+    numbers = {
+        x: (expr.const(evaluate([x])[0].item(), x.dtype), x.shape)
+        for x in reads
+        if is_constant(x) and volume(x.shape) == 1
+    }
+    inputs = [x for x in reads if x not in numbers]
+    places = {x: n for n, x in enumerate((*inputs, *nodes))} | numbers
+    result = conv_chain(inputs, [Step.of(call, [places[x] for x in call.inputs]) for call in map(call_of, nodes)])
+    call_of(result).label = ", ".join(dict.fromkeys(call.label for call in map(call_of, nodes) if call.label))
+    return result
