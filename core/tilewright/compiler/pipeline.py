@@ -16,7 +16,7 @@ from tilewright.errors import LimitError
 from tilewright.graph.chains import gather_chains
 from tilewright.graph.fold import fold_batch_norm, fold_constants, fold_moves
 from tilewright.graph.fuse import Group, fuse
-from tilewright.graph.graph import Graph, is_node
+from tilewright.graph.graph import Graph, call_of, is_node
 from tilewright.graph.layout import settle_layouts
 from tilewright.graph.patterns import gather_attention
 from tilewright.graph.quantised import narrow_products
@@ -80,7 +80,8 @@ def _compile(
     graph, templates = settle_layouts(graph, scheduler.choose)
     graph, templates = gather_chains(graph, templates, scheduler.choose)
     program = Program(signature, [*graph.inputs.values()])
-    pending = iter(fuse(graph, {node: template.reads_moved for node, template in templates.items()}))
+    staging = {node for node, template in templates.items() if template.stages_input(scheduler.workload(call_of(node)))}
+    pending = iter(fuse(graph, {node: template.reads_moved for node, template in templates.items()}, staging))
     ready, steps = set(graph.inputs.values()), dict[Group, Step]()
 
     def launch(group: Group) -> Step:

@@ -46,9 +46,12 @@ class Scheduler:
         self.verdicts: dict[Call, list[Verdict]] = {}
         """On the templates for each call that `choose` was asked about."""
 
+    def workload(self, call: Call) -> Workload:
+        return Workload(call, call.inputs, tuple(map(is_constant, call.inputs)), self._target)
+
     def choose(self, call: Call) -> tuple[Template, dict[str, str]] | None:
         """The template for a call, and the layouts that it wants."""
-        work = Workload(call, call.inputs, tuple(map(is_constant, call.inputs)), self._target)
+        work = self.workload(call)
         template, self.verdicts[call] = self._registry.choose_template(work, self._forced_name)
         return None if template is None else (template, dict(template.layouts(work)))
 

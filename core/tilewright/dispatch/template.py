@@ -87,6 +87,10 @@ class Template(_Keyed):
         """
         return {}
 
+    def stages_input(self, work: Workload) -> bool:
+        """Whether the nodes that make the first input should join the kernel, which computes them a tile at a time."""
+        return False
+
     def knobs(self, work: Workload) -> Knobs:
         """The defaults must be fast, so work them out from `work.target`."""
         return {}

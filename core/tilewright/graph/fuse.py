@@ -58,8 +58,11 @@ class Group:
         return ", ".join(dict.fromkeys(call.label for call in calls if call.label)) or ", ".join(c.op for c in calls)
 
 
-def fuse(graph: Graph, anchors: Mapping[Tensor, bool]) -> list[Group]:
-    """The groups, in an order in which they can run. `anchors` says which templates take in moves before them."""
+def fuse(graph: Graph, anchors: Mapping[Tensor, bool], staging: Collection[Tensor] = ()) -> list[Group]:
+    """The groups, in an order in which they can run. `anchors` says which templates take in moves before them.
+
+    Those in `staging` take in whatever makes their first input, if nothing else reads it.
+    """
     readers, position = graph.readers(), {node: n for n, node in enumerate(graph.nodes)}
     group_of: dict[Tensor, Group] = {}
     for node in graph.nodes:
@@ -72,7 +75,8 @@ def fuse(graph: Graph, anchors: Mapping[Tensor, bool]) -> list[Group]:
         if node not in group_of:
             homes = {None if reader is None else group_of[reader] for reader in readers[node]}
             home = homes.pop() if len(homes) == 1 else None
-            group_of[node] = home if home and _may_join(node, home, readers[node], anchors) else Group()
+            joins = home and _may_join(node, home, readers[node], anchors, home.anchor in staging)
+            group_of[node] = home if home and joins else Group()
             group_of[node].nodes.append(node)
     for group in sorted(set(group_of.values()), key=lambda group: -max(map(position.__getitem__, group.nodes))):
         group.nodes.sort(key=position.__getitem__)
@@ -111,18 +115,27 @@ def _tail(
     return members[1 : best + 1]
 
 
-def _may_join(node: Tensor, group: Group, readers: list[Tensor | None], anchors: Mapping[Tensor, bool]) -> bool:
+def _may_join(
+    node: Tensor, group: Group, readers: list[Tensor | None], anchors: Mapping[Tensor, bool], is_staging: bool
+) -> bool:
     if len(group.nodes) >= MOST_NODES:
         return False
+    head = group.nodes[0]
     if group.anchor is not None and any(reader in _feeding(group) for reader in readers):
-        return anchors[group.anchor] and _only_moves(node)
+        if not is_staging or not all(reader in _feeding(group) for reader in readers):
+            return anchors[group.anchor] and _only_moves(node)
+        head, *others = call_of(group.anchor).inputs
+        if group.anchor in readers:
+            return node is head and node not in others and not _is_view(node) and not _transposes(node)
+        if _transposes(node):
+            return False
     reads = [(stage, load) for r in readers if r is not None for stage in stages_of(r) for load in _loads(stage, node)]
     if len(reads) > 1 and not all(reader is not None and _reads_in_place(reader, node) for reader in readers):
         return _only_moves(node) and len(reads) <= 3
     # Moving elements costs nothing extra, however often it is repeated. Arithmetic should be done once.
     points = as_index(volume(node.shape))
     visits = (volume(axis.extent for axis in (*stage.axes, *stage.reduce_axes)) for stage, _ in reads)
-    grows = any((visit - points).hi > 0 for visit in visits) or (volume(group.nodes[0].shape) - points).hi > 0
+    grows = any((visit - points).hi > 0 for visit in visits) or (volume(head.shape) - points).hi > 0
     return _only_moves(node) or not grows
 
 
@@ -169,6 +182,15 @@ def _reads_in_place(node: Tensor, source: Tensor) -> bool:
 def _only_moves(node: Tensor) -> bool:
     stage = _single_stage(node)
     return stage is not None and len(stage.values) == 1 and stage.values[0].op == "load"
+
+
+def _transposes(node: Tensor) -> bool:
+    """Whether a row of `node` is scattered over some input. That takes a schedule of its own."""
+    stage = _single_stage(node)
+    if stage is None or not stage.axes:
+        return stage is None
+    offsets = (ravel(load.args[1:], load.args[0].shape) for load in expr.loads(stage.values))
+    return any(offset.coefficient(stage.axes[-1]) not in (0, 1) for offset in offsets)
 
 
 def _is_view(node: Tensor) -> bool:
