@@ -12,7 +12,7 @@ from tilewright.ir.division import ravel, unravel
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import Index, volume
 from tilewright.ir.rewrite import typical
-from tilewright.ir.tensor import Tensor
+from tilewright.ir.tensor import Compute, Tensor
 from tilewright.ops.convolution import Convolution
 from tilewright.schedule import Schedule
 
@@ -38,6 +38,16 @@ class Direct(Template, target="cpu", name="direct"):
             "out_layout": last,
         }
 
+    def stages_input(self, work: Workload) -> bool:
+        """Where each pixel is read by one task alone, its elementwise producers need no pass over memory."""
+        c = Convolution(work.inputs, work.attrs)
+        is_pointwise = all((a.window, a.stride, a.before, a.after) == (1, 1, 0, 0) for a in c.axes)
+        if not is_pointwise or c.groups != 1 or c.layout != c.out_layout:
+            return False
+        product = self._product(c, work)
+        config = {name: knob.default for name, knob in product.knobs().items()}
+        return bool(config["panels"] * product.panel(config) >= typical(c.filters))
+
     def knobs(self, work: Workload) -> Knobs:
         c = Convolution(work.inputs, work.attrs)
         # With few channels, a tap is too little work to pay for a test of its padding.
@@ -60,7 +70,10 @@ class Direct(Template, target="cpu", name="direct"):
             image, *outputs = unravel(pixel, pixels)
             return c.data(image, outputs, at[:-1], group * c.group_channels + at[-1])
 
-        data = product.data(config, [volume(pixels), c.groups, *depth], gather)
+        shape = [volume(pixels), c.groups, *depth]
+        is_staged = isinstance(c.x.source, Compute) and self.stages_input(work)
+        rows = compute(shape, gather, name="conv.rows", in_bounds=True) if is_staged else None
+        data = product.data(config, shape, gather if rows is None else lambda *at: rows[at])
 
         def accumulate(pixel: Index, group: Index, column: Index) -> Expr:
             weight = packed[group, column // width, *taps, channel, column % width]
@@ -76,7 +89,7 @@ class Direct(Template, target="cpu", name="direct"):
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
         c = Convolution(work.inputs, work.attrs)
-        self._product(c, work).schedule(s, config, "conv.acc", "conv.packed")
+        self._product(c, work).schedule(s, config, "conv.acc", "conv.packed", "conv.rows")
         if not config["copy_padding"] and any(block.name == "conv.pad" for block in s.blocks):
             s.compute_inline("conv.pad")
 

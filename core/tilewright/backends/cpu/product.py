@@ -137,8 +137,11 @@ class Product:
             return depth[-2]
         return depth[-1]
 
-    def schedule(self, s: Schedule, config: Config, acc: str, packed: str) -> None:
-        """The output's last axis is the columns. `acc` has the axes (row, group, column)."""
+    def schedule(self, s: Schedule, config: Config, acc: str, packed: str, staged: str = "") -> None:
+        """The output's last axis is the columns. `acc` has the axes (row, group, column).
+
+        If there is a block named `staged`, it holds the left operand, and each task computes its own rows of that.
+        """
         *rows, column = s.loops(s.output)
         groups: list[Loop] = []
         if self.batch_axes:
@@ -166,6 +169,8 @@ class Product:
             expand(s, row, vector, lane)
 
         step = self.schedule_depth(s, config, register_tile(s, registers, tile, self.lanes))
+        if any(block.name == staged for block in s.blocks):
+            expand(s, s.split(s.compute_at(staged, task)[-1], [None, lanes_for(self.run, self.dtype, self.target)])[1])
         is_packed = any(tensor.name == packed for tensor in s.tree.inputs)
         if self.batch_axes is not None and not is_packed:
             vectorize_copy(s, s.block(packed), s.compute_at(packed, panel), self.lanes)
