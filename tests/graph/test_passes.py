@@ -75,6 +75,18 @@ def test_pads_go_into_the_window_after_them(target, seed):
     assert_matches_reference([x], y, [random_array(rng, (2, 4, 4, 4)) - 1], target)
 
 
+@pytest.mark.parametrize(("window", "batch"), [(1, tw.dim("n")), (3, 2)], ids=str)
+def test_a_convolution_takes_in_what_makes_its_input(rng, window, batch):
+    x, gate = tw.placeholder((batch, 14, 13, 40)), tw.placeholder((batch, 1, 1, 40))
+    data, scale = (ops.transpose(t, (0, 3, 1, 2)) for t in (x, gate))
+    first = conv(rng, data, 40, 1)
+    larger = ops.pad(ops.resize(first, [None, None, 20, 26]), [(0, 0), (0, 0), (1, 1), (2, 0)], mode="reflect")
+    sources = [ops.multiply(first, scale), ops.tanh(ops.concat([first, first], 1)), larger]
+    ys = [ops.transpose(conv(rng, source, 37, window), (0, 2, 3, 1)) for source in sources]
+    assert all("conv2d" in label for label in labels([x, gate], ys))
+    assert_matches_reference([x, gate], ys, [random_array(rng, (2, *t.shape[1:])) for t in (x, gate)])
+
+
 def test_chains_diamonds_and_a_reductions_producers_fuse(rng):
     x = tw.placeholder((4, 8, 5, 5))
     assert len(labels([x], ops.add(ops.transpose(ops.pad(x, [(1, 1)] * 4)), 1))) == 1

@@ -21,13 +21,14 @@ from tilewright.backends.cpu.tiles import even_tile, lanes_for
 from tilewright.backends.nests import require_winograd, winograd_tiles
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Template, Workload
-from tilewright.ir import reduction
+from tilewright.ir import expr, reduction
 from tilewright.ir.compute import compute
 from tilewright.ir.division import ravel, unravel
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import Index, Size, ceil_div, volume
 from tilewright.ir.rewrite import typical
 from tilewright.ir.tensor import Tensor, constant
+from tilewright.ir.tree import Block
 from tilewright.ops.convolution import Convolution
 from tilewright.ops.winograd import matrices, transformed_data, transformed_result
 from tilewright.schedule import Schedule
@@ -50,6 +51,9 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
 
     def layouts(self, work: Workload) -> Mapping[str, str]:
         return dict.fromkeys(("layout", "out_layout"), f"N{Convolution(work.inputs, work.attrs).spatial}C")
+
+    def stages_input(self, work: Workload) -> bool:
+        return True
 
     def knobs(self, work: Workload) -> Knobs:
         t = min((_Tiling(work, tile) for tile in winograd_tiles(work)), key=lambda tiling: tiling.cost)
@@ -110,7 +114,7 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
         product, tile = self._product(work, config["tile"]), config["tile"]
         for block in s.blocks:
-            if block.name in ("conv.pad", "winograd.tiles", "winograd.result"):
+            if block.name in ("winograd.tiles", "winograd.result") or (block.name == "conv.pad" and _is_light(block)):
                 s.compute_inline(block)
         image, height, width, filter_ = s.loops(s.output)
         (down, i), (across, j) = s.split(height, [None, tile]), s.split(width, [None, tile])
@@ -170,6 +174,12 @@ def _packed_weights(c: Convolution, tile: int, width: int) -> Tensor:
         name="winograd.packed",
         in_bounds=True,
     )
+
+
+def _is_light(block: Block) -> bool:
+    """Whether the padded input, with all that makes it, is cheaper to compute for each tile than to store."""
+    operations = [node.op for node in expr.walk(block.values)]
+    return operations.count("load") <= 5 and {"exp", "log", "tanh", "erf", "pow", "sqrt"}.isdisjoint(operations)
 
 
 class _Tiling:
