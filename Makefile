@@ -20,6 +20,7 @@ bench: .venv/.tox
 	$(BIN)/tox run -e models -- $(MODELS)
 	$(BIN)/tox run -e race -- $(MODELS:%=models/%.onnx)
 	$(BIN)/tox run -e open-sizes -- $(filter %minilm.onnx,$(MODELS:%=models/%.onnx))
+	$(BIN)/tox run -e exports -- $(MODELS:%=models/%.onnx)
 
 bench-gpu: .venv/.tox checkers
 	$(BIN)/tox run -e gpu-traffic
