@@ -78,7 +78,7 @@ def _compile(
     graph = fold_constants(fold_moves(fold_batch_norm(fold_constants(graph))))
     graph = fold_constants(gather_attention(graph, lambda call: scheduler.choose(call) is not None))
     graph, templates = settle_layouts(graph, scheduler.choose)
-    graph, templates = gather_chains(graph, templates, scheduler.choose)
+    graph, templates = gather_chains(graph, templates, target, scheduler.choose)
     program = Program(signature, [*graph.inputs.values()])
     staging = {node for node, template in templates.items() if template.stages_input(scheduler.workload(call_of(node)))}
     pending = iter(fuse(graph, {node: template.reads_moved for node, template in templates.items()}, staging))

@@ -10,15 +10,22 @@ from tilewright.graph.graph import Graph, call_of, is_constant, reapply
 from tilewright.graph.layout import Choose
 from tilewright.ir import expr
 from tilewright.ir.index import volume
+from tilewright.ir.rewrite import typical
 from tilewright.ir.tensor import Tensor
 from tilewright.ops.chains import Step, conv_chain
+from tilewright.target import Target
 
 
 def gather_chains(
-    graph: Graph, templates: dict[Tensor, Template], choose: Choose
+    graph: Graph, templates: dict[Tensor, Template], target: Target, choose: Choose
 ) -> tuple[Graph, dict[Tensor, Template]]:
     """Layouts must be settled. Returns the new graph, and the template for each of its nodes that has one."""
-    if not any(map(_is_depthwise, templates)):
+
+    def is_large(x: Tensor) -> bool:
+        """Smaller maps stay in the threads' caches as they are."""
+        return typical(volume(x.shape), 1) * x.dtype.bytes >= target.threads * target.cache_bytes[1] // 2
+
+    if not any(_is_depthwise(node) and is_large(call_of(node).inputs[0]) for node in templates):
         return graph, templates
     readers, groups = graph.readers(), fuse(graph, dict.fromkeys(templates, False))
     links = {group.anchor: group for group in groups if group.anchor is group.nodes[0] and _is_link(group.nodes[0])}
@@ -37,7 +44,8 @@ def gather_chains(
     for middle in (group for group in links.values() if _is_depthwise(group.nodes[0])):
         first, last = ([x] if x and x not in taken else [] for x in (before.get(middle), after.get(middle)))
         for chain in dict.fromkeys([(*first, middle, *last), (*first, middle), (middle, *last)]):
-            if len(chain) > 1 and middle not in taken and (chosen := choose(call_of(whole := _composite(chain)))):
+            is_worth_it = len(chain) > 1 and middle not in taken and is_large(chain[0].result)
+            if is_worth_it and (chosen := choose(call_of(whole := _composite(chain)))):
                 chains[chain[-1].nodes[0]] = whole, chosen[0]
                 taken.update(chain)
 
@@ -74,6 +82,6 @@ def _composite(chain: Sequence[Group]) -> Tensor:
     }
     inputs = [x for x in reads if x not in numbers]
     places = {x: n for n, x in enumerate((*inputs, *nodes))} | numbers
-    result = conv_chain(inputs, [Step.of(call, [places[x] for x in call.inputs]) for call in map(call_of, nodes)])
+    result = conv_chain(inputs, [Step.of(node, [places[x] for x in call_of(node).inputs]) for node in nodes])
     call_of(result).label = ", ".join(dict.fromkeys(call.label for call in map(call_of, nodes) if call.label))
     return result

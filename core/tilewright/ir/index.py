@@ -40,7 +40,7 @@ class Atom:
 
     @property
     def index(self) -> Index:
-        return _intern(((self, 1),), 0)
+        return ordered(((self, 1),), 0)
 
 
 class Var(Atom):
@@ -155,7 +155,7 @@ class Index:
         inner = inner if isinstance(inner, set | frozenset | dict) else frozenset(inner)
         free = tuple(term for term in self.terms if term[0].uses.isdisjoint(inner))
         bound = tuple(term for term in self.terms if not term[0].uses.isdisjoint(inner))
-        return _intern(free, self.const), _intern(bound, 0)
+        return ordered(free, self.const), ordered(bound, 0)
 
     def astype(self, dtype: DTypeLike) -> Expr:
         return _as_expr(self).astype(dtype)
@@ -164,10 +164,10 @@ class Index:
         if isinstance(other, Index):
             if self.terms and other.terms:
                 return linear(self.terms + other.terms, self.const + other.const)
-            return _intern(self.terms or other.terms, self.const + other.const)
+            return ordered(self.terms or other.terms, self.const + other.const)
         if not hasattr(other, "__index__"):
             return NotImplemented
-        return _intern(self.terms, self.const + operator.index(other))
+        return ordered(self.terms, self.const + operator.index(other))
 
     __radd__ = __add__
 
@@ -177,7 +177,7 @@ class Index:
     def __sub__(self, other: IndexLike) -> Index:
         if isinstance(other, Index):
             if not other.terms:
-                return _intern(self.terms, self.const - other.const)
+                return ordered(self.terms, self.const - other.const)
             return linear((*self.terms, *((atom, -coef) for atom, coef in other.terms)), self.const - other.const)
         return self + -operator.index(other) if hasattr(other, "__index__") else NotImplemented
 
@@ -195,7 +195,7 @@ class Index:
         scale = other.const
         scaled = tuple((atom, coef * scale) for atom, coef in self.terms) if scale else ()
         if not other.terms:
-            return _intern(scaled, self.const * scale)
+            return ordered(scaled, self.const * scale)
         crossed = [(product((*factors_of(a), *factors_of(b))), i * j) for a, i in self.terms for b, j in other.terms]
         return linear((*scaled, *crossed, *((b, j * self.const) for b, j in other.terms)), self.const * scale)
 
@@ -257,7 +257,8 @@ def _division() -> tuple[Callable[[Index, Index], Index], ...]:
     return division.floordiv, division.mod
 
 
-def _intern(terms: Terms, const: int) -> Index:
+def ordered(terms: Terms, const: int) -> Index:
+    """The sum of terms that are in normal form already, as any selection from one index's are."""
     if not terms:
         return _constant(const)
     # Keys hold serial numbers, not atoms, so that a stale entry keeps no tensor alive.
@@ -277,7 +278,7 @@ def linear(terms: Iterable[tuple[Atom, int]], const: int = 0) -> Index:
     for term in terms:
         earlier = merged.get(serial := term[0].serial)
         merged[serial] = term if earlier is None else (term[0], earlier[1] + term[1])
-    return _intern(tuple([term for _, term in sorted(merged.items()) if term[1]]), const)
+    return ordered(tuple([term for _, term in sorted(merged.items()) if term[1]]), const)
 
 
 def as_index(value: IndexLike) -> Index:

@@ -20,6 +20,7 @@ from tilewright.ir.index import (
     linear,
     maximum,
     minimum,
+    ordered,
 )
 
 LoadRule = Callable[[tuple[Index, ...]], Expr]
@@ -41,15 +42,17 @@ class Rewriter:
         result: Index | None = self._done.get(index)
         if result is None:
             terms: list[tuple[Atom, int]] = []
-            const = index.const
+            const, is_same = index.const, True
             for atom, coef in index.terms:
                 if self._leaves(atom.uses):
                     terms.append((atom, coef))
                 else:
                     part = self._atom(atom)
                     terms += [(inner, coef * scale) for inner, scale in part.terms]
-                    const += coef * part.const
-            result = self._done[index] = division.recombine(linear(terms, const))
+                    const, is_same = const + coef * part.const, is_same and not part.terms
+            # Unrolling only drops terms, and then those that remain are in order as they are.
+            result = ordered(tuple(terms), const) if is_same else division.recombine(linear(terms, const))
+            self._done[index] = result
         return result
 
     def expr(self, expr: Expr) -> Expr:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tilewright.ir.compute import compute
 from tilewright.ir.expr import Expr
-from tilewright.ir.tensor import Call, Shape, Tensor
+from tilewright.ir.tensor import Shape, Tensor, placeholder
 from tilewright.ops.definition import operator
 
 
@@ -19,11 +19,15 @@ class Step:
     operands: tuple[int | tuple[Expr, Shape], ...]
     op: str = field(compare=False)
     attrs: Mapping[str, Any] = field(compare=False)
+    result: Tensor = field(compare=False)
+    """A placeholder like it."""
 
     @staticmethod
-    def of(call: Call, operands: Sequence[int | tuple[Expr, Shape]]) -> "Step":
+    def of(node: Tensor, operands: Sequence[int | tuple[Expr, Shape]]) -> "Step":
+        call, result = node.call, placeholder(node.shape, node.dtype)
+        assert call is not None
         attrs = ", ".join(f"{key}={value!r}" for key, value in call.attrs.items())
-        return Step(f"{call.op}({attrs})", call.function, tuple(operands), call.op, call.attrs)
+        return Step(f"{call.op}({attrs})", call.function, tuple(operands), call.op, call.attrs, result)
 
     def inputs(self, values: Sequence[Tensor]) -> list[Tensor]:
         return [values[x] if isinstance(x, int) else _filled(*x) for x in self.operands]

@@ -44,9 +44,6 @@ class Bands(Template, op="conv_chain", target="cpu", name="bands"):
         if target.precision != "float32":
             raise Decline("the constants between the convolutions would be rounded to halves")
         c, level2 = links["depthwise"], target.cache_bytes[1]
-        between = c.x.shape if "expand" in links else c.shape
-        if typical(volume(between), 1) * c.dtype.bytes < target.threads * level2 // 2:
-            raise Decline("its maps fit the cache as they are")
         if any(typical(volume(link.w.shape)) * c.dtype.bytes > level2 // 8 for link in links.values()):
             raise Decline("the weights, which every row reads, are too large")
         down, band = c.axes[0], _band(links, target)
@@ -62,7 +59,7 @@ class Bands(Template, op="conv_chain", target="cpu", name="bands"):
                 knobs |= stencil.knobs(c.axes[1].outputs)
             else:
                 own = Product(c.shape[2], c.filters, c.group_channels, c.group_channels, 1, c.dtype, work.target)
-                knobs |= {f"{role}_{name}": own.knobs()[name] for name in ("rows", "vectors")}
+                knobs |= {f"{role}_{name}": knob for name, knob in own.knobs().items() if name in ("rows", "vectors")}
         return knobs
 
     def compute(self, work: Workload, config: Config) -> Tensor:
@@ -101,7 +98,7 @@ def _links(work: Workload) -> dict[str, Convolution]:
         if step.op in _CONVOLUTIONS:
             role = "depthwise" if step.op == "depthwise_conv2d" else "project" if links else "expand"
             links[role if role not in links else "another"] = Convolution(step.inputs(values), step.attrs)
-        values.append(step.apply(values))
+        values.append(step.result)
     return links
 
 
