@@ -38,6 +38,15 @@ def test_what_an_epilogue_makes_huge_does_not_overflow(cpu, huge, scale):
     assert distance(*in_halves([x], y, [np.full(x.shape, scale, "float32")], cpu)) < 1e-5
 
 
+@pytest.mark.parametrize("window", [1, 3])
+def test_what_a_convolution_computes_its_input_from_stays_whole(cpu, rng, window):
+    x = tw.placeholder((1, 16, 28, 28))
+    first, second = (tw.constant(random_array(rng, (16, 16, size, size)) / 4) for size in (1, window))
+    huge = ops.exp(ops.multiply(ops.conv(x, first), 4))
+    y = ops.conv(ops.divide(huge, ops.sum(huge, 1, keepdims=True)), second)
+    assert distance(*in_halves([x], y, [random_array(rng, x.shape)], cpu)) < 1e-2
+
+
 @pytest.mark.parametrize("values", [[1e30, 1 / 3], [1e-8, 3e-9], [2049, 4097]])
 def test_constants_that_halves_cannot_hold_stay_whole(cpu, values):
     x, table = tw.placeholder((64, 64)), tw.constant(np.resize(np.array(values, "float32"), (64, 64)))

@@ -40,12 +40,13 @@ class Group:
 
     @property
     def operands(self) -> set[Tensor]:
-        """The inputs that the anchor reads, but for those that it needs exact."""
+        """The inputs whose values reach the anchor unchanged, but for those that it needs exact."""
         if self.anchor is None:
             return set()
         call = call_of(self.anchor)
         rounded = [x for x in call.inputs if x not in call.exact]
-        return set(postorder(rounded, lambda x: call_of(x).inputs if x in self.nodes else ())) - set(self.nodes)
+        passing = [node for node in self.nodes if _only_picks(node)]
+        return set(postorder(rounded, lambda x: call_of(x).inputs if x in passing else ())) - set(self.nodes)
 
     @property
     def is_view(self) -> bool:
@@ -182,6 +183,13 @@ def _reads_in_place(node: Tensor, source: Tensor) -> bool:
 def _only_moves(node: Tensor) -> bool:
     stage = _single_stage(node)
     return stage is not None and len(stage.values) == 1 and stage.values[0].op == "load"
+
+
+def _only_picks(node: Tensor) -> bool:
+    """Whether it has no arithmetic, as a move, a pad or a concatenation."""
+    stage = _single_stage(node)
+    picks = ("load", "const", "select", "and", "or", "not", "below_zero")
+    return stage is not None and (_only_moves(node) or all(part.op in picks for part in expr.walk(stage.values)))
 
 
 def _transposes(node: Tensor) -> bool:
