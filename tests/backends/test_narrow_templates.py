@@ -68,6 +68,20 @@ def test_they_are_chosen_by_default(rng, groups, filters, template):
     assert f"cpu/{template}" in used
 
 
+@pytest.mark.parametrize("template", ["conv2d/dot", "conv2d/planar", "conv2d_transpose/depthwise"])
+def test_sizes_that_a_slice_has_capped(rng, template):
+    x, w = tw.placeholder((1, 16, tw.dim("h"), tw.dim("w"))), tw.placeholder((2, 16, 3, 3))
+    cropped, arrays = ops.slice(x, [0, 0], [9, 50], axis=[2, 3]), [random_array(rng, (1, 16, 11, 13))]
+    arrays.append(random_array(rng, w.shape))
+    if "transpose" in template:
+        y = ops.conv_transpose(cropped, tw.constant(random_array(rng, (16, 1, 2, 2))), stride=2, groups=16)
+    else:
+        y = ops.conv(cropped, w if "planar" in template else tw.constant(arrays[1]), padding=1)
+    with configs() as used:
+        assert_matches_reference([x, w], y, arrays)
+    assert f"cpu/{template}" in used
+
+
 @pytest.mark.parametrize("length", [16, 24, 21, tw.dim("n")], ids=str)
 def test_lanes_that_pick_from_one_vector_stay_inside_the_buffer(cpu, rng, length):
     x, data = tw.placeholder((3, length)), random_array(rng, (3, length if isinstance(length, int) else 21))

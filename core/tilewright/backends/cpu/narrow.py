@@ -104,12 +104,12 @@ class Dot(Template, target="cpu", name="dot"):
             return reduction.sum(data * packed[*phases, *over, filter_, lane], over=over)
 
         acc = compute([*t.shape, lanes], accumulate, name="conv.acc", in_bounds=True)
-        sums = compute(acc.shape, lambda *at: acc[at], name="conv.sums")
+        sums = compute(acc.shape, lambda *at: acc[at], name="conv.sums", in_bounds=True)
         while lanes > 1:
             lanes //= min(lanes, 4)
             sums = _folded(sums, lanes)
-        dtype = work.attrs["out_dtype"] or work.inputs[0].dtype
-        return compute(t.shape, lambda *at: sums[*at, 0].astype(dtype), name="conv", axes=f"n{t.spatial.lower()}c")
+        dtype, axes = work.attrs["out_dtype"] or work.inputs[0].dtype, f"n{t.spatial.lower()}c"
+        return compute(t.shape, lambda *at: sums[*at, 0].astype(dtype), name="conv", axes=axes, in_bounds=True)
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
         *rows, column, filter_ = s.loops(s.output)
@@ -227,4 +227,4 @@ def _folded(sums: Tensor, lanes: int) -> Tensor:
         first, *others = (sums[*at[:-1], start + at[-1]] for start in range(0, typical(sums.shape[-1]), lanes))
         return sum(others, first)
 
-    return compute([*sums.shape[:-1], lanes], element, name=f"conv.fold{lanes}")
+    return compute([*sums.shape[:-1], lanes], element, name=f"conv.fold{lanes}", in_bounds=True)

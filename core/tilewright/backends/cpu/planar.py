@@ -66,7 +66,7 @@ class _Planar(Template, target="cpu", name="planar"):
         # The last tile of filters repeats the last one, so that no register tile has an edge.
         shape = [c.batch, ceil_div(c.filters, tall) * tall, tiles, width]
         acc = compute(shape, accumulate, name="conv.acc", in_bounds=True)
-        sums = compute(shape, lambda *at: acc[at], name="conv.sums")
+        sums = compute(shape, lambda *at: acc[at], name="conv.sums", in_bounds=True)
 
         def unpack(n: Index, o: Index, h: Index, w: Index) -> Expr:
             return sums[n, o, (h * pitch + w) // width, (h * pitch + w) % width]

@@ -163,7 +163,7 @@ class Depthwise(Template, target="cpu", name="depthwise"):
             return reduction.sum(t.operand(n, spots, phases, steps, t.group_of(c)) * weight, over=steps)
 
         acc = compute(t.shape, accumulate, name="conv.acc", axes=t.layout.lower(), in_bounds=True)
-        return compute(t.shape, lambda *at: acc[at].astype(t.dtype), name="conv", axes=t.layout.lower())
+        return compute(t.shape, lambda *at: acc[at].astype(t.dtype), name="conv", axes=t.layout.lower(), in_bounds=True)
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
         stencil.schedule(s, config, "conv.acc", "conv.pad", _Phased(work).wide, work.target)
