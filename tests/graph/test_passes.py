@@ -45,6 +45,13 @@ def test_transposes_around_a_convolution_cancel(rng):
     assert labels([x], ops.transpose(conv(rng, ops.transpose(x, (0, 3, 1, 2)), 8), (0, 2, 3, 1))) == ["conv2d"]
 
 
+def test_an_image_with_few_channels_is_read_where_it_lies(rng):
+    x = tw.placeholder((1, 9, 8, 3))
+    y = ops.transpose(conv(rng, ops.transpose(x, (0, 3, 1, 2)), 24, stride=2), (0, 2, 3, 1))
+    assert labels([x], y) == ["conv2d"]
+    assert_matches_reference([x], y, [random_array(rng, x.shape)])
+
+
 def test_channels_stay_last_through_a_decoder(rng):
     x = tw.placeholder((2, 3, 6, 5))
     a, b = ops.split(conv(rng, x, 32), [16, 16], 1)

@@ -163,6 +163,36 @@ case(
     lambda x: ops.layout_transform(x, "NCHW6n", "NHWC"),
     lambda x: x.transpose(0, 4, 2, 3, 1).reshape(6 * len(x), *x.shape[2:4], x.shape[1]),
 )
+case("tile", "ab", lambda x: ops.tile(x, (2, 3)), lambda x: np.tile(x, (2, 3)))
+case("split", "a5", lambda x: ops.split(x, (2, 3), 1)[1], lambda x: x[:, 2:])
+case("leaky_relu", "ab,b", ops.leaky_relu, lambda x, slope: np.where(x < 0, x * slope, x))
+case(
+    "softplus",
+    "ab",
+    lambda x: ops.softplus(ops.elu(x, 9)),
+    lambda x: np.logaddexp(0, np.where(x < 0, 9 * np.expm1(x), x)),
+)
+case(
+    "pad by edge and reflection",
+    "b4",
+    lambda x: ops.pad(ops.pad(x, [(2, 1), (0, 0)], mode="edge"), [(0, 0), (3, 2)], mode="reflect"),
+    lambda x: np.pad(np.pad(x, [(2, 1), (0, 0)], "edge"), [(0, 0), (3, 2)], "reflect"),
+    empty=False,
+)
+case(
+    "resize",
+    "ab2",
+    lambda x: ops.resize(ops.resize(x, [None, x.shape[1] * 2, None]), [None, None, 4], mode="linear"),
+    lambda x: x.repeat(2, 1) @ np.float32([[1, 0.75, 0.25, 0], [0, 0.25, 0.75, 1]]),
+    empty=False,
+)
+case(
+    "group_norm",
+    "abc",
+    lambda x: ops.group_norm(x, x.shape[1], epsilon=0.5),
+    lambda x: (x - x.mean(2, keepdims=True)) / np.sqrt(x.var(2, keepdims=True) + 0.5),
+    empty=False,
+)
 case("CH to C4cH", "8c", lambda x: ops.layout_transform(x, "CH", "C4cH"), lambda x: x.reshape(2, 4, x.shape[1]))
 
 

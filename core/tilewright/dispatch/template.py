@@ -83,7 +83,8 @@ class Template(_Keyed):
     def layouts(self, work: Workload) -> Mapping[str, str]:
         """The `layout` of the first input and the `out_layout` that this template wants, for operators that have them.
 
-        `knobs`, `compute` and `schedule` get the workload in these layouts.
+        With only an `out_layout`, the input stays in whatever order it has. `knobs`, `compute` and `schedule` get the
+        workload in these layouts.
         """
         return {}
 

@@ -111,6 +111,8 @@ class _Layouts:
         call = call_of(node)
         data, *others = call.inputs
         layout = call.attrs["layout"] or default_layout(call.op, data)
+        if "layout" not in wanted and self.of(data).block is None:
+            wanted = {**wanted, "layout": "".join(layout[axis] for axis in self.of(data).order)}
         new_layout = wanted.get("layout", layout)
         inputs = [self.in_order(data, *_form(new_layout, layout))]
         inputs += [self.in_order(other, range(other.ndim)) for other in others]

@@ -32,11 +32,8 @@ class Direct(Template, target="cpu", name="direct"):
     def layouts(self, work: Workload) -> Mapping[str, str]:
         c = Convolution(work.inputs, work.attrs)
         # Data with few channels is read where it lies: a change of layout would cost more than it saves.
-        last = f"N{c.spatial}C"
-        return {
-            "layout": c.layout if typical(c.group_channels * c.groups) < SHORT_RUN else last,
-            "out_layout": last,
-        }
+        is_few = typical(c.group_channels * c.groups) < SHORT_RUN
+        return dict.fromkeys(["out_layout"] if is_few else ["layout", "out_layout"], f"N{c.spatial}C")
 
     def stages_input(self, work: Workload) -> bool:
         """Where each pixel is read by one task alone, its elementwise producers need no pass over memory."""
