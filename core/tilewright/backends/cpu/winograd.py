@@ -190,7 +190,10 @@ class _Tiling:
         self.fetch = max(2 * work.target.lanes(c.dtype), 16) * (15 + work.target.threads) / 16
         """Fetching weights, through a memory that the threads share, takes as long as multiplying so many rows."""
         self.channels, self.filters = typical(c.group_channels), typical(c.filters)
-        sides = [typical(axis.outputs, _OPEN_SIDE) for axis in c.axes]
+        # A map that is a fraction of an open size lies deep in a network, whose input is larger.
+        sides = [
+            max(typical(a.outputs, _OPEN_SIDE), min(typical(a.outputs, 8 * _OPEN_SIDE), _OPEN_SIDE)) for a in c.axes
+        ]
         self.count = typical(c.batch, 1) * math.prod(math.ceil(side / tile) for side in sides)
         pixels = typical(c.batch, 1) * math.prod(sides)
         transforms = self.count * 20 * (1 / self.channels + 1 / self.filters)
