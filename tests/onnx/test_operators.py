@@ -89,7 +89,7 @@ CASES = [
     ("Clip", X, {"opset": 9, "min": -0.5, "max": 0.25}),
     ("Clip", X, {"weights": {"high": np.float32(0.3)}, "inputs": ["x", "", "high"]}),
     *((op, X, {"alpha": 1.7}) for op in ["LeakyRelu", "Elu", "Selu"]),
-    *((op, {"x": X["x"] * 40}, {"opset": 18}) for op in ["Selu", "Softplus", "Mish", "Reciprocal"]),
+    *((op, {"x": X["x"] * 40}, {"opset": 18}) for op in ["Selu", "Softplus", "Mish", "Reciprocal", "Sin", "Cos"]),
     *((op, {"x": np.arange(-9, 10, dtype="f") / 4}, {}) for op in ["Floor", "Ceil", "Round"]),
     ("PRelu", X, {"weights": {"slope": floats(3, 1, 1)}}),
     ("Tile", X, {"weights": {"repeats": np.array([1, 2, 1, 3])}}),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from support import assert_close, assert_gives, random_array
+from support import CPU_TARGETS, assert_close, assert_gives, random_array
 from tilewright import ops
 
 SIZES = [dict(zip("abcd", sizes, strict=True)) for sizes in [(2, 7, 13, 3), (1, 1, 1, 1), (5, 1, 37, 2)]]
@@ -309,3 +309,13 @@ def test_a_mistake_in_open_sizes_fails_one_run(target, build, bad, message):
     with pytest.raises(tw.Error, match=message):
         kernel(good, np.zeros(bad, "f"))
     assert_close(kernel(good, good), before, 0)
+
+
+@pytest.mark.parametrize("target_name", ["reference", *CPU_TARGETS])
+def test_sine_and_cosine_are_accurate_at_any_size(rng, target_name):
+    sizes = random_array(rng, 4000) * 10 ** rng.uniform(-30, 37, 4000)
+    data = np.float32([*sizes, *np.arange(-40, 40) * math.pi / 2, np.inf, np.nan])
+    x = tw.placeholder(data.shape)
+    for got, oracle in zip(tw.build([x], [ops.sin(x), ops.cos(x)], target_name)(data), (np.sin, np.cos), strict=True):
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_allclose(got, oracle(data.astype(float)), rtol=2e-7)

@@ -12,7 +12,7 @@ from tilewright.onnx.tensors import dtype_of
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Abs": ops.abs, "Erf": ops.erf, "Exp": ops.exp, "Log": ops.log, "Neg": ops.negative, "Relu": ops.relu,
     "Sigmoid": ops.sigmoid, "Sqrt": ops.sqrt, "Tanh": ops.tanh, "Not": ops.logical_not,
-    "Floor": ops.floor, "Ceil": ops.ceil, "Round": ops.round, "Softplus": ops.softplus,
+    "Floor": ops.floor, "Ceil": ops.ceil, "Round": ops.round, "Softplus": ops.softplus, "Sin": ops.sin, "Cos": ops.cos,
     "IsNaN": lambda x: ops.not_equal(x, x), "Reciprocal": lambda x: ops.divide(1, x),
     "Mish": lambda x: ops.multiply(x, ops.tanh(ops.softplus(x))),
 }  # fmt: skip
