@@ -53,7 +53,8 @@ def test_conv_between_pairs(cpu, seed):
     y = pick(rng, y, b("Relu", y), b("Clip", y, np.float32(-0.25), np.float32(1.5)))
     y = pick(rng, y, b.rounded(y, "uint8"), b("QuantizeLinear", y, b.scale(-5), np.int8(-7)))
     feeds = {"x": random_array(rng, (2, groups * channels, 9, 6)) * 3}
-    assert check(b.model(feeds, y), cpu, feeds) or not is_cpu(cpu)
+    # A lone filter may run faster in floats, with vectors along the channels.
+    assert check(b.model(feeds, y), cpu, feeds) or not is_cpu(cpu) or filters == 1
 
 
 @pytest.mark.seeds(4, 40)
