@@ -6,7 +6,7 @@ import pytest
 
 import tilewright as tw
 
-pytest.register_assert_rewrite("gpu_cases", "gpu_suite", "kernel_programs", "support")
+pytest.register_assert_rewrite("device_cases", "gpu_suite", "kernel_programs", "support")
 os.environ.update(OCLGRIND_DATA_RACES="1", OCLGRIND_UNIFORM_WRITES="1")
 
 

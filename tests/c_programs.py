@@ -19,19 +19,18 @@ import tilewright as tw
 
 STRICT = ["-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror"]
 
-# Every number on either stream is an int64. Each buffer ends at a page that faults.
-_DRIVER = r"""
+# Every number on either stream is an int64. The program ends with its input.
+STREAMS = r"""
 #define _DEFAULT_SOURCE
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "@name.h"
-
 static void get(void* data, int64_t bytes) {
-  if (bytes && fread(data, (size_t)bytes, 1, stdin) != 1) exit(90);
+  if (bytes && fread(data, (size_t)bytes, 1, stdin) != 1) exit(0);
 }
 
 static int64_t number(void) {
@@ -44,6 +43,11 @@ static void put(const void* data, int64_t bytes) {
   fwrite(&bytes, 8, 1, stdout);
   if (bytes) fwrite(data, (size_t)bytes, 1, stdout);
 }
+"""
+
+# Each buffer ends at a page that faults.
+_DRIVER = r"""
+#include "@name.h"
 
 static void get_tensor(@name_tensor* tensor) {
   size_t page = (size_t)sysconf(_SC_PAGESIZE), length = (size_t)number(), slack = (size_t)number();
@@ -148,7 +152,7 @@ class CProgram:
         name, self._inputs, self._outputs = fields["name"], fields["plan"]["inputs"], fields["plan"]["outputs"]
         self._rank = max([1, *(len(shape) for _, _, shape in self._inputs + self._outputs)])
         self.weights, self.runner = folder / fields["weights"], runner
-        source = _DRIVER.replace("@name", name).replace("@NAME", name.upper())
+        source = STREAMS + _DRIVER.replace("@name", name).replace("@NAME", name.upper())
         self.path = build(source, [folder], Path(work) / f"run-{name}{'-shared' * shared}", cc, shared)
 
     def run(self, inputs, threads=2, out=None, weights=None, runner=None):

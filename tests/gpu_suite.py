@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from device_cases import DeviceCase
 from export_cases import altered, truncated
-from gpu_cases import GPUCase
 from networks import network
 from support import assert_close, assert_matches_reference, configs, distance, random_array, run_python
 from tilewright import ops
@@ -41,7 +41,7 @@ class Suite:
 
     @pytest.mark.seeds(5, 50)
     def test_template_matches_reference(self, key, seed, device):
-        case = GPUCase([seed, *key.encode()])
+        case = DeviceCase([seed, *key.encode()])
         case.verify(self.templates[key](case), key, self.target, device)
 
     def test_network(self, name, precision, device):
@@ -131,6 +131,6 @@ class OpenCLSuite(Suite):
     @pytest.mark.seeds(1, 8)
     def test_template_is_clean_under_oclgrind(self, key, seed, capfd):
         """It reports races, strays and divergent barriers on standard error, and raises nothing."""
-        case = GPUCase([seed, *key.encode()], small=True)
+        case = DeviceCase([seed, *key.encode()], small=True)
         case.verify(self.templates[key](case), key, self.target, "oclgrind")
         assert not (report := capfd.readouterr().err), report[:2000]

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from c_programs import STRICT, check
+from c_programs import STREAMS, STRICT, check
 from support import assert_close, pick, random_array
 
 OPS = ["conv2d", "depthwise_conv2d", "deconv2d", "depthwise_deconv2d"]
@@ -34,31 +34,9 @@ SPEC = {
 }
 SHAPES = [(1, 1, 1, 1, 1), (2, 3, 7, 5, 2), (1, 19, 4, 13, 37), (3, 2, 11, 67, 5), (1, 5, 23, 2, 71)]
 
-# It answers requests until its input ends. Every number is an int64, and each buffer touches a page that faults.
+# It answers requests until its input ends. Each buffer touches a page that faults.
 _DRIVER = r"""
-#define _DEFAULT_SOURCE
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include "lib.h"
-
-static void get(void* data, int64_t bytes) {
-  if (bytes && fread(data, (size_t)bytes, 1, stdin) != 1) exit(0);
-}
-
-static int64_t number(void) {
-  int64_t value;
-  get(&value, 8);
-  return value;
-}
-
-static void put(const void* data, int64_t bytes) {
-  fwrite(&bytes, 8, 1, stdout);
-  if (bytes) fwrite(data, (size_t)bytes, 1, stdout);
-}
 
 static char* fenced(int64_t bytes, int at_start) {
   size_t page = (size_t)sysconf(_SC_PAGESIZE), room = ((size_t)bytes / page + 1) * page;
@@ -154,7 +132,7 @@ class Library:
 
     @functools.cached_property
     def driver(self):
-        return self.program("driver", _DRIVER)
+        return self.program("driver", STREAMS + _DRIVER)
 
     def ask(self, requests, runner=None):
         """The message, the output's shape and its bytes, for each request."""

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-import gpu_cases
+import device_cases
 import gpu_suite
 import tilewright as tw
 from support import assert_matches_reference, compiled, configs, random_array
@@ -22,11 +22,11 @@ class TestAdreno(gpu_suite.OpenCLSuite):
     target = "adreno"
     templates = {
         "adreno/conv2d": blocked_conv,
-        "adreno/conv2d/nchw4c": gpu_cases.conv2d,
-        "adreno/depthwise_conv2d/direct": gpu_cases.blocked_depthwise,
-        "adreno/dense/direct": gpu_cases.any_dense,
-        "adreno/max_pool/direct": gpu_cases.max_pool,
-        "adreno/avg_pool/direct": gpu_cases.avg_pool,
+        "adreno/conv2d/nchw4c": device_cases.conv2d,
+        "adreno/depthwise_conv2d/direct": device_cases.blocked_depthwise,
+        "adreno/dense/direct": device_cases.any_dense,
+        "adreno/max_pool/direct": device_cases.max_pool,
+        "adreno/avg_pool/direct": device_cases.avg_pool,
     }
     models = {
         "minilm": ["adreno/dense/direct"],
@@ -130,7 +130,7 @@ def random_step(case, made):
 @pytest.mark.seeds(12, 150)
 def test_random_graphs_in_blocks(seed, device):
     """Whatever follows a convolution must either take its blocks or have them undone."""
-    case = gpu_cases.GPUCase(seed)
+    case = device_cases.DeviceCase(seed)
     x = case.data((case.pick(1, 2), case.pick(3, 4, 8), case.pick(1, 4, 7), case.pick(4, 5)), open_axes=[0])
     made = [conv(case.rng, x, case.pick(4, 8))]
     for _ in range(5):

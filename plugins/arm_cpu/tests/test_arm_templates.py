@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-import gpu_cases
+import device_cases
 import tilewright as tw
 from support import assert_close, assert_gives, assert_matches_reference, configs, random_array
 from tilewright import ops
@@ -42,22 +42,22 @@ def int8_dense(case):
 def packed_depthwise(case):
     """Half of the time."""
     if case.pick(False, True):
-        return gpu_cases.depthwise_conv2d(case)
+        return device_cases.depthwise_conv2d(case)
     (window, sizes, options), blocks, block = case.window(2), case.pick(1, 2, 5), case.pick(2, 3, 4)
     x = case.data([case.pick(1, 2), blocks * block, *sizes], open_axes=[0, 2, 3])
     return ops.depthwise_conv2d(x, case.weights([blocks, case.pick(1, 2, 3), *window, block]), **options)
 
 
 TEMPLATES = {
-    "arm_cpu/conv2d/spatial_pack": gpu_cases.conv2d,
-    "arm_cpu/group_conv2d/spatial_pack": gpu_cases.group_conv2d,
-    "arm_cpu/conv2d/winograd": gpu_cases.window_3x3,
+    "arm_cpu/conv2d/spatial_pack": device_cases.conv2d,
+    "arm_cpu/group_conv2d/spatial_pack": device_cases.group_conv2d,
+    "arm_cpu/conv2d/winograd": device_cases.window_3x3,
     "arm_cpu/conv2d/int8": int8_conv2d,
-    "arm_cpu/depthwise_conv2d/direct": gpu_cases.depthwise_conv2d,
+    "arm_cpu/depthwise_conv2d/direct": device_cases.depthwise_conv2d,
     "arm_cpu/depthwise_conv2d/contrib_spatial_pack": packed_depthwise,
-    "arm_cpu/dense/pack": gpu_cases.dense,
+    "arm_cpu/dense/pack": device_cases.dense,
     "arm_cpu/dense/int8": int8_dense,
-    "arm_cpu/batch_matmul/pack": gpu_cases.batch_matmul,
+    "arm_cpu/batch_matmul/pack": device_cases.batch_matmul,
 }
 
 
@@ -69,7 +69,7 @@ def test_every_template_has_workloads():
 @pytest.mark.parametrize("architecture", PROCESSORS)
 @pytest.mark.parametrize("key", TEMPLATES)
 def test_template_matches_reference(key, architecture, seed):
-    case = gpu_cases.GPUCase([seed, *f"{key}{architecture}".encode()])
+    case = device_cases.DeviceCase([seed, *f"{key}{architecture}".encode()])
     case.verify(TEMPLATES[key](case), key, f"arm_cpu:{case.pick(*PROCESSORS[architecture])}", "emulated")
 
 

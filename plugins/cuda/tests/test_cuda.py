@@ -7,7 +7,7 @@ import pytest
 from onnx.helper import make_node
 from onnx.reference import ReferenceEvaluator
 
-import gpu_cases
+import device_cases
 import gpu_suite
 import tilewright as tw
 from gpu_schedules import across_threads, random_schedule
@@ -22,25 +22,25 @@ class TestCUDA(gpu_suite.Suite):
     target = "cuda"
     variant = ":sm_86"
     templates = {
-        "cuda/conv2d/direct": gpu_cases.conv2d,
-        "cuda/conv2d/int8": gpu_cases.int8_conv2d,
-        "cuda/conv2d/tensor_cores": gpu_cases.of_halves(gpu_cases.conv2d),
-        "cuda/group_conv2d/direct": gpu_cases.group_conv2d,
-        "cuda/group_conv2d/narrow": gpu_cases.group_conv2d,
-        "cuda/group_conv2d/int8": gpu_cases.int8_group_conv2d,
-        "cuda/group_conv2d/int8_narrow": gpu_cases.int8_group_conv2d,
-        "cuda/group_conv2d/tensor_cores": gpu_cases.of_halves(gpu_cases.group_conv2d),
-        "cuda/depthwise_conv2d/direct": gpu_cases.depthwise_conv2d,
-        "cuda/depthwise_conv2d/registers": gpu_cases.depthwise_conv2d,
-        "cuda/deformable_conv2d/direct": gpu_cases.deformable_conv2d,
-        "cuda/dense/direct": gpu_cases.any_dense,
-        "cuda/dense/vector": gpu_cases.any_dense,
-        "cuda/dense/tensor_cores": gpu_cases.of_halves(gpu_cases.dense),
-        "cuda/batch_matmul/direct": gpu_cases.batch_matmul,
-        "cuda/batch_matmul/tensor_cores": gpu_cases.of_halves(gpu_cases.batch_matmul),
-        "gpu/max_pool/direct": gpu_cases.max_pool,
-        "gpu/reduction": gpu_cases.reduction,
-        "gpu/rows": gpu_cases.rows,
+        "cuda/conv2d/direct": device_cases.conv2d,
+        "cuda/conv2d/int8": device_cases.int8_conv2d,
+        "cuda/conv2d/tensor_cores": device_cases.of_halves(device_cases.conv2d),
+        "cuda/group_conv2d/direct": device_cases.group_conv2d,
+        "cuda/group_conv2d/narrow": device_cases.group_conv2d,
+        "cuda/group_conv2d/int8": device_cases.int8_group_conv2d,
+        "cuda/group_conv2d/int8_narrow": device_cases.int8_group_conv2d,
+        "cuda/group_conv2d/tensor_cores": device_cases.of_halves(device_cases.group_conv2d),
+        "cuda/depthwise_conv2d/direct": device_cases.depthwise_conv2d,
+        "cuda/depthwise_conv2d/registers": device_cases.depthwise_conv2d,
+        "cuda/deformable_conv2d/direct": device_cases.deformable_conv2d,
+        "cuda/dense/direct": device_cases.any_dense,
+        "cuda/dense/vector": device_cases.any_dense,
+        "cuda/dense/tensor_cores": device_cases.of_halves(device_cases.dense),
+        "cuda/batch_matmul/direct": device_cases.batch_matmul,
+        "cuda/batch_matmul/tensor_cores": device_cases.of_halves(device_cases.batch_matmul),
+        "gpu/max_pool/direct": device_cases.max_pool,
+        "gpu/reduction": device_cases.reduction,
+        "gpu/rows": device_cases.rows,
     }
     models = {"minilm": ["gpu/rows"], "mobilenetv2": ["cuda/depthwise_conv2d/registers", "cuda/dense/vector"]}
 

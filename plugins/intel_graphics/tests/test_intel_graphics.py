@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-import gpu_cases
+import device_cases
 import gpu_suite
 import tilewright as tw
 from networks import network
@@ -15,11 +15,11 @@ from tilewright_opencl import programs
 class TestIntelGraphics(gpu_suite.OpenCLSuite):
     target = "intel_graphics"
     templates = {
-        "intel_graphics/conv2d/subgroup": gpu_cases.conv2d,
-        "intel_graphics/dense/subgroup": gpu_cases.dense,
-        "intel_graphics/depthwise_conv2d/direct": gpu_cases.depthwise_conv2d,
-        "gpu/reduction": gpu_cases.reduction,  # These two use shuffles here.
-        "gpu/rows": gpu_cases.rows,
+        "intel_graphics/conv2d/subgroup": device_cases.conv2d,
+        "intel_graphics/dense/subgroup": device_cases.dense,
+        "intel_graphics/depthwise_conv2d/direct": device_cases.depthwise_conv2d,
+        "gpu/reduction": device_cases.reduction,  # These two use shuffles here.
+        "gpu/rows": device_cases.rows,
     }
     models = {
         "resnet18": ["intel_graphics/conv2d/subgroup", "intel_graphics/dense/subgroup"],

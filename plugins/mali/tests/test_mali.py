@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-import gpu_cases
+import device_cases
 import gpu_suite
 import tilewright as tw
 from support import assert_matches_reference, compiled, random_array
@@ -11,10 +11,10 @@ from tilewright import ops
 class TestMali(gpu_suite.OpenCLSuite):
     target = "mali"
     templates = {
-        "mali/conv2d/spatial_pack": gpu_cases.conv2d,
-        "mali/conv2d/winograd": gpu_cases.window_3x3,
-        "mali/depthwise_conv2d/direct": gpu_cases.depthwise_conv2d,
-        "mali/dense/direct": gpu_cases.any_dense,
+        "mali/conv2d/spatial_pack": device_cases.conv2d,
+        "mali/conv2d/winograd": device_cases.window_3x3,
+        "mali/depthwise_conv2d/direct": device_cases.depthwise_conv2d,
+        "mali/dense/direct": device_cases.any_dense,
     }
     models = {
         "minilm": ["mali/dense/direct"],

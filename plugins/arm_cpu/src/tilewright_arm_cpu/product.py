@@ -9,6 +9,7 @@ A broadcast from memory would take a turn of the vector unit, which the multiply
 """
 
 from collections.abc import Callable, Sequence
+from typing import ClassVar
 
 import tilewright as tw
 from tilewright.backends.cpu import conv, dense, winograd
@@ -58,42 +59,26 @@ class ByLane(Product):
         return step
 
 
-def require_floats(work: tw.Workload) -> None:
-    if not work.attrs["out_dtype"].is_float:
-        raise tw.Decline("it multiplies only floats")
+class _OfFloats(tw.Template, target="arm_cpu"):
+    product: ClassVar[type[Product]] = ByLane
+
+    def check(self, work: tw.Workload) -> None:
+        super().check(work)
+        if not work.attrs["out_dtype"].is_float:
+            raise tw.Decline("it multiplies only floats")
 
 
-class SpatialPack(conv.Direct, target="arm_cpu", name="spatial_pack"):
+class SpatialPack(_OfFloats, conv.Direct, name="spatial_pack"):
     """Packed filters by a tile of pixels, whose patch of the input is held in registers a few channels at a time."""
 
-    product = ByLane
 
-    def check(self, work: tw.Workload) -> None:
-        super().check(work)
-        require_floats(work)
-
-
-class Winograd(winograd.Winograd, target="arm_cpu", name="winograd"):
+class Winograd(_OfFloats, winograd.Winograd):
     """Takes 2.25 or 4 times fewer multiplications, and weights that are 1.8 or 4 times as large."""
 
-    product = ByLane
 
-
-class Dense(dense.Pack, target="arm_cpu", name="pack"):
+class Dense(_OfFloats, dense.Pack):
     """Weights packed into panels, and register tiles of rows by columns."""
 
-    product = ByLane
 
-    def check(self, work: tw.Workload) -> None:
-        super().check(work)
-        require_floats(work)
-
-
-class BatchMatmul(dense.BatchPack, target="arm_cpu", name="pack"):
+class BatchMatmul(_OfFloats, dense.BatchPack):
     """Each task packs a panel of the right operand, and runs the rows of the left one past it."""
-
-    product = ByLane
-
-    def check(self, work: tw.Workload) -> None:
-        super().check(work)
-        require_floats(work)

@@ -1,4 +1,4 @@
-"""Seeded random workloads for GPU templates, and the check that a template gets them right."""
+"""Seeded random workloads for the templates of GPUs and ARM, and the check that a template gets them right."""
 
 import itertools
 
@@ -11,7 +11,7 @@ from tilewright import ops
 from tilewright.backends.gpu.tiled import Tiled
 
 
-class GPUCase(Case):
+class DeviceCase(Case):
     """A `small` one is for a checker that interprets."""
 
     def __init__(self, seed, small=False):
