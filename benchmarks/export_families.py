@@ -54,6 +54,28 @@ def resnext26() -> Any:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000))
 
 
+class Shuffled(nn.Module):  # type: ignore[misc]
+    """ShuffleNetV2's unit."""
+
+    def __init__(self, channels: int, filters: int) -> None:
+        super().__init__()
+        half, self.stride = filters // 2, 1 if channels == filters else 2
+        self.left = nn.Sequential(unit(channels, channels, 3, 2, nn.Identity, channels), unit(channels, half, 1))
+        first = unit(half if self.stride == 1 else channels, half, 1)
+        self.right = nn.Sequential(first, unit(half, half, 3, self.stride, nn.Identity, half), unit(half, half, 1))
+
+    def forward(self, x: Any) -> Any:
+        a, b = x.chunk(2, 1) if self.stride == 1 else (self.left(x), x)
+        x = torch.cat([a, self.right(b)], 1)
+        return x.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+
+
+def shufflenet() -> Any:
+    widths = [24, *[116] * 4, *[232] * 8, *[464] * 4]
+    head = [unit(464, 1024, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(1024, 1000)]
+    return nn.Sequential(unit(3, 24, 3, 2), nn.MaxPool2d(3, 2, 1), *map(Shuffled, widths, widths[1:]), *head)
+
+
 def densenet121() -> Any:
     def step(channels: int, filters: int, window: int) -> list[Any]:
         return [nn.BatchNorm2d(channels), nn.ReLU(), nn.Conv2d(channels, filters, window, 1, window // 2, bias=False)]
@@ -172,6 +194,7 @@ FAMILIES: dict[str, tuple[Callable[[], Any], tuple[int, ...]]] = {
     "convnext": (lambda: seeded(hf.ConvNextConfig(depths=[2, 2, 4, 2], num_labels=1000)), IMAGE),
     "resnext": (lambda: calibrated(resnext26(), IMAGE), IMAGE),
     "densenet": (lambda: calibrated(densenet121(), IMAGE), IMAGE),
+    "shufflenet": (lambda: calibrated(shufflenet(), IMAGE), IMAGE),
     "unet": (lambda: calibrated(unet(), SMALL), (1, 3, 256, 256)),
     "yolo": (lambda: calibrated(yolo(), SMALL), (1, 3, 320, 320)),
     "whisper": (whisper, (1, 80, 3000)),

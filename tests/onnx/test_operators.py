@@ -85,6 +85,7 @@ CASES = [
     *((op, {**X, "z": floats(3, 1, 7)}, {}) for op in ["Add", "Sub", "Mul", "Div"]),
     *((op, {**X, "z": floats(7), "w": floats(5, 1)}, {}) for op in ["Sum", "Max", "Min"]),
     ("Div", INTEGERS, {"weights": {"z": np.int32([[3], [-2], [1], [-4]])}}),
+    *(("Mod", INTEGERS, {"weights": {"z": np.int32([[3], [-2], [1], [-4]])}, "fmod": fmod}) for fmod in (0, 1)),
     ("Cast", {"x": X["x"] * 9}, {"to": TensorProto.INT32}),
     ("Clip", X, {"opset": 9, "min": -0.5, "max": 0.25}),
     ("Clip", X, {"weights": {"high": np.float32(0.3)}, "inputs": ["x", "", "high"]}),

@@ -42,6 +42,18 @@ def _variadic(node: Node) -> Tensor:
     return functools.reduce(_VARIADIC[node.op_type], node.all_inputs())
 
 
+@converts("Mod")
+def _remainder(node: Node) -> Tensor:
+    a, b = node[0], node[1]
+    if not a.dtype.is_integer:
+        raise Error(f"only integers are supported, not {a.dtype}")
+    rest = ops.subtract(a, ops.multiply(ops.divide(a, b), b))
+    if node.attribute("fmod", int, 0):
+        return rest
+    differs = ops.logical_and(ops.not_equal(rest, 0), ops.not_equal(ops.less(rest, 0), ops.less(b, 0)))
+    return ops.where(differs, ops.add(rest, b), rest)  # It takes the divisor's sign.
+
+
 @converts("Cast")
 def _cast(node: Node) -> Tensor:
     node.ignore("saturate", "round_mode")  # They concern only 8-bit floats.
