@@ -1,4 +1,4 @@
-"""The templates for few filters, small groups and group norm, against `reference` at random shapes and configs."""
+"""The templates for few filters, small groups, wide windows and group norm, against `reference` at random configs."""
 
 import pytest
 
@@ -87,3 +87,12 @@ def test_lanes_that_pick_from_one_vector_stay_inside_the_buffer(cpu, rng, length
     x, data = tw.placeholder((3, length)), random_array(rng, (3, length if isinstance(length, int) else 21))
     doubled = ops.resize(x, [None, 2 * length], coordinates="asymmetric", rounding="floor")
     assert_matches_reference([x], [doubled, ops.flip(x, 1), ops.pad(ops.flip(x, 1), [(1, 1), (0, 0)])], [data], cpu)
+
+
+@pytest.mark.seeds(4, 40)
+def test_wide_depthwise_windows(seed):
+    case = Case(seed)
+    window = [2, case.pick(8, 13, 31, 33)][case.pick(0, 1) :]
+    x, layout = case.image(19, [size + case.pick(1, 12) for size in window])
+    w = case.weights([19, 1, *window] if layout[1] == "C" else [*window, 1, 19])
+    case.check(ops.conv(x, w, groups=19, layout=layout, stride=case.pick(1, 2), padding=case.pick(0, "SAME")), "direct")

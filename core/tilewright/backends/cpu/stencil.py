@@ -10,6 +10,7 @@ from tilewright.schedule import Schedule
 from tilewright.target import Target
 
 _MOST_UNROLLED_TAPS = 7
+_MOST_STREAMED_TAPS = 32
 _TASK_VECTORS = 4
 
 
@@ -46,7 +47,13 @@ def strips(s: Schedule, config: Config, column: Loop, channel: Loop, lanes: int)
 def sum_strips(s: Schedule, config: Config, acc: str, vector: Loop) -> None:
     loops = s.compute_at(acc, vector)
     (*_, column, lane), taps = [loop for loop in loops if not loop.is_reduction], s.block(acc).reduction_loops
-    s.reorder(*taps[:-1], column, taps[-1], lane)
+    width = taps[-1].extent
+    if isinstance(width, int) and _MOST_UNROLLED_TAPS < width <= _MOST_STREAMED_TAPS:
+        s.reorder(*taps, column, lane)  # Its weights do not fit the registers, so each is used up in turn.
+        s.unroll(taps[-1])
+        taps = []
+    else:
+        s.reorder(*taps[:-1], column, taps[-1], lane)
     s.unroll(column)
     s.vectorize(lane)
     for tap in taps if config["unroll_window"] else taps[-1:]:
