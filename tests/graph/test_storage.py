@@ -47,6 +47,12 @@ def test_what_a_convolution_computes_its_input_from_stays_whole(cpu, rng, window
     assert distance(*in_halves([x], y, [random_array(rng, x.shape)], cpu)) < 1e-2
 
 
+def test_what_goes_into_a_group_norm_stays_whole(cpu, rng):
+    x, w = tw.placeholder((1, 16, 9, 9)), tw.constant(random_array(rng, (16, 16, 1, 1)))
+    y = ops.group_norm(ops.multiply(ops.conv(x, w), 1e5), 4)
+    assert distance(*in_halves([x], y, [random_array(rng, x.shape)], cpu)) < 1e-2
+
+
 @pytest.mark.parametrize("values", [[1e30, 1 / 3], [1e-8, 3e-9], [2049, 4097]])
 def test_constants_that_halves_cannot_hold_stay_whole(cpu, values):
     x, table = tw.placeholder((64, 64)), tw.constant(np.resize(np.array(values, "float32"), (64, 64)))

@@ -88,7 +88,7 @@ class Grouping:
         return compute(self.x.shape, element, name="group_norm", checks=[self.check], in_bounds=True)
 
 
-@operator()
+@operator(exact=["x"])
 def group_norm(x: Tensor, groups: Size, *, epsilon: float = 1e-5, layout: str | None = None) -> Tensor:
     """`(x - mean) / sqrt(variance + epsilon)`, with the statistics of each image over a group of adjacent channels.
 
