@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import mmap
 import time
 from collections.abc import Sequence
 
@@ -48,6 +49,7 @@ class NativeExecutable:
             for n, phase in enumerate(artifact.plan.phases)
         ]
         self._zeros = memory.allocate(2 * abi.ZEROS_REACH, "padding")
+        self._zeros[:: mmap.PAGESIZE].sum()  # A masked load does not map a page, and is very slow on an unmapped one.
         self._addresses = artifact.weights.ctypes.data, self._zeros.ctypes.data + abi.ZEROS_REACH
         self._idle: list[_Workspace] = []
 

@@ -7,7 +7,7 @@
             weights = exp(scores - their row's largest)
             output = weights @ values / their row's sum
 
-Rows are padded to whole tiles and keys to whole vectors, so the sums have no tails.
+Rows are padded to whole tiles and the products to whole panels, so the sums have no tails.
 """
 
 import math
@@ -102,13 +102,13 @@ class Fused(Template, op="attention", target="cpu", name="fused"):
             return reduction.sum(weights[row, group, j] * value, over=j)
 
         packed_k, packed_v = packed("keys", k, key_panel), packed("values", v, value_panel)
-        products = stage("products", columns, product)
+        products = stage("products", packed_k.shape[1] * key_panel, product)
         scores = stage("scores", columns, score)
         top = stage("top", 1, lambda i, g, _: largest(scores[i, g, padded_j], padded_j))
         weights = stage("weights", columns, lambda i, g, c: exp_up_to_zero(scores[i, g, c] - top[i, g, 0]))
         total = stage("total", 1, lambda i, g, _: reduction.sum(weights[i, g, padded_j], over=padded_j))
         share = stage("share", 1, lambda i, g, _: 1 / expr.extreme("max", total[i, g, 0], 1))  # 0 only with no keys.
-        blend = stage("blend", ceil_div(width, lanes) * lanes, blended)
+        blend = stage("blend", packed_v.shape[1] * value_panel, blended)
 
         def result(*at: Index) -> Expr:
             group = ravel(at[:-2], batch)

@@ -169,9 +169,7 @@ class _Memory:
         self.fences += [self.size, self.size + _PAGE + room] if is_fenced else []
         self.size += room + 2 * _PAGE * is_fenced
         if self.size > min(self.system.room, host.memory_bytes()):
-            raise Error(
-                f"the run needs over {self.size >> 20:,} MB, and the stand-in has no such room; use smaller inputs"
-            )
+            raise Error(f"the stand-in cannot allocate {self.size >> 20:,} MB for the run; use smaller inputs")
         if contents is not None and contents.size:
             self.contents[start] = contents.reshape(-1).view(np.uint8)
         return _BASE + start
