@@ -4,7 +4,7 @@ BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 MODELS ?= resnet18 resnet50 mobilenetv2 minilm vit
 
-.PHONY: demo test test-full bench bench-gpu bench-arm test-cuda bench-cuda checkers clean
+.PHONY: demo test test-full bench bench-families bench-tune bench-gpu bench-arm test-cuda bench-cuda checkers clean
 
 demo: .venv/.tilewright
 	$(BIN)/python examples/resnet18.py build/resnet18.onnx
@@ -21,6 +21,14 @@ bench: .venv/.tox
 	$(BIN)/tox run -e race -- $(MODELS:%=models/%.onnx)
 	$(BIN)/tox run -e open-sizes -- $(filter %minilm.onnx,$(MODELS:%=models/%.onnx))
 	$(BIN)/tox run -e exports -- $(MODELS:%=models/%.onnx)
+
+bench-families: .venv/.tox
+	$(BIN)/tox run -e families,keras
+	$(BIN)/tox run -e race -- models/families/*.onnx
+
+bench-tune: .venv/.tox
+	$(BIN)/tox run -e models -- mobilenetv2 resnet50 minilm
+	$(BIN)/tox run -e tuner -- models/mobilenetv2.onnx models/resnet50.onnx models/minilm.onnx
 
 bench-gpu: .venv/.tox checkers
 	$(BIN)/tox run -e gpu-traffic

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from tilewright.runtime.model import Kernel, Model
     from tilewright.schedule import Schedule, ScheduleError
     from tilewright.target import Target
+    from tilewright.tuning import tune
 
 __version__ = "0.1.0"
 
@@ -40,7 +41,8 @@ __all__ = [
     "LimitError", "Loop", "Model", "Registry", "Rule", "Schedule", "ScheduleError", "Target", "Template", "Tensor",
     "Workload", "build", "ceil", "compile", "compute", "const", "constant", "dim", "equal", "erf", "exp", "export",
     "export_kernels", "floor", "hookimpl", "load", "log", "max", "maximum", "min", "minimum", "ops", "placeholder",
-    "prod", "reduce", "reduce_axis", "require", "require_equal", "round", "size_from", "sqrt", "sum", "tanh", "where",
+    "prod", "reduce", "reduce_axis", "require", "require_equal", "round", "size_from", "sqrt", "sum", "tanh", "tune",
+    "where",
 ]  # fmt: skip
 
 _MODULES = {
@@ -66,6 +68,7 @@ _MODULES = {
     "runtime.model": "Kernel Model",
     "schedule": "Schedule ScheduleError",
     "target": "Target",
+    "tuning": "tune",
 }
 
 if not TYPE_CHECKING:

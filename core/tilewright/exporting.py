@@ -35,6 +35,7 @@ def export(
     device: str | int | None = None,
     precision: str = "float32",
     winograd: bool = True,
+    records: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> list[Path]:
     """Compile a model into a folder, and return the paths of its files. The arguments are those of `tw.compile`.
@@ -42,7 +43,7 @@ def export(
     `name` is what the files and the C functions are called; by default, as the model's file is. `threads` is how many
     to plan for, and any number may run it. The folder must be new, empty or an earlier export.
     """
-    options = replace(Options.checked(target, threads, device, precision, winograd), is_export=True)
+    options = replace(Options.checked(target, threads, device, precision, winograd, records), is_export=True)
     output, name = Folder(folder), _name(name, model)
     backend, described = plugins.installed().resolve(options)
     if backend.codegen is None:

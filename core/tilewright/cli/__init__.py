@@ -11,11 +11,12 @@ from tilewright.cli.kernels import kernels
 from tilewright.cli.listings import cache, doctor, targets, templates
 from tilewright.cli.models import export, run
 from tilewright.cli.terminal import printable
+from tilewright.cli.tune import tune
 from tilewright.errors import Error
 
 
 @click.group(
-    commands=[run, bench, inspect, export, kernels, targets, templates, doctor, cache],
+    commands=[run, bench, inspect, tune, export, kernels, targets, templates, doctor, cache],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="tilewright")

@@ -21,8 +21,6 @@ if TYPE_CHECKING:
     from tilewright.ir.tensor import Array
     from tilewright.runtime.model import Model
 
-_STAND_INS = ("emulated", "oclgrind")
-
 
 @click.command()
 @model_options
@@ -55,7 +53,8 @@ def bench(
     first axis of 1 and other open axes of 128.
     """
     from tilewright.cli import arrays
-    from tilewright.cli.feeds import completed
+    from tilewright.inspection.feeds import completed
+    from tilewright.runtime.options import Options
 
     is_export = os.path.isdir(model)
     if is_export and (html or compare):
@@ -69,14 +68,14 @@ def bench(
     report = _report(model, **options) if (profile or html) and not is_export else None
     compiled = open_model(model, options) if report is None else report.artifact.open(options["device"])
     ready = time.perf_counter() - start
-    feeds = completed(compiled, given)
+    feeds = completed(compiled.inputs, arrays.as_feeds(given, [info.name for info in compiled.inputs]))
     compiled.run(feeds)
     figures = {
         "model": str(model),
         "target": compiled.target,
         "threads": compiled.threads,
         "processor": compiled.device,
-        "stand_in": options["device"] in _STAND_INS,
+        "stand_in": Options(compiled.target, 1, options["device"]).is_stand_in,
         "inputs": {name: list(array.shape) for name, array in feeds.items()},
         "compile_s": ready,
         **_time_runs(compiled, feeds, seconds),
@@ -102,11 +101,12 @@ def bench(
 
 
 def _report(model: Path, shapes: dict[str, list[int]], **options: Any) -> Report:
-    from tilewright.inspection.reports import read_graph, report_on
+    from tilewright.compiler.models import as_graph
+    from tilewright.inspection.reports import report_on
     from tilewright.runtime.options import Options
 
     with progress_bar() as progress:
-        return report_on(read_graph(model, shapes), Options.checked(**options), progress)
+        return report_on(as_graph(model, shapes), Options.checked(**options), progress)
 
 
 def _time_runs(model: Model, feeds: dict[str, Array], seconds: float) -> dict[str, float]:
@@ -127,7 +127,7 @@ def _profile(
     from tilewright.runtime.options import Options
 
     plain = Options.checked(options["target"], model.threads, options["device"], "float32")
-    meter = None if report is None else PeakMeter(plain, report.target, plain.device in _STAND_INS)
+    meter = None if report is None else PeakMeter(plain, report.target, plain.is_stand_in)
     return profile_model(model, feeds, seconds, report, meter)
 
 

@@ -49,8 +49,9 @@ def inspect(
     INPUTS are for --verify, and are as for 'bench'. Without --verify nothing is run, so no device is needed.
     """
     from tilewright.cli import arrays
-    from tilewright.cli.feeds import completed
+    from tilewright.compiler.models import as_graph
     from tilewright.inspection import accuracy, reports
+    from tilewright.inspection.feeds import completed
     from tilewright.inspection.kernels import Inspector
     from tilewright.runtime.options import Options
 
@@ -60,7 +61,7 @@ def inspect(
         raise click.UsageError("inputs and --tolerance are for --verify; to fix open sizes, use --shape")
     parts = [part for part in ("why", *_TEXTS) if rest.pop(part)]
     options, given = Options.checked(**rest), arrays.read(inputs + more_inputs)
-    graph = reports.read_graph(model, shapes)
+    graph = as_graph(model, shapes)
     with progress_bar() as progress:
         report = reports.report_on(graph, options if verify else _without_device(options), progress, verify)
     inspector, signature = Inspector(report), graph.signature()
@@ -77,7 +78,13 @@ def inspect(
     if verify:
         compiled = report.artifact.open(options.device)
         tolerance = accuracy.usual_tolerance(compiled, options.precision) if tolerance is None else tolerance
-        check = accuracy.verify(graph, report, compiled, completed(compiled, given), tolerance)
+        check = accuracy.verify(
+            graph,
+            report,
+            compiled,
+            completed(compiled.inputs, arrays.as_feeds(given, [info.name for info in compiled.inputs])),
+            tolerance,
+        )
         found |= {"tolerance": tolerance, "output_errors": check.outputs, "fault": check.fault}
         for kernel in kernels:
             kernel["error"] = check.kernels[kernel["number"]]

@@ -35,6 +35,11 @@ def input_options(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def model_options(function: Callable[..., None]) -> Callable[..., None]:
+    records = click.option("--records", type=click.Path(readable=False), help="A log from 'tilewright tune' to apply.")
+    return target_options(records(function))
+
+
+def target_options(function: Callable[..., None]) -> Callable[..., None]:
     options = [
         click.argument("model", type=click.Path(path_type=Path, readable=False)),
         click.option("-t", "--target", default="cpu", show_default=True, help="See 'tilewright targets'."),
@@ -66,7 +71,7 @@ def open_model(model: Path, options: dict[str, Any]) -> Model:
         from tilewright.runtime.exported import load
 
         source = click.get_current_context().get_parameter_source
-        fixed = "target", "precision", "winograd", "shapes"
+        fixed = "target", "precision", "winograd", "shapes", "records"
         if any(source(name) is not click.core.ParameterSource.DEFAULT for name in fixed):
             raise click.UsageError("an export has its target, precision and shapes already, and its kernels")
         return load(model, device=options["device"], threads=options["threads"])

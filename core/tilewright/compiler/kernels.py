@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 
 from tilewright.compiler.models import opened
@@ -31,21 +32,22 @@ def build(
     device: str | int | None = None,
     precision: str = "float32",
     winograd: bool = True,
+    records: str | os.PathLike[str] | None = None,
 ) -> Kernel:
     """Make a function that takes an array for each of `inputs`.
 
     Given a `Schedule`, it builds exactly that. Given tensors, the target's templates and rules schedule them;
-    `template` forces one of those by name, and `config` sets its knobs.
+    `template` forces one of those by name, and `config` sets its knobs. `records` is a log from `tw.tune` to apply.
     """
-    options = Options.checked(target, threads, device, precision, winograd)
+    options = Options.checked(target, threads, device, precision, winograd, records)
     if config and template is None:
         raise Error("config sets the knobs of one template or rule; name it with template=")
     if not isinstance(outputs, Schedule):
         forced = None if template is None else Forced(template, config or {})
         result = compile_graph(Graph(inputs, outputs), options, forced=forced)
         return Kernel(opened(result, options), returns_tuple=not isinstance(outputs, Tensor))
-    if template is not None:
-        raise Error("a schedule is built as it stands; pass tensors to use template=")
+    if template is not None or records is not None:
+        raise Error("a schedule is built as it stands; pass tensors to use template= or records=")
     result = compile_schedule(inputs, outputs, options)
     return Kernel(opened(result, options), returns_tuple=len(outputs.tree.outputs) > 1)
 

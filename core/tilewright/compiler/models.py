@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import io
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -38,6 +39,7 @@ def compile(
     device: str | int | None = None,
     precision: str = "float32",
     winograd: bool = True,
+    records: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> Model:
     """Compile an ONNX model (a path, bytes or a `ModelProto`) or a `Graph`. ONNX models go through the cache.
@@ -45,9 +47,9 @@ def compile(
     `threads` defaults to the physical cores that the process may use. `shapes` fixes the open sizes of an ONNX model's
     inputs; any left open are chosen at each run. `device` is where to run, for targets that have a choice: an index, a
     name, or "emulated". With `precision="float16"`, tensors are stored as halves, and worked on in float32.
-    `winograd=False` has every convolution do all its multiplications.
+    `winograd=False` has every convolution do all its multiplications. `records` is a log from `tw.tune` to apply.
     """
-    options = Options.checked(target, threads, device, precision, winograd)
+    options = Options.checked(target, threads, device, precision, winograd, records)
     shapes = _checked_shapes(shapes)
     if _is_graph(model):
         return opened(compile_afresh(model, options, shapes, progress), options)
@@ -57,7 +59,9 @@ def compile(
     artifact = cache.load(key)
     if artifact is not None and artifact.sources == _digests(source, artifact.sources):
         with contextlib.suppress(Stale):
-            return artifact.open(options.device)
+            cached = artifact.open(options.device)
+            artifact.warn()
+            return cached
     del artifact
     result = compile_afresh(source, options, shapes, progress)
     if isinstance(source, Path) and fingerprint.of_contents(source) != contents:
@@ -75,11 +79,26 @@ def compile_afresh(
 
     shapes = _checked_shapes(shapes)
     if _is_graph(model):
-        if shapes:
-            raise Error("shapes= is for ONNX models; give a graph's placeholders the shapes that you want")
-        return compile_graph(model, options, progress=progress)
+        return compile_graph(as_graph(model, shapes), options, progress=progress)
     with _collecting_afterwards():
         return _compile_onnx(_as_source(model), options, shapes, progress)
+
+
+def as_graph(model: Any, shapes: Mapping[str, Sequence[Size]] | None) -> Graph:
+    """An ONNX file stays in memory, so that the graph's weights can be read at any time."""
+    from tilewright.onnx import import_model
+    from tilewright.onnx.wire import Source
+
+    shapes = _checked_shapes(shapes)
+    if _is_graph(model):
+        if shapes:
+            raise Error("shapes= is for ONNX models; give a graph's placeholders the shapes that you want")
+        return model  # type: ignore[no-any-return]
+    source = _as_source(model)
+    origin, folder = (str(source), source.parent) if isinstance(source, Path) else ("the model", None)
+    with fingerprint.reading(source) if isinstance(source, Path) else io.BytesIO(source) as file:
+        data = memoryview(file.read())
+    return import_model(Source(len(data), lambda at, length: data[at : at + length]), origin, folder, shapes)[0]
 
 
 def opened(result: Artifact | Model, options: Options) -> Model:

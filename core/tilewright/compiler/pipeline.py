@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 
 from tilewright import ops
 from tilewright.compiler.program import Program
+from tilewright.compiler.records import Choices
 from tilewright.compiler.report import Fused, Report
 from tilewright.compiler.scheduling import Forced, Scheduler
 from tilewright.compiler.steps import Step
@@ -36,7 +38,8 @@ def compile_graph(
     """A target that interprets has nothing to store, so it gives a model at once."""
     backend, target = plugins.installed().resolve(options)
     if backend.interpreter is None:
-        return compile_with_report(graph, backend, target, forced=forced, progress=progress).artifact
+        choices = Choices.of(options, target)
+        return compile_with_report(graph, backend, target, forced=forced, choices=choices, progress=progress).artifact
     signature = graph.signature()
     Scheduler(plugins.installed(), target, forced).require_forced_was_used()
     executable = backend.interpreter([*graph.inputs.values()], [*graph.counts.values()], [*graph.outputs.values()])
@@ -49,19 +52,22 @@ def compile_with_report(
     target: Target,
     *,
     forced: Forced | None = None,
+    choices: Choices | None = None,
     progress: Callable[[int, int, str], None] | None = None,
     keep_results: bool = False,
 ) -> Report:
     """With `keep_results`, each kernel's result is also copied to an output, and these follow the model's own."""
     while True:
         try:
-            return _compile(graph, backend, target, forced, progress, keep_results)
+            return _compile(graph, backend, target, forced, choices, progress, keep_results)
         except LimitError as problem:
             # A kernel's registers may leave room for fewer threads than the device has. Defaults then aim lower.
             is_set = forced is not None and bool(forced.config)
             if is_set or not isinstance(target, GPUTarget) or not 0 < (problem.threads or 0) < target.max_threads:
-                raise
-            target = replace(target, max_threads=problem.threads or 0)
+                if choices is None or not choices.withdraw(problem):
+                    raise
+            else:
+                target = replace(target, max_threads=problem.threads or 0)
 
 
 def _compile(
@@ -69,6 +75,7 @@ def _compile(
     backend: Backend,
     target: Target,
     forced: Forced | None,
+    choices: Choices | None,
     progress: Callable[[int, int, str], None] | None,
     keep_results: bool,
 ) -> Report:
@@ -86,7 +93,9 @@ def _compile(
 
     def launch(group: Group) -> Step:
         template = templates[group.anchor] if group.anchor else None
-        return program.launch(*scheduler.kernel_for(group, template), [group.result], group.label)
+        build = functools.partial(scheduler.kernel_for, group, template)
+        kernel = build(None) if choices is None or scheduler.is_forced(template) else choices.build(group, build)
+        return program.launch(*kernel, [group.result], group.label)
 
     def add_kernel(group: Group) -> None:
         steps[group] = launch(group)
@@ -109,5 +118,11 @@ def _compile(
             program.end_phase()
     scheduler.require_forced_was_used()
     artifact = program.finish(backend, target, progress)
-    kernels = [Fused(n, group, step.kernel, program.lowered[step]) for n, (group, step) in enumerate(steps.items())]
+    if choices is not None:
+        artifact = replace(artifact, warnings=choices.warnings())
+        artifact.warn()
+    kernels = [
+        Fused(n, group, step.kernel, program.lowered[step], program.buffers(step, [*group.inputs, group.result]))
+        for n, (group, step) in enumerate(steps.items())
+    ]
     return Report(artifact, backend, target, graph, kernels, scheduler.verdicts)

@@ -99,6 +99,12 @@ class Program:
         report(len(kernels) + 2, len(kernels) + 2, "done")
         return Artifact(plan, code, weights, str(target), target.threads, backend.codegen.loader)
 
+    def buffers(self, step: Step, tensors: Sequence[Tensor]) -> dict[Tensor, Buffer]:
+        """Once the program is finished: the buffers by which a step is given these tensors."""
+        given = (buffer for kernel in self.lowered[step] for buffer in kernel.arguments)
+        found = {step.arguments[buffer.position]: buffer for buffer in given if buffer.position is not None}
+        return {x: found[owner] for x in tensors if (owner := self._owners.get(x, x)) in found}
+
     def _plan(self, launches: Sequence[tuple[Step, FlatKernel]], weights: Mapping[Packed, int]) -> Plan:
         def owner(step: Step, buffer: Buffer) -> object:
             return (step, buffer) if buffer.position is None else step.arguments[buffer.position]

@@ -8,8 +8,8 @@ from tilewright.dispatch.backend import Backend
 from tilewright.dispatch.registry import Verdict
 from tilewright.graph.fuse import Group
 from tilewright.graph.graph import Graph
-from tilewright.ir.kernel import FlatKernel
-from tilewright.ir.tensor import Call
+from tilewright.ir.kernel import Buffer, FlatKernel
+from tilewright.ir.tensor import Call, Tensor
 from tilewright.runtime.artifact import Artifact
 from tilewright.target import Target
 
@@ -24,6 +24,8 @@ class Fused:
     source: KernelSource
     launches: Sequence[FlatKernel]
     """One on a CPU, and one for each nest on a GPU."""
+    buffers: Mapping[Tensor, Buffer]
+    """How the group's result, and each of its inputs that is no constant, is stored."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from tilewright import ops
 from tilewright.compiler.steps import Argument, KernelSource, Use, argument_for
-from tilewright.dispatch.knobs import Config, Knobs, configure
+from tilewright.dispatch.knobs import Candidate, Config, Knobs, configure
 from tilewright.dispatch.registry import Registry, Verdict
 from tilewright.dispatch.template import Rule, Template, Workload
 from tilewright.errors import Error
@@ -55,14 +55,32 @@ class Scheduler:
         template, self.verdicts[call] = self._registry.choose_template(work, self._forced_name)
         return None if template is None else (template, dict(template.layouts(work)))
 
-    def kernel_for(self, group: Group, template: Template | None) -> tuple[KernelSource, list[Argument]]:
-        """The group's kernel, shared with every group of the same structure, and what to pass as its inputs."""
+    def is_forced(self, template: Template | None) -> bool:
+        """Whether the user's choice is of this template; or, for none, of a rule."""
+        owners = self._registry.candidates(None, self._target) if template is None else [template]
+        return any(owner.name == self._forced_name for owner in owners)
+
+    def substitute(self, name: str, template: Template, work: Workload) -> Template:
+        """The template of this full name, if it can take over from one for which the layouts have been settled."""
+        other: Template = template if name == template.full_name else self._registry.named(name, work.op, work)
+        if other is not template and any(work.attrs.get(key) != want for key, want in other.layouts(work).items()):
+            raise Error(f"{other} wants other layouts than {template} does")
+        return other
+
+    def kernel_for(
+        self, group: Group, template: Template | None, tuned: Candidate | None = None
+    ) -> tuple[KernelSource, list[Argument]]:
+        """The group's kernel, shared with every group of the same structure, and what to pass as its inputs.
+
+        `tuned` takes the place of the template; or, if there is none, of the first rule.
+        """
         inputs = group.inputs
         direct = call_of(group.anchor).inputs if group.anchor else ()
         literals = {x: _literal(x) for x in inputs if is_constant(x) and volume(x.shape) == 1 and x not in direct}
         number = {tensor: n for n, tensor in enumerate((*inputs, *group.nodes))}
         structure = (
             template,
+            tuned,
             *((x.shape, x.dtype, is_constant(x)) for x in inputs),
             *((c.function, _frozen([*c.attrs.items()]), *map(number.get, c.inputs)) for c in map(call_of, group.nodes)),
         )
@@ -74,7 +92,7 @@ class Scheduler:
         key = structure, *map(literals.get, inputs)
         if key not in self._kernels:
             stand_ins = [_stand_in(x, literals.get(x)) for x in inputs]
-            tree, uses = self._schedule(group, template, stand_ins, literals)
+            tree, uses = self._schedule(group, template, tuned, stand_ins, literals)
             read = {stand_in for stand_in, x in zip(stand_ins, inputs, strict=True) if x in group.operands}
             operands = (x for x in tree.inputs if x in read or any(read.intersection(s.inputs) for s in stages([x])))
             self._kernels[key] = KernelSource(tree, group.label, frozenset(operands), uses), stand_ins
@@ -91,7 +109,12 @@ class Scheduler:
             )
 
     def _schedule(
-        self, group: Group, template: Template | None, stand_ins: list[Tensor], literals: dict[Tensor, expr.Expr]
+        self,
+        group: Group,
+        template: Template | None,
+        tuned: Candidate | None,
+        stand_ins: list[Tensor],
+        literals: dict[Tensor, expr.Expr],
     ) -> tuple[LoopTree, list[Use]]:
         tensors = dict(zip(group.inputs, stand_ins, strict=True))
         own: list[Compute] = []
@@ -100,7 +123,8 @@ class Scheduler:
             inputs = tuple(tensors[x] for x in call.inputs)
             if template is not None and node is group.anchor:
                 work = Workload(call, inputs, tuple(map(is_constant, call.inputs)), self._target)
-                config = self._configure(template, template.knobs(work))
+                template = template if tuned is None else self.substitute(tuned.name, template, work)
+                config = self._configure(template, knobs := template.knobs(work), tuned)
                 tensors[node] = template.compute(work, config)
                 if (tensors[node].shape, tensors[node].dtype) != (node.shape, node.dtype):
                     raise Error(f"{template} computed {tensors[node]}, but the operator's result is {node}")
@@ -117,17 +141,21 @@ class Scheduler:
         plain = {block: s.loops(block) for block in s.blocks}
         uses = []
         if template is not None:
-            uses.append(Use(template, config))
+            uses.append(Use(template, knobs, config))
             template.schedule(s, work, config)
         for block, loops in plain.items():
             if _is_untouched(s, block, loops):
                 rule, verdicts = self._registry.choose_rule(s, block, self._target, self._forced_name)
-                config = self._configure(rule, rule.knobs(s, block, self._target))
-                uses.append(Use(rule, config, block.name, verdicts))
+                if (own_choice := None if uses else tuned) is not None:
+                    rule = self._registry.named(own_choice.name, None, s, block, self._target)
+                config = self._configure(rule, knobs := rule.knobs(s, block, self._target), own_choice)
+                uses.append(Use(rule, knobs, config, block.name, verdicts))
                 rule.schedule(s, block, self._target, config)
         return s.tree, uses
 
-    def _configure(self, owner: Template | Rule, knobs: Knobs) -> Config:
+    def _configure(self, owner: Template | Rule, knobs: Knobs, tuned: Candidate | None) -> Config:
+        if tuned is not None:
+            return configure(str(owner), knobs, tuned.among(knobs))
         if self._forced is None or self._forced.name != owner.name:
             return configure(str(owner), knobs, {})
         self._forced_used = True

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tilewright.dispatch.knobs import Config
+from tilewright.dispatch.knobs import Config, Knobs
 from tilewright.dispatch.registry import Verdict
 from tilewright.dispatch.template import Rule, Template
 from tilewright.evaluate import evaluate
@@ -18,6 +18,7 @@ class Use(NamedTuple):
     """A template or a rule that has scheduled part of a kernel."""
 
     owner: Template | Rule
+    knobs: Knobs
     config: Config
     block: str = ""
     verdicts: Sequence[Verdict] = ()

@@ -1,7 +1,8 @@
 """Knobs: the choices that a template leaves open, as data."""
 
+import json
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tilewright.errors import Error
 
@@ -31,3 +32,29 @@ def configure(owner: str, knobs: Knobs, chosen: Config) -> Config:
         if value not in knobs[name].values:
             raise Error(f"knob '{name}' of {owner} must be one of {list(knobs[name].values)}, got {value!r}")
     return {name: chosen.get(name, knob.default) for name, knob in knobs.items()}
+
+
+def as_text(value: Any) -> str:
+    """A knob's value as JSON. One of a kind that JSON lacks goes by its `repr`."""
+    return json.dumps(value, default=repr)
+
+
+class Candidate(NamedTuple):
+    """A template or a rule by its full name, and values for its knobs: plain data, for logs and other processes."""
+
+    name: str
+    values: tuple[tuple[str, str], ...] = ()
+    """Each knob, in the order of their names, with its value as text."""
+
+    @staticmethod
+    def of(name: str, config: Config) -> "Candidate":
+        return Candidate(name, tuple(sorted((knob, as_text(value)) for knob, value in config.items())))
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return {knob: json.loads(text) for knob, text in self.values}
+
+    def among(self, knobs: Knobs) -> Config:
+        """The knobs' own values, where they have ones that read the same."""
+        own = {(name, as_text(value)): value for name, knob in knobs.items() for value in knob.values}
+        return {knob: own.get((knob, text), text) for knob, text in self.values}

@@ -10,7 +10,7 @@ from tilewright.errors import Error
 from tilewright.ir.tree import Block
 from tilewright.runtime.options import Options
 from tilewright.schedule import Schedule
-from tilewright.target import Target
+from tilewright.target import Target, host
 
 Key = tuple[str | None, str, str]
 """(op, target key, name). A rule has no op."""
@@ -76,8 +76,11 @@ class Registry:
         backend = self.backend(options.target)
         if options.target == "cpu":
             backend = next((other for other in self.backends.values() if other.claims_host()), backend)
+        target = backend.describe(replace(options, records=None))
+        place = "" if options.device is None or options.is_stand_in else f", device {options.device}"
         return backend, replace(
-            backend.describe(options),
+            target,
+            hardware=target.hardware or host.processor_name() + place,
             precision=options.precision,
             allows_winograd=options.winograd,
             is_export=options.is_export,
@@ -95,6 +98,17 @@ class Registry:
         if named and template is None:
             raise Error(_reasons(verdicts))
         return template, verdicts
+
+    def named(self, name: str, op: str | None, *subject: Any) -> Any:
+        """The template (the rule, for no `op`) with this full name, which must accept what its `check` is given."""
+        target = subject[-1] if op is None else subject[0].target
+        found = [candidate for candidate in self.candidates(op, target) if candidate.full_name == name]
+        if not found:
+            raise Error(f"target '{target}' has no {'rule' if op is None else 'template'} '{name}'")
+        accepting, verdicts = _cheapest(found, *subject)
+        if accepting is None:
+            raise Error(_reasons(verdicts))
+        return accepting
 
     def choose_rule(
         self, s: Schedule, block: Block, target: Target, preferred: str | None = None

@@ -60,7 +60,7 @@ def verify(graph: Graph, report: Report, model: Model, feeds: Mapping[str, Array
         group, got = kernel.group, known[kernel.group.result]
         (want,) = evaluate([group.result], {x: known[x] for x in known if x is not group.result}, sizes.values)
         errors.append(distance(got, want))
-        allowed = _allowed(group, tolerance)
+        allowed = allowed_error(group, tolerance)
         if errors[-1] > allowed or not (allowed or np.array_equal(got, want, equal_nan=True)):
             at = np.unravel_index(np.argmax(_gaps(got, want)), got.shape)
             faults.append(
@@ -76,18 +76,18 @@ def verify(graph: Graph, report: Report, model: Model, feeds: Mapping[str, Array
         f"every kernel matches reference, but output '{name}' differs by {error:.1e} where {tolerance:g} is allowed. "
         f"Either rounding adds up in this model (raise --tolerance), or a pass has changed the graph's meaning"
         for name, error in outputs.items()
-        if error > tolerance and not _quantises(graph.nodes)
+        if error > tolerance and not quantises(graph.nodes)
     ]
     return Verification(errors, outputs, faults[0] if faults else None)
 
 
-def _allowed(group: Group, tolerance: float) -> float:
+def allowed_error(group: Group, tolerance: float) -> float:
     if not any(x.dtype.is_float for x in (*group.inputs, *group.nodes)):
         return 0
-    return max(tolerance, _LOOSE) if _quantises(group.nodes) else tolerance
+    return max(tolerance, _LOOSE) if quantises(group.nodes) else tolerance
 
 
-def _quantises(nodes: Sequence[Tensor]) -> bool:
+def quantises(nodes: Sequence[Tensor]) -> bool:
     """Whether floats become short integers. A value near a tie then goes either way, and later layers spread that."""
     short = (node for node in nodes if node.dtype.is_integer and node.dtype.bytes <= 2)
     return any(x.dtype.is_float for node in short for x in call_of(node).inputs)

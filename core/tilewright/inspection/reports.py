@@ -1,12 +1,11 @@
-"""Compiles an ONNX file afresh for its `Report`, and gives the names by which the tools show a report's kernels."""
+"""Compiles a model afresh for its `Report`, and gives the names by which the tools show a report's kernels."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 
-from tilewright.compiler import fingerprint
 from tilewright.compiler.models import Progress
 from tilewright.compiler.pipeline import compile_with_report
+from tilewright.compiler.records import Choices
 from tilewright.compiler.report import Fused, Report
 from tilewright.dispatch import plugins
 from tilewright.dispatch.knobs import Config
@@ -14,24 +13,17 @@ from tilewright.errors import Error
 from tilewright.evaluate import evaluate
 from tilewright.graph.graph import Graph, call_of
 from tilewright.ir.tensor import Array, Call, Tensor
-from tilewright.onnx import import_model
-from tilewright.onnx.wire import Source
 from tilewright.runtime.options import Options
 from tilewright.runtime.sizes import Sizes
-
-
-def read_graph(path: Path, shapes: Mapping[str, Sequence[int]]) -> Graph:
-    """The file stays in memory, so that the graph's weights can be read at any time."""
-    with fingerprint.reading(path) as file:
-        data = memoryview(file.read())
-    return import_model(Source(len(data), lambda at, length: data[at : at + length]), str(path), path.parent, shapes)[0]
 
 
 def report_on(graph: Graph, options: Options, progress: Progress | None = None, keep_results: bool = False) -> Report:
     backend, target = plugins.installed().resolve(options)
     if backend.codegen is None:
         raise Error(f"target '{options.target}' has no kernels to show; use 'cpu'")
-    return compile_with_report(graph, backend, target, progress=progress, keep_results=keep_results)
+    return compile_with_report(
+        graph, backend, target, choices=Choices.of(options, target), progress=progress, keep_results=keep_results
+    )
 
 
 def sizes_of(report: Report, known: Mapping[Tensor, Array]) -> Sizes:

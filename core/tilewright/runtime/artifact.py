@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import importlib
 import json
+import logging
 import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
@@ -44,6 +45,12 @@ class Artifact:
     """ "module:function", which takes the artifact and a device and returns an `Executable`."""
     sources: Mapping[str, str] = field(default_factory=dict)
     """Digests of the other files that the model was read from, by path relative to it."""
+    warnings: Sequence[str] = ()
+    """What the compile had to say. A cache hit says it again."""
+
+    def warn(self) -> None:
+        for warning in self.warnings:
+            logging.getLogger("tilewright").warning("%s", warning)
 
     def open(self, device: str | None) -> Model:
         module, _, function = self.loader.partition(":")
@@ -59,6 +66,7 @@ class Artifact:
             "threads": self.threads,
             "loader": self.loader,
             "sources": dict(self.sources),
+            "warnings": self.warnings,
         }
         parts: list[bytes | memoryview] = [json.dumps(header).encode(), *self.code.values(), self.weights.data]
         checksum = xxhash.xxh3_128()
@@ -96,4 +104,4 @@ class Artifact:
         if checksum.digest() != expected:
             raise Error("its checksum does not match")
         plan = Plan.from_json(header["plan"])
-        return Artifact(plan, code, weights, header["target"], header["threads"], header["loader"], header["sources"])
+        return Artifact(plan, code, weights, *map(header.get, ("target", "threads", "loader", "sources", "warnings")))

@@ -49,6 +49,8 @@ class Model:
         self._device: Any = getattr(executable, "device", None)
         self.device: str = host.processor_name() if self._device is None else self._device.name
         """The name of what it runs on."""
+        self.has_clock = hasattr(executable, "profile")
+        """Whether `profile` works."""
         self._names = {info.name for info in self.inputs}
         self._output_names = [info.name for info in self.outputs]
         self._executable = executable
@@ -62,11 +64,11 @@ class Model:
         """
         return self._run(self._executable.run, inputs, out)[0]
 
-    def profile(self, inputs: Mapping[str, Any]) -> list[KernelTime]:
+    def profile(self, inputs: Mapping[str, Any], out: Out = None) -> list[KernelTime]:
         """Run once, and return the time of each kernel by the device's own clock."""
-        if not hasattr(self._executable, "profile"):
+        if not self.has_clock:
             raise Error(f"target '{self.target}' has no clock for single kernels; time the whole of run instead")
-        return self._run(self._executable.profile, inputs, None)[1]  # type: ignore[no-any-return]
+        return self._run(self._executable.profile, inputs, out)[1]  # type: ignore[attr-defined,no-any-return]
 
     def _run(self, run: Callable[..., Any], inputs: Mapping[str, Any], out: Out) -> tuple[dict[str, Any], Any]:
         if type(inputs) is not dict and not isinstance(inputs, Mapping):

@@ -2,13 +2,40 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import os
+import stat
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import xxhash
 
 from tilewright.errors import Error
 from tilewright.runtime import abi
 from tilewright.target import host
 
 PRECISIONS = ("float32", "float16")
+
+
+@dataclass(frozen=True)
+class LogFile:
+    """A tuning log as it was at one moment, since a tuner may be adding to it."""
+
+    path: str
+    digest: str
+    data: bytes = field(repr=False, compare=False)
+
+    @staticmethod
+    def read(path: str | os.PathLike[str]) -> LogFile:
+        if not isinstance(path, str | os.PathLike):
+            raise Error(f"a tuning log must be given by its path, got {path!r}")
+        try:
+            if not stat.S_ISREG(os.stat(path).st_mode):
+                raise ValueError("it is not a regular file")
+            data = Path(path).read_bytes()
+        except (OSError, ValueError) as problem:
+            cause = getattr(problem, "strerror", problem)
+            raise Error(f"{path}: {cause}; expected a log that 'tilewright tune' wrote") from None
+        return LogFile(os.fsdecode(path), xxhash.xxh3_128_hexdigest(data), data)
 
 
 @dataclass(frozen=True)
@@ -20,6 +47,12 @@ class Options:
     winograd: bool = True
     is_export: bool = False
     """Whether the code is for another machine, so that this one need not be able to run it."""
+    records: LogFile | None = None
+
+    @property
+    def is_stand_in(self) -> bool:
+        """Whether the code runs on something that only acts as the target does, so that its times mean nothing."""
+        return self.device in ("emulated", "oclgrind")
 
     @property
     def variant(self) -> str:
@@ -28,7 +61,12 @@ class Options:
 
     @staticmethod
     def checked(
-        target: str, threads: int | None, device: str | int | None, precision: str, winograd: bool = True
+        target: str,
+        threads: int | None,
+        device: str | int | None,
+        precision: str,
+        winograd: bool = True,
+        records: str | os.PathLike[str] | None = None,
     ) -> Options:
         if not isinstance(target, str):
             raise Error(f"target must be a name such as 'cpu', got {target!r}")
@@ -42,4 +80,5 @@ class Options:
             raise Error(f"precision must be {' or '.join(map(repr, PRECISIONS))}, got {precision!r}")
         if not isinstance(winograd, bool):
             raise Error(f"winograd must be True or False, got {winograd!r}")
-        return Options(target, int(threads), None if device is None else str(device), str(precision), winograd)
+        where, log = None if device is None else str(device), None if records is None else LogFile.read(records)
+        return Options(target, int(threads), where, str(precision), winograd, records=log)

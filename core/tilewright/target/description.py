@@ -15,6 +15,8 @@ class Target:
     """Where templates are looked up, from specific to general."""
     model: str = ""
     """The processor, by the code generator's name for it."""
+    hardware: str = ""
+    """The name of the device, which tuning records go by. If it is left out, this machine's processor is meant."""
     triple: str = ""
     features: tuple[str, ...] = ()
     """The instruction set extensions that code may use, such as "avx2". The model only guides their choice."""

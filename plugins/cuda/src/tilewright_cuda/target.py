@@ -36,10 +36,10 @@ def describe(options: Options) -> CUDATarget:
         if not options.is_export:
             emulator.compiler()
         architecture = architecture or _EMULATED
-        multiprocessors = _MULTIPROCESSORS.get(architecture, 128)
+        multiprocessors, hardware = _MULTIPROCESSORS.get(architecture, 128), ""
     else:
         card = _card(options)
-        architecture, multiprocessors = architecture or card.architecture, card.multiprocessors
+        architecture, multiprocessors, hardware = architecture or card.architecture, card.multiprocessors, card.name
         if not card.runs(architecture):
             raise Error(f"{card.name} is sm_{card.architecture}, and cannot run '{options.target}'; use plain 'cuda'")
         nvrtc.require_architecture(architecture)
@@ -47,6 +47,7 @@ def describe(options: Options) -> CUDATarget:
     return CUDATarget(
         name="cuda",
         keys=KEYS,
+        hardware=hardware,
         architecture=architecture,
         device=options.device,
         threads=options.threads,

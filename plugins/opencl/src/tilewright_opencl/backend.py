@@ -36,6 +36,7 @@ def describe(typical: OpenCLTarget, options: Options) -> OpenCLTarget:
         raise tw.Error(f"{devices.name(device)} has no fp16 (cl_khr_fp16); leave out precision=, or use another device")
     actual = replace(
         typical,
+        hardware=devices.name(device),
         device=options.device,
         threads=options.threads,
         max_threads=device.max_work_group_size,

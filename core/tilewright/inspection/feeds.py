@@ -1,27 +1,28 @@
-"""The inputs for a command that can do without the user's own."""
+"""The inputs for a tool that can do without the user's own."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tilewright.cli.arrays import as_feeds
 from tilewright.errors import Error
+from tilewright.ir.index import Size
 from tilewright.ir.tensor import Array
-from tilewright.runtime.model import Model
+from tilewright.runtime.plan import TensorInfo
 from tilewright.target import host
 
 _OPEN_BATCH, _OPEN_SIZE = 1, 128
 
 
-def completed(model: Model, given: Sequence[tuple[str | None, Array]]) -> dict[str, Array]:
-    """Make up the inputs that are missing, at the sizes that the given ones imply."""
-    feeds = as_feeds(given, [info.name for info in model.inputs])
-    sizes: dict[object, int] = {}
-    for info in model.inputs:
+def completed(
+    inputs: Sequence[TensorInfo], given: Mapping[str, Array], chosen: Mapping[Size, int] = {}
+) -> dict[str, Array]:
+    """Make up the inputs that are missing, at the open sizes that are `chosen` or that the given ones imply."""
+    feeds, sizes = dict(given), dict(chosen)
+    for info in inputs:
         sizes.update(zip(info.shape, feeds[info.name].shape if info.name in feeds else (), strict=False))
     rng = np.random.default_rng(0)
-    for info in model.inputs:
+    for info in inputs:
         if info.name not in feeds:
             shape = [
                 size if isinstance(size, int) else sizes.setdefault(size, _OPEN_SIZE if axis else _OPEN_BATCH)

@@ -1,0 +1,83 @@
+"""The last jobs: the whole model with some candidates in it, timed in turns with the whole model without."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from tilewright.compiler.pipeline import compile_with_report
+from tilewright.compiler.records import Choices
+from tilewright.compiler.report import Report
+from tilewright.dispatch import plugins
+from tilewright.dispatch.knobs import Candidate
+from tilewright.inspection.accuracy import distance, quantises, usual_tolerance
+from tilewright.runtime.model import KernelTime, Model
+from tilewright.runtime.options import Options
+from tilewright.tuning.sandbox import Wrong
+from tilewright.tuning.survey import Feeds, Subject, seconds_by_kernel
+
+LEAST_PAIRS = 5
+RUNS_PER_PAIR = 6
+_ROUNDING = 10
+"""Two right builds may differ by this many times what one kernel is allowed, as errors add up."""
+
+
+class Pair(NamedTuple):
+    """Seconds at one set of sizes."""
+
+    before: float
+    after: float
+
+    @property
+    def ratio(self) -> float:
+        return self.after / self.before if self.before and self.after else 1.0
+
+
+class Comparison(NamedTuple):
+    whole: list[Pair]
+    kernels: dict[str, list[Pair]]
+    """Empty if the target has no clock for single kernels."""
+
+
+def compare(subject: Subject, lineup: Mapping[str, Candidate], seconds: float) -> Comparison:
+    options = Options.checked(**subject.settings)
+
+    def build(choices: Choices | None) -> tuple[Report, Model]:
+        report = compile_with_report(subject.graph, *plugins.installed().resolve(options), choices=choices)
+        return report, report.artifact.open(options.device)
+
+    default = subject.default = subject.default or build(None)
+    tuned, result = build(Choices(lineup)) if lineup else default, Comparison([], {})
+    for feeds in subject.feeds:
+        want, got = default[1].run(feeds), tuned[1].run(feeds)
+        allowed = _ROUNDING * usual_tolerance(default[1], options.precision)
+        for name in (
+            () if quantises(subject.graph.nodes) else (name for name in want if want[name].dtype.kind not in "iub")
+        ):
+            if (error := distance(got[name], want[name])) > allowed:
+                raise Wrong(f"output '{name}' differs from the default build's by {error:.1e}")
+        whole, profiles = _race(default[1], tuned[1], feeds, seconds / len(subject.feeds))
+        result.whole.append(whole)
+        if default[1].has_clock:
+            before, after = map(seconds_by_kernel, (default[0], tuned[0]), profiles)
+            for key in before:
+                result.kernels.setdefault(key, []).append(Pair(before[key], after[key]))
+    return result
+
+
+def _race(default: Model, tuned: Model, feeds: Feeds, seconds: float) -> tuple[Pair, list[list[list[KernelTime]]]]:
+    times: list[list[float]] = [[], []]
+    profiles: list[list[list[KernelTime]]] = [[], []]
+    end = time.perf_counter() + seconds
+    while len(times[0]) < LEAST_PAIRS or time.perf_counter() < end:
+        for side, model in enumerate((default, tuned)):
+            model.run(feeds)  # It has the caches to itself again.
+            start = time.perf_counter()
+            model.run(feeds)
+            times[side].append(time.perf_counter() - start)
+            if model.has_clock and len(profiles[side]) < 200:
+                profiles[side].append(model.profile(feeds))
+    before = statistics.median(times[0])
+    return Pair(before, before * statistics.median(b / a for a, b in zip(*times, strict=True))), profiles

@@ -1,0 +1,53 @@
+"""What `tw.tune` tells its caller."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tilewright.dispatch.knobs import Config
+
+
+@dataclass(frozen=True)
+class Progress:
+    activity: str
+    """The nodes of the kernel on trial, or another stage of the work."""
+    trials: int
+    speedup: float
+    """What the trials so far promise for the whole model."""
+
+
+@dataclass(frozen=True)
+class TunedKernel:
+    nodes: str
+    """Of its first use."""
+    uses: int
+    trials: int
+    """Those of earlier runs included."""
+    template: str
+    config: Config
+    is_tuned: bool
+    """If not, the template and the config are the defaults."""
+    before: float | None
+    """Seconds inside the model, for all its uses; None if the target has no clock for single kernels."""
+    after: float | None
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Times are added up over the sets of sizes."""
+
+    device: str
+    sizes: Sequence[Mapping[str, int]]
+    before: float
+    after: float
+    kernels: Sequence[TunedKernel]
+    outcomes: Mapping[str, int]
+    """How many of this run's trials ended in each way."""
+    seconds: float
+
+    @property
+    def speedup(self) -> float:
+        return self.before / self.after
+
+    @property
+    def trials(self) -> int:
+        return sum(self.outcomes.values())

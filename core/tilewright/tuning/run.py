@@ -1,0 +1,129 @@
+"""One run of the tuner, from top to bottom: survey the model, spend the budget on trials, and judge the winners."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tilewright.compiler import log
+from tilewright.compiler.log import Record
+from tilewright.compiler.records import standing
+from tilewright.dispatch.knobs import Candidate
+from tilewright.errors import Error
+from tilewright.graph.graph import Graph
+from tilewright.tuning.journal import Journal
+from tilewright.tuning.results import Progress, TunedKernel, Tuning
+from tilewright.tuning.sandbox import Job
+from tilewright.tuning.search import Grid, Guided, Search
+from tilewright.tuning.session import Entry, Session
+from tilewright.tuning.shipping import pack
+from tilewright.tuning.survey import Feeds, Subject, Survey, Task, survey
+from tilewright.tuning.verdicts import Decision, Judge
+from tilewright.tuning.workers import Settings, Workers
+
+if TYPE_CHECKING:
+    from tilewright.tuning.ranking import Ranking
+
+_SURVEY_LIMIT_S = 3600
+_log = logging.getLogger("tilewright")
+
+
+@dataclass(frozen=True)
+class Plan:
+    start: float
+    """By the monotonic clock."""
+    budget: float
+    trials: float
+    trial_limit: float | None
+    search: str
+    seed: int
+
+
+@dataclass
+class Run:
+    plan: Plan
+    workers: Workers
+    journal: Journal
+    history: Sequence[Record]
+    """From this log, and from those of the warm start."""
+    ranking: Ranking | None
+    report: Callable[[Progress], None]
+
+    def tune(self, graph: Graph, runs: Sequence[tuple[Feeds, Mapping[str, int]]], settings: Settings) -> Tuning:
+        plan, workers, end = self.plan, self.workers, self.plan.start + self.plan.budget
+        self.report(Progress("compiling and profiling the model", 0, 1))
+        subject = pack(Subject(graph, [feeds for feeds, _ in runs], settings), graph.nodes, counts=True)
+        answer = workers.run(Job(survey, subject, (), _SURVEY_LIMIT_S))
+        if answer.failure:
+            raise Error(answer.value if answer.failure == "refused" else f"the model fails untuned: {answer.value}")
+        found: Survey = answer.value
+        for warning in found.warnings:
+            _log.warning("%s", warning)
+        workers.renew()
+
+        own = [record for record in self.journal.records if record.device == workers.device]
+        entries, judge = [self._entry(task, own) for task in found.tasks], Judge(workers, subject, found, plan.budget)
+        first_limit = 10 + 5 * (found.compile_seconds + 20 * found.run_seconds)
+        observe = self.ranking.learn if self.ranking else lambda _: None
+        session = Session(entries, workers, self.journal, first_limit, plan.trial_limit, observe)
+        now = time.monotonic()
+        session.spend(max(end - judge.seconds, now + (end - now) / 3), plan.trials, self.report)
+
+        incumbents = standing(own)
+        finalists = {
+            entry.task.key: _finalists(entry, incumbents.get(entry.task.key), own, judge.heats) for entry in entries
+        }
+        decision = judge.decide(finalists, end, lambda activity: self.report(session.progress(activity)))
+        self.journal.add(
+            [v for entry in entries for v in self._verdicts(entry.task, finalists[entry.task.key], decision)]
+        )
+        before, after = map(sum, zip(*decision.comparison.whole, strict=True))
+        kernels, sizes = [_summary(entry, decision) for entry in entries], [sizes for _, sizes in runs]
+        seconds = time.monotonic() - plan.start
+        return Tuning(str(workers.device), sizes, before, after, kernels, dict(session.outcomes), seconds)
+
+    def _entry(self, task: Task, own: Sequence[Record]) -> Entry:
+        seed = self.plan.seed, task.key
+        if self.ranking is None:
+            search = (Grid if self.plan.search == "grid" else Search)(task.space, seed)
+        else:
+            won = [r for r in self.history if r.kernel == task.key and r.outcome == "kept"]
+            hints = [record.candidate for record in sorted(won, key=lambda record: record.ratio or 1)][:4]
+            search = Guided(task.space, seed, functools.partial(self.ranking.scores, task.shapes[0]), hints)
+        entry = Entry(task, search)
+        for record in own:
+            if record[1:3] == (task.key, task.shapes) and record.outcome not in log.VERDICTS:
+                entry.learn(record)
+                entry.spent += 0.25
+        return entry
+
+    def _verdicts(self, task: Task, finalists: Sequence[Candidate], decision: Decision) -> list[Record]:
+        """A kernel that had no finalist gets a verdict on its default, to show that its tuning was finished."""
+        verdicts = []
+        for candidate in finalists or [task.space.default]:
+            outcome = "kept" if decision.kept.get(task.key) == candidate else "dropped"
+            ratio = decision.ratios.get((task.key, candidate))
+            verdicts.append(Record(self.workers.device, task.key, task.shapes, candidate, outcome, ratio, time.time()))
+        return verdicts
+
+
+def _finalists(entry: Entry, incumbent: Candidate | None, own: Sequence[Record], most: int) -> list[Candidate]:
+    """What the log holds now must win again. Those that the model has not turned down before come next."""
+    dropped = {r.candidate for r in own if r.kernel == entry.task.key and r.outcome == "dropped"}
+    winners = sorted((record.candidate for record in entry.winners), key=dropped.__contains__)
+    holder = [incumbent] if incumbent is not None and incumbent in entry.task.space else []
+    return list(dict.fromkeys([*holder, *winners]))[: max(most, len(holder) + 1)]
+
+
+def _summary(entry: Entry, decision: Decision) -> TunedKernel:
+    task, pairs = entry.task, decision.comparison.kernels.get(entry.task.key)
+    chosen = decision.kept.get(task.key, task.space.default)
+    before, after = map(sum, zip(*pairs, strict=True)) if pairs else (None, None)
+    is_tuned = task.key in decision.kept
+    return TunedKernel(
+        task.label, task.count, len(entry.search.trials), chosen.name, chosen.config, is_tuned, before, after
+    )

@@ -1,0 +1,188 @@
+"""The first job: compile the model, see where it spends its time, and cut out each distinct kernel with its data."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tilewright import ops
+from tilewright.compiler.log import Shapes
+from tilewright.compiler.records import kernel_key
+from tilewright.compiler.report import Fused, Report
+from tilewright.compiler.scheduling import Scheduler
+from tilewright.dispatch import plugins
+from tilewright.dispatch.knobs import Candidate, Knobs
+from tilewright.dispatch.template import Template
+from tilewright.errors import Error
+from tilewright.evaluate import evaluate
+from tilewright.graph.fuse import Group
+from tilewright.graph.graph import Graph, call_of, is_constant, stages_of
+from tilewright.inspection import reports, work
+from tilewright.inspection.rounds import time_calls
+from tilewright.ir.tensor import Array, Tensor, placeholder
+from tilewright.runtime.model import KernelTime, Model
+from tilewright.runtime.options import Options
+from tilewright.runtime.sizes import Sizes
+from tilewright.target import GPUTarget
+from tilewright.tuning.shipping import Parcel, pack
+from tilewright.tuning.space import Space
+from tilewright.tuning.trial import Sample, Specimen
+from tilewright.tuning.workers import Settings
+
+Feeds = Mapping[str, Array]
+_LEAST_SHARE = 0.002
+
+
+@dataclass
+class Subject:
+    """A model to tune, and inputs for each set of sizes."""
+
+    graph: Graph
+    feeds: Sequence[Feeds]
+    settings: Settings
+    default: tuple[Report, Model] | None = field(default=None, repr=False)
+    """For a worker to keep."""
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """One distinct kernel of the model."""
+
+    key: str
+    label: str
+    count: int
+    share: float
+    """Of the model's time, for all its uses."""
+    shapes: tuple[Shapes, ...]
+    space: Space
+    specimen: Parcel
+
+
+@dataclass(frozen=True)
+class Survey:
+    tasks: list[Task]
+    compile_seconds: float
+    run_seconds: float
+    """For all the sets of sizes together."""
+    warnings: list[str]
+
+
+def survey(subject: Subject) -> Survey:
+    options, start = Options.checked(**subject.settings), time.perf_counter()
+    report = reports.report_on(subject.graph, options, keep_results=True)
+    model = report.artifact.open(options.device)
+    compile_seconds, run_seconds = time.perf_counter() - start, 0.0
+    kernels, shares = defaultdict[str, list[Fused]](list), Counter[str]()
+    for kernel in report.kernels:
+        kernels[kernel_key(kernel.group)].append(kernel)
+    runs = []
+    for feeds in subject.feeds:
+        kept = list(model.run(feeds).values())[len(subject.graph.outputs) :]
+        known = {x: feeds[name] for name, x in subject.graph.inputs.items()}
+        known |= {kernel.group.result: value for kernel, value in zip(report.kernels, kept, strict=True)}
+        runs.append((known, reports.sizes_of(report, known)))
+        run_seconds += min(time_calls(lambda feeds=feeds: model.run(feeds), 0))  # type: ignore[misc]
+        if model.has_clock:
+            costs = seconds_by_kernel(report, [model.profile(feeds) for _ in range(3)])
+        else:
+            costs = {key: sum(_work(kernel, runs[-1][1]) for kernel in same) for key, same in kernels.items()}
+        for key, cost in costs.items():
+            shares[key] += cost / (sum(costs.values()) or 1) / len(subject.feeds)  # type: ignore[assignment]
+
+    footprint = report.artifact.weights.size + max(
+        sizes[report.artifact.plan.phases[-1].arena_bytes] for _, sizes in runs
+    )
+    tasks, warnings = [], list[str]()
+    for key, share in shares.most_common():
+        if share >= _LEAST_SHARE:
+            kernel = kernels[key][0]
+            specimen = _cut_out(kernel, report, runs, subject.settings, footprint * (len(report.kernels) > 1))
+            if (space := _space(kernel, specimen, report, warnings)).size() > 1:
+                shapes = tuple(_shapes(kernel.group, sizes) for _, sizes in runs)
+                parcel = pack(specimen, [*specimen.copies, *specimen.group.nodes], counts=False)
+                label = reports.brief(reports.nodes_of(kernel))
+                tasks.append(Task(key, label, len(kernels[key]), share, shapes, space, parcel))
+    return Survey(tasks, compile_seconds, run_seconds, list(dict.fromkeys(warnings)))
+
+
+def seconds_by_kernel(report: Report, profiles: Sequence[Sequence[KernelTime]]) -> dict[str, float]:
+    """The median time in a run of all the uses of each distinct kernel."""
+    keys = {launch.name: kernel_key(kernel.group) for kernel in report.kernels for launch in kernel.launches}
+    totals = dict.fromkeys(keys.values(), 0.0)
+    medians = np.median([[step.seconds for step in profile] for profile in profiles], axis=0)
+    for step, seconds in zip(profiles[0], medians, strict=True):
+        if step.kernel in keys:
+            totals[keys[step.kernel]] += float(seconds)
+    return totals
+
+
+def _work(kernel: Fused, sizes: Sizes) -> float:
+    """Where there is no clock: a byte counts as four operations."""
+    return work.count_flops(kernel, sizes) + 4 * work.count_bytes(kernel, sizes)
+
+
+def _shapes(group: Group, sizes: Sizes) -> Shapes:
+    return tuple(tuple(sizes[size] for size in x.shape) for x in (*group.inputs, group.result))
+
+
+def _cut_out(
+    kernel: Fused,
+    report: Report,
+    runs: Sequence[tuple[dict[Tensor, Array], Sizes]],
+    settings: Settings,
+    footprint: int,
+) -> Specimen:
+    """A tensor that the model keeps as halves or in a texture passes through a copy, so that it is kept so here too."""
+    group, given = kernel.group, [x for x in kernel.group.inputs if not is_constant(x)]
+    stored = {x: buffer for x, buffer in kernel.buffers.items() if buffer.texture or buffer.dtype is not x.dtype}
+    inputs = [placeholder(x.shape, x.dtype, f"x{n}") for n, x in enumerate(given)]
+    new = {x: ops.copy(own) if x in stored else own for x, own in zip(given, inputs, strict=True)}
+    for node in group.nodes:
+        new[node] = call_of(node).apply([new.get(x, x) for x in call_of(node).inputs])
+    dims = sorted(
+        {dim for node in group.nodes for stage in stages_of(node) for dim in stage.dims}, key=lambda d: d.name
+    )
+    dims += {dim for x in inputs for size in x.shape if not isinstance(size, int) for dim in size.uses} - {*dims}  # type: ignore[arg-type]
+    owner = kernel.source.uses[0].owner
+    return Specimen(
+        Group([new[node] for node in group.nodes], group.anchor and new[group.anchor]),
+        owner.full_name if isinstance(owner, Template) else None,
+        inputs,
+        [new[x] for x in given if x in stored],
+        group.result in stored,
+        {new[x] for x, buffer in stored.items() if x in new and buffer.dtype is not x.dtype},
+        [
+            Sample(
+                [np.array(x, order="C") for x in evaluate(given, known, sizes.values)],
+                {d: sizes.values[d] for d in dims},
+            )
+            for known, sizes in runs
+        ],
+        settings,
+        report.target.max_threads if isinstance(report.target, GPUTarget) else None,
+        footprint,
+    )
+
+
+def _space(kernel: Fused, specimen: Specimen, report: Report, warnings: list[str]) -> Space:
+    registry, first, group = plugins.installed(), kernel.source.uses[0], specimen.group
+    scheduler, owners = Scheduler(registry, report.target, None), {first.owner.full_name: first.knobs}
+
+    def knobs(name: str) -> Knobs:
+        if not isinstance(first.owner, Template) or group.anchor is None:
+            return scheduler.kernel_for(group, None, Candidate(name))[0].uses[0].knobs
+        workload = scheduler.workload(call_of(group.anchor))
+        return scheduler.substitute(name, first.owner, workload).knobs(workload)
+
+    for rival in registry.candidates(first.owner.op, report.target):
+        try:
+            owners[rival.full_name] = first.knobs if rival is first.owner else knobs(rival.full_name)
+        except Error:  # It declines.
+            continue
+        except Exception as problem:
+            warnings.append(f"{rival} is left out, as it raises {type(problem).__name__}: {problem}")
+    return Space.of(owners)
