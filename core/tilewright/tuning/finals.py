@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import statistics
 import time
 from collections.abc import Mapping
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from tilewright.compiler.pipeline import compile_with_report
 from tilewright.compiler.records import Choices
@@ -29,6 +31,12 @@ class Pair(NamedTuple):
 
     before: float
     after: float
+
+    @staticmethod
+    def of(before: ArrayLike, after: ArrayLike) -> Pair:
+        """From runs in turns. The median of their ratios cancels the machine's drift."""
+        usual = float(np.median(np.asarray(before)))
+        return Pair(usual, usual * float(np.median(np.divide(after, np.maximum(before, 1e-12)))))
 
     @property
     def ratio(self) -> float:
@@ -63,7 +71,7 @@ def compare(subject: Subject, lineup: Mapping[str, Candidate], seconds: float) -
         if default[1].has_clock:
             before, after = map(seconds_by_kernel, (default[0], tuned[0]), profiles)
             for key in before:
-                result.kernels.setdefault(key, []).append(Pair(before[key], after[key]))
+                result.kernels.setdefault(key, []).append(Pair.of(before[key], after[key]))
     return result
 
 
@@ -72,12 +80,11 @@ def _race(default: Model, tuned: Model, feeds: Feeds, seconds: float) -> tuple[P
     profiles: list[list[list[KernelTime]]] = [[], []]
     end = time.perf_counter() + seconds
     while len(times[0]) < LEAST_PAIRS or time.perf_counter() < end:
-        for side, model in enumerate((default, tuned)):
+        for side, model in [*enumerate((default, tuned))][:: (-1) ** len(times[0])]:
             model.run(feeds)  # It has the caches to itself again.
             start = time.perf_counter()
             model.run(feeds)
             times[side].append(time.perf_counter() - start)
-            if model.has_clock and len(profiles[side]) < 200:
+            if model.has_clock and len(profiles[side]) < 500:
                 profiles[side].append(model.profile(feeds))
-    before = statistics.median(times[0])
-    return Pair(before, before * statistics.median(b / a for a, b in zip(*times, strict=True))), profiles
+    return Pair.of(*times), profiles

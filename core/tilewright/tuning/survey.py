@@ -87,7 +87,8 @@ def survey(subject: Subject) -> Survey:
         runs.append((known, reports.sizes_of(report, known)))
         run_seconds += min(time_calls(lambda feeds=feeds: model.run(feeds), 0))  # type: ignore[misc]
         if model.has_clock:
-            costs = seconds_by_kernel(report, [model.profile(feeds) for _ in range(3)])
+            times = seconds_by_kernel(report, [model.profile(feeds) for _ in range(3)])
+            costs = {key: float(seconds.min()) for key, seconds in times.items()}
         else:
             costs = {key: sum(_work(kernel, runs[-1][1]) for kernel in same) for key, same in kernels.items()}
         for key, cost in costs.items():
@@ -109,14 +110,13 @@ def survey(subject: Subject) -> Survey:
     return Survey(tasks, compile_seconds, run_seconds, list(dict.fromkeys(warnings)))
 
 
-def seconds_by_kernel(report: Report, profiles: Sequence[Sequence[KernelTime]]) -> dict[str, float]:
-    """The median time in a run of all the uses of each distinct kernel."""
+def seconds_by_kernel(report: Report, profiles: Sequence[Sequence[KernelTime]]) -> dict[str, Array]:
+    """For each distinct kernel, the time of all its uses in each run."""
     keys = {launch.name: kernel_key(kernel.group) for kernel in report.kernels for launch in kernel.launches}
-    totals = dict.fromkeys(keys.values(), 0.0)
-    medians = np.median([[step.seconds for step in profile] for profile in profiles], axis=0)
-    for step, seconds in zip(profiles[0], medians, strict=True):
+    totals = {key: np.zeros(len(profiles)) for key in keys.values()}
+    for step, seconds in zip(profiles[0], np.transpose([[x.seconds for x in run] for run in profiles]), strict=True):
         if step.kernel in keys:
-            totals[keys[step.kernel]] += float(seconds)
+            totals[keys[step.kernel]] += seconds
     return totals
 
 

@@ -42,7 +42,7 @@ class Judge:
     def __init__(self, workers: Workers, subject: Parcel, survey: Survey, budget: float) -> None:
         self._workers, self._subject, self._compile_seconds = workers, subject, survey.compile_seconds
         self._least = LEAST_PAIRS * RUNS_PER_PAIR * survey.run_seconds
-        self._planned = max(self._least, min(budget / 100, 10))
+        self._planned = max(self._least, min(budget / 75, 20))
         each = self._compile_seconds + self._planned
         self.heats = _MOST_HEATS if (_MOST_HEATS + _FINALS) * each < budget / 5 else 1
         self.seconds = (self.heats + _FINALS) * each + self._compile_seconds + 1

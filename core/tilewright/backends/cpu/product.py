@@ -85,12 +85,17 @@ class Product:
         # Otherwise a task's data must stay in level 2 from panel to panel, and a sliced task's sums in level 1.
         most_tiles = level2 // 2 // (rows * typical(self.run) * self.dtype.bytes)
         most_tiles = min(max(most_tiles, 8), level1 // 2 // (rows * step_bytes) if sliced else 36)
-        most_tiles = min(most_tiles, tiles * panels * groups // wanted_tasks)
+        # Rows are cut for the sake of more tasks, unless whole panels go round evenly: each is then fetched only once.
+        if panels * groups % self.target.threads or tiles > most_tiles:
+            most_tiles = min(most_tiles, tiles * panels * groups // wanted_tasks)
         result_bytes = self._rows * typical(self.columns) * groups * self.dtype.bytes
         prefetch = "none" if resident else "weights" if tiles > 1 else "streams"
         if resident and result_bytes > self.target.threads * level2 // 2 and groups == 1:
             prefetch = "result"
         row_tiles = 1 if resident else even_tile(tiles, max(most_tiles, 1))
+        if resident and panels > 1 and panels * panel_bytes > level1:  # A panel serves a few tiles from level 1.
+            row_tiles = even_tile(tiles, min(tiles * groups // wanted_tasks, 4))
+            prefetch = "weights" if prefetch == "none" else prefetch
         if self.batch_axes is not None:  # The more rows a task has, the less often a panel is packed.
             resident, prefetch = False, "none"
             row_tiles = row_tiles if sliced or groups * panels < wanted_tasks else 128
