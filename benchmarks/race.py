@@ -175,7 +175,7 @@ def main() -> None:
             start = f"first result {r['cold']:.2f} s cold, {r['cached']:.2f} s cached"
             rest = f"{r['mb']:.0f} MB   error {r['error']:.0e}"
             rest += f"   {r['from float']:.3f} from float" if "from float" in r else ""
-            print(f"{path.stem:16}{engine:4}{r['ms']:9.2f} ms   {start}   {rest}", flush=True)
+            print(f"{path.stem:18}{engine:4}{r['ms']:9.2f} ms   {start}   {rest}", flush=True)
         if not args.peers_only:
             ort, ov, ours = results.values()
             speeds[path.stem] = min(ort["ms"], ov["ms"]) / ours["ms"]

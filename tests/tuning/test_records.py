@@ -217,5 +217,5 @@ def test_a_log_of_format_1_still_applies(log, caplog):
     with configs() as used:
         tw.compile(small_network(), "cpu:x86-64", threads=2, records=log)
     assert standing(records)
-    assert any(used.get(candidate.name) == candidate.config for candidate in standing(records).values())
+    assert any(used.get(candidate.name) == candidate.config for candidate, *_ in standing(records).values())
     assert not caplog.text

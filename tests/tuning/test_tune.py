@@ -47,9 +47,12 @@ def test_a_better_config_is_found_and_serves_every_size(planted, layer, log, lin
         feeds = {"x": rng.standard_normal((rows, 37), np.float32)}
         assert_close(model.run(feeds)["y"], run_onnxruntime(onnx.load(layer), feeds)[0])
 
+    stale = next(record for record in lines() if record["outcome"] == "kept") | {"template": "gone", "ratio": 1e-3}
+    log.write_text(f"{log.read_text()}{json.dumps(stale)}\n")
     again = tw.tune(layer, "planted", log=log, budget=30, sizes={"rows": [8, 20]}, threads=1)
     assert again.trials == 0
     assert again.kernels[0].config["repeats"] == 1
+    assert [record["outcome"] for record in lines() if record["template"] == "gone"] == ["kept", "dropped"]
 
 
 def test_templates_that_are_wrong_crash_or_hang_never_win_or_stop_the_run(planted, layer, log, lines, caplog):
@@ -110,6 +113,7 @@ def test_the_command_shows_progress_and_ends_with_a_table(planted, layer, log):
         [*COMMAND[:-1], "inspect", layer, "-t", "planted", "--records", log, "--why"], capture_output=True
     )
     assert b"repeats=1 " in done.stdout
+    assert b"by a tuning record" in done.stdout
 
 
 def test_a_network_is_tuned_on_any_target(target, log, lines, rng, device, caplog):

@@ -56,14 +56,16 @@ def _outline(node: Tensor) -> str:
     return f"{extents}#{fingerprint.combine(sorted(part.op for part in expr.walk(stage.values)))[:8]}"
 
 
-def standing(records: Iterable[Record]) -> dict[str, Candidate]:
-    """The best of each kernel's candidates whose latest verdict is to keep it, and that no trial found wrong."""
+def standing(records: Iterable[Record]) -> dict[str, list[Candidate]]:
+    """Each kernel's candidates whose latest verdict is to keep them, and that no trial found wrong, best first."""
     latest: dict[tuple[str, Candidate], Record] = {}
     for record in sorted(records, key=lambda record: (record.outcome == "wrong", record.time, record.outcome)):
         if record.outcome in (*log.VERDICTS, "wrong"):
             latest[record.kernel, record.candidate] = record
-    kept = sorted((r for r in latest.values() if r.outcome == "kept"), key=lambda r: (r.ratio, r.candidate))
-    return {record.kernel: record.candidate for record in reversed(kept)}
+    found: dict[str, list[Candidate]] = {}
+    for record in sorted((r for r in latest.values() if r.outcome == "kept"), key=lambda r: (r.ratio, r.candidate)):
+        found.setdefault(record.kernel, []).append(record.candidate)
+    return found
 
 
 class Choices:
@@ -101,7 +103,8 @@ class _Logged(Choices):
         if is_export and alike and all(record.device != device for record in alike):
             self._device = max(alike, key=lambda record: record.time).device
             self._warn(f"the export takes the records of {self._device}")
-        super().__init__(standing(record for record in records if record.device == self._device))
+        kept = standing(record for record in records if record.device == self._device)
+        super().__init__({key: candidates[0] for key, candidates in kept.items()})
 
     def build(self, group: Group, build: Callable[[Candidate | None], Built]) -> Built:
         self._seen.add(key := kernel_key(group))

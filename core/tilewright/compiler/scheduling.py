@@ -141,7 +141,7 @@ class Scheduler:
         plain = {block: s.loops(block) for block in s.blocks}
         uses = []
         if template is not None:
-            uses.append(Use(template, knobs, config))
+            uses.append(Use(template, knobs, config, is_tuned=tuned is not None))
             template.schedule(s, work, config)
         for block, loops in plain.items():
             if _is_untouched(s, block, loops):
@@ -149,7 +149,7 @@ class Scheduler:
                 if (own_choice := None if uses else tuned) is not None:
                     rule = self._registry.named(own_choice.name, None, s, block, self._target)
                 config = self._configure(rule, knobs := rule.knobs(s, block, self._target), own_choice)
-                uses.append(Use(rule, knobs, config, block.name, verdicts))
+                uses.append(Use(rule, knobs, config, block.name, verdicts, own_choice is not None))
                 rule.schedule(s, block, self._target, config)
         return s.tree, uses
 

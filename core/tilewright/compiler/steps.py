@@ -23,6 +23,7 @@ class Use(NamedTuple):
     block: str = ""
     verdicts: Sequence[Verdict] = ()
     """For a rule: on all those that were offered its `block`."""
+    is_tuned: bool = False
 
 
 @dataclass(eq=False)

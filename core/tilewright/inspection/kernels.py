@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 from tilewright.compiler.report import Fused, Report
+from tilewright.compiler.steps import Use
 from tilewright.dispatch.registry import Verdict
-from tilewright.dispatch.template import Rule, Template
 from tilewright.errors import Error
 from tilewright.graph.graph import call_of, is_constant
 from tilewright.inspection import reports
@@ -92,11 +92,11 @@ class Inspector:
             if (call := self._composites.get(node)) and self._report.verdicts[call]
         ]
         choices += [
-            _choice(f"operator {call_of(node).op}", verdicts, uses[0].owner if node is kernel.group.anchor else None)
+            _choice(f"operator {call_of(node).op}", verdicts, uses[0] if node is kernel.group.anchor else None)
             for node in kernel.group.nodes
             if (verdicts := self._verdicts.get(_identity(call_of(node))))
         ]
-        return choices + [_choice(f"block '{use.block}'", use.verdicts, use.owner) for use in uses if use.verdicts]
+        return choices + [_choice(f"block '{use.block}'", use.verdicts, use) for use in uses if use.verdicts]
 
     def _code(self, launch: FlatKernel) -> str:
         codegen, target = self._report.backend.codegen, self._report.target
@@ -121,13 +121,15 @@ def _type(tensor: Tensor) -> str:
     return f"{tensor.dtype}{list(tensor.shape)}"
 
 
-def _choice(subject: str, verdicts: Sequence[Verdict], chosen: Template | Rule | None) -> dict[str, Any]:
-    candidates = []
+def _choice(subject: str, verdicts: Sequence[Verdict], use: Use | None) -> dict[str, Any]:
+    candidates, chosen = [], use and use.owner
     for candidate, estimate, reason in verdicts:
         if candidate is chosen:
-            outcome = "chosen"
+            outcome, reason = "chosen", "by a tuning record" if use and use.is_tuned else None
         elif reason is not None:
             outcome = "declined"
+        elif use and use.is_tuned:
+            outcome, reason = "passed over", "a tuning record names another"
         elif estimate is None:
             outcome, reason = "not asked", "one under a more specific key accepts"
         else:

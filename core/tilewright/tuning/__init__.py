@@ -81,7 +81,7 @@ def tune(
     report = progress or (lambda _: None)
     with contextlib.ExitStack() as stack:
         journal = Journal(log)
-        stack.callback(journal.discard_if_unused)
+        stack.push(lambda failure, *_: journal.discard_if_unused() if failure else None)
         paths = [warm_start] if isinstance(warm_start, str | os.PathLike) else warm_start
         earlier = [(journal.records[:], journal.warnings), *(log_format.parse(LogFile.read(path)) for path in paths)]
         for warning in (warning for _, warnings in earlier for warning in warnings):

@@ -28,7 +28,7 @@ from tilewright.tuning.workers import Settings, Workers
 if TYPE_CHECKING:
     from tilewright.tuning.ranking import Ranking
 
-_SURVEY_LIMIT_S = 3600
+_SURVEY_LIMIT_S, _USUAL_TRIAL_S = 3600, 0.25
 _log = logging.getLogger("tilewright")
 
 
@@ -73,14 +73,11 @@ class Run:
         now = time.monotonic()
         session.spend(max(end - judge.seconds, now + (end - now) / 3), plan.trials, self.report)
 
-        incumbents = standing(own)
-        finalists = {
-            entry.task.key: _finalists(entry, incumbents.get(entry.task.key), own, judge.heats) for entry in entries
-        }
+        held = standing(own)
+        finalists = {e.task.key: _finalists(e, held.get(e.task.key, []), own, judge.heats) for e in entries}
         decision = judge.decide(finalists, end, lambda activity: self.report(session.progress(activity)))
-        self.journal.add(
-            [v for entry in entries for v in self._verdicts(entry.task, finalists[entry.task.key], decision)]
-        )
+        judged = {task: [*finalists[task.key], *held.get(task.key, [])] for task in found.tasks}
+        self.journal.add([verdict for task in judged for verdict in self._verdicts(task, judged[task], decision)])
         before, after = map(sum, zip(*decision.comparison.whole, strict=True))
         kernels, sizes = [_summary(entry, decision) for entry in entries], [sizes for _, sizes in runs]
         seconds = time.monotonic() - plan.start
@@ -96,26 +93,28 @@ class Run:
             search = Guided(task.space, seed, functools.partial(self.ranking.scores, task.shapes[0]), hints)
         entry = Entry(task, search)
         for record in own:
-            if record[1:3] == (task.key, task.shapes) and record.outcome not in log.VERDICTS:
+            # A default that failed is tried again, since that ends its kernel's tuning.
+            counts = log.TIMED if record.candidate == task.space.default else (*log.TIMED, *log.FAILED)
+            if (record.kernel, record.shapes) == (task.key, task.shapes) and record.outcome in counts:
                 entry.learn(record)
-                entry.spent += 0.25
+                entry.spent += _USUAL_TRIAL_S
         return entry
 
     def _verdicts(self, task: Task, finalists: Sequence[Candidate], decision: Decision) -> list[Record]:
         """A kernel that had no finalist gets a verdict on its default, to show that its tuning was finished."""
         verdicts = []
-        for candidate in finalists or [task.space.default]:
+        for candidate in dict.fromkeys(finalists) or [task.space.default]:
             outcome = "kept" if decision.kept.get(task.key) == candidate else "dropped"
             ratio = decision.ratios.get((task.key, candidate))
             verdicts.append(Record(self.workers.device, task.key, task.shapes, candidate, outcome, ratio, time.time()))
         return verdicts
 
 
-def _finalists(entry: Entry, incumbent: Candidate | None, own: Sequence[Record], most: int) -> list[Candidate]:
+def _finalists(entry: Entry, held: Sequence[Candidate], own: Sequence[Record], most: int) -> list[Candidate]:
     """What the log holds now must win again. Those that the model has not turned down before come next."""
     dropped = {r.candidate for r in own if r.kernel == entry.task.key and r.outcome == "dropped"}
     winners = sorted((record.candidate for record in entry.winners), key=dropped.__contains__)
-    holder = [incumbent] if incumbent is not None and incumbent in entry.task.space else []
+    holder = [candidate for candidate in held if candidate in entry.task.space][:1]
     return list(dict.fromkeys([*holder, *winners]))[: max(most, len(holder) + 1)]
 
 

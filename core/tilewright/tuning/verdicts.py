@@ -22,6 +22,7 @@ from tilewright.tuning.survey import Survey
 from tilewright.tuning.workers import Workers
 
 _MOST_HEATS, _FINALS = 3, 2
+_ENOUGH_PAIRS = 500
 _NO_WORSE = 1.02
 """The most ratio at any one set of sizes."""
 _log = logging.getLogger("tilewright")
@@ -35,14 +36,16 @@ class Decision:
     ratios: dict[tuple[str, Candidate], float]
     """The last that was measured for each that ran in the model."""
     comparison: Comparison
-    """With just those that are kept."""
+    """Of the last race. Any that lost in it are left out of `kept`, which can only make the model faster than that."""
 
 
 class Judge:
     def __init__(self, workers: Workers, subject: Parcel, survey: Survey, budget: float) -> None:
         self._workers, self._subject, self._compile_seconds = workers, subject, survey.compile_seconds
         self._least = LEAST_PAIRS * RUNS_PER_PAIR * survey.run_seconds
-        self._planned = max(self._least, min(budget / 75, 20))
+        self._planned = max(
+            self._least, min(budget / 75, 20, max(_ENOUGH_PAIRS * RUNS_PER_PAIR * survey.run_seconds, 0.3))
+        )
         each = self._compile_seconds + self._planned
         self.heats = _MOST_HEATS if (_MOST_HEATS + _FINALS) * each < budget / 5 else 1
         self.seconds = (self.heats + _FINALS) * each + self._compile_seconds + 1
@@ -77,15 +80,15 @@ class Judge:
         for left in range(_FINALS, 0, -1):
             if not kept or (comparison := race(kept, left, "timing the whole model both ways")) is None:
                 break
-            helping = {key: candidate for key, candidate in kept.items() if ratios[key, candidate] < WORTHWHILE}
+            bar = WORTHWHILE if left == _FINALS else 1
+            helping = {key: candidate for key, candidate in kept.items() if ratios[key, candidate] < bar}
             if helping == kept or left == 1:
-                if _ratio(comparison.whole) < 1:
-                    return Decision(kept, ratios, comparison)
-                return Decision({}, ratios, _unchanged(comparison))
+                helping = helping if _ratio(comparison.whole) < 1 else {}
+                return Decision(helping, ratios, _with_only(helping, comparison))
             kept = helping
         comparison = race({}, 1, "timing the model")
         assert comparison is not None
-        return Decision({}, ratios, _unchanged(comparison))
+        return Decision({}, ratios, _with_only({}, comparison))
 
 
 def _ratio(pairs: Sequence[Pair]) -> float:
@@ -93,8 +96,11 @@ def _ratio(pairs: Sequence[Pair]) -> float:
     return worst if worst > _NO_WORSE else statistics.geometric_mean(pair.ratio for pair in pairs)
 
 
-def _unchanged(comparison: Comparison) -> Comparison:
-    def same(pairs: Sequence[Pair]) -> list[Pair]:
-        return [Pair(pair.before, pair.before) for pair in pairs]
+def _with_only(kept: Lineup, comparison: Comparison) -> Comparison:
+    """What has not changed has one time, whatever the noise made of it."""
 
-    return Comparison(same(comparison.whole), {key: same(pairs) for key, pairs in comparison.kernels.items()})
+    def shown(pairs: list[Pair], has_changed: bool) -> list[Pair]:
+        return pairs if has_changed else [Pair(pair.before, pair.before) for pair in pairs]
+
+    kernels = {key: shown(pairs, key in kept) for key, pairs in comparison.kernels.items()}
+    return Comparison(shown(comparison.whole, bool(kept)), kernels)

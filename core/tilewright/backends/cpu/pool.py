@@ -7,6 +7,7 @@ from tilewright.backends.cpu import stencil
 from tilewright.backends.nests import require_short_pool
 from tilewright.dispatch.knobs import Config, Knobs
 from tilewright.dispatch.template import Decline, Template, Workload
+from tilewright.ir.rewrite import typical
 from tilewright.ops.windows import default_layout, spatial_letters
 from tilewright.schedule import Schedule
 
@@ -25,7 +26,9 @@ class Direct(Template, target="cpu", name="direct"):
         return {"layout": f"N{spatial_letters(layout)}C"} if layout.isalpha() else {}
 
     def knobs(self, work: Workload) -> Knobs:
-        return stencil.knobs(work.call.apply(work.inputs).shape[-2])
+        """Windows that shrink the map share few inputs, so those are read in the order of memory, with no strips."""
+        width = work.call.apply(work.inputs).shape[-2]
+        return stencil.knobs(1 if 3 * typical(width) < 2 * typical(work.inputs[0].shape[-2]) else width)
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
         acc = next(block for block in s.blocks if block.reducer is not None)
