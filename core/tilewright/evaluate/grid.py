@@ -31,6 +31,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "lt": np.less, "le": np.less_equal, "eq": np.equal, "and": np.bitwise_and, "or": np.bitwise_or,
     "xor": np.bitwise_xor, "not": np.invert, "neg": np.negative, "abs": np.abs, "sqrt": np.sqrt, "floor": np.floor,
     "ceil": np.ceil, "round": np.rint, "exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": _erf, "pow": np.power,
+    "shl": np.left_shift, "shr": np.right_shift,
 }  # fmt: skip
 _INDEX_OPERATIONS = {"div": np.floor_divide, "mod": np.mod, "min": np.minimum, "max": np.maximum}
 

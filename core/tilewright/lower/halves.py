@@ -34,7 +34,7 @@ def widen_halves(body: Body, target: Target) -> Body:
 
 def _in_float32(native: bool, node: Expr) -> Expr:
     operands = [arg for arg in node.args if isinstance(arg, Expr)]
-    if node.op in ("load", "select") or all(part.dtype.widened is part.dtype for part in (node, *operands)):
+    if node.op in ("load", "select", "bitcast") or all(part.dtype.widened is part.dtype for part in (node, *operands)):
         return node
     wide = [_widen(operand, native) for operand in operands]
     if node.op == "cast" and wide[0].dtype is DType.FLOAT64:
