@@ -82,15 +82,42 @@ def test_a_size_that_turns_out_negative_fails_the_run(target):
         compiled.run({"x": np.ones((3, 6, 3), "f")})
 
 
-def test_a_size_is_not_folded_through_a_cast_that_may_wrap():
-    lines = [("a = Cast shape", {"to": TensorProto.UINT8}), ("b = Cast a", {"to": TensorProto.INT64}), "y = Expand x b"]
-    with pytest.raises(tw.Error, match="not arithmetic that sizes can do"):
-        tw.compile(model_of(lines))
+COUNTED = {
+    "a cast that wraps": [
+        ("a = Cast m", {"to": TensorProto.UINT8}),
+        ("b = Cast a", {"to": TensorProto.INT64}),
+        "y = Slice x zero b two",
+    ],
+    "floats": [
+        ("f = Cast m", {"to": TensorProto.FLOAT}),
+        "r = Sqrt f",
+        ("i = Cast r", {"to": TensorProto.INT64}),
+        "part = Slice x zero i two",
+        ("s = Concat last i", JOIN),
+        "y = Reshape part s",
+    ],
+    "data": ["all = Reshape x last", "i = ArgMax all", "y = Slice all zero i"],
+}
 
 
-def test_a_shape_from_an_inputs_values_is_refused_by_name():
+@pytest.mark.parametrize("name", COUNTED)
+def test_a_size_that_does_not_fold_is_found_by_each_run(target, rng, name):
+    model = model_of(COUNTED[name])
+    compiled = tw.compile(model, target)
+    for n, m in [(1, 1), (3, 7), (2, 300)]:
+        feeds = {"x": random_array(rng, (n, 6, m))}
+        assert_close(compiled.run(feeds)["y"], run_onnxruntime(model, feeds)[0])
+
+
+def test_a_size_from_data_cannot_be_negative(target):
+    lines = ["all = Reshape x last", "i = ArgMax all", "j = Sub i two", "y = Slice all j m"]
+    with pytest.raises(tw.Error, match="'starts' for 'y' comes from data, so it cannot be negative"):
+        tw.compile(model_of(lines), target).run({"x": np.ones((1, 6, 3), "f")})
+
+
+def test_a_rank_from_open_sizes_is_refused_by_name():
     model = model_of([("s = Cast x", {"to": TensorProto.INT64}), "y = Reshape x s"])
-    with pytest.raises(tw.Error, match=r"node 'y' \(Reshape\): its 'shape' must follow from constants and shapes"):
+    with pytest.raises(tw.Error, match=r"node 'y' \(Reshape\): the length of its 'shape' must be constant"):
         tw.compile(model)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import os
 import sys
@@ -19,6 +20,7 @@ from tilewright.runtime import cache
 from tilewright.runtime.artifact import Artifact, Stale
 from tilewright.runtime.model import Model
 from tilewright.runtime.options import Options
+from tilewright.runtime.undecided import Undecided
 
 if TYPE_CHECKING:
     import onnx
@@ -53,6 +55,30 @@ def compile(
         return opened(compile_afresh(model, options, shapes, progress), options)
     source = _as_source(model)
     contents = fingerprint.of_contents(source)
+    try:
+        return _through_cache(source, contents, progress, options, shapes)
+    except Undecided as need:
+        from tilewright.compiler.specialising import Specialising
+
+        kept = source.absolute() if isinstance(source, Path) else source
+        return Specialising(need, functools.partial(_compile_later, kept, contents), options, shapes)
+
+
+def _compile_later(
+    source: Path | bytes, contents: str, options: Options, shapes: Mapping[str, Sequence[Size]]
+) -> Model:
+    if isinstance(source, Path) and fingerprint.of_contents(source) != contents:
+        raise Error(f"{source}: it has changed, and these inputs need a new compile of it; call tw.compile again")
+    return _through_cache(source, contents, None, options, shapes)
+
+
+def _through_cache(
+    source: Path | bytes,
+    contents: str,
+    progress: Progress | None,
+    options: Options,
+    shapes: Mapping[str, Sequence[Size]],
+) -> Model:
     key = fingerprint.combine(fingerprint.of_settings(options, shapes), contents)
     artifact = cache.load(key)
     if artifact is not None and artifact.sources == _digests(source, artifact.sources):
@@ -121,7 +147,10 @@ def _as_source(model: Any) -> Path | bytes:
     if isinstance(model, bytes | bytearray | memoryview):
         return bytes(model)
     if "onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto):
-        return bytes(model.SerializeToString())
+        try:
+            return bytes(model.SerializeToString())
+        except (ValueError, sys.modules["google.protobuf.message"].EncodeError):
+            raise Error("the model is too large for protobuf; save it with external data, and pass its path") from None
     raise Error(f"compile takes an ONNX path, bytes, an onnx.ModelProto or a tw.Graph, got {type(model).__name__}")
 
 
@@ -150,7 +179,7 @@ def _compile_onnx(
             contents = Source(
                 os.fstat(file.fileno()).st_size, lambda start, length: os.pread(file.fileno(), length, start)
             )
-        graph, files = import_model(contents, origin, folder, shapes)
+        graph, files = import_model(contents, origin, folder, shapes, options.values)
         sources = _digests(source, files)
         result = compile_graph(graph, options, progress=progress)
     return replace(result, sources=sources) if isinstance(result, Artifact) else result

@@ -1,38 +1,47 @@
-"""Walks an ONNX model's nodes, and has each converted to operators."""
+"""From the bytes of an ONNX model to a graph."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from google.protobuf.message import DecodeError
 
 from tilewright.errors import Error
 from tilewright.graph.graph import Graph
 from tilewright.ir.index import Size, dim
-from tilewright.ir.tensor import Tensor, as_shape, placeholder
-from tilewright.onnx.node import CONVERTERS, Node
-from tilewright.onnx.protos import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
+from tilewright.ir.tensor import Tensor, as_shape, constant, placeholder
+from tilewright.onnx.functions import domain_of, opsets_in
+from tilewright.onnx.limits import MOST_AXES
+from tilewright.onnx.protos import ModelProto, ValueInfoProto
+from tilewright.onnx.scope import Scope, Shared
+from tilewright.onnx.survey import survey
 from tilewright.onnx.tensors import Weights, dtype_of
 from tilewright.onnx.wire import Source, without_weights
+from tilewright.runtime.options import Values
+from tilewright.runtime.plan import Signature, TensorInfo
+from tilewright.runtime.undecided import Undecided
 
-OLDEST_OPSET, NEWEST_OPSET = 7, 29
 _LFS_POINTER = b"version https://git-lfs"
-_STANDARD_DOMAINS = ("", "ai.onnx")
+_ANY_RANK = (dim("..."),)
 
 
 def import_model(
-    source: Source, origin: str, folder: Path | None, shapes: Mapping[str, Sequence[Size]]
+    source: Source, origin: str, folder: Path | None, shapes: Mapping[str, Sequence[Size]], values: Values = ()
 ) -> tuple[Graph, set[str]]:
     """The graph, and the external files that it reads. `origin` is what errors call the model.
 
-    The graph's constants read from `source` whenever their values are needed.
+    The graph's constants read from `source` whenever their values are needed. Inputs that are in `values` are taken
+    to hold those.
     """
     try:
         model, spans = _parse(source)
         weights = Weights(source, origin, folder)
-        stored = {proto.name: (proto, span) for proto, span in zip(model.graph.initializer, spans, strict=True)}
-        return _convert(model.graph, stored, _opset(model), weights, shapes), weights.files
+        return _convert(model, spans, weights, shapes, values), weights.files
     except Error as problem:
-        raise Error(f"{origin}: {str(problem).removeprefix(f'{origin}: ')}") from None
+        problem.args = (f"{origin}: {str(problem).removeprefix(f'{origin}: ')}",)
+        raise problem from None
 
 
 def _parse(source: Source) -> tuple[ModelProto, list[range | None]]:
@@ -49,74 +58,38 @@ def _parse(source: Source) -> tuple[ModelProto, list[range | None]]:
         raise Error("it is damaged: the name of an input or an output is not valid text")
     if not model.graph.output:
         raise Error("it is not an ONNX model, or it is truncated: it has no graph with outputs")
+    if not model.opset_import:
+        raise Error("it names no ONNX opset, so it may be truncated; export or download it again")
     return model, spans
 
 
-def _opset(model: ModelProto) -> int:
-    missing: dict[str, list[str]] = {}
-    for position, node in enumerate(model.graph.node):
-        if node.domain not in _STANDARD_DOMAINS or node.op_type not in CONVERTERS:
-            op = node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
-            missing.setdefault(op, []).append(_name(node, position))
-    if missing:
-        uses = (f"{op} ({at[0]}{f' and {len(at) - 1} more' if at[1:] else ''})" for op, at in missing.items())
-        raise Error(
-            f"unsupported operators: {', '.join(sorted(uses))}. The supported ones are {', '.join(sorted(CONVERTERS))}"
-        )
-    versions = [entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS]
-    if not versions:
-        raise Error("it names no ONNX opset, so it may be truncated; export or download it again")
-    if not OLDEST_OPSET <= versions[0] <= NEWEST_OPSET:
-        raise Error(f"it uses opset {versions[0]}, and opsets {OLDEST_OPSET} to {NEWEST_OPSET} are supported")
-    return int(versions[0])
-
-
-def _name(node: NodeProto, position: int) -> str:
-    return f"node '{node.name}'" if node.name else f"node {position}"
-
-
 def _convert(
-    graph: GraphProto,
-    stored: Mapping[str, tuple[TensorProto, range | None]],
-    opset: int,
-    weights: Weights,
-    shapes: Mapping[str, Sequence[Size]],
+    model: ModelProto, spans: list[range | None], weights: Weights, shapes: Mapping[str, Sequence[Size]], values: Values
 ) -> Graph:
+    graph, functions = model.graph, {(domain_of(each), each.name, each.overload): each for each in model.functions}
+    survey(graph, functions)
+    stored = {proto.name: (proto, span) for proto, span in zip(graph.initializer, spans, strict=True)}
     inputs = _inputs([info for info in graph.input if info.name not in stored], shapes)
-    tensors = dict(inputs)
-    withheld: dict[str, str] = {}
-
-    def find(name: str) -> Tensor:
-        if name not in tensors and name in stored:
-            tensors[name] = weights.constant(stored[name][0], name, stored[name][1])
-        if name not in tensors:
-            raise Error(withheld.get(name) or f"'{name}' is not an input, a weight or the result of an earlier node")
-        return tensors[name]
-
-    for position, proto in enumerate(graph.node):
-        label = f"{_name(proto, position)} ({proto.op_type})"
-        try:
-            if not proto.output or any(name in tensors or name in stored for name in proto.output if name):
-                raise Error("its output needs a name that nothing else has")
-            node = Node(proto, [find(name) if name else None for name in proto.input], opset, weights)
-            results = made if isinstance(made := CONVERTERS[proto.op_type](node), tuple) else (made,)
-            tensors.update(zip(proto.output, results, strict=False))
-            if node.unread:
-                raise Error(f"its attribute '{next(iter(node.unread))}' is not supported")
-        except Error as problem:
-            raise Error(f"{label}: {problem}") from None
-        withheld |= dict.fromkeys(proto.output[1:], f"only the first output of {label} is supported")
-        for result in results:
-            _label(result, label)
-    return Graph(inputs, {info.name: find(info.name) for info in graph.output})
+    scope = Scope(Shared(weights, functions, inputs), opsets_in(model.opset_import), dict(inputs), stored)
+    for name, shape, data in values:
+        scope.tensors[name] = constant(np.frombuffer(data, inputs[name].dtype.numpy).reshape(shape), name=name)
+    try:
+        if rankless := [name for name, x in inputs.items() if x.shape == _ANY_RANK and name not in shapes]:
+            raise Undecided(f"input '{rankless[0]}' has no shape; give it one with shapes= (or --shape)", (), rankless)
+        scope.convert(graph.node)
+    except Undecided as need:
+        taken = tuple(TensorInfo(name, x.dtype, x.shape) for name, x in inputs.items())
+        need.declared = Signature(taken, tuple(map(_declared, graph.output)))
+        raise
+    return Graph(inputs, {info.name: scope.output(info.name) for info in graph.output})
 
 
-def _label(result: Tensor, label: str) -> None:
-    pending = [result]
-    while pending:
-        if (call := pending.pop().call) is not None and not call.label:
-            call.label = label
-            pending += call.inputs
+def _declared(info: ValueInfoProto) -> TensorInfo:
+    dtype: Any = None
+    with contextlib.suppress(Error):
+        dtype = dtype_of(info.type.tensor_type.elem_type, info.name)
+    shape = _declared_shape(info)
+    return TensorInfo(info.name, dtype, _ANY_RANK if shape is None else tuple(shape))
 
 
 def _inputs(infos: Sequence[ValueInfoProto], shapes: Mapping[str, Sequence[Size]]) -> dict[str, Tensor]:
@@ -139,7 +112,9 @@ def _inputs(infos: Sequence[ValueInfoProto], shapes: Mapping[str, Sequence[Size]
         if not info.type.HasField("tensor_type"):
             raise Error(f"input '{info.name}' is not a tensor")
         if (known := declared[info.name]) is None:
-            raise Error(f"input '{info.name}' has no shape; give it one with shapes= (or --shape)")
+            known = list(_ANY_RANK)
+        if len(known) > MOST_AXES:
+            raise Error(f"input '{info.name}' has {len(known)} axes, and the most is {MOST_AXES}")
         dtype = dtype_of(info.type.tensor_type.elem_type, f"input '{info.name}'")
         inputs[info.name] = placeholder([fixed.get(size, size) for size in known], dtype, info.name)
     return inputs
@@ -151,6 +126,6 @@ def _declared_shape(info: ValueInfoProto) -> list[Size] | None:
     return [
         size.dim_value
         if size.HasField("dim_value") and size.dim_value >= 0
-        else dim(f"{info.name}.{axis}" if size.dim_param in ("", "?", "-1", "None") else size.dim_param)
+        else dim(f"{info.name}.{axis}" if size.dim_param in ("", "?", "-1", "None") else str(size.dim_param))
         for axis, size in enumerate(info.type.tensor_type.shape.dim)
     ]

@@ -5,10 +5,22 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-__all__ = ["AttributeProto", "GraphProto", "ModelProto", "NodeProto", "TensorProto", "ValueInfoProto"]
+__all__ = [
+    "AttributeProto", "FunctionProto", "GraphProto", "ModelProto", "NodeProto", "TensorProto", "TypeProto",
+    "ValueInfoProto",
+]  # fmt: skip
 
 if TYPE_CHECKING:
-    from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
+    from onnx import (
+        AttributeProto,
+        FunctionProto,
+        GraphProto,
+        ModelProto,
+        NodeProto,
+        TensorProto,
+        TypeProto,
+        ValueInfoProto,
+    )
 else:
     _package = None if "onnx" in sys.modules else importlib.util.find_spec("onnx")
     if _package and _package.origin and (_path := Path(_package.origin).with_name("onnx_ml_pb2.py")).is_file():

@@ -1,6 +1,7 @@
 """ONNX's element types and stored tensors."""
 
 import math
+import os
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from tilewright.errors import Error
 from tilewright.ir.dtype import DType
 from tilewright.ir.tensor import Array, Constant, Tensor
+from tilewright.onnx.limits import MOST_AXES
 from tilewright.onnx.protos import TensorProto
 from tilewright.onnx.wire import Source
 
@@ -31,6 +33,10 @@ def dtype_of(code: int, what: str) -> DType:
     return _DTYPES[code]
 
 
+def code_of(dtype: DType) -> int:
+    return next(int(code) for code, each in _DTYPES.items() if each is dtype)
+
+
 class Weights:
     """Makes constants of stored tensors. Their values stay in the file until they are needed."""
 
@@ -43,10 +49,12 @@ class Weights:
         """`span` is where its raw data lies in the source, if that has been cut out."""
         what, shape = f"tensor '{name}'", tuple(proto.dims)
         dtype = dtype_of(proto.data_type, what)
-        if any(size < 0 for size in shape):
-            raise Error(f"{what} has the impossible shape {list(shape)}")
+        if len(shape) > MOST_AXES or any(size < 0 for size in shape) or math.prod(filter(None, shape)) >= 1 << 56:
+            raise Error(f"{what} has the impossible shape {list(shape[: MOST_AXES + 1])}")
         count = math.prod(shape)
-        external = self._locate(proto, what) if proto.data_location == TensorProto.EXTERNAL else None
+        external = (
+            self._locate(proto, what, count * dtype.bytes) if proto.data_location == TensorProto.EXTERNAL else None
+        )
 
         def read() -> Array:
             if external is not None:
@@ -75,21 +83,37 @@ class Weights:
                 )
             return values.reshape(shape)
 
-        if count * dtype.bytes > (external[0].stat().st_size if external else 8 * self._source.size):
-            read()  # It cannot be whole. Say so before anything is sized by its shape.
+        if external is None and (span is None or len(span) != count * dtype.bytes):
+            read()  # If it is not whole, say so before anything is sized by its shape.
         return Tensor(name, shape, dtype, Constant(read))
 
-    def _locate(self, proto: TensorProto, what: str) -> tuple[Path, int]:
+    def _locate(self, proto: TensorProto, what: str, size: int) -> tuple[Path, int]:
         fields = {entry.key: entry.value for entry in proto.external_data}
-        location, offset = str(fields.get("location", "")), fields.get("offset", "0")
+        location, offset = str(fields.get("location", "")), str(fields.get("offset", "0"))
         if self._folder is None:
             raise Error(f"{what} is stored in the separate file '{location}'; pass the model's path, not its bytes")
         path = self._folder / location
-        if Path(location).is_absolute() or ".." in Path(location).parts or "\0" in location:
-            raise Error(f"{what} is stored in '{location}', which is outside the model's folder")
-        if not path.is_file() or not offset.isdecimal():
+        # A download cache links both the model and its weights into one other folder.
+        homes = [
+            Path(os.path.realpath(self._folder)),
+            Path(os.path.realpath(self._folder / Path(self._origin).name)).parent,
+        ]
+        if (
+            Path(location).is_absolute()
+            or ".." in Path(location).parts
+            or "\0" in location
+            or not any(Path(os.path.realpath(path)).is_relative_to(home) for home in homes)
+        ):
+            raise Error(f"{what} is stored in '{location}', which is outside the model's folder; copy it there")
+        if not os.path.isfile(path) or not offset.isdecimal() or len(offset) > 20:
             raise Error(
                 f"{what} is stored in '{location}' at offset {offset}, which is not there; copy it beside the model"
+            )
+        if path.stat().st_size < int(offset) + size or str(fields.get("length", size)) != str(size):
+            there = fields.get("length", "the rest")
+            raise Error(
+                f"{what} needs {size} bytes, but has {there} from offset {offset} of '{location}', whose size is "
+                f"{path.stat().st_size}; export or download it again"
             )
         self.files.add(location)
         return path, int(offset)

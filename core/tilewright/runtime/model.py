@@ -69,12 +69,7 @@ class Model:
         return self._run(self._executable.profile, inputs, None)[1]  # type: ignore[no-any-return]
 
     def _run(self, run: Callable[..., Any], inputs: Mapping[str, Any], out: Out) -> tuple[dict[str, Any], Any]:
-        if type(inputs) is not dict and not isinstance(inputs, Mapping):
-            raise Error(f"run takes a dict of inputs by name, not {type(inputs).__name__}; {self._expected()}")
-        if inputs.keys() != self._names:
-            problems = [f"input '{info.name}' is missing" for info in self.inputs if info.name not in inputs]
-            problems += [f"the model has no input {name!r}" for name in inputs if name not in self._names]
-            raise Error(f"{', and '.join(problems)}; {self._expected()}")
+        self._require_names(inputs)
         arrays = [self._input(info, inputs[info.name]) for info in self.inputs]
         stays = isinstance(out, str) and out == "device" and hasattr(self._device, "adopt")
         given = {} if out is None or stays else self._given_outputs(out, arrays)
@@ -94,9 +89,17 @@ class Model:
             results = [result.value if isinstance(result, DeviceArray) else result for result in results]
         return dict(zip(self._output_names, results, strict=False)), returned
 
+    def _require_names(self, inputs: Mapping[str, Any]) -> None:
+        if type(inputs) is not dict and not isinstance(inputs, Mapping):
+            raise Error(f"run takes a dict of inputs by name, not {type(inputs).__name__}; {self._expected()}")
+        if inputs.keys() != self._names:
+            problems = [f"input '{info.name}' is missing" for info in self.inputs if info.name not in inputs]
+            problems += [f"the model has no input {name!r}" for name in inputs if name not in self._names]
+            raise Error(f"{', and '.join(problems)}; {self._expected()}")
+
     def _array(self, value: Any, what: str) -> Any:
         found = self._device.adopt(value, what) if hasattr(self._device, "adopt") else None
-        return _as_array(value, what) if found is None else found
+        return as_array(value, what) if found is None else found
 
     def _input(self, info: TensorInfo, value: Any) -> Any:
         array = value if type(value) is np.ndarray else self._array(value, f"input '{info.name}'")
@@ -156,7 +159,7 @@ class Kernel:
         return tuple(results.values()) if self._returns_tuple else next(iter(results.values()))
 
 
-def _as_array(value: Any, what: str) -> Array:
+def as_array(value: Any, what: str) -> Array:
     if isinstance(value, np.ndarray | np.generic):
         return np.asarray(value)
     if not hasattr(value, "__dlpack__"):

@@ -1,0 +1,89 @@
+"""Counts ONNX's node tests that tilewright gets right or wrong, refuses, or crashes on.
+
+    python benchmarks/node_tests.py [--target cpu] [--every 1] [PATTERN]
+
+It takes the tests whose inputs and outputs are plain tensors, and that have no random, training or control-flow
+operator; `--all` takes those too. The tolerance is each test's own rtol, and an atol of 1e-6.
+"""
+
+import argparse
+import collections
+import re
+import sys
+import time
+import warnings
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.backend.test import BackendTest
+from onnx.backend.test.loader import load_model_tests
+
+import tilewright as tw
+from tilewright.onnx import backend
+from tilewright.onnx.tensors import code_of
+
+ATOL = 1e-6
+_PLAIN = {code_of(dtype) for dtype in tw.DType}
+_LEFT_OUT = re.compile(r"Random.*|Bernoulli|Multinomial|If|Loop|Scan")
+
+
+def node_tests() -> list[Any]:
+    with warnings.catch_warnings(action="ignore"):
+        return sorted(load_model_tests(kind="node"), key=lambda test: test.name)
+
+
+def has_plain_tensors(test: Any) -> bool:
+    graph = test.model.graph
+    return all(info.type.tensor_type.elem_type in _PLAIN for info in (*graph.input, *graph.output))
+
+
+def is_counted(test: Any) -> bool:
+    nodes = test.model.graph.node
+    trains = "training" in test.name or any("training" in node.domain for node in nodes)
+    return has_plain_tensors(test) and not trains and not any(_LEFT_OUT.fullmatch(node.op_type) for node in nodes)
+
+
+def verdict(test: Any, target: str) -> tuple[str, str]:
+    try:
+        model = backend.prepare(test.model, target=target, threads=1)
+        results = [(_arrays(wanted), model.run(_arrays(inputs))) for inputs, wanted in test.data_sets]
+    except tw.Error as problem:
+        return "refused", str(problem)
+    except Exception as problem:
+        return "crashed", repr(problem)
+    try:
+        for wanted, got in results:
+            BackendTest.assert_similar_outputs(wanted, got, test.rtol, ATOL)
+    except AssertionError as problem:
+        return "wrong", " ".join(str(problem).split())
+    return "right", ""
+
+
+def _arrays(values: list[Any]) -> list[Any]:
+    return [onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x) for x in values]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the tests' names")
+    parser.add_argument("--target", default="cpu")
+    parser.add_argument("--every", type=int, default=1, help="take only every so many")
+    parser.add_argument("--all", action="store_true")
+    options = parser.parse_args()
+    chosen = filter(has_plain_tensors if options.all else is_counted, node_tests())
+    tests = [test for test in chosen if re.search(options.pattern, test.name)][:: options.every]
+    counts, start = collections.Counter[str](), time.perf_counter()
+    for test in tests:
+        outcome, reason = verdict(test, options.target)
+        counts[outcome] += 1
+        if outcome != "right":
+            print(f"{outcome:8}{test.name}: {reason[:300]}", flush=True)
+    tally = ", ".join(f"{counts[outcome]} {outcome}" for outcome in ("right", "wrong", "refused", "crashed"))
+    seconds = time.perf_counter() - start
+    print(f"onnx {onnx.__version__} on {options.target}: {len(tests)} tests, {tally}, in {seconds:.0f} s")
+    sys.exit(bool(counts["wrong"] or counts["crashed"]))
+
+
+if __name__ == "__main__":
+    main()

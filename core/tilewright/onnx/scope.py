@@ -1,0 +1,169 @@
+"""Walks the nodes of a graph, a subgraph or a function, and has each converted to operators."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from tilewright.errors import Error
+from tilewright.ir.index import Size, as_index
+from tilewright.ir.tensor import Compute, Constant, Tensor, postorder
+from tilewright.onnx.functions import EXPANDED, Key, key_of, op_name, opsets_in, require_unchanged, standard_body
+from tilewright.onnx.limits import MOST_AXES, MOST_FOLDED, NEWEST_OPSET, OLDEST_OPSET
+from tilewright.onnx.node import CONVERTERS, Node, name_of
+from tilewright.onnx.protos import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto
+from tilewright.onnx.tensors import Weights
+
+
+@dataclass
+class Shared:
+    """What all the scopes of one model share."""
+
+    weights: Weights
+    functions: Mapping[Key, FunctionProto]
+    inputs: Mapping[str, Tensor]
+    counted: dict[Tensor, list[Size]] = field(default_factory=dict)
+    """The sizes that a run reads from each tensor."""
+    is_fixed: dict[Tensor, bool] = field(default_factory=dict)
+    """For each result so far, whether it will be folded."""
+    folded: int = 0
+
+
+@dataclass
+class Scope:
+    shared: Shared
+    opsets: Mapping[str, int]
+    tensors: dict[str, Tensor | None]
+    """None is an optional input that a function was not given."""
+    stored: Mapping[str, tuple[TensorProto, range | None]] = field(default_factory=dict)
+    outer: Scope | None = None
+    attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
+    """Those of the function that this is part of."""
+    label: str = ""
+    """What to call all its nodes, if their own names mean nothing to the user."""
+    withheld: dict[str, str] = field(default_factory=dict)
+
+    def find(self, name: str) -> Tensor | None:
+        if name not in self.tensors and name in self.stored:
+            self.tensors[name] = self.shared.weights.constant(self.stored[name][0], name, self.stored[name][1])
+        if name in self.tensors or not name:
+            return self.tensors.get(name)
+        if self.outer is None or name in self.withheld:
+            cycle = "; a node must come after those that it reads, so there can be no cycle"
+            raise Error(
+                self.withheld.get(name) or f"'{name}' is not an input, a weight or the result of an earlier node{cycle}"
+            )
+        return self.outer.find(name)
+
+    def output(self, name: str) -> Tensor:
+        if (tensor := self.find(name)) is None:
+            raise Error(f"its output '{name}' has no value")
+        return tensor
+
+    def subgraph(self, graph: GraphProto, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """The outputs of a node's graph, which sees the names of this scope too."""
+        stored = {proto.name: (proto, None) for proto in graph.initializer}
+        if len(inputs) > len(graph.input) or any(info.name not in stored for info in graph.input[len(inputs) :]):
+            raise Error(f"its graph '{graph.name}' takes {len(graph.input)} inputs, but gets {len(inputs)}")
+        tensors: dict[str, Tensor | None] = {info.name: x for info, x in zip(graph.input, inputs, strict=False)}
+        inner = replace(self, tensors=tensors, stored=stored, outer=self, withheld={})
+        inner.convert(graph.node)
+        return [inner.output(info.name) for info in graph.output]
+
+    def convert(self, nodes: Iterable[NodeProto]) -> None:
+        for position, proto in enumerate(nodes):
+            label = f"{name_of(proto, position)} ({proto.op_type})"
+            try:
+                names = [name for name in proto.output if name]
+                if (
+                    not names
+                    or len(set(names)) < len(names)
+                    or any(n in self.tensors or n in self.stored for n in names)
+                ):
+                    raise Error("its output needs a name that nothing else has")
+                results = self._results(proto, self.label or label)
+                self._admit([result for result in results if result is not None], self.label or label)
+            except Error as problem:
+                problem.args = (f"{label}: {problem}",)
+                raise problem from None
+            self.tensors.update((name, x) for name, x in zip(proto.output, results, strict=False) if name)
+            self.withheld |= dict.fromkeys(proto.output[len(results) :], f"{label} gives only {len(results)} outputs")
+
+    def _results(self, proto: NodeProto, label: str) -> Sequence[Tensor | None]:
+        inputs, attributes = [self.find(name) for name in proto.input], self._attributes_of(proto)
+        if (body := self.shared.functions.get(key_of(proto))) is not None:
+            return self._call(body, proto, inputs, attributes, self.label)
+        opset = self.opsets.get("", 0)
+        if opset > NEWEST_OPSET:
+            raise Error(f"it is in opset {opset}, and opsets {OLDEST_OPSET} to {NEWEST_OPSET} are supported")
+        if op_name(proto) not in CONVERTERS:
+            if op_name(proto) not in EXPANDED:
+                raise Error("this operator is not supported")
+            return self._call(standard_body(proto, attributes, inputs, self.opsets), proto, inputs, attributes, label)
+        if opset < OLDEST_OPSET:
+            require_unchanged(proto.op_type, opset)
+        node = Node(proto, inputs, attributes, self)
+        made = CONVERTERS[op_name(proto)](node)
+        if node.unread:
+            raise Error(f"its attribute '{next(iter(node.unread))}' is not supported")
+        return made if isinstance(made, tuple) else (made,)
+
+    def _attributes_of(self, proto: NodeProto) -> dict[str, AttributeProto]:
+        found = {}
+        for attribute in proto.attribute:
+            if not attribute.ref_attr_name:
+                found[attribute.name] = attribute
+            elif (given := self.attributes.get(attribute.ref_attr_name)) is not None:
+                if given.HasField("g"):
+                    raise Error(f"its graph '{attribute.name}' is an attribute of a function; inline that function")
+                found[attribute.name] = given
+        return found
+
+    def _call(
+        self,
+        body: FunctionProto,
+        proto: NodeProto,
+        inputs: Sequence[Tensor | None],
+        attributes: Mapping[str, AttributeProto],
+        label: str,
+    ) -> list[Tensor | None]:
+        if any(x is not None for x in inputs[len(body.input) :]):
+            raise Error(f"it has {len(inputs)} inputs, but its function takes {len(body.input)}")
+        tensors = dict.fromkeys(body.input) | dict(zip(body.input, inputs, strict=False))
+        given = {default.name: default for default in body.attribute_proto} | dict(attributes)
+        opsets = {**self.opsets, **opsets_in(body.opset_import)}
+        inner = Scope(self.shared, opsets, tensors, attributes=given, label=label)
+        inner.convert(body.node)
+        return [inner.output(name) if used else None for name, used in zip(body.output, proto.output, strict=False)]
+
+    def _admit(self, results: Sequence[Tensor], label: str) -> None:
+        """Label what is new, and hold it to the limits."""
+        is_fixed = self.shared.is_fixed
+        for tensor in postorder(results, lambda x: () if x in is_fixed else _sources(x)):
+            if tensor in is_fixed:
+                continue
+            if tensor.call is not None and not tensor.call.label:
+                tensor.call.label = label
+            is_fixed[tensor] = isinstance(tensor.source, Constant)
+            if isinstance(tensor.source, Compute) and all(map(is_fixed.get, _sources(tensor))):
+                is_fixed[tensor] = all(isinstance(size, int) for size in tensor.shape)
+            if is_fixed[tensor] and isinstance(tensor.source, Compute):
+                self.shared.folded += max(_count(tensor) - sum(map(_count, _sources(tensor))), 0)
+                if self.shared.folded > MOST_FOLDED:
+                    raise Error(
+                        f"its constant of shape {list(tensor.shape)} takes the model past {MOST_FOLDED:,} elements "
+                        f"made from constants; make the shape depend on an input"
+                    )
+        if rank := next((x.ndim for x in results if x.ndim > MOST_AXES), 0):
+            raise Error(f"its result has {rank} axes, and the most is {MOST_AXES}")
+
+
+def _sources(tensor: Tensor) -> Sequence[Tensor]:
+    if tensor.call is not None:
+        return tensor.call.inputs
+    return tensor.source.inputs if isinstance(tensor.source, Compute) else ()
+
+
+def _count(tensor: Tensor) -> int:
+    return math.prod(as_index(size).const for size in tensor.shape)

@@ -1,0 +1,38 @@
+"""Looks over a whole model before any of it is converted: for operators that we lack, and for sizes past our limits."""
+
+from collections.abc import Iterable, Mapping
+
+from tilewright.errors import Error
+from tilewright.onnx.functions import EXPANDED, Key, key_of, op_name
+from tilewright.onnx.limits import MOST_NESTING, MOST_NODES
+from tilewright.onnx.node import CONVERTERS, name_of
+from tilewright.onnx.protos import FunctionProto, GraphProto, NodeProto
+
+
+def survey(graph: GraphProto, functions: Mapping[Key, FunctionProto]) -> None:
+    missing: dict[str, list[str]] = {}
+    sizes: dict[Key, int] = {}
+
+    def count(nodes: Iterable[NodeProto], depth: int, owner: str) -> int:
+        if depth > MOST_NESTING:
+            raise Error(f"{owner}: subgraphs and functions nest over {MOST_NESTING} deep, or a function calls itself")
+        total = 0
+        for position, node in enumerate(nodes):
+            key, op, name = key_of(node), op_name(node), name_of(node, position)
+            if key in functions:
+                if key not in sizes:
+                    sizes[key] = count(functions[key].node, depth + 1, f"{name} ({op})")
+            elif op not in CONVERTERS and op not in EXPANDED:
+                missing.setdefault(op, []).append(name)
+            inner = (count(a.g.node, depth + 1, f"{name} ({op})") for a in node.attribute if a.HasField("g"))
+            total += 1 + sizes.get(key, 0) + sum(inner)
+            if total > MOST_NODES:
+                raise Error(
+                    f"{name} ({op}): with functions expanded there are over {MOST_NODES:,} nodes; split the model"
+                )
+        return total
+
+    count(graph.node, 0, "")
+    if missing:
+        uses = (f"{op} ({at[0]}{f' and {len(at) - 1} more' if at[1:] else ''})" for op, at in missing.items())
+        raise Error(f"unsupported operators: {', '.join(sorted(uses))}. docs/onnx.md lists the supported ones")
