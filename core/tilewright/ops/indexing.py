@@ -126,14 +126,14 @@ def _axis_and_message(op: str, x: Tensor, indices: Tensor, axis: int) -> tuple[i
     return along, f"an index in '{indices.name}' is out of range for {place}"
 
 
-def _position(value: Expr, size: Size, message: str) -> Index:
+def checked_position(value: Expr, size: Size, message: str) -> Index:
     position = value.astype(DType.INT64)
     if value.dtype.is_signed:
         position = expr.where(position < 0, position + size, position)
     return checked(position, as_index(size), Site(message))
 
 
-def _require_elements(size: Size, shape: Sequence[Size], message: str) -> Check:
+def require_elements(size: Size, shape: Sequence[Size], message: str) -> Check:
     return require((as_index(size) > 0) | (as_index(volume(shape)) < 1), message)
 
 
@@ -142,19 +142,19 @@ def _take(x: Tensor, indices: Tensor, axis: int, message: str) -> Tensor:
     shape, after = [*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]], axis + indices.ndim
 
     def element(*at: Index) -> Expr:
-        return x[*at[:axis], _position(indices[at[axis:after]], x.shape[axis], message), *at[after:]]
+        return x[*at[:axis], checked_position(indices[at[axis:after]], x.shape[axis], message), *at[after:]]
 
-    check = _require_elements(x.shape[axis], shape, message)
+    check = require_elements(x.shape[axis], shape, message)
     return compute(shape, element, name="take", checks=[check], in_bounds=True)
 
 
 @operator("take_along_axis")
 def _take_along_axis(x: Tensor, indices: Tensor, axis: int, message: str) -> Tensor:
     misfit = f"take_along_axis: indices of shape {list(indices.shape)} do not fit inside {list(x.shape)}"
-    checks = [require(indices.ndim == x.ndim, misfit), _require_elements(x.shape[axis], indices.shape, message)]
+    checks = [require(indices.ndim == x.ndim, misfit), require_elements(x.shape[axis], indices.shape, message)]
     checks += [require(as_index(indices.shape[n]) <= x.shape[n], misfit) for n in range(x.ndim) if n != axis]
 
     def element(*at: Index) -> Expr:
-        return x[*at[:axis], _position(indices[at], x.shape[axis], message), *at[axis + 1 :]]
+        return x[*at[:axis], checked_position(indices[at], x.shape[axis], message), *at[axis + 1 :]]
 
     return compute(indices.shape, element, name="take", checks=checks, in_bounds=True)
