@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from tilewright.ir.index import Index, dim
     from tilewright.ir.math import ceil, erf, exp, floor, log, maximum, minimum, round, sqrt, tanh
     from tilewright.ir.reduction import max, min, prod, reduce, reduce_axis, sum
+    from tilewright.ir.serial import Steps
     from tilewright.ir.tensor import Tensor, constant, placeholder, size_from
     from tilewright.ir.tree import Block, Loop
     from tilewright.kernel_library import export_kernels
@@ -37,10 +38,11 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Backend", "Block", "Choice", "Config", "DType", "Decline", "Error", "Expr", "Graph", "Index", "Kernel",
-    "LimitError", "Loop", "Model", "Registry", "Rule", "Schedule", "ScheduleError", "Target", "Template", "Tensor",
-    "Workload", "build", "ceil", "compile", "compute", "const", "constant", "dim", "equal", "erf", "exp", "export",
-    "export_kernels", "floor", "hookimpl", "load", "log", "max", "maximum", "min", "minimum", "ops", "placeholder",
-    "prod", "reduce", "reduce_axis", "require", "require_equal", "round", "size_from", "sqrt", "sum", "tanh", "where",
+    "LimitError", "Loop", "Model", "Registry", "Rule", "Schedule", "ScheduleError", "Steps", "Target", "Template",
+    "Tensor", "Workload", "build", "ceil", "compile", "compute", "const", "constant", "dim", "equal", "erf", "exp",
+    "export", "export_kernels", "floor", "hookimpl", "load", "log", "max", "maximum", "min", "minimum", "ops",
+    "placeholder", "prod", "reduce", "reduce_axis", "require", "require_equal", "round", "size_from", "sqrt", "sum",
+    "tanh", "where",
 ]  # fmt: skip
 
 _MODULES = {
@@ -59,6 +61,7 @@ _MODULES = {
     "ir.index": "Index dim",
     "ir.math": "ceil erf exp floor log maximum minimum round sqrt tanh",
     "ir.reduction": "max min prod reduce reduce_axis sum",
+    "ir.serial": "Steps",
     "ir.tensor": "Tensor constant placeholder size_from",
     "ir.tree": "Block Loop",
     "kernel_library": "export_kernels",

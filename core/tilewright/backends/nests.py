@@ -7,7 +7,7 @@ from tilewright.ir.division import ravel
 from tilewright.ir.index import ZERO, volume
 from tilewright.ir.rewrite import typical
 from tilewright.ir.tensor import stages
-from tilewright.ir.tree import Block, Loop
+from tilewright.ir.tree import Block, Loop, StepBlock, loops_in
 from tilewright.ops.convolution import Convolution
 from tilewright.schedule import Schedule
 
@@ -17,6 +17,19 @@ _LONG_SUM = 1024
 def kept_and_reduced(s: Schedule, block: Block) -> tuple[list[Loop], list[Loop]]:
     loops = s.loops(block)
     return [loop for loop in loops if not loop.is_reduction], [loop for loop in loops if loop.is_reduction]
+
+
+def step_loops(s: Schedule, block: Block) -> tuple[list[Loop], list[Loop]]:
+    """Of a nest of steps: the independent loops that hold all of it, and the other independent ones with no exit."""
+    nodes, outer = [s.tree.body[s.tree.position(block)]], []
+    while len(nodes) == 1 and isinstance(nodes[0], Loop) and not nodes[0].is_ordered:
+        outer.append(nodes[0])
+        nodes = nodes[0].body
+    return outer, [loop for loop in loops_in(nodes) if not loop.is_ordered and not has_exit(loop)]
+
+
+def has_exit(loop: Loop) -> bool:
+    return any(inner.may_exit for inner in loops_in([loop]))
 
 
 def gathers(block: Block, loops: Sequence[Loop]) -> int:
@@ -33,6 +46,8 @@ def require_rows(s: Schedule, block: Block) -> None:
     blocks, (*rows, length) = s.blocks, s.output.tensors[0].shape or (1,)
     if block is not blocks[0] or not rows or s.output.reducer or not any(other.reducer for other in blocks):
         raise Decline("it does not start a kernel that reduces rows and then maps them")
+    if any(isinstance(other, StepBlock) for other in blocks):
+        raise Decline("the kernel has a serial block")
     if length == 1 or len(s.tree.body) < len(blocks):
         raise Decline("the result has no rows left, or some stages are placed already")
     for other in blocks:

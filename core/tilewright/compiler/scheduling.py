@@ -19,8 +19,9 @@ from tilewright.ir import expr
 from tilewright.ir.compute import MAX_DEPTH, compute
 from tilewright.ir.index import volume
 from tilewright.ir.rewrite import typical
+from tilewright.ir.serial import Serial
 from tilewright.ir.tensor import Call, Compute, Tensor, placeholder, stages
-from tilewright.ir.tree import Block, LoopKind, LoopTree
+from tilewright.ir.tree import Block, LoopKind, LoopTree, StepBlock, blocks_in
 from tilewright.schedule import Schedule, ScheduleError
 from tilewright.target import Target
 
@@ -155,7 +156,7 @@ def _known_ahead(result: Tensor, constants: Sequence[Tensor]) -> set[Tensor]:
     """The constants, and the results of the stages that need nothing else. The last stage always runs."""
     known = set(constants)
     for stage in stages([result])[:-1]:
-        if stage.inputs and all(x in known or is_constant(x) for x in stage.inputs) and not stage.dims:
+        if stage.inputs and all(x in known or is_constant(x) for x in stage.inputs) and stage.is_foldable:
             known.update(stage.tensors)
     return known
 
@@ -163,12 +164,16 @@ def _known_ahead(result: Tensor, constants: Sequence[Tensor]) -> set[Tensor]:
 def _inline_all(s: Schedule, keep: Sequence[Compute]) -> None:
     """Inline every stage that has no arithmetic, or whose arithmetic would not be repeated."""
     for block in reversed(s.blocks[:-1]):
-        if block.reducer is None and block.tensors[0].source not in keep:
+        if block.reducer is None and block.tensors[0].source not in keep and not _is_serial(block):
             is_free = all(node.op in _FREE or node.dtype == "bool" for node in expr.walk(block.values))
             depth = _depth(block) + max(map(_depth, s.tree.consumers(block)))
             if depth <= MAX_DEPTH and (is_free or _is_read_once(s, block)):
                 with contextlib.suppress(ScheduleError):  # It then stays a stage, which is just as right.
                     s.compute_inline(block)
+
+
+def _is_serial(block: Block) -> bool:
+    return isinstance(block, StepBlock) or isinstance(block.tensors[0].source, Serial)
 
 
 def _depth(block: Block) -> int:
@@ -187,4 +192,6 @@ def _is_read_once(s: Schedule, block: Block) -> bool:
 def _is_untouched(s: Schedule, block: Block, loops: Sequence[object]) -> bool:
     if block not in s.blocks or block.placed or s.loops(block) != loops:
         return False
+    if isinstance(block, StepBlock):  # Its first store stands for the whole nest.
+        return block is blocks_in([s.tree.body[s.tree.position(block)]])[0]
     return all(loop.kind is LoopKind.SERIAL and len(loop.body) == 1 for loop in s.loops(block))

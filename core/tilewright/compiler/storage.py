@@ -9,6 +9,7 @@ from tilewright.ir.dtype import DType
 from tilewright.ir.index import volume
 from tilewright.ir.rewrite import typical
 from tilewright.ir.tensor import Tensor
+from tilewright.ir.tree import StepBlock
 from tilewright.lower import Stored
 from tilewright.lower.gpu.memory import suits_texture, texture_for
 from tilewright.lower.halves import fits_half
@@ -44,4 +45,5 @@ def _may_be_half(argument: Argument, uses: Sequence[tuple[Step, Tensor]]) -> boo
         shape = argument.recipe.shape
         is_table = sum(size != 1 for size in shape) > 1 and typical(volume(shape)) >= _LARGE
         return (is_operand or is_table) and fits_half(argument.value())
-    return is_operand and not any(block.reducer for step, tensor in uses for block in step.kernel.tree.writers(tensor))
+    writers = (block for step, tensor in uses for block in step.kernel.tree.writers(tensor))
+    return is_operand and not any(block.reducer or isinstance(block, StepBlock) for block in writers)

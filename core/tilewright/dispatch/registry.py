@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tilewright.dispatch.backend import Backend
 from tilewright.dispatch.template import Decline, Rule, Template, Workload
 from tilewright.errors import Error
-from tilewright.ir.tree import Block
+from tilewright.ir.tree import Block, StepBlock
 from tilewright.runtime.options import Options
 from tilewright.schedule import Schedule
 from tilewright.target import Target
@@ -99,7 +99,8 @@ class Registry:
     def choose_rule(
         self, s: Schedule, block: Block, target: Target, preferred: str | None = None
     ) -> tuple[Rule, list[Verdict]]:
-        candidates = self.candidates(None, target)
+        is_step = isinstance(block, StepBlock)
+        candidates = [rule for rule in self.candidates(None, target) if rule.is_for_steps == is_step]
         rule, verdicts = _cheapest([rule for rule in candidates if rule.name == preferred], s, block, target)
         if rule is None:
             rule, verdicts = _cheapest(candidates, s, block, target)

@@ -112,6 +112,9 @@ class Template(_Keyed):
 class Rule(_Keyed):
     """A template with no operator: it schedules any block whose loop structure it recognises."""
 
+    is_for_steps: ClassVar[bool] = False
+    """Whether it is offered the first store of each nest of a serial block, in place of the pure blocks."""
+
     def check(self, s: Schedule, block: Block, target: Target) -> None:
         """Raise `Decline` if this rule should not schedule the block."""
 

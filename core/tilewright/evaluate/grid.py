@@ -16,6 +16,7 @@ from tilewright.ir.tensor import Array, Tensor
 
 Path = tuple[tuple[Expr, bool], ...]
 """The conditions of the enclosing `where`s, and which way each went."""
+_EVERYWHERE = np.array(True)
 
 
 def _divide(a: Array, b: Array) -> Array:
@@ -43,6 +44,8 @@ class Grid:
         self._unit = (1,) * len(variables)
         self._done: dict[tuple[Expr, Path | None], Array] = {}
         self._misses = 0
+        self.live: Array = _EVERYWHERE
+        """Where the values are wanted."""
 
     def value(self, node: Expr, path: Path = ()) -> Array:
         """A value is worked out again under other conditions only if it read out of range."""
@@ -92,10 +95,11 @@ class Grid:
 
     def _in_range(self, positions: Array, size: int, path: Path, message: str) -> Array:
         """Positions out of range are an error where they are really read, and become 0 where not."""
-        read = outside = (positions < 0) | (positions >= size)
+        outside = (positions < 0) | (positions >= size)
         if not outside.any():
             return positions
         self._misses += 1
+        read = outside & self.live
         for depth, (condition, taken) in enumerate(path):
             read = read & (self.value(condition, path[:depth]) == taken)
         if read.any():
@@ -114,11 +118,21 @@ class Grid:
             return as_strided(
                 array[tuple(slice(index.const, None) for index in indices)], shape, strides, writeable=False
             )
-        positions = tuple(
-            self._in_range(self._index(index, path), size, path, f"a compute reads outside axis {axis} of {tensor}")
-            for axis, (index, size) in enumerate(zip(indices, array.shape, strict=True))
+        return self._gather(tensor, indices, path)
+
+    def _gather(self, tensor: Tensor, indices: Sequence[Index], path: Path) -> Array:
+        array, places = self.arrays[tensor], self.places(tensor, indices, path)
+        return np.asarray(array[places]) if array.size else np.zeros(self._unit, array.dtype)
+
+    def places(self, tensor: Tensor, indices: Sequence[Index], path: Path) -> tuple[Array, ...]:
+        return tuple(
+            self._index(index, path)
+            if index.lo >= 0 and index.hi < size
+            else self._in_range(
+                self._index(index, path), size, path, f"a compute reads outside axis {axis} of {tensor}"
+            )
+            for axis, (index, size) in enumerate(zip(indices, self.arrays[tensor].shape, strict=True))
         )
-        return np.asarray(array[positions]) if array.size else np.zeros(self._unit, array.dtype)
 
 
 def _cast(values: Array, dtype: DType) -> Array:

@@ -7,10 +7,12 @@ import numpy as np
 
 from tilewright.errors import Error
 from tilewright.evaluate.grid import Grid
+from tilewright.evaluate.serial import evaluate_serial
 from tilewright.ir import expr
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import Binary, Index, Var
 from tilewright.ir.rewrite import Rewriter
+from tilewright.ir.serial import Serial
 from tilewright.ir.tensor import Array, Compute, Reducer, Tensor
 from tilewright.target import host
 
@@ -28,6 +30,8 @@ def evaluate_stage(stage: Compute, arrays: Mapping[Tensor, Array], sizes: Rewrit
         if 0 in extents.values():
             fills = stage.reducer.identity if stage.reducer else [expr.const(0, value.dtype) for value in stage.values]
             return [np.full(shape, fill.args[0], fill.dtype.numpy) for fill in fills]
+        if isinstance(stage, Serial):
+            return [evaluate_serial(stage, arrays, sizes)]
         values = [sizes.expr(value) for value in stage.values]
         parts = {axis: _parts(axis, extent, values) for axis, extent in extents.items()}
         bind = Rewriter({axis: position for axis, (_, position) in parts.items()})

@@ -1,14 +1,15 @@
 """Reads a small integer tensor as symbolic sizes, by following its computes back to shapes and constants."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from tilewright.errors import Error
 from tilewright.evaluate import evaluate
 from tilewright.ir import expr, index
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import Checked, Index, Size, as_index, as_size, volume
+from tilewright.ir.index import Checked, Index, Size, Var, as_index, as_size, volume
 from tilewright.ir.rewrite import OperationRewriter, Rewriter
+from tilewright.ir.serial import Assign, Serial, Statement
 from tilewright.ir.tensor import Compute, Tensor, stages
 
 MOST_ELEMENTS = 4096
@@ -60,6 +61,8 @@ class _Folder(OperationRewriter):
         self.elements: dict[Tensor, dict[tuple[int, ...], Expr]] = {}
 
     def fold(self, stage: Compute) -> None:
+        if isinstance(stage, Serial):
+            return self._fold_serial(stage)
         self.elements.update({tensor: {} for tensor in stage.tensors})
         for point in _points([axis.extent for axis in stage.axes]):
             values = stage.reducer.identity if stage.reducer else ()
@@ -69,6 +72,29 @@ class _Folder(OperationRewriter):
                 values = tuple(map(self.expr, stage.reducer.combine(values, terms))) if stage.reducer else terms
             for tensor, value in zip(stage.tensors, values, strict=True):
                 self.elements[tensor][point] = value
+        return None
+
+    def _fold_serial(self, block: Serial) -> None:
+        for array, start in zip(block.arrays, block.starts, strict=True):
+            self.elements[array] = {at: self.expr(start[at]) for at in _points([*start.shape])}
+        self._run(block.body, {})
+        self.elements[block.tensors[0]] = self.elements[block.arrays[0]]
+
+    def _run(self, body: Iterable[Statement], turns: dict[Var, Index]) -> None:
+        for statement in body:
+            if isinstance(statement, Assign):
+                (variable, *indices), bind = statement.target.args, Rewriter(turns)
+                point = _point([self.index(bind.index(position)) for position in indices])
+                self.elements.setdefault(variable, {})[point] = self.expr(bind.expr(statement.value))
+                self._done.clear()  # What was read of the variable is stale.
+                continue
+            for (turn,) in _points([statement.var.extent]):
+                inner = {**turns, statement.var: as_index(turn)}
+                if (condition := self.expr(Rewriter(inner).expr(statement.condition))).op != "const":
+                    raise DependsOnData(f"its steps depend on whether {condition}")
+                if not condition.args[0]:
+                    break
+                self._run(statement.body, inner)
 
     def _simplify(self, node: Expr) -> Expr:
         """Sizes of every integer type are kept as int64 indices."""
@@ -94,18 +120,22 @@ class _Folder(OperationRewriter):
         return expr.from_index(_ARITHMETIC[op](*map(_as_index, args)))
 
     def _element(self, tensor: Tensor, indices: tuple[Index, ...]) -> Expr:
-        point = []
-        for position in indices:
-            if isinstance(data := position.atom, Checked):
-                position = _as_index(data.value)
-                if position.hi < 0 or position.lo >= data.extent.hi:
-                    raise Error(data.site.message)
-            if position.terms:
-                raise DependsOnData(f"it picks an element by the size {position}")
-            point.append(position.const)
         if tensor in self.elements:
-            return self.elements[tensor][tuple(point)]
-        return expr.const(evaluate([tensor])[0][tuple(point)].item(), tensor.dtype)
+            return self.elements[tensor][_point(indices)]
+        return expr.const(evaluate([tensor])[0][_point(indices)].item(), tensor.dtype)
+
+
+def _point(indices: Iterable[Index]) -> tuple[int, ...]:
+    point = []
+    for position in indices:
+        if isinstance(data := position.atom, Checked):
+            position = _as_index(data.value)
+            if position.hi < 0 or position.lo >= data.extent.hi:
+                raise Error(data.site.message)
+        if position.terms:
+            raise DependsOnData(f"it picks an element by the size {position}")
+        point.append(position.const)
+    return tuple(point)
 
 
 def _flag(condition: Expr) -> Index:

@@ -21,7 +21,7 @@ def fold_constants(graph: Graph, keep: Collection[str] = ()) -> Graph:
         if (
             call_of(node).op in keep
             or not all(map(is_constant, inputs))
-            or any(stage.dims for stage in stages_of(node))
+            or not all(stage.is_foldable for stage in stages_of(node))
         ):
             return None
         recipe = reapply(node, [recipes.get(source, source) for source in inputs])

@@ -2,8 +2,8 @@
 
 A template's node or a reduction takes along its elementwise tail. Then every other node that has no reduction joins
 its readers, if they are all in one group and it would not be recomputed there. Last, groups that reduce along the same
-rows merge. Nodes are judged by the structure of
-their computes, so a user's own fuse just as ours do.
+rows merge. A node with a serial block stays alone. Nodes are judged by the structure of their computes, so a user's own
+fuse just as ours do.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from tilewright.ir import expr
 from tilewright.ir.division import ravel
 from tilewright.ir.index import ZERO, as_index, volume
 from tilewright.ir.rewrite import Rewriter
+from tilewright.ir.serial import Serial
 from tilewright.ir.tensor import Compute, Tensor, postorder
 
 MOST_NODES = 24
@@ -29,6 +30,7 @@ class Group:
     """In order; only the last is read from outside."""
     anchor: Tensor | None = None
     """The node that has a template."""
+    is_serial: bool = False
 
     @property
     def result(self) -> Tensor:
@@ -67,10 +69,12 @@ def fuse(graph: Graph, anchors: Mapping[Tensor, bool], staging: Collection[Tenso
     readers, position = graph.readers(), {node: n for n, node in enumerate(graph.nodes)}
     group_of: dict[Tensor, Group] = {}
     for node in graph.nodes:
-        if node in anchors or any(stage.reducer for stage in stages_of(node)):
-            group_of[node] = Group([node], node if node in anchors else None)
+        own = stages_of(node)
+        is_serial = any(isinstance(stage, Serial) for stage in own)
+        if node in anchors or is_serial or any(stage.reducer for stage in own):
+            group_of[node] = Group([node], node if node in anchors else None, is_serial)
     for head, group in list(group_of.items()):
-        group.nodes += _tail(head, graph.nodes, position, readers, group_of)
+        group.nodes += [] if group.is_serial else _tail(head, graph.nodes, position, readers, group_of)
         group_of.update(dict.fromkeys(group.nodes, group))
     for node in reversed(graph.nodes):
         if node not in group_of:
@@ -119,7 +123,7 @@ def _tail(
 def _may_join(
     node: Tensor, group: Group, readers: list[Tensor | None], anchors: Mapping[Tensor, bool], is_staging: bool
 ) -> bool:
-    if len(group.nodes) >= MOST_NODES:
+    if len(group.nodes) >= MOST_NODES or group.is_serial:
         return False
     head = group.nodes[0]
     if group.anchor is not None and any(reader in _feeding(group) for reader in readers):
@@ -149,7 +153,7 @@ def _feeding(group: Group) -> list[Tensor]:
 def _shares_rows(producer: Group, consumer: Group) -> bool:
     """Whether both work on the same rows and reduce along nothing else, as the parts of a spelled-out norm do."""
     rows, nodes = consumer.result.shape[:-1], [*producer.nodes, *consumer.nodes]
-    if producer.anchor or consumer.anchor or not rows or len(nodes) > MOST_NODES:
+    if any(group.anchor or group.is_serial for group in (producer, consumer)) or not rows or len(nodes) > MOST_NODES:
         return False
     reductions = [node for node in nodes if not call_of(node).elementwise]
     for node in reductions:
@@ -165,7 +169,7 @@ def _loads(stage: Compute, source: Tensor) -> list[expr.Expr]:
 
 def _single_stage(node: Tensor) -> Compute | None:
     stage, *others = stages_of(node)
-    return None if others or stage.reducer else stage
+    return None if others or stage.reducer or isinstance(stage, Serial) else stage
 
 
 def _reads_in_place(node: Tensor, source: Tensor) -> bool:

@@ -10,9 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright.errors import Error
-from tilewright.ir import expr
 from tilewright.ir.index import Dim, as_index
-from tilewright.ir.rewrite import Rewriter
 from tilewright.ir.tensor import Call, Check, Compute, Constant, Counted, Tensor, postorder, stages
 from tilewright.runtime.plan import Signature, TensorInfo
 
@@ -163,8 +161,7 @@ def call_of(node: Tensor) -> Call:
 def _recompute(node: Tensor, *inputs: Tensor) -> Tensor:
     old = node.source
     assert isinstance(old, Compute)
-    rewriter = Rewriter(loads={a: functools.partial(expr.load, b) for a, b in zip(old.inputs, inputs, strict=True)})
-    result = replace(old, values=tuple(map(rewriter.expr, old.values))).named("compute")[old.tensors.index(node)]
+    result = old.reading(inputs).named("compute")[old.tensors.index(node)]
     result.call = replace(call_of(node), inputs=inputs)
     return result
 

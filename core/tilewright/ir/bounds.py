@@ -14,12 +14,12 @@ Facts = frozenset[Index]
 def guard_reads(stage: Compute, name: str) -> None:
     points = as_index(volume(axis.extent for axis in (*stage.axes, *stage.reduce_axes)))
     if points.hi > 0:
-        guard = _Guard(name, points)
+        guard = ReadGuard(name, points)
         stage.values = tuple(guard.expr(value, frozenset()) for value in stage.values)
         stage.checks += tuple(guard.checks)
 
 
-class _Guard:
+class ReadGuard:
     def __init__(self, name: str, points: Index) -> None:
         self.name, self.points = name, points
         self.checks: list[Check] = []
@@ -39,8 +39,8 @@ class _Guard:
                 condition, then, otherwise = node.args
                 args = [
                     self.expr(condition, facts),
-                    self.expr(then, facts | _facts(condition)),
-                    self.expr(otherwise, facts | _facts(~condition)),
+                    self.expr(then, facts | facts_of(condition)),
+                    self.expr(otherwise, facts | facts_of(~condition)),
                 ]
             else:
                 args = [self.expr(arg, facts) for arg in node.args]
@@ -76,7 +76,7 @@ class _Guard:
         return result
 
 
-def _facts(condition: Expr) -> Facts:
+def facts_of(condition: Expr) -> Facts:
     return frozenset(part.args[0] for part in conjuncts(condition) if part.op == "below_zero")
 
 

@@ -33,6 +33,12 @@ def require_equal(a: Size, b: Size, message: str) -> Check:
     return require(expr.TRUE if a is b else expr.equal(a, b), message)
 
 
+def require_shape(shape: Sequence[Size], wanted: Sequence[Size], what: str) -> list[Check]:
+    message = f"{what} must have the shape {list(wanted)}, not {list(shape)}"
+    checks = [require(len(shape) == len(wanted), message)]
+    return checks + [require_equal(a, b, message) for a, b in zip(shape, wanted, strict=True)]
+
+
 def require_sizes(sizes: Iterable[Size], name: str) -> list[Check]:
     """That none is negative, as a difference of sizes may turn out to be."""
     doubtful = (size for size in sizes if isinstance(size, Index) and tight_bounds(size)[0] < 0)

@@ -79,7 +79,8 @@ def for_all_lanes(guard: Index) -> Index:
 class Store:
     """Where every guard is negative: evaluate all `values`, then write each to the element that its target loads.
 
-    With an `intrinsic`, the values are its operands, and it adds into the targets.
+    With an `intrinsic`, the values are its operands, and it adds into the targets. One that `exits` then ends the
+    innermost loop if its value is false.
     """
 
     targets: tuple[Expr, ...]
@@ -87,6 +88,7 @@ class Store:
     guards: tuple[Index, ...] = ()
     lane: Lane | None = None
     intrinsic: Intrinsic | None = None
+    exits: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -244,9 +246,9 @@ def map_stores(body: Body, change: Callable[[Store], Store | None]) -> Body:
 
 
 def map_operations(body: Body, rule: Callable[[Expr], Expr]) -> Body:
-    """Apply a rule to every operation of every stored value."""
-    rewriter = OperationRewriter(rule)
-    return map_stores(body, lambda store: replace(store, values=tuple(map(rewriter.expr, store.values))))
+    """Apply a rule to every operation of every stored value, and of every index from data that is stored at."""
+    apply = OperationRewriter(rule).expr
+    return map_stores(body, lambda s: replace(s, targets=(*map(apply, s.targets),), values=(*map(apply, s.values),)))
 
 
 def rewrite(body: Body, rewriter: Rewriter) -> Body:
@@ -257,7 +259,7 @@ def rewrite(body: Body, rewriter: Rewriter) -> Body:
             guards = tuple(guard for guard in map(rewriter.index, statement.guards) if guard.hi >= 0)
             if all(guard.lo < 0 for guard in guards):
                 targets, values = (tuple(map(rewriter.expr, part)) for part in (statement.targets, statement.values))
-                result.append(Store(targets, values, guards, statement.lane, statement.intrinsic))
+                result.append(Store(targets, values, guards, statement.lane, statement.intrinsic, statement.exits))
         elif isinstance(statement, Prefetch):
             result.append(replace(statement, offset=rewriter.index(statement.offset)))
         elif isinstance(statement, Barrier):

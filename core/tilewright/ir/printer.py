@@ -11,7 +11,7 @@ from tilewright.ir.index import Atom, Binary, Checked, Dim, Index, Product, Var,
 from tilewright.ir.kernel import Allocate, Barrier, Body, FlatKernel, For, If, Prefetch
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ir.tensor import Tensor
-from tilewright.ir.tree import Block, Digit, Loop, LoopKind, LoopTree, blocks_in, descendants, loops_around
+from tilewright.ir.tree import Block, Digit, Loop, LoopKind, LoopTree, StepBlock, blocks_in, descendants, loops_around
 
 _INDENT = "    "
 _INFIX = {
@@ -105,7 +105,7 @@ def format_tree(tree: LoopTree) -> str:
     for node in descendants(tree.body):
         indent = _INDENT * (len(loops_around(node)) + 1)
         if isinstance(node, Loop):
-            mark = node.intrinsic.name if node.intrinsic else node.thread
+            mark = node.intrinsic.name if node.intrinsic else "ordered" if node.is_ordered else node.thread
             lines.append(indent + _header(node.name, node.extent, node.kind, mark))
             for hint in node.prefetches:
                 lines.append(
@@ -122,6 +122,9 @@ def _format_digit(digit: Digit) -> str:
 
 
 def _format_block(block: Block, renamer: Rewriter) -> str:
+    if isinstance(block, StepBlock):
+        target, value = (renamer.expr(block.bind_expr(part)) for part in block.values)
+        return _guarded(f"break unless {value}" if block.exits else f"{target} = {value}", block.conditions)
     targets = _join(renamer.expr(expr.load(tensor, block.written)) for tensor in block.tensors)
     values = _join(renamer.expr(block.bind_expr(value)) for value in block.values)
     assign = "=" if block.reducer is None else "+=" if block.reducer.name == "sum" else f"{block.reducer.name}="
@@ -155,4 +158,5 @@ def _kernel_lines(body: Body, indent: str) -> Iterator[str]:
         else:
             values = _join(statement.values)
             assigned = f"+= {statement.intrinsic.name}({values})" if statement.intrinsic else f"= {values}"
-            yield indent + _guarded(f"{_join(statement.targets)} {assigned}", statement.guards)
+            text = f"break unless {values}" if statement.exits else f"{_join(statement.targets)} {assigned}"
+            yield indent + _guarded(text, statement.guards)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -123,6 +124,18 @@ class Compute:
         used = [part.uses for part in (*self.values, *(check.condition for check in self.checks))]
         used += [axis.extent.uses for axis in (*self.axes, *self.reduce_axes)]
         return {item for uses in used for item in uses if isinstance(item, Dim)}
+
+    @property
+    def is_foldable(self) -> bool:
+        """Whether to work it out while compiling, if its inputs are constants."""
+        return not self.dims
+
+    def reading(self, inputs: Sequence[Tensor]) -> Compute:
+        """The same on other inputs. It has no tensors yet."""
+        return replace(self, values=tuple(map(self._reader(inputs).expr, self.values)))
+
+    def _reader(self, inputs: Sequence[Tensor]) -> Rewriter:
+        return Rewriter(loads={a: functools.partial(expr.load, b) for a, b in zip(self.inputs, inputs, strict=True)})
 
     def named(self, name: str) -> tuple[Tensor, ...]:
         """Make the tensors that hold the results."""

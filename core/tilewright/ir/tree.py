@@ -60,6 +60,12 @@ class Loop:
     prefetches: list[PrefetchHint] = field(default_factory=list)
     body: list[Node] = field(default_factory=list)
     parent: Loop | None = None
+    is_ordered: bool = False
+    """Whether it is a loop of a serial block whose iterations may see each other's stores."""
+
+    @property
+    def may_exit(self) -> bool:
+        return any(isinstance(node, StepBlock) and node.exits for node in self.body)
 
     @property
     def name(self) -> str:
@@ -145,6 +151,18 @@ class Block:
 
     def __repr__(self) -> str:
         return f"block '{self.name}'"
+
+
+@dataclass(eq=False, repr=False)
+class StepBlock(Block):
+    """One store of a serial block. Its `values` are a load of the element to store to, and what to store there."""
+
+    exits: bool = False
+    """Whether the loop around it ends if what it stores is false."""
+
+    @property
+    def written(self) -> tuple[Index, ...]:
+        return tuple(map(self.bind, self.values[0].args[1:]))
 
 
 Node: TypeAlias = Loop | Block
@@ -241,6 +259,10 @@ class LoopTree:
 
     def consumers(self, block: Block) -> list[Block]:
         return [other for other in blocks_in(self.body) if any(map(other.reads, block.tensors))]
+
+    def is_revised(self, tensor: Tensor) -> bool:
+        """Whether it is a variable of a serial block, and steps store to it."""
+        return any(isinstance(block, StepBlock) for block in self.writers(tensor))
 
     def producers(self, block: Block) -> list[Block]:
         return [other for other in blocks_in(self.body) if any(map(block.reads, other.tensors))]

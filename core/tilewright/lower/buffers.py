@@ -125,7 +125,7 @@ class Buffers:
 
     def copies(self, tile: Tile, scope: str) -> list[tuple[Index, Size]]:
         """If several of a tile are live at once: for each way in which they differ, which one this is, of how many."""
-        return []
+        return [(loop.var.index, loop.extent) for loop in tile.around if loop.kind is LoopKind.VECTOR]
 
 
 def _common_prefix(paths: Sequence[Sequence[Loop]]) -> list[Loop]:

@@ -19,7 +19,7 @@ from tilewright.ir.interval import covering, is_negative
 from tilewright.ir.kernel import Allocate, Body, For, Lane, Prefetch, Statement, Store, lane, rewrite
 from tilewright.ir.rewrite import LoadRule, Rewriter, typical
 from tilewright.ir.tensor import Tensor
-from tilewright.ir.tree import Block, Loop, LoopKind, Node, PrefetchHint, blocks_in, loops_around, loops_in
+from tilewright.ir.tree import Block, Loop, LoopKind, Node, PrefetchHint, StepBlock, blocks_in, loops_around, loops_in
 from tilewright.lower.buffers import Buffers
 from tilewright.schedule.intrinsics import instruction
 from tilewright.schedule.mirror import initialiser, mirror
@@ -69,6 +69,9 @@ class Flattener:
         return tuple(statements)
 
     def node(self, node: Node, context: Context) -> Body:
+        if isinstance(node, StepBlock):
+            target, value = map(node.bind_expr, node.values)
+            return self.store(Store((target,), (value,), node.conditions, context.lane, exits=node.exits), context)
         if isinstance(node, Block):
             targets = tuple(expr.load(tensor, node.written) for tensor in node.tensors)
             values = tuple(map(node.bind_expr, node.values))
@@ -82,7 +85,7 @@ class Flattener:
         return self.loop(node, context) if node.var.extent.hi > 0 else ()
 
     def loop(self, loop: Loop, context: Context) -> Body:
-        if loop.var.extent is ONE:
+        if loop.var.extent is ONE and not loop.may_exit:
             context = context.replacing(loop, ZERO)
         elif loop.kind is LoopKind.VECTOR:
             lanes = lane(loop.var.extent.const)

@@ -30,6 +30,7 @@ _KINDS = {
     str: (AttributeProto.STRING, "s"),
     list[int]: (AttributeProto.INTS, "ints"),
     list[float]: (AttributeProto.FLOATS, "floats"),
+    list[str]: (AttributeProto.STRINGS, "strings"),
     TensorProto: (AttributeProto.TENSOR, "t"),
     GraphProto: (AttributeProto.GRAPH, "g"),
 }
@@ -157,6 +158,8 @@ class Node:
         if attribute.type != code:
             raise Error(f"its attribute '{name}' must be of type {AttributeProto.AttributeType.Name(code).lower()}")
         value = getattr(attribute, field)
+        if field == "strings":
+            return [each.decode(errors="replace") for each in value]
         return value.decode(errors="replace") if kind is str else list(value) if field in ("ints", "floats") else value
 
     def choice(self, name: str, *options: T) -> T:

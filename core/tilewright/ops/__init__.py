@@ -67,22 +67,28 @@ from tilewright.ops.normalisation import (
     softmax,
 )
 from tilewright.ops.pooling import avg_pool, global_avg_pool, global_max_pool, max_pool
+from tilewright.ops.recurrence import recurrent
 from tilewright.ops.reductions import all, any, argmax, argmin, max, mean, min, prod, sum, variance
 from tilewright.ops.resizing import resize
+from tilewright.ops.scans import cumprod, cumsum, log_cumsum_exp
+from tilewright.ops.scatters import scatter_along_axis, scatter_nd
 from tilewright.ops.sized import arange, argwhere, shape_of
+from tilewright.ops.sorting import argsort, sort, top_k, unique
+from tilewright.ops.suppression import non_max_suppression
 from tilewright.ops.trigonometry import cos, sin
 from tilewright.ops.winograd import conv2d_winograd_nhwc, winograd_weights
 
 __all__ = [
-    "abs", "add", "all", "any", "arange", "argmax", "argmin", "argwhere", "attention", "avg_pool", "batch_flatten",
-    "batch_matmul", "batch_norm", "bias_add", "broadcast_to", "cast", "ceil", "clip", "concat", "conv", "conv2d_nchw",
-    "conv2d_nchwc", "conv2d_nhwc", "conv2d_transpose", "conv2d_winograd_nhwc", "conv3d_ndhwc", "conv_transpose", "copy",
-    "cos", "cross_entropy", "cross_entropy_with_logits", "deformable_conv2d", "dense", "depthwise_conv2d", "dilate",
-    "divide", "elu", "equal", "erf", "exp", "expand_dims", "flip", "floor", "gelu", "global_avg_pool",
-    "global_max_pool", "greater", "greater_equal", "group_conv2d", "group_norm", "layer_norm", "layout_transform",
-    "leaky_relu", "less", "less_equal", "log", "logical_and", "logical_not", "logical_or", "matmul", "max", "max_pool",
-    "maximum", "mean", "min", "minimum", "multiply", "negative", "not_equal", "operator", "pad", "power", "prod",
-    "relu", "reshape", "reshape_like", "resize", "round", "shape_of", "sigmoid", "sin", "slice", "softmax", "softplus",
-    "split", "sqrt", "squeeze", "subtract", "sum", "take", "take_along_axis", "tanh", "tile", "transpose", "variance",
-    "where", "winograd_weights",
+    "abs", "add", "all", "any", "arange", "argmax", "argmin", "argsort", "argwhere", "attention", "avg_pool",
+    "batch_flatten", "batch_matmul", "batch_norm", "bias_add", "broadcast_to", "cast", "ceil", "clip", "concat", "conv",
+    "conv2d_nchw", "conv2d_nchwc", "conv2d_nhwc", "conv2d_transpose", "conv2d_winograd_nhwc", "conv3d_ndhwc",
+    "conv_transpose", "copy", "cos", "cross_entropy", "cross_entropy_with_logits", "cumprod", "cumsum",
+    "deformable_conv2d", "dense", "depthwise_conv2d", "dilate", "divide", "elu", "equal", "erf", "exp", "expand_dims",
+    "flip", "floor", "gelu", "global_avg_pool", "global_max_pool", "greater", "greater_equal", "group_conv2d",
+    "group_norm", "layer_norm", "layout_transform", "leaky_relu", "less", "less_equal", "log", "log_cumsum_exp",
+    "logical_and", "logical_not", "logical_or", "matmul", "max", "max_pool", "maximum", "mean", "min", "minimum",
+    "multiply", "negative", "non_max_suppression", "not_equal", "operator", "pad", "power", "prod", "recurrent", "relu",
+    "reshape", "reshape_like", "resize", "round", "scatter_along_axis", "scatter_nd", "shape_of", "sigmoid", "sin",
+    "slice", "softmax", "softplus", "sort", "split", "sqrt", "squeeze", "subtract", "sum", "take", "take_along_axis",
+    "tanh", "tile", "top_k", "transpose", "unique", "variance", "where", "winograd_weights",
 ]  # fmt: skip

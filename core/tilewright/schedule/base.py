@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
 from tilewright.errors import Error
+from tilewright.ir import expr
+from tilewright.ir.dtype import DType
 from tilewright.ir.index import Size, Var
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.printer import format_tree
 from tilewright.ir.rewrite import Rewriter
+from tilewright.ir.serial import Assign, Serial, Statement, mapped, statements
 from tilewright.ir.tensor import Compute, Tensor, stages
-from tilewright.ir.tree import Block, Loop, LoopTree, Node, blocks_in, loops_around, loops_in, nest
+from tilewright.ir.tree import Block, Loop, LoopTree, Node, StepBlock, Storage, blocks_in, loops_around, loops_in, nest
 
 BlockRef: TypeAlias = Block | Tensor | str
 """A block, the tensor that it computes, or its name."""
@@ -69,6 +72,9 @@ class ScheduleBase:
         for tensor in inputs:
             self._register(tensor)
         for compute in computes:
+            if isinstance(compute, Serial):
+                self.tree.body += self._serial_nests(compute)
+                continue
             block = self._new_block(compute.tensors, compute.axes, compute.values)
             block.reduce_axes, block.reducer = compute.reduce_axes, compute.reducer
             self.tree.body += self._plain_nest(block)
@@ -133,8 +139,15 @@ class ScheduleBase:
         blocks = self.blocks
         for block in reversed(blocks):
             if wanted is block or wanted == block.name or wanted in block.tensors:
+                if name not in ("block", "loops"):
+                    self._require_pure(name, block)
                 return block
         raise ScheduleError(name, wanted, "this schedule has no such block", blocks)
+
+    def _require_pure(self, name: str, *blocks: Block) -> None:
+        for block in blocks:
+            if self.tree.is_revised(block.tensors[0]):
+                raise ScheduleError(name, block, "it is part of a serial block, of which only loops can be scheduled")
 
     def _tensor(self, name: str, wanted: Tensor | str) -> Tensor:
         live = [*self.tree.inputs, *(tensor for block in self.blocks for tensor in block.tensors)]
@@ -179,6 +192,36 @@ class ScheduleBase:
         axes = (*block.axes, *block.reduce_axes)
         block.steps = [Rewriter({axis: loop.var.index for axis, loop in zip(axes, loops, strict=True)})]
         return nest(loops, [block])
+
+    def _serial_nests(self, serial: Serial) -> list[Node]:
+        """A plain nest that fills each array, and then the steps."""
+        stored = (s.target.args[0] for s in statements(serial.body) if isinstance(s, Assign))
+        tensors = {x: Tensor(x.name, x.shape, x.dtype, serial) for x in (*serial.arrays, *stored)}
+        tensors[serial.arrays[0]] = serial.tensors[0]
+        self.tree.storage |= {new: Storage(region=()) for old, new in tensors.items() if old not in serial.arrays}
+        nodes = []
+        for array, start in zip(serial.arrays, serial.starts, strict=True):
+            axes = [Var(f"i{n}", size) for n, size in enumerate(array.shape)]
+            nodes += self._plain_nest(self._new_block([tensors[array]], axes, [start[[a.index for a in axes]]]))
+        renamer = Rewriter(loads={old: functools.partial(expr.load, new) for old, new in tensors.items()})
+        return nodes + self._steps(mapped(serial.body, renamer.expr), {})
+
+    def _steps(self, body: Iterable[Statement], around: Mapping[Var, Loop], *, exits: bool = False) -> list[Node]:
+        nodes: list[Node] = []
+        for statement in body:
+            if isinstance(statement, Assign):
+                tensor, values = self._register(statement.target.args[0]), (statement.target, statement.value)
+                block = StepBlock(self._fresh("block", tensor.name), (tensor,), tuple(around), values, exits=exits)
+                block.steps = [Rewriter({var: loop.var.index for var, loop in around.items()})]
+                nodes.append(block)
+                continue
+            loop = self._new_loop(statement.var.name, statement.var.extent)
+            loop.is_ordered, inner, test = not statement.is_independent, {**around, statement.var: loop}, []
+            if statement.condition is not expr.TRUE:
+                self.tree.storage[flag := Tensor("test", (), DType.BOOL)] = Storage(region=())
+                test = self._steps([Assign(flag[()], statement.condition)], inner, exits=True)
+            nodes += nest([loop], test + self._steps(statement.body, inner))
+        return nodes
 
     def _own_nest(self, name: str, block: Block, *, moving: bool = True) -> Node:
         """The top of the loops that hold this block alone. Refuses a block that others depend on staying put."""

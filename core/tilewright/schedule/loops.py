@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tilewright.ir.division import ravel, unravel
 from tilewright.ir.index import Size, ceil_div, volume
 from tilewright.ir.interval import is_negative
-from tilewright.ir.tree import THREAD_AXES, VIRTUAL, Loop, LoopKind, blocks_in, loops_around, loops_in, nest
+from tilewright.ir.tree import THREAD_AXES, VIRTUAL, Loop, LoopKind, StepBlock, blocks_in, loops_around, loops_in, nest
 from tilewright.schedule.base import ScheduleBase, ScheduleError, primitive
 
 MAX_LANES = 256
@@ -76,6 +76,8 @@ class LoopPrimitives(ScheduleBase):
                 raise ScheduleError("reorder", loop, f"it and {deepest!r} are in different nests")
             self._require_no_prefetch("reorder", loop)
         chain = path[min(map(path.index, loops)) :]
+        for loop in chain:
+            self._require_unordered("reorder", loop)
         for loop in chain[:-1]:
             if len(loop.body) > 1:
                 raise ScheduleError("reorder", loop, "it holds more than one nest; reorder before placing blocks in it")
@@ -99,7 +101,9 @@ class LoopPrimitives(ScheduleBase):
         self._require_independent("vectorize", loop)
         self._require_constant("vectorize", loop, MAX_LANES)
         self._require_none_around("vectorize", loop, (LoopKind.VECTOR,), (LoopKind.VECTOR, LoopKind.PARALLEL))
-        if len({block.tensors for block in blocks_in([loop])}) > 1:
+        if any(inner.may_exit for inner in loops_in([loop])):
+            raise ScheduleError("vectorize", loop, "it holds a loop that each lane could leave at another time")
+        if len({block.tensors for block in blocks_in([loop]) if not isinstance(block, StepBlock)}) > 1:
             raise ScheduleError("vectorize", loop, "it holds the blocks of more than one tensor")
         loop.kind = LoopKind.VECTOR
 
@@ -125,6 +129,9 @@ class LoopPrimitives(ScheduleBase):
             self._require_independent("bind", loop)
         if thread == VIRTUAL:
             self._require_constant("bind", loop, MAX_UNROLL)
+            self._require_pure("bind", *(block for block in blocks_in([loop]) if isinstance(block, StepBlock)))
+        elif thread not in THREAD_AXES and (ordered := [outer for outer in loops_around(loop) if outer.is_ordered]):
+            raise ScheduleError("bind", loop, f"blocks cannot wait for each other at each turn of {ordered[0]!r}")
         else:
             pairs = [(other, loop) for other in loops_around(loop)] + [(loop, other) for other in loops_in(loop.body)]
             for outer, inner in pairs:
@@ -145,6 +152,11 @@ class LoopPrimitives(ScheduleBase):
         self._require_live(name, loop)
         if loop.kind is not LoopKind.SERIAL:
             raise ScheduleError(name, loop, f"it is already marked {loop.kind}")
+        self._require_unordered(name, loop)
+
+    def _require_unordered(self, name: str, loop: Loop) -> None:
+        if loop.is_ordered:
+            raise ScheduleError(name, loop, "its steps must run in order, since one may see what another has stored")
 
     def _require_no_prefetch(self, name: str, loop: Loop) -> None:
         if loop.prefetches or any(hint.ahead is loop for inner in loops_in(loop.body) for hint in inner.prefetches):

@@ -43,6 +43,7 @@ class PlacementPrimitives(ScheduleBase):
         if not inside:
             raise ScheduleError(name, loop, f"it holds no producer of {block!r}")
         producer = inside[-1]
+        self._require_pure(name, producer)
         if any(other.tensors != producer.tensors for other in inside):
             raise ScheduleError(name, loop, f"it holds more than one producer of {block!r}")
         axes = self._elementwise_axes(name, block, producer)
@@ -71,6 +72,7 @@ class PlacementPrimitives(ScheduleBase):
         if not (producers := self.tree.producers(block)):
             raise ScheduleError(name, block, "it reads only the kernel's inputs")
         producer = producers[-1]
+        self._require_pure(name, producer)
         self._require_intermediate(name, producer)
         if self.tree.consumers(producer) != [block]:
             raise ScheduleError(name, block, f"it is not the only consumer of {producer!r}")
@@ -146,6 +148,7 @@ class PlacementPrimitives(ScheduleBase):
 
     def _require_encloses(self, name: str, loop: Loop, consumers: Sequence[Block]) -> None:
         self._require_live(name, loop)
+        self._require_pure(name, *consumers)
         shared = [outer for outer in loops_around(consumers[0]) if all(outer in loops_around(c) for c in consumers)]
         for consumer in consumers:
             if loop not in loops_around(consumer):

@@ -13,6 +13,7 @@ from tilewright.backends.cpu import (
     pool,
     rows,
     rules,
+    steps,
     transposed,
     winograd,
 )
@@ -41,4 +42,4 @@ def tilewright_register(registry: Registry) -> None:
     for kind in ("", "group_"):
         registry.add_templates(*narrow.Strip.for_ops(*(f"{kind}conv{rank}d" for rank in (1, 2, 3))))
     registry.add_templates(norm.Pieces, *narrow.Dot.for_ops("conv1d", "conv2d", "conv3d"))
-    registry.add_templates(rules.Elementwise, rules.Reduction, rows.Rows)
+    registry.add_templates(rules.Elementwise, rules.Reduction, rows.Rows, steps.Steps)

@@ -116,6 +116,7 @@ def finisher(s: Schedule, block: Block) -> Block:
         is_plain = all(loop.kind is LoopKind.SERIAL for loop in s.loops(user)) and user.reducer is None
         if (
             is_plain
+            and not s.tree.is_revised(user.tensors[0])
             and user.tensors[0].shape == block.tensors[0].shape
             and all(at is axis.index or (at is ZERO and axis.hi == 0) for read in reads for at, axis in read)
         ):

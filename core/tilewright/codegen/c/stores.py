@@ -56,6 +56,8 @@ class StorePrinter:
             values = [self._snapshot(value, target) for value, target in zip(values, store.targets, strict=True)]
         for target, value in zip(store.targets, values, strict=True):
             self._write(target, value, masks)
+        if store.exits:
+            self.text.line(f"if (!{self._leaf(store.targets[0], ()).parts[0]}) break;")
         return None
 
     def _unrounded(self, value: Expr, target: Expr) -> Expr:
@@ -83,6 +85,7 @@ class StorePrinter:
         for at, part in zip(self.at, self.text.lanes(value, self.count), strict=True):
             if (condition := expr.all_of(map(at.expr, masks))) is not expr.FALSE:
                 test = "" if condition is expr.TRUE else f"if ({self.value(condition, ()).parts[0]}) "
+                check = functools.partial(self._checked, guards=expr.conjuncts(condition))
                 self.text.line(test + self.memory.write(at.expr(target), 1, part, check))
 
     def _print_intrinsic(self) -> None:

@@ -109,6 +109,7 @@ class Builder:
         self._numbers = itertools.count()
         self._allocas: list[str] = []
         self._scopes = [_Scope(0)]
+        self._loops: list[int] = []
 
     @property
     def depth(self) -> int:
@@ -253,7 +254,13 @@ class Builder:
         after.append(f"br i1 %more{n}, label %loop{n}, label %done{n}{_odds(min(max(trips - 1, 1), 1000))}")
         with self._nested(before, [*after, f"done{n}:"], is_branch=False):
             position = Value(type_, f"%i{n}", 0, self.depth)
+            self._loops.append(n)
             yield self.convert("zext", position, "i64") if is_narrow else position
+            self._loops.pop()
+
+    def break_unless(self, condition: Value) -> None:
+        n = next(self._numbers)
+        self._scopes[-1].lines += [f"br {condition}, label %stay{n}, label %done{self._loops[-1]}", f"stay{n}:"]
 
     def branch(self, condition: Value, then: Callable[[], None], otherwise: Callable[[], None] = lambda: None) -> None:
         n = next(self._numbers)

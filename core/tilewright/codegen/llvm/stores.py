@@ -58,6 +58,8 @@ def emit_store(frame: Frame, store: Store, masks: list[Index]) -> None:
     values = [emitter.value(value, guards) for value in store.values]
     for target, value in zip(store.targets, values, strict=True):
         emitter.write(target, value, guards)
+    if store.exits:
+        frame.code.break_unless(values[0])
 
 
 class _StoreEmitter:

@@ -21,9 +21,9 @@ from tilewright.target import GPUTarget
 def lower_launches(tree: LoopTree, target: GPUTarget, name: str, stored: Mapping[Tensor, Stored]) -> list[FlatKernel]:
     buffers = GPUBuffers(tree, target, stored)
     kernels: list[FlatKernel] = []
-    for axes, body in ThreadFlattener(buffers).launches():
+    for axes, body, is_apart in ThreadFlattener(buffers).launches():
         body = spread_over_lanes(body, axes)
-        body = place_barriers(body, buffers.doubled)
+        body = body if is_apart else place_barriers(body, buffers.doubled)
         body = widen_halves(body, target)
         grid = Grid(axes, index_reach(body, axes))
         body = hoist_guards(unroll(body))

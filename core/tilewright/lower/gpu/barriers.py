@@ -44,9 +44,11 @@ class _Placer:
                 inner, pending = self.body(statement.body, pending)
                 statement = replace(statement, body=inner)
             elif isinstance(statement, For) and _clashes(uses := self._uses(statement), uses):
-                inner, left = self.body(statement.body, pending)
+                inner, left = self.body(statement.body, entry := pending)
                 inner, left = self.body(inner, pending | left)  # Again, as a later iteration finds things.
                 statement, pending = replace(statement, body=inner), left if statement.extent.lo > 0 else left | pending
+                if any(store.exits for store in stores(inner)):  # It may end before any of its barriers.
+                    pending |= uses | entry
             else:
                 uses = self._uses(statement)
                 if clashes := _clashes(pending, uses):
@@ -61,7 +63,7 @@ class _Placer:
         found: set[_Use] = set()
         for store in stores([statement]):
             found.update(_Use(target.args[0], store) for target in store.targets)
-            values = (value for value in store.values if not self.watched.isdisjoint(value.uses))
+            values = (value for value in (*store.values, *store.targets) if not self.watched.isdisjoint(value.uses))
             found.update(_Use(load.args[0], None) for load in expr.loads(values) if load not in store.targets)
         return frozenset(use for use in found if use.buffer in self.watched)
 

@@ -76,7 +76,7 @@ class GPUBuffers(Buffers):
                 raise Error(f"'{tile.name}' is double buffered, so it must be shared, and placed at a serial loop")
             self._doubled.append(tile.tensor)
             copies.insert(0, (tile.around[-1].var.index % 2, 2))
-        return copies
+        return copies + super().copies(tile, scope)
 
 
 def texture_for(tensor: Tensor, stored: Stored, target: GPUTarget) -> Texture | None:

@@ -27,6 +27,7 @@ from tilewright.ir.tree import (
     LoopKind,
     Node,
     PrefetchHint,
+    StepBlock,
     blocks_in,
     loops_around,
     loops_in,
@@ -49,12 +50,12 @@ class ThreadFlattener(Flattener):
                 self._across_threads[block.reduction_loops[0]] = block
                 self.before.pop(block.reduction_loops[0], None)
 
-    def launches(self) -> Iterator[tuple[dict[str, Var], Body]]:
-        """Each launch's axes, and its body."""
+    def launches(self) -> Iterator[tuple[dict[str, Var], Body, bool]]:
+        """Each launch's axes, its body, and whether its threads are known to keep apart."""
         for nest in self.tree.body:
             for root in (*self.before.get(nest, ()), nest):
                 self._axes = self._axes_of(root)
-                yield self._axes, self.node(root, Context())
+                yield self._axes, self.node(root, Context()), _is_apart(root)
 
     def _axes_of(self, root: Node) -> dict[str, Var]:
         extents: dict[str, Index] = {}
@@ -142,6 +143,19 @@ class ThreadFlattener(Flattener):
         values = partials if block.initialises else block.reducer.combine(targets, partials)
         guards = tuple(guard for guard in block.guards if all(loop.var not in guard.uses for loop in reducing))
         return (Allocate((*registers, *scratch), body + self.store(Store(targets, values, guards), context)),)
+
+
+def _is_apart(root: Node) -> bool:
+    """Whether each thread runs steps of its own from start to end. Otherwise they must all take the same turns."""
+    blocks, bound = blocks_in([root]), [loop for loop in loops_in([root]) if loop.thread in THREAD_AXES]
+    if not isinstance(blocks[0], StepBlock):
+        return False
+    if all(blocks_in([loop]) == blocks and not any(o.is_ordered for o in loops_around(loop)) for loop in bound):
+        return True
+    for loop in bound:
+        if any(inner.may_exit for inner in loops_in([loop])):
+            raise Error(f"the threads of {loop!r} must wait for each other, but some may leave a loop early; bind less")
+    return False
 
 
 def _virtual(context: Context) -> tuple[Loop, ...]:

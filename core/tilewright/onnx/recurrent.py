@@ -1,0 +1,65 @@
+"""Converters for the recurrent layers."""
+
+import inspect
+
+from tilewright import ops
+from tilewright.errors import Error
+from tilewright.ir.tensor import Tensor
+from tilewright.onnx.node import Node, converts
+from tilewright.ops.recurrence import ACTIVATIONS, Activation
+
+
+@converts("RNN", "GRU", "LSTM")
+def _recurrent(node: Node) -> tuple[Tensor, ...]:
+    kind, units = node.op_type.lower(), node.attribute("hidden_size", int, None)
+    direction, is_batch_first = (
+        node.choice("direction", "forward", "reverse", "bidirectional"),
+        node.choice("layout", 0, 1),
+    )
+    if units is not None and any(isinstance(size, int) and size != units for size in node[2].shape[-1:]):
+        raise Error(f"its hidden_size is {units}, but its R has the shape {list(node[2].shape)}")
+    if (clip := node.attribute("clip", float, None)) is not None and not clip > 0:
+        raise Error(f"its clip must be positive, not {clip}")
+
+    def swapped(x: Tensor) -> Tensor:
+        return ops.transpose(x, [1, 0, 2]) if is_batch_first else x
+
+    hidden, cell = (state and swapped(state) for state in map(node.optional, (5, 6)))
+    output, *states = ops.recurrent(
+        kind,
+        swapped(node[0]),
+        node[1],
+        node[2],
+        node.optional(3),
+        lengths=node.optional(4),
+        hidden=hidden,
+        cell=cell,
+        peepholes=node.optional(7),
+        direction=direction,
+        activations=_activations(node, direction),
+        clip=clip,
+        coupled=kind == "lstm" and bool(node.attribute("input_forget", int, 0)),
+        resets_product=kind == "gru" and bool(node.attribute("linear_before_reset", int, 0)),
+    )
+    output = ops.transpose(output, [2, 0, 1, 3]) if is_batch_first else output
+    return output, *(swapped(state) for state in states if state is not None)
+
+
+def _activations(node: Node, direction: str) -> list[Activation] | None:
+    """Each function that has an alpha or a beta takes the next of those that are listed."""
+    names = node.attribute("activations", list[str], None)
+    listed = {key: node.attribute(f"activation_{key}", list[float], []) for key in ("alpha", "beta")}
+    if names is None:
+        return None
+    if node.op_type == "RNN" and direction != "bidirectional" and len(names) == 2:  # As its default has.
+        names = names[:1]
+    chosen: list[Activation] = []
+    for name in map(str.lower, names):
+        if name not in ACTIVATIONS:
+            raise Error(f"there is no activation '{name}'; they are {', '.join(ACTIVATIONS)}")
+        _, *parameters = inspect.signature(ACTIVATIONS[name]).parameters.values()
+        values = [listed[each.name].pop(0) if listed[each.name] else each.default for each in parameters]
+        if inspect.Parameter.empty in values:
+            raise Error(f"its activation '{name}' needs an activation_alpha and an activation_beta")
+        chosen.append((name, *values))
+    return chosen

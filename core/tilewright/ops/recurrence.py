@@ -1,0 +1,216 @@
+"""Recurrent layers, with ONNX's order of gates. One `dense` makes the input's products for all steps.
+
+For T steps, a batch of B, D directions, G gates and H units, they take `x` (T, B, I), `w` (D, G*H, I), `r`
+(D, G*H, H), and a `bias` (D, 2*G*H) that is the input's and then the state's. A state is (D, B, H), and starts as zeros
+unless given. They give the output of every step, (T, D, B, H), and the last states. Past an item's entry in `lengths`
+(B,) its output is zero, and so are the last states of one that has no steps.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from tilewright.errors import Error
+from tilewright.ir import expr
+from tilewright.ir.compute import compute, require_shape
+from tilewright.ir.dtype import DType
+from tilewright.ir.expr import Expr, function, where
+from tilewright.ir.index import Index, Site, Size, as_index, checked
+from tilewright.ir.serial import Steps, Variable
+from tilewright.ir.tensor import Tensor
+from tilewright.ops.definition import operator, require_same_dtype, require_tensors
+from tilewright.ops.elementwise import converted
+from tilewright.ops.indexing import split
+from tilewright.ops.linear import dense
+from tilewright.ops.movement import reshape, squeeze
+
+Activation = str | tuple[str, *tuple[float, ...]]
+"""A name, or a name with the function's parameters."""
+
+
+def _softplus(x: Expr) -> Expr:
+    return expr.extreme("max", x, 0) + function("log", 1 + function("exp", -abs(x)))
+
+
+ACTIVATIONS: dict[str, Callable[..., Expr]] = {
+    "sigmoid": lambda x: 1 / (1 + function("exp", -x)),
+    "tanh": lambda x: function("tanh", x),
+    "relu": lambda x: expr.extreme("max", x, 0),
+    "softsign": lambda x: x / (1 + abs(x)),
+    "softplus": _softplus,
+    "leakyrelu": lambda x, alpha=0.01: where(x < 0, x * alpha, x),
+    "thresholdedrelu": lambda x, alpha=1.0: where(x <= alpha, 0, x),
+    "elu": lambda x, alpha=1.0: where(x < 0, (function("exp", x) - 1) * alpha, x),
+    "affine": lambda x, alpha=1.0, beta=0.0: x * alpha + beta,
+    "scaledtanh": lambda x, alpha, beta: function("tanh", x * beta) * alpha,
+    "hardsigmoid": lambda x, alpha=0.2, beta=0.5: expr.extreme("min", expr.extreme("max", x * alpha + beta, 0), 1),
+}
+_GATES = {"rnn": 1, "gru": 3, "lstm": 4}
+_USUAL = {"rnn": ("tanh",), "gru": ("sigmoid", "tanh"), "lstm": ("sigmoid", "tanh", "tanh")}
+_DIRECTIONS = {"forward": 1, "reverse": 1, "bidirectional": 2}
+
+
+class Recurrence(NamedTuple):
+    output: Tensor
+    hidden: Tensor
+    cell: Tensor | None = None
+
+
+def recurrent(
+    kind: str,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None = None,
+    *,
+    lengths: Tensor | None = None,
+    hidden: Tensor | None = None,
+    cell: Tensor | None = None,
+    peepholes: Tensor | None = None,
+    direction: str = "forward",
+    activations: Sequence[Activation] | None = None,
+    clip: float | None = None,
+    coupled: bool = False,
+    resets_product: bool = False,
+) -> Recurrence:
+    """An "rnn", a "gru" (gates: update, reset, new) or an "lstm" (input, output, forget, new).
+
+    `activations` lists those of each direction in turn, and `clip` bounds what goes into a gate's. An LSTM may have
+    `peepholes` (D, 3*H), and if `coupled` it forgets as much as it takes in. A GRU that `resets_product` applies its
+    reset gate after the state's product, as PyTorch does.
+    """
+    require_tensors(kind, x=x, w=w, r=r)
+    if kind not in _GATES or direction not in _DIRECTIONS:
+        raise Error(f"recurrent: '{kind}' must be one of {list(_GATES)}, and '{direction}' of {list(_DIRECTIONS)}")
+    if (kind != "lstm" and (cell or peepholes or coupled)) or (kind != "gru" and resets_product):
+        raise Error(f"{kind}: only an lstm has a cell, peepholes and coupled gates, and only a gru resets_product")
+    if (x.ndim, w.ndim, r.ndim) != (3, 3, 3) or not x.dtype.is_float:
+        raise Error(f"{kind}: it takes floats x (T, B, I), w (D, G*H, I) and r (D, G*H, H), got {x}, {w} and {r}")
+    require_same_dtype(kind, x, w, r, *filter(None, (bias, hidden, cell, peepholes)))
+    products = dense(x, reshape(w, [w.shape[0] * w.shape[1], w.shape[2]]), out_dtype=x.dtype.widened)
+    chosen = _USUAL[kind] * _DIRECTIONS[direction] if activations is None else activations
+    options = (direction, chosen, clip, coupled, resets_product)
+    packed = _recur(kind, products, w.shape[:2], r, bias, lengths, hidden, cell, peepholes, *options)
+    output, *states = split(packed, [x.shape[0], *[1] * (1 + (kind == "lstm"))])
+    return Recurrence(converted(output, x.dtype), *(converted(squeeze(state, 0), x.dtype) for state in states))
+
+
+@operator("recurrent")
+def _recur(
+    kind: str,
+    products: Tensor,
+    w_shape: Sequence[Size],
+    r: Tensor,
+    bias: Tensor | None,
+    lengths: Tensor | None,
+    hidden: Tensor | None,
+    cell: Tensor | None,
+    peepholes: Tensor | None,
+    direction: str,
+    activations: Sequence[Activation],
+    clip: float | None,
+    coupled: bool,
+    resets_product: bool,
+) -> Tensor:
+    """The outputs, and after them the last states as further steps."""
+    (steps, batch, _), units, dtype = products.shape, r.shape[2], products.dtype
+    ways, gates, s = _DIRECTIONS[direction], _GATES[kind], Steps(kind, in_bounds=True)
+    checks = require_shape(w_shape, [ways, gates * units], f"{kind}: the first two axes of w")
+    for name, given, shape in [
+        ("r", r, [ways, gates * units, units]),
+        ("the bias", bias, [ways, 2 * gates * units]),
+        ("the lengths", lengths, [batch]),
+        ("the first hidden state", hidden, [ways, batch, units]),
+        ("the first cell", cell, [ways, batch, units]),
+        ("the peepholes", peepholes, [ways, 3 * units]),
+    ]:
+        checks += require_shape(given.shape, shape, f"{kind}: {name}") if given else []
+    if len(activations) != ways * len(_USUAL[kind]):
+        raise Error(
+            f"{kind}: it needs {len(_USUAL[kind])} activations for each of {ways} directions, got {activations}"
+        )
+
+    def read(tensor: Tensor | None, *at: Index) -> Expr:
+        return expr.const(0, dtype) if tensor is None else tensor[at].astype(dtype)
+
+    def state(name: str, start: Tensor | None = None) -> Variable:
+        return s.array(compute([ways, batch, units], lambda *at: read(start, *at), name=name, in_bounds=True), name)
+
+    def activate(which: int, value: Expr, bound: float | None = clip) -> Expr:
+        value = value if bound is None else expr.extreme("min", expr.extreme("max", value, -bound), bound)
+        first, last = (_activated(each, value) for each in (activations[which], activations[which - len(_USUAL[kind])]))
+        return first if first is last else where(way < 1, first, last)
+
+    def from_input(gate: int, unit: Index) -> Expr:
+        return products[t, item, (way * gates + gate) * units + unit] + read(bias, way, gate * units + unit)
+
+    def from_state(source: Variable, unit: Index, *which: int) -> list[Expr]:
+        totals = [s.scalar(read(bias, way, (gates + gate) * units + unit), "total") for gate in which]
+        with s.loop(units, "k") as k:
+            for gate, total in zip(which, totals, strict=True):
+                total.value += source[way, item, k] * weights[way, k, gate, unit]
+        return [total.value for total in totals]
+
+    def sums(source: Variable, unit: Index, *which: int) -> list[Expr]:
+        return [from_input(g, unit) + part for g, part in zip(which, from_state(source, unit, *which), strict=True)]
+
+    def lstm(unit: Index) -> Expr:
+        entry, leave, forget, new = sums(h, unit, 0, 1, 2, 3)
+
+        def gate(total: Expr, which: int) -> Expr:
+            peep = read(peepholes, way, which * units + unit) * other[way, item, unit]
+            return activate(0, total if peepholes is None else total + peep)
+
+        taken = s.scalar(gate(entry, 0), "taken").value
+        other[way, item, unit] = (1 - taken if coupled else gate(forget, 2)) * other[
+            way, item, unit
+        ] + taken * activate(1, new)
+        return gate(leave, 1) * activate(2, other[way, item, unit], None)
+
+    def gru(unit: Index) -> Expr:
+        if resets_product:
+            update, reset, new = from_state(h, unit, 0, 1, 2)
+            update, reset = update + from_input(0, unit), reset + from_input(1, unit)
+            new = from_input(2, unit) + activate(0, reset) * new
+        else:
+            (update,), (new,) = sums(h, unit, 0), sums(other, unit, 2)
+        kept = activate(0, update)
+        return (1 - kept) * activate(1, new) + kept * h[way, item, unit]
+
+    def rnn(unit: Index) -> Expr:
+        return activate(0, sums(h, unit, 0)[0])
+
+    weights = compute(
+        [ways, units, gates, units], lambda d, k, g, j: read(r, d, g * units + j, k), name="weights", in_bounds=True
+    )
+    result = s.filled([steps + 1 + (kind == "lstm"), ways, batch, units], expr.const(0, dtype))
+    h, other = state("hidden", hidden), state("cell", cell)
+    with s.loops([ways, batch]) as (way, item):
+        length = s.scalar(steps if lengths is None else _length(kind, lengths[item], steps), "length").value
+        with s.loop(steps, "step") as step:
+            t = step + (steps - 1 - 2 * step) * (1 if direction == "reverse" else way if ways == 2 else 0)
+            with s.when(t < length):
+                if kind == "gru" and not resets_product:
+                    with s.loop(units, "unit") as j:
+                        other[way, item, j] = activate(0, sums(h, j, 1)[0]) * h[way, item, j]
+                with s.loop(units, "unit") as j:
+                    result[t, way, item, j] = {"rnn": rnn, "gru": gru, "lstm": lstm}[kind](j)
+                with s.loop(units, "unit") as j:
+                    h[way, item, j] = result[t, way, item, j]
+        with s.when(length > 0), s.loop(units, "unit") as j:
+            for n, last in enumerate([h, other] if kind == "lstm" else [h]):
+                result[steps + n, way, item, j] = last[way, item, j]
+    return s.result(result, checks=checks)
+
+
+def _activated(activation: Activation, value: Expr) -> Expr:
+    name, *parameters = (activation,) if isinstance(activation, str) else activation
+    if name not in ACTIVATIONS:
+        raise Error(f"recurrent: there is no activation '{name}'; they are {', '.join(ACTIVATIONS)}")
+    return ACTIVATIONS[str(name)](value, *parameters)
+
+
+def _length(kind: str, value: Expr, steps: Size) -> Index:
+    if not value.dtype.is_integer:
+        raise Error(f"{kind}: the lengths must be integers, got {value.dtype}")
+    site = Site(f"{kind}: a length is negative, or more than the input's {steps} steps")
+    return checked(value.astype(DType.INT64), as_index(steps) + 1, site)

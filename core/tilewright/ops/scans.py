@@ -1,0 +1,64 @@
+"""Running totals along an axis. 16-bit floats are accumulated in float32."""
+
+import math
+from collections.abc import Callable
+
+from tilewright.errors import Error
+from tilewright.ir import expr
+from tilewright.ir.expr import Expr
+from tilewright.ir.serial import Steps
+from tilewright.ir.tensor import Tensor
+from tilewright.ops.definition import normalise_axes, operator
+
+
+@operator()
+def cumsum(x: Tensor, axis: int = 0, *, exclusive: bool = False, reverse: bool = False) -> Tensor:
+    """The sum up to each element: without it if `exclusive`, and from the end if `reverse`."""
+    return _scan("cumsum", x, axis, [0], lambda term, total: [total + term], exclusive, reverse)
+
+
+@operator()
+def cumprod(x: Tensor, axis: int = 0, *, exclusive: bool = False, reverse: bool = False) -> Tensor:
+    """Like `cumsum`, for products."""
+    return _scan("cumprod", x, axis, [1], lambda term, total: [total * term], exclusive, reverse)
+
+
+@operator()
+def log_cumsum_exp(x: Tensor, axis: int = 0) -> Tensor:
+    """`log(cumsum(exp(x)))`, without overflow."""
+    if not x.dtype.is_float:
+        raise Error(f"log_cumsum_exp: it takes floats, got {x.dtype}")
+
+    def advance(term: Expr, _: Expr, total: Expr, peak: Expr) -> list[Expr]:
+        """`total` is the sum of the exponentials, less the `peak` of the terms."""
+        higher = expr.extreme("max", peak, term)
+        old, new = (expr.where(expr.equal(v, higher), 1, expr.function("exp", v - higher)) for v in (peak, term))
+        return [higher + expr.function("log", total * old + new), total * old + new, higher]
+
+    return _scan("log_cumsum_exp", x, axis, [0, 0, -math.inf], advance)
+
+
+def _scan(
+    op: str,
+    x: Tensor,
+    axis: int,
+    starts: list[float],
+    advance: Callable[..., list[Expr]],
+    exclusive: bool = False,
+    reverse: bool = False,
+) -> Tensor:
+    """The result is the first part of the state. A part's next value may not use the parts before it."""
+    (along,), s = normalise_axes(op, axis, x.ndim), Steps(op)
+    result = s.filled(x.shape, expr.const(0, x.dtype))
+    with s.loops(size for n, size in enumerate(x.shape) if n != along) as row:
+        state = [s.scalar(expr.const(start, x.dtype.widened), "total") for start in starts]
+        with s.loop(x.shape[along]) as i:
+            at = (*row[:along], x.shape[along] - 1 - i if reverse else i, *row[along:])
+            if exclusive:
+                result[at] = state[0].value.astype(x.dtype)
+            values = advance(x[at].astype(x.dtype.widened), *(part.value for part in state))
+            for part, value in zip(state, values, strict=True):
+                part.value = value
+            if not exclusive:
+                result[at] = state[0].value.astype(x.dtype)
+    return s.result(result)
