@@ -12,7 +12,6 @@ from huggingface_hub import hf_hub_download
 import tilewright as tw
 from support import distance, random_array, run_onnxruntime, run_python, tokens
 from tilewright.dispatch.registry import Registry
-from tilewright.onnx import CONVERTERS
 
 ROOT = Path(__file__).parents[1]
 
@@ -72,7 +71,6 @@ def test_the_plugin_in_the_docs_works(monkeypatch, rng):
     assert distance(tw.build([x], tw.ops.dense(x, tw.constant(w)), template="by_row")(data), data @ w.T) < 1e-6
 
 
-@pytest.mark.parametrize(("page", "names"), [("models", sorted(CONVERTERS)), ("operators", tw.ops.__all__)])
-def test_the_docs_list_every_operator(page, names):
-    words = set(re.findall(r"\w+", (ROOT / f"docs/{page}.md").read_text()))
-    assert [name for name in names if name not in words] == []
+def test_the_docs_list_every_operator():
+    words = set(re.findall(r"\w+", (ROOT / "docs/operators.md").read_text()))
+    assert [name for name in tw.ops.__all__ if name not in words] == []

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tilewright import ops
     from tilewright.compiler.kernels import build
     from tilewright.compiler.models import compile
+    from tilewright.compiler.session import InferenceSession
     from tilewright.dispatch.backend import Backend
     from tilewright.dispatch.knobs import Choice, Config
     from tilewright.dispatch.plugins import hookimpl
@@ -37,10 +38,10 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
-    "Backend", "Block", "Choice", "Config", "DType", "Decline", "Error", "Expr", "Graph", "Index", "Kernel",
-    "LimitError", "Loop", "Model", "Registry", "Rule", "Schedule", "ScheduleError", "Steps", "Target", "Template",
-    "Tensor", "Workload", "build", "ceil", "compile", "compute", "const", "constant", "dim", "equal", "erf", "exp",
-    "export", "export_kernels", "floor", "hookimpl", "load", "log", "max", "maximum", "min", "minimum", "ops",
+    "Backend", "Block", "Choice", "Config", "DType", "Decline", "Error", "Expr", "Graph", "Index", "InferenceSession",
+    "Kernel", "LimitError", "Loop", "Model", "Registry", "Rule", "Schedule", "ScheduleError", "Steps", "Target",
+    "Template", "Tensor", "Workload", "build", "ceil", "compile", "compute", "const", "constant", "dim", "equal", "erf",
+    "exp", "export", "export_kernels", "floor", "hookimpl", "load", "log", "max", "maximum", "min", "minimum", "ops",
     "placeholder", "prod", "reduce", "reduce_axis", "require", "require_equal", "round", "size_from", "sqrt", "sum",
     "tanh", "where",
 ]  # fmt: skip
@@ -48,6 +49,7 @@ __all__ = [
 _MODULES = {
     "compiler.kernels": "build",
     "compiler.models": "compile",
+    "compiler.session": "InferenceSession",
     "dispatch.backend": "Backend",
     "dispatch.knobs": "Choice Config",
     "dispatch.plugins": "hookimpl",

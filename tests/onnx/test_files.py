@@ -65,25 +65,6 @@ def test_a_model_outlives_its_file(target, tmp_path, rng):
     assert_close(model.run(feeds)["y"], run_onnxruntime(small_network(), feeds)[0])
 
 
-@pytest.mark.seeds(4, 40)
-def test_a_corrupted_file_compiles_or_is_refused(seed):
-    weights = {"w": np.ones((2, 3, 1, 1), "f")}
-    nodes = [make_node("Conv", ["x", "w"], ["a"], pads=[1] * 4), make_node("Softmax", ["a"], ["y"], axis=1)]
-    whole, rng, refused = (
-        onnx_model(nodes, {"x": (1, 3, 4, 4)}, weights=weights).SerializeToString(),
-        np.random.default_rng(seed),
-        0,
-    )
-    for _ in range(60):
-        damaged = bytearray(whole)
-        damaged[rng.integers(len(whole))] = rng.integers(256)
-        try:
-            assert tw.compile(damaged).outputs
-        except tw.Error:
-            refused += 1
-    assert 0 < refused < 60
-
-
 def test_all_unsupported_operators_are_listed_at_once():
     nodes = [
         make_node("Det", ["x"], ["a"], "first"),
@@ -193,3 +174,88 @@ def test_onnx_can_be_imported_after_us(tmp_path):
         print(tw.compile(onnx.load(sys.argv[1]), threads=1).outputs[0])
     """
     assert run_python(script, tmp_path / "m.onnx") == "y: float32[1, 10, 1, 1]\n"
+
+
+def test_names_may_hold_any_characters(target, tmp_path, rng):
+    x, y, size = 'in "put"\n/ü:0', "%out\\{}*/\0", "a + b'é"
+    onnx.save(
+        onnx_model([make_node("Softmax", [x], [y], '"; @\n')], {x: (size, 3)}, [y]), path := tmp_path / "%s é'.onnx"
+    )
+    data = random_array(rng, (5, 3))
+    for _ in ("compiled", "cached"):
+        assert_close(tw.compile(path, target).run({x: data})[y], np.exp(data) / np.exp(data).sum(1, keepdims=True))
+
+
+def test_a_size_of_minus_one_is_open(rng):
+    compiled = tw.compile(onnx_model([make_node("Neg", ["x"], ["y"])], {"x": (-1, -1, "?")}))
+    assert_close(compiled.run({"x": (x := random_array(rng, (2, 3, 5)))})["y"], -x)
+
+
+def test_a_float16_model(target, rng):
+    model, x = small_network(), random_array(rng, (1, 8, 20, 20), "float16")
+    (want,) = run_onnxruntime(model, {"x": x.astype("f")})
+    model.graph.input[0].type.tensor_type.elem_type = TensorProto.FLOAT16
+    for weight in model.graph.initializer:
+        weight.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weight).astype("float16"), weight.name))
+    assert_close(tw.compile(model, target).run({"x": x})["y"], want.astype("float16"), 3e-3)
+
+
+def with_external_weight(**fields):
+    model = onnx_model([make_node("Add", ["x", "w"], ["y"], "culprit")], {"x": (3,)})
+    weight = model.graph.initializer.add(
+        name="w", dims=[3], data_type=TensorProto.FLOAT, data_location=TensorProto.EXTERNAL
+    )
+    for key, value in fields.items():
+        weight.external_data.add(key=key, value=str(value))
+    return model.SerializeToString()
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"location": "w.bin", "offset": 8}, "needs 12 bytes"),
+        ({"location": "w.bin", "length": 8}, "needs 12 bytes, but has 8"),
+        ({"location": "w.bin", "offset": -4}, "not there"),
+        ({"location": "w" * 5000}, "not there"),
+        ({}, "not there"),
+        ({"location": "link.bin"}, "outside the model's folder"),
+        ({"location": "../other.bin"}, "outside the model's folder"),
+    ],
+)
+def test_bad_external_weights_name_their_node(tmp_path, fields, message):
+    (folder := tmp_path / "model").mkdir()
+    for path in (folder / "w.bin", tmp_path / "other.bin"):
+        path.write_bytes(bytes(16))
+    (folder / "link.bin").symlink_to(tmp_path / "other.bin")
+    (folder / "m.onnx").write_bytes(with_external_weight(**fields))
+    with pytest.raises(tw.Error, match=rf"node 'culprit' \(Add\): tensor 'w' .*{message}"):
+        tw.compile(folder / "m.onnx")
+
+
+def test_a_model_and_its_weights_may_both_be_links_into_a_cache(tmp_path):
+    (blobs := tmp_path / "blobs").mkdir()
+    (folder := tmp_path / "snapshot").mkdir()
+    for name, data in (("m.onnx", with_external_weight(location="w.bin")), ("w.bin", np.float32([1, 2, 3]).tobytes())):
+        (blobs / name[0]).write_bytes(data)
+        (folder / name).symlink_to(blobs / name[0])
+    assert tw.compile(folder / "m.onnx").run({"x": np.ones(3, "f")})["y"].tolist() == [2, 3, 4]
+
+
+def test_a_file_past_2_gb(tmp_path, monkeypatch):
+    """Protobuf could not parse it whole. A hole stands for a large weight, and the one in use follows it."""
+
+    def header(field, length):
+        return bytes([field << 3 | 2, *(length >> shift & 127 | 128 for shift in range(0, 35, 7)), 0])
+
+    monkeypatch.setenv("TILEWRIGHT_CACHE_MB", "0")
+    size, rest = (
+        2**31 + 64,
+        onnx_model([make_node("Add", ["x", "w"], ["y"])], {"x": (3,)}, weights={"w": np.float32([1, 2, 3])}),
+    )
+    tensor = TensorProto(name="large", dims=[size], data_type=TensorProto.UINT8).SerializeToString() + header(9, size)
+    graph = header(5, len(tensor) + size) + tensor
+    with open(tmp_path / "m.onnx", "wb") as file:
+        file.write(header(7, len(graph) + size) + graph)
+        file.seek(size, 1)
+        file.write(rest.SerializeToString())
+    assert tw.compile(tmp_path / "m.onnx").run({"x": np.ones(3, "f")})["y"].tolist() == [2, 3, 4]

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 from onnx.helper import make_node
+from onnx.reference import ReferenceEvaluator
 
 import tilewright as tw
-from support import assert_close, onnx_model, pick, random_array, run_onnxruntime
+from support import assert_close, assert_gives, onnx_model, pick, random_array, run_onnxruntime
 
 
 def check(nodes, x, weights, opset=19, outputs=("y",), open_axes=()):
@@ -37,6 +38,61 @@ def test_resize(seed):
         given, attributes["axes"] = given[:1:-1], list(range(x.ndim))[:1:-1]
     open_axes = pick(rng, (), (), (0, 2, 3))
     check([make_node("Resize", inputs, ["y"], **attributes)], x, {"given": given}, open_axes=open_axes)
+
+
+@pytest.mark.seeds(16, 120)
+def test_resize_with_filters_crops_and_kept_ratios(seed):
+    rng = np.random.default_rng(seed)
+    x, weights = random_array(rng, (2, 3, *rng.integers(5, 20, 2))), {"sizes": rng.integers(3, 20, 2)}
+    attributes = [
+        {"mode": pick(rng, "linear", "cubic"), "antialias": 1, "exclude_outside": pick(rng, 0, 1)},
+        {"mode": "cubic", "exclude_outside": 1},
+        {"mode": pick(rng, "nearest", "linear"), "coordinate_transformation_mode": "tf_crop_and_resize"},
+        {"mode": "linear", "keep_aspect_ratio_policy": pick(rng, "not_larger", "not_smaller")},
+    ][seed % 4]
+    weights["roi"] = np.float32([*rng.uniform(-0.2, 0.4, 2), *rng.uniform(0.6, 1.2, 2)])
+    node = make_node("Resize", ["x", "roi", "", "sizes"], ["y"], axes=[2, 3], extrapolation_value=9.0, **attributes)
+    model = onnx_model([node], {"x": x.shape if seed % 4 == 3 else (2, 3, "h", "w")}, "y", weights, 19)
+    (want,) = ReferenceEvaluator(model).run(None, {"x": x})
+    for target in ("reference", "cpu"):
+        assert_close(tw.compile(model, target).run({"x": x})["y"], want, 2e-4, f"{target}: {attributes}")
+
+
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize(("mode", "rank"), [("nearest", 2), ("linear", 2), ("linear", 3), ("cubic", 2)])
+def test_grid_sample(rng, mode, rank, padding):
+    x, grid = random_array(rng, (2, 3, *[5, 7, 2][:rank])), random_array(rng, (2, *[3, 19, 2][:rank], rank))
+    grid = (
+        grid.clip(-1, 1) if (mode, padding) == ("cubic", "border") else grid * 2
+    )  # Runtimes differ on where to clamp.
+    for corners in (0, 1):
+        node = make_node("GridSample", ["x", "grid"], ["y"], mode=mode, padding_mode=padding, align_corners=corners)
+        check([node], x, {"grid": grid}, 20, open_axes=(2, 3) if corners else ())
+
+
+def test_a_wild_grid_or_box_reads_nothing_outside(target):
+    x, grid, boxes = tw.placeholder((1, 1, 3, 3)), tw.placeholder((1, 1, 4, 2)), tw.placeholder((1, 4))
+    data, places = np.ones(x.shape, "f"), np.float32([1e30, -1e30, np.inf, np.nan]).repeat(2).reshape(grid.shape)
+    assert_gives(
+        tw.build([x, grid], tw.ops.grid_sample(x, grid), target), [data, places], np.float32([[[[0, 0, 0, np.nan]]]])
+    )
+    kernel = tw.build([x, boxes], tw.ops.roi_align(x, boxes, tw.constant([0]), (2, 2)), target)
+    with pytest.raises(tw.Error, match="bins of over 4096 cells"):
+        kernel(data, np.float32([[0, 0, 1e30, 1]]))
+    assert not kernel(data, np.full((1, 4), np.nan, "f")).any()
+
+
+@pytest.mark.parametrize(("opset", "mode", "samples"), [(10, "avg", 0), (16, "avg", 0), (16, "avg", 3), (16, "max", 1)])
+def test_roi_align(target, rng, opset, mode, samples):
+    options = {"output_height": 3, "output_width": 5, "spatial_scale": 0.5, "mode": mode, "sampling_ratio": samples}
+    shapes = {"x": (2, 3, "h", 11), "boxes": ("n", 4), "images": np.array([0])}
+    model = onnx_model([make_node("RoiAlign", [*shapes], ["y"], **options)], shapes, opset=opset)
+    model.graph.input[2].type.tensor_type.shape.dim[0].dim_param = "n"
+    compiled = tw.compile(model, target)
+    for count in (7, 0, 1):
+        boxes = np.sort(rng.uniform(-6, 30, (count, 2, 2)), 1).reshape(count, 4).astype("f")
+        feeds = {"x": random_array(rng, (2, 3, 13, 11)), "boxes": boxes, "images": rng.integers(0, 2, count)}
+        assert_close(compiled.run(feeds)["y"], run_onnxruntime(model, feeds)[0])
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
@@ -121,10 +177,8 @@ def test_group_norm_has_a_scale_for_each_group_before_opset_21(rng):
 @pytest.mark.parametrize(
     ("op", "given", "attributes", "message"),
     [
-        ("Resize", np.float32([1, 1, 2, 2]), {"mode": "linear", "antialias": 1}, "'antialias' is not supported"),
-        ("Resize", np.float32([1, 1, 2, 2]), {"mode": "cubic", "exclude_outside": 1}, "'exclude_outside' is not"),
-        ("Resize", np.float32([1, 1, 2, 2]), {"coordinate_transformation_mode": "tf_crop_and_resize"}, "not 'tf_crop"),
-        ("Resize", np.float32([1, 1, 2, 2]), {"keep_aspect_ratio_policy": "not_larger"}, "not 'not_larger'"),
+        ("Resize", np.float32([1, 1, 2, 2]), {"coordinate_transformation_mode": "tf_crop_and_resize"}, "give it sizes"),
+        ("Resize", np.float32([1, 1, 2, 2]), {"keep_aspect_ratio_policy": "square"}, "not 'square'"),
         ("Resize", np.float32([1, 1, 0, 2]), {}, "a scale must lie between"),
         ("Resize", np.float32([2, 2]), {}, "one for each of 4 axes"),
         ("Pad", np.array([0, 0, 4, 0, 0, 0, 0, 0]), {"mode": "reflect"}, "too short"),

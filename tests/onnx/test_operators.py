@@ -1,5 +1,7 @@
 """Imported operators against ONNX Runtime, on `reference` and on `cpu`. This is the outside oracle for the computes."""
 
+import re
+
 import numpy as np
 import pytest
 from onnx import TensorProto
@@ -7,17 +9,19 @@ from onnx.helper import make_node
 from onnx.numpy_helper import from_array
 
 import tilewright as tw
+from node_tests import has_plain_tensors, node_tests
 from support import assert_close, onnx_model, pick, random_array, run_onnxruntime
 from tilewright.onnx import CONVERTERS
+from tilewright.onnx.functions import EXPANDED, op_name
 
 
-def check(op, feeds, weights=None, opset=17, inputs=None, **attributes):
-    outputs = ["y", "scale", "zero"] if op == "DynamicQuantizeLinear" else ["y"]
+def check(op, feeds, weights=None, opset=17, inputs=None, outputs="y", **attributes):
     node = make_node(op, inputs or [*feeds, *(weights or {})], outputs, **attributes)
-    model = onnx_model([node], feeds, weights=weights, opset=opset)
-    (want,) = run_onnxruntime(model, feeds)
+    model = onnx_model([node], feeds, outputs, weights, opset)
+    wants = run_onnxruntime(model, feeds)
     for target in ("reference", "cpu"):
-        assert_close(tw.compile(model, target).run(feeds)["y"], want, 2e-4, f"{target}: {op} {attributes}")
+        for got, want in zip(tw.compile(model, target).run(feeds).values(), wants, strict=True):
+            assert_close(got, want, 2e-4, f"{target}: {op} {attributes}")
 
 
 def random_window(rng, rank):
@@ -48,10 +52,26 @@ def test_pooling(seed):
     sizes, attributes = random_window(rng, pick(rng, 1, 2, 2, 3))
     if "auto_pad" not in attributes:
         attributes["ceil_mode"] = pick(rng, 0, 1)
-    if seed % 2:
-        attributes["count_include_pad"] = pick(rng, 0, 1)
-    feeds = {"x": random_array(rng, (2, 3, *sizes)) - 2}
-    check("AveragePool" if seed % 2 else "MaxPool", feeds, opset=19, **attributes)
+    op, outputs, more = [
+        ("MaxPool", "y", {}),
+        ("AveragePool", "y", {"count_include_pad": 0}),
+        (
+            "AveragePool",
+            "y",
+            {"count_include_pad": 1} | ({"dilations": [1] * len(sizes)} if attributes.get("ceil_mode") else {}),
+        ),
+        ("MaxPool", "yi", {"storage_order": pick(rng, 0, 1)}),
+        ("LpPool", "y", {"p": pick(rng, 1, 2, 3)}),
+    ][seed % 5]
+    x = random_array(rng, (2, 3, *sizes)) - 2
+    check(op, {"x": x.round() if outputs == "yi" else x}, opset=19, outputs=outputs, **attributes | more)
+
+
+def test_an_average_on_which_runtimes_disagree_is_refused():
+    options = {"kernel_shape": [2], "strides": [2], "dilations": [2], "ceil_mode": 1, "count_include_pad": 1}
+    check("AveragePool", {"x": floats(1, 2, 7)}, opset=19, **options)
+    with pytest.raises(tw.Error, match="disagree on the divisor"):
+        check("AveragePool", {"x": floats(1, 2, 8)}, opset=19, **options)
 
 
 RNG = np.random.default_rng(0)
@@ -158,13 +178,60 @@ CASES = [
     ("DequantizeLinear", {"x": UNSIGNED, "s": SCALES, "z": np.uint8([255, 0, 9])}, {}),
     ("DequantizeLinear", {"x": SIGNED}, {"weights": {"s": np.float16(0.1), "z": np.int8(127)}, "opset": 19}),
     ("DequantizeLinear", INTEGERS, {"weights": {"s": np.float32(0.1)}, "opset": 10}),
-    ("DynamicQuantizeLinear", X, {}),
+    ("DynamicQuantizeLinear", X, {"outputs": "ysz"}),
     ("MatMulInteger", {"a": UNSIGNED, "b": UNSIGNED[0].swapaxes(1, 2), "za": np.uint8([255]), "zb": np.uint8([3])}, {}),
     ("MatMulInteger", {"a": UNSIGNED}, {"weights": {"b": SIGNED.ravel()[:7]}}),
     ("ConvInteger", {"x": UNSIGNED, "w": SIGNED.view(np.uint8), "zx": np.uint8([200])}, {"pads": [1, 0, 1, 1]}),
     ("QLinearMatMul", {"x": UNSIGNED}, linear(UNSIGNED[0, 0].T, np.float32([1, 2, 4, 1, 2]) / 8)),
     ("QLinearConv", {"x": UNSIGNED}, linear(SIGNED, np.float32([1, 2, 4, 1]) / 8, b=np.int32([900, -900, 0, 7]))),
     ("Constant", {}, {"value_floats": [1.0, 2.5]}),
+    *((op, X, {}) for op in ["Tan", "Sign", "Sinh", "Cosh", "Asinh", "Atan", "Size", "Softsign", "Celu"]),
+    *((op, {"x": np.tanh(X["x"])}, {}) for op in ["Asin", "Acos", "Atanh"]),
+    *(("IsInf", {"x": np.float32([np.inf, -np.inf, np.nan, 1])}, {"detect_negative": n}) for n in (0, 1)),
+    ("Mean", {**X, "z": floats(7), "w": floats(5, 1)}, {}),
+    *((f"Bitwise{op}", {**INTEGERS, "z": INTEGERS["x"][1]}, {"opset": 18}) for op in ["And", "Or", "Xor"]),
+    *(("BitShift", {"x": UNSIGNED, "z": UNSIGNED[0] % 8}, {"direction": way}) for way in ("LEFT", "RIGHT")),
+    ("Pow", {**POSITIVE, "z": floats(5, 1)}, {}),
+    ("Pow", INTEGERS, {"weights": {"z": np.float32([[0], [1], [2], [3]])}}),
+    *(
+        (f"Reduce{op}", POSITIVE, {"axes": [1, -1], "keepdims": 0})
+        for op in ["L1", "L2", "LogSum", "LogSumExp", "SumSquare"]
+    ),
+    ("ReduceL2", INTEGERS, {"axes": [1]}),
+    *(("LpNormalization", X, {"axis": 1, "p": p}) for p in (1, 2)),
+    ("GlobalLpPool", X, {"p": 3}),
+    ("LRN", {"x": floats(2, 7, 3, 5) * 9}, {"size": 5, "alpha": 0.1, "bias": 2.0}),
+    ("LayerNormalization", X, {"weights": {"scale": floats(5, 7)}, "axis": -2, "outputs": "ymf"}),
+    ("Dropout", X, {"outputs": "ym"}),
+    *(("Pad", {**X, "p": np.array([0, 1, -2, 3, 0, 0, 2, -1]), "value": np.array(v, "f")}, {}) for v in (4, -np.inf)),
+    *(("Trilu", {**X, "k": np.array(k)}, {"upper": upper}) for k, upper in [(-2, 1), (1, 0)]),
+    ("EyeLike", INTEGERS, {"k": 2, "dtype": TensorProto.FLOAT}),
+    ("OneHot", {"x": np.int64(INTEGERS["x"]), "depth": np.array(7), "values": np.float32([2, 5])}, {"axis": 1}),
+    *(("GatherND", {**X, "i": RNG.integers(-3, 3, (2, 4, 2))}, {"batch_dims": n}) for n in (1,)),
+    ("GatherND", {**X, "i": RNG.integers(-2, 2, (5, 3))}, {}),
+    ("ReverseSequence", {**X, "lengths": np.array([3, 1])}, {"batch_axis": 0, "time_axis": 1}),
+    (
+        "Col2Im",
+        {"x": floats(2, 18, 20), "image": np.array([7, 6]), "block": np.array([2, 3])},
+        {"opset": 18, "strides": [2, 1], "pads": [1, 0, 2, 1], "dilations": [2, 1]},
+    ),
+    *(
+        (
+            "AffineGrid",
+            {"t": floats(2, n, n + 1), "s": np.array([2, 1, 3, 5, 4][: n + 2])},
+            {"opset": 20, "align_corners": n % 2},
+        )
+        for n in (2, 3)
+    ),
+    *(("DFT", {"x": floats(2, 7, 3, 2)}, {"weights": {"n": np.array(n)}, "inverse": n % 2}) for n in (4, 9)),
+    ("DFT", {"x": floats(2, 3, 11, 1)}, {"onesided": 1, "axis": 2}),
+    ("STFT", {"x": floats(2, 45, 1), "step": np.array(7), "window": floats(10)}, {}),
+    (
+        "QuantizeLinear",
+        {**X, "s": floats(2, 3, 5, 3) ** 2 / 9, "z": SIGNED.ravel()[0] + np.zeros((2, 3, 5, 3), "int8")},
+        {"opset": 21, "axis": -1, "block_size": 3},
+    ),
+    ("DequantizeLinear", {"x": UNSIGNED, "s": floats(2, 3, 3, 7)}, {"opset": 21, "axis": 2, "block_size": 2}),
 ]
 
 
@@ -173,6 +240,21 @@ def test_operator(op, feeds, options):
     check(op, feeds, **options)
 
 
-def test_every_converter_has_a_case():
-    images = {"Resize", "Upsample", "Split", "InstanceNormalization", "GroupNormalization"}  # See test_images.py.
-    assert {case[0] for case in CASES} | {"Conv", "MaxPool", "AveragePool"} | images == set(CONVERTERS)
+def test_every_operator_has_a_case_here_or_in_onnx():
+    theirs = {op_name(node) for test in node_tests() if has_plain_tensors(test) for node in test.model.graph.node}
+    assert {*CONVERTERS, *EXPANDED} - theirs - {case[0] for case in CASES} == set()
+
+
+def test_the_table_in_the_docs_is_current(request):
+    families = {}
+    for op, converter in CONVERTERS.items():
+        families.setdefault(f"`{converter.__module__.rpartition('.')[2]}.py`", []).append(op)
+    rows = [*sorted(families.items()), ("ONNX's function bodies", EXPANDED)]
+    table = "| Defined by | Operators |\n| --- | --- |\n" + "".join(
+        f"| {a} | {', '.join(sorted(b))} |\n" for a, b in rows
+    )
+    page = request.config.rootpath / "docs/onnx.md"
+    current = re.sub(r"^\| Defined by .*\n(\|.*\n)*", table, page.read_text(), flags=re.MULTILINE)
+    if request.config.getoption("--update-golden"):
+        page.write_text(current)
+    assert table in page.read_text(), "run this test with --update-golden"

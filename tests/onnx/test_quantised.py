@@ -184,7 +184,7 @@ def test_attention_fuses_between_products_that_share_their_bytes(rng):
 @pytest.mark.parametrize(
     ("op", "inputs", "attributes", "message"),
     [
-        ("QuantizeLinear", [np.ones((4, 3), "f")], {"block_size": 2}, "block_size"),
+        ("QuantizeLinear", [np.ones((4, 3), "f")], {"block_size": 3}, "does not fit a block_size"),
         ("QuantizeLinear", [np.ones(5, "f")], {}, "vector of 6"),
         ("QuantizeLinear", [np.ones((4, 6), "f")], {}, "one value, or be a vector"),
         ("QuantizeLinear", [np.float32(1)], {"output_dtype": 22}, "int4"),

@@ -1,17 +1,22 @@
 """Reads ONNX models into graphs."""
 
-from tilewright.onnx import arithmetic, images, layers, ordered, quantised, recurrent, shapes
+from tilewright.onnx import (
+    arithmetic,
+    images,
+    indexing,
+    layers,
+    norms,
+    ordered,
+    quantised,
+    recurrent,
+    reductions,
+    shapes,
+    signals,
+)
 from tilewright.onnx.importer import import_model
 from tilewright.onnx.node import CONVERTERS
 
 __all__ = [
-    "CONVERTERS",
-    "arithmetic",
-    "images",
-    "import_model",
-    "layers",
-    "ordered",
-    "quantised",
-    "recurrent",
-    "shapes",
-]
+    "CONVERTERS", "arithmetic", "images", "import_model", "indexing", "layers", "norms", "ordered", "quantised",
+    "recurrent", "reductions", "shapes", "signals",
+]  # fmt: skip

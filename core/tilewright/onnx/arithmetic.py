@@ -1,13 +1,18 @@
-"""Converters for elementwise operators and reductions."""
+"""Converters for elementwise operators."""
 
 import functools
+import math
 from collections.abc import Callable
 
 from tilewright import ops
 from tilewright.errors import Error
+from tilewright.ir.index import volume
 from tilewright.ir.tensor import Tensor
 from tilewright.onnx.node import Node, converts
 from tilewright.onnx.tensors import dtype_of
+from tilewright.ops.elementwise import converted
+from tilewright.ops.functions import FUNCTIONS
+from tilewright.ops.numbers import bit_logic, bitcast, raised, shift
 
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Abs": ops.abs, "Erf": ops.erf, "Exp": ops.exp, "Log": ops.log, "Neg": ops.negative, "Relu": ops.relu,
@@ -15,21 +20,27 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Floor": ops.floor, "Ceil": ops.ceil, "Round": ops.round, "Softplus": ops.softplus, "Sin": ops.sin, "Cos": ops.cos,
     "IsNaN": lambda x: ops.not_equal(x, x), "Reciprocal": lambda x: ops.divide(1, x),
     "Mish": lambda x: ops.multiply(x, ops.tanh(ops.softplus(x))),
+    "Tan": lambda x: converted(ops.divide(ops.sin(wide := converted(x, x.dtype.widened)), ops.cos(wide)), x.dtype),
+    "Sign": lambda x: ops.where(ops.greater(x, 0), 1, ops.where(ops.less(x, 0), -1, x) if x.dtype.is_signed else x),
+    "BitwiseNot": lambda x: bit_logic(x, -1 if x.dtype.is_signed else int(x.dtype.highest), "xor"),
+    **{name.capitalize(): functools.partial(ops.special, name=name) for name in FUNCTIONS},
 }  # fmt: skip
-_BINARY = {
+_BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Add": ops.add, "Sub": ops.subtract, "Mul": ops.multiply, "Div": ops.divide, "Equal": ops.equal, "Less": ops.less,
     "LessOrEqual": ops.less_equal, "Greater": ops.greater, "GreaterOrEqual": ops.greater_equal, "And": ops.logical_and,
-    "Or": ops.logical_or, "PRelu": ops.leaky_relu,
+    "Or": ops.logical_or, "PRelu": ops.leaky_relu, "Xor": ops.not_equal,
+    **{f"Bitwise{op.capitalize()}": functools.partial(bit_logic, op=op) for op in ("and", "or", "xor")},
 }  # fmt: skip
 _VARIADIC = {"Sum": ops.add, "Max": ops.maximum, "Min": ops.minimum}
-_REDUCTIONS = {
-    "ReduceSum": ops.sum, "ReduceProd": ops.prod, "ReduceMean": ops.mean, "ReduceMax": ops.max, "ReduceMin": ops.min,
-}  # fmt: skip
 
 
 @converts(*_UNARY)
 def _unary(node: Node) -> Tensor:
-    return _UNARY[node.op_type](node[0])
+    x, call = node[0], node[0].call
+    if node.op_type in ("Log", "Sqrt") and x.dtype.widened is not x.dtype and call is not None and call.op == "sum":
+        # A sum of halves is taken in float32. Rounding it first would lose a logarithm near 0, or overflow a norm.
+        return ops.cast(_UNARY[node.op_type](call.apply([ops.cast(call.inputs[0], x.dtype.widened)])), x.dtype)
+    return _UNARY[node.op_type](x)
 
 
 @converts(*_BINARY)
@@ -42,23 +53,41 @@ def _variadic(node: Node) -> Tensor:
     return functools.reduce(_VARIADIC[node.op_type], node.all_inputs())
 
 
+@converts("Mean")
+def _mean(node: Node) -> Tensor:
+    terms = [converted(x, x.dtype.widened) for x in node.all_inputs()]
+    return converted(ops.divide(functools.reduce(ops.add, terms), len(terms)), node[0].dtype)
+
+
 @converts("Mod")
 def _remainder(node: Node) -> Tensor:
-    a, b = node[0], node[1]
-    if not a.dtype.is_integer:
-        raise Error(f"only integers are supported, not {a.dtype}")
-    rest = ops.subtract(a, ops.multiply(ops.divide(a, b), b))
-    if node.attribute("fmod", int, 0):
-        return rest
-    differs = ops.logical_and(ops.not_equal(rest, 0), ops.not_equal(ops.less(rest, 0), ops.less(b, 0)))
-    return ops.where(differs, ops.add(rest, b), rest)  # It takes the divisor's sign.
+    return ops.remainder(node[0], node[1], truncated=bool(node.choice("fmod", 0, 1)))
 
 
-@converts("Cast")
+@converts("BitShift")
+def _shift(node: Node) -> Tensor:
+    if "direction" not in node.unread:
+        raise Error("its attribute 'direction' is missing")
+    return shift(node[0], node[1], left=node.choice("direction", "LEFT", "RIGHT") == "LEFT")
+
+
+@converts("BitCast")
+def _bitcast(node: Node) -> Tensor:
+    return bitcast(node[0], dtype_of(node.attribute("to", int), "its result"))
+
+
+@converts("IsInf")
+def _is_infinite(node: Node) -> Tensor:
+    signs = [sign for sign, name in ((1, "positive"), (-1, "negative")) if node.attribute(f"detect_{name}", int, 1)]
+    first, second, *_ = (ops.equal(node[0], sign * math.inf) for sign in (*signs, math.nan, math.nan))
+    return ops.logical_or(first, second)
+
+
+@converts("Cast", "CastLike")
 def _cast(node: Node) -> Tensor:
     node.ignore("saturate", "round_mode")  # They concern only 8-bit floats.
-    dtype = dtype_of(node.attribute("to", int), "its result")
-    return node[0] if dtype is node[0].dtype else ops.cast(node[0], dtype)
+    dtype = node[1].dtype if node.op_type == "CastLike" else dtype_of(node.attribute("to", int), "its result")
+    return converted(node[0], dtype)
 
 
 @converts("Where")
@@ -68,15 +97,17 @@ def _where(node: Node) -> Tensor:
 
 @converts("Pow")
 def _power(node: Node) -> Tensor:
-    exponent = node.values(1)
-    if exponent.size != 1 or exponent.ndim > node[0].ndim:
-        raise Error(f"only a single constant exponent is supported, not one of shape {list(exponent.shape)}")
-    return ops.power(node[0], float(exponent.item()))
+    x, exponent = node[0], node[1]
+    if node.is_constant(1) and volume(exponent.shape) == 1 and exponent.ndim <= x.ndim:
+        value = float(node.values(1).item())
+        if abs(value) <= 2**16 and (x.dtype.is_float or (value.is_integer() and value >= 0)):
+            return ops.power(x, value)
+    return raised(x, exponent)
 
 
 @converts("Gelu")
 def _gelu(node: Node) -> Tensor:
-    return ops.gelu(node[0], approximate=node.attribute("approximate", str, "none") == "tanh")
+    return ops.gelu(node[0], approximate=node.choice("approximate", "none", "tanh") == "tanh")
 
 
 @converts("Clip")
@@ -110,22 +141,3 @@ def _hard_sigmoid(node: Node) -> Tensor:
     slope = node.attribute("alpha", float, 0.2) if node.op_type == "HardSigmoid" else 1 / 6
     gate = ops.clip(ops.add(ops.multiply(node[0], slope), node.attribute("beta", float, 0.5)), 0, 1)
     return gate if node.op_type == "HardSigmoid" else ops.multiply(node[0], gate)
-
-
-@converts(*_REDUCTIONS)
-def _reduction(node: Node) -> Tensor:
-    axes = node.integers("axes", 1, since=13 if node.op_type == "ReduceSum" else 18)
-    keepdims = bool(node.attribute("keepdims", int, 1))
-    if node.attribute("noop_with_empty_axes", int, 0) and not axes:
-        return node[0]
-    return _REDUCTIONS[node.op_type](node[0], axes or None, keepdims=keepdims)
-
-
-@converts("ArgMax", "ArgMin")
-def _arg_extreme(node: Node) -> Tensor:
-    return (ops.argmax if node.op_type == "ArgMax" else ops.argmin)(
-        node[0],
-        node.attribute("axis", int, 0),
-        keepdims=bool(node.attribute("keepdims", int, 1)),
-        last=bool(node.attribute("select_last_index", int, 0)),
-    )

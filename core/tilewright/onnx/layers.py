@@ -1,14 +1,18 @@
 """Converters for the layers of neural networks."""
 
+import operator
+from collections.abc import Callable
 from typing import Any
 
 from tilewright import ops
 from tilewright.errors import Error
-from tilewright.ir.index import ZERO, Size, as_index, as_size, volume
-from tilewright.ir.tensor import Tensor
+from tilewright.ir.dtype import DType
+from tilewright.ir.index import as_index, as_size
+from tilewright.ir.tensor import Tensor, constant
 from tilewright.onnx.node import Node, converts
-from tilewright.ops.definition import normalise_axes
-from tilewright.ops.elementwise import as_vector, converted
+from tilewright.ops.elementwise import converted
+from tilewright.ops.pooling import add_windows, argmax_pool, sum_pool
+from tilewright.ops.windows import default_layout, window_axes
 
 _AUTO_PADS = {"VALID": "VALID", "SAME_UPPER": "SAME", "SAME_LOWER": "SAME_LOWER"}
 
@@ -57,28 +61,54 @@ def _deform_conv(node: Node) -> Tensor:
     return result if bias is None else ops.bias_add(result, bias)
 
 
-@converts("MaxPool", "AveragePool")
-def _pool(node: Node) -> Tensor:
-    node.ignore("storage_order")  # It concerns only the output of indices.
-    window, options = node.attribute("kernel_shape", list[int]), _window(node)
+@converts("MaxPool", "AveragePool", "LpPool")
+def _pool(node: Node) -> Tensor | tuple[Tensor, ...]:
+    x, window, options = node[0], node.attribute("kernel_shape", list[int]), _window(node)
     options["ceil_mode"] = bool(node.attribute("ceil_mode", int, 0))
-    if node.op_type == "MaxPool":
-        return ops.max_pool(node[0], window, **options)
-    return ops.avg_pool(node[0], window, count_include_pad=bool(node.attribute("count_include_pad", int, 0)), **options)
+    if node.op_type == "AveragePool":
+        counts_pads = bool(node.attribute("count_include_pad", int, 0))
+        result = ops.avg_pool(x, window, count_include_pad=counts_pads, **options)
+        is_disputed = counts_pads and options["ceil_mode"] and max(options["dilation"]) > 1
+        if is_disputed and _may_overhang(x, window, options):
+            raise Error(
+                "with dilations and count_include_pad, ONNX and its runtimes disagree on the divisor of a window that "
+                "ceil_mode lets overhang; pad the input instead"
+            )
+        return result
+    if node.op_type == "LpPool":
+        return _norm(node, lambda powers: sum_pool(powers, window, **options))
+    result, by_column = ops.max_pool(x, window, **options), bool(node.choice("storage_order", 0, 1))
+    return (result, argmax_pool(x, window, by_column=by_column, **options)) if node.has_more_outputs else result
 
 
-@converts("GlobalAveragePool", "GlobalMaxPool")
+def _may_overhang(x: Tensor, window: list[int], options: dict[str, Any]) -> bool:
+    axes = window_axes("avg_pool", dict(zip(default_layout("avg_pool", x), x.shape, strict=True)), window, **options)
+    return any((as_index(axis.overhang) - axis.after).hi > 0 for axis in axes)
+
+
+@converts("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
 def _global_pool(node: Node) -> Tensor:
-    reduce = ops.mean if node.op_type == "GlobalAveragePool" else ops.max
-    return reduce(node[0], list(range(2, node[0].ndim)), keepdims=True)
+    axes = list(range(2, node[0].ndim))
+    if node.op_type == "GlobalLpPool":
+        return _norm(node, lambda powers: ops.sum(powers, axes, keepdims=True))
+    return (ops.mean if node.op_type == "GlobalAveragePool" else ops.max)(node[0], axes, keepdims=True)
+
+
+def _norm(node: Node, total: Callable[[Tensor], Tensor]) -> Tensor:
+    x, order = node[0], node.attribute("p", int, 2)
+    if order < 1:
+        raise Error(f"its p must be positive, not {order}")
+    wide = converted(x, x.dtype.widened if order <= 2 else DType.FLOAT64)
+    return converted(ops.power(total(ops.power(ops.abs(wide), order)), 1 / order), x.dtype)
 
 
 @converts("Gemm")
 def _gemm(node: Node) -> Tensor:
     a, b, c = node[0], node[1], node.optional(2)
-    if a.ndim != 2 or b.ndim != 2:
+    if b.ndim != 2 or not (a.ndim == 2 or (a.ndim and node.opset >= 29)):
         raise Error(f"its operands must be matrices, not {list(a.shape)} and {list(b.shape)}")
-    a = ops.transpose(a) if node.attribute("transA", int, 0) else a
+    if node.attribute("transA", int, 0) and a.ndim > 1:
+        a = ops.transpose(a, [*range(a.ndim - 2), -1, -2])
     b = b if node.attribute("transB", int, 0) else ops.transpose(b)
     alpha, beta = node.attribute("alpha", float, 1.0), node.attribute("beta", float, 1.0)
     result = ops.dense(a, b) if alpha == 1 else ops.multiply(ops.dense(a, b), alpha)
@@ -102,51 +132,6 @@ def multiply_matrices(a: Tensor, b: Tensor) -> Tensor:
     return ops.batch_matmul(a, b, transpose_b=False)
 
 
-@converts("LayerNormalization")
-def _layer_norm(node: Node) -> Tensor:
-    node.ignore("stash_type")  # The statistics are never narrower than float32.
-    axis, epsilon = node.attribute("axis", int, -1), node.attribute("epsilon", float, 1e-5)
-    return ops.layer_norm(node[0], node[1], node.optional(2), axis=axis, epsilon=epsilon)
-
-
-@converts("InstanceNormalization")
-def _instance_norm(node: Node) -> Tensor:
-    x, epsilon = node[0], node.attribute("epsilon", float, 1e-5)
-    if x.ndim < 3:
-        raise Error(f"its data must have a batch, channels and spatial axes, got {list(x.shape)}")
-    image = x.call.inputs[0] if x.call is not None and x.call.op == "reshape" else x
-    # Exporters spell group norm as this between reshapes, which would hide the channels from the choice of layout.
-    if (
-        image.ndim < 3
-        or image.shape[0] != x.shape[0]
-        or x.shape[1] == 0
-        or as_index(image.shape[1]) % x.shape[1] is not ZERO
-    ):
-        image = x
-    result = _normalised(image, x.shape[1], node[1], node[2], epsilon, per_group=True)
-    return result if image is x else ops.reshape(result, x.shape)
-
-
-@converts("GroupNormalization")
-def _group_norm(node: Node) -> Tensor:
-    node.ignore("stash_type")  # The statistics are never narrower than float32.
-    if node[0].ndim < 2:
-        raise Error(f"its data must have a batch and channels, got {list(node[0].shape)}")
-    groups, epsilon = node.attribute("num_groups", int), node.attribute("epsilon", float, 1e-5)
-    return _normalised(node[0], groups, node[1], node[2], epsilon, per_group=node.opset < 21)
-
-
-def _normalised(x: Tensor, groups: Size, scale: Tensor, bias: Tensor, epsilon: float, *, per_group: bool) -> Tensor:
-    image = x if 3 <= x.ndim <= 5 else ops.reshape(x, [*x.shape[:2], volume(x.shape[2:])])
-    result, channels = ops.group_norm(converted(image, x.dtype.widened), groups, epsilon=epsilon), x.shape[1]
-    for apply, vector in ((ops.multiply, scale), (ops.add, bias)):
-        if per_group and groups != channels:
-            repeated = ops.broadcast_to(as_vector(vector, groups, 2), [groups, as_index(channels) // groups])
-            vector = ops.reshape(repeated, [channels])
-        result = apply(result, as_vector(converted(vector, result.dtype), channels, image.ndim - 1))
-    return converted(result if image is x else ops.reshape(result, x.shape), x.dtype)
-
-
 @converts("ConvTranspose")
 def _conv_transpose(node: Node) -> Tensor:
     x, w, bias, options = node[0], node[1], node.optional(2), _window(node)
@@ -161,6 +146,10 @@ def _conv_transpose(node: Node) -> Tensor:
             wanted[-len(whole) :] if wanted else [a * b for a, b in zip(x.shape[2:], options["stride"], strict=True)]
         )
         excess = [as_size(as_index(a) - b) for a, b in zip(whole, sizes, strict=False)]
+        if wanted and len(excess) == len(extra):  # The far end grows, as by output_padding.
+            each = zip(excess, options["stride"], strict=True)
+            short = [-total if isinstance(total, int) and -stride < total < 0 else 0 for total, stride in each]
+            options["output_padding"], excess = [*map(operator.add, extra, short)], [*map(operator.add, excess, short)]
         totals = [total for total in excess if isinstance(total, int) and total >= 0]
         if len(totals) != len(whole) or (node.opset < 11 and any(total % 2 for total in totals)):
             raise Error(f"its auto_pad or output_shape amounts to pads of {excess} in all; give it pads instead")
@@ -170,27 +159,24 @@ def _conv_transpose(node: Node) -> Tensor:
     return result if bias is None else ops.bias_add(result, bias)
 
 
-@converts("BatchNormalization")
-def _batch_norm(node: Node) -> Tensor:
-    node.ignore("momentum")
-    if node.attribute("training_mode", int, 0) or not node.attribute("spatial", int, 1):
-        raise Error("only inference with one statistic per channel is supported; export the model in eval mode")
-    return ops.batch_norm(node[0], node[1], node[2], node[3], node[4], epsilon=node.attribute("epsilon", float, 1e-5))
+@converts("Col2Im")
+def _columns_to_image(node: Node) -> Tensor:
+    image, window = node.sizes("image_shape", 1, since=0) or [], node.integers("block_shape", 2, since=0) or []
+    stride, dilation = (node.attribute(name, list[int], [1] * len(image)) for name in ("strides", "dilations"))
+    padding = node.attribute("pads", list[int], [0] * len(image))
+    return add_windows(node[0], image, window, stride=stride, padding=padding, dilation=dilation)
+
+
+@converts("Einsum")
+def _einsum(node: Node) -> Tensor:
+    return ops.einsum(node.attribute("equation", str), *node.all_inputs())
 
 
 @converts("Dropout")
-def _dropout(node: Node) -> Tensor:
+def _dropout(node: Node) -> Tensor | tuple[Tensor, ...]:
     node.ignore("ratio", "seed")
-    if node.optional(2) is not None and node.values(2).any():
+    if node.optional(2) is not None and node.values(2).any() and (node.optional(1) is None or node.values(1).any()):
         raise Error("training mode is not supported; export the model in eval mode")
-    return node[0]
-
-
-@converts("Softmax")
-def _softmax(node: Node) -> Tensor:
-    x = node[0]
-    (axis,) = normalise_axes("softmax", node.attribute("axis", int, -1 if node.opset >= 13 else 1), x.ndim)
-    if node.opset >= 13 or axis == x.ndim - 1:
-        return ops.softmax(x, axis)
-    # Before opset 13, the axis and all after it are normalised together.
-    return ops.reshape(ops.softmax(ops.reshape(x, [*x.shape[:axis], volume(x.shape[axis:])])), x.shape)
+    if not node.has_more_outputs:
+        return node[0]
+    return node[0], ops.broadcast_to(constant(1, "bool" if node.opset >= 10 else node[0].dtype), node[0].shape)

@@ -80,7 +80,9 @@ class Node:
         """A small input that must be known while compiling."""
         if not self.is_constant(position):
             self._specialise(position)
-            raise Error(f"its input {position} must be constant, but it depends on the model's inputs")
+            raise Error(
+                f"its input {position} must be constant, but it depends on data, or on sizes that shapes= would fix"
+            )
         self._require_list(position)
         return evaluate([self[position]])[0]
 
@@ -100,20 +102,21 @@ class Node:
                 names,
             )
 
-    def sizes(self, name: str, position: int, since: int) -> list[Size] | None:
+    def sizes(self, name: str, position: int, since: int, *, of_floats: bool = False) -> list[Size] | None:
         """A list that was the attribute `name` until opset `since` made it an input. Shape arithmetic folds into it."""
         if self.opset < since:
             return self.attribute(name, list[int], None)  # type: ignore[return-value]
         if self.optional(position) is None:
             return None
-        if not self[position].dtype.is_integer:
+        if not self[position].dtype.is_integer and not of_floats:
             raise Error(f"its input {position} must hold integers, not {self[position].dtype}")
         self._require_list(position)
+        tensor = converted(self[position], DType.INT64) if of_floats else self[position]
         try:
-            return sizes_in(self[position])
+            return sizes_in(tensor)
         except DependsOnData:
             self._specialise(position)
-        return list(self._counted(self[position], name))
+        return list(self._counted(tensor, name))
 
     def _counted(self, tensor: Tensor, name: str) -> list[Size]:
         """Sizes that each run reads from a tensor, but for those parts of it that fold."""

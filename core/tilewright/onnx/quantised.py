@@ -3,7 +3,7 @@
 from tilewright import ops
 from tilewright.errors import Error
 from tilewright.ir.dtype import DType
-from tilewright.ir.index import volume
+from tilewright.ir.index import as_index, ceil_div, volume
 from tilewright.ir.tensor import Tensor, constant
 from tilewright.onnx.layers import convolve, multiply_matrices
 from tilewright.onnx.node import Node, converts
@@ -24,10 +24,23 @@ def _along(parameter: Tensor, x: Tensor, axis: int | None) -> Tensor:
     return as_vector(parameter, x.shape[axis], x.ndim - axis)
 
 
+def _in_blocks(parameter: Tensor, x: Tensor, axis: int, block: int) -> Tensor:
+    """A parameter with one value for each block along an axis, in the shape of `x`."""
+    (axis,) = normalise_axes("quantisation", axis, x.ndim)
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    count = ceil_div(length, max(block, 1))
+    pairs = zip(parameter.shape, (*before, count, *after), strict=False)
+    if block < 0 or parameter.ndim != x.ndim or any(not (as_index(a) - b).terms and a != b for a, b in pairs):
+        raise Error(f"'{parameter.name}' of shape {list(parameter.shape)} does not fit a block_size of {block}")
+    repeated = ops.broadcast_to(ops.reshape(parameter, [*before, count, 1, *after]), [*before, count, block, *after])
+    return ops.slice(ops.reshape(repeated, [*before, count * block, *after]), [0], [length], axis=[axis])
+
+
 def _scale_and_zero(node: Node, dtype: DType) -> tuple[Tensor, Tensor]:
-    if node.attribute("block_size", int, 0):
-        raise Error("blocked quantisation (block_size) is not supported; quantise per tensor or per axis")
-    axis = node.attribute("axis", int, 1)
+    axis, block = node.attribute("axis", int, 1), node.attribute("block_size", int, 0)
+    if block:
+        zero = constant(0, dtype) if node.optional(2) is None else _in_blocks(node[2], node[0], axis, block)
+        return _in_blocks(node[1], node[0], axis, block), zero
     return _along(node[1], node[0], axis), _along(node.optional(2) or constant(0, dtype), node[0], axis)
 
 
@@ -43,7 +56,8 @@ def _quantize(node: Node) -> Tensor:
     scale, zero = _scale_and_zero(node, dtype or DType.UINT8)
     if dtype not in (None, zero.dtype):
         raise Error(f"its output_dtype is {dtype}, but its zero point is {zero.dtype}")
-    return quantise(node[0], scale, zero)
+    code = node.attribute("precision", int, 0)
+    return quantise(node[0], converted(scale, dtype_of(code, "its division") if code else scale.dtype), zero)
 
 
 @converts("DequantizeLinear")

@@ -31,7 +31,12 @@ def _constant(node: Node) -> Tensor:
     return node.weights.constant(node.attribute("value", TensorProto), node.output_name)
 
 
-@converts("Identity")
+@converts("OptionalHasElement")
+def _has_element(node: Node) -> Tensor:
+    return constant(node.optional(0) is not None)
+
+
+@converts("Identity", "OptionalGetElement")
 def _identity(node: Node) -> Tensor:
     return node[0]
 
@@ -102,8 +107,20 @@ def _pad(node: Node) -> Tensor:
     if len(pads) != 2 * len(axes):
         raise Error(f"its pads must hold two numbers for each of {len(axes)} axes, not {pads}")
     widths = {axis: (pads[n], pads[len(axes) + n]) for n, axis in enumerate(axes)}
-    fill = [node.attribute("value", float, 0.0)] if node.optional(2) is None else node.values(2).ravel().tolist()
-    return ops.pad(x, [widths.get(axis, (0, 0)) for axis in range(x.ndim)], fill[0] if fill else 0, mode=mode)
+    each = [widths.get(axis, (0, 0)) for axis in range(x.ndim)]
+    if node.optional(2) is None or mode != "constant" or volume(node[2].shape) == 0:
+        return ops.pad(x, each, node.attribute("value", float, 0.0), mode=mode)
+    if node.is_constant(2):
+        return ops.pad(x, each, node.values(2).ravel().tolist()[0])
+    is_inside = ops.pad(
+        ops.broadcast_to(constant(True), [1 if a == (0, 0) else n for a, n in zip(each, x.shape, strict=True)]), each
+    )
+    return ops.where(is_inside, ops.pad(x, each), ops.reshape(node[2], []))
+
+
+@converts("Size")
+def _size(node: Node) -> Tensor:
+    return ops.reshape(sizes([volume(node[0].shape)]), [])
 
 
 @converts("Shape")

@@ -5,6 +5,7 @@ from tilewright.ops.broadcast import broadcast_to
 from tilewright.ops.convolution import conv, conv2d_nchw, conv2d_nhwc, conv3d_ndhwc, depthwise_conv2d, group_conv2d
 from tilewright.ops.convolution_variants import conv2d_nchwc, conv2d_transpose, conv_transpose, deformable_conv2d
 from tilewright.ops.definition import operator
+from tilewright.ops.einsum import einsum
 from tilewright.ops.elementwise import (
     abs,
     add,
@@ -44,7 +45,8 @@ from tilewright.ops.elementwise import (
     tanh,
     where,
 )
-from tilewright.ops.indexing import dilate, flip, slice, split, take, take_along_axis
+from tilewright.ops.functions import special
+from tilewright.ops.indexing import dilate, flip, slice, split, take, take_along_axis, take_nd
 from tilewright.ops.layouts import layout_transform
 from tilewright.ops.linear import batch_matmul, dense, matmul
 from tilewright.ops.movement import (
@@ -64,12 +66,15 @@ from tilewright.ops.normalisation import (
     cross_entropy_with_logits,
     group_norm,
     layer_norm,
+    log_softmax,
     softmax,
 )
+from tilewright.ops.numbers import remainder
 from tilewright.ops.pooling import avg_pool, global_avg_pool, global_max_pool, max_pool
 from tilewright.ops.recurrence import recurrent
 from tilewright.ops.reductions import all, any, argmax, argmin, max, mean, min, prod, sum, variance
 from tilewright.ops.resizing import resize
+from tilewright.ops.sampling import grid_sample, roi_align
 from tilewright.ops.scans import cumprod, cumsum, log_cumsum_exp
 from tilewright.ops.scatters import scatter_along_axis, scatter_nd
 from tilewright.ops.sized import arange, argwhere, shape_of
@@ -83,12 +88,13 @@ __all__ = [
     "batch_flatten", "batch_matmul", "batch_norm", "bias_add", "broadcast_to", "cast", "ceil", "clip", "concat", "conv",
     "conv2d_nchw", "conv2d_nchwc", "conv2d_nhwc", "conv2d_transpose", "conv2d_winograd_nhwc", "conv3d_ndhwc",
     "conv_transpose", "copy", "cos", "cross_entropy", "cross_entropy_with_logits", "cumprod", "cumsum",
-    "deformable_conv2d", "dense", "depthwise_conv2d", "dilate", "divide", "elu", "equal", "erf", "exp", "expand_dims",
-    "flip", "floor", "gelu", "global_avg_pool", "global_max_pool", "greater", "greater_equal", "group_conv2d",
-    "group_norm", "layer_norm", "layout_transform", "leaky_relu", "less", "less_equal", "log", "log_cumsum_exp",
-    "logical_and", "logical_not", "logical_or", "matmul", "max", "max_pool", "maximum", "mean", "min", "minimum",
-    "multiply", "negative", "non_max_suppression", "not_equal", "operator", "pad", "power", "prod", "recurrent", "relu",
-    "reshape", "reshape_like", "resize", "round", "scatter_along_axis", "scatter_nd", "shape_of", "sigmoid", "sin",
-    "slice", "softmax", "softplus", "sort", "split", "sqrt", "squeeze", "subtract", "sum", "take", "take_along_axis",
-    "tanh", "tile", "top_k", "transpose", "unique", "variance", "where", "winograd_weights",
+    "deformable_conv2d", "dense", "depthwise_conv2d", "dilate", "divide", "einsum", "elu", "equal", "erf", "exp",
+    "expand_dims", "flip", "floor", "gelu", "global_avg_pool", "global_max_pool", "greater", "greater_equal",
+    "grid_sample", "group_conv2d", "group_norm", "layer_norm", "layout_transform", "leaky_relu", "less", "less_equal",
+    "log", "log_cumsum_exp", "log_softmax", "logical_and", "logical_not", "logical_or", "matmul", "max", "max_pool",
+    "maximum", "mean", "min", "minimum", "multiply", "negative", "non_max_suppression", "not_equal", "operator", "pad",
+    "power", "prod", "recurrent", "relu", "remainder", "reshape", "reshape_like", "resize", "roi_align", "round",
+    "scatter_along_axis", "scatter_nd", "shape_of", "sigmoid", "sin", "slice", "softmax", "softplus", "sort", "special",
+    "split", "sqrt", "squeeze", "subtract", "sum", "take", "take_along_axis", "take_nd", "tanh", "tile", "top_k",
+    "transpose", "unique", "variance", "where", "winograd_weights",
 ]  # fmt: skip

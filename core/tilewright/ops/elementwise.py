@@ -12,6 +12,7 @@ from tilewright.ir.index import Size
 from tilewright.ir.tensor import Tensor
 from tilewright.ops.broadcast import Value, map_elements
 from tilewright.ops.definition import normalise_axes, operator, require_tensors
+from tilewright.ops.functions import expm1
 
 
 def clip(x: Tensor, low: Value | None = None, high: Value | None = None) -> Tensor:
@@ -59,7 +60,7 @@ def leaky_relu(x: Tensor, slope: Value = 0.01) -> Tensor:
 @operator(elementwise=True)
 def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
     """`alpha * (exp(x) - 1)` where `x` is negative, and `x` elsewhere."""
-    return map_elements("elu", _widely(lambda v: expr.where(v < 0, (expr.function("exp", v) - 1) * alpha, v)), x)
+    return map_elements("elu", _widely(lambda v: expr.where(v < 0, expm1(v) * alpha, v)), x)
 
 
 @operator(elementwise=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tilewright.errors import Error
 from tilewright.ir import expr, index
-from tilewright.ir.compute import compute, require
+from tilewright.ir.compute import compute, require, require_equal
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import Index, Site, Size, as_index, ceil_div, checked, volume
@@ -158,3 +158,22 @@ def _take_along_axis(x: Tensor, indices: Tensor, axis: int, message: str) -> Ten
         return x[*at[:axis], checked_position(indices[at], x.shape[axis], message), *at[axis + 1 :]]
 
     return compute(indices.shape, element, name="take", checks=checks, in_bounds=True)
+
+
+@operator()
+def take_nd(x: Tensor, indices: Tensor, batch_axes: int = 0) -> Tensor:
+    """The slices of `x` at the tuples along the last axis of `indices`. Both start with `batch_axes` shared axes."""
+    depth = indices.shape[-1] if indices.ndim else 0
+    misfit = f"take_nd: {indices} cannot index {list(x.shape)} after {batch_axes} shared axes"
+    if not (isinstance(depth, int) and indices.dtype.is_integer and 0 <= batch_axes < indices.ndim):
+        raise Error(misfit)
+    end, lead = batch_axes + depth, indices.ndim - 1
+    shape, message = [*indices.shape[:-1], *x.shape[end:]], f"take_nd: an index is out of range for {list(x.shape)}"
+    checks = [require(end <= x.ndim, misfit), *(require_equal(x.shape[n], shape[n], misfit) for n in range(batch_axes))]
+    checks += [require_elements(size, shape, message) for size in x.shape[batch_axes:end]]
+
+    def element(*at: Index) -> Expr:
+        picked = [checked_position(indices[*at[:lead], n], x.shape[batch_axes + n], message) for n in range(depth)]
+        return x[*at[:batch_axes], *picked, *at[lead:]]
+
+    return compute(shape, element, name="take", checks=checks, in_bounds=True)

@@ -40,6 +40,14 @@ def softmax(x: Tensor, axis: int = -1) -> Tensor:
 
 
 @operator()
+def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
+    """The logarithm of `softmax`, without its underflow."""
+    wide = _wide("log_softmax", x)
+    shifted = subtract(wide, reductions.reduce_axes("log_softmax", wide, axis, True, False, largest))
+    return converted(subtract(shifted, log(reductions.sum(exp(shifted), axis, keepdims=True))), x.dtype)
+
+
+@operator()
 def layer_norm(
     x: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5
 ) -> Tensor:

@@ -1,13 +1,16 @@
 """Max and average pooling over any spatial axes, in layouts such as NCHW (the default), NHWC and NCHW4c."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from tilewright.errors import Error
-from tilewright.ir import index, reduction
-from tilewright.ir.compute import compute
+from tilewright.ir import expr, index, reduction
+from tilewright.ir.compute import compute, require, require_equal
+from tilewright.ir.division import ravel
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import ONE, Index, Size, as_index, ceil_div
+from tilewright.ir.index import ONE, Index, Size, as_index, ceil_div, volume
 from tilewright.ir.tensor import Tensor
 from tilewright.ops import reductions
 from tilewright.ops.definition import operator, require_tensors
@@ -132,6 +135,66 @@ def avg_pool(
         return (total / index.maximum(count, 1)).astype(x.dtype)
 
     return _pool("avg_pool", x, window, stride, padding, dilation, ceil_mode, layout, 0, fold)
+
+
+@operator()
+def sum_pool(x: Tensor, window: Ints, *, stride: Ints, padding: Padding, dilation: Ints, ceil_mode: bool) -> Tensor:
+    """The sum of each window."""
+
+    def fold(value: Expr, taps: Sequence[Index], _: object) -> Expr:
+        return reduction.sum(value, over=taps)
+
+    return _pool("sum_pool", x, window, stride, padding, dilation, ceil_mode, None, 0, fold)
+
+
+@operator()
+def argmax_pool(
+    x: Tensor, window: Ints, *, stride: Ints, padding: Padding, dilation: Ints, ceil_mode: bool, by_column: bool
+) -> Tensor:
+    """Where the first largest element of each window is in the flattened `x`. `by_column` reverses the spatial axes."""
+    sides = x.shape[2:]
+
+    def fold(value: Expr, taps: Sequence[Index], here: Sequence[tuple[WindowAxis, Index]]) -> Expr:
+        cells = [axis.position(output, tap) - axis.before for (axis, output), tap in zip(here, taps, strict=True)]
+        is_inside = expr.all_of((cell >= 0) & (cell < side) for cell, side in zip(cells, sides, strict=True))
+        position: Any = expr.where(is_inside, ravel(cells, sides), 2**62)
+        return reduction.arg_extreme("max", value, position, over=taps)
+
+    found = _pool("max_pool", x, window, stride, padding, dilation, ceil_mode, None, x.dtype.lowest, fold)
+
+    def element(n: Index, c: Index, *at: Index) -> Expr:
+        place = found[n, c, *at]
+        if by_column:
+            rest, place = place, expr.const(0, place.dtype)
+            for side in reversed(sides):
+                rest, place = rest / side, place * side + rest - rest / side * side
+        return expr.where(found[n, c, *at] < 2**62, place + (n * x.shape[1] + c) * volume(sides), -1)
+
+    return compute(found.shape, element, name="argmax_pool", in_bounds=True)
+
+
+@operator()
+def add_windows(
+    x: Tensor, image: Sequence[Size], window: Ints, *, stride: Ints, padding: Ints, dilation: Ints
+) -> Tensor:
+    """Add windows of (N, C * taps, windows) into their places in an image of (N, C, *image)."""
+    window = per_axis("add_windows", "window", window, len(image), 1)
+    letters = [chr(ord("O") + n) for n in range(len(image))]
+    axes = window_axes("add_windows", dict(zip(letters, image, strict=True)), window, stride, padding, dilation)
+    counts, area = [axis.outputs for axis in axes], math.prod(window)
+    misfit = f"add_windows: {list(x.shape)} is not {counts} windows of {list(window)} for each channel"
+    checks = [require(x.ndim == 3, misfit), require_equal(x.shape[2], volume(counts), misfit)]
+    checks += [require_equal(x.shape[1] % area, 0, misfit), *(axis.check for axis in axes)]
+    taps = [reduction.reduce_axis(size) for size in window]
+
+    def element(n: Index, c: Index, *at: Index) -> Expr:
+        starts = [cell + axis.before - tap * axis.dilation for cell, tap, axis in zip(at, taps, axes, strict=True)]
+        each = list(zip(starts, axes, strict=True))
+        is_there = expr.all_of((s >= 0) & (s % axis.stride < 1) & (s // axis.stride < axis.outputs) for s, axis in each)
+        value = x[n, c * area + ravel(taps, window), ravel([s // axis.stride for s, axis in each], counts)]
+        return reduction.sum(expr.where(is_there, value, 0), over=taps)
+
+    return compute([x.shape[0], x.shape[1] // area, *image], element, name="windows", checks=checks, in_bounds=True)
 
 
 def _global_pool(op: str, x: Tensor, layout: str | None, reduce: Callable[..., Tensor]) -> Tensor:

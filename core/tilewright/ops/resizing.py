@@ -6,11 +6,11 @@ from fractions import Fraction
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.ir import index
+from tilewright.ir import expr, index, reduction
 from tilewright.ir.compute import compute, require
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr, as_expr
-from tilewright.ir.index import ZERO, Index, Size, as_index, as_size
+from tilewright.ir.index import ZERO, Index, Size, as_index, as_size, ceil_div
 from tilewright.ir.tensor import Tensor
 from tilewright.ops.definition import operator
 
@@ -42,11 +42,23 @@ def _ratio(scale: float) -> Fraction:
     return simple if np.float32(float(simple)) == np.float32(scale) else Fraction(float(np.float32(scale)))
 
 
+def _terms(scale: float | tuple[int, int]) -> tuple[int, int]:
+    return scale if isinstance(scale, tuple) else _ratio(scale).as_integer_ratio()
+
+
+def _require_options(x: Tensor, mode: str, coordinates: str, rounding: str) -> None:
+    for key, value in (("mode", mode), ("coordinates", coordinates), ("rounding", rounding)):
+        if value not in _OPTIONS[key]:
+            raise Error(f"resize: {key} must be one of {', '.join(_OPTIONS[key])}, not '{value}'")
+    if mode != "nearest" and not x.dtype.is_float:
+        raise Error(f"resize: the mode '{mode}' takes only floats, got {x.dtype}; cast it first")
+
+
 @operator()
 def resize(
     x: Tensor,
     sizes: Sequence[Size | None],
-    scales: Sequence[float | None] | None = None,
+    scales: Sequence[float | tuple[int, int] | None] | None = None,
     *,
     mode: str = "nearest",
     coordinates: str = "half_pixel",
@@ -56,15 +68,11 @@ def resize(
     """Resample each axis to its new size, or leave it if that is None. Cells past an edge repeat the edge.
 
     The options mean what those of ONNX's Resize do. Where `scales` has one, it places the samples of an axis, and
-    otherwise the ratio of the sizes does.
+    otherwise the ratio of the sizes does. A scale may be a pair: a numerator and a denominator.
     """
-    for key, value in (("mode", mode), ("coordinates", coordinates), ("rounding", rounding)):
-        if value not in _OPTIONS[key]:
-            raise Error(f"resize: {key} must be one of {', '.join(_OPTIONS[key])}, not '{value}'")
+    _require_options(x, mode, coordinates, rounding)
     if len(sizes) != x.ndim or len(scales or sizes) != x.ndim:
         raise Error(f"resize: it needs a size, or None, for each of {x.ndim} axes, got {list(sizes)}")
-    if mode != "nearest" and not x.dtype.is_float:
-        raise Error(f"resize: the mode '{mode}' takes only floats, got {x.dtype}; cast it first")
     axes = {n: size for n, size in enumerate(sizes) if size is not None}
     if (1, 2, 4)[_OPTIONS["mode"].index(mode)] ** len(axes) > _MOST_TAPS:
         for n, size in axes.items():
@@ -86,7 +94,7 @@ def resize(
         if mode == "nearest":
             bias = {"floor": ZERO, "ceil": 2 * bottom - 1, "round_prefer_ceil": bottom}.get(rounding, bottom - 1)
             return cell(top // bottom if bias is ZERO else (2 * top + bias) // (2 * bottom))
-        low, weights = top // bottom, _weights(mode, top % bottom, bottom, cubic, x.dtype.widened)
+        low, weights = top // bottom, weights_between(mode, _fraction(top, bottom, x.dtype.widened), cubic)
         terms = [cell(low + tap) * weight for tap, weight in weights.items()]
         return sum(terms[1:], terms[0])
 
@@ -96,14 +104,16 @@ def resize(
     )
 
 
-def _position(output: Index, old: Size, new: Size, scale: float | None, coordinates: str) -> tuple[Index, Index]:
+def _position(
+    output: Index, old: Size, new: Size, scale: float | tuple[int, int] | None, coordinates: str
+) -> tuple[Index, Index]:
     """Where an output lies in the input, as a numerator and a denominator."""
     old, new = as_index(old), as_index(new)
     if coordinates == "align_corners":
         return output * (old - 1), index.maximum(new - 1, 1)
     up, down = new, old
     if scale is not None:
-        up, down = map(as_index, _ratio(scale).as_integer_ratio())
+        up, down = map(as_index, _terms(scale))
     elif not (factor := new // old).terms and factor * old is new:
         up, down = factor, as_index(1)
     if coordinates == "asymmetric":
@@ -114,10 +124,82 @@ def _position(output: Index, old: Size, new: Size, scale: float | None, coordina
     return top * (index.minimum(new - 1, 1) if coordinates == "pytorch_half_pixel" else 1), 2 * up
 
 
-def _weights(mode: str, top: Index, bottom: Index, a: float, dtype: DType) -> dict[int, Expr]:
-    """Each neighbour's weight, by its distance from the cell at or before a position whose fraction is top / bottom."""
-    t = as_expr(top).astype(dtype) / as_expr(bottom).astype(dtype)
+def _fraction(top: Index, bottom: Index, dtype: DType) -> Expr:
+    return as_expr(top % bottom).astype(dtype) / as_expr(bottom).astype(dtype)
+
+
+def weights_between(mode: str, t: Expr, a: float) -> dict[int, Expr]:
+    """Each neighbour's weight, by its distance from the cell at or before a position whose fraction is `t`."""
     if mode == "linear":
         return {0: 1 - t, 1: t}
-    near = {tap: (d * (a + 2) - (a + 3)) * d * d + 1 for tap, d in ((0, t), (1, 1 - t))}
-    return near | {tap: (((d - 5) * d + 8) * d - 4) * a for tap, d in ((-1, t + 1), (2, 2 - t))}
+    return {0: _near(t, a), 1: _near(1 - t, a), -1: _far(t + 1, a), 2: _far(2 - t, a)}
+
+
+def _near(distance: Expr, a: float) -> Expr:
+    return (distance * (a + 2) - (a + 3)) * distance * distance + 1
+
+
+def _far(distance: Expr, a: float) -> Expr:
+    return (((distance - 5) * distance + 8) * distance - 4) * a
+
+
+@operator(exact=["span"])
+def resample(
+    x: Tensor,
+    axis: int,
+    size: Size,
+    scale: float | tuple[int, int] | None,
+    span: Tensor | None,
+    *,
+    mode: str,
+    coordinates: str,
+    rounding: str,
+    cubic: float,
+    antialias: bool,
+    exclude_outside: bool,
+    outside: float,
+) -> Tensor:
+    """`resize` along one axis, with the rest of ONNX's options. `span` is the part to crop, as two fractions."""
+    old, new, wide = as_index(x.shape[axis]), as_index(size), x.dtype.widened if x.dtype.is_float else DType.FLOAT32
+    _require_options(x, mode, "half_pixel" if span else coordinates, rounding)
+    check = require((old > 0) & (new > 0), f"resize: an axis of {list(x.shape)} is empty, or would be with {size}")
+    up, down = (new, old) if scale is None else map(as_index, _terms(scale))
+    reach = as_index(2 if mode == "cubic" else 1)
+    reach = index.maximum(reach, ceil_div(reach * down, up)) if antialias else reach
+    taps = reduction.reduce_axis(reach * 2)
+
+    def place(i: Index) -> tuple[Expr, Expr, Expr]:
+        """The cell at or before it, its fraction, and whether it is inside."""
+        if span is None:
+            top, bottom = _position(i, old, new, scale, coordinates)
+            return as_expr(top // bottom), _fraction(top, bottom, wide), expr.TRUE
+        start, end = (span[n].astype(wide) for n in (0, 1))
+        spread = expr.where(new > 1, (end - start) * i * (old - 1) / (new - 1), (end - start) * (old - 1) * 0.5)
+        low = expr.function("floor", at := spread + start * (old - 1))
+        return low.astype(DType.INT32).astype(DType.INT64), at - low, (at >= 0) & (at <= old - 1)
+
+    def weight(i: Index, tap: Index) -> Expr:
+        low, t, _ = place(i)
+        d = abs(t - (tap - reach + 1)) * (expr.extreme("min", up.astype(wide) / down, 1) if antialias else 1)
+        value = 1 - d if mode == "linear" else expr.where(d <= 1, _near(d, cubic), _far(d, cubic))
+        counts = (low + tap >= reach - 1) & (low + tap < old + reach - 1) if exclude_outside else expr.TRUE
+        return expr.where(counts & (d < (1 if mode == "linear" else 2)), value, 0)
+
+    def element(*at: Index) -> Expr:
+        low, t, is_inside = place(i := at[axis])
+
+        def read(cell: Expr) -> Expr:
+            return x[*at[:axis], expr.extreme("max", expr.extreme("min", cell, old - 1), 0), *at[axis + 1 :]]
+
+        if mode == "nearest":
+            goes_up = {"floor": expr.FALSE, "ceil": t > 0, "round_prefer_ceil": t >= 0.5}.get(rounding, t > 0.5)
+            return expr.where(is_inside, read(low + goes_up.astype(DType.INT64)), outside)
+        term = expr.where(
+            expr.equal(weights[i, taps], 0), 0, read(low + (taps - reach + 1)).astype(wide) * weights[i, taps]
+        )
+        return expr.where(is_inside, reduction.sum(term, over=taps) / totals[i], outside).astype(x.dtype)
+
+    weights = compute([new, reach * 2], weight, name="resize.weights", in_bounds=True)
+    totals = compute([new], lambda i: reduction.sum(weights[i, taps], over=taps), name="resize.totals", in_bounds=True)
+    shape = [*x.shape[:axis], size, *x.shape[axis + 1 :]]
+    return compute(shape, element, name="resize", checks=[check], in_bounds=True)

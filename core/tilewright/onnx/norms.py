@@ -1,0 +1,118 @@
+"""Converters for operators that rescale values by their statistics."""
+
+import math
+
+from tilewright import ops
+from tilewright.errors import Error
+from tilewright.ir.index import ZERO, Size, as_index, volume
+from tilewright.ir.tensor import Tensor
+from tilewright.onnx.indexing import mark_largest
+from tilewright.onnx.node import Node, converts
+from tilewright.onnx.tensors import dtype_of
+from tilewright.ops.definition import normalise_axes
+from tilewright.ops.elementwise import as_vector, converted
+
+
+def _probabilities(x: Tensor, axis: int) -> Tensor:
+    """In float16 each step rounds, as in ONNX's definition; but a sum that would overflow is kept."""
+    if x.dtype != "float16":
+        return ops.softmax(x, axis)
+    weights = ops.cast(ops.exp(ops.subtract(x, ops.max(x, axis, keepdims=True))), "float32")
+    total = ops.sum(weights, axis, keepdims=True)
+    rounded = ops.cast(ops.cast(total, x.dtype), "float32")
+    return ops.cast(ops.divide(weights, ops.where(ops.less(rounded, math.inf), rounded, total)), x.dtype)
+
+
+_ALONG_AN_AXIS = {"Softmax": _probabilities, "LogSoftmax": ops.log_softmax, "Hardmax": mark_largest}
+
+
+@converts("LayerNormalization")
+def _layer_norm(node: Node) -> Tensor | tuple[Tensor, ...]:
+    stash = dtype_of(node.attribute("stash_type", int, 1), "its statistics")  # We never work in less than float32.
+    x, axis, epsilon = node[0], node.attribute("axis", int, -1), node.attribute("epsilon", float, 1e-5)
+    result = ops.layer_norm(x, node[1], node.optional(2), axis=axis, epsilon=epsilon)
+    if not node.has_more_outputs:
+        return result
+    wide, axes = converted(x, x.dtype.widened), range(axis % x.ndim, x.ndim)
+    factor = ops.divide(1, ops.sqrt(ops.add(ops.variance(wide, axes, keepdims=True), epsilon)))
+    return result, converted(ops.mean(wide, axes, keepdims=True), stash), converted(factor, stash)
+
+
+@converts("InstanceNormalization")
+def _instance_norm(node: Node) -> Tensor:
+    x, epsilon = node[0], node.attribute("epsilon", float, 1e-5)
+    if x.ndim < 3:
+        raise Error(f"its data must have a batch, channels and spatial axes, got {list(x.shape)}")
+    image = x.call.inputs[0] if x.call is not None and x.call.op == "reshape" else x
+    # Exporters spell group norm as this between reshapes, which would hide the channels from the choice of layout.
+    if (
+        image.ndim < 3
+        or image.shape[0] != x.shape[0]
+        or x.shape[1] == 0
+        or as_index(image.shape[1]) % x.shape[1] is not ZERO
+    ):
+        image = x
+    result = _normalised(image, x.shape[1], node[1], node[2], epsilon, per_group=True)
+    return result if image is x else ops.reshape(result, x.shape)
+
+
+@converts("GroupNormalization")
+def _group_norm(node: Node) -> Tensor:
+    node.ignore("stash_type")  # The statistics are never narrower than float32.
+    if node[0].ndim < 2:
+        raise Error(f"its data must have a batch and channels, got {list(node[0].shape)}")
+    groups, epsilon = node.attribute("num_groups", int), node.attribute("epsilon", float, 1e-5)
+    return _normalised(node[0], groups, node[1], node[2], epsilon, per_group=node.opset < 21)
+
+
+def _normalised(x: Tensor, groups: Size, scale: Tensor, bias: Tensor, epsilon: float, *, per_group: bool) -> Tensor:
+    image = x if 3 <= x.ndim <= 5 else ops.reshape(x, [*x.shape[:2], volume(x.shape[2:])])
+    result, channels = ops.group_norm(converted(image, x.dtype.widened), groups, epsilon=epsilon), x.shape[1]
+    for apply, vector in ((ops.multiply, scale), (ops.add, bias)):
+        if per_group and groups != channels:
+            repeated = ops.broadcast_to(as_vector(vector, groups, 2), [groups, as_index(channels) // groups])
+            vector = ops.reshape(repeated, [channels])
+        result = apply(result, as_vector(converted(vector, result.dtype), channels, image.ndim - 1))
+    return converted(result if image is x else ops.reshape(result, x.shape), x.dtype)
+
+
+@converts("BatchNormalization")
+def _batch_norm(node: Node) -> Tensor:
+    node.ignore("momentum")
+    if node.attribute("training_mode", int, 0) or node.has_more_outputs or not node.attribute("spatial", int, 1):
+        raise Error("only inference with one statistic per channel is supported; export the model in eval mode")
+    return ops.batch_norm(node[0], node[1], node[2], node[3], node[4], epsilon=node.attribute("epsilon", float, 1e-5))
+
+
+@converts(*_ALONG_AN_AXIS)
+def _softmax(node: Node) -> Tensor:
+    x, apply = node[0], _ALONG_AN_AXIS[node.op_type]
+    (axis,) = normalise_axes("softmax", node.attribute("axis", int, -1 if node.opset >= 13 else 1), x.ndim)
+    if node.opset >= 13 or axis == x.ndim - 1:
+        return apply(x, axis)
+    # Before opset 13, the axis and all after it are normalised together.
+    return ops.reshape(apply(ops.reshape(x, [*x.shape[:axis], volume(x.shape[axis:])]), -1), x.shape)
+
+
+@converts("LpNormalization")
+def _lp_normalisation(node: Node) -> Tensor:
+    axis, order, x = node.attribute("axis", int, -1), node.choice("p", 2, 1), converted(node[0], node[0].dtype.widened)
+    largest = ops.max(ops.abs(x), axis, keepdims=True)  # Dividing by it first keeps the squares in range.
+    scaled = ops.divide(x, ops.where(ops.less(largest, math.inf), largest, 1))
+    total = ops.sum(ops.abs(scaled) if order == 1 else ops.multiply(scaled, scaled), axis, keepdims=True)
+    result = ops.divide(scaled, total if order == 1 else ops.sqrt(total))
+    return converted(ops.where(ops.equal(largest, 0), 0, result), node[0].dtype)
+
+
+@converts("LRN")
+def _local_response(node: Node) -> Tensor:
+    x, size = converted(node[0], node[0].dtype.widened), node.attribute("size", int)
+    if x.ndim < 2:
+        raise Error(f"its data must have a batch and channels, got {list(x.shape)}")
+    squares = ops.reshape(ops.multiply(x, x), [x.shape[0], 1, x.shape[1], volume(x.shape[2:])])
+    mean = ops.avg_pool(
+        squares, [size, 1], stride=1, padding=[(size - 1) // 2, 0, size // 2, 0], count_include_pad=True
+    )
+    scaled = ops.multiply(ops.reshape(mean, x.shape), node.attribute("alpha", float, 1e-4))
+    base = ops.add(scaled, node.attribute("bias", float, 1.0))
+    return converted(ops.divide(x, ops.power(base, node.attribute("beta", float, 0.75))), node[0].dtype)

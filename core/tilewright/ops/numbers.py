@@ -1,0 +1,128 @@
+"""Operators that look at a number's bits or digits: bit logic, shifts, remainders and powers. They broadcast."""
+
+import math
+
+from tilewright.errors import Error
+from tilewright.ir import expr, reduction
+from tilewright.ir.dtype import DType
+from tilewright.ir.expr import Expr, bitwise, const, equal, extreme, make, where
+from tilewright.ir.tensor import Tensor
+from tilewright.ops.broadcast import map_elements
+from tilewright.ops.definition import operator, require_same_dtype
+
+_WIDE, _WORD = DType.FLOAT64, DType.INT64
+
+
+@operator(elementwise=True)
+def bit_logic(a: Tensor, b: Tensor | int, op: str) -> Tensor:
+    """`op` is "and", "or" or "xor"."""
+    return map_elements(op, lambda x, y: bitwise(op, x, y), a, b)
+
+
+@operator(elementwise=True)
+def shift(x: Tensor, count: Tensor, *, left: bool) -> Tensor:
+    """A count that is negative, or the width or more, shifts every bit out."""
+    if not x.dtype.is_integer:
+        raise Error(f"shift: it takes integers, got {x.dtype}")
+    last = 8 * x.dtype.bytes - 1
+
+    def element(value: Expr, places: Expr) -> Expr:
+        fits = (places >= 0) & (places <= last)
+        moved = bitwise("shl" if left else "shr", value, where(fits, places, last))
+        return moved if x.dtype.is_signed and not left else where(fits, moved, 0)
+
+    return map_elements("shift", element, x, count)
+
+
+@operator(elementwise=True, exact=["x"])
+def bitcast(x: Tensor, dtype: DType) -> Tensor:
+    """The same bits as another dtype of that width."""
+    if dtype.bytes != x.dtype.bytes:
+        raise Error(f"bitcast: {x.dtype} and {dtype} differ in width")
+    if DType.BOOL in (dtype, x.dtype):
+        return map_elements("bitcast", lambda value: value.astype(dtype), x)
+    return map_elements("bitcast", lambda value: make("bitcast", dtype, value), x)
+
+
+def remainder(a: Tensor, b: Tensor, *, truncated: bool = False) -> Tensor:
+    """What is left of `a / b`, exactly, with the sign of `b`; or if `truncated`, with that of `a`.
+
+    An integer over 0 leaves itself. Floats need a target that has float64.
+    """
+    require_same_dtype("remainder", a, b)
+    return _float_remainder(a, b, truncated) if a.dtype.is_float else _integer_remainder(a, b, truncated)
+
+
+@operator("remainder", elementwise=True)
+def _integer_remainder(a: Tensor, b: Tensor, truncated: bool) -> Tensor:
+    return map_elements("remainder", lambda x, y: _rest(x, y) if truncated else _floored(_rest(x, y), y), a, b)
+
+
+def _rest(x: Expr, y: Expr) -> Expr:
+    return x - x / y * y
+
+
+def _floored(rest: Expr, y: Expr) -> Expr:
+    return where(((rest < 0) & (y > 0)) | ((rest > 0) & (y < 0)), rest + y, rest)
+
+
+@operator("float_remainder")
+def _float_remainder(a: Tensor, b: Tensor, truncated: bool) -> Tensor:
+    """Each float is an integer times a power of two. That of `a` is multiplied in, 62 bits at a time, modulo `b`'s."""
+    k = reduction.reduce_axis({DType.FLOAT16: 2, _WIDE: 35}.get(a.dtype, 6))
+
+    def element(x: Expr, y: Expr) -> Expr:
+        (digits, high), (modulus, low) = _digits_and_exponent(x), _digits_and_exponent(y)
+        power = bitwise("shl", const(1, _WORD), extreme("max", extreme("min", high - low - (k - 1) * 62, 62), 0))
+        terms = [_rest(where(k < 1, digits, power), modulus), modulus]
+        left, _ = reduction.reduce(terms, over=k, identity=[1, 0], combine=_modular_product)
+        size = (left.astype(_WIDE) * (abs(y).astype(_WIDE) / modulus.astype(_WIDE))).astype(x.dtype)
+        rest = where((abs(x) < abs(y)) | equal(x, 0), x, where(x < 0, -size, size))
+        if not truncated:
+            rest = where(equal(rest, 0), where(y < 0, const(-0.0, x.dtype), 0), _floored(rest, y))
+        return where((abs(x) < math.inf) & (abs(y) > 0), rest, math.nan)
+
+    return map_elements("remainder", element, a, b)
+
+
+def _digits_and_exponent(x: Expr) -> tuple[Expr, Expr]:
+    bits = make("bitcast", _WORD, abs(x.astype(_WIDE)))
+    exponent = extreme("max", bitwise("shr", bits, 52), 1)
+    return bits - bitwise("shl", exponent - 1, 52), exponent
+
+
+def _modular_product(a: tuple[Expr, ...], b: tuple[Expr, ...]) -> list[Expr]:
+    """Floats estimate the quotient to within a few, so the difference fits although both products wrap."""
+    modulus = extreme("max", a[1], b[1])
+    quotient = (a[0].astype(_WIDE) * b[0].astype(_WIDE) / modulus.astype(_WIDE)).astype(_WORD)
+    return [_rest(a[0] * b[0] - (quotient - 8) * modulus, modulus), modulus]
+
+
+@operator(elementwise=True)
+def raised(x: Tensor, exponent: Tensor) -> Tensor:
+    """`x` to the power of a tensor of any dtype, in the dtype of `x`. With floats it works in float64."""
+    if DType.BOOL in (x.dtype, exponent.dtype):
+        raise Error("power: it takes numbers, not bools; cast them first")
+
+    def of_integers(base: Expr, power: Expr) -> Expr:
+        count = abs(power).astype(DType.UINT64)
+        count = where(count < 64, count, (count & 1) + 62)  # Past that, only 0, 1 and -1 have powers that fit.
+        return where((power < 0) & ~equal(abs(base), 1), 0, _by_squaring(base, count.astype(DType.INT32)))
+
+    def of_floats(base: Expr, power: Expr) -> Expr:
+        base, power = base.astype(_WIDE), power.astype(_WIDE)
+        is_whole, half = equal(expr.function("floor", power), power), power * 0.5
+        size = where(equal(abs(base), 1), 1, expr.function("exp", expr.function("log", abs(base)) * power))
+        flips = (make("bitcast", _WORD, base) < 0) & is_whole & ~equal(expr.function("floor", half), half)
+        result = where((base < 0) & (base > -math.inf) & ~is_whole, math.nan, where(flips, -size, size))
+        is_small = is_whole & (power >= 0) & (power < 64)
+        return where(is_small, _by_squaring(base, power.astype(DType.INT32)), result).astype(x.dtype)
+
+    return map_elements("power", of_floats if x.dtype.is_float or exponent.dtype.is_float else of_integers, x, exponent)
+
+
+def _by_squaring(base: Expr, count: Expr) -> Expr:
+    result = const(1, base.dtype)
+    for bit in range(6):
+        result, base = result * where(equal(count & (1 << bit), 0), 1, base), base * base
+    return result

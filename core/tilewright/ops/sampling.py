@@ -1,0 +1,163 @@
+"""Operators that read an image between its cells, at places that come from data."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+
+from tilewright.errors import Error
+from tilewright.ir import expr, reduction
+from tilewright.ir.compute import compute, require, require_equal
+from tilewright.ir.dtype import DType
+from tilewright.ir.expr import Expr, Operand, as_expr, extreme, function, where
+from tilewright.ir.index import Index, Size, as_index, volume
+from tilewright.ir.tensor import Tensor, size_from
+from tilewright.ops.definition import operator, require_tensors
+from tilewright.ops.resizing import weights_between
+
+_MOST_SAMPLES = 4096
+"""Along one side of one bin."""
+
+
+def _clamped(x: Expr, high: Operand) -> Expr:
+    return extreme("max", extreme("min", x, high), 0)
+
+
+def _whole(x: Expr) -> Expr:
+    return x.astype(DType.INT32).astype(DType.INT64)
+
+
+@operator(exact=["grid"])
+def grid_sample(
+    x: Tensor, grid: Tensor, *, mode: str = "linear", padding: str = "zeros", align_corners: bool = False
+) -> Tensor:
+    """Sample (N, C, ...) data at a grid of (N, ..., axes) places, which run from -1 to 1 and list the last axis first.
+
+    `mode` is "nearest", "linear" or "cubic". `padding` is "zeros", "border" or "reflection".
+    """
+    rank, wide = x.ndim - 2, x.dtype.widened if x.dtype.is_float else DType.FLOAT32
+    if mode not in ("nearest", "linear", "cubic") or padding not in ("zeros", "border", "reflection"):
+        raise Error(f"grid_sample: there is no mode '{mode}' with padding '{padding}'")
+    if not grid.dtype.is_float or not (x.dtype.is_float or mode == "nearest"):
+        raise Error(f"grid_sample: the mode '{mode}' does not take {x.dtype} with a grid of {grid.dtype}; cast them")
+    misfit = f"grid_sample: a grid of {list(grid.shape)} does not fit data of {list(x.shape)}, with 1 to 3 spatial axes"
+    checks = [require(1 <= rank <= 3 and grid.ndim == x.ndim, misfit), require_equal(grid.shape[-1], rank, misfit)]
+    checks += [require_equal(grid.shape[0], x.shape[0], misfit), require(as_index(volume(x.shape[2:])) > 0, misfit)]
+
+    def reflected(place: Expr, size: Index) -> Expr:
+        margin, span = (0, size - 1) if align_corners else (0.5, size)
+        period = as_expr(span * 2).astype(wide)
+        folded = abs(place + margin) - function("floor", abs(place + margin) / extreme("max", period, 1)) * period
+        return extreme("min", folded, period - folded) - margin
+
+    def taps(at: Sequence[Index], axis: int) -> list[tuple[Expr, Expr, Expr]]:
+        """Each cell along one axis, whether it counts, and its weight."""
+        size, unit = as_index(x.shape[2 + axis]), grid[*at, rank - 1 - axis].astype(wide) + 1
+        place = unit * 0.5 * (size - 1) if align_corners else (unit * size - 1) * 0.5
+        if mode != "cubic" and padding != "zeros":
+            place = _clamped(place if padding == "border" else reflected(place, size), size - 1)
+        low = function("round" if mode == "nearest" else "floor", place)
+        weights = {0: expr.const(1, wide)} if mode == "nearest" else weights_between(mode, place - low, -0.75)
+        result = []
+        for tap, weight in weights.items():
+            cell = _whole(reflected(low + tap, size) if mode == "cubic" and padding == "reflection" else low + tap)
+            counts = (cell >= 0) & (cell < size) if padding == "zeros" else expr.TRUE
+            result.append((_clamped(cell, size - 1), counts, weight))
+        return result
+
+    def element(n: Index, c: Index, *at: Index) -> Expr:
+        each = [taps([n, *at], axis) for axis in range(rank)]
+
+        def sample(cells: list[Expr]) -> Expr:
+            if len(cells) == rank:
+                return x[n, c, *cells] if mode == "nearest" else x[n, c, *cells].astype(wide)
+            values = [(counts, sample([*cells, cell]), weight) for cell, counts, weight in each[len(cells)]]
+            terms = [where(counts, value if mode == "nearest" else value * w, 0) for counts, value, w in values]
+            return sum(terms[1:], terms[0])
+
+        return sample([]).astype(x.dtype)
+
+    return compute([*x.shape[:2], *grid.shape[1:-1]], element, name="grid_sample", checks=checks, in_bounds=True)
+
+
+def roi_align(
+    x: Tensor,
+    boxes: Tensor,
+    images: Tensor,
+    size: tuple[int, int],
+    *,
+    scale: float = 1.0,
+    samples: int = 0,
+    half_pixel: bool = True,
+    mode: str = "avg",
+) -> Tensor:
+    """Cut each box (x1, y1, x2, y2) of NCHW data into bins, and pool bilinear samples in each, as ONNX's RoiAlign does.
+
+    `images` says which image each box is in. A bin has `samples` along each side, or with 0 about one for each cell.
+    """
+    require_tensors("roi_align", x=x, boxes=boxes, images=images)
+    if (x.ndim, boxes.ndim, images.ndim) != (4, 2, 1) or not (x.dtype.is_float and images.dtype.is_integer):
+        raise Error(f"roi_align: it takes NCHW floats, boxes (R, 4) and integers (R,), got {x}, {boxes} and {images}")
+    if mode not in ("avg", "max") or min(size) < 1 or not 0 <= samples <= _MOST_SAMPLES:
+        raise Error(f"roi_align: there is no mode '{mode}' with {size} bins of {samples} samples a side")
+    bins = _bins(boxes, size, scale, samples, half_pixel)
+    most = [samples or _most_samples(bins, axis) for axis in (0, 1)]
+    return _pooled(x, bins, images, size, most, mode)
+
+
+@operator("roi_bins", exact=["boxes"])
+def _bins(boxes: Tensor, size: Sequence[int], scale: float, samples: int, half_pixel: bool) -> Tensor:
+    """For each box and axis: where it starts, a bin's length, and a bin's samples."""
+
+    def element(box: Index, axis: Index, which: Index) -> Expr:
+        start, end = (boxes[box, n - axis].astype(boxes.dtype.widened) * scale - half_pixel / 2 for n in (1, 3))
+        length = (end - start if half_pixel else extreme("max", end - start, 1)) / expr.pick(axis, size).astype(
+            end.dtype
+        )
+        count = expr.const(samples, end.dtype) if samples else function("ceil", length)
+        return expr.pick(which, [start, length, where(count > 0, count, 0)])
+
+    check = require_equal(boxes.shape[1], 4, f"roi_align: a box has 4 numbers, got {list(boxes.shape)}")
+    return compute([boxes.shape[0], 2, 3], element, name="roi_bins", checks=[check], in_bounds=True)
+
+
+def _most_samples(bins: Tensor, axis: int) -> Size:
+    box = reduction.reduce_axis(bins.shape[0])
+
+    def element() -> Expr:
+        most = reduction.max(bins[box, axis, 2], over=box)
+        return where(most > _MOST_SAMPLES, -1, _whole(extreme("max", most, 0)))
+
+    message = f"roi_align: a box has bins of over {_MOST_SAMPLES} cells a side; clip the boxes to the image"
+    return size_from(compute([], element, name="roi_samples"), message)
+
+
+@operator("roi_align", exact=["bins"])
+def _pooled(x: Tensor, bins: Tensor, images: Tensor, size: Sequence[int], most: Sequence[Size], mode: str) -> Tensor:
+    wide, steps = x.dtype.widened, [reduction.reduce_axis(count) for count in most]
+    checks = [require_equal(bins.shape[0], images.shape[0], "roi_align: each box needs the number of its image")]
+    checks.append(require(as_index(volume([x.shape[0], *x.shape[2:]])) > 0, "roi_align: the data is empty"))
+
+    def element(box: Index, c: Index, *at: Index) -> Expr:
+        is_used, is_inside, total, taps = expr.TRUE, expr.TRUE, expr.const(1, wide), []
+        for axis, (step, side) in enumerate(zip(steps, map(as_index, x.shape[2:]), strict=True)):
+            start, length, count = (bins[box, axis, n].astype(wide) for n in range(3))
+            place = start + length * at[axis] + (step.astype(wide) + 0.5) * length / count
+            is_used, is_inside, total = (
+                is_used & (count > step),
+                is_inside & (place >= -1) & (place <= side),
+                total * count,
+            )
+            low = function("floor", place := _clamped(place, side - 1))
+            taps.append(
+                [(_clamped(_whole(low) + n, side - 1), w) for n, w in enumerate((1 - (place - low), place - low))]
+            )
+        corners = [x[images[box], c, i, j].astype(wide) * (u * v) for (i, u), (j, v) in itertools.product(*taps)]
+        if mode == "avg":
+            value = reduction.sum(where(is_used & is_inside, sum(corners[1:], corners[0]), 0), over=steps) / total
+        else:
+            largest = where(is_inside, functools.reduce(functools.partial(extreme, "max"), corners), 0)
+            value = reduction.max(where(is_used, largest, -math.inf), over=steps)
+        return where(total > 0, value, 0).astype(x.dtype)
+
+    return compute([bins.shape[0], x.shape[1], *size], element, name="roi_align", checks=checks, in_bounds=True)

@@ -1,0 +1,83 @@
+"""ONNX's Backend API under ONNX's own test runner, and the calls that ONNX Runtime's users know."""
+
+import re
+import warnings
+
+import onnxruntime
+import pytest
+from onnx.backend.test import BackendTest
+from onnx.backend.test.loader import load_model_tests
+from onnx.helper import make_node
+
+import tilewright as tw
+from node_tests import ATOL, is_counted, node_tests
+from support import assert_close, onnx_model, random_array, small_network
+from tilewright.onnx import backend
+
+SHARDS = 24
+REFUSALS = re.compile(r"unsupported operators: \w|ONNX and its runtimes disagree")
+
+
+@pytest.fixture(scope="module")
+def runner():
+    with warnings.catch_warnings(action="ignore"):
+        return BackendTest(backend, __name__, {test.name: {"atol": ATOL} for test in node_tests()}).tests()
+
+
+@pytest.mark.seeds(8, SHARDS)
+def test_node_tests_are_right_or_refused_by_name(runner, seed, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_CACHE_MB", "0")
+    tests, refused = [*filter(is_counted, node_tests())][seed::SHARDS], {}
+    for test in tests:
+        try:
+            getattr(runner, f"{test.name}_cpu")()
+        except tw.Error as problem:
+            refused[test.name] = str(problem)
+        except AssertionError as problem:
+            problem.add_note(test.name)
+            raise
+    assert {name: reason for name, reason in refused.items() if not REFUSALS.search(reason)} == {}
+    assert len(refused) < len(tests) / 6
+
+
+@pytest.mark.seeds(1, 9)
+def test_light_networks(runner, seed, tmp_path, monkeypatch):
+    """Only those that are in the onnx package, since the runner would download any other."""
+    monkeypatch.setenv("ONNX_MODELS", str(tmp_path))
+    names = [
+        test.name for test in load_model_tests(kind="real") if test.url.startswith("onnx/backend/test/data/light/")
+    ]
+    getattr(runner, f"{sorted(names, key=lambda name: ('squeeze' not in name, name))[seed]}_cpu")()
+
+
+def test_a_node_or_a_model_runs_by_position_or_by_name(rng):
+    a, b = random_array(rng, (3, 5)), random_array(rng, 5)
+    assert_close(backend.run_node(make_node("Sub", ["a", "b"], ["y"]), [a, b])["y"], a - b)
+    assert_close(backend.run_node(make_node("Squeeze", ["a"], ["y"], axes=[0]), [a[:1]], opset_version=11)[0], a[0])
+    model = onnx_model([make_node("Sub", ["a", "b"], ["y"])], {"a": a, "b": b})
+    assert_close(backend.run_model(model, {"b": b, "a": a}, target="reference").y, a - b)
+    with pytest.raises(tw.Error, match="takes 2 inputs, got 1"):
+        backend.prepare(model).run(a)
+    assert (backend.supports_device("CPU"), backend.supports_device("TPU")) == (True, False)
+
+
+def test_an_inference_session_answers_as_onnx_runtimes_does(rng):
+    model = small_network(("batch", 8, 9, 7))
+    model.graph.output.add().name = "b"
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    ours, theirs = (
+        module.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+        for module in (tw, onnxruntime)
+    )
+    for call in ("get_inputs", "get_outputs"):
+        assert getattr(ours, call)() == [(arg.name, arg.type, arg.shape) for arg in getattr(theirs, call)()]
+    assert (ours.model.threads, ours.get_providers()) == (1, theirs.get_providers())
+    x = random_array(rng, (3, 8, 9, 7))
+    for names, feed in [(None, x), (["b", "y"], x), (["b"], x.tolist())]:
+        for got, want in zip(ours.run(names, {"x": feed}), theirs.run(names, {"x": feed}), strict=True):
+            assert_close(got, want)
+    with pytest.raises(tw.Error, match="no output 'z'; its outputs are y, b"):
+        ours.run(["z"], {"x": x})
+    with pytest.raises(tw.Error, match=r"not 'CoreMLExecutionProvider'; choose others with target="):
+        tw.InferenceSession(model, providers=["CoreMLExecutionProvider"])

@@ -1,0 +1,93 @@
+"""Models whose shapes follow from the values of an input, or whose inputs have no declared rank."""
+
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+import onnx
+import pytest
+from onnx.helper import make_node
+
+import tilewright as tw
+from support import assert_close, onnx_model, random_array, run_onnxruntime
+from tilewright.compiler import models, specialising
+
+
+def reshape_and_sum():
+    nodes = [make_node("Reshape", ["x", "shape"], ["a"], "first"), make_node("ReduceSum", ["a", "axes"], ["y"])]
+    model = onnx_model(nodes, {"x": ("n", 6), "shape": np.array([1]), "axes": np.array([0])})
+    model.graph.input[1].type.tensor_type.shape.dim[0].dim_param = "rank"
+    return model
+
+
+def feeds(rng, rows, shape, axis=0):
+    return {"x": random_array(rng, (rows, 6)), "shape": np.array(shape), "axes": np.array([axis])}
+
+
+@pytest.fixture
+def compiles():
+    with mock.patch.object(models, "opened", wraps=models.opened) as counter:
+        yield counter
+
+
+def test_each_new_value_compiles_once_and_open_sizes_stay_open(target, rng, compiles):
+    compiled = tw.compile(reshape_and_sum(), target)
+    assert [info.name for info in (*compiled.inputs, *compiled.outputs)] == ["x", "shape", "axes", "y"]
+    for case in [(5, [-1, 3]), (7, [-1, 3]), (5, [0, 2, 3], -1), (5, [-1, 3], 1), (1, [-1, 3])]:
+        given = feeds(rng, *case)
+        assert_close(compiled.run(given)["y"], run_onnxruntime(reshape_and_sum(), given)[0])
+    assert compiles.call_count == 3
+
+
+def test_only_the_latest_variants_are_kept(rng, compiles, monkeypatch):
+    monkeypatch.setattr(specialising, "MOST_VARIANTS", 2)
+    compiled, counts = tw.compile(reshape_and_sum(), "reference"), []
+    for width in (1, 2, 1, 3, 1, 2):
+        assert compiled.run(feeds(rng, 1, [-1, width]))["y"].shape == (1, width)
+        counts.append(compiles.call_count)
+    assert counts == [1, 2, 2, 3, 3, 4]
+
+
+def test_threads_may_ask_for_different_variants_at_once(rng):
+    compiled, cases = tw.compile(reshape_and_sum()), [feeds(rng, 5, [-1, width]) for width in (1, 2, 3) * 4]
+    with ThreadPoolExecutor(4) as pool:
+        for given, got in zip(cases, pool.map(compiled.run, cases), strict=True):
+            assert_close(got["y"], given["x"].reshape(given["shape"]).sum(0, keepdims=True))
+
+
+def test_bad_values_fail_one_run(rng):
+    compiled, good = tw.compile(reshape_and_sum()), feeds(rng, 5, [-1, 3])
+    for change, message in [
+        ({"shape": np.array([-1, -1])}, r"node 'first' \(Reshape\).*ambiguous"),
+        ({"shape": np.int32([-1, 3])}, "input 'shape' must be int64"),
+        ({"shape": np.ones(65, int)}, "may hold at most 64"),
+        ({"other": 0}, "has no input 'other'"),
+    ]:
+        with pytest.raises(tw.Error, match=message):
+            compiled.run(good | change)
+    assert compiled.run(good)["y"].shape == (1, 3)
+
+
+def test_a_file_that_changes_before_a_new_variant_is_refused(tmp_path, rng):
+    onnx.save(reshape_and_sum(), path := tmp_path / "m.onnx")
+    compiled = tw.compile(path)
+    compiled.run(feeds(rng, 5, [-1, 3]))
+    path.write_bytes(b"other")
+    assert compiled.run(feeds(rng, 2, [-1, 3]))["y"].shape == (1, 3)
+    with pytest.raises(tw.Error, match=r"m\.onnx: it has changed"):
+        compiled.run(feeds(rng, 5, [-1, 2]))
+
+
+def test_an_export_is_refused(tmp_path):
+    with pytest.raises(
+        tw.Error, match=r"node 'first' \(Reshape\): the values of input 'shape' .* make that input a const"
+    ):
+        tw.export(reshape_and_sum(), tmp_path / "out")
+
+
+def test_an_input_with_no_shape_takes_any_rank(target, rng, compiles):
+    compiled = tw.compile(onnx_model([make_node("ReduceMax", ["x"], ["y"], axes=[-1])], {"x": None}), target)
+    for shape in [(3, 5), (7,), (2, 19)]:
+        x = random_array(rng, shape)
+        assert_close(compiled.run({"x": x})["y"], x.max(-1, keepdims=True))
+    assert compiles.call_count == 2
