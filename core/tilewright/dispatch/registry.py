@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tilewright.dispatch.backend import Backend
 from tilewright.dispatch.template import Decline, Rule, Template, Workload
 from tilewright.errors import Error
-from tilewright.ir.tree import Block
+from tilewright.ir.tree import Block, StepBlock
 from tilewright.runtime.options import Options
 from tilewright.schedule import Schedule
 from tilewright.target import Target, host
@@ -103,8 +103,8 @@ class Registry:
         """The template (the rule, for no `op`) with this full name, which must accept what its `check` is given."""
         target = subject[-1] if op is None else subject[0].target
         found = [candidate for candidate in self.candidates(op, target) if candidate.full_name == name]
-        if not found:
-            raise Error(f"target '{target}' has no {'rule' if op is None else 'template'} '{name}'")
+        if not found or (op is None and found[0].is_for_steps != isinstance(subject[1], StepBlock)):
+            raise Error(f"target '{target}' has no {'rule' if op is None else 'template'} '{name}' for this kernel")
         accepting, verdicts = _cheapest(found, *subject)
         if accepting is None:
             raise Error(_reasons(verdicts))
@@ -113,7 +113,8 @@ class Registry:
     def choose_rule(
         self, s: Schedule, block: Block, target: Target, preferred: str | None = None
     ) -> tuple[Rule, list[Verdict]]:
-        candidates = self.candidates(None, target)
+        is_step = isinstance(block, StepBlock)
+        candidates = [rule for rule in self.candidates(None, target) if rule.is_for_steps == is_step]
         rule, verdicts = _cheapest([rule for rule in candidates if rule.name == preferred], s, block, target)
         if rule is None:
             rule, verdicts = _cheapest(candidates, s, block, target)
