@@ -47,10 +47,12 @@ class Direct(Template, target="cpu", name="direct"):
 
     def knobs(self, work: Workload) -> Knobs:
         c = Convolution(work.inputs, work.attrs)
-        # With few channels, a tap is too little work to pay for a test of its padding, unless the taps are few too.
-        taps = typical(volume(axis.window for axis in c.axes))
-        copy_padding = typical(c.group_channels) < SHORT_RUN and taps > 9
-        return {**self._product(c, work).knobs(), "copy_padding": Choice(False, True, default=copy_padding)}
+        product, taps = self._product(c, work), typical(volume(axis.window for axis in c.axes))
+        knobs = product.knobs()
+        # With few channels, a tap is too little work to pay for a test of its padding; unless the tests are few too.
+        has_few_tests = taps <= 9 and typical(c.filters) <= knobs["vectors"].default * product.lanes
+        copy_padding = typical(c.group_channels) < SHORT_RUN and not has_few_tests
+        return {**knobs, "copy_padding": Choice(False, True, default=copy_padding)}
 
     def compute(self, work: Workload, config: Config) -> Tensor:
         c = Convolution(work.inputs, work.attrs)
