@@ -26,7 +26,7 @@ _PARAMETERS = {
     "num_leaves": 12,
     "min_data_in_leaf": 2,
     "min_data_in_bin": 1,
-    "min_sum_hessian_in_leaf": 0,
+    "min_sum_hessian_in_leaf": 1e-3,
     "feature_fraction": 0.5,
     "num_threads": 1,  # Others would go on spinning through the next trial.
     "deterministic": True,
@@ -67,7 +67,10 @@ class Ranking:
         weights = [1 if len(own) > 1 and n == 0 else borrowed for n, group in enumerate(groups) for _ in group]
         grades = [grade for group in groups for grade in _grades(group)]
         data = lightgbm.Dataset(_table(rows, columns), grades, weight=weights, group=[*map(len, groups)])
-        model = lightgbm.train(_PARAMETERS, data, _TREES)
+        try:
+            model = lightgbm.train(_PARAMETERS, data, _TREES)
+        except lightgbm.basic.LightGBMError:  # Rounding can leave it with an empty leaf. More trials cure that.
+            return None
         table = _table([_features(candidate, shapes) for candidate in candidates], columns)
         return list(model.predict(table, num_threads=1))
 
