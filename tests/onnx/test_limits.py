@@ -3,11 +3,12 @@
 import itertools
 
 import numpy as np
+import onnx
 import pytest
 from onnx.helper import make_node
 
 import tilewright as tw
-from support import assert_close, onnx_model, random_array
+from support import assert_close, onnx_model, pick, random_array
 
 
 def chain(ops, length):
@@ -78,17 +79,39 @@ def small_models():
         yield onnx_model(nodes, {"x": ("n", 3, 4, 4)}, weights=used, opset=23).SerializeToString()
 
 
+def with_wrong_bytes(whole, rng):
+    damaged = bytearray(whole)
+    for at in rng.integers(len(whole), size=rng.integers(1, 3)):
+        damaged[at] = rng.choice([rng.integers(256), damaged[at] ^ 1 << rng.integers(8), rng.integers(8)])
+    return damaged
+
+
+def with_a_wrong_number(whole, rng):
+    """Most wrong bytes only spoil a name. This reaches the converters."""
+    model, number = onnx.load_from_string(whole), pick(rng, -(2**63), -3, -1, 0, 1, 2, 5, 2**40, 2**63 - 1)
+    attributes = [each for node in model.graph.node for each in node.attribute if not each.s]
+    owner = pick(rng, *attributes, *model.graph.initializer, *model.graph.input[0].type.tensor_type.shape.dim)
+    if isinstance(owner, onnx.TensorProto):
+        values = onnx.numpy_helper.to_array(owner).copy()
+        values.flat[rng.integers(values.size)] = number
+        owner.raw_data = values.tobytes()
+    elif not isinstance(owner, onnx.AttributeProto):
+        owner.dim_value = number
+    elif owner.ints:
+        owner.ints[rng.integers(len(owner.ints))] = number
+    else:
+        owner.i = number
+    return model
+
+
 @pytest.mark.seeds(5, 40)
 def test_a_corrupted_file_runs_or_is_refused(seed):
     whole, rng, refused = [*small_models()][seed % 5], np.random.default_rng(seed), 0
     feeds = {"x": random_array(rng, (1, 3, 4, 4))}
     tw.compile(whole).run(feeds)
-    for _ in range(50):
-        damaged = bytearray(whole)
-        for at in rng.integers(len(whole), size=rng.integers(1, 3)):
-            damaged[at] = rng.choice([rng.integers(256), damaged[at] ^ 1 << rng.integers(8), rng.integers(8)])
+    for corrupt in [*[with_wrong_bytes] * 40, *[with_a_wrong_number] * 10]:
         try:
-            tw.compile(damaged).run(feeds)
+            tw.compile(corrupt(whole, rng)).run(feeds)
         except tw.Error:
             refused += 1
-    assert 0 < refused < 50
+    assert refused > 10

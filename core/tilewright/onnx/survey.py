@@ -19,6 +19,8 @@ def survey(graph: GraphProto, functions: Mapping[Key, FunctionProto]) -> None:
         total = 0
         for position, node in enumerate(nodes):
             key, op, name = key_of(node), op_name(node), name_of(node, position)
+            if any(isinstance(text, bytes) for text in (*node.output, *(a.name for a in node.attribute))):
+                raise Error(f"{name} ({op}): a name in it is not valid text; export or download the model again")
             if key in functions:
                 if key not in sizes:
                     sizes[key] = count(functions[key].node, depth + 1, f"{name} ({op})")
