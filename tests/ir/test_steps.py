@@ -190,3 +190,6 @@ def test_misused_steps_are_refused():
             y[place] = value
     with pytest.raises(tw.Error, match="bool"), s.when(x[0]):
         pass
+    s.result(y)
+    with pytest.raises(tw.Error, match="result has been taken"):
+        y[0] = 1

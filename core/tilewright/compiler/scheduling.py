@@ -21,7 +21,7 @@ from tilewright.ir.index import volume
 from tilewright.ir.rewrite import typical
 from tilewright.ir.serial import Serial
 from tilewright.ir.tensor import Call, Compute, Tensor, placeholder, stages
-from tilewright.ir.tree import Block, LoopKind, LoopTree, StepBlock, blocks_in
+from tilewright.ir.tree import Block, LoopKind, LoopTree, StepBlock, blocks_in, loops_in
 from tilewright.schedule import Schedule, ScheduleError
 from tilewright.target import Target
 
@@ -221,5 +221,6 @@ def _is_untouched(s: Schedule, block: Block, loops: Sequence[object]) -> bool:
     if block not in s.blocks or block.placed or s.loops(block) != loops:
         return False
     if isinstance(block, StepBlock):  # Its first store stands for the whole nest.
-        return block is blocks_in([s.tree.body[s.tree.position(block)]])[0]
+        whole = [s.tree.body[s.tree.position(block)]]
+        return block is blocks_in(whole)[0] and all(loop.kind is LoopKind.SERIAL for loop in loops_in(whole))
     return all(loop.kind is LoopKind.SERIAL and len(loop.body) == 1 for loop in s.loops(block))

@@ -29,9 +29,11 @@ class Variable(Tensor):
 
     def __init__(self, name: str, shape: Sequence[Size], dtype: DType, owner: Steps) -> None:
         super().__init__(name, shape, dtype)
-        self.owner = owner
+        self.owner: Steps | None = owner
 
     def __setitem__(self, key: IndexLike | Expr | Sequence[IndexLike | Expr], value: Operand) -> None:
+        if self.owner is None:
+            raise Error(f"{self} belongs to steps whose result has been taken; store to it before that")
         self.owner.store(self[key], value)
 
     @property
@@ -203,9 +205,14 @@ class Steps:
         return self.loop(1, "once", until=~condition if isinstance(condition, Expr) else condition)
 
     def result(self, array: Variable, *, checks: Iterable[Check] = ()) -> Tensor:
-        """What the steps so far leave in one of the arrays."""
+        """What the steps leave in one of the arrays. No more can follow."""
         if array not in self._starts or len(self._scopes) > 1:
             raise Error(f"steps '{self._name}': the result must be one of its arrays, taken outside every loop")
+        for variable in (
+            *self._starts,
+            *(x.target.args[0] for x in statements(self._scopes[0].body) if isinstance(x, Assign)),
+        ):
+            variable.owner = None  # The graph must not keep these steps, and all that they read, alive.
         arrays = (array, *(other for other in self._starts if other is not array))
         axes = tuple(Var(f"i{n}", size) for n, size in enumerate(array.shape))
         block = Serial(

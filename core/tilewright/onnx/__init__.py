@@ -2,6 +2,7 @@
 
 from tilewright.onnx import (
     arithmetic,
+    control,
     images,
     indexing,
     layers,
@@ -17,6 +18,6 @@ from tilewright.onnx.importer import import_model
 from tilewright.onnx.node import CONVERTERS
 
 __all__ = [
-    "CONVERTERS", "arithmetic", "images", "import_model", "indexing", "layers", "norms", "ordered", "quantised",
-    "recurrent", "reductions", "shapes", "signals",
+    "CONVERTERS", "arithmetic", "control", "images", "import_model", "indexing", "layers", "norms", "ordered",
+    "quantised", "recurrent", "reductions", "shapes", "signals",
 ]  # fmt: skip

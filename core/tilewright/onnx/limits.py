@@ -4,5 +4,7 @@ OLDEST_OPSET, NEWEST_OPSET = 7, 29
 MOST_NODES = 200_000
 MOST_AXES = 16
 MOST_NESTING = 32
+MOST_UNROLLED = 10_000
+"""The tensors that all of a model's loops may make."""
 MOST_FOLDED = 1 << 29
 """The elements by which operators on constants may outgrow those constants, in the whole model."""

@@ -28,6 +28,7 @@ class Shared:
     is_fixed: dict[Tensor, bool] = field(default_factory=dict)
     """For each result so far, whether it will be folded."""
     folded: int = 0
+    unrolled: int = 0
 
 
 @dataclass
