@@ -256,6 +256,7 @@ def test_layout_1_puts_the_batch_first(target, rng):
         ({"h": np.zeros((1, 2, 3), "float32")}, {}, "first hidden state must have the shape"),
         ({}, {"direction": "bidirectional"}, "must have the shape"),
         ({}, {"hidden_size": 4}, "hidden_size is 4"),
+        ({}, {"activations": ["Tanh", "Affine"]}, "no default for 'affine'"),
         ({}, {"activations": ["Tanh"]}, "needs 2 activations"),
         ({}, {"activations": ["Tanh", "Swish"]}, "no activation 'swish'"),
     ],

@@ -111,7 +111,7 @@ def _scan(node: Node) -> tuple[Tensor, ...]:
 
 
 def _known(node: Node, tensor: Tensor, what: str, dtype: DType) -> int | None:
-    """Its one value, unless only a run can tell. The model is specialised on short integer inputs that decide it."""
+    """Its one value, unless only a run can tell. The model is specialised on short inputs that decide it."""
     if volume(tensor.shape) != 1 or tensor.dtype is not dtype:
         raise Error(f"its {what} must be one {dtype}, not {tensor}")
     try:
@@ -119,7 +119,8 @@ def _known(node: Node, tensor: Tensor, what: str, dtype: DType) -> int | None:
         return value if isinstance(value, int) else None
     except DependsOnData:
         leaves = {x for x in (tensor, *(x for stage in stages([tensor]) for x in stage.inputs)) if x.source is None}
-    if leaves and all(not x.dtype.is_float and as_index(volume(x.shape)).hi <= MOST_VALUES for x in leaves):
+    is_of_data = dtype is DType.BOOL and any(x.dtype.is_float for x in leaves)  # Each run would compile again.
+    if leaves and not is_of_data and all(as_index(volume(x.shape)).hi <= MOST_VALUES for x in leaves):
         names = [name for name, x in node.scope.shared.inputs.items() if x in leaves]
         raise Undecided(
             f"the values of input '{names[0]}' decide its {what}, so only tw.compile can take the model, at its "

@@ -60,6 +60,6 @@ def _activations(node: Node, direction: str) -> list[Activation] | None:
         _, *parameters = inspect.signature(ACTIVATIONS[name]).parameters.values()
         values = [listed[each.name].pop(0) if listed[each.name] else each.default for each in parameters]
         if inspect.Parameter.empty in values:
-            raise Error(f"its activation '{name}' needs an activation_alpha and an activation_beta")
+            raise Error(f"runtimes share no default for '{name}'; list its parameters in activation_alpha and _beta")
         chosen.append((name, *values))
     return chosen

@@ -38,9 +38,9 @@ ACTIVATIONS: dict[str, Callable[..., Expr]] = {
     "softsign": lambda x: x / (1 + abs(x)),
     "softplus": _softplus,
     "leakyrelu": lambda x, alpha=0.01: where(x < 0, x * alpha, x),
-    "thresholdedrelu": lambda x, alpha=1.0: where(x <= alpha, 0, x),
+    "thresholdedrelu": lambda x, alpha: where(x <= alpha, 0, x),
     "elu": lambda x, alpha=1.0: where(x < 0, (function("exp", x) - 1) * alpha, x),
-    "affine": lambda x, alpha=1.0, beta=0.0: x * alpha + beta,
+    "affine": lambda x, alpha, beta: x * alpha + beta,
     "scaledtanh": lambda x, alpha, beta: function("tanh", x * beta) * alpha,
     "hardsigmoid": lambda x, alpha=0.2, beta=0.5: expr.extreme("min", expr.extreme("max", x * alpha + beta, 0), 1),
 }
