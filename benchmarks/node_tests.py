@@ -44,9 +44,9 @@ def is_counted(test: Any) -> bool:
     return has_plain_tensors(test) and not trains and not any(_LEFT_OUT.fullmatch(node.op_type) for node in nodes)
 
 
-def verdict(test: Any, target: str) -> tuple[str, str]:
+def verdict(test: Any, target: str, device: str | None) -> tuple[str, str]:
     try:
-        model = backend.prepare(test.model, target=target, threads=1)
+        model = backend.BackendRep(tw.compile(test.model, target, device=device, threads=1))
         results = [(_arrays(wanted), model.run(_arrays(inputs))) for inputs, wanted in test.data_sets]
     except tw.Error as problem:
         return "refused", str(problem)
@@ -68,6 +68,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the tests' names")
     parser.add_argument("--target", default="cpu")
+    parser.add_argument("--device")
     parser.add_argument("--every", type=int, default=1, help="take only every so many")
     parser.add_argument("--all", action="store_true")
     options = parser.parse_args()
@@ -75,7 +76,7 @@ def main() -> None:
     tests = [test for test in chosen if re.search(options.pattern, test.name)][:: options.every]
     counts, start = collections.Counter[str](), time.perf_counter()
     for test in tests:
-        outcome, reason = verdict(test, options.target)
+        outcome, reason = verdict(test, options.target, options.device)
         counts[outcome] += 1
         if outcome != "right":
             print(f"{outcome:8}{test.name}: {reason[:300]}", flush=True)

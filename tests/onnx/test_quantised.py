@@ -7,10 +7,11 @@ import itertools
 
 import numpy as np
 import pytest
+from onnx.helper import make_node
 
 import tilewright as tw
 from quantised_models import Builder, residual_network
-from support import assert_close, configs, pick, random_array, run_onnxruntime
+from support import assert_close, configs, onnx_model, pick, random_array, run_onnxruntime
 from tilewright.compiler.pipeline import compile_graph
 from tilewright.onnx import import_model
 from tilewright.onnx.wire import Source
@@ -252,3 +253,18 @@ def test_other_spellings(rng, name):
     b = Builder(rng)
     feeds = [{"x": random_array(rng, (2, 4, height, 6)) * 2} for height in (3, 8)]
     check(b.model({"x": (2, 4, "height", 6)}, SPELLINGS[name](b)), "cpu", *feeds)
+
+
+@pytest.mark.parametrize(("axis", "block"), [(0, 4), (0, 6), (1, 2)])
+def test_a_product_with_weights_in_blocks(target, rng, axis, block):
+    shape = [-(-size // block) if n == axis else size for n, size in enumerate((6, 5))]
+    weights = {"w": rng.integers(-128, 128, (6, 5), np.int8), "s": random_array(rng, shape), "t": np.float32(0.125)}
+    nodes = [
+        make_node("QuantizeLinear", ["x", "t"], ["a"]),
+        make_node("DequantizeLinear", ["a", "t"], ["b"]),
+        make_node("DequantizeLinear", ["w", "s"], ["c"], axis=axis, block_size=block),
+        make_node("MatMul", ["b", "c"], ["y"]),
+    ]
+    feeds = {"x": random_array(rng, (7, 6))}
+    model = onnx_model(nodes, feeds, weights=weights, opset=21)
+    assert_close(tw.compile(model, target).run(feeds)["y"], run_onnxruntime(model, feeds)[0])

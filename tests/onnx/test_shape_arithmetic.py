@@ -7,6 +7,7 @@ from onnx.helper import make_node
 
 import tilewright as tw
 from support import assert_close, onnx_model, random_array, run_onnxruntime, run_python
+from tilewright.ir.index import as_index
 
 NUMBERS = {"zero": np.array([0]), "one": np.array([1]), "two": np.array([2]), "last": np.array([-1])}
 
@@ -38,6 +39,8 @@ PROGRAMS = {
         "t = Where open one s",
         "y = Expand x t",
     ],
+    "remainder": ["a = Mod m two", "b = Sub m a", "y = Slice x zero b two"],
+    "size": ["a = Size x", "s = Unsqueeze a zero", "y = Reshape x s"],
     "slice": ["half = Div m two", "y = Slice x half m two"],
     "range and fill": [
         *(f"{name}0 = Squeeze {name}" for name in ("zero", "m", "one")),
@@ -62,6 +65,7 @@ PROGRAMS = {
 def test_one_compile_serves_every_size(target, rng, name):
     model = model_of(PROGRAMS[name])
     compiled = tw.compile(model, target)
+    assert all(as_index(size).uses <= {tw.dim("n").atom, tw.dim("m").atom} for size in compiled.outputs[0].shape)
     for n, m in [(1, 1), (3, 7), (2, 1), (5, 38)]:
         feeds = {"x": random_array(rng, (n, 6, m))}
         assert_close(compiled.run(feeds)["y"], run_onnxruntime(model, feeds)[0])
