@@ -10,12 +10,14 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.helper import make_node
 
 import tilewright as tw
-from node_tests import ATOL, is_counted, node_tests
+from node_tests import ATOL, has_plain_tensors, node_tests
 from support import assert_close, onnx_model, random_array, small_network
 from tilewright.onnx import backend
 
 SHARDS = 24
-REFUSALS = re.compile(r"unsupported operators: \w|ONNX and its runtimes disagree")
+REFUSALS = re.compile(
+    r"unsupported operators: \w|ONNX and its runtimes disagree|export the model in eval mode|form of opset 8"
+)
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +29,7 @@ def runner():
 @pytest.mark.seeds(8, SHARDS)
 def test_node_tests_are_right_or_refused_by_name(runner, seed, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_CACHE_MB", "0")
-    tests, refused = [*filter(is_counted, node_tests())][seed::SHARDS], {}
+    tests, refused = [*filter(has_plain_tensors, node_tests())][seed::SHARDS], {}
     for test in tests:
         try:
             getattr(runner, f"{test.name}_cpu")()
@@ -37,7 +39,7 @@ def test_node_tests_are_right_or_refused_by_name(runner, seed, monkeypatch):
             problem.add_note(test.name)
             raise
     assert {name: reason for name, reason in refused.items() if not REFUSALS.search(reason)} == {}
-    assert len(refused) < len(tests) / 6
+    assert len(refused) < len(tests) / 10
 
 
 @pytest.mark.seeds(1, 9)

@@ -53,7 +53,8 @@ def test_resize_with_filters_crops_and_kept_ratios(seed):
     weights["roi"] = np.float32([*rng.uniform(-0.2, 0.4, 2), *rng.uniform(0.6, 1.2, 2)])
     node = make_node("Resize", ["x", "roi", "", "sizes"], ["y"], axes=[2, 3], extrapolation_value=9.0, **attributes)
     model = onnx_model([node], {"x": x.shape if seed % 4 == 3 else (2, 3, "h", "w")}, "y", weights, 19)
-    (want,) = ReferenceEvaluator(model).run(None, {"x": x})
+    # ONNX's reference shifts its window where a position rounds to a whole number, so it has only the other options.
+    (want,) = run_onnxruntime(model, {"x": x}) if seed % 4 == 0 else ReferenceEvaluator(model).run(None, {"x": x})
     for target in ("reference", "cpu"):
         assert_close(tw.compile(model, target).run({"x": x})["y"], want, 2e-4, f"{target}: {attributes}")
 

@@ -14,9 +14,9 @@ Key = tuple[str, str, str]
 
 EXPANDED = frozenset({
     "Attention", "BlackmanWindow", "CausalConvWithState", "Celu", "CenterCropPad", "GeGLU", "GroupedMatMul",
-    "HammingWindow", "HannWindow", "MeanVarianceNormalization", "NegativeLogLikelihoodLoss", "RMSNormalization",
-    "RotaryEmbedding", "Shrink", "SoftmaxCrossEntropyLoss", "Softsign", "SwiGLU", "Swish", "ThresholdedRelu",
-    "ai.onnx.preview.FlexAttention",
+    "HammingWindow", "HannWindow", "LinearAttention", "MeanVarianceNormalization", "NegativeLogLikelihoodLoss", "Pack",
+    "RMSNormalization", "RotaryEmbedding", "Shrink", "SoftmaxCrossEntropyLoss", "Softsign", "SwiGLU", "Swish",
+    "ThresholdedRelu", "Unpack", "ai.onnx.preview.FlexAttention",
 })  # fmt: skip
 """The operators that have no converter, and run as their function bodies."""
 
