@@ -71,7 +71,12 @@ def test_templates_that_are_wrong_crash_or_hang_never_win_or_stop_the_run(plante
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_run_that_is_stopped_resumes(planted, layer, log, lines, stop, caplog):
     command = [*COMMAND, layer, "-t", "slow", "--log", log, "--threads", "1", "--search", "random", "--size", "rows=8"]
-    process = subprocess.Popen([*command, "--budget", "10m"], stderr=subprocess.PIPE, text=True)
+    process = subprocess.Popen(
+        [*command, "--budget", "10m"],
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell's background jobs ignore it.
+    )
     wait_for(lambda: len(lines()) >= 6)
     children = psutil.Process(process.pid).children(recursive=True)
     process.send_signal(stop)
