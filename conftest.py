@@ -12,6 +12,7 @@ os.environ.update(OCLGRIND_DATA_RACES="1", OCLGRIND_UNIFORM_WRITES="1")
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the long seeded sweeps")
+    parser.addoption("--seeds", type=int, help="how many seeds to give each seeded test")
     parser.addoption("--update-golden", action="store_true", help="rewrite the golden files")
     parser.addoption("--device", default="emulated", help="where GPU code runs: an index, a name or 'emulated'")
     parser.addoption(
@@ -33,7 +34,8 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_generate_tests(metafunc):
     if marker := metafunc.definition.get_closest_marker("seeds"):
-        metafunc.parametrize("seed", range(marker.args[metafunc.config.getoption("--full")]))
+        count = metafunc.config.getoption("--seeds") or marker.args[metafunc.config.getoption("--full")]
+        metafunc.parametrize("seed", range(count))
     from support import CPU_TARGETS
 
     other = metafunc.config.getoption("--on")
