@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 from support import onnx_model, pick, random_array, run_onnxruntime
 
 OPSET = 19
-MOST_ELEMENTS = 30_000
+MOST_ELEMENTS = 200_000
 MOVES = {"Concat", "DepthToSpace", "Expand", "Gather", "Pad", "Relu", "Reshape", "Slice", "Split", "Tile", "Transpose"}
 STEPS = []
 
@@ -33,6 +33,7 @@ class RandomGraph:
         channels = self.pick(1, 3, 4, 8, 16, 17, 24, 32, 40)
         shape = self.pick(
             *[(self.pick(1, 1, 2), channels, *rng.integers(1, 18, 2))] * 4,
+            (1, self.pick(3, 8, 16), *rng.integers(20, 60, 2)),
             (self.pick(1, 2), *rng.integers(1, 18, 2), channels),
             *[(self.pick(1, 2, 3), self.number(1, 20), channels)] * 2,
             (self.number(1, 40), channels),
@@ -337,6 +338,8 @@ def cut(g, x, shape):
     if kind == 1:
         return g.add("Gather", x, g.rng.integers(-size, size, g.pick((), (3,), (2, 2))), axis=axis)
     start, end = g.pick(0, g.number(-size, size)), g.pick(2**62, -(2**62), g.number(-size, size))
+    if g.chance(0.2):
+        return g.add("Sub", x, g.add("Slice", x, [-1], [2**62], [axis]))
     return g.add("Slice", x, [start], [end], [axis], [g.pick(1, 1, 2, -1, -3)])
 
 

@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+from onnx.helper import make_node
+from onnx.reference import ReferenceEvaluator
 
 import tilewright as tw
 from cases import Case
-from support import assert_gives, assert_matches_reference, compiled, configs, random_array
+from support import assert_close, assert_gives, assert_matches_reference, compiled, configs, onnx_model, random_array
 from tilewright import ops
 
 
@@ -33,7 +35,7 @@ def test_attention(seed):
     if case.pick(True, False):
         mask = case.data([queries, keys], dtype, [0, 1]) if case.pick(True, False) else case.data([keys], dtype, [0])
         case.arrays[-1][..., 1::3] = -np.inf
-    case.check(ops.attention(q, k, v, mask, scale=0.3), "fused")
+    case.check(ops.attention(q, k, v, mask, scale=0.3, zero_nans=case.pick(False, True)), "fused")
 
 
 @pytest.mark.seeds(25, 250)
@@ -72,6 +74,33 @@ def test_a_nan_or_a_wholly_masked_row_spoils_only_its_own_results(cpu, rng):
     result = spelled_attention(*inputs)[1]
     assert np.isnan(tw.build(inputs, result, cpu)(*arrays)).all(-1).sum() == 3
     assert_matches_reference(inputs, result, arrays, cpu)
+
+
+def test_pytorchs_attention_is_one_kernel_and_drops_the_weights_that_are_nan(cpu, rng):
+    q, k, v, mask = inputs = [tw.placeholder(shape) for shape in [(2, 9, 8), (2, 11, 8), (2, 11, 5), (9, 11)]]
+    half, zero = tw.constant(0.5, "float32"), tw.constant(0, "float32")
+    weights = ops.softmax(ops.add(ops.batch_matmul(ops.multiply(q, half), ops.multiply(k, half)), mask))
+    result = ops.batch_matmul(ops.where(ops.not_equal(weights, weights), zero, weights), v, transpose_b=False)
+    assert len(compiled(inputs, result).plan.phases[0].steps) == 1
+    arrays = [random_array(rng, x.shape) for x in inputs]
+    arrays[0][1, 8, 0], arrays[2][0, 3, 4], arrays[3][2], arrays[3][4, 0] = np.nan, np.nan, -np.inf, np.inf
+    got = tw.build(inputs, result, cpu)(*arrays)
+    assert not got[1, [2, 4, 8]].any()
+    assert np.isnan(got).sum() == np.isnan(got[0, :, 4]).sum() == 9
+    assert_matches_reference(inputs, result, arrays, cpu)
+
+
+@pytest.mark.parametrize("heads", [4, 2])
+def test_onnxs_attention_never_stores_its_scores(rng, heads):
+    shapes = {"q": (2, 4, "n", 8), "k": (2, heads, "m", 8), "v": (2, heads, "m", 5), "mask": ("n", "m")}
+    model = onnx_model([make_node("Attention", list(shapes), ["y"], is_causal=1)], shapes, opset=23)
+    feeds = {name: random_array(rng, [{"n": 9, "m": 11}.get(n, n) for n in shape]) for name, shape in shapes.items()}
+    feeds["mask"][3] = -np.inf
+    with configs() as used:
+        got = tw.compile(model).run(feeds)["y"]
+    assert "cpu/attention/fused" in used
+    assert not got[:, :, 3].any()
+    assert_close(got, ReferenceEvaluator(model).run(None, feeds)[0])
 
 
 @pytest.mark.parametrize("template", ["pack", "nopack"])

@@ -6,7 +6,7 @@ import pytest
 
 import tilewright as tw
 from random_graphs import RandomGraph
-from support import CPU_TARGETS, random_array, run_onnxruntime
+from support import CPU_TARGETS, configs, random_array, run_onnxruntime
 
 
 def trials(graph):
@@ -35,7 +35,8 @@ def check(graph, target, **options):
 def test_a_random_graph_matches_onnx_runtime(seed):
     graph = RandomGraph(seed)
     check(graph, "reference")
-    check(graph, CPU_TARGETS[seed % 8] if seed % 8 < len(CPU_TARGETS) else "cpu", threads=1 + seed // 8 % 3)
+    with configs(graph.rng if seed % 5 == 0 else None):
+        check(graph, CPU_TARGETS[seed % 8] if seed % 8 < len(CPU_TARGETS) else "cpu", threads=1 + seed // 8 % 3)
 
 
 @pytest.mark.seeds(10, 60)

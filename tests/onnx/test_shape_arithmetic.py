@@ -138,3 +138,12 @@ def test_memory_is_bounded_by_the_largest_size_seen(tmp_path):
         print(-pages_after(range(1100, 1201)) + pages_after(range(1, 1001)))
     """
     assert int(run_python(script, tmp_path / "m.onnx")) <= 2048  # The table of interned sizes fills to its bound.
+
+
+def test_the_last_row_broadcasts_against_the_rest_and_leaves_the_shape_plain(target, rng):
+    nodes = [make_node("Slice", ["x", "start", "end"], ["last"]), make_node("Sub", ["x", "last"], ["y"])]
+    model = tw.compile(onnx_model(nodes, {"x": ("n", 3)}, weights={"start": [-1], "end": [2**63 - 1]}), target)
+    assert model.outputs[0].shape == model.inputs[0].shape
+    for rows in (0, 1, 5):
+        x = random_array(rng, (rows, 3))
+        assert_close(model.run({"x": x})["y"], x - x[-1:])

@@ -14,6 +14,7 @@ from tilewright.ops.attention import attention_in_parts
 def gather_attention(graph: Graph, is_wanted: Callable[[Call], bool]) -> Graph:
     """`softmax(q @ k * scale + mask) @ v` becomes `attention`; the scale and the mask may be missing.
 
+    Exporters also scale `q` and `k` themselves, and set to zero the weights that are NaN, or those of whole rows.
     An `attention` that no template wants falls apart again, so that its products find their own.
     """
     readers, new = graph.readers(), dict[Tensor, Tensor]()
@@ -23,49 +24,69 @@ def gather_attention(graph: Graph, is_wanted: Callable[[Call], bool]) -> Graph:
         is_private = is_node(tensor) and len(readers[tensor]) == 1 and call_of(tensor).op in names
         return call_of(tensor) if is_private else None
 
+    def unscaled(tensor: Tensor) -> tuple[Tensor, float]:
+        scaling = inner(tensor, "multiply", "divide")
+        if scaling and (factor := _factor(scaling)) and scaling.inputs[0].shape == tensor.shape:
+            return scaling.inputs[0], factor
+        return tensor, 1.0
+
     def match(product: Call) -> Tensor | None:
-        softmax = inner(product.inputs[0], "softmax")
+        softmax, zero_nans, dropped = inner(product.inputs[0], "softmax"), False, None
+        if (choice := inner(product.inputs[0], "where")) and len(choice.inputs) == 3 and _number(choice.inputs[1]) == 0:
+            condition, _, weights = choice.inputs
+            test = inner(condition, "not_equal")
+            zero_nans = test is not None and test.inputs == (weights, weights) and len(readers[weights]) == 2
+            if weights.shape != product.inputs[0].shape:
+                return None
+            if zero_nans and is_node(weights) and call_of(weights).op == "softmax":
+                softmax = call_of(weights)
+            elif condition.shape[-1:] == (1,):
+                softmax, dropped = inner(weights, "softmax"), condition
         if softmax is None or product.attrs["transpose_a"] or product.inputs[0] is product.inputs[1]:
             return None
-        scores, mask, scale = softmax.inputs[0], None, 1.0
+        scores, mask = softmax.inputs[0], None
         shape = scores.shape
         if (add := inner(scores, "add")) and len(set(add.inputs)) == 2:
             in_order = inner(add.inputs[0], "batch_matmul", "multiply", "divide")
             scores, mask = add.inputs if in_order else add.inputs[::-1]
-        if (scaling := inner(scores, "multiply", "divide")) and (factor := _factor(scaling)):
-            scores, scale = scaling.inputs[0], factor
+        scaling, (scores, scale) = inner(scores, "multiply", "divide"), unscaled(scores)
         first = inner(scores, "batch_matmul")
         if first is None or first.attrs["transpose_a"] or scores.shape != shape:
             return None
         operands = (*first.inputs, product.inputs[1])
         if softmax.attrs["axis"] not in (-1, len(shape) - 1) or any(x.dtype is not scores.dtype for x in operands):
             return None
-        q, k, v = (new.get(x, x) for x in operands)
+        (q, q_scale), (k, k_scale) = map(unscaled, first.inputs)
+        q, k, v = (new.get(x, x) for x in (q, k, product.inputs[1]))
         k, v = _oriented(k, first), _oriented(v, product)
-        result = ops.attention(q, k, v, None if mask is None else new.get(mask, mask), scale=scale)
-        parts = (first, scaling, add, softmax, product)
+        result = ops.attention(
+            q, k, v, mask and new.get(mask, mask), scale=scale * q_scale * k_scale, zero_nans=zero_nans
+        )
+        parts = (first, scaling, add, softmax, choice, product)
         call_of(result).label = ", ".join(dict.fromkeys(part.label for part in parts if part and part.label))
-        return result
+        if not is_wanted(call_of(result)):
+            return None
+        return result if dropped is None else ops.where(new.get(dropped, dropped), 0, result)
 
     def rule(node: Tensor, inputs: list[Tensor]) -> Tensor:
         call = call_of(node)
         result = match(call) if call.op == "batch_matmul" and node.dtype is call.inputs[0].dtype else None
         if call.op == "attention" and not is_wanted(call):
-            result = attention_in_parts(*inputs, scale=call.attrs["scale"])
-        elif result is None or not is_wanted(call_of(result)):
-            result = reapply(node, inputs)
-        new[node] = result
+            result = attention_in_parts(*inputs, **call.attrs)
+        new[node] = result = result or reapply(node, inputs)
         return result
 
     return graph.rewritten(rule)
 
 
+def _number(tensor: Tensor) -> object:
+    return evaluate([tensor])[0].item() if is_constant(tensor) and volume(tensor.shape) == 1 else None
+
+
 def _factor(call: Call) -> float | None:
     """The number by which a call scales its first input, if it is an ordinary one."""
-    number = call.attrs.get("b")
-    if len(call.inputs) == 2 and is_constant(call.inputs[1]) and volume(call.inputs[1].shape) == 1:
-        number = evaluate([call.inputs[1]])[0].item()
-    if not isinstance(number, int | float) or not 1e-18 < math.fabs(number) < 1e18:
+    number = _number(call.inputs[1]) if len(call.inputs) == 2 else call.attrs.get("b")
+    if not isinstance(number, int | float) or not 1e-9 < math.fabs(number) < 1e9:
         return None
     return float(number if call.op == "multiply" else 1 / number)
 

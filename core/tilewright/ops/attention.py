@@ -2,17 +2,27 @@
 
 from tilewright.ir.tensor import Tensor
 from tilewright.ops.definition import operator
-from tilewright.ops.elementwise import add, multiply
+from tilewright.ops.elementwise import add, multiply, not_equal, where
 from tilewright.ops.linear import batch_matmul
 from tilewright.ops.normalisation import softmax
 
 
 @operator(exact=["mask"])
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *, scale: float = 1.0) -> Tensor:
-    """`softmax(q @ k * scale + mask) @ v`, for q (..., I, D), k (..., D, J) and v (..., J, E). The mask broadcasts."""
-    return attention_in_parts(q, k, v, mask, scale=scale)
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *, scale: float = 1.0, zero_nans: bool = False
+) -> Tensor:
+    """`softmax(q @ k * scale + mask) @ v`, for q (..., I, D), k (..., D, J) and v (..., J, E). The mask broadcasts.
+
+    With `zero_nans`, weights that are NaN count as 0. Those of a row that is all masked out are.
+    """
+    return attention_in_parts(q, k, v, mask, scale=scale, zero_nans=zero_nans)
 
 
-def attention_in_parts(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *, scale: float) -> Tensor:
+def attention_in_parts(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *, scale: float, zero_nans: bool
+) -> Tensor:
     scores = multiply(batch_matmul(q, k, transpose_b=False), scale)
-    return batch_matmul(softmax(scores if mask is None else add(scores, mask)), v, transpose_b=False)
+    weights = softmax(scores if mask is None else add(scores, mask))
+    if zero_nans:
+        weights = where(not_equal(weights, weights), 0, weights)
+    return batch_matmul(weights, v, transpose_b=False)

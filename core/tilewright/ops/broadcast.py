@@ -21,8 +21,8 @@ def broadcast_shapes(op: str, shapes: Sequence[Shape]) -> tuple[Shape, list[Chec
     for shape in shapes:
         for axis, size in enumerate(shape, start=rank - len(shape)):
             other = result[axis]
-            if other == 1 or size in (1, other):
-                result[axis] = size if other == 1 else other
+            if _is_unit(other, size) or _is_unit(size, other) or size == other:
+                result[axis] = size if _is_unit(other, size) else other
                 continue
             message = f"{op}: the shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast"
             if _cap(size, other) or _cap(other, size):
@@ -35,6 +35,11 @@ def broadcast_shapes(op: str, shapes: Sequence[Shape]) -> tuple[Shape, list[Chec
             elif not isinstance(other, int):  # The one that is not 1, even if that is 0.
                 result[axis] = as_size(index.maximum(size, other) * index.minimum(index.minimum(size, other), 1))
     return tuple(result), checks
+
+
+def _is_unit(size: Size, other: Size) -> bool:
+    """Whether `size` always gives way to `other`: it is 1, or 0 only if `other` is, as the length of `x[-1:]` is."""
+    return size == 1 or (not isinstance(size, int) and size is index.minimum(other, 1))
 
 
 def _cap(size: Size, other: Size) -> int:
@@ -52,7 +57,9 @@ def broadcast_positions(source: Shape, shape: Shape, at: Sequence[Index]) -> lis
     positions = []
     for size, full, position in zip(source, shape[skipped:], at[skipped:], strict=True):
         is_whole = size == full or _cap(size, full) or isinstance(size, int)
-        positions.append(ZERO if size == 1 else position if is_whole else position * index.minimum(size - 1, 1))
+        positions.append(
+            ZERO if _is_unit(size, full) else position if is_whole else position * index.minimum(size - 1, 1)
+        )
     return positions
 
 

@@ -53,6 +53,8 @@ def _bound(bound: Size, size: Index, low: Index, high: Index, checks: list[Check
             require(size < builtins.min(abs(bound), 2**52), f"slice: the axis is longer than the bound {bound}")
         )
         return high if bound > 0 else low
+    if isinstance(bound, int) and bound < 0:  # In this form, the length of `x[-k:]` comes out as `min(size, k)`.
+        return size - index.minimum(size - low, builtins.min(-bound, 2**56))
     bound = as_index(bound)
     is_negative = index.minimum(index.maximum(-bound, 0), 1)
     return index.minimum(index.maximum(bound + is_negative * size, low), high)

@@ -99,7 +99,12 @@ class Fused(Template, op="attention", target="cpu", name="fused"):
 
         def blended(row: Index, group: Index, column: Index) -> Expr:
             value = packed_v[group, column // value_panel, j, column % value_panel]
-            return reduction.sum(weights[row, group, j] * value, over=j)
+            return reduction.sum(kept[row, group, j] * value, over=j)
+
+        def unless_nan(row: Index, group: Index, value: Expr) -> Expr:
+            """One NaN in a row makes all of its softmax NaN."""
+            is_number = expr.equal(total[row, group, 0], total[row, group, 0])
+            return expr.where(is_number, value, 0) if work.attrs["zero_nans"] else value
 
         packed_k, packed_v = packed("keys", k, key_panel), packed("values", v, value_panel)
         products = stage("products", packed_k.shape[1] * key_panel, product)
@@ -107,7 +112,11 @@ class Fused(Template, op="attention", target="cpu", name="fused"):
         top = stage("top", 1, lambda i, g, _: largest(scores[i, g, padded_j], padded_j))
         weights = stage("weights", columns, lambda i, g, c: exp_up_to_zero(scores[i, g, c] - top[i, g, 0]))
         total = stage("total", 1, lambda i, g, _: reduction.sum(weights[i, g, padded_j], over=padded_j))
-        share = stage("share", 1, lambda i, g, _: 1 / expr.extreme("max", total[i, g, 0], 1))  # 0 only with no keys.
+        # The total is under 1 only with no keys.
+        share = stage("share", 1, lambda i, g, _: unless_nan(i, g, 1 / expr.extreme("max", total[i, g, 0], 1)))
+        kept = weights
+        if work.attrs["zero_nans"]:
+            kept = stage("kept", columns, lambda i, g, c: unless_nan(i, g, weights[i, g, c]))
         blend = stage("blend", packed_v.shape[1] * value_panel, blended)
 
         def result(*at: Index) -> Expr:
@@ -127,6 +136,8 @@ class Fused(Template, op="attention", target="cpu", name="fused"):
         expand(s, row, vector, lane)
         register_tile(s, "attention.blend", panel, lanes)
 
+        if work.attrs["zero_nans"]:
+            s.vectorize(s.split(s.compute_at("attention.kept", tile)[-1], [None, lanes])[1])
         s.compute_at("attention.share", tile)
         s.compute_at("attention.total", tile)
         s.vectorize(s.split(s.compute_at("attention.weights", tile)[-1], [None, lanes])[1])
