@@ -111,6 +111,9 @@ def backend(name):
     return tw.Backend(name=name, summary="planted", describe=described, codegen=LLVMCodegen())
 
 
+TILEWRIGHT_INTERFACE = 1
+
+
 @tw.hookimpl
 def tilewright_register(registry):
     from tilewright.backends.cpu.rules import Elementwise, Reduction

@@ -1,4 +1,4 @@
-"""What CPUs and GPUs alike ask of a plain loop nest or a workload, before they schedule it."""
+"""What CPUs and GPUs alike ask of a plain loop nest or a workload, and the steps that their schedules share."""
 
 from collections.abc import Sequence
 
@@ -6,12 +6,27 @@ from tilewright.dispatch.template import Decline, Workload
 from tilewright.ir.division import ravel
 from tilewright.ir.index import ZERO, volume
 from tilewright.ir.rewrite import typical
-from tilewright.ir.tensor import stages
+from tilewright.ir.tensor import Constant, stages
 from tilewright.ir.tree import Block, Loop, StepBlock, loops_in
+from tilewright.lower.halves import fits_half
 from tilewright.ops.convolution import Convolution
 from tilewright.schedule import Schedule
 
 _LONG_SUM = 1024
+
+
+def expand(s: Schedule, *loops: Loop) -> None:
+    """Make the last loop a vector, and unroll the others."""
+    for loop in loops[:-1]:
+        s.unroll(loop)
+    s.vectorize(loops[-1])
+
+
+def inline(s: Schedule, *names: str) -> None:
+    """Inline those of these blocks that are there."""
+    for block in s.blocks:
+        if block.name in names:
+            s.compute_inline(block)
 
 
 def kept_and_reduced(s: Schedule, block: Block) -> tuple[list[Loop], list[Loop]]:
@@ -68,6 +83,16 @@ def require_short_pool(work: Workload) -> None:
     for stage in stages([work.call.apply(work.inputs)], work.inputs):
         if stage.reducer and stage.reducer.is_sum and typical(volume(k.extent for k in stage.reduce_axes)) > _LONG_SUM:
             raise Decline(f"its window has over {_LONG_SUM} cells")
+
+
+def require_halves(work: Workload) -> None:
+    """Decline unless the operands are float16, or may be rounded to it."""
+    allowed = ("float16", "float32") if work.target.precision == "float16" else ("float16",)
+    if any(x.dtype not in allowed for x in work.inputs):
+        raise Decline("it takes float16 operands, or float32 ones with precision='float16'")
+    for x in work.inputs:
+        if isinstance(x.source, Constant) and x.dtype != "float16" and not fits_half(x.source.read()):
+            raise Decline("its weights are too large or too small for float16")
 
 
 def require_winograd(work: Workload) -> None:

@@ -64,7 +64,9 @@ def doctor(as_json: bool) -> None:
         backends = [backend for name, backend in registry.backends.items() if registry.plugin_of[name] == plugin]
         templates = sum(registry.plugin_of[key] == plugin for key in registry.templates)
         targets = "".join(f"target '{backend.name}', " for backend in backends)
-        found.append((plugin, Finding("plugin", f"{targets}{templates} templates and rules")))
+        keys = (key for key, owner in registry.plugin_of.items() if owner == plugin and isinstance(key, tuple))
+        operators = "".join(f"{key[0]} '{key[1]}', " for key in keys if len(key) == 2)
+        found.append((plugin, Finding("plugin", f"{targets}{operators}{templates} templates and rules")))
         for backend in backends:
             try:
                 found += [(plugin, finding) for finding in backend.diagnose()]

@@ -8,8 +8,11 @@ from collections.abc import Iterable
 import pluggy
 
 from tilewright.dispatch.registry import Registry
+from tilewright.errors import Error
 
 GROUP = "tilewright"
+INTERFACE = 1
+"""The version of `tilewright.plugin`. It rises only with a change that can break a plugin."""
 
 hookimpl = pluggy.HookimplMarker(GROUP)
 _hookspec = pluggy.HookspecMarker(GROUP)
@@ -18,27 +21,67 @@ _hookspec = pluggy.HookspecMarker(GROUP)
 class Hooks:
     @_hookspec
     def tilewright_register(self, registry: Registry) -> None:
-        """Add the plugin's backends, templates and rules. Import no driver here."""
+        """Add the plugin's backends, templates, rules, operators and converters. Import no driver here."""
 
 
 def load(entry_points: Iterable[importlib.metadata.EntryPoint]) -> Registry:
-    """Plugins load in order of name, ours first. One that fails or clashes is reported and left out whole."""
-    registry = Registry()
-    for point in sorted(entry_points, key=lambda point: (not point.value.startswith("tilewright."), point.name)):
+    """Plugins load in order of name, ours first, each after those that it requires.
+
+    One that fails or clashes is reported and left out whole.
+    """
+    registry, loaded = Registry(), dict[str, str]()
+    pending = sorted(entry_points, key=lambda point: (not point.value.startswith("tilewright."), point.name))
+
+    def add(point: importlib.metadata.EntryPoint) -> None:
+        pending.remove(point)
         try:
-            manager = pluggy.PluginManager(GROUP)
-            manager.add_hookspecs(Hooks)
-            manager.register(point.load(), point.name)
-            manager.check_pending()
-            if not manager.hook.tilewright_register.get_hookimpls():
-                raise LookupError("it has no tilewright_register function marked with @tw.hookimpl")
-            own = Registry(point.name)
-            manager.hook.tilewright_register(registry=own)
-            registry.merge(own)
-        except Exception as problem:
-            registry.failures[point.name] = why = " ".join(f"{type(problem).__name__}: {problem}".split())
+            if point.name in loaded:
+                raise Error(f"both {loaded[point.name]} and {point.value} have that name; uninstall one")
+            module = point.load()
+            _require_interface(module)
+            for name in _requirements(module):
+                if needed := next((other for other in pending if other.name == name), None):
+                    add(needed)
+                if name not in loaded:
+                    raise Error(f"it builds on plugin '{name}', which is left out or not installed")
+            registry.merge(_registered(module, point.name))
+            loaded[point.name] = point.value
+        except (Exception, SystemExit) as problem:
+            kind = "" if isinstance(problem, Error) else f"{type(problem).__name__}: "
+            registry.failures[point.name] = why = " ".join(f"{kind}{problem}".split())
             logging.getLogger("tilewright").warning("plugin '%s' is left out: %s", point.name, why)
+
+    while pending:
+        add(pending[0])
     return registry
+
+
+def _require_interface(module: object) -> None:
+    if (version := getattr(module, "TILEWRIGHT_INTERFACE", None)) is None:
+        raise Error(f"it names no version of the plugin interface; set TILEWRIGHT_INTERFACE = {INTERFACE} in it")
+    if version != INTERFACE:
+        raise Error(
+            f"it wants version {version!r} of the plugin interface, and this release has version {INTERFACE}; "
+            "install releases that match"
+        )
+
+
+def _requirements(module: object) -> Iterable[str]:
+    names = getattr(module, "TILEWRIGHT_REQUIRES", ())
+    return [names] if isinstance(names, str) else names
+
+
+def _registered(module: object, name: str) -> Registry:
+    manager, own = pluggy.PluginManager(GROUP), Registry(name)
+    manager.add_hookspecs(Hooks)
+    manager.register(module, name)
+    manager.check_pending()
+    if not manager.hook.tilewright_register.get_hookimpls():
+        raise Error("it has no tilewright_register function marked with @tw.hookimpl")
+    manager.hook.tilewright_register(registry=own)
+    for backend in own.backends.values():
+        backend.claims_host()  # Every compile for `cpu` asks this, so one that raises must not get in.
+    return own
 
 
 @functools.cache

@@ -1,12 +1,13 @@
-"""The registry: backends by name, and templates and rules by (op, target, name)."""
+"""The registry: backends and operators by name, and templates and rules by (op, target, name)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tilewright.dispatch.backend import Backend
 from tilewright.dispatch.template import Decline, Rule, Template, Workload
 from tilewright.errors import Error
+from tilewright.ir.tensor import Tensor
 from tilewright.ir.tree import Block, StepBlock
 from tilewright.runtime.options import Options
 from tilewright.schedule import Schedule
@@ -27,12 +28,21 @@ class Verdict(NamedTuple):
     reason: str | None = None
 
 
+class Converter(NamedTuple):
+    """Turns the nodes of one ONNX operator into tensors. Its name is "domain.OpType", or "OpType" in ONNX's own."""
+
+    name: str
+    convert: Callable[[Any], Tensor | tuple[Tensor, ...]]
+
+
 class Registry:
     def __init__(self, plugin: str = "") -> None:
         """`plugin` is credited with whatever is added."""
         self.backends: dict[str, Backend] = {}
         self.templates: dict[Key, Template | Rule] = {}
-        self.plugin_of: dict[str | Key, str] = {}
+        self.converters: dict[str, Converter] = {}
+        self.plugin_of: dict[str | Key | tuple[str, str], str] = {}
+        """Who added each backend, each template, each ("operator", name) and each ("ONNX operator", name)."""
         self.failures: dict[str, str] = {}
         """Why each plugin that was left out was."""
         self._plugin = plugin
@@ -53,24 +63,43 @@ class Registry:
             self._require_free(key, self._plugin)
             self.templates[key], self.plugin_of[key] = cls(), self._plugin
 
+    def add_operators(self, *operators: Callable[..., Tensor]) -> None:
+        """Claim their names, so that another plugin's templates and operators are not mistaken for these."""
+        for operator in operators:
+            if not isinstance(name := getattr(operator, "op", None), str):
+                raise Error(f"{operator!r} must be a function that is marked with @tw.ops.operator()")
+            self._require_free(("operator", name), self._plugin)
+            self.plugin_of["operator", name] = self._plugin
+
+    def add_converters(self, *converters: Converter) -> None:
+        for converter in converters:
+            if not isinstance(converter, Converter):
+                raise Error(f"{converter!r} must be a function that is marked with @tilewright.plugin.onnx.converter")
+            self._require_free(key := ("ONNX operator", converter.name), self._plugin)
+            self.converters[converter.name], self.plugin_of[key] = converter, self._plugin
+
     def merge(self, other: "Registry") -> None:
         """Take all that another registry holds, or on a clash none of it."""
         for key, plugin in other.plugin_of.items():
             self._require_free(key, plugin)
         self.backends |= other.backends
         self.templates |= other.templates
+        self.converters |= other.converters
         self.plugin_of |= other.plugin_of
 
     def backend(self, target: str) -> Backend:
         """Find the backend of a target such as "cpu" or "cpu:x86-64-v3"."""
         name = target.partition(":")[0]
         if name not in self.backends:
-            failed = "".join(f"; plugin '{plugin}' failed to load: {why}" for plugin, why in self.failures.items())
             raise Error(
                 f"unknown target '{name}'; the installed targets are {', '.join(sorted(self.backends))}, and each "
-                f"other comes with a plugin (pip install ./plugins/NAME){failed}"
+                f"other comes with a plugin (pip install ./plugins/NAME){self.left_out()}"
             )
         return self.backends[name]
+
+    def left_out(self) -> str:
+        """For the end of a message about something that a plugin might have supplied."""
+        return "".join(f"; plugin '{plugin}' failed to load: {why}" for plugin, why in self.failures.items())
 
     def resolve(self, options: Options) -> tuple[Backend, Target]:
         backend = self.backend(options.target)
@@ -122,9 +151,10 @@ class Registry:
             raise Error(f"target '{target}' cannot schedule {block!r}: {_reasons(verdicts) or 'it has no rules'}")
         return rule, verdicts
 
-    def _require_free(self, key: str | Key, plugin: str) -> None:
+    def _require_free(self, key: str | Key | tuple[str, str], plugin: str) -> None:
         if key in self.plugin_of:
-            what = f"target '{key}'" if isinstance(key, str) else str(self.templates[key])
+            parts = ("target", key) if isinstance(key, str) else key
+            what = f"{parts[0]} '{parts[1]}'" if len(parts) == 2 else str(self.templates[parts])
             raise Error(f"{what} is registered by both plugin '{self.plugin_of[key]}' and plugin '{plugin}'")
 
 

@@ -53,7 +53,7 @@ class Node:
         self, proto: NodeProto, inputs: Sequence[Tensor | None], attributes: Mapping[str, AttributeProto], scope: Scope
     ) -> None:
         self.op_type, self.inputs, self.scope = proto.op_type, inputs, scope
-        self.opset, self.weights = scope.opsets[""], scope.shared.weights
+        self.opset, self.weights = scope.opsets.get("", 0), scope.shared.weights
         self.output_name, self.output_count = proto.output[0], len(proto.output)
         self.has_more_outputs = any(proto.output[1:])
         self.unread = dict(attributes)

@@ -9,7 +9,17 @@ from dataclasses import dataclass, field, replace
 from tilewright.errors import Error
 from tilewright.ir.index import Size, as_index
 from tilewright.ir.tensor import Compute, Constant, Tensor, postorder
-from tilewright.onnx.functions import EXPANDED, Key, key_of, op_name, opsets_in, require_unchanged, standard_body
+from tilewright.onnx.extensions import convert_added, is_added
+from tilewright.onnx.functions import (
+    EXPANDED,
+    Key,
+    domain_of,
+    key_of,
+    op_name,
+    opsets_in,
+    require_unchanged,
+    standard_body,
+)
 from tilewright.onnx.limits import MOST_AXES, MOST_FOLDED, NEWEST_OPSET, OLDEST_OPSET
 from tilewright.onnx.node import CONVERTERS, Node, name_of
 from tilewright.onnx.protos import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto
@@ -98,14 +108,17 @@ class Scope:
         opset = self.opsets.get("", 0)
         if opset > NEWEST_OPSET:
             raise Error(f"it is in opset {opset}, and opsets {OLDEST_OPSET} to {NEWEST_OPSET} are supported")
-        if op_name(proto) not in CONVERTERS:
-            if op_name(proto) not in EXPANDED:
-                raise Error("this operator is not supported")
+        op, node = op_name(proto), Node(proto, inputs, attributes, self)
+        if op in CONVERTERS:
+            if opset < OLDEST_OPSET:
+                require_unchanged(proto.op_type, opset)
+            made = CONVERTERS[op](node)
+        elif op in EXPANDED:
             return self._call(standard_body(proto, attributes, inputs, self.opsets), proto, inputs, attributes, label)
-        if opset < OLDEST_OPSET:
-            require_unchanged(proto.op_type, opset)
-        node = Node(proto, inputs, attributes, self)
-        made = CONVERTERS[op_name(proto)](node)
+        elif is_added(op):
+            made = convert_added(op, node, self.opsets.get(domain_of(proto)))
+        else:
+            raise Error("this operator is not supported")
         if node.unread:
             raise Error(f"its attribute '{next(iter(node.unread))}' is not supported")
         return made if isinstance(made, tuple) else (made,)

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 
+from tilewright.dispatch import plugins
 from tilewright.errors import Error
+from tilewright.onnx.extensions import is_added
 from tilewright.onnx.functions import EXPANDED, Key, key_of, op_name
 from tilewright.onnx.limits import MOST_NESTING, MOST_NODES
 from tilewright.onnx.node import CONVERTERS, name_of
@@ -24,7 +26,7 @@ def survey(graph: GraphProto, functions: Mapping[Key, FunctionProto]) -> None:
             if key in functions:
                 if key not in sizes:
                     sizes[key] = count(functions[key].node, depth + 1, f"{name} ({op})")
-            elif op not in CONVERTERS and op not in EXPANDED:
+            elif op not in CONVERTERS and op not in EXPANDED and not is_added(op):
                 missing.setdefault(op, []).append(name)
             inner = (count(a.g.node, depth + 1, f"{name} ({op})") for a in node.attribute if a.HasField("g"))
             total += 1 + sizes.get(key, 0) + sum(inner)
@@ -37,4 +39,7 @@ def survey(graph: GraphProto, functions: Mapping[Key, FunctionProto]) -> None:
     count(graph.node, 0, "")
     if missing:
         uses = (f"{op} ({at[0]}{f' and {len(at) - 1} more' if at[1:] else ''})" for op, at in missing.items())
-        raise Error(f"unsupported operators: {', '.join(sorted(uses))}. docs/onnx.md lists the supported ones")
+        raise Error(
+            f"unsupported operators: {', '.join(sorted(uses))}. docs/onnx.md lists the supported ones, and a plugin "
+            f"can add others{plugins.installed().left_out()}"
+        )

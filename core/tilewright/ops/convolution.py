@@ -77,12 +77,16 @@ class Convolution:
     def group_of(self, filter_: Index) -> Index:
         return ZERO if self.groups == 1 or self.group_filters == 0 else filter_ // self.group_filters
 
+    def padded(self) -> Tensor:
+        """The data with its padding, as the stage `conv.pad` if it has any."""
+        self._padded = self._padded or pad_for(self.x, self.source.letters, self.axes, 0, "conv.pad")
+        return self._padded
+
     def data(self, image: Index, outputs: Sequence[Index], taps: Sequence[Index], channel: Index) -> Expr:
         positions = {axis.letter: axis.position(*at) for axis, *at in zip(self.axes, outputs, taps, strict=True)}
-        self._padded = self._padded or pad_for(self.x, self.source.letters, self.axes, 0, "conv.pad")
-        return self._padded[self.source.split({"N": image, "C": channel, **positions})].astype(self.dtype)
+        return self.padded()[self.source.split({"N": image, "C": channel, **positions})].astype(self.dtype)
 
-    def weight(self, filter_: Index, taps: Sequence[Index], channel: Index) -> Expr:
+    def weight(self, filter_: Index, taps: Sequence[Index], channel: Size) -> Expr:
         positions = dict(zip(self.spatial, taps, strict=True))
         return self.w[arrange(self.weight_layout, {"O": filter_, "I": channel, **positions})].astype(self.dtype)
 

@@ -1,7 +1,9 @@
 """What makes a function an operator, and the argument handling that operators share."""
 
 import functools
+import importlib
 import inspect
+import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ParamSpec
@@ -14,6 +16,8 @@ from tilewright.ir.tensor import Call, Tensor
 
 Params = ParamSpec("Params")
 Axes = int | Sequence[int]
+_built_in = {"compute"}
+"""The names of our own operators. A compute that no operator made goes by the first."""
 
 
 def operator(
@@ -27,6 +31,10 @@ def operator(
 
     def decorate(function: Callable[Params, Tensor]) -> Callable[Params, Tensor]:
         signature, op = inspect.signature(function), name or function.__name__
+        if str(function.__module__).startswith("tilewright."):
+            _built_in.add(op)
+        elif op in _all_built_in():  # Passes and templates would take it for ours.
+            raise Error(f"operator '{op}' is built in; give yours another name, as in @tw.ops.operator('mine.{op}')")
         wants_tensor = [key for key, value in signature.parameters.items() if value.annotation in (Tensor, "Tensor")]
 
         @functools.wraps(function)
@@ -57,9 +65,17 @@ def operator(
                 result.call = Call(op, _Again(apply, tuple(slots)), tuple(inputs), attrs, "", elementwise, kept)
             return result
 
+        apply.op = op  # type: ignore[attr-defined]
         return apply
 
     return decorate
+
+
+@functools.cache
+def _all_built_in() -> set[str]:
+    for module in pkgutil.iter_modules(importlib.import_module(__package__).__path__):
+        importlib.import_module(f"{__package__}.{module.name}")
+    return _built_in
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,8 @@ from tilewright.dispatch.backend import Backend
 from tilewright.dispatch.plugins import hookimpl
 from tilewright.dispatch.registry import Registry
 
+TILEWRIGHT_INTERFACE = 1
+
 
 @hookimpl
 def tilewright_register(registry: Registry) -> None:

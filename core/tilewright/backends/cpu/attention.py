@@ -13,10 +13,11 @@ Rows are padded to whole tiles and the products to whole panels, so the sums hav
 import math
 from collections.abc import Callable, Sequence
 
-from tilewright.backends.cpu.product import expand, pack_panels, register_tile
+from tilewright.backends.cpu.product import pack_panels, register_tile
 from tilewright.backends.cpu.rows import fold_lanes
 from tilewright.backends.cpu.tiles import TASKS_PER_THREAD, even_tile
 from tilewright.backends.cpu.transposes import vectorize_copy
+from tilewright.backends.nests import expand
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir import expr, index, reduction

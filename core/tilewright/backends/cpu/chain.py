@@ -10,8 +10,9 @@ for each band of output rows, in parallel:
 import math
 
 from tilewright.backends.cpu import stencil
-from tilewright.backends.cpu.product import Product, expand, pack_panels
+from tilewright.backends.cpu.product import Product, pack_panels
 from tilewright.backends.cpu.tiles import even_tile, lanes_for
+from tilewright.backends.nests import expand
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir import reduction

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from tilewright.backends.cpu.product import Product, expand, pack_panels
+from tilewright.backends.cpu.product import Product, pack_panels
 from tilewright.backends.cpu.tiles import even_tile, lanes_for
+from tilewright.backends.nests import expand
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir import reduction

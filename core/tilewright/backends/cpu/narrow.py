@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.backends.cpu import conv
-from tilewright.backends.cpu.product import expand, pack_panels
+from tilewright.backends.cpu.product import pack_panels
 from tilewright.backends.cpu.tiles import even_tile, lanes_for
+from tilewright.backends.nests import expand
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir import expr, reduction

@@ -5,8 +5,8 @@ is then a fixed shift, so a vector of outputs takes one plain load and one weigh
 row; those few sums are dropped when the rows are written out.
 """
 
-from tilewright.backends.cpu.product import expand
 from tilewright.backends.cpu.tiles import even_tile
+from tilewright.backends.nests import expand
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir import expr, reduction

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 
 from tilewright.backends.cpu.tiles import TASKS_PER_THREAD, even_tile, lanes_for
 from tilewright.backends.cpu.transposes import vectorize_copy
+from tilewright.backends.nests import expand
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.ir import expr
 from tilewright.ir.compute import compute
@@ -233,10 +234,3 @@ def register_tile(s: Schedule, block: Block | str, at: Loop, lanes: int) -> list
     s.reorder(group, *depth, row, vector, lane)
     expand(s, row, vector, lane)
     return depth
-
-
-def expand(s: Schedule, *loops: Loop) -> None:
-    """Make the last loop a vector, and unroll the others."""
-    for loop in loops[:-1]:
-        s.unroll(loop)
-    s.vectorize(loops[-1])

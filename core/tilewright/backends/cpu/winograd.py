@@ -16,9 +16,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from tilewright.backends.cpu.product import Product, expand, pack_panels, register_tile
+from tilewright.backends.cpu.product import Product, pack_panels, register_tile
 from tilewright.backends.cpu.tiles import even_tile, lanes_for
-from tilewright.backends.nests import require_winograd, winograd_tiles
+from tilewright.backends.nests import expand, require_winograd, winograd_tiles
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Template, Workload
 from tilewright.ir import expr, reduction

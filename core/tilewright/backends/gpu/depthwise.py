@@ -4,6 +4,7 @@ import itertools
 
 from tilewright.backends.gpu import threads
 from tilewright.backends.gpu.stencil import Stencil
+from tilewright.backends.nests import expand
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Workload
 from tilewright.ir.rewrite import typical
@@ -58,7 +59,7 @@ class SharedDepthwise(Stencil, op="depthwise_conv2d"):
         s.bind(s.fuse(image, *blocks), "block.x")
         for loop, axis in zip(bound, _AXES, strict=True):
             s.bind(loop, axis)
-        threads.expand(s, inner)
+        expand(s, *inner)
         threads.unroll_short(s, threads.in_registers(s, "conv.acc", bound[-1], config["lanes"]), 9)
 
         for name in ("conv.pad", "conv.packed"):

@@ -6,8 +6,9 @@ A device with no four-byte dot product multiplies the bytes one by one.
 from collections.abc import Mapping
 
 from tilewright.backends.gpu.stencil import Stencil
-from tilewright.backends.gpu.threads import inline, unroll_short
+from tilewright.backends.gpu.threads import unroll_short
 from tilewright.backends.gpu.tiled import Tiled
+from tilewright.backends.nests import inline
 from tilewright.dispatch.knobs import Config
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir.intrinsic import DOT4

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from tilewright.backends.gpu.threads import in_registers, inline, thread_tiles, threads_knob, unroll_short
-from tilewright.backends.nests import require_short_pool
+from tilewright.backends.gpu.threads import in_registers, thread_tiles, threads_knob, unroll_short
+from tilewright.backends.nests import inline, require_short_pool
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Template, Workload
 from tilewright.ir.index import volume

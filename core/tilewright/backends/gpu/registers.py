@@ -1,7 +1,8 @@
 """A matrix product with no shared memory, for GPUs whose caches serve as well."""
 
 from tilewright.backends.gpu.product import Product, ProductTemplate
-from tilewright.backends.gpu.threads import busy_threads, gpu, in_registers, inline, staged, thread_tiles, threads_knob
+from tilewright.backends.gpu.threads import busy_threads, gpu, in_registers, staged, thread_tiles, threads_knob
+from tilewright.backends.nests import inline
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Workload
 from tilewright.ir.rewrite import typical

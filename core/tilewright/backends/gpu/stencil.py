@@ -10,12 +10,12 @@ from tilewright.backends.gpu.threads import (
     busy_threads,
     gpu,
     in_registers,
-    inline,
     round_up,
     thread_tiles,
     threads_knob,
     unroll_short,
 )
+from tilewright.backends.nests import inline
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir import expr, reduction

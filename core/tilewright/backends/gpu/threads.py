@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from tilewright.backends.nests import expand
 from tilewright.dispatch.knobs import Choice
 from tilewright.ir.division import ravel
 from tilewright.ir.index import ZERO, Size, Var, ceil_div
@@ -58,7 +59,7 @@ def thread_tiles(s: Schedule, loops: Sequence[Loop], tile: Sequence[int], lanes:
     block, thread = s.split(s.fuse(*outer), [None, threads])
     s.bind(block, "block.x")
     s.bind(thread, "thread.x")
-    expand(s, inner)
+    expand(s, *inner)
     return thread
 
 
@@ -68,15 +69,8 @@ def in_registers(s: Schedule, block: Block | str, at: Loop, lanes: int, *, clamp
     (*cells, last), depth = [loop for loop in loops if not loop.is_reduction], s.block(block).reduction_loops
     cells += s.split(last, [None, lanes])
     s.reorder(*depth, *cells)
-    expand(s, cells)
+    expand(s, *cells)
     return depth
-
-
-def expand(s: Schedule, loops: Sequence[Loop]) -> None:
-    """Make the last loop a vector, and unroll the others."""
-    for loop in loops[:-1]:
-        s.unroll(loop)
-    s.vectorize(loops[-1])
 
 
 def unroll_short(s: Schedule, loops: Sequence[Loop], most: int) -> None:
@@ -127,10 +121,3 @@ def finisher(s: Schedule, block: Block) -> Block:
 def staged(s: Schedule, name: str, reader: str) -> Block:
     """The block of this name. If it ran while compiling, as one that reads only constants does: a new copy of it."""
     return next((block for block in s.blocks if block.name == name), None) or s.cache_read(reader, name)
-
-
-def inline(s: Schedule, *names: str) -> None:
-    """Inline those of these blocks that are there."""
-    for block in s.blocks:
-        if block.name in names:
-            s.compute_inline(block)

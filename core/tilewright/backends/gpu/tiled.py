@@ -19,14 +19,13 @@ from tilewright.backends.gpu.product import Product, ProductTemplate, Side
 from tilewright.backends.gpu.threads import (
     busy_threads,
     covering_power,
-    expand,
     fill_together,
     gpu,
-    inline,
     is_contiguous,
     most_threads,
     staged,
 )
+from tilewright.backends.nests import expand, inline
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Workload
 from tilewright.ir import reduction
@@ -106,7 +105,7 @@ class Tiled(ProductTemplate, target="gpu", name="direct"):
             (rows[1], columns[1], *threads), ("vthread", "vthread", "thread.y", "thread.x"), strict=True
         ):
             s.bind(loop, axis)
-        expand(s, [rows[3], columns[3]])
+        expand(s, rows[3], columns[3])
 
         group, row, column, k = s.compute_at("product.acc", threads[1])
         step, *inner = s.split(k, [None, config["step"] // config["unroll"], config["unroll"], self.run])
@@ -116,7 +115,7 @@ class Tiled(ProductTemplate, target="gpu", name="direct"):
         return step, {"thread.y": threads[0].var.extent.const, "thread.x": threads[1].var.extent.const}
 
     def innermost(self, s: Schedule, row: Loop, column: Loop, run: Loop) -> None:
-        expand(s, [row, column])
+        expand(s, row, column)
 
     def share(self, s: Schedule, name: str, side: Side, step: Loop, threads: Mapping[str, int], config: Config) -> None:
         """Have the threads load an operand's tile, along whichever axis lies contiguous in memory."""

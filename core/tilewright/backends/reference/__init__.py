@@ -15,6 +15,8 @@ from tilewright.runtime.options import Options
 from tilewright.runtime.sizes import Sizes
 from tilewright.target import Target
 
+TILEWRIGHT_INTERFACE = 1
+
 
 class Interpreter:
     def __init__(self, inputs: Sequence[Tensor], counts: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:

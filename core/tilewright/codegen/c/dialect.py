@@ -4,18 +4,20 @@ import abc
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
+from tilewright.codegen.c.loops import LoopFacts
+from tilewright.errors import Error
 from tilewright.ir.dtype import DType
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.kernel import Buffer, FlatKernel, Grid
 
 
 class Dialect(abc.ABC):
-    """`width` is 1 for a scalar."""
+    """The abstract methods are all that one thread of scalars needs. `width` is 1 for a scalar."""
 
     types: ClassVar[Mapping[DType, str]]
     """The name of each type but the 16-bit floats."""
-    half: ClassVar[DType] = DType.FLOAT32
-    """What a variable holds a float16 as: a float, which `load` and `store` convert, or like a bfloat16 its bits."""
+    half: ClassVar[DType] = DType.UINT16
+    """What a variable holds a float16 as: like a bfloat16 its bits, or a float, which `load` and `store` convert."""
     vector_arithmetic: ClassVar[bool] = False
     """Whether operators and functions take vectors of floats. If not, vectors are only loaded and stored."""
 
@@ -28,70 +30,76 @@ class Dialect(abc.ABC):
         """All that comes before the kernel's opening brace."""
 
     @abc.abstractmethod
-    def parameter(self, buffer: Buffer, name: str, is_written: bool) -> str: ...
-
-    @abc.abstractmethod
-    def shared(self, buffer: Buffer, name: str) -> str:
-        """The declaration of an array in shared memory, aligned to 16 bytes."""
-
-    @abc.abstractmethod
-    def position(self, axis: str, grid: Grid) -> str:
-        """This thread's index on an axis."""
-
-    @abc.abstractmethod
-    def barrier(self, is_global: bool) -> str: ...
+    def parameter(self, buffer: Buffer, name: str, is_written: bool) -> str:
+        """A buffer of booleans has a byte for each, and any but 0 is true."""
 
     @abc.abstractmethod
     def report(self, status: str, code: str) -> str:
-        """A statement that stores a code to the status word, atomically and only if that is still 0."""
+        """A statement that stores a code to the status word, only if that is still 0; among threads, atomically."""
 
     @abc.abstractmethod
-    def has_vector(self, dtype: DType, width: int) -> bool: ...
+    def bitcast(self, value: str, source: DType, result: DType) -> str: ...
 
-    @abc.abstractmethod
-    def vector_type(self, dtype: DType, width: int) -> str: ...
+    def function(self, op: str, dtype: DType) -> str:
+        """The name of `abs`, `sqrt`, `floor`, `ceil`, `round`, `exp`, `log`, `tanh`, `erf` or `pow`, for floats."""
+        return {"abs": "fabs", "round": "rint"}.get(op, op) + "f" * (dtype is DType.FLOAT32)
 
-    @abc.abstractmethod
+    def load(self, buffer: Buffer, name: str, offset: str, width: int) -> str:
+        return f"{name}[{offset}]"
+
+    def store(self, buffer: Buffer, name: str, offset: str, width: int, value: str) -> str:
+        """A statement."""
+        return f"{name}[{offset}] = {value};"
+
+    def hints(self, loop: LoopFacts) -> Sequence[str]:
+        """Lines to put just before a loop, such as pragmas."""
+        return ()
+
+    def position(self, axis: str, grid: Grid) -> str:
+        """Needed if the target has `thread_axes`. This thread's index on one."""
+        raise self._lacks("position")
+
+    def shared(self, buffer: Buffer, name: str) -> str:
+        """Needed if threads share memory. The declaration of an array there, aligned to 16 bytes."""
+        raise self._lacks("shared")
+
+    def barrier(self, is_global: bool) -> str:
+        raise self._lacks("barrier")
+
+    def has_vector(self, dtype: DType, width: int) -> bool:
+        """If so, the next three are needed, and `load` and `store` must take that width."""
+        return False
+
+    def vector_type(self, dtype: DType, width: int) -> str:
+        raise self._lacks("vector_type")
+
     def vector(self, dtype: DType, width: int, parts: Sequence[str]) -> str:
         """A vector of these elements; or, where there is `vector_arithmetic`, of one repeated."""
+        raise self._lacks("vector")
 
-    @abc.abstractmethod
     def lane(self, vector: str, position: int) -> str:
         """An element of a vector, which may also be assigned to."""
+        raise self._lacks("lane")
 
     def can_move(self, buffer: Buffer, width: int, alignment: int) -> bool:
         """Whether a vector can be loaded or stored at an offset that is a multiple of `alignment` elements."""
         return self.has_vector(buffer.dtype, width)
 
-    @abc.abstractmethod
-    def load(self, buffer: Buffer, name: str, offset: str, width: int) -> str: ...
-
-    @abc.abstractmethod
-    def store(self, buffer: Buffer, name: str, offset: str, width: int, value: str) -> str:
-        """A statement."""
-
-    @abc.abstractmethod
-    def function(self, op: str, dtype: DType) -> str:
-        """The name of `abs`, `sqrt`, `floor`, `ceil`, `round`, `exp`, `log`, `tanh`, `erf` or `pow`, for floats."""
-
-    @abc.abstractmethod
-    def bitcast(self, value: str, source: DType, result: DType) -> str: ...
-
-    @abc.abstractmethod
     def to_half(self, value: str) -> str:
-        """The nearest float16 to a float."""
+        """Needed if the target `converts_float16`. The nearest float16 to a float."""
+        raise self._lacks("to_half")
 
     def from_half(self, value: str) -> str:
-        """Needed if `half` is not a float."""
-        return value
+        """Needed with `to_half`."""
+        raise self._lacks("from_half")
 
     def shuffle(self, value: str, lane: str, grid: Grid) -> str:
         """Needed if the target has `subgroup_sizes`. The value has 32 or 64 bits."""
-        raise NotImplementedError(f"{type(self).__name__} has no shuffle")
+        raise self._lacks("shuffle")
 
     def intrinsic(self, intrinsic: Intrinsic, sums: Sequence[str], operands: Sequence[str]) -> str:
         """Needed if the target has `intrinsics`. A statement that adds into the variables `sums`."""
-        raise NotImplementedError(f"{type(self).__name__} has no {intrinsic!r}")
+        raise self._lacks("intrinsic")
 
     def word(self, buffer: Buffer, name: str, offset: str, alignment: int) -> str | None:
         """If intrinsics take their operands as 32-bit words: the load of one, where that is possible."""
@@ -103,7 +111,10 @@ class Dialect(abc.ABC):
 
     def read_texel(self, name: str, row: str, column: str) -> str:
         """Needed if the target uses textures. Four floats, which may be any if the place is outside the image."""
-        raise NotImplementedError(f"{type(self).__name__} has no textures")
+        raise self._lacks("read_texel")
 
     def write_texel(self, name: str, row: str, column: str, value: str) -> str:
-        raise NotImplementedError(f"{type(self).__name__} has no textures")
+        raise self._lacks("write_texel")
+
+    def _lacks(self, method: str) -> Error:
+        return Error(f"the kernel needs {type(self).__name__}.{method}; define it, or have the target promise less")

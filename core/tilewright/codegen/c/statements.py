@@ -5,9 +5,11 @@ Its parameters are its buffers and then its sizes. If it has sites, the status w
 
 from tilewright.codegen.c.dialect import Dialect
 from tilewright.codegen.c.indices import Indices
+from tilewright.codegen.c.loops import LoopFacts
 from tilewright.codegen.c.memory import Memory
 from tilewright.codegen.c.stores import Frame, StorePrinter
 from tilewright.codegen.c.text import Text, Value
+from tilewright.errors import Error
 from tilewright.ir import kernel as flat
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import ONE, Atom
@@ -15,7 +17,8 @@ from tilewright.ir.kernel import Allocate, Barrier, Body, Buffer, FlatKernel, Fo
 
 
 def print_kernel(kernel: FlatKernel, dialect: Dialect) -> str:
-    assert kernel.grid is not None
+    if kernel.grid is None:
+        raise Error("print_kernel takes kernels that are launched one by one; describe the machine by a GPUTarget")
     text = Text(dialect)
     indices = Indices(text, DType.INT64 if kernel.grid.reach is None else DType.INT32)
     memory = Memory(text, indices, flat.stores(kernel.body))
@@ -68,6 +71,8 @@ def _print_body(frame: Frame, body: Body) -> None:
             assert isinstance(statement, For)
             name, extent = text.name(statement.var.name), indices.simple(statement.extent)
             frame.epoch += 1
+            for hint in text.dialect.hints(LoopFacts(statement)):
+                text.line(hint)
             with text.block(f"for ({indices.type} {name} = 0; {name} < {extent}; ++{name})"):
                 text.known[statement.var] = Value(indices.dtype, (name,))
                 _print_body(frame, statement.body)

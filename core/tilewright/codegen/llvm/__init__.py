@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from tilewright.codegen.llvm.builtins import emit_builtins
 from tilewright.codegen.llvm.entry import emit_entry
 from tilewright.codegen.llvm.machine import assembly_of, compile_module
 from tilewright.codegen.llvm.pool import emit_pool
@@ -12,6 +13,7 @@ from tilewright.runtime import abi
 from tilewright.runtime.artifact import Artifact
 from tilewright.runtime.plan import Plan
 from tilewright.target import Target
+from tilewright.target.extensions import family
 
 __all__ = ["LLVMCodegen"]
 
@@ -29,7 +31,10 @@ class LLVMCodegen:
         texts = {abi.ENTRY: emit_entry(plan, can_be_timed=not target.is_export), abi.POOL_OBJECT: emit_pool(target)}
         if target.is_export:
             return kernels | {name: text.encode() for name, text in texts.items()}
-        return kernels | {name: compile_module(text, target.triple, optimise=False) for name, text in texts.items()}
+        code = kernels | {name: compile_module(text, target.triple, optimise=False) for name, text in texts.items()}
+        if family(target.triple) == "arm":
+            code["builtins"] = compile_module(emit_builtins(target), target.triple)
+        return code
 
     def source(self, kernel: FlatKernel, target: Target) -> str:
         return emit_kernel(kernel, target)

@@ -4,7 +4,10 @@ import tilewright as tw
 from tilewright_adreno import templates
 from tilewright_adreno.rule import Conv2d
 from tilewright_adreno.textures import AdrenoTarget
-from tilewright_opencl.backend import opencl_backend
+from tilewright_opencl.api import opencl_backend
+
+TILEWRIGHT_INTERFACE = 1
+TILEWRIGHT_REQUIRES = ("opencl",)
 
 ADRENO = AdrenoTarget(
     name="adreno",

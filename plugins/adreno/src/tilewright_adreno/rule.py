@@ -4,10 +4,9 @@ import itertools
 import math
 
 import tilewright as tw
-from tilewright.backends.gpu import threads
-from tilewright.dispatch.knobs import Knobs
-from tilewright.ir import expr
-from tilewright.ir.rewrite import typical
+from tilewright.plugin import gpu
+from tilewright.plugin.ir import loads, typical, walk
+from tilewright.plugin.templates import Knobs
 
 _LANES = 4
 
@@ -29,16 +28,16 @@ class Conv2d(tw.Rule, target="adreno", name="conv2d"):
 
         def cost(chunks: int, rows: int, columns: int) -> float:
             pixels, filters = rows * columns, chunks * _LANES
-            spills = max(pixels * (filters + _LANES) + filters + 8 - threads.gpu(target).registers, 0)
+            spills = max(pixels * (filters + _LANES) + filters + 8 - gpu.as_gpu(target).registers, 0)
             each = pixels * filters + 4 * (pixels + filters) + 8 * spills
-            return max(count(chunks, rows, columns), threads.busy_threads(target) // 4) * each
+            return max(count(chunks, rows, columns), gpu.busy_threads(target) // 4) * each
 
         best = min(itertools.product((1, 2), (1, 2, 4), (1, 2, 4, 7)), key=lambda tile: cost(*tile))
         return {
             "chunks": tw.Choice(1, 2, 4, default=best[0]),
             "rows": tw.Choice(1, 2, 4, default=best[1]),
             "columns": tw.Choice(1, 2, 4, default=best[2]),
-            "threads": threads.threads_knob(target, count(*best)),
+            "threads": gpu.threads_knob(target, count(*best)),
         }
 
     def schedule(self, s: tw.Schedule, block: tw.Block, target: tw.Target, config: tw.Config) -> None:
@@ -47,19 +46,19 @@ class Conv2d(tw.Rule, target="adreno", name="conv2d"):
         through = next((n for n, axis in enumerate(block.reduce_axes) if axis in data.args[-1].uses), -1)
         for producer in s.tree.producers(block):
             is_free = all(
-                node.op in ("load", "const", "select") or node.dtype == "bool" for node in expr.walk(producer.values)
+                node.op in ("load", "const", "select") or node.dtype == "bool" for node in walk(producer.values)
             )
             if is_free and producer.reducer is None and s.tree.consumers(producer) == [block]:
                 s.compute_inline(producer)
 
         tile = [1, config["chunks"], config["rows"], config["columns"], 1]
-        thread = threads.thread_tiles(s, s.loops(threads.finisher(s, block)), tile, _LANES, config["threads"])
-        depth = threads.in_registers(s, block, thread, _LANES, clamp=True)
+        thread = gpu.thread_tiles(s, s.loops(gpu.finisher(s, block)), tile, _LANES, config["threads"])
+        depth = gpu.in_registers(s, block, thread, _LANES, clamp=True)
         depth.append(depth.pop(through))
         s.reorder(*depth)
         if data.args[0].shape[-1] == _LANES and isinstance(depth[-1].extent, int) and depth[-1].extent > _LANES:
             depth += s.split(depth.pop(), [None, _LANES])
-        threads.unroll_short(s, depth, 7)
+        gpu.unroll_short(s, depth, 7)
 
 
 def _data(block: tw.Block) -> tw.Expr:
@@ -72,7 +71,7 @@ def _data(block: tw.Block) -> tw.Expr:
         raise tw.Decline("it is empty")
     image, chunk, row, column, lane = block.axes
     product = block.values[0]
-    factors = [expr.loads([factor]) for factor in product.args] if product.op == "mul" else []
+    factors = [loads([factor]) for factor in product.args] if product.op == "mul" else []
     for data, weights in itertools.permutations(factors, 2):
         is_pair = len(data) == len(weights) == 1 and len(data[0].args) > 1
         if is_pair and data[0].uses.isdisjoint([chunk, lane]) and weights[0].uses.isdisjoint([image, row, column]):

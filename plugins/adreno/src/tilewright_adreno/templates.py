@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 import tilewright as tw
-from tilewright.backends.gpu import pool, registers, stencil
-from tilewright.ir.index import Size, ceil_div
-from tilewright.ops.convolution import Convolution
+from tilewright.plugin import gpu
+from tilewright.plugin.ir import Size, ceil_div
+from tilewright.plugin.templates import Convolution
 
 _BLOCKED = "NCHW4c"
 
@@ -53,7 +53,7 @@ class Blocked(tw.Template, op="conv2d", target="adreno", name="nchw4c"):
         """All is left to the rules."""
 
 
-class Depthwise(stencil.Stencil, op="depthwise_conv2d", target="adreno", name="direct"):
+class Depthwise(gpu.Stencil, op="depthwise_conv2d", target="adreno", name="direct"):
     """A texel of channels by a patch of outputs."""
 
     def check(self, work: tw.Workload) -> None:
@@ -67,11 +67,11 @@ class Depthwise(stencil.Stencil, op="depthwise_conv2d", target="adreno", name="d
         return {"layout": _BLOCKED if _in_texels(c.groups) else c.layout, "out_layout": _BLOCKED}
 
 
-class Dense(registers.RegisterTiles, op="dense", target="adreno", name="direct"):
+class Dense(gpu.RegisterTiles, op="dense", target="adreno", name="direct"):
     """Rows by texels of columns."""
 
 
-class Pool(pool.Pool, target="adreno", name="direct"):
+class Pool(gpu.Pool, target="adreno", name="direct"):
     """Leaves NCHW4c as it finds it."""
 
     def layouts(self, work: tw.Workload) -> Mapping[str, str]:

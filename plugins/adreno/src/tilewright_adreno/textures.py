@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from tilewright.ir.dtype import DType
-from tilewright.ir.kernel import Texture
-from tilewright_opencl.target import OpenCLTarget
+from tilewright import DType
+from tilewright.plugin.ir import Texture
+from tilewright_opencl.api import OpenCLTarget
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,12 +1,9 @@
 """The core's LLVM code generator, whose objects are linked for qemu when they are to be emulated."""
 
 import tilewright as tw
-from tilewright.codegen.llvm import LLVMCodegen
-from tilewright.codegen.llvm.builtins import emit_builtins
-from tilewright.codegen.llvm.machine import compile_module
-from tilewright.runtime import abi
-from tilewright.runtime.plan import Plan
-from tilewright.target.extensions import family
+from tilewright.plugin.llvm import LLVMCodegen, compile_module
+from tilewright.plugin.native import POOL_OBJECT, family
+from tilewright.plugin.runtime import Plan
 from tilewright_arm_cpu import emulator
 from tilewright_arm_cpu.target import ARMTarget
 
@@ -17,11 +14,9 @@ class ARMCodegen(LLVMCodegen):
     def link(self, plan: Plan, kernels: dict[str, bytes], target: tw.Target) -> dict[str, bytes]:
         assert isinstance(target, ARMTarget)
         code, kind = super().link(plan, kernels, target), family(target.triple)
-        if kind == "arm" and not target.is_export:
-            code["builtins"] = compile_module(emit_builtins(target), target.triple)
         if target.stand_in is None:
             return code
-        del code[abi.POOL_OBJECT]
+        del code[POOL_OBJECT]
         driver = compile_module(emulator.emit_driver(kind, len(plan.phases)), target.triple)
         program = emulator.link(kind, [driver, *code.values()])
         return {"program": program, "stand-in": f"{kind} {target.stand_in}".encode()}

@@ -1,19 +1,15 @@
 """Depthwise convolution: with channels last throughout, or on data as it lies."""
 
 import tilewright as tw
-from tilewright.backends.cpu import depthwise
-from tilewright.backends.cpu.product import expand
-from tilewright.backends.cpu.tiles import even_tile
-from tilewright.dispatch.knobs import Knobs
-from tilewright.ir.index import ZERO, ceil_div, volume
-from tilewright.ir.rewrite import typical
-from tilewright.ops.convolution import Convolution
-from tilewright.ops.windows import pad_for
+from tilewright.plugin import cpu
+from tilewright.plugin.cpu import even_tile
+from tilewright.plugin.ir import ceil_div, typical, volume
+from tilewright.plugin.templates import Convolution, Knobs, expand, inline
 
 _MOST_UNROLLED_TAPS = 7
 
 
-class Direct(depthwise.Direct, op="depthwise_conv2d", target="arm_cpu", name="direct"):
+class Direct(cpu.Depthwise, op="depthwise_conv2d", target="arm_cpu", name="direct"):
     """The core's schedule, with a strip whose sums, inputs and row of weights all fit NEON's registers."""
 
     def knobs(self, work: tw.Workload) -> Knobs:
@@ -54,12 +50,12 @@ class SpatialPack(tw.Template, op="depthwise_conv2d", target="arm_cpu", name="co
 
     def compute(self, work: tw.Workload, config: tw.Config) -> tw.Tensor:
         c, width = Convolution(work.inputs, work.attrs), config["channels"]
-        source, taps, each = pad_for(c.x, c.layout, c.axes, 0, "conv.pad"), c.taps(), c.group_filters
+        source, taps, each = c.padded(), c.taps(), c.group_filters
         sizes, channels = c.source.totals(source.shape), ceil_div(c.groups, width) * width
 
         def pack(block: tw.Index, m: tw.Index, i: tw.Index, j: tw.Index, lane: tw.Index) -> tw.Expr:
             channel = block * width + lane
-            return tw.where(channel < c.groups, c.weight(channel * each + m, [i, j], ZERO), 0)
+            return tw.where(channel < c.groups, c.weight(channel * each + m, [i, j], 0), 0)
 
         def copy(image: tw.Index, y: tw.Index, x: tw.Index, channel: tw.Index) -> tw.Expr:
             at = c.source.split({"N": image, "C": channel, **dict(zip(c.spatial, (y, x), strict=True))})
@@ -101,5 +97,4 @@ class SpatialPack(tw.Template, op="depthwise_conv2d", target="arm_cpu", name="co
             if typical(tap.extent) <= _MOST_UNROLLED_TAPS:
                 s.unroll(tap)
         s.vectorize(s.compute_at("conv.patch", task)[-1])
-        if any(block.name == "conv.pad" for block in s.blocks):
-            s.compute_inline("conv.pad")
+        inline(s, "conv.pad")

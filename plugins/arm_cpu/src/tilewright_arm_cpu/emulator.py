@@ -17,14 +17,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.errors import Error
-from tilewright.ir.tensor import Array
-from tilewright.runtime import abi
-from tilewright.runtime.abi import Context
-from tilewright.runtime.artifact import Artifact
-from tilewright.runtime.model import Outputs
-from tilewright.runtime.sizes import Sizes
-from tilewright.target import host
+from tilewright import Error
+from tilewright.plugin.native import ENTRY, ZEROS_REACH, Context
+from tilewright.plugin.runtime import Array, Artifact, Outputs, Sizes, memory_bytes
 
 REMEDY = "apt-get install qemu-user lld"
 _BASE, _PAGE, _HEADER = 0x5000_0000, 1 << 16, 1 << 20
@@ -118,7 +113,7 @@ def tools(family: str) -> tuple[str, str]:
 
 
 def emit_driver(family: str, phases: int) -> str:
-    system, entries = _SYSTEMS[family], [f"@{abi.ENTRY}{n}" for n in range(phases)]
+    system, entries = _SYSTEMS[family], [f"@{ENTRY}{n}" for n in range(phases)]
     loads = (
         f"%at{n} = getelementptr i64, ptr %header, i64 {n}\n  %slot{n} = load {'ptr' if n else 'i64'}, ptr %at{n}"
         for n in range(6)
@@ -168,7 +163,7 @@ class _Memory:
         start = self.size + (_PAGE + room - size if is_fenced else 0)
         self.fences += [self.size, self.size + _PAGE + room] if is_fenced else []
         self.size += room + 2 * _PAGE * is_fenced
-        if self.size > min(self.system.room, host.memory_bytes()):
+        if self.size > min(self.system.room, memory_bytes()):
             raise Error(f"the stand-in cannot allocate {self.size >> 20:,} MB for the run; use smaller inputs")
         if contents is not None and contents.size:
             self.contents[start] = contents.reshape(-1).view(np.uint8)
@@ -204,8 +199,8 @@ class EmulatedExecutable:
             memory, arrays = _Memory(_SYSTEMS[self._family]), [*inputs, *outputs(sizes)]
             places = [0 if x is None else memory.add(x.nbytes, x, is_fenced=True) for x in arrays]
             shared, each = sizes[phase.arena_bytes], sizes[phase.worker_bytes]
-            arena, zeros = memory.add(shared + artifact.threads * each, kept), memory.add(2 * abi.ZEROS_REACH)
-            context = memory.slots([0, artifact.threads, 0, 0, arena + shared, each, zeros + abi.ZEROS_REACH, 0])
+            arena, zeros = memory.add(shared + artifact.threads * each, kept), memory.add(2 * ZEROS_REACH)
+            context = memory.slots([0, artifact.threads, 0, 0, arena + shared, each, zeros + ZEROS_REACH, 0])
             weights, counts_at = memory.add(artifact.weights.size, artifact.weights), memory.slots(counts)
             data = self._execute(
                 memory, memory.header(number, [memory.slots(places), counts_at, weights, arena, context])

@@ -8,8 +8,7 @@ import itertools
 from collections.abc import Callable, Sequence
 
 import tilewright as tw
-from tilewright.codegen.llvm.builder import Builder, Value
-from tilewright.codegen.llvm.intrinsic import VectorIntrinsic
+from tilewright.plugin.llvm import Builder, Value, VectorIntrinsic
 
 Signs = tuple[bool, bool]
 """Whether the left operand is signed, and whether the right one is."""

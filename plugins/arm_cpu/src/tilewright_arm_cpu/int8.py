@@ -16,14 +16,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import tilewright as tw
-from tilewright.backends.cpu.product import expand
-from tilewright.backends.cpu.tiles import TASKS_PER_THREAD, even_tile
-from tilewright.dispatch.knobs import Knobs
-from tilewright.ir.division import ravel, unravel
-from tilewright.ir.index import Size, ceil_div, minimum, volume
-from tilewright.ir.intrinsic import Intrinsic
-from tilewright.ir.rewrite import typical
-from tilewright.ops.convolution import Convolution
+from tilewright.plugin.cpu import TASKS_PER_THREAD, even_tile
+from tilewright.plugin.ir import Intrinsic, Size, ceil_div, ravel, typical, unravel, volume
+from tilewright.plugin.templates import Convolution, Knobs, expand, inline
 
 Read = Callable[[tw.Index, Sequence[tw.Index], tw.Index], tw.Expr]
 """An element, given its row (or column), its tap and its channel."""
@@ -88,7 +83,7 @@ class _Int8(tw.Template, target="arm_cpu", name="int8"):
                 *taps, step, operand = at[:-2]
                 place, k = at[-2:][:: 1 if is_k_last else -1]
                 channel = step * depth + k
-                value = read(minimum(number * tile + operand * side + place, size - 1), taps, channel)
+                value = read(tw.minimum(number * tile + operand * side + place, size - 1), taps, channel)
                 return tw.where(channel < p.channels, value, 0)
 
             shape = [ceil_div(size, tile), *steps, tile // side, *[side, depth][:: 1 if is_k_last else -1]]
@@ -134,8 +129,7 @@ class _Int8(tw.Template, target="arm_cpu", name="int8"):
         place, k = (outer, inner) if _is_k_last(instruction) else (inner, outer)
         s.reorder(operand, place, k)
         expand(s, operand, place, k)
-        if any(block.name == "conv.pad" for block in s.blocks):
-            s.compute_inline("conv.pad")
+        inline(s, "conv.pad")
 
 
 class Conv(_Int8, op="conv2d"):

@@ -1,8 +1,7 @@
 """Opens a compiled model, on this processor or on the stand-in."""
 
-from tilewright.runtime.artifact import Artifact
-from tilewright.runtime.model import Executable
-from tilewright.runtime.native import NativeExecutable
+from tilewright.plugin.native import NativeExecutable
+from tilewright.plugin.runtime import Artifact, Executable
 from tilewright_arm_cpu.emulator import EmulatedExecutable
 
 

@@ -4,6 +4,8 @@ import tilewright as tw
 from tilewright_arm_cpu import depthwise, int8, product, target
 from tilewright_arm_cpu.codegen import ARMCodegen
 
+TILEWRIGHT_INTERFACE = 1
+
 
 @tw.hookimpl
 def tilewright_register(registry: tw.Registry) -> None:

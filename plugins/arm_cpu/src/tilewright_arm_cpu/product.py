@@ -12,11 +12,10 @@ from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 import tilewright as tw
-from tilewright.backends.cpu import conv, dense, winograd
-from tilewright.backends.cpu.product import Product, expand
-from tilewright.dispatch.knobs import Knobs
-from tilewright.ir.index import Size
-from tilewright.ir.rewrite import typical
+from tilewright.plugin import cpu
+from tilewright.plugin.cpu import Product
+from tilewright.plugin.ir import Size, typical
+from tilewright.plugin.templates import Knobs, expand
 from tilewright_arm_cpu.target import ARMTarget
 
 _PATCH = "product.patch"
@@ -68,17 +67,17 @@ class _OfFloats(tw.Template, target="arm_cpu"):
             raise tw.Decline("it multiplies only floats")
 
 
-class SpatialPack(_OfFloats, conv.Direct, name="spatial_pack"):
+class SpatialPack(_OfFloats, cpu.Conv, name="spatial_pack"):
     """Packed filters by a tile of pixels, whose patch of the input is held in registers a few channels at a time."""
 
 
-class Winograd(_OfFloats, winograd.Winograd):
+class Winograd(_OfFloats, cpu.Winograd):
     """Takes 2.25 or 4 times fewer multiplications, and weights that are 1.8 or 4 times as large."""
 
 
-class Dense(_OfFloats, dense.Pack):
+class Dense(_OfFloats, cpu.Dense):
     """Weights packed into panels, and register tiles of rows by columns."""
 
 
-class BatchMatmul(_OfFloats, dense.BatchPack):
+class BatchMatmul(_OfFloats, cpu.BatchMatmul):
     """Each task packs a panel of the right operand, and runs the rows of the left one past it."""

@@ -5,11 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import tilewright as tw
-from tilewright.dispatch.backend import Finding
-from tilewright.runtime.jit import host_processor
-from tilewright.runtime.options import Options
-from tilewright.target import host
-from tilewright.target.extensions import family
+from tilewright.plugin.backend import Finding, Options
+from tilewright.plugin.native import cache_bytes, family, host_processor
 from tilewright_arm_cpu import emulator
 from tilewright_arm_cpu.instructions import available
 
@@ -72,7 +69,7 @@ def describe(options: Options) -> ARMTarget:
     is_emulated = options.device == "emulated" and not options.is_export
     if not options.variant and is_arm_host() and not is_emulated:
         known = PROCESSORS.get(model, PROCESSORS[_ANY[family(triple)]])
-        name, processor, caches = model, known._replace(family=family(triple), features=present), host.cache_bytes()
+        name, processor, caches = model, known._replace(family=family(triple), features=present), cache_bytes()
         model = model if family(triple) == "aarch64" else "cortex-a7" if "vfp4" in present else "cortex-a9"
     else:
         name = options.variant or "aarch64"

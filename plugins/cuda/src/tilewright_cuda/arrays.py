@@ -9,10 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.errors import Error, LimitError
-from tilewright.ir.dtype import DType
-from tilewright.ir.tensor import Array
-from tilewright.runtime.device import DeviceArray, KernelCall, Request
+from tilewright import DType, Error, LimitError
+from tilewright.plugin.runtime import Array, DeviceArray, KernelCall, Request
 from tilewright_cuda.dialect import ALIGNMENT
 
 LESS_MEMORY = "use smaller inputs, precision='float16' or a larger device"

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 import tilewright as tw
-from tilewright.codegen.c import print_kernel
-from tilewright.ir.kernel import FlatKernel
-from tilewright.runtime.plan import Plan
+from tilewright.plugin.c import print_kernel
+from tilewright.plugin.ir import FlatKernel
+from tilewright.plugin.runtime import Plan
 from tilewright_cuda import emulator, nvrtc
 from tilewright_cuda.dialect import CUDAC, ON_THE_GPU, PRELUDE
 from tilewright_cuda.target import CUDATarget

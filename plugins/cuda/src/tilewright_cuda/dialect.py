@@ -3,10 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from tilewright.codegen.c import Dialect
-from tilewright.ir.dtype import DType
-from tilewright.ir.intrinsic import DOT4, Intrinsic
-from tilewright.ir.kernel import Buffer, FlatKernel, Grid
+from tilewright import DType
+from tilewright.plugin.c import Dialect
+from tilewright.plugin.ir import DOT4, Buffer, FlatKernel, Grid, Intrinsic
 
 ALIGNMENT = 16
 """Kernels take every buffer to start at a multiple of this."""
@@ -75,7 +74,6 @@ _TYPES = {
 
 class CUDAC(Dialect):
     types = _TYPES
-    half = DType.UINT16
 
     def header(self, kernel: FlatKernel, parameters: Sequence[str]) -> str:
         assert kernel.grid is not None
@@ -122,9 +120,6 @@ class CUDAC(Dialect):
 
     def store(self, buffer: Buffer, name: str, offset: str, width: int, value: str) -> str:
         return f"{name}[{offset}] = {value};" if width == 1 else f"tw_store({name} + ({offset}), {value});"
-
-    def function(self, op: str, dtype: DType) -> str:
-        return {"abs": "fabs", "round": "rint"}.get(op, op) + "f" * (dtype is DType.FLOAT32)
 
     def bitcast(self, value: str, source: DType, result: DType) -> str:
         return f"tw_bitcast<{self.type(result)}, {self.type(source)}>({value})"

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.errors import Error
+from tilewright import Error
 from tilewright_cuda.arrays import LESS_MEMORY
 
 _OR_EMULATE = "or use device='emulated' to run on the CPU"

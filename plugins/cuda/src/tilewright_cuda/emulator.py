@@ -18,10 +18,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tilewright.errors import Error
-from tilewright.ir.tensor import Array
-from tilewright.runtime.device import DeviceArray, KernelCall, Request
-from tilewright.target import host
+from tilewright import Error
+from tilewright.plugin.runtime import Array, DeviceArray, KernelCall, Request, memory_bytes, processor_name
 from tilewright_cuda.arrays import LESS_MEMORY, CUDADevice, Pointer, packed_arguments
 from tilewright_cuda.dialect import ALIGNMENT, PRELUDE
 
@@ -57,7 +55,7 @@ def build(kernels: Mapping[str, str]) -> bytes:
 
 class EmulatedDevice(CUDADevice):
     def __init__(self, library: bytes) -> None:
-        self.name = f"CUDA emulated on {host.processor_name()}"
+        self.name = f"CUDA emulated on {processor_name()}"
         try:
             with tempfile.NamedTemporaryFile(suffix=".so") as file:
                 file.write(library)
@@ -70,7 +68,7 @@ class EmulatedDevice(CUDADevice):
     def allocate(self, requests: Sequence[Request], purpose: str) -> list[Pointer]:
         total = sum(request.bytes for request in requests)
         try:
-            if total > host.memory_bytes():
+            if total > memory_bytes():
                 raise MemoryError
             return [_fenced(request.bytes) for request in requests]
         except (MemoryError, OSError):

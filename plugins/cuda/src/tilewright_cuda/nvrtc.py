@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from tilewright.errors import Error
+from tilewright import Error
 
 _MOST_LOG = 3000
 

@@ -6,6 +6,8 @@ from tilewright_cuda.codegen import CUDACodegen
 from tilewright_cuda.target import KEYS, describe, diagnose
 from tilewright_cuda.tensor_cores import TensorCores
 
+TILEWRIGHT_INTERFACE = 1
+
 
 @tw.hookimpl
 def tilewright_register(registry: tw.Registry) -> None:

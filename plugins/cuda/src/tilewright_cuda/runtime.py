@@ -12,11 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.errors import Error
-from tilewright.ir.tensor import Array
-from tilewright.runtime.artifact import Artifact, Stale
-from tilewright.runtime.device import DeviceArray, KernelCall, Request
-from tilewright.runtime.walker import DeviceExecutable
+from tilewright import Error
+from tilewright.plugin.runtime import Array, Artifact, DeviceArray, DeviceExecutable, KernelCall, Request, Stale
 from tilewright_cuda import driver, emulator
 from tilewright_cuda.arrays import LESS_MEMORY, CUDADevice, Pointer, packed_arguments
 

@@ -4,11 +4,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tilewright.dispatch.backend import Finding
-from tilewright.errors import Error
-from tilewright.ir.intrinsic import DOT4
-from tilewright.runtime.options import Options
-from tilewright.target import GPUTarget
+from tilewright import Error
+from tilewright.plugin.backend import Finding, GPUTarget, Options
+from tilewright.plugin.ir import DOT4
 from tilewright_cuda import driver, emulator, nvrtc
 from tilewright_cuda.tensor_cores import MMA_K8, MMA_K16
 

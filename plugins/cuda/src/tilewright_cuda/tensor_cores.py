@@ -11,15 +11,10 @@ import math
 from dataclasses import replace
 
 import tilewright as tw
-from tilewright.backends.gpu import threads
-from tilewright.backends.gpu.product import Product, Side
-from tilewright.backends.gpu.tiled import Tiled
-from tilewright.dispatch.knobs import Knobs
-from tilewright.ir.intrinsic import Intrinsic
-from tilewright.ir.rewrite import typical
-from tilewright.ir.tensor import Constant
-from tilewright.lower.halves import fits_half
-from tilewright.target import GPUTarget
+from tilewright.plugin import gpu
+from tilewright.plugin.backend import GPUTarget
+from tilewright.plugin.ir import Intrinsic, typical
+from tilewright.plugin.templates import Knobs, expand, require_halves
 
 _HALF = tw.DType.FLOAT16
 
@@ -41,22 +36,18 @@ def _mma(depth: int) -> Intrinsic:
 MMA_K8, MMA_K16 = _mma(8), _mma(16)
 
 
-class TensorCores(Tiled, target="cuda", name="tensor_cores"):
+class TensorCores(gpu.Tiled, target="cuda", name="tensor_cores"):
     """Tiles of halves in shared memory, and for each warp a few of the instruction's tiles of sums."""
 
     run = 2
 
     def check(self, work: tw.Workload) -> None:
-        are_halves = all(x.dtype is _HALF for x in work.inputs)
-        as_halves = work.target.precision == "float16" and all(x.dtype in (_HALF, "float32") for x in work.inputs)
-        if not (are_halves or as_halves) or work.attrs["out_dtype"] != "float32":
-            raise tw.Decline("it takes float16 operands, or float32 ones with precision='float16'")
+        require_halves(work)
+        if work.attrs["out_dtype"] != "float32":
+            raise tw.Decline("it takes float16 operands, and sums them in float32")
         super().check(work)
         if 1 in ((p := self.product(work)).left.size, p.right.size):
             raise tw.Decline("it has a single row or column")
-        for x in work.inputs:
-            if isinstance(x.source, Constant) and x.dtype is not _HALF and not fits_half(x.source.read()):
-                raise tw.Decline("its weights are too large or too small for float16")
 
     def estimate(self, work: tw.Workload) -> float:
         """Padding to the instruction's tile wastes little of a wide product, and most of a narrow one."""
@@ -64,8 +55,8 @@ class TensorCores(Tiled, target="cuda", name="tensor_cores"):
         sizes = (typical(p.left.size), 16), (typical(p.right.size), 8), (typical(p.depth), 16)
         return 0.3 * math.prod(-(-size // tile) * tile / size for size, tile in sizes)
 
-    def product(self, work: tw.Workload) -> Product:
-        def halved(side: Side) -> Side:
+    def product(self, work: tw.Workload) -> gpu.Product:
+        def halved(side: gpu.Side) -> gpu.Side:
             return replace(side, read=lambda *at: _as_half(side.read(*at)))
 
         p = super().product(work)
@@ -74,7 +65,7 @@ class TensorCores(Tiled, target="cuda", name="tensor_cores"):
     def knobs(self, work: tw.Workload) -> Knobs:
         p = self.product(work)
         sizes = typical(p.groups, 4), typical(p.left.size), typical(p.right.size), typical(p.depth)
-        row_warps, column_warps, rows, columns, step, slices = _cheapest(*sizes, threads.gpu(work.target))
+        row_warps, column_warps, rows, columns, step, slices = _cheapest(*sizes, gpu.as_gpu(work.target))
         depths = [mma.loops[0] for mma in (MMA_K8, MMA_K16) if mma in work.target.intrinsics]
         return {
             "row_warps": tw.Choice(1, 2, 4, default=row_warps),
@@ -92,7 +83,7 @@ class TensorCores(Tiled, target="cuda", name="tensor_cores"):
         return 16 * rows, 8 * columns, config["step"]
 
     def multiply(
-        self, s: tw.Schedule, p: Product, groups: list[tw.Loop], row: tw.Loop, column: tw.Loop, config: tw.Config
+        self, s: tw.Schedule, p: gpu.Product, groups: list[tw.Loop], row: tw.Loop, column: tw.Loop, config: tw.Config
     ) -> tuple[tw.Loop, dict[str, int]]:
         rows = s.split(row, [None, config["row_warps"], config["row_tiles"], 8, 2])
         columns = s.split(column, [None, config["column_warps"], config["column_tiles"], 4, 2])
@@ -102,7 +93,7 @@ class TensorCores(Tiled, target="cuda", name="tensor_cores"):
         s.bind(rows[2], "vthread")
         s.bind(columns[2], "vthread")
         s.bind(lane := s.fuse(rows[3], columns[3]), "lane")
-        threads.expand(s, [rows[4], columns[4]])
+        expand(s, rows[4], columns[4])
 
         group, row, column, k = s.compute_at("product.acc", lane)
         step, part, k = s.split(k, [None, config["step"] // config["depth"], config["depth"]])
@@ -111,7 +102,7 @@ class TensorCores(Tiled, target="cuda", name="tensor_cores"):
         s.tensorize(k, MMA_K8 if config["depth"] == 8 else MMA_K16)
         return step, {"thread.x": config["row_warps"] * config["column_warps"], "lane": 32}
 
-    def lay_out(self, s: tw.Schedule, tile: tw.Block, side: Side, along_depth: bool) -> None:
+    def lay_out(self, s: tw.Schedule, tile: tw.Block, side: gpu.Side, along_depth: bool) -> None:
         """Pairs along k are the instruction's words. The gaps spread a warp's reads of them over the banks."""
         s.transform_layout(tile, [0, 1, 2], gap=16 if side.is_constant else 4)
 
@@ -128,12 +119,12 @@ def _cheapest(groups: int, rows: int, columns: int, depth: int, target: GPUTarge
     def cost(row_warps: int, column_warps: int, row_tiles: int, column_tiles: int, slices: int) -> float:
         count, tile = 32 * row_warps * column_warps, (16 * row_warps * row_tiles, 8 * column_warps * column_tiles)
         fetched = -(-sum(tile) * step // count)
-        if count > threads.most_threads(target) or fetched > 48 or 4 * sum(tile) * (step + 8) > target.shared_bytes:
+        if count > gpu.most_threads(target) or fetched > 48 or 4 * sum(tile) * (step + 8) > target.shared_bytes:
             return float("inf")
         each = step // 16 * (8 * row_tiles * column_tiles + 8 * row_tiles + 4 * column_tiles) + 10 * fetched + 24
         blocks = groups * slices * -(-rows // tile[0]) * -(-columns // tile[1])
-        running = max(-(-blocks // target.compute_units) * target.compute_units * count, threads.busy_threads(target))
-        adding = (slices > 1) * (40 * slices * groups * rows * columns + 1500 * threads.busy_threads(target))
+        running = max(-(-blocks // target.compute_units) * target.compute_units * count, gpu.busy_threads(target))
+        adding = (slices > 1) * (40 * slices * groups * rows * columns + 1500 * gpu.busy_threads(target))
         return running * (-(-depth // (slices * step)) * each + 16 * row_tiles * column_tiles) + adding
 
     *best, slices = min(itertools.product(*[(1, 2, 4)] * 4, (1, 2, 4, 8)), key=lambda config: cost(*config))

@@ -1,6 +1,6 @@
 """Depthwise convolution, which has no sum over channels for a sub-group to share."""
 
-from tilewright.backends.gpu.depthwise import SharedDepthwise
+from tilewright.plugin.gpu import SharedDepthwise
 
 
 class Depthwise(SharedDepthwise, target="intel_graphics", name="direct"):

@@ -3,8 +3,10 @@
 import tilewright as tw
 from tilewright_intel_graphics.depthwise import Depthwise
 from tilewright_intel_graphics.subgroups import Subgroups
-from tilewright_opencl.backend import opencl_backend
-from tilewright_opencl.target import OpenCLTarget
+from tilewright_opencl.api import OpenCLTarget, opencl_backend
+
+TILEWRIGHT_INTERFACE = 1
+TILEWRIGHT_REQUIRES = ("opencl",)
 
 INTEL_GRAPHICS = OpenCLTarget(
     name="intel_graphics",

@@ -7,24 +7,23 @@ for each sub-group:                  a few rows by a vector of columns for each 
 """
 
 import tilewright as tw
-from tilewright.backends.gpu import threads
-from tilewright.backends.gpu.product import ProductTemplate
-from tilewright.dispatch.knobs import Knobs
-from tilewright.ir.rewrite import typical
+from tilewright.plugin import gpu
+from tilewright.plugin.ir import typical
+from tilewright.plugin.templates import Knobs, expand, inline
 
 
-class Subgroups(ProductTemplate, target="intel_graphics", name="subgroup"):
+class Subgroups(gpu.ProductTemplate, target="intel_graphics", name="subgroup"):
     """Needs neither local memory nor barriers."""
 
     def check(self, work: tw.Workload) -> None:
-        if not threads.gpu(work.target).subgroup_sizes:
+        if not gpu.as_gpu(work.target).subgroup_sizes:
             raise tw.Decline("the device lacks the extensions cl_intel_subgroups and cl_intel_required_subgroup_size")
         if not work.inputs[0].dtype.is_float:
             raise tw.Decline("integers do better with a four-byte dot product")
         super().check(work)
 
     def knobs(self, work: tw.Workload) -> Knobs:
-        p, target = self.product(work), threads.gpu(work.target)
+        p, target = self.product(work), gpu.as_gpu(work.target)
         lanes = max(target.subgroup_sizes)
 
         def cost(rows: int, columns: int) -> float:
@@ -32,7 +31,7 @@ class Subgroups(ProductTemplate, target="intel_graphics", name="subgroup"):
             # Each row also keeps where its pixel is, and which taps fall outside the image.
             fits = (rows * (columns + 2) + 4 * columns) * max(p.dtype.bytes // 4, 1) <= target.registers
             loads = 4 * columns + rows * (1 + 8 / lanes)
-            return max(count, threads.busy_threads(target) // 2) * (rows * columns + loads) * (1 if fits else 10)
+            return max(count, gpu.busy_threads(target) // 2) * (rows * columns + loads) * (1 if fits else 10)
 
         best = min(((rows, columns) for rows in (1, 2, 4, 8) for columns in (1, 2, 4)), key=lambda tile: cost(*tile))
         return {
@@ -45,19 +44,19 @@ class Subgroups(ProductTemplate, target="intel_graphics", name="subgroup"):
         return self.product(work).stages(config["rows"], config["lanes"] * config["columns"], config["lanes"])
 
     def schedule(self, s: tw.Schedule, work: tw.Workload, config: tw.Config) -> None:
-        threads.inline(s, "conv.pad", "product.right")
+        inline(s, "conv.pad", "product.right")
         _, row, column = self.product(work).loops(s, s.output)
         rows, row = s.split(row, [None, config["rows"]])
         columns, lane, column = s.split(column, [None, config["lanes"], config["columns"]])
         s.reorder(rows, columns, lane, row, column)
         s.bind(s.fuse(rows, columns), "block.x")
         s.bind(lane, "lane")
-        threads.expand(s, [row, column])
+        expand(s, row, column)
 
-        (k,) = threads.in_registers(s, "product.acc", lane, config["columns"])
+        (k,) = gpu.in_registers(s, "product.acc", lane, config["columns"])
         step, k = s.split(k, [None, config["lanes"]])
         s.unroll(k)  # A shuffle from a fixed lane costs nothing: the multiply reads that register directly.
-        s.set_scope(left := threads.staged(s, "product.left", "product.acc"), "subgroup")
+        s.set_scope(left := gpu.staged(s, "product.left", "product.acc"), "subgroup")
         _, row, k = s.compute_at(left, step)
         s.unroll(row)
         s.bind(k, "lane")

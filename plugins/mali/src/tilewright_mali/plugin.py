@@ -2,8 +2,10 @@
 
 import tilewright as tw
 from tilewright_mali import templates, winograd
-from tilewright_opencl.backend import opencl_backend
-from tilewright_opencl.target import OpenCLTarget
+from tilewright_opencl.api import OpenCLTarget, opencl_backend
+
+TILEWRIGHT_INTERFACE = 1
+TILEWRIGHT_REQUIRES = ("opencl",)
 
 MALI = OpenCLTarget(
     name="mali",

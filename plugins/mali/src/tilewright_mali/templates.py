@@ -1,11 +1,8 @@
 """Depthwise convolution, dense layers and plain convolution, each as a tile of sums in every thread's registers."""
 
 import tilewright as tw
-from tilewright.backends.gpu.registers import RegisterTiles
-from tilewright.backends.gpu.stencil import Stencil
-from tilewright.backends.gpu.threads import inline
-from tilewright.dispatch.knobs import Knobs
-from tilewright.ops.convolution import Convolution
+from tilewright.plugin.gpu import RegisterTiles, Stencil
+from tilewright.plugin.templates import Convolution, Knobs, inline
 
 
 class Depthwise(Stencil, op="depthwise_conv2d", target="mali", name="direct"):

@@ -10,15 +10,17 @@ A NaN or an infinity spoils only the tiles that hold it.
 from collections.abc import Mapping
 
 import tilewright as tw
-from tilewright.backends.gpu import registers, threads
-from tilewright.backends.gpu.product import Product, Side, channels_last
-from tilewright.backends.nests import require_winograd, winograd_tiles
-from tilewright.dispatch.knobs import Knobs
-from tilewright.ir.division import ravel, unravel
-from tilewright.ir.index import Size, ceil_div, volume
-from tilewright.ir.rewrite import typical
-from tilewright.ops.convolution import Convolution
-from tilewright.ops.winograd import transformed_data, transformed_result, winograd_weights
+from tilewright.plugin import gpu
+from tilewright.plugin.ir import Size, ceil_div, ravel, typical, unravel, volume
+from tilewright.plugin.templates import (
+    Convolution,
+    Knobs,
+    inline,
+    require_winograd,
+    transformed_data,
+    transformed_result,
+    winograd_tiles,
+)
 
 
 class Winograd(tw.Template, op="conv2d", target="mali", name="winograd"):
@@ -31,21 +33,21 @@ class Winograd(tw.Template, op="conv2d", target="mali", name="winograd"):
         return min(_cost(work, tile) for tile in winograd_tiles(work))
 
     def layouts(self, work: tw.Workload) -> Mapping[str, str]:
-        return channels_last(work)
+        return gpu.channels_last(work)
 
     def knobs(self, work: tw.Workload) -> Knobs:
         c, tile = Convolution(work.inputs, work.attrs), min(winograd_tiles(work), key=lambda tile: _cost(work, tile))
         # A transform holds a tile twice over, and should stay in registers.
-        lanes = threads.power_of_two(min(threads.gpu(work.target).registers // (tile + 2) ** 2, 4))
+        lanes = max(n for n in (1, 2, 4) if n == 1 or n * (tile + 2) ** 2 <= gpu.as_gpu(work.target).registers)
         return {
             "tile": tw.Choice(2, 4, default=tile),
             "transform_lanes": tw.Choice(1, 2, 4, default=lanes),
-            **registers.tile_knobs(_product(c, tile, work), work.target),
+            **gpu.tile_knobs(_product(c, tile, work), work.target),
         }
 
     def compute(self, work: tw.Workload, config: tw.Config) -> tw.Tensor:
         c, tile = Convolution(work.inputs, work.attrs), config["tile"]
-        products = registers.tile_stages(_product(c, tile, work), config, "winograd.product")
+        products = gpu.tile_stages(_product(c, tile, work), config, "winograd.product")
         whole = transformed_result(products, tile, 0)
 
         def scatter(*at: tw.Index) -> tw.Expr:
@@ -58,15 +60,15 @@ class Winograd(tw.Template, op="conv2d", target="mali", name="winograd"):
 
     def schedule(self, s: tw.Schedule, work: tw.Workload, config: tw.Config) -> None:
         c, tile, lanes = Convolution(work.inputs, work.attrs), config["tile"], config["transform_lanes"]
-        threads.inline(s, "conv.pad", "winograd.result")
-        thread = threads.thread_tiles(s, s.loops(s.output), [1, tile, tile, 1], lanes, config["threads"])
-        threads.in_registers(s, "winograd.result.half", thread, lanes)
+        inline(s, "conv.pad", "winograd.result")
+        thread = gpu.thread_tiles(s, s.loops(s.output), [1, tile, tile, 1], lanes, config["threads"])
+        gpu.in_registers(s, "winograd.result.half", thread, lanes)
 
-        registers.schedule_tiles(s, _product(c, tile, work), s.block("winograd.product"), config)
+        gpu.schedule_tiles(s, _product(c, tile, work), s.block("winograd.product"), config)
 
         s.compute_inline("winograd.tiles")
-        thread = threads.thread_tiles(s, s.loops("winograd.data"), [tile + 2, tile + 2, 1, 1], lanes, config["threads"])
-        threads.in_registers(s, "winograd.data.half", thread, lanes)
+        thread = gpu.thread_tiles(s, s.loops("winograd.data"), [tile + 2, tile + 2, 1, 1], lanes, config["threads"])
+        gpu.in_registers(s, "winograd.data.half", thread, lanes)
 
 
 def _grid(c: Convolution, tile: int) -> list[Size]:
@@ -81,7 +83,7 @@ def _cost(work: tw.Workload, tile: int) -> float:
     return float((tile + 2) ** 2 * each / (9 * typical(volume(c.shape)) * channels))
 
 
-def _product(c: Convolution, tile: int, work: tw.Workload) -> Product:
+def _product(c: Convolution, tile: int, work: tw.Workload) -> gpu.Product:
     side, grid = tile + 2, _grid(c, tile)
     c.widen([count * tile for count in grid[1:]], c.filters)
 
@@ -92,7 +94,8 @@ def _product(c: Convolution, tile: int, work: tw.Workload) -> Product:
     patches = tw.compute([side, side, volume(grid), c.group_channels], gather, name="winograd.tiles", in_bounds=True)
     data = transformed_data(patches, tile, 0)
     taps = tw.compute([3, 3, c.group_channels, c.filters], lambda i, j, k, o: c.weight(o, [i, j], k), in_bounds=True)
-    weights = winograd_weights(taps, tile)
-    left = Side([2], volume(grid), lambda group, position, k: data[group // side, group % side, position, k])
-    right = Side([3], c.filters, lambda group, o, k: weights[group // side, group % side, o, k], work.constant[1])
-    return Product([side, side, volume(grid), c.filters], c.dtype, left, right, c.group_channels, side * side, [0, 1])
+    weights = tw.ops.winograd_weights(taps, tile)
+    left = gpu.Side([2], volume(grid), lambda group, position, k: data[group // side, group % side, position, k])
+    right = gpu.Side([3], c.filters, lambda group, o, k: weights[group // side, group % side, o, k], work.constant[1])
+    shape = [side, side, volume(grid), c.filters]
+    return gpu.Product(shape, c.dtype, left, right, c.group_channels, side * side, [0, 1])

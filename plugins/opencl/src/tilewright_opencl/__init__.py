@@ -1,1 +1,1 @@
-"""The `opencl` target. A plugin for one maker's GPUs builds on `backend.opencl_backend` and `target.OpenCLTarget`."""
+"""The `opencl` target. A plugin for one maker's devices builds on `tilewright_opencl.api`."""

@@ -5,33 +5,32 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 import tilewright as tw
-from tilewright.codegen.c import print_kernel
-from tilewright.dispatch.backend import Finding
-from tilewright.ir.kernel import FlatKernel
-from tilewright.runtime.options import Options
-from tilewright.runtime.plan import Plan
+from tilewright.plugin.backend import Finding, Options
+from tilewright.plugin.c import print_kernel
+from tilewright.plugin.ir import FlatKernel
+from tilewright.plugin.runtime import Plan
 from tilewright_opencl import devices, programs
 from tilewright_opencl.dialect import PRELUDE, OpenCLC
 from tilewright_opencl.target import OpenCLTarget
 
 
-def opencl_backend(typical: OpenCLTarget, summary: str) -> tw.Backend:
+def opencl_backend(typical: OpenCLTarget, summary: str, dialect: OpenCLC | None = None) -> tw.Backend:
     return tw.Backend(
         name=typical.name,
         summary=summary,
         keys=typical.keys,
         describe=functools.partial(describe, typical),
         diagnose=functools.partial(diagnose, typical),
-        codegen=OpenCLCodegen(),
+        codegen=OpenCLCodegen(dialect),
     )
 
 
 def describe(typical: OpenCLTarget, options: Options) -> OpenCLTarget:
     if options.variant:
-        raise tw.Error(f"target '{typical.name}' takes no option, got '{options.variant}'; choose a GPU with device=")
+        raise tw.Error(f"target '{typical.name}' takes no option, got '{options.variant}'; use device= to choose")
     if options.is_export and options.device is None:
         return replace(typical, threads=options.threads)
-    device = devices.find(options.device, typical.name, typical.vendor)
+    device = devices.find(options.device, typical.name, typical.vendor, typical.kind)
     if options.precision == "float16" and "cl_khr_fp16" not in device.extensions.split():
         raise tw.Error(f"{devices.name(device)} has no fp16 (cl_khr_fp16); leave out precision=, or use another device")
     actual = replace(
@@ -64,7 +63,7 @@ def diagnose(typical: OpenCLTarget) -> Iterable[Finding]:
     try:
         yield Finding("default device", devices.name(devices.find(None, typical.name, typical.vendor)))
     except tw.Error:
-        yield Finding("default device", f"no {typical.vendor or 'OpenCL'} GPU", devices.DRIVER_ADVICE)
+        yield Finding("default device", f"no {typical.vendor or 'OpenCL'} {typical.kind}", devices.DRIVER_ADVICE)
     if not typical.vendor:
         yield from (Finding(f"device {n}", devices.summary(device)) for n, device in enumerate(devices.installed()))
         for name, stand_in in devices.STAND_INS.items():
@@ -79,8 +78,11 @@ class OpenCLCodegen:
 
     loader = "tilewright_opencl.runtime:load"
 
+    def __init__(self, dialect: OpenCLC | None = None) -> None:
+        self._dialect = dialect
+
     def compile(self, kernels: Iterable[FlatKernel], count: int, target: tw.Target) -> list[bytes]:
-        return [print_kernel(kernel, OpenCLC()).encode() for kernel in kernels]
+        return [print_kernel(kernel, self._dialect or OpenCLC()).encode() for kernel in kernels]
 
     def link(self, plan: Plan, kernels: dict[str, bytes], target: tw.Target) -> dict[str, bytes]:
         assert isinstance(target, OpenCLTarget)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from tilewright.errors import Error
+from tilewright import Error
 
 Device: TypeAlias = Any
 DRIVER_ADVICE = "install its OpenCL driver, or use device='emulated' to run on the CPU"
@@ -72,8 +72,8 @@ def installed() -> list[Device]:
     return found
 
 
-def find(wanted: str | None, target: str, vendor: str) -> Device:
-    """A stand-in, an index, or part of a name. None is the first GPU of this vendor."""
+def find(wanted: str | None, target: str, vendor: str, kind: str = "GPU") -> Device:
+    """A stand-in, an index, or part of a name. None is the first GPU or accelerator of this vendor."""
     if wanted in STAND_INS:
         api()
         with _lock:
@@ -91,7 +91,9 @@ def find(wanted: str | None, target: str, vendor: str) -> Device:
         ]
     if matches:
         return matches[0]
-    problem = f"target '{target}' finds no {vendor or 'OpenCL'} GPU" if wanted is None else f"no device is {wanted!r}"
+    problem = (
+        f"target '{target}' finds no {vendor or 'OpenCL'} {kind}" if wanted is None else f"no device is {wanted!r}"
+    )
     if not found:
         raise Error(f"{problem}, as no OpenCL driver reports a device; {DRIVER_ADVICE}")
     listed = ", ".join(f"{n} ({name(device)})" for n, device in enumerate(found))

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from tilewright.codegen.c import Dialect
-from tilewright.ir.dtype import DType
-from tilewright.ir.intrinsic import Intrinsic
-from tilewright.ir.kernel import Buffer, FlatKernel, Grid
+from tilewright import DType
+from tilewright.plugin.c import Dialect
+from tilewright.plugin.ir import Buffer, FlatKernel, Grid, Intrinsic
 
 PRELUDE = """\
 #ifdef cl_khr_fp64
@@ -47,6 +46,7 @@ _TYPES = {
 
 class OpenCLC(Dialect):
     types = _TYPES
+    half = DType.FLOAT32
     vector_arithmetic = True
 
     def header(self, kernel: FlatKernel, parameters: Sequence[str]) -> str:
@@ -110,6 +110,9 @@ class OpenCLC(Dialect):
 
     def to_half(self, value: str) -> str:
         return f"tw_round_to_half({value})"
+
+    def from_half(self, value: str) -> str:
+        return value
 
     def shuffle(self, value: str, lane: str, grid: Grid) -> str:
         return f"intel_sub_group_shuffle({value}, {lane})"

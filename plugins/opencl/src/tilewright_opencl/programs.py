@@ -5,9 +5,8 @@ import re
 import warnings
 from typing import Any
 
-from tilewright.errors import Error, LimitError
-from tilewright.runtime.artifact import Stale
-from tilewright.runtime.plan import Plan
+from tilewright import Error, LimitError
+from tilewright.plugin.runtime import Plan, Stale
 from tilewright_opencl import devices
 
 _MOST_LOG = 3000

@@ -3,15 +3,14 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
-from tilewright.errors import Error, LimitError
-from tilewright.ir.dtype import DType
-from tilewright.ir.tensor import Array
-from tilewright.runtime.artifact import Artifact, Stale
-from tilewright.runtime.device import KernelCall, Memory, Request
-from tilewright.runtime.walker import DeviceExecutable
+from tilewright import DType, Error, LimitError
+from tilewright.plugin.runtime import Array, Artifact, DeviceExecutable, KernelCall, Request, Stale
 from tilewright_opencl import devices, programs
+
+Memory: TypeAlias = Any
+"""A buffer or an image."""
 
 
 def load(artifact: Artifact, wanted: str | None) -> DeviceExecutable:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from tilewright.ir.intrinsic import DOT4, Intrinsic
-from tilewright.target import GPUTarget
+from tilewright.plugin.backend import GPUTarget
+from tilewright.plugin.ir import DOT4, Intrinsic
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,6 +12,8 @@ class OpenCLTarget(GPUTarget):
 
     vendor: str = ""
     """A word in the name or the vendor of the GPUs that the target is for. By default, any GPU is."""
+    kind: str = "GPU"
+    """What messages call them."""
     image_limit: tuple[int, int] = (16384, 16384)
     """The most rows and columns of a 2-D image; zeros if there are no images."""
     image_dtypes: tuple[str, ...] = ("float32", "float16")
