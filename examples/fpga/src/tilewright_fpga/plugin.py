@@ -5,7 +5,7 @@ from dataclasses import replace
 import tilewright as tw
 from tilewright.plugin.backend import Options
 from tilewright_fpga.dialects import Intel, Xilinx
-from tilewright_opencl.api import OpenCLTarget, opencl_backend
+from tilewright_opencl.api import OpenCLC, OpenCLTarget, opencl_backend
 
 TILEWRIGHT_INTERFACE = 1
 TILEWRIGHT_REQUIRES = ("opencl",)
