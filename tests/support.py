@@ -4,9 +4,11 @@ import contextlib
 import ctypes
 import mmap
 import platform
+import re
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -19,6 +21,7 @@ from tilewright.compiler.pipeline import compile_graph
 from tilewright.runtime.jit import host_processor
 from tilewright.runtime.options import Options
 
+ROOT = Path(__file__).parents[1]
 CPU_TARGETS = ["cpu"]
 if platform.machine() == "x86_64":
     CPU_TARGETS += ["cpu:x86-64", *(["cpu:x86-64-v3"] if "avx2" in host_processor()[2] else [])]
@@ -144,3 +147,7 @@ def run_python(script, *arguments, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

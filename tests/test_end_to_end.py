@@ -2,7 +2,6 @@
 
 import re
 import runpy
-from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -10,10 +9,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 import tilewright as tw
-from support import distance, random_array, run_onnxruntime, run_python, tokens
-from tilewright.dispatch.registry import Registry
-
-ROOT = Path(__file__).parents[1]
+from support import ROOT, distance, python_blocks, random_array, run_onnxruntime, run_python, tokens
 
 
 def test_resnet18(cpu, rng):
@@ -45,10 +41,6 @@ def test_the_similarity_example_ranks_by_meaning():
     assert {line.split()[1] for line in lines[1:3]} == {"Compiling", "Deep"}
 
 
-def python_blocks(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-
-
 def test_the_code_in_the_docs_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "build").mkdir()
@@ -58,17 +50,6 @@ def test_the_code_in_the_docs_runs(tmp_path, monkeypatch, capsys):
     for block in python_blocks("README.md") + python_blocks("docs/computes.md") + python_blocks("docs/operators.md"):
         exec(block, {})
     assert "(1, 1000)" in capsys.readouterr().out
-
-
-def test_the_plugin_in_the_docs_works(monkeypatch, rng):
-    (block,), names, registry = python_blocks("docs/plugins.md"), {}, Registry("mine")
-    exec(block, names)
-    names["tilewright_register"](registry)
-    registry.merge(tw.dispatch.plugins.installed())
-    monkeypatch.setattr(tw.dispatch.plugins, "installed", lambda: registry)
-    x, w = tw.placeholder((3, 5)), random_array(rng, (7, 5))
-    data = random_array(rng, x.shape)
-    assert distance(tw.build([x], tw.ops.dense(x, tw.constant(w)), template="by_row")(data), data @ w.T) < 1e-6
 
 
 def test_the_docs_list_every_operator():

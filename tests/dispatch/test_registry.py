@@ -48,6 +48,7 @@ def install(monkeypatch):
             module = types.ModuleType(f"plugin_{name}")
             if hook is not None:
                 module.tilewright_register = tw.hookimpl(hook)
+                module.TILEWRIGHT_INTERFACE = 1
                 monkeypatch.setitem(sys.modules, module.__name__, module)
             points.append(EntryPoint(name, module.__name__, "tilewright"))
         registry = plugins.load(points)
