@@ -1,12 +1,14 @@
 import functools
 import os
+import zlib
 
 import numpy as np
 import pytest
 
 import tilewright as tw
+from tilewright import testing
 
-pytest.register_assert_rewrite("device_cases", "gpu_suite", "kernel_programs", "support")
+pytest.register_assert_rewrite("gpu_suite", "kernel_programs", "support")
 os.environ.update(OCLGRIND_DATA_RACES="1", OCLGRIND_UNIFORM_WRITES="1")
 
 
@@ -22,6 +24,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "seeds(quick, full): how many seeds to give the `seed` argument")
+    config.addinivalue_line("markers", "conformance(*targets, samples, every, **options): the kit's cases, as `case`")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -32,7 +35,21 @@ def pytest_collection_modifyitems(config, items):
         items[:] = own + portable[:: 1 if config.getoption("--full") else 5]
 
 
+def conformance(config, *targets, samples=(1, 1), every=1, **options):
+    """`samples` is a quick and a full count. A quick run takes one case in `every`. Each target has its own seed."""
+    is_full, device = config.getoption("--full"), config.getoption("--device")
+    for target in targets:
+        seed = zlib.crc32(target.encode()) % 1000
+        settings = {"device": device, "samples": samples[is_full], "seed": seed, "strict": True} | options
+        for case in testing.cases(target, **settings)[slice(None) if is_full else slice(seed % every, None, every)]:
+            yield pytest.param(case, id=f"{target}-{case}")
+
+
 def pytest_generate_tests(metafunc):
+    if marks := list(metafunc.definition.iter_markers("conformance")):
+        metafunc.parametrize(
+            "case", [x for mark in marks for x in conformance(metafunc.config, *mark.args, **mark.kwargs)]
+        )
     if marker := metafunc.definition.get_closest_marker("seeds"):
         count = metafunc.config.getoption("--seeds") or marker.args[metafunc.config.getoption("--full")]
         metafunc.parametrize("seed", range(count))

@@ -19,9 +19,9 @@ import numpy as np
 import tilewright as tw
 from tilewright.compiler.log import Device, Record, Shapes
 from tilewright.dispatch.knobs import Candidate
+from tilewright.sandbox import Job
 from tilewright.tuning.arguments import feeds_for
 from tilewright.tuning.ranking import Ranking
-from tilewright.tuning.sandbox import Job
 from tilewright.tuning.search import Grid, Guided, Search
 from tilewright.tuning.shipping import pack
 from tilewright.tuning.space import Space

@@ -1,4 +1,4 @@
-"""The tests that every GPU target takes. A plugin's tests subclass a suite, and say what their own templates are."""
+"""What our GPU targets take besides the kit: real networks against ONNX Runtime, exports, and extreme values."""
 
 import json
 
@@ -6,43 +6,24 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from device_cases import DeviceCase
 from export_cases import altered, truncated
 from networks import network
 from support import assert_close, assert_matches_reference, configs, distance, random_array, run_python
 from tilewright import ops
-from tilewright.dispatch import plugins
 
 
 class Suite:
     target = ""
     variant = ""
     """What the target's name needs after it, to say enough with no device present."""
-    templates = {}
-    """A maker of workloads for each template, by its key."""
     models = {}
     """For each network, templates that it must go through."""
 
     def pytest_generate_tests(self, metafunc):
-        if "key" in metafunc.fixturenames:
-            metafunc.parametrize("key", self.templates)
         if "name" in metafunc.fixturenames:
             halves = self.models if metafunc.config.getoption("--full") else list(self.models)[-1:]
             pairs = [(name, "float32") for name in self.models] + [(name, "float16") for name in halves]
             metafunc.parametrize(("name", "precision"), pairs)
-
-    def test_every_template_of_the_plugin_has_workloads(self):
-        own = {
-            "/".join(filter(None, (key, op, name)))
-            for op, key, name in plugins.installed().templates
-            if key == self.target
-        }
-        assert own <= self.templates.keys()
-
-    @pytest.mark.seeds(5, 50)
-    def test_template_matches_reference(self, key, seed, device):
-        case = DeviceCase([seed, *key.encode()])
-        case.verify(self.templates[key](case), key, self.target, device)
 
     def test_network(self, name, precision, device):
         source, pairs = network(name)
@@ -125,12 +106,3 @@ class Suite:
                 with pytest.raises(tw.Error, match=f"{file}: it has .*; copy it again"):
                     tw.load(folder, device=device)
             (folder / file).write_bytes(whole)
-
-
-class OpenCLSuite(Suite):
-    @pytest.mark.seeds(1, 8)
-    def test_template_is_clean_under_oclgrind(self, key, seed, capfd):
-        """It reports races, strays and divergent barriers on standard error, and raises nothing."""
-        case = DeviceCase([seed, *key.encode()], small=True)
-        case.verify(self.templates[key](case), key, self.target, "oclgrind")
-        assert not (report := capfd.readouterr().err), report[:2000]

@@ -1,8 +1,6 @@
 """What the tests share: fenced arrays, comparisons, and small ONNX models."""
 
 import contextlib
-import ctypes
-import mmap
 import platform
 import subprocess
 import sys
@@ -18,32 +16,12 @@ from tilewright.compiler import scheduling
 from tilewright.compiler.pipeline import compile_graph
 from tilewright.runtime.jit import host_processor
 from tilewright.runtime.options import Options
+from tilewright.testing.draw import random_array
+from tilewright.testing.guards import fenced
 
 CPU_TARGETS = ["cpu"]
 if platform.machine() == "x86_64":
     CPU_TARGETS += ["cpu:x86-64", *(["cpu:x86-64-v3"] if "avx2" in host_processor()[2] else [])]
-
-_libc = ctypes.CDLL(None)
-
-
-def fenced(array, at_start=False):
-    """A copy that touches an unreadable page, so that a stray access past that end crashes the test."""
-    array, page = np.asarray(array), mmap.PAGESIZE
-    room = -(-array.nbytes // page) * page
-    block = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
-    for fence in (0, page + room):
-        assert _libc.mprotect(ctypes.c_void_p(block.ctypes.data + fence), page, 0) == 0
-    first = page if at_start else page + room - array.nbytes
-    copy = block[first : first + array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
-
-
-def random_array(rng, shape, dtype="float32"):
-    dtype = tw.DType(dtype).numpy
-    if dtype.kind in "iub":
-        return rng.integers(-9 if dtype.kind == "i" else 0, 2 if dtype == "bool" else 10, shape).astype(dtype)
-    return np.asarray(rng.standard_normal(shape)).astype(dtype)
 
 
 def assert_close(got, want, tolerance=1e-4, message=""):

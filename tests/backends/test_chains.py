@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from cases import Case
-from support import assert_matches_reference, compiled, configs, random_array
+from support import CPU_TARGETS, assert_matches_reference, compiled, configs, random_array
 from tilewright import ops
 from tilewright.dispatch import plugins
+from tilewright.testing import Draw, layers
 
 
 @pytest.fixture(autouse=True)
@@ -31,21 +31,21 @@ def layer(rng, x, filters, window=(1, 1), groups=1, **options):
 
 @pytest.mark.seeds(16, 120)
 def test_chain(seed):
-    case = Case(seed)
-    rng, (has_first, has_last) = case.rng, case.pick((True, True), (True, False), (False, True))
-    wide, (window, _, options) = case.pick(17, 32, 45), case.window(2)
+    draw = Draw(seed)
+    rng, (has_first, has_last) = draw.rng, draw.pick((True, True), (True, False), (False, True))
+    wide, (window, _, options) = draw.pick(17, 32, 45), layers.window(draw, 2)
     if not has_first:  # The depthwise result is then what must overflow the cache.
         options["stride"] = 1
-    data = case.data([case.pick(1, 2), case.pick(8, 9) if has_first else wide, case.pick(157, 190), 13], open_axes=[0])
+    data = draw.data([draw.pick(1, 2), draw.pick(8, 9) if has_first else wide, draw.pick(157, 190), 13], open_axes=[0])
     six = tw.constant(np.float32(6))
-    activate = case.pick(ops.relu, lambda t: ops.multiply(t, ops.sigmoid(t)), lambda t: ops.minimum(t, six))
+    activate = draw.pick(ops.relu, lambda t: ops.multiply(t, ops.sigmoid(t)), lambda t: ops.minimum(t, six))
     y = activate(layer(rng, data, wide)) if has_first else data
     y = activate(
-        layer(rng, y, wide, [min(size, 3) for size in window], wide, **options | {"dilation": (1, case.pick(1, 2))})
+        layer(rng, y, wide, [min(size, 3) for size in window], wide, **options | {"dilation": (1, draw.pick(1, 2))})
     )
-    y = case.with_epilogue(layer(rng, y, case.pick(2, 16, 21)) if has_last else y)
+    y = layers.with_epilogue(draw, layer(rng, y, draw.pick(2, 16, 21)) if has_last else y)
     with configs(rng if seed % 4 else None) as used:
-        assert_matches_reference(case.inputs, y, case.arrays, case.target, 3e-4)
+        assert_matches_reference(draw.inputs, y, draw.arrays, draw.pick(*CPU_TARGETS), 3e-4)
     assert "cpu/conv_chain/bands" in used
 
 

@@ -1,63 +1,11 @@
-"""The templates for few filters, small groups, wide windows and group norm, against `reference` at random configs."""
+"""The templates for few filters, small groups and wide windows: when they are chosen, and odd sizes."""
 
 import pytest
 
 import tilewright as tw
-from cases import Case
-from support import assert_matches_reference, configs, random_array
+from support import CPU_TARGETS, assert_matches_reference, configs, random_array
 from tilewright import ops
-from tilewright.dispatch import plugins
-from tilewright.runtime.options import Options
-
-
-def check_conv(case, template, groups, channels, filters):
-    window, sizes, options = case.window(case.pick(1, 2, 2, 2, 3))
-    sizes[-1] += case.pick(0, 0, 17)
-    x, layout = case.image(groups * channels, sizes)
-    w = case.weights(
-        [groups * filters, channels, *window] if layout[1] == "C" else [*window, channels, groups * filters]
-    )
-    case.check(ops.conv(x, w, groups=groups, layout=layout, **options), template)
-
-
-def lanes_of(case):
-    return plugins.installed().resolve(Options(case.target, 1, None))[1].lanes(tw.DType.FLOAT32)
-
-
-@pytest.mark.seeds(8, 100)
-def test_dot(seed):
-    case = Case(seed)
-    check_conv(case, "dot", 1, case.pick(1, 2, 7, 16, 37), case.pick(1, 2, 3, 4))
-
-
-@pytest.mark.seeds(6, 100)
-def test_transposed_dot(seed):
-    case = Case(seed)
-    rank, channels, dtype = case.pick(1, 2, 2), case.pick(1, 7, 16, 37), case.pick("float32", "float32", "float64")
-    x, layout = case.image(channels, [case.pick(3, 4, 11) for _ in range(rank)], dtype)
-    w = case.weights([channels, case.pick(1, 3), *(case.pick(1, 2, 3, 4) for _ in range(rank))], dtype)
-    options = {key: [case.pick(1, 2, 2, 3) for _ in range(rank)] for key in ("stride", "dilation")}
-    options |= {"padding": [case.pick(0, 1) for _ in range(2 * rank)], "output_padding": case.pick(0, 1)}
-    case.check(ops.conv_transpose(x, w, layout=layout, **options), "dot")
-
-
-@pytest.mark.seeds(8, 100)
-def test_strip(seed):
-    case = Case(seed)
-    lanes = lanes_of(case)
-    if seed % 2:
-        check_conv(case, "strip", case.pick(1, 1, 3), case.pick(2, 3, 9), lanes)
-    else:
-        width = case.pick(2, lanes // 2, min(lanes // 2, 4))
-        check_conv(case, "strip", lanes // width + case.pick(0, 1, 2, 5), width, width)
-
-
-@pytest.mark.seeds(8, 100)
-def test_group_norm(seed):
-    case = Case(seed)
-    groups, share = case.pick(1, 3, 35), case.pick(1, 2, 5)
-    x, layout = case.image(groups * share, [case.pick(1, 5, 8, 13) for _ in range(case.pick(1, 2, 3))])
-    case.check(ops.group_norm(x, groups, epsilon=0.01, layout=layout), "pieces")
+from tilewright.testing import Draw, layers
 
 
 @pytest.mark.parametrize(("groups", "filters", "template"), [(1, 2, "conv1d/dot"), (16, 32, "group_conv1d/strip")])
@@ -91,8 +39,10 @@ def test_lanes_that_pick_from_one_vector_stay_inside_the_buffer(cpu, rng, length
 
 @pytest.mark.seeds(4, 40)
 def test_wide_depthwise_windows(seed):
-    case = Case(seed)
-    window = [2, case.pick(8, 13, 31, 33)][case.pick(0, 1) :]
-    x, layout = case.image(19, [size + case.pick(1, 12) for size in window])
-    w = case.weights([19, 1, *window] if layout[1] == "C" else [*window, 1, 19])
-    case.check(ops.conv(x, w, groups=19, layout=layout, stride=case.pick(1, 2), padding=case.pick(0, "SAME")), "direct")
+    draw = Draw(seed)
+    window = [2, draw.pick(8, 13, 31, 33)][draw.pick(0, 1) :]
+    x, layout = layers.image(draw, 19, [size + draw.pick(1, 12) for size in window])
+    w = draw.weights([19, 1, *window] if layout[1] == "C" else [*window, 1, 19])
+    y = ops.conv(x, w, groups=19, layout=layout, stride=draw.pick(1, 2), padding=draw.pick(0, "SAME"))
+    with configs(draw.rng if seed % 4 else None):
+        assert_matches_reference(draw.inputs, y, draw.arrays, draw.pick(*CPU_TARGETS), 3e-4, template="direct")

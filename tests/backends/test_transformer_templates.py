@@ -4,50 +4,8 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from cases import Case
 from support import assert_gives, assert_matches_reference, compiled, configs, random_array
 from tilewright import ops
-
-
-@pytest.mark.seeds(25, 250)
-def test_batch_matmul(seed):
-    case = Case(seed)
-    batch = [case.pick(1, 2, 3) for _ in range(case.pick(0, 1, 2))]
-    rows, depth, columns = (case.pick(1, 5, 19, 70) for _ in range(3))
-    flip_a, flip_b = case.pick(False, True), case.pick(False, True)
-    a = case.data([*batch, *[rows, depth][:: -1 if flip_a else 1]], open_axes=range(4))
-    shape = [*(case.pick(size, size, 1) for size in batch), *[depth, columns][:: -1 if flip_b else 1]]
-    b = case.weights(shape) if case.pick(True, False, False) else ops.flip(case.data(shape, open_axes=range(4)), -1)
-    case.check(ops.batch_matmul(a, b, transpose_a=flip_a, transpose_b=flip_b), "pack")
-
-
-@pytest.mark.seeds(25, 250)
-def test_attention(seed):
-    case = Case(seed)
-    batch, dtype = [case.pick(1, 3) for _ in range(case.pick(0, 1, 2))], case.pick("float32", "float32", "float64")
-    queries, keys, depth, width = (case.pick(1, 7, 20, 67) for _ in range(4))
-    shapes = [queries, depth], [keys, depth], [keys, width]
-    q, k, v = (case.data([*batch, *shape], dtype, range(4)) for shape in shapes)
-    k = ops.transpose(k, [*range(len(batch)), -1, -2])
-    mask = None
-    if case.pick(True, False):
-        mask = case.data([queries, keys], dtype, [0, 1]) if case.pick(True, False) else case.data([keys], dtype, [0])
-        case.arrays[-1][..., 1::3] = -np.inf
-    case.check(ops.attention(q, k, v, mask, scale=0.3), "fused")
-
-
-@pytest.mark.seeds(25, 250)
-def test_rows_rule(seed):
-    case = Case(seed)
-    shape = [*(case.pick(1, 3) for _ in range(case.pick(1, 2))), case.pick(2, 7, 33, 131)]
-    x = case.data(shape, case.pick("float32", "float64"), range(3))
-    result = case.pick(
-        lambda: ops.softmax(x),
-        lambda: ops.layer_norm(x, case.weights(shape[-1:], x.dtype)),
-        lambda: ops.divide(x, ops.sqrt(ops.add(ops.sum(ops.multiply(x, x), -1, keepdims=True), 1))),
-    )()
-    config = {"vectors": case.pick(1, 2, 4), "parallel": case.pick(False, True)}
-    assert_matches_reference(case.inputs, result, case.arrays, case.target, template="rows", config=config)
 
 
 def spelled_attention(q, k, v, mask):

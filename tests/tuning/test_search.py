@@ -10,9 +10,9 @@ import pytest
 import tilewright as tw
 from tilewright.compiler.log import Device, Record
 from tilewright.dispatch.knobs import Candidate
+from tilewright.sandbox import Answer
 from tilewright.tuning.finals import Comparison, Pair
 from tilewright.tuning.ranking import Ranking
-from tilewright.tuning.sandbox import Answer
 from tilewright.tuning.search import Grid, Guided, Search
 from tilewright.tuning.space import Space
 from tilewright.tuning.survey import Survey

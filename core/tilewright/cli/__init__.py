@@ -6,6 +6,7 @@ import click
 
 from tilewright import __version__
 from tilewright.cli.bench import bench
+from tilewright.cli.check import check
 from tilewright.cli.inspect import inspect
 from tilewright.cli.kernels import kernels
 from tilewright.cli.listings import cache, doctor, targets, templates
@@ -16,7 +17,7 @@ from tilewright.errors import Error
 
 
 @click.group(
-    commands=[run, bench, inspect, tune, export, kernels, targets, templates, doctor, cache],
+    commands=[run, bench, inspect, tune, export, kernels, targets, templates, doctor, check, cache],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="tilewright")

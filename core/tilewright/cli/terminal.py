@@ -49,7 +49,7 @@ def print_wide_table(headings: Sequence[str], rows: Iterable[Sequence[object]], 
 
 
 @contextlib.contextmanager
-def progress_bar() -> Iterator[Callable[[int, int, str], None]]:
+def progress_bar(title: str = "Compiling") -> Iterator[Callable[[int, int, str], None]]:
     """Shown on a terminal's standard error, from the first report on. A cache hit makes none."""
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -57,7 +57,7 @@ def progress_bar() -> Iterator[Callable[[int, int, str], None]]:
 
     console = Console(stderr=True)
     label = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1))
-    columns = (TextColumn("Compiling"), BarColumn(30), MofNCompleteColumn(), label)
+    columns = (TextColumn(title), BarColumn(30), MofNCompleteColumn(), label)
     bar = Progress(*columns, console=console, transient=True, expand=True, disable=not console.is_terminal)
     task = bar.add_task("", total=None)
 

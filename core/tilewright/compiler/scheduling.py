@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from tilewright import ops
 from tilewright.compiler.steps import Argument, KernelSource, Use, argument_for
 from tilewright.dispatch.knobs import Candidate, Config, Knobs, configure
 from tilewright.dispatch.registry import Registry, Verdict
-from tilewright.dispatch.template import Rule, Template, Workload
+from tilewright.dispatch.template import Decline, Rule, Template, Workload
 from tilewright.errors import Error
 from tilewright.evaluate import evaluate
 from tilewright.graph.fuse import Group
@@ -31,10 +31,12 @@ _FUNCTIONS = {"exp": 1, "log": 1, "tanh": 1, "erf": 1, "pow": 3}
 
 @dataclass
 class Forced:
-    """A user's choice of template (or rule) by name, and of its knobs."""
+    """A user's choice of template (or rule) by name or full name, and of its knobs."""
 
-    name: str
+    name: str | None
     config: Config = field(default_factory=dict)
+    configure: Callable[[Template | Rule, Knobs], Config] | None = None
+    """In place of `config`: it sets the knobs of every template and rule that is used."""
 
 
 class Scheduler:
@@ -59,7 +61,7 @@ class Scheduler:
     def is_forced(self, template: Template | None) -> bool:
         """Whether the user's choice is of this template; or, for none, of a rule."""
         owners = self._registry.candidates(None, self._target) if template is None else [template]
-        return any(owner.name == self._forced_name for owner in owners)
+        return any(self._forced_name in (owner.name, owner.full_name) for owner in owners)
 
     def substitute(self, name: str, template: Template, work: Workload) -> Template:
         """The template of this full name, if it can take over from one for which the layouts have been settled."""
@@ -102,10 +104,10 @@ class Scheduler:
         return kernel, [argument_for(tensor, actual) for tensor in kernel.tree.inputs]
 
     def require_forced_was_used(self) -> None:
-        if self._forced is not None and not self._forced_used:
+        if self._forced_name is not None and not self._forced_used:
             names = {name for op, key, name in self._registry.templates if key in self._target.keys}
-            raise Error(
-                f"no template or rule named '{self._forced.name}' applies to this kernel; "
+            raise Decline(
+                f"no template or rule named '{self._forced_name}' applies to this kernel; "
                 f"those of target '{self._target}' are {', '.join(sorted(names)) or 'none'}"
             )
 
@@ -157,10 +159,10 @@ class Scheduler:
     def _configure(self, owner: Template | Rule, knobs: Knobs, tuned: Candidate | None) -> Config:
         if tuned is not None:
             return configure(str(owner), knobs, tuned.among(knobs))
-        if self._forced is None or self._forced.name != owner.name:
-            return configure(str(owner), knobs, {})
-        self._forced_used = True
-        return configure(str(owner), knobs, self._forced.config)
+        forced, is_forced = self._forced or Forced(None), self._forced_name in (owner.name, owner.full_name)
+        self._forced_used |= is_forced
+        chosen = forced.configure(owner, knobs) if forced.configure else forced.config if is_forced else {}
+        return configure(str(owner), knobs, chosen)
 
 
 def _frozen(value: object) -> Hashable:

@@ -93,10 +93,10 @@ class Registry:
     def choose_template(self, work: Workload, forced: str | None = None) -> tuple[Template | None, list[Verdict]]:
         """None if every template declines, which leaves the operator to the rules. A forced one may not decline."""
         candidates = self.candidates(work.op, work.target)
-        named = [template for template in candidates if template.name == forced]
+        named = [template for template in candidates if forced in (template.name, template.full_name)]
         template, verdicts = _cheapest(named or candidates, work)
         if named and template is None:
-            raise Error(_reasons(verdicts))
+            raise Decline(_reasons(verdicts))
         return template, verdicts
 
     def named(self, name: str, op: str | None, *subject: Any) -> Any:
@@ -115,11 +115,12 @@ class Registry:
     ) -> tuple[Rule, list[Verdict]]:
         is_step = isinstance(block, StepBlock)
         candidates = [rule for rule in self.candidates(None, target) if rule.is_for_steps == is_step]
-        rule, verdicts = _cheapest([rule for rule in candidates if rule.name == preferred], s, block, target)
+        named = [rule for rule in candidates if preferred in (rule.name, rule.full_name)]
+        rule, verdicts = _cheapest(named, s, block, target)
         if rule is None:
             rule, verdicts = _cheapest(candidates, s, block, target)
         if rule is None:
-            raise Error(f"target '{target}' cannot schedule {block!r}: {_reasons(verdicts) or 'it has no rules'}")
+            raise Decline(f"target '{target}' cannot schedule {block!r}: {_reasons(verdicts) or 'it has no rules'}")
         return rule, verdicts
 
     def _require_free(self, key: str | Key, plugin: str) -> None:

@@ -52,10 +52,13 @@ class Artifact:
         for warning in self.warnings:
             logging.getLogger("tilewright").warning("%s", warning)
 
-    def open(self, device: str | None) -> Model:
+    def load(self, device: str | None) -> Executable:
         module, _, function = self.loader.partition(":")
         executable: Executable = getattr(importlib.import_module(module), function)(self, device)
-        return Model(self.plan.signature, executable, self.target, self.threads)
+        return executable
+
+    def open(self, device: str | None) -> Model:
+        return Model(self.plan.signature, self.load(device), self.target, self.threads)
 
     def write(self, file: BinaryIO) -> None:
         header = {

@@ -16,8 +16,7 @@ import distributed as _distributed
 from tilewright import __version__
 from tilewright.compiler.log import Device
 from tilewright.errors import Error
-from tilewright.tuning.sandbox import Answer, Job, Sandbox
-from tilewright.tuning.shipping import Parcel
+from tilewright.sandbox import Answer, Job, Parcel, Sandbox
 from tilewright.tuning.workers import Settings, identifying
 
 distributed: Any = _distributed  # Few of its functions have types.

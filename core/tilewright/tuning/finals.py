@@ -17,7 +17,7 @@ from tilewright.dispatch.knobs import Candidate
 from tilewright.inspection.accuracy import distance, quantises, usual_tolerance
 from tilewright.runtime.model import KernelTime, Model
 from tilewright.runtime.options import Options
-from tilewright.tuning.sandbox import Wrong
+from tilewright.sandbox import Wrong
 from tilewright.tuning.survey import Feeds, Subject, seconds_by_kernel
 
 LEAST_PAIRS = 5

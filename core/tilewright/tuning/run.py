@@ -15,9 +15,9 @@ from tilewright.compiler.records import standing
 from tilewright.dispatch.knobs import Candidate
 from tilewright.errors import Error
 from tilewright.graph.graph import Graph
+from tilewright.sandbox import Job
 from tilewright.tuning.journal import Journal
 from tilewright.tuning.results import Progress, TunedKernel, Tuning
-from tilewright.tuning.sandbox import Job
 from tilewright.tuning.search import Grid, Guided, Search
 from tilewright.tuning.session import Entry, Session
 from tilewright.tuning.shipping import pack

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 
 from tilewright.compiler.log import Record
 from tilewright.dispatch.knobs import Candidate
+from tilewright.sandbox import Answer, Job
 from tilewright.tuning.journal import Journal
 from tilewright.tuning.results import Progress
-from tilewright.tuning.sandbox import Answer, Job
 from tilewright.tuning.search import Search
 from tilewright.tuning.survey import Task
 from tilewright.tuning.trial import run_trial

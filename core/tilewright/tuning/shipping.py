@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 import xxhash
@@ -14,13 +14,7 @@ from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import Atom, Binary, Checked, Dim, Index, Product, Var
 from tilewright.ir.tensor import Array, Constant, Counted, Tensor
-
-
-class Parcel(NamedTuple):
-    """A pickle whose last item is the object that was sent."""
-
-    digest: str
-    data: bytes
+from tilewright.sandbox import Parcel
 
 
 def pack(subject: object, nodes: Iterable[Tensor], *, counts: bool) -> Parcel:

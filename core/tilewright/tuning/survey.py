@@ -27,8 +27,9 @@ from tilewright.ir.tensor import Array, Tensor, placeholder
 from tilewright.runtime.model import KernelTime, Model
 from tilewright.runtime.options import Options
 from tilewright.runtime.sizes import Sizes
+from tilewright.sandbox import Parcel
 from tilewright.target import GPUTarget
-from tilewright.tuning.shipping import Parcel, pack
+from tilewright.tuning.shipping import pack
 from tilewright.tuning.space import Space
 from tilewright.tuning.trial import Sample, Specimen
 from tilewright.tuning.workers import Settings

@@ -30,8 +30,8 @@ from tilewright.ir.tensor import Array, Tensor, placeholder
 from tilewright.runtime import memory
 from tilewright.runtime.model import Model
 from tilewright.runtime.options import Options
+from tilewright.sandbox import Wrong
 from tilewright.target import GPUTarget, Target
-from tilewright.tuning.sandbox import Wrong
 from tilewright.tuning.workers import Settings
 
 _GLANCE_S, _CONFIRM_S = 0.05, 0.15

@@ -14,10 +14,9 @@ from dataclasses import dataclass
 
 from tilewright.dispatch.knobs import Candidate
 from tilewright.errors import Error
+from tilewright.sandbox import Job, Parcel
 from tilewright.tuning.finals import LEAST_PAIRS, RUNS_PER_PAIR, Comparison, Pair, compare
-from tilewright.tuning.sandbox import Job
 from tilewright.tuning.session import WORTHWHILE
-from tilewright.tuning.shipping import Parcel
 from tilewright.tuning.survey import Survey
 from tilewright.tuning.workers import Workers
 

@@ -9,8 +9,7 @@ from tilewright.compiler.log import Device
 from tilewright.dispatch import plugins
 from tilewright.errors import Error
 from tilewright.runtime.options import Options
-from tilewright.tuning.sandbox import Answer, Job, Sandbox
-from tilewright.tuning.shipping import Parcel
+from tilewright.sandbox import Answer, Job, Parcel, Sandbox
 
 Settings = Mapping[str, Any]
 """The arguments of `Options.checked`. Each worker fills in its own defaults."""

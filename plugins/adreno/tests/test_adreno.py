@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-import device_cases
 import gpu_suite
 import tilewright as tw
 from support import assert_matches_reference, compiled, configs, random_array
@@ -9,25 +8,20 @@ from tilewright import ops
 from tilewright_adreno.plugin import ADRENO
 
 
-def blocked_conv(case):
-    """Straight to the rule, with the channels reduced as chunks and lanes."""
-    (window, sizes, options), chunks, dtype = case.window(2), case.size(1, 2, 5), case.floats()
-    x = case.data(
-        [case.pick(1, 2), chunks, *(size + 3 for size in sizes), lanes := case.pick(4, 4, 3)], dtype, [0, 2, 3]
-    )
-    return ops.conv2d_nchwc(x, case.weights([case.size(1, 2, 3, 9), chunks, *window, lanes, 4], dtype), **options)
+@pytest.mark.conformance("adreno", only="fusion/random", samples=(12, 150))
+@pytest.mark.conformance("adreno", only="template/adreno", samples=(4, 50))
+@pytest.mark.conformance("adreno", only=["op", "symbolic", "fusion", "model"], every=19)
+def test_conformance(case):
+    case.run()
 
 
-class TestAdreno(gpu_suite.OpenCLSuite):
+@pytest.mark.conformance("adreno", only="template/adreno", samples=(2, 8), every=2, device="oclgrind", small=True)
+def test_oclgrind_finds_nothing(case):
+    case.run()
+
+
+class TestAdreno(gpu_suite.Suite):
     target = "adreno"
-    templates = {
-        "adreno/conv2d": blocked_conv,
-        "adreno/conv2d/nchw4c": device_cases.conv2d,
-        "adreno/depthwise_conv2d/direct": device_cases.blocked_depthwise,
-        "adreno/dense/direct": device_cases.any_dense,
-        "adreno/max_pool/direct": device_cases.max_pool,
-        "adreno/avg_pool/direct": device_cases.avg_pool,
-    }
     models = {
         "minilm": ["adreno/dense/direct"],
         "resnet18": ["adreno/conv2d", "adreno/max_pool/direct", "adreno/dense/direct"],
@@ -108,35 +102,6 @@ def test_either_side_of_the_image_limit_runs(device, rng, width, is_texture):
     (phase,) = compiled([x], y, "adreno", device).plan.phases
     assert (phase.steps[0].arguments[-1].texture is not None) == is_texture
     assert_matches_reference([x], y, [random_array(rng, x.shape)], "adreno", device=device)
-
-
-def random_step(case, made):
-    y, axis = case.pick(*made[-2:]), case.pick(1, 1, 2, 3, -1)
-    other = case.pick(*[tensor for tensor in made if tensor.shape == y.shape])
-    small = [size if case.pick(True, False) and isinstance(size, int) else 1 for size in y.shape][case.pick(0, 1, 3) :]
-    return case.pick(
-        lambda: conv(case.rng, y, case.pick(4, 6, 8)),
-        lambda: ops.add(y, case.weights(small)),
-        lambda: ops.subtract(ops.softmax(other, axis), y),
-        lambda: ops.concat([y, other], axis),
-        lambda: ops.transpose(y, case.pick((0, 2, 1, 3), (0, 3, 2, 1), (0, 1, 3, 2))),
-        lambda: ops.subtract(y, case.pick(ops.mean, ops.max)(y, axis, keepdims=True)),
-        lambda: ops.expand_dims(ops.sum(y, axis), axis),
-        lambda: ops.pad(y, [(0, 0), (0, case.pick(0, 1, 4)), (1, 0), (0, 0)], 2),
-        lambda: ops.avg_pool(y, 2, stride=1, padding=1),
-    )()
-
-
-@pytest.mark.seeds(12, 150)
-def test_random_graphs_in_blocks(seed, device):
-    """Whatever follows a convolution must either take its blocks or have them undone."""
-    case = device_cases.DeviceCase(seed)
-    x = case.data((case.pick(1, 2), case.pick(3, 4, 8), case.pick(1, 4, 7), case.pick(4, 5)), open_axes=[0])
-    made = [conv(case.rng, x, case.pick(4, 8))]
-    for _ in range(5):
-        made.append(random_step(case, made))
-    results = (made[-1], case.pick(*made[:-1]))
-    assert_matches_reference(case.inputs, results, case.arrays, "adreno", 1e-3, device=device)
 
 
 def test_halves_are_in_textures_too(device, rng):

@@ -5,72 +5,21 @@ import itertools
 import numpy as np
 import pytest
 
-import device_cases
 import tilewright as tw
 from support import assert_close, assert_gives, assert_matches_reference, configs, random_array
 from tilewright import ops
-from tilewright.dispatch import plugins
 
-PROCESSORS = {"aarch64": ["cortex-a53", "cortex-a76", "neoverse-v1"], "armv7": ["cortex-a7", "armv7"]}
+ARM64 = ["arm_cpu:cortex-a53", "arm_cpu:cortex-a76", "arm_cpu:neoverse-v1"]
+ARM32 = ["arm_cpu:cortex-a7", "arm_cpu:armv7"]
 EMULATED = {"device": "emulated"}
 on_both = pytest.mark.parametrize("arm", ["arm_cpu:cortex-a53", "arm_cpu:cortex-a7"])
 
 
-def any_bytes(case, shape, open_axes=(), may_be_constant=False):
-    limits = np.iinfo(dtype := case.pick("int8", "int8", "uint8"))
-    values = case.rng.integers(limits.min, limits.max + 1, shape, dtype)
-    if may_be_constant and case.rng.random() < 0.8:
-        return tw.constant(values)
-    x = case.data(shape, dtype, open_axes)
-    case.arrays[-1] = values
-    return x
-
-
-def int8_conv2d(case):
-    (window, sizes, options), channels = case.window(2), case.pick(1, 3, 8, 13, 36)
-    x = any_bytes(case, [case.pick(2, 3), channels, *sizes], [0, 2, 3])
-    w = any_bytes(case, [case.pick(2, 5, 12, 29), channels, *window], may_be_constant=True)
-    return ops.conv(x, w, out_dtype="int32", **options)
-
-
-def int8_dense(case):
-    depth = case.pick(1, 7, 16, 40, 131)
-    x = any_bytes(case, [*case.pick([], [3]), case.pick(2, 13, 50), depth], [0, 1, 2])
-    return ops.dense(x, any_bytes(case, [case.pick(2, 9, 12, 50), depth], [0, 1], True), out_dtype="int32")
-
-
-def packed_depthwise(case):
-    """Half of the time."""
-    if case.pick(False, True):
-        return device_cases.depthwise_conv2d(case)
-    (window, sizes, options), blocks, block = case.window(2), case.pick(1, 2, 5), case.pick(2, 3, 4)
-    x = case.data([case.pick(1, 2), blocks * block, *sizes], open_axes=[0, 2, 3])
-    return ops.depthwise_conv2d(x, case.weights([blocks, case.pick(1, 2, 3), *window, block]), **options)
-
-
-TEMPLATES = {
-    "arm_cpu/conv2d/spatial_pack": device_cases.conv2d,
-    "arm_cpu/group_conv2d/spatial_pack": device_cases.group_conv2d,
-    "arm_cpu/conv2d/winograd": device_cases.window_3x3,
-    "arm_cpu/conv2d/int8": int8_conv2d,
-    "arm_cpu/depthwise_conv2d/direct": device_cases.depthwise_conv2d,
-    "arm_cpu/depthwise_conv2d/contrib_spatial_pack": packed_depthwise,
-    "arm_cpu/dense/pack": device_cases.dense,
-    "arm_cpu/dense/int8": int8_dense,
-    "arm_cpu/batch_matmul/pack": device_cases.batch_matmul,
-}
-
-
-def test_every_template_has_workloads():
-    assert {f"{key}/{op}/{name}" for op, key, name in plugins.installed().templates if key == "arm_cpu"} == {*TEMPLATES}
-
-
-@pytest.mark.seeds(5, 50)
-@pytest.mark.parametrize("architecture", PROCESSORS)
-@pytest.mark.parametrize("key", TEMPLATES)
-def test_template_matches_reference(key, architecture, seed):
-    case = device_cases.DeviceCase([seed, *f"{key}{architecture}".encode()])
-    case.verify(TEMPLATES[key](case), key, f"arm_cpu:{case.pick(*PROCESSORS[architecture])}", "emulated")
+@pytest.mark.conformance(*ARM64, only="template/arm_cpu", samples=(3, 17), every=2)
+@pytest.mark.conformance(*ARM32, only="template/arm_cpu", samples=(2, 25))
+@pytest.mark.conformance(ARM64[0], ARM32[0], only=["op", "symbolic", "fusion", "model"], samples=(1, 25), every=19)
+def test_conformance(case):
+    case.run()
 
 
 @pytest.mark.parametrize(

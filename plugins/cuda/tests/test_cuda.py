@@ -7,7 +7,6 @@ import pytest
 from onnx.helper import make_node
 from onnx.reference import ReferenceEvaluator
 
-import device_cases
 import gpu_suite
 import tilewright as tw
 from gpu_schedules import across_threads, random_schedule
@@ -17,31 +16,18 @@ from tilewright import ops
 from tilewright.runtime.artifact import Artifact
 from tilewright_cuda import emulator
 
+OWN = ["template/cuda", "template/gpu/max_pool", "template/gpu/reduction", "template/gpu/rows"]
+
+
+@pytest.mark.conformance("cuda", only=OWN, samples=(4, 50))
+@pytest.mark.conformance("cuda", only=["op", "symbolic", "fusion", "model"], samples=(1, 50), every=19)
+def test_conformance(case):
+    case.run()
+
 
 class TestCUDA(gpu_suite.Suite):
     target = "cuda"
     variant = ":sm_86"
-    templates = {
-        "cuda/conv2d/direct": device_cases.conv2d,
-        "cuda/conv2d/int8": device_cases.int8_conv2d,
-        "cuda/conv2d/tensor_cores": device_cases.of_halves(device_cases.conv2d),
-        "cuda/group_conv2d/direct": device_cases.group_conv2d,
-        "cuda/group_conv2d/narrow": device_cases.group_conv2d,
-        "cuda/group_conv2d/int8": device_cases.int8_group_conv2d,
-        "cuda/group_conv2d/int8_narrow": device_cases.int8_group_conv2d,
-        "cuda/group_conv2d/tensor_cores": device_cases.of_halves(device_cases.group_conv2d),
-        "cuda/depthwise_conv2d/direct": device_cases.depthwise_conv2d,
-        "cuda/depthwise_conv2d/registers": device_cases.depthwise_conv2d,
-        "cuda/deformable_conv2d/direct": device_cases.deformable_conv2d,
-        "cuda/dense/direct": device_cases.any_dense,
-        "cuda/dense/vector": device_cases.any_dense,
-        "cuda/dense/tensor_cores": device_cases.of_halves(device_cases.dense),
-        "cuda/batch_matmul/direct": device_cases.batch_matmul,
-        "cuda/batch_matmul/tensor_cores": device_cases.of_halves(device_cases.batch_matmul),
-        "gpu/max_pool/direct": device_cases.max_pool,
-        "gpu/reduction": device_cases.reduction,
-        "gpu/rows": device_cases.rows,
-    }
     models = {"minilm": ["gpu/rows"], "mobilenetv2": ["cuda/depthwise_conv2d/registers", "cuda/dense/vector"]}
 
 

@@ -2,7 +2,6 @@ import subprocess
 
 import pytest
 
-import device_cases
 import gpu_suite
 import tilewright as tw
 from networks import network
@@ -11,29 +10,28 @@ from support import assert_matches_reference, configs, random_array
 from tilewright import ops
 from tilewright_opencl import programs
 
+OWN = ["template/intel_graphics", "template/gpu/reduction", "template/gpu/rows"]  # The rules use shuffles here.
 
-class TestIntelGraphics(gpu_suite.OpenCLSuite):
+
+@pytest.mark.conformance("intel_graphics", only=OWN, samples=(4, 50))
+@pytest.mark.conformance("intel_graphics", only=["op", "symbolic", "fusion", "model"], samples=(1, 50), every=19)
+def test_conformance(case):
+    case.run()
+
+
+@pytest.mark.conformance("intel_graphics", only=OWN, samples=(2, 8), every=2, device="oclgrind", small=True)
+def test_oclgrind_finds_nothing(case):
+    with subgroups_in_local_memory():
+        case.run()
+
+
+class TestIntelGraphics(gpu_suite.Suite):
     target = "intel_graphics"
-    templates = {
-        "intel_graphics/conv2d/subgroup": device_cases.conv2d,
-        "intel_graphics/dense/subgroup": device_cases.dense,
-        "intel_graphics/depthwise_conv2d/direct": device_cases.depthwise_conv2d,
-        "gpu/reduction": device_cases.reduction,  # These two use shuffles here.
-        "gpu/rows": device_cases.rows,
-    }
     models = {
         "resnet18": ["intel_graphics/conv2d/subgroup", "intel_graphics/dense/subgroup"],
         "mobilenetv2": ["intel_graphics/conv2d/subgroup", "intel_graphics/depthwise_conv2d/direct"],
         "minilm": ["intel_graphics/dense/subgroup"],
     }
-
-    @pytest.fixture(autouse=True)
-    def shim_for_oclgrind(self, request):
-        if "oclgrind" in request.node.name:
-            with subgroups_in_local_memory():
-                yield
-        else:
-            yield
 
 
 def test_without_the_extension_the_general_templates_take_over(rng):

@@ -1,21 +1,25 @@
 import numpy as np
 import pytest
 
-import device_cases
 import gpu_suite
 import tilewright as tw
 from support import assert_matches_reference, compiled, random_array
 from tilewright import ops
 
 
-class TestMali(gpu_suite.OpenCLSuite):
+@pytest.mark.conformance("mali", only="template/mali", samples=(4, 50))
+@pytest.mark.conformance("mali", only=["op", "symbolic", "fusion", "model"], samples=(1, 50), every=19)
+def test_conformance(case):
+    case.run()
+
+
+@pytest.mark.conformance("mali", only="template/mali", samples=(2, 8), every=2, device="oclgrind", small=True)
+def test_oclgrind_finds_nothing(case):
+    case.run()
+
+
+class TestMali(gpu_suite.Suite):
     target = "mali"
-    templates = {
-        "mali/conv2d/spatial_pack": device_cases.conv2d,
-        "mali/conv2d/winograd": device_cases.window_3x3,
-        "mali/depthwise_conv2d/direct": device_cases.depthwise_conv2d,
-        "mali/dense/direct": device_cases.any_dense,
-    }
     models = {
         "minilm": ["mali/dense/direct"],
         "mobilenetv2": ["mali/conv2d/spatial_pack", "mali/depthwise_conv2d/direct", "mali/dense/direct"],

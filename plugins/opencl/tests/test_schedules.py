@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from device_cases import GENERAL, DeviceCase
 from gpu_schedules import across_threads, random_schedule, shared_tiles
 from support import assert_gives, compiled, configs, random_array
 from tilewright import ops
@@ -113,8 +112,9 @@ def test_the_schedule_in_the_docs_runs():
     assert "double" in str(names["s"])
 
 
-@pytest.mark.parametrize("key", ["gpu/conv2d/direct", "gpu/reduction", "gpu/deformable_conv2d/direct"])
-def test_kernels_with_64_bit_indices(monkeypatch, device, key):
+@pytest.mark.conformance(
+    "opencl", only=["template/gpu/conv2d/direct", "template/gpu/reduction", "*/deformable*/direct"]
+)
+def test_kernels_with_64_bit_indices(monkeypatch, case):
     monkeypatch.setattr(gpu, "index_reach", lambda body, axes: None)
-    case = DeviceCase(7)
-    case.verify(GENERAL[key](case), key, "opencl", device)
+    case.run()

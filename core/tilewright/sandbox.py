@@ -17,12 +17,18 @@ from multiprocessing.connection import Connection
 from typing import IO, Any, NamedTuple
 
 from tilewright.errors import Error
-from tilewright.tuning.shipping import Parcel
 
 _JOBS_PER_CHILD = 100
 """LLVM and drivers keep a little of everything that they have compiled."""
 _KEPT_PARCELS = 8
 _START_S, _IDLE_S = 300, 60
+
+
+class Parcel(NamedTuple):
+    """A pickle whose last item is the object that was sent."""
+
+    digest: str
+    data: bytes
 
 
 class Job(NamedTuple):

@@ -1,0 +1,155 @@
+"""A case: draws workloads until the target takes one, and says what became of it."""
+
+import itertools
+import shlex
+import textwrap
+import unittest
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from tilewright.dispatch import plugins
+from tilewright.dispatch.registry import Key
+from tilewright.dispatch.template import Decline, Rule, Template
+from tilewright.errors import Error, LimitError
+from tilewright.graph.graph import Graph, call_of
+from tilewright.ir.tensor import Tensor
+from tilewright.runtime.options import Options
+from tilewright.testing import graphs
+from tilewright.testing.draw import Draw, Maker
+from tilewright.testing.layers import LAYERS, with_epilogue
+from tilewright.testing.operators import OPERATORS
+from tilewright.testing.trial import Trial
+
+GRAPHS = {f"fusion/{maker.__name__}": maker for maker in graphs.FUSIONS}
+GRAPHS |= {f"model/{maker.__name__}": maker for maker in graphs.MODELS}
+_MOST_WORKLOADS, _MOST_FOR_DTYPES, _MOST_CONFIGS = 400, 6, 20
+
+
+class Failure(Error, AssertionError):
+    """A case has found a fault."""
+
+
+class Unchecked(Error, unittest.SkipTest):
+    """A case could compare nothing, and says why. pytest and unittest count it as skipped."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """One check. Its id and its seed decide all that it draws."""
+
+    id: str
+    options: Options
+    seed: int = 0
+    small: bool = False
+    strict: bool = False
+    owner: Key | None = None
+    """The template or rule that it forces."""
+
+    def __str__(self) -> str:
+        return self.id
+
+    @property
+    def command(self) -> str:
+        """What repeats it from the shell."""
+        words = ["tilewright", "check", self.options.target, "--only", self.id]
+        words += ["--device", self.options.device] if self.options.device else []
+        words += ["--precision", self.options.precision] * (self.options.precision != "float32")
+        words += ["--samples", str(self._sample + 1)] * bool(self._sample)
+        return shlex.join(words + ["--seed", str(self.seed)] * bool(self.seed) + ["--small"] * self.small)
+
+    @property
+    def _sample(self) -> int:
+        return int(last) if (last := self.id.rpartition("/")[2]).isdecimal() else 0
+
+    def run(self, tell: Callable[[str], object] = len) -> list[str]:
+        """Raises `Failure` or `Unchecked` unless it passes. Returns the refusals that it got past by drawing again.
+
+        `tell` is given the workload and configs before each step that may crash or hang.
+        """
+        __tracebackhide__ = True
+        registry = plugins.installed()
+        registry.resolve(self.options)  # A missing device is no fault of the case.
+        owner = None if self.owner is None else registry.templates[self.owner]
+        declines, refusals, trial = Counter[str](), list[str](), None
+        try:
+            for trial in self._trials(owner, tell):
+                try:
+                    self._build(trial, owner, refusals)
+                except Decline as reason:
+                    declines[f"declined: {reason}"] += 1
+                    continue
+                except LimitError as problem:
+                    refusals.append(f"the default config is past a limit: {problem}")
+                    break
+                except Error:
+                    if (why := trial.unsupported_dtype()) is None:
+                        raise
+                    refusals.append(why)
+                    continue
+                trial.verify()
+                return refusals
+        except Exception as problem:  # A plugin may raise anything.
+            what = str(problem) if isinstance(problem, Error) else f"{type(problem).__name__}: {problem}"
+            raise Failure(self.report(what, str(trial or ""))) from None if type(problem) is Error else problem
+        why = (
+            refusals[-1]
+            if refusals
+            else declines.most_common(1)[0][0]
+            if declines
+            else "the kit has no workload for it"
+        )
+        advice = "; a method workload(self, draw) can give it its own" if owner and not refusals else ""
+        if self.strict:
+            raise Failure(self.report(f"nothing was checked: {why}{advice}", ""))
+        raise Unchecked(why + advice)
+
+    def report(self, what: str, description: str) -> str:
+        details = "\n".join(filter(None, [description, f"repeat: {self.command}"]))
+        return f"{self.id} on {self.options.target}: {what}\n{textwrap.indent(details, '  ')}"
+
+    def _build(self, trial: Trial, owner: Template | Rule | None, refusals: list[str]) -> None:
+        """A template's first sample, and every sixth, has its default config."""
+        for _ in range(_MOST_CONFIGS if owner and self._sample % 6 else 0):
+            try:
+                return trial.build(owner and owner.full_name, is_random=True)
+            except LimitError as problem:
+                refusals.append(f"a config is past a limit: {problem}")
+        return trial.build(owner and owner.full_name, is_random=False)
+
+    def _trials(self, owner: Template | Rule | None, tell: Callable[[str], object]) -> Iterator[Trial]:
+        kind, name = self.id.split("/")[:2]
+        symbolic = {"op": False, "symbolic": True, "model": True}.get(kind)
+        seed = [self.seed, zlib.crc32(self.id.encode())]
+        if owner is None:
+            maker = OPERATORS[name] if kind in ("op", "symbolic") else GRAPHS.get(self.id, graphs.random_graph)
+            makers = iter([maker] * _MOST_FOR_DTYPES)
+        else:
+            makers = itertools.islice(_makers(owner, Draw(seed), self._sample), _MOST_WORKLOADS)
+        for attempt, maker in enumerate(makers):
+            results = maker(draw := Draw([*seed, attempt + 1], small=self.small, symbolic=symbolic))
+            if isinstance(results, Tensor):
+                results = [with_epilogue(draw, results) if owner else results]
+            yield Trial(draw, results, self.options, tell)
+
+
+def _makers(owner: Template | Rule, draw: Draw, sample: int) -> Iterator[Maker]:
+    """The workloads to offer a template or a rule, the likeliest first. Its own lead in every other sample."""
+    own = [owner.workload] if hasattr(owner, "workload") else []
+    yield from own * (_MOST_WORKLOADS // 8 * (sample % 2 == 0))
+    likely = LAYERS.get(owner.op or owner.name, [])
+    if owner.op is None:
+        others = [*dict.fromkeys(itertools.chain(*LAYERS.values(), OPERATORS.values(), graphs.FUSIONS))]
+        yield from (draw.pick(*likely) for _ in range(_MOST_WORKLOADS // 8) if likely)
+        yield from own * (_MOST_WORKLOADS // 8)
+        while True:
+            yield from (others[n] for n in draw.rng.permutation(len(others)))
+    likely = likely or [maker for maker in OPERATORS.values() if _uses(maker, owner.op)]
+    yield from (draw.pick(*likely) for _ in range(_MOST_WORKLOADS * 3 // 4) if likely)
+    yield from own * _MOST_WORKLOADS
+
+
+def _uses(maker: Maker, op: str) -> bool:
+    results = maker(draw := Draw(0, small=True))
+    return any(call_of(node).op == op for node in Graph(draw.inputs, results).nodes)

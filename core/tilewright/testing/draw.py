@@ -1,0 +1,84 @@
+"""What a workload is drawn from: seeded choices, and the inputs that it has asked for."""
+
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from tilewright.ir.dtype import DTypeLike, as_dtype
+from tilewright.ir.index import Size, dim
+from tilewright.ir.tensor import Array, Tensor, constant, placeholder
+
+T = TypeVar("T")
+Values: TypeAlias = Callable[[Sequence[int]], Any]
+"""Makes an input's elements, for any shape that it may take."""
+Maker: TypeAlias = Callable[["Draw"], Tensor | Sequence[Tensor]]
+
+
+def random_array(rng: np.random.Generator, shape: Sequence[int], dtype: DTypeLike = "float32") -> Array:
+    """Normal floats, or integers of one digit."""
+    kind = as_dtype(dtype).numpy
+    if kind.kind in "iub":
+        return np.asarray(rng.integers(-9 if kind.kind == "i" else 0, 2 if kind == "bool" else 10, shape)).astype(kind)
+    return np.asarray(rng.standard_normal(shape)).astype(kind)
+
+
+class Draw:
+    """A workload is a function that takes a `Draw`, asks it for inputs, and returns one or more results of them."""
+
+    def __init__(self, seed: int | Sequence[int], *, small: bool = False, symbolic: bool | None = None) -> None:
+        self.rng, self.small = np.random.default_rng(seed), small
+        self.symbolic = self.rng.random() < 0.3 if symbolic is None else symbolic
+        """Whether the axes that may be open are."""
+        self.inputs: list[Tensor] = []
+        self.arrays: list[Array] = []
+        self.sizes: dict[Size, int] = {}
+        """What each open size is in `arrays`."""
+        self._values: list[Values] = []
+
+    def pick(self, *options: T) -> T:
+        return options[self.rng.integers(len(options))]
+
+    def flag(self) -> bool:
+        return self.pick(False, True)
+
+    def size(self, *options: int) -> int:
+        """One of these, which are in rising order. For a slow device, one of the first half."""
+        return self.pick(*(options[: (len(options) + 1) // 2] if self.small else options))
+
+    def floats(self) -> str:
+        return self.pick(*["float32"] * 6, "float16", "float64")
+
+    def data(
+        self,
+        shape: Sequence[int],
+        dtype: DTypeLike = "float32",
+        open_axes: Container[int] = (),
+        values: Values | None = None,
+    ) -> Tensor:
+        """A new input. Its `open_axes` may be symbolic, and then those of the same size share a symbol."""
+        sizes = [dim(f"n{size}") if self.symbolic and n in open_axes else size for n, size in enumerate(shape)]
+        self.sizes |= {size: value for size, value in zip(sizes, shape, strict=True) if not isinstance(size, int)}
+        self.inputs.append(placeholder(sizes, dtype, f"x{len(self.inputs)}"))
+        self._values.append(lambda shape: self._array(shape, dtype, values))
+        self.arrays.append(self._values[-1](shape))
+        return self.inputs[-1]
+
+    def constant(self, shape: Sequence[int], dtype: DTypeLike = "float32", values: Values | None = None) -> Tensor:
+        return constant(self._array(shape, dtype, values))
+
+    def weights(self, shape: Sequence[int], dtype: DTypeLike = "float32", values: Values | None = None) -> Tensor:
+        """Mostly a constant, and sometimes an input."""
+        return self.constant(shape, dtype, values) if self.rng.random() < 0.8 else self.data(shape, dtype, (), values)
+
+    def shapes_at(self, sizes: Mapping[Size, int]) -> list[list[int]]:
+        return [[size if isinstance(size, int) else sizes[size] for size in x.shape] for x in self.inputs]
+
+    def arrays_at(self, sizes: Mapping[Size, int]) -> list[Array]:
+        """New data, with these values for the open sizes."""
+        return [values(shape) for values, shape in zip(self._values, self.shapes_at(sizes), strict=True)]
+
+    def _array(self, shape: Sequence[int], dtype: DTypeLike, values: Values | None) -> Array:
+        if values is None:
+            return random_array(self.rng, shape, dtype)
+        return np.array(values(shape), as_dtype(dtype).numpy, order="C")

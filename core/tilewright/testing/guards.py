@@ -1,0 +1,176 @@
+"""Runs compiled code so that a stray access shows: between bands that must not change, and against pages that fault."""
+
+import ctypes
+import math
+import mmap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tilewright.dispatch.backend import Codegen
+from tilewright.errors import Error
+from tilewright.ir.dtype import DType
+from tilewright.ir.index import Index, as_index, maximum
+from tilewright.ir.kernel import FlatKernel
+from tilewright.ir.tensor import Array
+from tilewright.runtime.artifact import Artifact
+from tilewright.runtime.device import Device, Memory, Request
+from tilewright.runtime.model import Executable
+from tilewright.runtime.plan import Launch, Place, Plan, Signature, Space, TensorInfo
+from tilewright.runtime.sizes import Sizes
+from tilewright.runtime.walker import DeviceExecutable
+from tilewright.target import Target
+
+_BAND = 4096
+_MARK, _UNWRITTEN = 0xA5, 0xFF
+"""The bytes of a band, and of memory that is yet to be written. As a float the second is a NaN, so it spreads."""
+
+
+class Stray(Error):
+    """Code has written where it should not."""
+
+
+def fenced(array: Any, at_start: bool = False) -> Array:
+    """A copy that touches an unreadable page, so that any access past that end crashes the process."""
+    array, page = np.asarray(array), mmap.PAGESIZE
+    room = -(-array.nbytes // page) * page
+    block = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
+    for fence in (0, page + room):
+        if ctypes.CDLL(None).mprotect(ctypes.c_void_p(block.ctypes.data + fence), page, 0):
+            raise Error("the system refuses to protect a page of memory")
+    first = page if at_start else page + room - array.nbytes
+    copy = block[first : first + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy  # type: ignore[no-any-return]
+
+
+class Relinking:
+    """A code generator that keeps the kernels' code, to link it for a second Plan."""
+
+    def __init__(self, codegen: Codegen) -> None:
+        self._codegen, self.loader = codegen, codegen.loader
+
+    def compile(self, kernels: Iterable[FlatKernel], count: int, target: Target) -> list[bytes]:
+        return self._codegen.compile(kernels, count, target)
+
+    def link(self, plan: Plan, kernels: dict[str, bytes], target: Target) -> dict[str, bytes]:
+        self._kernels, self._target = dict(kernels), target
+        return self._codegen.link(plan, kernels, target)
+
+    def again(self, artifact: Artifact, plan: Plan) -> Artifact:
+        return replace(artifact, plan=plan, code=self._codegen.link(plan, self._kernels, self._target))
+
+
+class Guarded:
+    """One build, loaded as it is and also with each tensor between its kernels in the open."""
+
+    def __init__(self, artifact: Artifact, codegen: Relinking, device: str | None) -> None:
+        self._artifact, self._plain = artifact, artifact.load(device)
+        self._signature, self._exposed = artifact.plan.signature, self._plain
+        if not isinstance(self._plain, DeviceExecutable) and (plan := _exposed(artifact.plan)) is not None:
+            self._signature, self._exposed = plan.signature, codegen.again(artifact, plan).load(device)
+
+    def runs(self, arrays: Sequence[Array], is_stand_in: bool) -> Iterator[Sequence[Array]]:
+        """The outputs of each of a few runs. The bands come first, since they can say what was overrun."""
+        signature = self._artifact.plan.signature
+        if isinstance(self._plain, DeviceExecutable):
+            device = _BandedDevice(self._plain.device)
+            outputs = _run(DeviceExecutable(self._artifact, device), signature, arrays, lambda array, _: array.copy())
+            device.require_intact()
+            yield outputs
+        else:
+            yield _run_between_bands(self._exposed, self._signature, arrays)[: len(signature.outputs)]
+        is_copied = is_stand_in or isinstance(self._plain, DeviceExecutable)
+        yield _run(self._plain, signature, arrays, lambda array, _: fenced(array))
+        if not is_copied:
+            yield _run(self._plain, signature, arrays, lambda array, _: fenced(array, at_start=True))
+
+
+def _run(
+    executable: Executable, signature: Signature, arrays: Sequence[Array], place: Callable[[Array, str], Array]
+) -> list[Array]:
+    """`place` gives the copy of each input and output that the code is to use."""
+    inputs = [place(array, f"input '{info.name}'") for info, array in zip(signature.inputs, arrays, strict=True)]
+    results: list[Any] = [None] * len(signature.outputs)
+
+    def outputs(sizes: Sizes) -> list[Any]:
+        for n, (info, shape) in enumerate(zip(signature.outputs, sizes.output_shapes, strict=True)):
+            if results[n] is None and shape is not None:
+                blank = np.full(math.prod(shape) * info.dtype.bytes, _UNWRITTEN, np.uint8)
+                results[n] = place(blank.view(info.dtype.numpy).reshape(shape), f"'{info.name}'")
+        return results
+
+    executable.run(inputs, Sizes.of_inputs(signature, *(array.shape for array in arrays)), outputs)
+    for info, before, after in zip(signature.inputs, arrays, inputs, strict=True):
+        if before.tobytes() != after.tobytes():
+            raise Stray(f"it writes to its input '{info.name}'")
+    return results
+
+
+def _run_between_bands(executable: Executable, signature: Signature, arrays: Sequence[Array]) -> list[Array]:
+    blocks: list[tuple[Array, str]] = []
+
+    def banded(array: Array, what: str) -> Array:
+        block = np.frombuffer(mmap.mmap(-1, array.nbytes + 2 * _BAND), np.uint8)
+        block[:] = _MARK
+        blocks.append((block, what))
+        copy: Array = block[_BAND:-_BAND].view(array.dtype).reshape(array.shape)
+        copy[...] = array
+        return copy
+
+    results = _run(executable, signature, arrays, banded)
+    for block, what in blocks:
+        _require_marked(block[:_BAND][::-1], f"before the start of {what}")
+        _require_marked(block[-_BAND:], f"past the end of {what}")
+    return results
+
+
+def _require_marked(band: Array, where: str) -> None:
+    if (changed := np.flatnonzero(band != _MARK)).size:
+        raise Stray(f"it writes out of bounds, up to {changed[-1] + 1} bytes {where}")
+
+
+def _exposed(plan: Plan) -> Plan | None:
+    """With each slot of the arena as one more output; None if there are none."""
+    signature, slots = plan.signature, dict[Index, TensorInfo]()
+    for step in (step for phase in plan.phases for step in phase.steps):
+        for place in step.arguments:
+            if place.space is Space.ARENA:
+                info = slots.get(place.position, TensorInfo(f"intermediate of {step.label}", DType.UINT8, (0,)))
+                slots[place.position] = replace(info, shape=(maximum(info.shape[0], place.bytes),))
+    first = len(signature.inputs) + len(signature.outputs)
+    numbers: Mapping[Index, int] = {offset: n for n, offset in enumerate(slots, first)}
+
+    def moved(step: Launch) -> Launch:
+        places = (
+            Place(Space.CALLER, as_index(numbers[x.position]), x.bytes) if x.space is Space.ARENA else x
+            for x in step.arguments
+        )
+        return replace(step, arguments=tuple(places))
+
+    phases = tuple(replace(phase, steps=tuple(map(moved, phase.steps))) for phase in plan.phases)
+    return Plan(replace(signature, outputs=(*signature.outputs, *slots.values())), phases) if slots else None
+
+
+class _BandedDevice:
+    """Puts a band after each buffer. An image needs none, since it has no addresses."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self.name = device, device.name
+        self.upload, self.download, self.record, self.time = device.upload, device.download, device.record, device.time
+        self._buffers: list[tuple[Memory, int]] = []
+
+    def allocate(self, requests: Sequence[Request], purpose: str) -> list[Memory]:
+        memories = self._device.allocate([x if x.texture else Request(x.bytes + _BAND) for x in requests], purpose)
+        for request, memory in zip(requests, memories, strict=True):
+            if request.texture is None:
+                self.upload(memory, np.repeat(np.uint8([_UNWRITTEN, _MARK]), [request.bytes, _BAND]))
+                self._buffers.append((memory, request.bytes))
+        return memories
+
+    def require_intact(self) -> None:
+        for memory, size in self._buffers:
+            self.download(memory, block := np.empty(size + _BAND, np.uint8))
+            _require_marked(block[size:], f"past the end of a buffer of {size} bytes on the device")
