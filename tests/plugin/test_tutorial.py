@@ -3,9 +3,13 @@
 import re
 import shutil
 
+import pytest
+from click.testing import CliRunner
+
 import tilewright as tw
 from networks import network
-from support import ROOT, distance, python_blocks, run_python
+from support import ROOT, distance, python_blocks, run_python, small_network
+from tilewright.cli import main
 
 EXAMPLE = ROOT / "examples/c99"
 SOURCES = {str(path.relative_to(EXAMPLE)): path.read_text() for path in EXAMPLE.glob("src/*/*.py")}
@@ -35,8 +39,20 @@ def test_the_backend_works_before_it_has_a_template(install_plugin):
     assert run_python(trial) == trial.rpartition("# ")[2]
 
 
-def test_it_runs_mobilenetv2(install_plugin):
-    site = install_plugin("c99", module="tilewright_c99.plugin")
-    shutil.copytree(EXAMPLE / "src", site, dirs_exist_ok=True)
+@pytest.fixture
+def example(install_plugin):
+    shutil.copytree(EXAMPLE / "src", install_plugin("c99", module="tilewright_c99.plugin"), dirs_exist_ok=True)
+
+
+def test_its_commands_work_on_a_device_with_one_thread(example, tmp_path, monkeypatch):
+    monkeypatch.setattr("tilewright.inspection.peaks._STREAMED_BYTES", 1 << 20)
+    (file := tmp_path / "model.onnx").write_bytes(small_network().SerializeToString())
+    for command, shown in [("inspect --code", "void kernel0"), ("bench --profile --seconds 0", "second (Conv)")]:
+        result = CliRunner().invoke(main, [*command.split(), str(file), "--target", "c99"])
+        assert result.exit_code == 0, result.output
+        assert shown in result.output
+
+
+def test_it_runs_mobilenetv2(example):
     model, [(feeds, want)] = network("mobilenetv2")
     assert distance(tw.compile(model, "c99").run(feeds)["logits"], want) < 1e-5

@@ -51,11 +51,11 @@ class PeakMeter:
         shape = tasks, rows, vectors, lanes
         sums = compute(shape, lambda t, row, vector, n: reduction.sum(w[k, row] * x[t, vector, n], over=over))
         flops = 2 * tasks * rows * vectors * lanes * repeats * depth
-        self._arithmetic = _Probe([x, w], _schedule(sums, is_gpu, kept=x), options, flops)
+        self._arithmetic = _Probe([x, w], _schedule(sums, target, kept=x), options, flops)
 
         data, step = placeholder((tasks, _STREAMS, steps, lanes), name="data"), reduction.reduce_axis(steps, "step")
         sums = compute((tasks, _STREAMS, lanes), lambda t, row, n: reduction.sum(data[t, row, step, n], over=step))
-        self._memory = _Probe([data], _schedule(sums, is_gpu), options, 4 * tasks * _STREAMS * steps * lanes, parts)
+        self._memory = _Probe([data], _schedule(sums, target), options, 4 * tasks * _STREAMS * steps * lanes, parts)
 
     def measure(self) -> Peaks:
         """The best that this call or an earlier one has seen."""
@@ -77,15 +77,16 @@ class _Probe:
         return self._best
 
 
-def _schedule(sums: Tensor, is_gpu: bool, kept: Tensor | None = None) -> Schedule:
+def _schedule(sums: Tensor, target: Target, kept: Tensor | None = None) -> Schedule:
     """The first axis of `sums` is the tasks, and the last the lanes. The rest stay in registers, and so does `kept`."""
-    s = Schedule(sums)
+    s, is_gpu = Schedule(sums), isinstance(target, GPUTarget)
     block, loops = s.output, s.loops(s.output)
     (task, *tile, lane), depth = loops[: sums.ndim], loops[sums.ndim :]
     if is_gpu:
         s.reorder(lane, *depth, *tile)
-        s.bind(task, "block.x")
-        s.bind(lane, "thread.x")
+        if target.thread_axes:
+            s.bind(task, "block.x")
+            s.bind(lane, "thread.x")
     else:
         s.reorder(*depth, *tile, lane)
         s.parallel(task)

@@ -65,7 +65,7 @@ class ThreadFlattener(Flattener):
             if loop.thread is None or loop.thread == VIRTUAL:
                 continue
             if loop.thread not in self.target.thread_axes:
-                axes = ", ".join(self.target.thread_axes)
+                axes = ", ".join(self.target.thread_axes) or "none"
                 raise Error(f"{loop!r} is bound to '{loop.thread}', but the axes of '{self.target}' are {axes}")
             if loop.thread in BLOCK_AXES and blocks_in([loop]) != blocks_in([root]):
                 raise Error(f"{loop!r} must hold all of its nest, since blocks cannot wait for each other")
