@@ -9,6 +9,7 @@ from onnx import helper
 
 import tilewright as tw
 from support import assert_close, onnx_model, python_blocks, random_array, run_python
+from tilewright import testing
 
 (MINE,) = python_blocks("docs/plugins.md")
 OTHERS = """
@@ -88,9 +89,11 @@ def test_a_new_operator_goes_from_a_file_to_the_right_answer(install_plugin, fil
         assert_close(model.run({"x": x})["y"], -0.5 * np.abs(x[:, :, None] - centres).sum(1))
 
 
-def test_its_template_is_chosen(install_plugin, file):
+def test_its_template_is_chosen_and_passes_the_kit(install_plugin, file):
     install_plugin("mine", MINE)
     assert "by_row" in run_python("from tilewright.cli import main; main()", "inspect", file, "--json")
+    for case in testing.cases("cpu", only="template/cpu/mine.distance", samples=3, strict=True):
+        case.run()
 
 
 def test_the_cache_follows_the_plugin(install_plugin, file, centres):

@@ -19,7 +19,7 @@ def load(artifact: Artifact, device: str | None) -> DeviceExecutable:
 
 
 class Host:
-    name = "C99 on this machine"
+    name = "this machine"
 
     def __init__(self, library: bytes) -> None:
         try:
