@@ -24,7 +24,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "seeds(quick, full): how many seeds to give the `seed` argument")
-    config.addinivalue_line("markers", "conformance(*targets, samples, every, **options): the kit's cases, as `case`")
+    config.addinivalue_line("markers", "conformance(*targets, **options): gives `case` the cases of the kit")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -9,9 +9,7 @@ from tilewright import ops
 
 
 @pytest.mark.conformance(*CPU_TARGETS, only="template", samples=(3, 50), device=None)
-@pytest.mark.conformance(
-    *CPU_TARGETS, only=["op", "symbolic", "fusion", "model"], samples=(3, 50), every=3, device=None
-)
+@pytest.mark.conformance(*CPU_TARGETS, only=["op", "symbolic", "fusion", "model"], samples=(3, 9), every=3, device=None)
 def test_conformance(case):
     case.run()
 

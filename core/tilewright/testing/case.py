@@ -111,12 +111,13 @@ class Case:
 
     def _build(self, trial: Trial, owner: Template | Rule | None, refusals: list[str]) -> None:
         """A template's first sample, and every sixth, has its default config."""
+        forced = owner.full_name if owner else None
         for _ in range(_MOST_CONFIGS if owner and self._sample % 6 else 0):
             try:
-                return trial.build(owner and owner.full_name, is_random=True)
+                return trial.build(forced, is_random=True)
             except LimitError as problem:
                 refusals.append(f"a config is past a limit: {problem}")
-        return trial.build(owner and owner.full_name, is_random=False)
+        return trial.build(forced, is_random=False)
 
     def _trials(self, owner: Template | Rule | None, tell: Callable[[str], object]) -> Iterator[Trial]:
         kind, name = self.id.split("/")[:2]

@@ -166,7 +166,7 @@ class _BandedDevice:
         memories = self._device.allocate([x if x.texture else Request(x.bytes + _BAND) for x in requests], purpose)
         for request, memory in zip(requests, memories, strict=True):
             if request.texture is None:
-                self.upload(memory, np.repeat(np.uint8([_UNWRITTEN, _MARK]), [request.bytes, _BAND]))
+                self.upload(memory, np.repeat(np.array([_UNWRITTEN, _MARK], np.uint8), [request.bytes, _BAND]))
                 self._buffers.append((memory, request.bytes))
         return memories
 

@@ -208,7 +208,7 @@ def group_norm(draw: Draw) -> Tensor:
 
 def reduction(draw: Draw) -> Tensor:
     def with_a_small_sum(shape: Sequence[int]) -> Array:
-        return draw.rng.standard_normal(shape) / max(math.prod(shape), 1) ** 0.5
+        return draw.rng.normal(0, 1 / math.sqrt(max(math.prod(shape), 1)), shape)
 
     long = [[700], [2, 900]] if draw.small else [[40_000], [draw.pick(1, 2), 70_001], [3000, 3]]
     short = [draw.size(1, 2, 7, 33, 129) for _ in range(draw.pick(1, 2, 2))]
@@ -250,8 +250,8 @@ def transpose(draw: Draw) -> Tensor:
 
 def serial(draw: Draw) -> Tensor:
     x = draw.data([draw.size(1, 3, 19, 70), draw.size(2, 17, 45)], draw.pick("float32", "int32"), [0, 1])
-    op: Callable[..., Tensor] = draw.pick(ops.cumsum, ops.sort, ops.argsort)
-    return op(x, draw.pick(0, 1))
+    axis = draw.pick(0, 1)
+    return draw.pick(ops.cumsum(x, axis), ops.sort(x, axis), ops.argsort(x, axis))
 
 
 LAYERS: dict[str, list[Maker]] = {

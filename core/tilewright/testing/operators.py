@@ -83,8 +83,7 @@ def _special(draw: Draw) -> list[Tensor]:
 
 _NUMBERS, _POSITIVE = ("float32", "float32", "int32", "int64", "int8"), (0.1, 3)
 
-OPERATORS: dict[str, Maker] = {}
-for _names, _maker in [
+_FAMILIES: list[tuple[str, Callable[[Any], Maker]]] = [
     ("abs copy flip negative relu transpose batch_flatten shape_of", lambda op: _on("abc", op, *_NUMBERS)),
     (
         "ceil floor round cos sin elu erf exp gelu leaky_relu sigmoid softplus tanh",
@@ -103,9 +102,8 @@ for _names, _maker in [
     ("softmax log_softmax log_cumsum_exp", lambda op: _on("abc", lambda x: [op(x, -1), op(x, 1)])),
     ("sort argsort", lambda op: _on("bc", lambda x: [op(x), op(x, 0, descending=True)], "float32", "int32")),
     ("global_avg_pool global_max_pool", lambda op: _on("abcd", op)),
-]:
-    OPERATORS |= {name: _maker(getattr(ops, name)) for name in _names.split()}
-
+]
+OPERATORS = {name: maker(getattr(ops, name)) for names, maker in _FAMILIES for name in names.split()}
 OPERATORS |= {
     "all": _reduction(lambda x, *a, **k: ops.all(ops.less(x, 2), *a, **k)),
     "any": _reduction(lambda x, *a, **k: ops.any(ops.greater(x, 2), *a, **k)),

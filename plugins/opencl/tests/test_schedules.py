@@ -112,9 +112,7 @@ def test_the_schedule_in_the_docs_runs():
     assert "double" in str(names["s"])
 
 
-@pytest.mark.conformance(
-    "opencl", only=["template/gpu/conv2d/direct", "template/gpu/reduction", "*/deformable*/direct"]
-)
+@pytest.mark.conformance("opencl", only=["*/conv2d/direct", "*/reduction", "*/deformable_conv2d/direct"])
 def test_kernels_with_64_bit_indices(monkeypatch, case):
     monkeypatch.setattr(gpu, "index_reach", lambda body, axes: None)
     case.run()
