@@ -1,10 +1,13 @@
 """What the tests share: fenced arrays, comparisons, and small ONNX models."""
 
 import contextlib
+import os
 import platform
+import shutil
 import subprocess
 import sys
 import textwrap
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -14,6 +17,9 @@ from onnx import helper, numpy_helper
 import tilewright as tw
 from tilewright.compiler import scheduling
 from tilewright.compiler.pipeline import compile_graph
+from tilewright.dispatch import plugins
+from tilewright.ir import expr
+from tilewright.ir.kernel import Store
 from tilewright.runtime.jit import host_processor
 from tilewright.runtime.options import Options
 from tilewright.testing.draw import random_array
@@ -64,6 +70,33 @@ def configs(rng=None):
 
     with mock.patch.object(scheduling, "configure", draw):
         yield used
+
+
+@contextlib.contextmanager
+def installed_plugin(source, folder, monkeypatch):
+    """Installs a module as a plugin, for this process and for those that it starts."""
+    site, name = folder / "site", source.stem
+    (info := site / f"{name}-1.0.dist-info").mkdir(parents=True)
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(f"[tilewright]\n{name} = {name}\n")
+    shutil.copy(source, site)
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+    plugins.installed.cache_clear()
+    yield
+    plugins.installed.cache_clear()
+
+
+def overrunning(codegen, argument, offset):
+    """A code generator whose first kernel ends by storing to one of its arguments, at `offset(its size)`."""
+
+    def compile(kernels, count, target):
+        first, *others = kernels
+        buffer = first.arguments[argument]
+        stray = Store((expr.load(buffer, [offset(buffer.size)]),), (expr.const(1, buffer.dtype),))
+        return codegen.compile([replace(first, body=(*first.body, stray)), *others], count, target)
+
+    return mock.Mock(wraps=codegen, loader=codegen.loader, compile=compile)
 
 
 def distance(got, want):

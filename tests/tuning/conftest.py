@@ -1,29 +1,17 @@
 import json
-import os
-import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 from onnx import helper
 
-from support import onnx_model
-from tilewright.dispatch import plugins
+from support import installed_plugin, onnx_model
 
 
 @pytest.fixture
 def planted(tmp_path, monkeypatch):
-    """Installs planted.py as a plugin, for this process and for those that it starts."""
-    site = tmp_path / "site"
-    (info := site / "planted-1.0.dist-info").mkdir(parents=True)
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: planted\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text("[tilewright]\nplanted = planted\n")
-    shutil.copy(Path(__file__).with_name("planted.py"), site)
-    monkeypatch.syspath_prepend(site)
-    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
-    plugins.installed.cache_clear()
-    yield
-    plugins.installed.cache_clear()
+    with installed_plugin(Path(__file__).with_name("planted.py"), tmp_path, monkeypatch):
+        yield
 
 
 @pytest.fixture

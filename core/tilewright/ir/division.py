@@ -68,13 +68,16 @@ def recombine(x: Index) -> Index:
     for atom, coef in x.terms:
         if isinstance(atom, Var):
             continue
-        factors = factors_of(atom)
-        for position, factor in enumerate(factors):
+        for factor in factors_of(atom):
             if isinstance(factor, Binary) and factor.op == "mod":
-                scale = _monomial((*factors[:position], *factors[position + 1 :]), coef)
-                joined = x + scale * (factor.a - factor.a // factor.b * factor.b - factor.index)
-                if _divisions(joined) < _divisions(x) - _divisions(atom.index) + _divisions(scale * factor.a):
-                    return recombine(joined)
+                # A term alone; or else all that have this remainder, since (n - 1)*(n + 1) has no term in n.
+                alike = [term for term in x.terms if factor in factors_of(term[0])]
+                for terms in ([(atom, coef)], alike)[: len(alike)]:
+                    scale = sum((_without(factor, *term) for term in terms), ZERO)
+                    joined = x + scale * (factor.a - factor.a // factor.b * factor.b - factor.index)
+                    removed = sum(_divisions(each.index) for each, _ in terms)
+                    if _divisions(joined) < _divisions(x) - removed + _divisions(scale * factor.a):
+                        return recombine(joined)
     return x
 
 
@@ -118,6 +121,12 @@ def _by_constant(atom: Atom) -> Binary | None:
 
 def _monomial(factors: Sequence[Atom], coef: int) -> Index:
     return product(factors).index * coef if factors else as_index(coef)
+
+
+def _without(factor: Atom, atom: Atom, coef: int) -> Index:
+    others = list(factors_of(atom))
+    others.remove(factor)
+    return _monomial(others, coef)
 
 
 def _within_one_period(x: Index, d: int) -> bool:

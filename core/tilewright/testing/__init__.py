@@ -48,7 +48,9 @@ def cases(
     found |= dict.fromkeys([*(f"fusion/random/{n}" for n in range(samples)), *GRAPHS])
 
     kept: set[str] = set()
-    for pattern in [only] if isinstance(only, str) else only or ["*"]:
+    for pattern in only or ["*"] if isinstance(only, list | tuple) else [only]:
+        if not isinstance(pattern, str):
+            raise Error(f"only must be a pattern or a list of them, such as 'op/conv*', got {only!r}")
         matches = fnmatch.filter(found, pattern) + fnmatch.filter(found, f"{pattern.rstrip('/')}/*")
         if not matches:
             raise Error(f"no case of target '{target}' matches {pattern!r}; see 'tilewright check {target} --list'")

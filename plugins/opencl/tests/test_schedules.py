@@ -1,6 +1,7 @@
 """Schedules written by hand and at random give the right values, and Oclgrind finds nothing in them."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,9 +9,10 @@ import pytest
 
 import tilewright as tw
 from gpu_schedules import across_threads, random_schedule, shared_tiles
-from support import assert_gives, compiled, configs, random_array
-from tilewright import ops
+from support import assert_gives, compiled, configs, overrunning, random_array
+from tilewright import ops, testing
 from tilewright.compiler import scheduling
+from tilewright.dispatch import plugins
 from tilewright.lower import gpu
 
 
@@ -50,6 +52,20 @@ def test_oclgrind_finds_a_planted_race(monkeypatch, capfd, rng):
     monkeypatch.setattr(gpu, "place_barriers", lambda body, doubled: body)
     tw.build(*shared_tiles(4, 4, 9), "opencl", device="oclgrind")(random_array(rng, (4, 9)), random_array(rng, (9, 4)))
     assert "data race" in capfd.readouterr().err
+
+
+def test_the_kit_fails_on_what_oclgrind_reports(monkeypatch):
+    monkeypatch.setattr(gpu, "place_barriers", lambda body, doubled: body)
+    with pytest.raises(testing.Failure, match=r"the device reports: .*(data race|Uninitialized)"):
+        testing.cases("opencl", device="oclgrind", only="op/conv2d_nchw", small=True)[0].run()
+
+
+@pytest.mark.parametrize("only", ["op/exp", "model/unet"])
+def test_the_kit_finds_a_write_past_an_output_or_an_intermediate(monkeypatch, device, only):
+    own = (backends := plugins.installed().backends)["opencl"]
+    monkeypatch.setitem(backends, "opencl", replace(own, codegen=overrunning(own.codegen, -1, lambda size: size)))
+    with pytest.raises(testing.Failure, match="out of bounds, up to 4 bytes past the end of a buffer"):
+        testing.cases("opencl", device=device, only=only)[0].run()
 
 
 def test_oclgrind_finds_a_planted_stray_read(capfd):
