@@ -1,13 +1,13 @@
 """What the tests share: fenced arrays, comparisons, and small ONNX models."""
 
 import contextlib
-import os
 import platform
-import shutil
+import re
 import subprocess
 import sys
 import textwrap
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -17,7 +17,6 @@ from onnx import helper, numpy_helper
 import tilewright as tw
 from tilewright.compiler import scheduling
 from tilewright.compiler.pipeline import compile_graph
-from tilewright.dispatch import plugins
 from tilewright.ir import expr
 from tilewright.ir.kernel import Store
 from tilewright.runtime.jit import host_processor
@@ -25,6 +24,7 @@ from tilewright.runtime.options import Options
 from tilewright.testing.draw import random_array
 from tilewright.testing.guards import fenced
 
+ROOT = Path(__file__).parents[1]
 CPU_TARGETS = ["cpu"]
 if platform.machine() == "x86_64":
     CPU_TARGETS += ["cpu:x86-64", *(["cpu:x86-64-v3"] if "avx2" in host_processor()[2] else [])]
@@ -70,21 +70,6 @@ def configs(rng=None):
 
     with mock.patch.object(scheduling, "configure", draw):
         yield used
-
-
-@contextlib.contextmanager
-def installed_plugin(source, folder, monkeypatch):
-    """Installs a module as a plugin, for this process and for those that it starts."""
-    site, name = folder / "site", source.stem
-    (info := site / f"{name}-1.0.dist-info").mkdir(parents=True)
-    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text(f"[tilewright]\n{name} = {name}\n")
-    shutil.copy(source, site)
-    monkeypatch.syspath_prepend(site)
-    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
-    plugins.installed.cache_clear()
-    yield
-    plugins.installed.cache_clear()
 
 
 def overrunning(codegen, argument, offset):
@@ -155,3 +140,7 @@ def run_python(script, *arguments, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -10,6 +10,8 @@ from tilewright.backends.cpu.processors import describe
 from tilewright.backends.cpu.rules import Elementwise, Reduction
 from tilewright.codegen.llvm import LLVMCodegen
 
+TILEWRIGHT_INTERFACE = 1
+
 
 class Sound(tw.Template, op="dense", target="sound", name="tiled"):
     """Sums K in tiles, over weights that it has packed in panels."""
@@ -58,8 +60,9 @@ class SwapsKnobs(Sound, target="swapped_knob"):
 class AssumesSize(Sound, target="one_size"):
     """Right for static sizes, and for the open ones that the kit draws first."""
 
-    def steps(self, depth, config):
-        return super().steps(depth if isinstance(depth, int) else int(str(depth)[1:]), config)
+    def compute(self, work, config):
+        whole, rows = super().compute(work, config), int(str(work.inputs[0].shape[0]).lstrip("n"))
+        return tw.compute(whole.shape, lambda row, column: tw.where(row < rows, whole[row, column], 0))
 
 
 class Crashes(Sound, target="deadly", name="crashes"):

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from support import installed_plugin, onnx_model
+from support import onnx_model
 
 
 @pytest.fixture
-def planted(tmp_path, monkeypatch):
-    with installed_plugin(Path(__file__).with_name("planted.py"), tmp_path, monkeypatch):
-        yield
+def planted(install_plugin):
+    """Installs planted.py as a plugin, for this process and for those that it starts."""
+    install_plugin("planted", Path(__file__).with_name("planted.py").read_text())
 
 
 @pytest.fixture
