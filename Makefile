@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 MODELS ?= resnet18 resnet50 mobilenetv2 minilm vit
+TESTS := core,opencl,mali,intel_graphics,adreno,cuda,arm_cpu
+EXAMPLES := c99,fpga
 
 .PHONY: demo test test-full bench bench-families bench-tune bench-gpu bench-arm test-cuda bench-cuda checkers clean
 
@@ -10,11 +12,11 @@ demo: .venv/.tilewright
 	$(BIN)/python examples/resnet18.py build/resnet18.onnx
 
 test: .venv/.tox checkers
-	$(BIN)/tox run
+	$(BIN)/tox run -e lint,types,package,$(TESTS),$(EXAMPLES)
 
 test-full: .venv/.tox checkers
-	$(BIN)/tox run -e lint,types,package,cuda-driver
-	$(BIN)/tox run -e core,opencl,mali,intel_graphics,adreno,cuda,arm_cpu -- --full
+	$(BIN)/tox run -e lint,types,cuda-driver,oldest,$(EXAMPLES)
+	$(BIN)/tox run -e package,$(TESTS) -- --full
 
 bench: .venv/.tox
 	$(BIN)/tox run -e models -- $(MODELS)

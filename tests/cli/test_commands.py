@@ -9,7 +9,7 @@ import onnx
 import pytest
 from onnx.helper import make_node
 
-from support import assert_close, onnx_model, small_network
+from support import assert_close, onnx_model, run_python, small_network
 
 A, B = np.float32([[1, 2, 3]]), np.float32([[10, 20, 30]])
 
@@ -113,3 +113,17 @@ def test_a_terminal_sees_a_progress_bar_until_the_model_is_cached():
         return b"Compiling" in text
 
     assert [shown(), shown()] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("statement", "allowed"),
+    [
+        ("import tilewright", set()),
+        ("import tilewright.cli; tilewright.cli.command(['--help'], standalone_mode=False)", {"click"}),
+    ],
+)
+def test_starting_imports_no_library_no_plugin_and_none_of_the_compiler(statement, allowed):
+    script = f"import sys; before = set(sys.modules); {statement}; print(); print(*set(sys.modules) - before)"
+    modules = run_python(script).splitlines()[-1].split()
+    assert {name.partition(".")[0] for name in modules} - sys.stdlib_module_names == {"tilewright", *allowed}
+    assert {name.split(".")[1] for name in modules if name.startswith("tilewright.")} <= {"errors", "cli"}

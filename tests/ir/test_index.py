@@ -79,9 +79,7 @@ def test_equal_forms_are_one_object():
     assert (tw.dim("n") + 1) * (tw.dim("n") - 1) is tw.dim("n") * tw.dim("n") - 1
 
 
-@pytest.mark.parametrize(
-    "shape", [(2, 7, 5), (1, 14, 14), ("n", "h", 3), ("n", 4, "w"), (2, "h-2", "w-2")]
-)
+@pytest.mark.parametrize("shape", [(2, 7, 5), (1, 14, 14), ("n", "h", 3), ("n", 4, "w"), (2, "h-2", "w-2")])
 def test_ravel_undoes_unravel(shape):
     shape = [size if isinstance(size, int) else tw.dim(size[0]) + int(size[1:] or 0) for size in shape]
     flat = Var("flat", index.volume(shape)).index

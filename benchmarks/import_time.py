@@ -1,0 +1,33 @@
+"""Times `import tilewright` and `tilewright --help` against `import numpy`, each as a whole process."""
+
+import importlib.metadata
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROUNDS = 31
+COMMANDS = {
+    "import numpy": [sys.executable, "-c", "import numpy"],
+    "import tilewright": [sys.executable, "-c", "import tilewright"],
+    "tilewright --help": [str(Path(sys.executable).with_name("tilewright")), "--help"],
+}
+
+
+def seconds(command: list[str]) -> float:
+    start = time.perf_counter()
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    return time.perf_counter() - start
+
+
+def main() -> None:
+    print("plugins:", *sorted(point.name for point in importlib.metadata.entry_points(group="tilewright")))
+    rounds = [[*map(seconds, COMMANDS.values())] for _ in range(ROUNDS)]
+    medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
+    for name, median in zip(COMMANDS, medians, strict=True):
+        print(f"{name:20} {median * 1000:5.0f} ms {median / medians[0]:5.2f}x")
+
+
+if __name__ == "__main__":
+    main()
