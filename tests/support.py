@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import textwrap
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -16,6 +17,8 @@ from onnx import helper, numpy_helper
 import tilewright as tw
 from tilewright.compiler import scheduling
 from tilewright.compiler.pipeline import compile_graph
+from tilewright.ir import expr
+from tilewright.ir.kernel import Store
 from tilewright.runtime.jit import host_processor
 from tilewright.runtime.options import Options
 from tilewright.testing.draw import random_array
@@ -67,6 +70,18 @@ def configs(rng=None):
 
     with mock.patch.object(scheduling, "configure", draw):
         yield used
+
+
+def overrunning(codegen, argument, offset):
+    """A code generator whose first kernel ends by storing to one of its arguments, at `offset(its size)`."""
+
+    def compile(kernels, count, target):
+        first, *others = kernels
+        buffer = first.arguments[argument]
+        stray = Store((expr.load(buffer, [offset(buffer.size)]),), (expr.const(1, buffer.dtype),))
+        return codegen.compile([replace(first, body=(*first.body, stray)), *others], count, target)
+
+    return mock.Mock(wraps=codegen, loader=codegen.loader, compile=compile)
 
 
 def distance(got, want):

@@ -89,6 +89,12 @@ def test_ravel_undoes_unravel(shape):
         assert unravel(ravel(axes, shape), shape) == axes
 
 
+def test_ravel_undoes_unravel_where_the_terms_of_a_stride_cancel():
+    shape = [tw.dim("n"), tw.dim("h") + 1, tw.dim("h") - 1]
+    flat = Var("flat", index.volume(shape)).index
+    assert ravel(unravel(flat, shape), shape) is flat
+
+
 def test_dividing_by_zero_is_refused():
     with pytest.raises(tw.Error, match="positive number"):
         Var("i", 3).index // 0
