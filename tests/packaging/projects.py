@@ -1,4 +1,4 @@
-"""The repository's distributions. As a script, it writes pip constraints that pin each dependency at its lower bound."""
+"""Our distributions. As a script, it writes pip constraints that pin each dependency at its lower bound."""
 
 import itertools
 import sys

@@ -72,9 +72,9 @@ def test_a_strangers_sound_templates_and_rules_pass():
 
 def test_a_dropped_tail_is_reported_with_a_command_that_repeats_it():
     name, report = failures("dropped_tail", "template/dropped_tail", seed=3, samples=8).popitem()
-    assert re.match(rf"{name} on dropped_tail: y0\[\d+, \d+\] is \S+ and should be \S+; \d+ of its \d+ elem", report)
+    assert re.match(rf"{name} on dropped_tail: y0\[[\d, ]+\] is \S+ and should be \S+; \d+ of its \d+ elem", report)
     assert re.search(
-        r"= dense\(.*shapes: x0\[\d+, \d+\].*config: dropped_tail/dense/tiled step=\d panel=\d", report, re.S
+        r"= dense\(.*shapes: x0\[[\d, ]+\].*config: dropped_tail/dense/tiled step=\d panel=\d", report, re.S
     )
     status, output = command(*shlex.split(report.partition("repeat: tilewright")[2]))
     assert (status, f"FAILED {report}\n" in output) == (1, True)
