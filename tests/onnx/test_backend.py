@@ -10,7 +10,7 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.helper import make_node
 
 import tilewright as tw
-from node_tests import ATOL, has_plain_tensors, node_tests
+from node_tests import ATOL, has_plain_tensors, node_tests, verdict
 from support import assert_close, onnx_model, random_array, small_network
 from tilewright.onnx import backend
 
@@ -40,6 +40,14 @@ def test_node_tests_are_right_or_refused_by_name(runner, seed, monkeypatch):
             raise
     assert {name: reason for name, reason in refused.items() if not REFUSALS.search(reason)} == {}
     assert len(refused) < len(tests) / 10
+
+
+def test_the_node_tests_of_control_flow():
+    tests = [x for x in node_tests() if {"If", "Loop", "Scan"} & {each.op_type for each in x.model.graph.node}]
+    tests = [x for x in filter(has_plain_tensors, tests) if "attention" not in x.name]
+    verdicts = {test.name: verdict(test, "cpu", None) for test in tests}
+    assert {"test_if", "test_loop11", "test_scan9_sum"} <= verdicts.keys()
+    assert {name: why for name, (how, why) in verdicts.items() if how != "right" and "opset 8" not in why} == {}
 
 
 @pytest.mark.seeds(1, 9)

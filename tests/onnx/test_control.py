@@ -1,19 +1,24 @@
+import os
+import signal
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
+import onnx
 import pytest
-from onnx import TensorProto, helper, numpy_helper
+from onnx.helper import make_node as node
 
 import tilewright as tw
-from support import assert_close, onnx_model, random_array, run_onnxruntime
+from control_models import BOOL, FLOAT, INT64, decoder, graph, loop_body, random_flow, random_flow_feeds
+from support import assert_close, onnx_model, random_array, run_onnxruntime, run_python
+from tilewright.compiler.models import compile_afresh
+from tilewright.runtime.model import Model
+from tilewright.runtime.options import Options
 
-node = helper.make_node
-FLOAT, BOOL, INT64 = TensorProto.FLOAT, TensorProto.BOOL, TensorProto.INT64
 
-
-def graph(nodes, inputs, outputs, **weights):
-    """Inputs and outputs map names to element types."""
-    taken, given = ([helper.make_tensor_value_info(n, t, None) for n, t in side.items()] for side in (inputs, outputs))
-    stored = [numpy_helper.from_array(np.asarray(value), name) for name, value in weights.items()]
-    return helper.make_graph(nodes, "inner", taken, given, stored)
+def artifact(model, target="cpu", device=None):
+    return compile_afresh(model, Options(target, 1, device), None, None)
 
 
 def choice(then, otherwise):
@@ -23,6 +28,7 @@ def choice(then, otherwise):
 
 def assert_as_onnxruntime(model, target, *runs):
     ours = tw.compile(model, target)
+    assert type(ours) is Model, "it is compiled again for each value"
     for feeds in runs:
         for got, want in zip(ours.run(feeds).values(), run_onnxruntime(model, feeds), strict=True):
             assert_close(got, want)
@@ -59,16 +65,50 @@ def by_sign(then):
     return onnx_model(nodes, {"x": ("n",), "at": np.zeros(7, "int64")}, weights={"zero": np.float32(0)})
 
 
-def test_data_picks_between_branches_that_cannot_fail(target, rng):
-    x, at = abs(random_array(rng, (7,))), np.zeros(7, "int64")
-    assert_as_onnxruntime(by_sign(node("Sqrt", ["x"], ["a"])), target, {"x": x, "at": at}, {"x": -x, "at": at})
+def test_only_the_branch_that_is_taken_makes_its_checks(target, rng):
+    model, x = by_sign(node("Gather", ["x", "at"], ["a"], "lookup")), abs(random_array(rng, (5,)))
+    good, bad = np.arange(7) % 5, np.arange(7)
+    assert_as_onnxruntime(model, target, {"x": x, "at": good}, {"x": -x, "at": bad})
+    with pytest.raises(tw.Error, match=r"node 'choice' \(If\): (node 'lookup'|an index in 'at').*out of range"):
+        tw.compile(model, target).run({"x": x, "at": bad})
 
 
-def test_other_branches_on_a_run_time_condition_are_refused():
-    with pytest.raises(tw.Error, match=r"node 'choice' \(If\).*differ in shape.*shapes="):
-        tw.compile(squeezing((2, "n")))
-    with pytest.raises(tw.Error, match="checks sizes or indices"):
-        tw.compile(by_sign(node("Gather", ["x", "at"], ["a"])), shapes={"x": (7,)})
+def test_sizes_from_data_pass_into_a_branch_and_out_of_it(target):
+    """As a detector treats no boxes. Only the shape of the second output is read."""
+    then = [node("ReduceMax", ["found"], ["a"]), node("NonZero", ["found"], ["c"])]
+    otherwise = [node("Identity", ["none"], ["b"]), node("Identity", ["found"], ["d"])]
+    branches = {
+        "then_branch": graph(then, {}, {"a": INT64, "c": INT64}),
+        "else_branch": graph(otherwise, {}, {"b": INT64, "d": INT64}, none=np.full((2, 3), -1)),
+    }
+    nodes = [
+        node("NonZero", ["x"], ["found"]),
+        node("Size", ["found"], ["size"]),
+        node("Cast", ["size"], ["any"], to=BOOL),
+        node("If", ["any"], ["best", "others"], **branches),
+        node("Add", ["best", "size"], ["y"]),
+        node("Shape", ["others"], ["z"]),
+    ]
+    runs = ({"x": np.array(x, "float32")} for x in ([1, 0, 2, 3, 0], [0, 0], [4]))
+    assert_as_onnxruntime(onnx_model(nodes, {"x": ("n",)}, ["y", "z"]), target, *runs)
+
+
+def test_an_input_that_decides_a_rank_is_specialised_on(target, rng):
+    x, nodes = random_array(rng, (3, 5, 2)), [choice(node("Flatten", ["x"], ["a"]), node("Neg", ["x"], ["b"]))]
+    model = tw.compile(onnx_model(nodes, {"x": x, "condition": np.array(True)}), target)
+    for flag, want in ((True, x.reshape(3, 10)), (False, -x)):
+        assert_close(model.run({"x": x, "condition": np.array(flag)})["y"], want)
+
+
+def test_both_branches_share_one_copy_of_a_weight(rng):
+    x, w = random_array(rng, (3, 200)), random_array(rng, (200, 200))
+    nodes = [
+        node("Neg", ["x"], ["minus"]),
+        choice(node("MatMul", ["x", "w"], ["a"]), node("MatMul", ["minus", "w"], ["b"])),
+    ]
+    model = onnx_model(nodes, {"x": x, "condition": np.array(True)}, weights={"w": w})
+    assert w.nbytes <= artifact(model).weights.size < 1.5 * w.nbytes
+    assert_as_onnxruntime(model, "cpu", *({"x": x, "condition": np.array(flag)} for flag in (True, False)))
 
 
 def growing(inputs, stop="i", limit=3):
@@ -81,11 +121,7 @@ def growing(inputs, stop="i", limit=3):
         node("Less", [stop, "limit"], ["again"]),
     ]
     bound = np.array(limit, "int64" if stop == "i" else "float32")
-    body = graph(
-        nodes, {"i": INT64, "on": BOOL, "rows": FLOAT}, {"again": BOOL, "more": FLOAT, "total": FLOAT}, limit=bound
-    )
-    for info in body.input[:2]:
-        info.type.tensor_type.shape.SetInParent()
+    body = loop_body(nodes, {"rows": FLOAT}, {"again": BOOL, "more": FLOAT, "total": FLOAT}, limit=bound)
     loop = node("Loop", [*inputs, "x"], ["y", "totals"], "loop", body=body)
     return onnx_model([loop], {"x": (1, "n"), "turns": np.array(0)}, ["y", "totals"], {"yes": True})
 
@@ -93,21 +129,247 @@ def growing(inputs, stop="i", limit=3):
 @pytest.mark.parametrize("inputs", [["turns", "yes"], ["", "yes"]])
 def test_a_carried_tensor_grows_until_the_count_or_the_condition_ends_the_loop(target, rng, inputs):
     x = random_array(rng, (1, 5))
-    assert_as_onnxruntime(growing(inputs), target, *({"x": x, "turns": np.array(n)} for n in (2, 9, 0)))
+    assert_as_onnxruntime(growing(inputs), target, *({"x": x, "turns": np.array(n)} for n in (2, 9, 0, -1)))
+
+
+@pytest.mark.parametrize("inputs", [["", "yes"], ["", ""]])
+def test_data_ends_a_loop(target, inputs):
+    runs = ({"x": np.full((1, n), value, "float32"), "turns": np.array(0)} for n, value in ((5, 0.1), (3, 99)))
+    assert_as_onnxruntime(growing(inputs, "total", 30), target, *runs)
+
+
+def test_a_loop_with_a_count_and_no_condition_may_not_stop_early(target):
+    model, x = growing(["turns", ""]), np.ones((1, 3), "float32")
+    assert_as_onnxruntime(model, target, {"x": x, "turns": np.array(4)})
+    with pytest.raises(tw.Error, match=r"node 'loop' \(Loop\).*runtimes disagree"):
+        tw.compile(model, target).run({"x": x, "turns": np.array(5)})
+
+
+def test_a_greedy_decoder_ends_on_its_token(target):
+    model = decoder()
+    runs = [{"prompt": np.array([prompt]), "most": np.array(12)} for prompt in ([3], [5, 1, 4], [9, 2])]
+    assert_as_onnxruntime(model, target, *runs)
+    lengths = {len(run_onnxruntime(model, feeds)[2]) for feeds in runs}
+    assert len(lengths) > 1
+    assert min(lengths) < 12
+
+
+def test_only_the_sizes_that_a_turn_changes_are_open_and_equal_ones_stay_equal():
+    (loop,) = [step for step in artifact(decoder()).plan.main.steps if not isinstance(step, int)]
+    _, tokens, keys, values = (info.shape for info in loop.body.inputs)
+    assert (tokens[0], keys[1], len(loop.body.steps)) == (1, 7, 1)
+    assert keys == values
+    assert not isinstance(keys[0], int)
+    assert keys[0] is not tokens[1]
+
+
+def counting(nodes, outputs, count="turns", weights=None, x=("n", 3), inputs=None):
+    """`x` is carried as `a`. The body gives `outputs`, whose first is the next `a`."""
+    body = loop_body(nodes, inputs or {"a": FLOAT}, {"on": BOOL} | dict.fromkeys(outputs, FLOAT))
+    names = [f"y{n}" for n in range(len(outputs))]
+    loop = node("Loop", [count, "", "x"], names, "loop", body=body)
+    return onnx_model([loop], {"x": x, "turns": np.array(0)}, names, weights)
+
+
+@pytest.mark.parametrize(("count", "parts"), [(5, 0), (20_000, 2)])
+def test_only_a_short_constant_loop_is_unrolled(count, parts):
+    model = counting([node("Add", ["a", "x"], ["b"])], ["b"], "count", {"count": count})
+    x, compiled = np.arange(6, dtype="float32").reshape(2, 3), artifact(model)
+    assert len(compiled.plan.parts) == parts
+    assert_close(compiled.open(None).run({"x": x, "turns": np.array(0)})["y0"], x * (count + 1))
+
+
+def test_a_loop_over_a_size_slices_by_its_turn(target, rng):
+    """TorchScript's `for i in range(x.size(0))`."""
+    nodes = [
+        node("Unsqueeze", ["i", "zero"], ["from"]),
+        node("Add", ["from", "one"], ["to"]),
+        node("Slice", ["x", "from", "to", "zero"], ["row"]),
+        node("Add", ["a", "row"], ["b"]),
+        node("Gather", ["b", "i"], ["c"]),
+    ]
+    model = counting(nodes, ["b", "c"], "rows", {"zero": [0], "one": [1], "first": 0})
+    model.graph.node.insert(0, node("Gather", ["shape", "first"], ["rows"]))
+    model.graph.node.insert(0, node("Shape", ["x"], ["shape"]))
+    assert_as_onnxruntime(model, target, *({"x": random_array(rng, (n, 3)), "turns": np.array(0)} for n in (5, 1)))
+    assert tw.compile(model, target).run({"x": np.zeros((0, 3), "float32"), "turns": np.array(0)})["y1"].shape == (0, 3)
+    assert all(len(part.phases) == 1 for part in artifact(model).plan.parts)
+
+
+def swapping():
+    """Carries `a` and `b` crosswise, the last turn's number, and the axes of a sum untouched."""
+    nodes = [node("Identity", ["axes"], ["same"]), node("ReduceSum", ["a", "axes"], ["row"], keepdims=0)]
+    nodes += [node("Identity", [name], [f"{name}2"]) for name in ("a", "b", "i", "last")]
+    carried = {"a": FLOAT, "b": FLOAT, "last": INT64, "axes": INT64}
+    given = {"on": BOOL, "b2": FLOAT, "a2": FLOAT, "i2": INT64, "same": INT64, "row": FLOAT, "last2": INT64}
+    names = [f"y{n}" for n in range(6)]
+    loop = node("Loop", ["turns", "", "x", "w", "turns", "zero"], names, body=loop_body(nodes, carried, given))
+    return onnx_model([loop], {"x": ("n", 3), "w": ("m", 3), "turns": np.array(0)}, names, {"zero": [0]})
+
+
+def assert_swaps(model, rng):
+    x, w = random_array(rng, (2, 3)), random_array(rng, (5, 3))
+    for turns in (3, 0, 4):
+        rows = np.array([(x, w)[n % 2].sum(0) for n in range(turns)], "float32").reshape(-1, 3)
+        lasts = np.array([turns, *range(turns)])
+        wants = [*((w, x) if turns % 2 else (x, w)), lasts[-1], [0], rows, lasts[:-1]]
+        for got, want in zip(model.run({"x": x, "w": w, "turns": np.array(turns)}).values(), wants, strict=True):
+            assert_close(got, want)
+
+
+def test_carried_tensors_swap_or_pass_untouched(target, rng):
+    assert_swaps(tw.compile(swapping(), target), rng)
+
+
+def test_a_loop_whose_rank_changes_is_unrolled_for_its_count(target, rng):
+    model = tw.compile(counting([node("Unsqueeze", ["a", "zero"], ["b"])], ["b"], weights={"zero": [0]}), target)
+    x = random_array(rng, (2, 3))
+    assert_close(model.run({"x": x, "turns": np.array(2)})["y0"], x[None, None])
+
+
+def failing():
+    return {
+        r"node 'loop' \(Loop\): turn 2: .*out of range for axis 0 of 'x'": counting(
+            [node("Gather", ["x", "i"], ["row"], "pick"), node("Add", ["a", "row"], ["b"])], ["b"]
+        ),
+        r"node 'loop' \(Loop\): turn 1: node 'add' \(Add\).*do not broadcast": counting(
+            [node("Add", ["a", "x"], ["c"], "add"), node("Concat", ["c", "x"], ["b"], axis=0)], ["b"]
+        ),
+        r"node 'loop' \(Loop\): a scan output must keep one shape": counting(
+            [node("Concat", ["a", "x"], ["b"], axis=0), node("Neg", ["b"], ["c"])], ["b", "c"]
+        ),
+    }
+
+
+@pytest.mark.parametrize("case", range(3))
+def test_a_failure_in_a_body_names_its_node_and_the_model_still_runs(target, case):
+    reason, model = [*failing().items()][case]
+    ours, x = tw.compile(model, target), np.ones((2, 3), "float32")
+    with pytest.raises(tw.Error, match=reason):
+        ours.run({"x": x, "turns": np.array(3)})
+    feeds = {"x": x, "turns": np.array(1)}
+    assert_close(ours.run(feeds)["y0"], run_onnxruntime(model, feeds)[0])
+
+
+def without_outputs():
+    model = counting([node("Neg", ["a"], ["b"])], ["b"])
+    del model.graph.node[0].attribute[0].g.output[1:]
+    return model
+
+
+def nested(depth):
+    inner = node("Concat", ["a", "x"], ["b"], axis=0)
+    for _ in range(depth):
+        inner = node("Loop", ["turns", "", "x"], ["b"], body=loop_body([inner], {"a": FLOAT}, {"on": BOOL, "b": FLOAT}))
+    return onnx_model([inner], {"x": (1,), "turns": np.array(0)}, ["b"])
 
 
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
-        (growing(["", "yes"], "total"), "its condition is known only at run time"),
-        (growing(["", "yes"], limit=2**62), "loops make over"),
-        (growing(["", ""]), "runtimes disagree"),
+        (squeezing((2, "n")), r"'choice' \(If\): output 0 of its two branches must have one rank.*shapes="),
+        (by_sign(node("Cast", ["x"], ["a"], to=INT64)), "must have one type, not int64 and float32"),
+        (counting([node("Cast", ["a"], ["b"], to=INT64)], ["b"]), r"'loop' \(Loop\): carried value 0.*one type"),
+        (counting([node("Neg", ["x"], ["b"])], ["b"], inputs={"a": FLOAT, "c": FLOAT}), "takes 4 inputs, but gets 3"),
+        (counting([node("Neg", ["a"], ["b"])], ["b"], "x"), "its trip count must be one int64"),
+        (without_outputs(), "its body must give a condition and 1 carried values"),
+        (growing(["turns", "turns"]), "its condition must be one bool"),
     ],
-    ids=["data", "endless", "no condition"],
+    ids=["ranks", "branch types", "carried types", "inputs", "count", "outputs", "condition"],
 )
-def test_a_loop_that_cannot_be_unrolled_is_refused(model, reason):
-    with pytest.raises(tw.Error, match=rf"node 'loop' \(Loop\).*{reason}"):
+def test_a_bad_subgraph_is_refused(model, reason):
+    with pytest.raises(tw.Error, match=reason):
         tw.compile(model)
+
+
+def test_loops_that_nest_too_deeply_to_read_are_refused(monkeypatch):
+    monkeypatch.setattr("tilewright.onnx.scope.MOST_NODES", 500)
+    with pytest.raises(tw.Error, match="nest fewer loops"):
+        tw.compile(nested(20))
+
+
+def test_an_endless_loop_keeps_no_memory_and_stops_on_ctrl_c():
+    model = tw.compile(counting([node("Neg", ["a"], ["b"])], ["b"]))
+    x = np.ones((100, 3), "float32")
+    tracemalloc.start()
+    try:
+        model.run({"x": x, "turns": np.array(3000)})
+        assert tracemalloc.get_traced_memory()[1] < 100 * x.nbytes
+    finally:
+        tracemalloc.stop()
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            model.run({"x": x, "turns": np.array(2**62)})
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert_close(model.run({"x": x, "turns": np.array(3)})["y0"], -x)
+
+
+def test_runs_may_overlap(target, rng):
+    model = tw.compile(counting([node("Concat", ["a", "x"], ["b"], axis=0)], ["b"]), target)
+    runs = [{"x": random_array(rng, (1 + n % 3, 3)), "turns": np.array(n)} for n in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        for turns, (feeds, got) in enumerate(zip(runs, pool.map(model.run, runs), strict=True)):
+            assert_close(got["y0"], np.tile(feeds["x"], (turns + 1, 1)))
+
+
+def test_a_cache_hit_needs_no_compiler(tmp_path):
+    onnx.save(model := decoder(), path := tmp_path / "decoder.onnx")
+    tw.compile(path)
+    script = """
+        import sys, numpy as np, tilewright as tw
+        print(tw.compile(sys.argv[1]).run({"prompt": np.array([[3]]), "most": np.array(6)})["tokens"].tolist())
+        assert not [name for name in sys.modules if name.startswith(("onnx", "tilewright.onnx", "tilewright.graph"))]
+    """
+    want = run_onnxruntime(model, {"prompt": np.array([[3]]), "most": np.array(6)})[0]
+    assert run_python(script, path).strip() == str(want.tolist())
+
+
+def test_a_profile_sums_each_kernel_over_the_turns():
+    model = tw.compile(counting([node("Neg", ["a"], ["b"], "minus")], ["b"]))
+    (time,) = model.profile({"x": np.ones((2, 3), "float32"), "turns": np.array(9)})
+    assert time.label == "node 'minus' (Neg)"
+    assert time.seconds > 0
+
+
+def test_tuning_refuses_by_name(tmp_path):
+    with pytest.raises(tw.Error, match=r"node 'loop' \(Loop\).*cannot be inspected, tuned"):
+        tw.tune(growing(["turns", "yes"]), log=tmp_path / "log.jsonl")
+
+
+def exported(model, folder):
+    tw.export(model, folder)
+    return tw.load(folder)
+
+
+def test_an_export_runs_its_loops_in_native_code(tmp_path, rng):
+    assert_swaps(exported(swapping(), tmp_path / "swap"), rng)
+    feeds = {"prompt": np.array([[5, 1, 4]]), "most": np.array(12)}
+    results = exported(decoder(), tmp_path / "decoder").run(feeds)
+    for got, want in zip(results.values(), run_onnxruntime(decoder(), feeds), strict=True):
+        assert_close(got, want)
+    reasons = ["'pick'.*out of range", "'add'.*do not broadcast", "keep one shape", "runtimes disagree"]
+    for number, model in enumerate([*failing().values(), growing(["turns", ""])]):
+        x = np.ones((1 if number == 3 else 2, 3), "float32")
+        with pytest.raises(tw.Error, match=reasons[number]):
+            exported(model, tmp_path / str(number)).run({"x": x, "turns": np.array(9)})
+
+
+@pytest.mark.seeds(4, 60)
+def test_random_nests_run_as_in_onnx_runtime(target, seed):
+    rng = np.random.default_rng(seed)
+    assert_as_onnxruntime(random_flow(rng), target, *random_flow_feeds(rng))
+
+
+@pytest.mark.seeds(2, 40)
+def test_random_nests_are_exported(seed, tmp_path):
+    rng = np.random.default_rng(100 + seed)
+    ours = exported(model := random_flow(rng), tmp_path / "model")
+    for feeds in random_flow_feeds(rng):
+        for got, want in zip(ours.run(feeds).values(), run_onnxruntime(model, feeds), strict=True):
+            assert_close(got, want)
 
 
 def scanning(shape):
@@ -128,6 +390,16 @@ def test_scan_walks_any_axis_either_way(target, rng):
     assert steps.shape == (3, 0)
 
 
-def test_scan_needs_a_fixed_length():
-    with pytest.raises(tw.Error, match=r"one fixed length.*shapes="):
-        tw.compile(scanning((3, "n")))
+def test_scan_takes_an_open_length(target, rng):
+    model, first = scanning((3, "n")), random_array(rng, (3,))
+    assert_as_onnxruntime(model, target, *({"first": first, "x": random_array(rng, (3, n))} for n in (1, 7)))
+    assert tw.compile(model, target).run({"first": first, "x": np.zeros((3, 0), "float32")})["z"].shape == (3, 0)
+
+
+def test_scan_checks_that_its_inputs_have_one_length():
+    body = graph([node("Add", ["p", "q"], ["r"])], {"p": FLOAT, "q": FLOAT}, {"r": FLOAT})
+    scan = node("Scan", ["a", "b"], ["y"], "scan", body=body, num_scan_inputs=2)
+    model, x = tw.compile(onnx_model([scan], {"a": (3,), "b": ("n",)})), np.arange(4, dtype="float32")
+    assert_close(model.run({"a": x[:3], "b": x[1:]})["y"], x[:3] + x[1:])
+    with pytest.raises(tw.Error, match=r"'scan' \(Scan\).*must have one length"):
+        model.run({"a": x[:3], "b": x})

@@ -112,6 +112,7 @@ def compile_afresh(
 
 def as_graph(model: Any, shapes: Mapping[str, Sequence[Size]] | None) -> Graph:
     """An ONNX file stays in memory, so that the graph's weights can be read at any time."""
+    from tilewright.graph.divide import Divided
     from tilewright.onnx import import_model
     from tilewright.onnx.wire import Source
 
@@ -124,7 +125,13 @@ def as_graph(model: Any, shapes: Mapping[str, Sequence[Size]] | None) -> Graph:
     origin, folder = (str(source), source.parent) if isinstance(source, Path) else ("the model", None)
     with fingerprint.reading(source) if isinstance(source, Path) else io.BytesIO(source) as file:
         data = memoryview(file.read())
-    return import_model(Source(len(data), lambda at, length: data[at : at + length]), origin, folder, shapes)[0]
+    graph, _ = import_model(Source(len(data), lambda at, length: data[at : at + length]), origin, folder, shapes)
+    if isinstance(graph, Divided):
+        raise Error(
+            f"{origin}: {graph.label}: a model whose runs decide a branch or a loop cannot be inspected, tuned or "
+            f"profiled against peaks; save the subgraph as a model, and use that"
+        )
+    return graph
 
 
 def opened(result: Artifact | Model, options: Options) -> Model:
@@ -183,8 +190,10 @@ def _digests(source: Path | bytes, files: Mapping[str, str] | set[str]) -> dict[
 def _compile_onnx(
     source: Path | bytes, options: Options, shapes: Mapping[str, Sequence[Size]], progress: Progress | None
 ) -> Artifact | Model:
+    from tilewright.compiler.parts import compile_parts
     from tilewright.compiler.pipeline import compile_graph
     from tilewright.dispatch import plugins
+    from tilewright.graph.divide import Divided
     from tilewright.onnx import import_model
     from tilewright.onnx.wire import Source
 
@@ -200,5 +209,8 @@ def _compile_onnx(
             )
         graph, files = import_model(contents, origin, folder, shapes, options.values)
         sources = _digests(source, files)
-        result = compile_graph(graph, options, progress=progress)
+        if isinstance(graph, Divided):
+            result = compile_parts(graph, options, progress)
+        else:
+            result = compile_graph(graph, options, progress=progress)
     return replace(result, sources=sources) if isinstance(result, Artifact) else result

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tilewright import ops
-from tilewright.compiler.program import Program
+from tilewright.compiler.program import Pack, Program
 from tilewright.compiler.records import Choices
 from tilewright.compiler.report import Fused, Report
 from tilewright.compiler.scheduling import Forced, Scheduler
@@ -55,11 +55,15 @@ def compile_with_report(
     choices: Choices | None = None,
     progress: Callable[[int, int, str], None] | None = None,
     keep_results: bool = False,
+    pack: Pack | None = None,
 ) -> Report:
-    """With `keep_results`, each kernel's result is also copied to an output, and these follow the model's own."""
+    """With `keep_results`, each kernel's result is also copied to an output, and these follow the model's own.
+
+    With `pack`, the graph is a part of a model, whose weights and warnings are the caller's to gather.
+    """
     while True:
         try:
-            return _compile(graph, backend, target, forced, choices, progress, keep_results)
+            return _compile(graph, backend, target, forced, choices, progress, keep_results, pack)
         except LimitError as problem:
             # A kernel's registers may leave room for fewer threads than the device has. Defaults then aim lower.
             is_set = forced is not None and bool(forced.config)
@@ -78,6 +82,7 @@ def _compile(
     choices: Choices | None,
     progress: Callable[[int, int, str], None] | None,
     keep_results: bool,
+    pack: Pack | None,
 ) -> Report:
     signature = graph.signature()
     scheduler = Scheduler(plugins.installed(), target, forced)
@@ -117,8 +122,8 @@ def _compile(
         if position < len(graph.counts):
             program.end_phase()
     scheduler.require_forced_was_used()
-    artifact = program.finish(backend, target, progress)
-    if choices is not None:
+    artifact = program.finish(backend, target, progress, pack)
+    if choices is not None and pack is None:
         artifact = replace(artifact, warnings=choices.warnings())
         artifact.warn()
     kernels = [

@@ -26,6 +26,8 @@ from tilewright.target import Target
 
 Variant = tuple[KernelSource, tuple[Stored, ...]]
 """A kernel, and how its arguments are stored."""
+Pack = Callable[[Mapping[Argument, Stored]], tuple[Array, dict[Packed, int]]]
+"""Gives the block of weights, and where each lies in it."""
 
 
 class Program:
@@ -67,7 +69,9 @@ class Program:
     def end_phase(self) -> None:
         self._phase += 1
 
-    def finish(self, backend: Backend, target: Target, progress: Callable[[int, int, str], None] | None) -> Artifact:
+    def finish(
+        self, backend: Backend, target: Target, progress: Callable[[int, int, str], None] | None, pack: Pack | None
+    ) -> Artifact:
         assert backend.codegen is not None
         stored = choose_storage(self._steps, self._homes, target)
         variants = {step: (step.kernel, tuple(stored[x] for x in step.arguments)) for step in self._steps}
@@ -88,7 +92,7 @@ class Program:
             report(len(kernels), len(kernels) + 2, "weights")
             packed()  # While the code generator's workers catch up.
 
-        packed = functools.cache(functools.partial(_pack_weights, stored))
+        packed = functools.cache(functools.partial(pack or _pack_weights, stored))
         objects = backend.codegen.compile(lowered(), len(kernels), target)
         weights, offsets = packed()
         self.lowered = {step: kernels[variant] for step, variant in variants.items()}
@@ -119,7 +123,7 @@ class Program:
                     lives[key] = replace(lives[key], last=number)
                 elif key not in places:
                     kind = buffer.texture and (buffer.texture, buffer.dtype)
-                    lives[key] = Lifetime(_room(_bytes(buffer)), number, number, step.phase, kind)
+                    lives[key] = Lifetime(room(_bytes(buffer)), number, number, step.phase, kind)
             if kernel.workspace_bytes is not ZERO:
                 lives[number] = Lifetime(kernel.workspace_bytes, number, number, step.phase)
             worker_bytes[step.phase] = maximum(worker_bytes[step.phase], kernel.worker_bytes)
@@ -147,7 +151,7 @@ def _pack_weights(stored: Mapping[Argument, Stored]) -> tuple[Array, dict[Packed
     total = 0
     for packed, form in stored.items():
         if isinstance(packed, Packed):
-            offsets[packed], total = total, total + _room(volume(packed.recipe.shape) * form.dtype.bytes).const
+            offsets[packed], total = total, total + room(volume(packed.recipe.shape) * form.dtype.bytes).const
     weights = memory.allocate(total, "the weights")
     for packed, offset in offsets.items():
         value, dtype = packed.value(), stored[packed].dtype.numpy
@@ -155,7 +159,7 @@ def _pack_weights(stored: Mapping[Argument, Stored]) -> tuple[Array, dict[Packed
     return weights, offsets
 
 
-def _room(size: Size) -> Index:
+def room(size: Size) -> Index:
     """Even an empty buffer has a place of its own, since a GPU's runtime tells buffers apart by their places."""
     return aligned(size if as_index(size).hi > 0 else 1)
 

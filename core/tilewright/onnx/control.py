@@ -1,24 +1,29 @@
-"""Converters for `If`, `Loop` and `Scan`. The Plan has no branches, so their graphs are written out in place."""
+"""Converters for `If`, `Loop` and `Scan`. Known branches and short loops are written out in place."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
 
 from tilewright import ops
 from tilewright.errors import Error
 from tilewright.evaluate import evaluate
 from tilewright.evaluate.symbolic import DependsOnData, sizes_in
+from tilewright.graph.control import Body, Choice, Malformed, Repetition, Turn
 from tilewright.ir import expr
-from tilewright.ir.compute import compute
+from tilewright.ir.compute import compute, require_equal
 from tilewright.ir.dtype import DType
-from tilewright.ir.index import Site, Size, as_index, volume
-from tilewright.ir.serial import Serial
-from tilewright.ir.tensor import Compute, Counted, Tensor, constant, stages
+from tilewright.ir.index import Size, as_index, as_size, maximum, volume
+from tilewright.ir.tensor import Compute, Tensor, constant, stages
 from tilewright.onnx.limits import MOST_UNROLLED
 from tilewright.onnx.node import Node, converts
 from tilewright.onnx.protos import GraphProto
 from tilewright.ops.definition import normalise_axes
+from tilewright.ops.sized import sizes
 from tilewright.runtime.undecided import MOST_VALUES, Undecided
 
-_WAY_OUT = "if it follows from sizes, fix them with shapes= (or --shape)"
+_SHORT_TURNS, _SHORT_TENSORS = 32, 1000
+_GROWING_TURNS = 4
+"""Turns of different shapes cannot share their kernels."""
 
 
 @converts("If")
@@ -26,64 +31,49 @@ def _if(node: Node) -> tuple[Tensor, ...]:
     branches = [node.attribute(name, GraphProto) for name in ("else_branch", "then_branch")]
     if len(branches[0].output) != len(branches[1].output):
         raise Error("its branches must have the same number of outputs")
-    if (taken := _known(node, node[0], "condition", DType.BOOL)) is not None:
+    condition = _one(node[0], "condition", DType.BOOL)
+    if (taken := _known(condition)) is not None:
         return tuple(node.scope.subgraph(branches[taken], []))
-    earlier = set(node.scope.shared.is_fixed)
-    otherwise, then = (node.scope.subgraph(branch, []) for branch in branches)
-    is_alike = all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in zip(then, otherwise, strict=True))
-    if not is_alike or any(_may_fail(stage, earlier) for stage in stages([*then, *otherwise], earlier)):
-        why = "one of them checks sizes or indices" if is_alike else "their outputs differ in shape or type"
-        raise Error(f"its condition is known only at run time, and both branches cannot run, since {why}; {_WAY_OUT}")
-    return tuple(ops.where(ops.reshape(node[0], []), a, b) for a, b in zip(then, otherwise, strict=True))
-
-
-def _may_fail(stage: Compute, earlier: set[Tensor]) -> bool:
-    """Whether it could fail a run that does not need it."""
-    has_sites = any(isinstance(used, Site) for value in stage.values for used in value.uses)
-    counts = any(isinstance(dim, Counted) and dim.count not in earlier for dim in stage.dims)
-    return isinstance(stage, Serial) or bool(stage.checks) or has_sites or counts
+    choice, results = Choice(node.label, {*node.scope.shared.is_fixed}), []
+    try:
+        for branch in branches:
+            with _apart(node):
+                results.append(node.scope.subgraph(branch, []))
+        return tuple(choice.define(condition, *results))
+    except (Undecided, Malformed):
+        raise
+    except Error:
+        _specialise(node, condition, "condition")
+        raise
 
 
 @converts("Loop")
 def _loop(node: Node) -> tuple[Tensor, ...]:
-    body, carried = node.attribute("body", GraphProto), [node[n] for n in range(2, len(node.inputs))]
-    if len(body.output) <= len(carried):
-        raise Error(f"its body must give a condition and {len(carried)} carried values")
+    graph, initial = node.attribute("body", GraphProto), [node[n] for n in range(2, len(node.inputs))]
+    if len(graph.output) <= len(initial):
+        raise Error(f"its body must give a condition and {len(initial)} carried values")
+    passed = _passed_on(graph, 2, 1, len(initial))
 
-    def decided(tensor: Tensor, what: str, dtype: DType) -> int:
-        if (value := _known(node, tensor, what, dtype)) is None:
-            raise Error(f"its {what} is known only at run time, and a loop must be unrolled; {_WAY_OUT}")
-        return value
+    def body(number: Tensor, changing: Sequence[Tensor]) -> Turn:
+        again, *results = node.scope.subgraph(graph, [number, constant(True), *_merged(initial, passed, changing)])
+        again = _one(again, "body's condition", DType.BOOL)
+        return Turn(None if _known(again) else again, _others(results[: len(initial)], passed), results[len(initial) :])
 
-    def arguments(turn: int) -> list[Tensor]:
-        return [constant(turn, DType.INT64), constant(True), *carried]
-
-    most = None if node.optional(0) is None else decided(node[0], "trip count", DType.INT64)
-    going, rows = node.optional(1) or constant(True), list[list[Tensor]]()
-    while most is None or len(rows) < most:
-        if not decided(going, "condition", DType.BOOL):
-            if node.optional(1) is None:
-                raise Error("its body says to stop, which runtimes disagree on unless the loop has a condition input")
-            break
-        going, *results = _turn(node, body, arguments(len(rows)))
-        carried, row = results[: len(carried)], results[len(carried) :]
-        rows.append(row)
-    count = len(body.output) - len(carried) - 1
-    return *carried, *_stacked(rows, [0] * count, lambda: _turn(node, body, arguments(0))[-count:])
+    count = node.optional(0) and _one(node[0], "trip count", DType.INT64)
+    condition = node.optional(1) and _one(node[1], "condition", DType.BOOL)
+    carried, stacks = _repeated(node, count, condition, _others(initial, passed), body)
+    return *_merged(initial, passed, carried), *stacks
 
 
 @converts("Scan")
 def _scan(node: Node) -> tuple[Tensor, ...]:
     if node.opset < 9:
         raise Error("its batched form of opset 8 is not supported; convert the model to opset 9 or later")
-    body, inputs, scanned = (
-        node.attribute("body", GraphProto),
-        node.all_inputs(),
-        node.attribute("num_scan_inputs", int),
-    )
-    if not 0 < scanned <= len(inputs) or (count := len(body.output) - len(inputs) + scanned) < 0:
-        raise Error(f"it cannot scan {scanned} of {len(inputs)} inputs with a body of {len(body.output)} outputs")
-    carried, sequences = inputs[:-scanned], inputs[-scanned:]
+    graph, inputs = node.attribute("body", GraphProto), node.all_inputs()
+    scanned = node.attribute("num_scan_inputs", int)
+    if not 0 < scanned <= len(inputs) or len(graph.output) < len(inputs) - scanned:
+        raise Error(f"it cannot scan {scanned} of {len(inputs)} inputs with a body of {len(graph.output)} outputs")
+    initial, sequences = inputs[:-scanned], inputs[-scanned:]
 
     def listed(name: str, length: int) -> list[int]:
         if len(values := node.attribute(f"scan_{name}", list[int], [0] * length)) != length:
@@ -91,69 +81,156 @@ def _scan(node: Node) -> tuple[Tensor, ...]:
         return values
 
     axes = [normalise_axes("scan", n, x.ndim)[0] for x, n in zip(sequences, listed("input_axes", scanned), strict=True)]
-    length, *others = {x.shape[axis] for x, axis in zip(sequences, axes, strict=True)}
-    if others or not isinstance(length, int):
-        raise Error(f"it must be unrolled, so its inputs need one fixed length, not {[length, *others]}; {_WAY_OUT}")
-    walks, rows = list(zip(sequences, axes, listed("input_directions", scanned), strict=True)), []
-    for turn in range(length):
-        items = [ops.take(x, constant(length - 1 - turn if backwards else turn), axis) for x, axis, backwards in walks]
-        results = _turn(node, body, [*carried, *items])
-        carried, row = results[: len(carried)], results[len(carried) :]
-        rows.append(row)
+    length, *others = dict.fromkeys(x.shape[axis] for x, axis in zip(sequences, axes, strict=True))
+    message = f"the inputs that it scans must have one length, not {[length, *others]}"
+    checks = [require_equal(length, other, message) for other in others]
+    count = compute([], lambda: expr.as_expr(length, DType.INT64), name="length", checks=checks)
+    walks = list(zip(sequences, axes, listed("input_directions", scanned), strict=True))
 
-    def sample() -> list[Tensor]:
-        items = [_zeros([*x.shape[:axis], *x.shape[axis + 1 :]], x.dtype) for x, axis, _ in walks]
-        return _turn(node, body, [*carried, *items])[-count:]
+    def body(number: Tensor, carried: Sequence[Tensor]) -> Turn:
+        back = ops.subtract(ops.reshape(sizes([length - 1]), []), number)
+        items = [_item(x, axis, back if backwards else number) for x, axis, backwards in walks]
+        results = node.scope.subgraph(graph, [*carried, *items])
+        return Turn(None, results[: len(initial)], results[len(initial) :])
 
-    axes = listed("output_axes", count)
-    outputs = zip(_stacked(rows, axes, sample), axes, listed("output_directions", count), strict=True)
-    return *carried, *(ops.flip(x, axis) if backwards else x for x, axis, backwards in outputs)
+    carried, stacks = _repeated(node, count, None, initial, body, may_unroll=not others)
+    for x, axis, backwards in zip(
+        stacks, listed("output_axes", len(stacks)), listed("output_directions", len(stacks)), strict=True
+    ):
+        order = [*range(1, x.ndim)]
+        order.insert(normalise_axes("scan", axis, x.ndim)[0], 0)
+        carried.append(ops.transpose(ops.flip(x, 0) if backwards else x, order))
+    return tuple(carried)
 
 
-def _known(node: Node, tensor: Tensor, what: str, dtype: DType) -> int | None:
-    """Its one value, unless only a run can tell. The model is specialised on short inputs that decide it."""
-    if volume(tensor.shape) != 1 or tensor.dtype is not dtype:
-        raise Error(f"its {what} must be one {dtype}, not {tensor}")
+def _item(x: Tensor, axis: int, position: Tensor) -> Tensor:
+    """An axis that is empty has no turns, but the body is still read for its shapes."""
+    return ops.take(x, position, axis) if x.shape[axis] != 0 else _zeros(x.shape[:axis] + x.shape[axis + 1 :], x.dtype)
+
+
+def _passed_on(graph: GraphProto, first_input: int, first_output: int, count: int) -> set[int]:
+    """The carried values that a body gives back untouched. TensorFlow carries even its weights that way."""
+    origins: dict[str, str] = {}
+    for proto in graph.node:
+        if proto.op_type == "Identity" and not proto.domain and proto.input and proto.output:
+            origins[proto.output[0]] = origins.get(proto.input[0], proto.input[0])
+    pairs = zip(graph.input[first_input:], graph.output[first_output:][:count], strict=False)
+    return {n for n, (taken, given) in enumerate(pairs) if origins.get(given.name, given.name) == taken.name}
+
+
+def _others(tensors: Sequence[Tensor], passed: set[int]) -> list[Tensor]:
+    return [x for n, x in enumerate(tensors) if n not in passed]
+
+
+def _merged(initial: Sequence[Tensor], passed: set[int], others: Sequence[Tensor]) -> list[Tensor]:
+    rest = iter(others)
+    return [x if n in passed else next(rest) for n, x in enumerate(initial)]
+
+
+def _repeated(
+    node: Node,
+    count: Tensor | None,
+    condition: Tensor | None,
+    initial: Sequence[Tensor],
+    body: Body,
+    may_unroll: bool = True,
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The carried tensors and the stacked rows. A body whose ranks differ from turn to turn must be unrolled too."""
+    is_strict = count is not None and condition is None
+
+    def unrolled(is_forced: bool) -> tuple[list[Tensor], list[Tensor]] | None:
+        def decided(x: Tensor, what: str) -> int | None:
+            if (value := _known(x)) is None and is_forced:
+                _specialise(node, x, what)
+            return value
+
+        shared, most = node.scope.shared, math.inf if count is None else decided(count, "trip count")
+        if not may_unroll or most is None or (_SHORT_TURNS < most < math.inf and not is_forced):
+            return None
+        turn, rows, start, controls = Turn(condition, initial, []), [], len(shared.is_fixed), shared.controls
+        while len(rows) < most and (going := turn.again is None or decided(turn.again, "condition")):
+            grows = any(a.shape != b.shape for a, b in zip(initial, turn.carried, strict=True))
+            made = len(shared.is_fixed) - start + len(rows)
+            is_long = made > _SHORT_TENSORS or len(rows) >= (_GROWING_TURNS if grows else _SHORT_TURNS)
+            if made > MOST_UNROLLED or (not is_forced and (is_long or shared.controls > controls)):
+                return None
+            turn = body(constant(len(rows), DType.INT64), turn.carried)
+            turn = turn._replace(carried=[_worked_out(node, x) for x in turn.carried])
+            rows.append(turn.rows)
+        if len(rows) < most and (going is None or is_strict):
+            return None
+        if not rows:
+            return [*initial], [_zeros([0, *x.shape], x.dtype) for x in body(constant(0, DType.INT64), initial).rows]
+        return [*turn.carried], [ops.concat([ops.expand_dims(x, 0) for x in xs]) for xs in zip(*rows, strict=True)]
+
+    def apart(number: Tensor, carried: Sequence[Tensor]) -> Turn:
+        with _apart(node):
+            return body(number, carried)
+
+    node.scope.admit([*filter(None, (count, condition))], node.label)
+    outer, length = {*node.scope.shared.is_fixed}, None
+    with contextlib.suppress(Error):
+        if results := unrolled(is_forced=False):
+            return results
+    with contextlib.suppress(DependsOnData):
+        length = count and as_size(maximum(sizes_in(count)[0], 0))
+    start = None if condition is None or _known(condition) else condition
     try:
-        (value,) = sizes_in(tensor)
-        return value if isinstance(value, int) else None
-    except DependsOnData:
-        leaves = {x for x in (tensor, *(x for stage in stages([tensor]) for x in stage.inputs)) if x.source is None}
-    is_of_data = dtype is DType.BOOL and any(x.dtype.is_float for x in leaves)  # Each run would compile again.
-    if leaves and not is_of_data and all(as_index(volume(x.shape)).hi <= MOST_VALUES for x in leaves):
-        names = [name for name, x in node.scope.shared.inputs.items() if x in leaves]
-        raise Undecided(
-            f"the values of input '{names[0]}' decide its {what}, so only tw.compile can take the model, at its "
-            f"first run; make that input a constant of the model",
-            names,
-        )
+        outputs = Repetition(node.label, outer, is_strict).define(count, length, start, initial, apart)
+    except (Undecided, Malformed):
+        raise
+    except Error:
+        if results := unrolled(is_forced=True):
+            return results
+        raise
+    return outputs[: len(initial)], outputs[len(initial) :]
+
+
+@contextlib.contextmanager
+def _apart(node: Node) -> Iterator[None]:
+    """For a subgraph that may not run, so that nothing else comes to depend on the sizes that it reads from data."""
+    shared = node.scope.shared
+    shared.controls += 1
+    counted = dict(shared.counted)
+    try:
+        yield
+    finally:
+        shared.counted = counted
+
+
+def _one(x: Tensor, what: str, dtype: DType) -> Tensor:
+    if (isinstance(count := volume(x.shape), int) and count != 1) or x.dtype is not dtype:
+        raise Malformed(f"its {what} must be one {dtype}, not {x}")
+    return x if isinstance(count, int) else ops.reshape(x, [])
+
+
+def _known(x: Tensor) -> int | None:
+    """Its one value, unless only a run can tell."""
+    with contextlib.suppress(DependsOnData):
+        if isinstance(value := sizes_in(x)[0], int):
+            return value
     return None
 
 
-def _turn(node: Node, body: GraphProto, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """Small constants are worked out at once, or each turn's condition would go back through all the turns before."""
-    shared = node.scope.shared
-    before, unrolled = len(shared.is_fixed), shared.unrolled
-    results = node.scope.subgraph(body, inputs)
-    shared.unrolled = max(shared.unrolled, unrolled + len(shared.is_fixed) - before) + 1
-    if shared.unrolled > MOST_UNROLLED:
-        raise Error(f"unrolled, the model's loops make over {MOST_UNROLLED:,} tensors; run the loop's body as a model")
-
-    def is_small_constant(x: Tensor) -> bool:
-        is_small = (
-            shared.is_fixed.get(x) and isinstance(x.source, Compute) and as_index(volume(x.shape)).hi <= MOST_VALUES
+def _specialise(node: Node, tensor: Tensor, what: str) -> None:
+    """Ask for the values of the inputs that decide it, if they are short. Floats would compile at each run."""
+    leaves = {x for x in (tensor, *(x for stage in stages([tensor]) for x in stage.inputs)) if x.source is None}
+    names = [name for name, x in node.scope.shared.inputs.items() if x in leaves]
+    is_short = all(as_index(volume(x.shape)).hi <= MOST_VALUES and not x.dtype.is_float for x in leaves)
+    if names and len(names) == len(leaves) and is_short:
+        raise Undecided(
+            f"the values of input '{names[0]}' decide its {what}, and so a rank or a shape; only tw.compile can take "
+            f"the model, at its first run; make that input a constant of the model",
+            names,
         )
-        return bool(is_small) and not any(stage.dims for stage in stages([x]))
-
-    return [constant(evaluate([x])[0], name=x.name) if is_small_constant(x) else x for x in results]
 
 
-def _stacked(rows: list[list[Tensor]], axes: list[int], sample: Callable[[], list[Tensor]]) -> list[Tensor]:
-    """Each column along a new axis. With no rows, a `sample` of one gives the shapes."""
-    if axes and not rows:
-        empty = [[_zeros(x.shape, x.dtype) for x in sample()]]
-        return [ops.slice(x, [0], [0], axis=axis) for x, axis in zip(_stacked(empty, axes, sample), axes, strict=True)]
-    return [ops.concat([ops.expand_dims(row[n], axis) for row in rows], axis) for n, axis in enumerate(axes)]
+def _worked_out(node: Node, x: Tensor) -> Tensor:
+    """A small constant is evaluated at once, or each turn's condition would go back through all the turns before."""
+    is_small = isinstance(x.source, Compute) and as_index(volume(x.shape)).hi <= MOST_VALUES
+    if is_small and node.scope.shared.is_fixed.get(x) and not any(stage.dims for stage in stages([x])):
+        return constant(evaluate([x])[0], name=x.name)
+    return x
 
 
 def _zeros(shape: Sequence[Size], dtype: DType) -> Tensor:

@@ -9,6 +9,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from tilewright.errors import Error
+from tilewright.graph.divide import Divided, divide
 from tilewright.graph.graph import Graph
 from tilewright.ir.index import Size, dim
 from tilewright.ir.tensor import Tensor, as_shape, constant, placeholder
@@ -29,7 +30,7 @@ _ANY_RANK = (dim("..."),)
 
 def import_model(
     source: Source, origin: str, folder: Path | None, shapes: Mapping[str, Sequence[Size]], values: Values = ()
-) -> tuple[Graph, set[str]]:
+) -> tuple[Graph | Divided, set[str]]:
     """The graph, and the external files that it reads. `origin` is what errors call the model.
 
     The graph's constants read from `source` whenever their values are needed. Inputs that are in `values` are taken
@@ -65,7 +66,7 @@ def _parse(source: Source) -> tuple[ModelProto, list[range | None]]:
 
 def _convert(
     model: ModelProto, spans: list[range | None], weights: Weights, shapes: Mapping[str, Sequence[Size]], values: Values
-) -> Graph:
+) -> Graph | Divided:
     graph, functions = model.graph, {(domain_of(each), each.name, each.overload): each for each in model.functions}
     survey(graph, functions)
     stored = {proto.name: (proto, span) for proto, span in zip(graph.initializer, spans, strict=True)}
@@ -81,7 +82,8 @@ def _convert(
         taken = tuple(TensorInfo(name, x.dtype, x.shape) for name, x in inputs.items())
         need.declared = Signature(taken, tuple(map(_declared, graph.output)))
         raise
-    return Graph(inputs, {info.name: scope.output(info.name) for info in graph.output})
+    outputs = {info.name: scope.output(info.name) for info in graph.output}
+    return divide(inputs, outputs) if scope.shared.controls else Graph(inputs, outputs)
 
 
 def _declared(info: ValueInfoProto) -> TensorInfo:

@@ -5,6 +5,6 @@ MOST_NODES = 200_000
 MOST_AXES = 16
 MOST_NESTING = 32
 MOST_UNROLLED = 10_000
-"""The tensors that all of a model's loops may make."""
+"""The tensors that a loop may make, if it has to be unrolled."""
 MOST_FOLDED = 1 << 29
 """The elements by which operators on constants may outgrow those constants, in the whole model."""

@@ -50,9 +50,14 @@ def name_of(node: NodeProto, position: int) -> str:
 
 class Node:
     def __init__(
-        self, proto: NodeProto, inputs: Sequence[Tensor | None], attributes: Mapping[str, AttributeProto], scope: Scope
+        self,
+        proto: NodeProto,
+        inputs: Sequence[Tensor | None],
+        attributes: Mapping[str, AttributeProto],
+        scope: Scope,
+        label: str,
     ) -> None:
-        self.op_type, self.inputs, self.scope = proto.op_type, inputs, scope
+        self.op_type, self.inputs, self.scope, self.label = proto.op_type, inputs, scope, label
         self.opset, self.weights = scope.opsets[""], scope.shared.weights
         self.output_name, self.output_count = proto.output[0], len(proto.output)
         self.has_more_outputs = any(proto.output[1:])

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tilewright.errors import Error
+from tilewright.graph.control import Malformed
 from tilewright.ir.index import Size, as_index
 from tilewright.ir.tensor import Compute, Constant, Tensor, postorder
 from tilewright.onnx.functions import EXPANDED, Key, key_of, op_name, opsets_in, require_unchanged, standard_body
-from tilewright.onnx.limits import MOST_AXES, MOST_FOLDED, NEWEST_OPSET, OLDEST_OPSET
+from tilewright.onnx.limits import MOST_AXES, MOST_FOLDED, MOST_NODES, NEWEST_OPSET, OLDEST_OPSET
 from tilewright.onnx.node import CONVERTERS, Node, name_of
 from tilewright.onnx.protos import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto
 from tilewright.onnx.tensors import Weights
@@ -28,7 +29,9 @@ class Shared:
     is_fixed: dict[Tensor, bool] = field(default_factory=dict)
     """For each result so far, whether it will be folded."""
     folded: int = 0
-    unrolled: int = 0
+    controls: int = 0
+    """How many subgraphs have been read for a run to decide on."""
+    subgraph_nodes: int = 0
 
 
 @dataclass
@@ -66,7 +69,10 @@ class Scope:
         """The outputs of a node's graph, which sees the names of this scope too."""
         stored = {proto.name: (proto, None) for proto in graph.initializer}
         if len(inputs) > len(graph.input) or any(info.name not in stored for info in graph.input[len(inputs) :]):
-            raise Error(f"its graph '{graph.name}' takes {len(graph.input)} inputs, but gets {len(inputs)}")
+            raise Malformed(f"its graph '{graph.name}' takes {len(graph.input)} inputs, but gets {len(inputs)}")
+        self.shared.subgraph_nodes += len(graph.node) + 1
+        if self.shared.subgraph_nodes > MOST_NODES:
+            raise Malformed(f"reading the model's subgraphs takes over {MOST_NODES:,} nodes; nest fewer loops")
         tensors: dict[str, Tensor | None] = {info.name: x for info, x in zip(graph.input, inputs, strict=False)}
         inner = replace(self, tensors=tensors, stored=stored, outer=self, withheld={})
         inner.convert(graph.node)
@@ -84,7 +90,7 @@ class Scope:
                 ):
                     raise Error("its output needs a name that nothing else has")
                 results = self._results(proto, self.label or label)
-                self._admit([result for result in results if result is not None], self.label or label)
+                self.admit([result for result in results if result is not None], self.label or label)
             except Error as problem:
                 problem.args = (f"{label}: {problem}",)
                 raise problem from None
@@ -104,7 +110,7 @@ class Scope:
             return self._call(standard_body(proto, attributes, inputs, self.opsets), proto, inputs, attributes, label)
         if opset < OLDEST_OPSET:
             require_unchanged(proto.op_type, opset)
-        node = Node(proto, inputs, attributes, self)
+        node = Node(proto, inputs, attributes, self, label)
         made = CONVERTERS[op_name(proto)](node)
         if node.unread:
             raise Error(f"its attribute '{next(iter(node.unread))}' is not supported")
@@ -138,7 +144,7 @@ class Scope:
         inner.convert(body.node)
         return [inner.output(name) if used else None for name, used in zip(body.output, proto.output, strict=False)]
 
-    def _admit(self, results: Sequence[Tensor], label: str) -> None:
+    def admit(self, results: Sequence[Tensor], label: str) -> None:
         """Label what is new, and hold it to the limits."""
         is_fixed = self.shared.is_fixed
         for tensor in postorder(results, lambda x: () if x in is_fixed else _sources(x)):

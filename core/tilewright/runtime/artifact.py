@@ -12,8 +12,8 @@ import json
 import logging
 import os
 import struct
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import BinaryIO
 
 import xxhash
@@ -47,6 +47,8 @@ class Artifact:
     """Digests of the other files that the model was read from, by path relative to it."""
     warnings: Sequence[str] = ()
     """What the compile had to say. A cache hit says it again."""
+    uploaded: dict[Hashable, object] | None = None
+    """For a part of a Plan: the weights that it and the other parts have put on a device."""
 
     def warn(self) -> None:
         for warning in self.warnings:
@@ -54,8 +56,21 @@ class Artifact:
 
     def open(self, device: str | None) -> Model:
         module, _, function = self.loader.partition(":")
-        executable: Executable = getattr(importlib.import_module(module), function)(self, device)
+        load: Callable[[Artifact, str | None], Executable] = getattr(importlib.import_module(module), function)
+        if self.plan.main is None:
+            return Model(self.plan.signature, load(self, device), self.target, self.threads)
+        from tilewright.runtime.flow import FlowExecutable
+
+        executable = FlowExecutable(self.plan, [load(part, device) for part in self.parts()])
         return Model(self.plan.signature, executable, self.target, self.threads)
+
+    def parts(self) -> list[Artifact]:
+        """The names of a part's code start with its number and a dot."""
+        code, uploaded = [dict[str, bytes]() for _ in self.plan.parts], dict[Hashable, object]()
+        for key, contents in self.code.items():
+            number, _, name = key.partition(".")
+            code[int(number)][name] = contents
+        return [replace(self, plan=plan, code=code[n], uploaded=uploaded) for n, plan in enumerate(self.plan.parts)]
 
     def write(self, file: BinaryIO) -> None:
         header = {

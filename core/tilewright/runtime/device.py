@@ -59,6 +59,9 @@ class Device(Protocol):
     Whatever the driver refuses is raised as a `tw.Error`. One that can take a caller's own arrays on the device also
     has `adopt(value, what)`, which gives a `DeviceArray` or None; `new_array(shape, dtype)`; and `wait()`, for all the
     device's work. Its `upload` and `download` must then take a `DeviceArray` too.
+
+    One with `wait()` may set `shares_memory = True`, if its `Memory` also serves the other `Device`s that the process
+    opens on that hardware. Tensors then stay there between a model's branches and turns, and not on the host.
     """
 
     name: str

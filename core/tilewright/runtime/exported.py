@@ -84,8 +84,9 @@ class _Native:
     def run(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs) -> None:
         """The library allocates the outputs whose sizes come from data, and they are copied from there."""
         if sizes.notes is None:
-            first = self._plan.phases[0]
-            sizes.notes = sizes[first.arena_bytes] + self._threads * sizes[first.worker_bytes]
+            sizes.notes = sum(
+                sizes[x.arena_bytes] + self._threads * sizes[x.worker_bytes] for x in self._plan.phases[:1]
+            )
         if sizes.notes > host.memory_bytes():  # In a container the library would be promised it, and then killed.
             raise Error(host.too_large(sizes.notes, "the model's intermediate tensors"))
         known = list(outputs(sizes))

@@ -81,7 +81,7 @@ class Model:
             for n, shape in enumerate(sizes.output_shapes):
                 if results[n] is None and shape is not None:
                     info = self.outputs[n]
-                    results[n] = _output(
+                    results[n] = new_output(
                         info, shape, self._device.new_array(shape, info.dtype) if stays else given.get(info.name)
                     )
             return results
@@ -178,7 +178,7 @@ def _overlap(a: Any, b: Any) -> bool:
     return bool(np.may_share_memory(a, b))
 
 
-def _output(info: TensorInfo, shape: tuple[int, ...], given: Array | None) -> Array:
+def new_output(info: TensorInfo, shape: tuple[int, ...], given: Array | None) -> Array:
     if given is None:
         size = math.prod(shape) * info.dtype.bytes
         try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, cast
 
 from tilewright.ir import expr, index
@@ -27,6 +27,11 @@ class TensorInfo:
     def __str__(self) -> str:
         return f"{self.name}: {self.dtype}{list(self.shape)}"
 
+    @functools.cached_property
+    def open_axes(self) -> list[tuple[int, Dim]]:
+        """The axes that are a symbolic size and nothing more."""
+        return [(axis, dim) for axis, size in enumerate(self.shape) if isinstance(dim := as_index(size).atom, Dim)]
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -41,8 +46,8 @@ class Signature:
     @property
     def dims(self) -> list[Dim]:
         """The symbolic sizes, in the order in which a run passes their values."""
-        atoms = (as_index(size).atom for info in self.inputs for size in info.shape)
-        return [*dict.fromkeys(atom for atom in atoms if isinstance(atom, Dim)), *(dim for dim, _ in self.counted)]
+        given = dict.fromkeys(dim for info in self.inputs for _, dim in info.open_axes)
+        return [*given, *(dim for dim, _ in self.counted)]
 
 
 class Space(enum.StrEnum):
@@ -142,10 +147,63 @@ class Phase:
         return Phase(steps, _read(data["arena_bytes"]), _read(data["worker_bytes"]))
 
 
+DISPUTED_STOP = "its body says to stop, which runtimes disagree on unless the loop has a condition input"
+SIZE_INPUT = "size "
+"""Starts the names of a part's last inputs. Each has the shape `[size, 0]`, and brings a size that no other has."""
+
+
+@dataclass(frozen=True)
+class Block:
+    """Steps that pass tensors to each other by name. A tensor gives its open sizes their values as it is named."""
+
+    inputs: tuple[TensorInfo, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Branch:
+    label: str
+    condition: str
+    otherwise: Block
+    then: Block
+    outputs: tuple[TensorInfo, ...]
+
+
+@dataclass(frozen=True)
+class Loop:
+    """The body takes the turn's number and the carried tensors, which keep those names after the loop.
+
+    It gives a condition if it `may_stop`, the carried tensors, and a row of each of the `stacks`.
+    """
+
+    label: str
+    count: str | None
+    condition: str | None
+    initial: tuple[str, ...]
+    turn: Index
+    """The turn's number as a size."""
+    body: Block
+    may_stop: bool
+    is_strict: bool
+    """Whether it is an error to stop before the count."""
+    stacks: tuple[TensorInfo, ...]
+    empty_shapes: tuple[Shape, ...]
+    """Those of the stacks after no turns."""
+
+
+Step = int | Branch | Loop
+"""A number runs that part of the Plan, on the tensors that its signature names."""
+
+
 @dataclass(frozen=True)
 class Plan:
+    """One with branches or loops has no phases of its own, but `parts` that do, and a `main` block that runs them."""
+
     signature: Signature
     phases: tuple[Phase, ...]
+    parts: tuple[Plan, ...] = ()
+    main: Block | None = None
 
     def to_json(self) -> dict[str, Any]:
         def infos(infos: tuple[TensorInfo, ...]) -> list[Any]:
@@ -157,6 +215,7 @@ class Plan:
             "checks": [[_write_condition(check.condition), check.message] for check in self.signature.checks],
             "counted": [[dim.name, message] for dim, message in self.signature.counted],
             "phases": [phase.to_json() for phase in self.phases],
+            **({"parts": [part.to_json() for part in self.parts], "main": _write_flow(self.main)} if self.main else {}),
         }
 
     @staticmethod
@@ -167,7 +226,32 @@ class Plan:
         checks = tuple(Check(_read_condition(condition), message) for condition, message in data["checks"])
         counted = tuple((cast(Dim, index.dim(name).atom), message) for name, message in data["counted"])
         signature = Signature(infos(data["inputs"]), infos(data["outputs"]), checks, counted)
-        return Plan(signature, tuple(map(Phase.from_json, data["phases"])))
+        parts = tuple(map(Plan.from_json, data.get("parts", ())))
+        return Plan(signature, tuple(map(Phase.from_json, data["phases"])), parts, _read_flow(data.get("main")))
+
+
+_FLOW_KINDS: dict[str, Any] = {"tensor": TensorInfo, "block": Block, "if": Branch, "loop": Loop}
+
+
+def _write_flow(value: Any) -> Any:
+    """A tuple is a list, and a size, a type or one of `_FLOW_KINDS` is `{kind: contents}`."""
+    if isinstance(value, tuple):
+        return [*map(_write_flow, value)]
+    if isinstance(value, Index | DType):
+        return {"size": _write(value)} if isinstance(value, Index) else {"dtype": value}
+    for kind, made_by in _FLOW_KINDS.items():
+        if isinstance(value, made_by):
+            return {kind: {field.name: _write_flow(getattr(value, field.name)) for field in fields(value)}}
+    return value
+
+
+def _read_flow(data: Any) -> Any:
+    if not isinstance(data, dict):
+        return tuple(map(_read_flow, data)) if isinstance(data, list) else data
+    ((kind, contents),) = data.items()
+    if kind in _FLOW_KINDS:
+        return _FLOW_KINDS[kind](**{name: _read_flow(value) for name, value in contents.items()})
+    return _read(contents) if kind == "size" else DType(contents)
 
 
 def _write(size: Index) -> Any:

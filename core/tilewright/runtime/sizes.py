@@ -44,7 +44,7 @@ class Sizes:
                         f"input '{info.name}' must have shape {list(info.shape)}, got {list(shape)}: "
                         f"axis {axis} should be {sizes[size]}{sizes._explain(as_index(size).uses)}"
                     )
-        return sizes._checked()
+        return sizes.checked()
 
     def counted(self, value: int) -> Sizes:
         """These sizes, and the next of those that depend on data."""
@@ -53,12 +53,12 @@ class Sizes:
             raise Error(message)
         if value >= 1 << 56:
             raise Error(f"the data gives {dim.name} the size {value}, which is too large for any machine")
-        return Sizes(self._signature, {**self.values, dim: value}, {**self._origins, dim: "the data"})._checked()
+        return Sizes(self._signature, {**self.values, dim: value}, {**self._origins, dim: "the data"}).checked()
 
     def __getitem__(self, size: Size) -> int:
         return self._known.index(as_index(size)).const
 
-    def _checked(self) -> Sizes:
+    def checked(self) -> Sizes:
         for check in self._signature.checks:
             if self._known.expr(check.condition) is expr.FALSE:
                 raise Error(check.message + self._explain(check.condition.uses))

@@ -8,6 +8,7 @@ import os
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -58,12 +59,27 @@ class DeviceExecutable:
                     self._places[number].append(place)
         callers = ({p.position.const for p in places if p.space is Space.CALLER} for places in self._places)
         self._uploads = [{n for n in used if n < len(self._plan.signature.inputs)} for used in callers]
-        requests = [Request(place.bytes.const, place.texture) for place in weights.values()]
+        self.shares = artifact.uploaded is not None and getattr(device, "shares_memory", False)
+        """Whether it is a part of a Plan that can use the other parts' memory."""
+        uploaded = artifact.uploaded if artifact.uploaded is not None and self.shares else {}
+        new = {key: place for key, place in weights.items() if key not in uploaded}
+        requests = [Request(place.bytes.const, place.texture) for place in new.values()]
         *memories, self._status = device.allocate([*requests, Request(4)], "the weights")
-        for (key, place), memory in zip(weights.items(), memories, strict=True):
-            self._memory[key] = memory
+        for (key, place), memory in zip(new.items(), memories, strict=True):
+            uploaded[key] = memory
             self._upload(memory, artifact.weights[place.position.const :][: place.bytes.const])
+        if self.shares:
+            device.wait()  # type: ignore[attr-defined]
+        self._memory |= {key: uploaded[key] for key in weights}
         self._is_clear = False
+
+    @contextlib.contextmanager
+    def exclusively(self) -> Iterator[Any]:
+        """The device, which no other thread is using."""
+        if os.getpid() != self._process:
+            raise Error("a GPU cannot be used in a forked child; start processes by 'spawn', and compile in each")
+        with self._lock:
+            yield self.device
 
     def run(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs) -> None:
         self._walk(inputs, sizes, outputs, lambda recording: recording.play())
@@ -83,9 +99,7 @@ class DeviceExecutable:
     def _walk(
         self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs, play: Callable[[_Recording], None]
     ) -> None:
-        if os.getpid() != self._process:
-            raise Error("a GPU cannot be used in a forked child; start processes by 'spawn', and compile in each")
-        with self._lock, self._starting_afresh_on_failure():
+        with self.exclusively(), self._starting_afresh_on_failure():
             for number, phase in enumerate(self._plan.phases):
                 if number:
                     count = np.empty(1, np.int64)

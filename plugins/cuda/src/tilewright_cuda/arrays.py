@@ -57,6 +57,7 @@ class CUDAArray:
 
 class CUDADevice(abc.ABC):
     name: str
+    shares_memory = True
 
     @abc.abstractmethod
     def allocate(self, requests: Sequence[Request], purpose: str) -> list[Pointer]: ...

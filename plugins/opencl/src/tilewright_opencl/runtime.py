@@ -41,6 +41,8 @@ def _built_now(artifact: Artifact, device: devices.Device) -> bytes:
 
 
 class OpenCLDevice:
+    shares_memory = True
+
     def __init__(self, device: devices.Device, binary: bytes) -> None:
         self.name = devices.name(device)
         self._cl, self._device, self._context = devices.api(), device, devices.context(device)
@@ -88,6 +90,10 @@ class OpenCLDevice:
     def download(self, memory: Memory, array: Array) -> None:
         with self._reporting():
             self._cl.enqueue_copy(self._queue, _bytes(array), memory)
+
+    def wait(self) -> None:
+        with self._reporting():
+            self._queue.finish()
 
     def record(self, calls: Sequence[KernelCall]) -> Callable[[], None]:
         launches = [*map(self._prepared, calls)]

@@ -1,8 +1,12 @@
 """A model as one object file with a C interface, a shared library of it, a header and an example."""
 
+import re
+
 from tilewright.codegen.llvm.library import objects, sources
+from tilewright.codegen.llvm.library.flow import emit_flow
 from tilewright.codegen.llvm.library.run import emit_run
 from tilewright.codegen.llvm.library.support import FUNCTIONS, Messages, emit_support
+from tilewright.runtime import abi
 from tilewright.runtime.artifact import Artifact
 from tilewright.target import Target
 
@@ -10,8 +14,13 @@ from tilewright.target import Target
 def package(artifact: Artifact, name: str, target: Target) -> dict[str, bytes]:
     """`artifact.code` is LLVM IR."""
     linker, messages, signature = objects.find_linker(target), Messages(), artifact.plan.signature
-    plain = [emit_run(artifact.plan, name, messages), emit_support(name, artifact.weights, messages, target)]
-    kernels = [code.decode() for code in artifact.code.values()]
+    if artifact.plan.main is None:
+        plain, kernels = [emit_run(artifact.plan, name, messages)], [code.decode() for code in artifact.code.values()]
+    else:  # The parts call their kernels and phases alike, and each comes with the same pool.
+        plain = emit_flow(artifact.plan, name, messages)
+        texts = ((n, code.decode()) for n, part in enumerate(artifact.parts()) for code in part.code.values())
+        kernels = [*dict.fromkeys(re.sub(rf"@(?=kernel\d|{abi.ENTRY}\d)", f"@part{n}.", text) for n, text in texts)]
+    plain.append(emit_support(name, artifact.weights, messages, target))
     code = objects.one_object(plain, kernels, {f"{name}_{function}" for function in FUNCTIONS}, target)
     return {
         f"{name}.o": code,

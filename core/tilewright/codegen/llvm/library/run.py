@@ -13,55 +13,56 @@ from tilewright.ir.index import Dim, as_index
 from tilewright.runtime import abi
 from tilewright.runtime.plan import Plan, TensorInfo
 
-_DATA, _BYTES, _RANK, _SHAPE = range(4)
+DATA, BYTES, RANK, SHAPE = range(4)
 _WEIGHTS, _ARENA, _THREADS = range(3)
 _LARGEST_SIZE = 2**40
-_NULL = Value("ptr", "null")
-_MODEL, _INPUTS, _OUTPUTS, _COUNTS = (Value("ptr", f"%{name}") for name in ("model", "inputs", "outputs", "counts"))
-_PARAMETERS = f"{_MODEL}, {_INPUTS}, {_OUTPUTS}, {_COUNTS}"
+NULL = Value("ptr", "null")
+_MODEL, INPUTS, _OUTPUTS, _COUNTS = (Value("ptr", f"%{name}") for name in ("model", "inputs", "outputs", "counts"))
+PARAMETERS = f"{_MODEL}, {INPUTS}, {_OUTPUTS}, {_COUNTS}"
 
 
 def emit_run(plan: Plan, name: str, messages: Messages) -> str:
     module = Module()
-    _Run(module, plan, messages).emit_steps()
-    _Run(module, plan, messages).emit_wrapper(name)
+    Run(module, plan, messages).emit_steps()
+    Run(module, plan, messages).emit_wrapper(name)
     return str(module)
 
 
-class _Run(Checking):
-    def __init__(self, module: Module, plan: Plan, messages: Messages) -> None:
+class Run(Checking):
+    def __init__(self, module: Module, plan: Plan, messages: Messages, words: int | None = None) -> None:
+        """`words` is the distance from one tensor to the next, if that is not as in the C interface."""
         super().__init__(module, messages)
-        self.plan, self.signature = plan, plan.signature
+        self.plan, self.signature, self.words = plan, plan.signature, words or SHAPE + abi.tensor_rank(plan.signature)
 
     def field(self, tensors: Value, number: int, field: int) -> Value:
-        return self.code.offset(tensors, "i64", i64(number * (_SHAPE + abi.tensor_rank(self.signature)) + field))
+        return self.code.offset(tensors, "i64", i64(number * self.words + field))
 
     def emit_wrapper(self, name: str) -> None:
         """Borrows the model's arena, so that runs may overlap. After a failure it frees the outputs it allocated."""
         code, count = self.code, len(self.signature.outputs)
-        for pointer, is_used in ((_MODEL, True), (_INPUTS, self.signature.inputs), (_OUTPUTS, count)):
+        for pointer, is_used in ((_MODEL, True), (INPUTS, self.signature.inputs), (_OUTPUTS, count)):
             if is_used:
-                self.fail_if("eq", pointer, _NULL, "BAD_ARGUMENT")
-        given = [self.load("ptr", self.field(_OUTPUTS, n, _DATA)) for n in range(count)]
+                self.fail_if("eq", pointer, NULL, "BAD_ARGUMENT")
+        given = [self.load("ptr", self.field(_OUTPUTS, n, DATA)) for n in range(count)]
         spare = code.offset(_MODEL, "i64", i64(_ARENA))
         arena = code.pack([code.here("ptr", 0, f"atomicrmw xchg {spare}, ptr null acq_rel")])
-        result = code.here("i32", 0, f"call i32 @steps({_PARAMETERS}, {arena})")
+        result = code.here("i32", 0, f"call i32 @steps({PARAMETERS}, {arena})")
         displaced = code.here("ptr", 0, f"atomicrmw xchg {spare}, {self.load('ptr', arena)} acq_rel")
         code.line(code.call_text("void", "free", displaced))
 
         def release(number: int) -> None:
-            code.line(code.call_text("void", "free", self.load("ptr", self.field(_OUTPUTS, number, _DATA))))
-            code.line(f"store ptr null, {self.field(_OUTPUTS, number, _DATA)}")
+            code.line(code.call_text("void", "free", self.load("ptr", self.field(_OUTPUTS, number, DATA))))
+            code.line(f"store ptr null, {self.field(_OUTPUTS, number, DATA)}")
 
         for number, data in enumerate(given):
             is_ours = code.binary(
-                "and", code.binary("icmp eq", data, _NULL), code.binary("icmp ne", result, Value("i32", "0"))
+                "and", code.binary("icmp eq", data, NULL), code.binary("icmp ne", result, Value("i32", "0"))
             )
             code.branch(is_ours, functools.partial(release, number))
         code.line(f"ret {result}")
-        code.finish(f"i32 @{name}_run({_PARAMETERS})")
+        code.finish(f"i32 @{name}_run({PARAMETERS})")
 
-    def emit_steps(self) -> None:
+    def emit_steps(self, prefix: str = "") -> None:
         code, signature = self.code, self.signature
         sizes, buffers = (
             code.alloca(f"[{n} x i64]", 8) for n in (len(signature.dims), len(signature.inputs + signature.outputs))
@@ -87,33 +88,39 @@ class _Run(Checking):
             shared, each = (self.bounded(size, "NO_MEMORY") for size in (phase.arena_bytes, phase.worker_bytes))
             total = code.binary("add", shared, code.binary("mul", each, threads))
             arena, in_use = self.call("ptr", "tw_grow", Value("ptr", "%arena"), total, in_use), shared
-            self.fail_if("eq", arena, _NULL, "NO_MEMORY")
+            self.fail_if("eq", arena, NULL, "NO_MEMORY")
             context = self.context(threads, arena, shared, each)
             failed = self.call(
-                "i64", f"{abi.ENTRY}{number}", buffers, sizes, code.slot(_MODEL, _WEIGHTS, "ptr"), arena, context
+                "i64",
+                f"{prefix}{abi.ENTRY}{number}",
+                buffers,
+                sizes,
+                code.slot(_MODEL, _WEIGHTS, "ptr"),
+                arena,
+                context,
             )
             site = code.convert("trunc", self.load("i64", context), "i32")
             for position, step in enumerate(phase.steps, start=1):
                 if codes := [self.messages.code(f"{step.label}: {message}") for message in step.sites]:
                     self.fail_if("eq", failed, i64(position), code.binary("add", site, Value("i32", str(codes[0] - 1))))
         code.line("ret i32 0")
-        code.finish(f"internal i32 @steps({_PARAMETERS}, ptr %arena)")
+        code.finish(f"i32 @{prefix}steps({PARAMETERS}, ptr %arena)")
 
     def read_inputs(self, buffers: Value) -> None:
         code, shapes = self.code, []
         for number, info in enumerate(self.signature.inputs):
             misfit = Value("i32", str(self.messages.code(f"input '{info.name}' must have shape {list(info.shape)}")))
-            self.fail_if("ne", self.load("i64", self.field(_INPUTS, number, _RANK)), i64(len(info.shape)), misfit)
+            self.fail_if("ne", self.load("i64", self.field(INPUTS, number, RANK)), i64(len(info.shape)), misfit)
             for axis, size in enumerate(map(as_index, info.shape)):
-                shapes.append((size, actual := self.load("i64", self.field(_INPUTS, number, _SHAPE + axis)), misfit))
+                shapes.append((size, actual := self.load("i64", self.field(INPUTS, number, SHAPE + axis)), misfit))
                 self.fail_if("ugt", actual, i64(_LARGEST_SIZE), misfit)
                 if isinstance(size.atom, Dim) and size.atom not in code.known:
                     code.remember(size.atom, actual)
         for size, actual, misfit in shapes:
             self.fail_if("ne", actual, self.indices.value(size), misfit)
         for number, info in enumerate(self.signature.inputs):
-            data = self.load("ptr", self.field(_INPUTS, number, _DATA))
-            room = self.load("i64", self.field(_INPUTS, number, _BYTES))
+            data = self.load("ptr", self.field(INPUTS, number, DATA))
+            room = self.load("i64", self.field(INPUTS, number, BYTES))
             self.require_room(f"input '{info.name}'", info, data, room, self.bytes(info, "NO_MEMORY"))
             code.line(f"store {data}, {code.offset(buffers, 'i64', i64(number))}")
 
@@ -121,20 +128,20 @@ class _Run(Checking):
         code = self.code
         self.fail_if("slt", size, needed, f"{what} has too few bytes for {info.dtype}{list(info.shape)}")
         stray = code.binary("and", code.convert("ptrtoint", data, "i64"), i64(info.dtype.bytes - 1))
-        is_bad = code.binary("or", code.binary("icmp eq", data, _NULL), code.binary("icmp ne", stray, i64(0)))
+        is_bad = code.binary("or", code.binary("icmp eq", data, NULL), code.binary("icmp ne", stray, i64(0)))
         self.fail_if("ne", code.select(is_bad, needed, i64(0)), i64(0), f"the data of {what} is null or misaligned")
 
     def find_room(self, number: int, info: TensorInfo) -> Value:
         """The shape is filled in first, so that a caller whose buffer is too small can see what it takes."""
         code, needed = self.code, self.bytes(info, "NO_MEMORY")
-        data_at, bytes_at = (self.field(_OUTPUTS, number, n) for n in (_DATA, _BYTES))
-        code.pack([i64(len(info.shape)), *map(self.size, info.shape)], self.field(_OUTPUTS, number, _RANK))
+        data_at, bytes_at = (self.field(_OUTPUTS, number, n) for n in (DATA, BYTES))
+        code.pack([i64(len(info.shape)), *map(self.size, info.shape)], self.field(_OUTPUTS, number, RANK))
 
         def allocate() -> None:
             code.pack([data := self.call("ptr", "tw_allocate", needed), needed], data_at)
-            self.fail_if("eq", data, _NULL, "NO_MEMORY")
+            self.fail_if("eq", data, NULL, "NO_MEMORY")
 
-        code.branch(code.binary("icmp eq", self.load("ptr", data_at), _NULL), allocate)
+        code.branch(code.binary("icmp eq", self.load("ptr", data_at), NULL), allocate)
         data = self.load("ptr", data_at)
         self.require_room(f"output '{info.name}'", info, data, self.load("i64", bytes_at), needed)
         return data
@@ -144,5 +151,5 @@ class _Run(Checking):
         self.fail_if("slt", count := code.remember(dim, self.load("i64", address)), i64(0), message)
         self.fail_if("sgt", count, i64(_LARGEST_SIZE), "NO_MEMORY")
         slot = code.offset(_COUNTS, "i64", i64(number))
-        code.branch(code.binary("icmp ne", _COUNTS, _NULL), lambda: code.line(f"store {count}, {slot}"))
+        code.branch(code.binary("icmp ne", _COUNTS, NULL), lambda: code.line(f"store {count}, {slot}"))
         return dim

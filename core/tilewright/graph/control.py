@@ -1,0 +1,156 @@
+"""Branches and loops that a run decides. Each owns the nodes of its subgraphs, and its results' sizes may be open."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from tilewright import ops
+from tilewright.errors import Error
+from tilewright.graph.graph import call_of, is_node, stages_of
+from tilewright.ir.dtype import DType
+from tilewright.ir.index import Dim, Index, Size, as_index
+from tilewright.ir.tensor import Counted, Tensor, postorder, size_from
+from tilewright.ops.sized import sizes
+
+Item: TypeAlias = "Tensor | Dim | Control"
+"""Something that a run works out."""
+
+
+class Malformed(Error):
+    """A subgraph that no values could make right."""
+
+
+class Outcome(Tensor):
+    """A tensor that a branch or a loop gives. To the nodes that read it, it is like an input."""
+
+    def __init__(self, control: Control, name: str, shape: Sequence[Size], dtype: DType) -> None:
+        super().__init__(name, shape, dtype)
+        self.control = control
+
+
+class Control:
+    """Make one before its subgraphs. Whatever they read of the `outer` tensors is worked out before it starts."""
+
+    def __init__(self, label: str, outer: Container[Tensor]) -> None:
+        self.label, self._outer, self._serial = label, outer, Dim("now").serial
+        self.operands: list[Tensor] = []
+        self.captured: list[Item] = []
+        self.outputs: list[Tensor] = []
+
+    def _new_size(self, name: str = "size") -> Index:
+        return size_from(Outcome(self, name, (), DType.INT64))
+
+    def _is_outer(self, item: Item) -> bool:
+        if isinstance(item, Tensor):
+            return item in self._outer
+        return (item.serial if isinstance(item, Dim) else item._serial) < self._serial
+
+    def _is_settled(self, size: Size) -> bool:
+        """Whether it is known before the subgraphs run."""
+        return all(isinstance(dim, Dim) and self._is_outer(dim) for dim in as_index(size).uses)
+
+    def _capture(self, results: Iterable[Tensor]) -> None:
+        reached = postorder(results, lambda item: () if item is self or self._is_outer(item) else sources(item))
+        self.captured, self._outer = [*filter(self._is_outer, reached)], ()
+
+
+def sources(item: Item) -> list[Item]:
+    """What must be worked out first."""
+    if isinstance(item, Control):
+        return [*item.operands, *item.captured]
+    if isinstance(item, Dim):
+        return [item.count] if isinstance(item, Counted) else []
+    if isinstance(item, Outcome):
+        return [item.control]
+    if not is_node(item):
+        return []
+    dims = {dim for stage in stages_of(item) for dim in stage.dims}
+    return [*call_of(item).inputs, *sorted(dims, key=lambda dim: dim.serial)]
+
+
+def _require_alike(a: Tensor, b: Tensor, what: str) -> None:
+    if a.dtype is not b.dtype:
+        raise Malformed(f"{what} must have one type, not {a.dtype} and {b.dtype}")
+    if a.ndim != b.ndim:
+        raise Error(
+            f"{what} must have one rank, not the shapes {list(a.shape)} and {list(b.shape)}; "
+            f"if sizes decide it, fix them with shapes= (or --shape)"
+        )
+
+
+class Choice(Control):
+    def define(self, condition: Tensor, otherwise: Sequence[Tensor], then: Sequence[Tensor]) -> list[Tensor]:
+        """Axes that are equal to each other in both branches share a size."""
+        self.condition, self.branches, opened = condition, (otherwise, then), dict[tuple[Size, Size], Size]()
+        for number, (a, b) in enumerate(zip(then, otherwise, strict=True)):
+            _require_alike(a, b, f"output {number} of its two branches")
+            pairs = list(zip(a.shape, b.shape, strict=True))
+            opened |= {(m, n): self._new_size() for m, n in pairs if m != n or not self._is_settled(m)} | opened
+            self.outputs.append(Outcome(self, a.name, [opened.get(pair, pair[0]) for pair in pairs], a.dtype))
+        self.operands = [condition]
+        self._capture([*otherwise, *then])
+        return self.outputs
+
+
+class Turn(NamedTuple):
+    """What a loop's body gives."""
+
+    again: Tensor | None
+    """Whether to go on. None is always."""
+    carried: Sequence[Tensor]
+    rows: Sequence[Tensor]
+
+
+Body = Callable[[Tensor, Sequence[Tensor]], Turn]
+"""Makes a turn's nodes, from its number and the tensors that are carried into it."""
+
+
+class Repetition(Control):
+    def __init__(self, label: str, outer: Container[Tensor], is_strict: bool) -> None:
+        super().__init__(label, outer)
+        self.is_strict = is_strict
+
+    def define(
+        self, count: Tensor | None, length: Size | None, condition: Tensor | None, initial: Sequence[Tensor], body: Body
+    ) -> list[Tensor]:
+        """The carried tensors after the last turn, and then the stacked rows.
+
+        `length` is how many turns `count` allows, if sizes tell. The number of a turn is a size too, so that slices
+        by it need nothing read back.
+        """
+        self.count, self.condition, self.initial, self.turn = count, condition, initial, self._new_size("turn")
+        self.number = ops.reshape(sizes([self.turn]), [])
+        self._settle(body)
+        if length is None or condition is not None or self.last.again is not None:
+            length = self._new_size("turns")
+        self.stacks, self.empty_shapes = list[Tensor](), list[list[Size]]()
+        opened = {size: self._new_size() for row in self.last.rows for size in row.shape if not self._is_settled(size)}
+        for row in self.last.rows:
+            self.stacks.append(Outcome(self, row.name, [length, *(opened.get(n, n) for n in row.shape)], row.dtype))
+            self.empty_shapes.append([0, *(0 if size in opened else size for size in row.shape)])
+        self.operands = [*filter(None, (count, condition)), *initial]
+        self.results = [*filter(None, [self.last.again]), *self.last.carried, *self.last.rows]
+        self.outputs = [*self.carried, *self.stacks]
+        self._capture(self.results)
+        return self.outputs
+
+    def _settle(self, body: Body) -> None:
+        """Open the sizes that a turn changes, until it changes no other. Those that change alike stay equal.
+
+        An empty axis is there to be filled, so it is open from the start.
+        """
+        empty = self._new_size()
+        shapes = [[empty if size == 0 else size for size in x.shape] for x in self.initial]
+        while True:
+            given = zip(self.initial, shapes, strict=True)
+            self.carried = [Outcome(self, x.name, shape, x.dtype) for x, shape in given]
+            self.last, changes = body(self.number, self.carried), list[list[tuple[Size, Size]]]()
+            for number, (before, after) in enumerate(zip(self.carried, self.last.carried, strict=True)):
+                _require_alike(before, after, f"carried value {number}, before and after a turn,")
+                changes.append(list(zip(before.shape, after.shape, strict=True)))
+            moving = dict.fromkeys((m, n) for pairs in changes for m, n in pairs if m != n or not self._is_settled(m))
+            if len({size for size, _ in moving if not self._is_settled(size)}) == len(moving):
+                return
+            opened = {pair: self._new_size() for pair in moving}
+            shapes = [[opened.get(pair, pair[0]) for pair in pairs] for pairs in changes]
