@@ -183,7 +183,8 @@ def attention(draw: Draw) -> Tensor:
     queries, keys, depth, width = (draw.size(1, 7, 20, 67) for _ in range(4))
     q, k, v = (draw.data([*batch, *end], dtype, range(4)) for end in [(queries, depth), (keys, depth), (keys, width)])
     mask = draw.data(draw.pick([queries, keys], [keys]), dtype, [0, 1], with_holes) if draw.flag() else None
-    return ops.attention(q, ops.transpose(k, [*range(len(batch)), -1, -2]), v, mask, scale=0.3)
+    k = ops.transpose(k, [*range(len(batch)), -1, -2])
+    return ops.attention(q, k, v, mask, scale=0.3, zero_nans=draw.flag())
 
 
 def _pool(draw: Draw, op: Callable[..., Tensor], **more: bool) -> Tensor:
