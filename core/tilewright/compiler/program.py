@@ -70,7 +70,11 @@ class Program:
         self._phase += 1
 
     def finish(
-        self, backend: Backend, target: Target, progress: Callable[[int, int, str], None] | None, pack: Pack | None
+        self,
+        backend: Backend,
+        target: Target,
+        progress: Callable[[int, int, str], None] | None,
+        pack: Pack | None = None,
     ) -> Artifact:
         assert backend.codegen is not None
         stored = choose_storage(self._steps, self._homes, target)

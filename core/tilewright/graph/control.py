@@ -51,7 +51,10 @@ class Control:
         return all(isinstance(dim, Dim) and self._is_outer(dim) for dim in as_index(size).uses)
 
     def _capture(self, results: Iterable[Tensor]) -> None:
-        reached = postorder(results, lambda item: () if item is self or self._is_outer(item) else sources(item))
+        def inner_sources(item: Item) -> list[Item]:
+            return [] if item is self or self._is_outer(item) else sources(item)
+
+        reached = postorder(list[Item](results), inner_sources)
         self.captured, self._outer = [*filter(self._is_outer, reached)], ()
 
 

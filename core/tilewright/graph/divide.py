@@ -27,7 +27,7 @@ class Divided:
 
 def divide(inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> Graph | Divided:
     divider = _Divider()
-    order = postorder(outputs.values(), divider.sources)
+    order = postorder(list[Item](outputs.values()), divider.sources)
     if not (controls := [item for item in order if isinstance(item, Control)]):
         return Graph(inputs, outputs)
     found = sorted((d for d in _dims(outputs.values()) if isinstance(d, Counted)), key=lambda dim: dim.serial)
@@ -37,7 +37,11 @@ def divide(inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> Graph
 
 
 def _dims(tensors: Iterable[Tensor]) -> set[Dim]:
-    return {dim for x in tensors for size in x.shape for dim in as_index(size).uses if isinstance(dim, Dim)}
+    return _dims_in(size for x in tensors for size in x.shape)
+
+
+def _dims_in(sizes: Iterable[Size]) -> set[Dim]:
+    return {dim for size in sizes for dim in as_index(size).uses if isinstance(dim, Dim)}
 
 
 class _Divider:
@@ -59,7 +63,7 @@ class _Divider:
         return tuple(TensorInfo(self.name(x), x.dtype, x.shape) for x in tensors)
 
     def block(self, inputs: Sequence[Tensor], results: Sequence[Tensor], outer: set[Item]) -> Block:
-        known, steps = outer | {*inputs, *_dims(inputs)}, list[Step]()
+        known, steps = set[Item]([*outer, *inputs, *_dims(inputs)]), list[Step]()
 
         def missing(wanted: Iterable[Item]) -> list[Item]:
             return [x for x in postorder(wanted, lambda x: () if x in known else self.sources(x)) if x not in known]
@@ -92,10 +96,11 @@ class _Divider:
         assert isinstance(control, Repetition)
         return Loop(
             control.label,
-            *(x and self.name(x) for x in (control.count, control.condition)),
+            None if control.count is None else self.name(control.count),
+            None if control.condition is None else self.name(control.condition),
             tuple(map(self.name, control.initial)),
             control.turn,
-            self.block([control.number, *control.carried], control.results, known | {*control.turn.uses}),
+            self.block([control.number, *control.carried], control.results, known | _dims_in([control.turn])),
             control.last.again is not None,
             control.is_strict,
             self.infos(control.stacks),

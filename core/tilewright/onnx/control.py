@@ -147,7 +147,8 @@ def _repeated(
         shared, most = node.scope.shared, math.inf if count is None else decided(count, "trip count")
         if not may_unroll or most is None or (_SHORT_TURNS < most < math.inf and not is_forced):
             return None
-        turn, rows, start, controls = Turn(condition, initial, []), [], len(shared.is_fixed), shared.controls
+        turn, rows = Turn(condition, initial, []), list[Sequence[Tensor]]()
+        start, controls = len(shared.is_fixed), shared.controls
         while len(rows) < most and (going := turn.again is None or decided(turn.again, "condition")):
             grows = any(a.shape != b.shape for a, b in zip(initial, turn.carried, strict=True))
             made = len(shared.is_fixed) - start + len(rows)
@@ -173,7 +174,7 @@ def _repeated(
         if results := unrolled(is_forced=False):
             return results
     with contextlib.suppress(DependsOnData):
-        length = count and as_size(maximum(sizes_in(count)[0], 0))
+        length = None if count is None else as_size(maximum(sizes_in(count)[0], 0))
     start = None if condition is None or _known(condition) else condition
     try:
         outputs = Repetition(node.label, outer, is_strict).define(count, length, start, initial, apart)
