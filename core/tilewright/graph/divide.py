@@ -85,7 +85,7 @@ class _Divider:
             known |= {*outputs, *counts} - self._fixed
             if control is not None:
                 steps.append(self._step(control, known))
-                known |= {control, *control.outputs, *_dims(control.outputs)}
+                known.update([control], control.outputs, _dims(control.outputs))
                 left = {item: None for item in left if item not in known}
         return Block(self.infos(inputs), tuple(steps), tuple(map(self.name, results)))
 
