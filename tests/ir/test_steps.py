@@ -126,7 +126,9 @@ def test_only_short_steps_on_constants_are_folded(length, kernels):
 
 def test_a_running_total_is_not_kept_in_halves():
     x, data = tw.placeholder((1, 8)), np.array([[2048, 1, 1, 1, 1, 1, 1, 0]], "float32")
-    totals = tw.ops.scatter_along_axis(x, tw.constant(np.full((1, 7), 0)), tw.ops.slice(x, [1], [8], axis=1), 1, "add")
+    totals = tw.ops.scatter_along_axis(
+        x, tw.constant(np.full((1, 7), 0)), tw.ops.slice(x, [1], [8], axis=1), 1, reduction="add"
+    )
     kernel = tw.build([x], tw.ops.dense(totals, tw.constant(np.eye(8, dtype="float32"))), precision="float16")
     assert kernel(data)[0, 0] == 2054
 

@@ -270,6 +270,10 @@ X, N = tw.placeholder((2, 6, 5, 5), name="x"), tw.dim("n")
         (lambda: ops.sum(X, (1, -3)), "name one axis twice"),
         (lambda: ops.slice(X, [0], [1], [0]), "a step other than 0"),
         (lambda: ops.take(X, X), "must be integers"),
+        (lambda: ops.remainder(X, 2), "'b' must be a tensor"),
+        (lambda: ops.split(X, 2), "the size of each part"),
+        (lambda: ops.sinh(ops.cast(X, "int32")), "sinh: the data must be float"),
+        (lambda: ops.conv2d_nchwc(X, X), "two blocks of fixed size"),
         (lambda: ops.power(X, "a"), "wrong kind"),
         (lambda: tw.build([], ops.arange(0.0, 1e308, 1e-308)), "too large for any machine"),
         (lambda: ops.arange(0, 5, 0), "the step is 0"),
@@ -312,10 +316,11 @@ def test_a_mistake_in_open_sizes_fails_one_run(target, build, bad, message):
 
 
 @pytest.mark.parametrize("target_name", ["reference", *CPU_TARGETS])
-def test_sine_and_cosine_are_accurate_at_any_size(rng, target_name):
+def test_sine_cosine_and_tangent_are_accurate_at_any_size(rng, target_name):
     sizes = random_array(rng, 4000) * 10 ** rng.uniform(-30, 37, 4000)
     data = np.float32([*sizes, *np.arange(-40, 40) * math.pi / 2, np.inf, np.nan])
     x = tw.placeholder(data.shape)
-    for got, oracle in zip(tw.build([x], [ops.sin(x), ops.cos(x)], target_name)(data), (np.sin, np.cos), strict=True):
+    results = tw.build([x], [ops.sin(x), ops.cos(x), ops.tan(x)], target_name)(data)
+    for got, oracle in zip(results, (np.sin, np.cos, np.tan), strict=True):
         with np.errstate(invalid="ignore"):
             np.testing.assert_allclose(got, oracle(data.astype(float)), rtol=2e-7)

@@ -8,8 +8,8 @@ import pytest
 import tilewright as tw
 from support import assert_close, random_array
 from tilewright import ops
-from tilewright.ops.functions import FUNCTIONS
-from tilewright.ops.numbers import raised
+
+FUNCTIONS = ["expm1", "log1p", "sinh", "cosh", "asinh", "acosh", "atanh", "atan", "asin", "acos"]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -17,7 +17,7 @@ def test_special_functions_keep_their_digits(target, rng, dtype):
     sizes = [*10 ** rng.uniform(-30, 30, 200), *rng.uniform(0, 3, 300), *rng.uniform(3, 88, 50), 1 - 2**-20, 1 + 2**-20]
     data = np.array([sign * size for size in (*sizes, 0.0, 1, 89, np.inf, np.nan) for sign in (1, -1)], dtype)
     x = tw.placeholder(data.shape, dtype)
-    results = tw.build([x], [ops.special(x, name) for name in FUNCTIONS], target)(data)
+    results = tw.build([x], [getattr(ops, name)(x) for name in FUNCTIONS], target)(data)
     for name, got in zip(FUNCTIONS, results, strict=True):
         with np.errstate(all="ignore"):
             want = getattr(np, name)(data.astype(float)).astype(dtype)
@@ -33,7 +33,7 @@ def test_powers_of_floats(target, dtype):
     with np.errstate(all="ignore"):
         want = np.power(a.astype(float), b.astype(float)).astype(dtype)
     np.testing.assert_allclose(
-        tw.build([x, y], raised(x, y), target)(a, b), want, 2e-7 if dtype == "float32" else 1e-12
+        tw.build([x, y], ops.power(x, y), target)(a, b), want, 2e-7 if dtype == "float32" else 1e-12
     )
 
 
@@ -41,7 +41,7 @@ def test_powers_of_integers_are_exact(target):
     cases = [(3, 39, 3**39), (-2, 63, -(2**63)), (0, 0, 1), (-1, 2**40 + 1, -1), (-1, -4, 1), (5, -1, 0), (0, 64, 0)]
     a, b, want = map(np.array, zip(*cases, strict=True))
     x, y = (tw.placeholder(a.shape, "int64") for _ in "ab")
-    assert_close(tw.build([x, y], raised(x, y), target)(a, b), want)
+    assert_close(tw.build([x, y], ops.power(x, y), target)(a, b), want)
 
 
 @pytest.mark.parametrize(

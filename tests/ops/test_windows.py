@@ -7,6 +7,7 @@ from onnx.helper import make_node
 import tilewright as tw
 from support import assert_gives, onnx_model, pick, random_array, run_onnxruntime
 from tilewright import ops
+from tilewright.plugin.templates import transformed_data, transformed_result
 
 N, H, W = tw.dim("n"), tw.dim("h"), tw.dim("w")
 IMAGES = [(1, 3, 3), (2, 23, 5), (1, 5, 19)]
@@ -127,6 +128,15 @@ def test_winograd_on_tall_wide_and_partial_tiles(target, rng, tile, padding):
         lambda x: oracle("Conv", x, w, pads=[padding] * 4),
         2e-4 if tile <= 6 else 5e-3,
     )
+
+
+@pytest.mark.parametrize("tile", range(2, 9))
+def test_the_winograd_transforms_for_templates_convolve_at_every_tile(rng, tile):
+    data, w = rng.standard_normal((1, 1, tile + 2, tile + 2)), rng.standard_normal((3, 3))
+    x, weights = tw.placeholder(data.shape, "float64"), ops.winograd_weights(tw.constant(w[:, :, None, None]), tile)
+    products = ops.multiply(transformed_data(x, tile, 2), ops.transpose(weights, (2, 3, 0, 1)))
+    want = (np.lib.stride_tricks.sliding_window_view(data, (3, 3), (2, 3)) * w).sum((-2, -1))
+    assert_gives(tw.build([x], transformed_result(products, tile, 2), "reference"), [data], want)
 
 
 @pytest.mark.seeds(12, 120)

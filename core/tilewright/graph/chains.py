@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Sequence
 
 from tilewright.dispatch.template import Template
-from tilewright.evaluate import evaluate
+from tilewright.graph.fold import number_in
 from tilewright.graph.fuse import Group, fuse
-from tilewright.graph.graph import Graph, call_of, is_constant, reapply
+from tilewright.graph.graph import Graph, call_of, is_constant, joined_labels, reapply
 from tilewright.graph.layout import Choose
 from tilewright.ir import expr
 from tilewright.ir.index import volume
@@ -32,10 +32,8 @@ def gather_chains(
     after: dict[Group | None, Group] = {}
     for group in links.values():
         (reader, *others), data = readers[group.result], call_of(group.nodes[0]).inputs[0]
-        is_closed = all(
-            is_constant(x) for node in group.nodes[1:] for x in call_of(node).inputs if x not in group.nodes
-        )
-        if reader in links and not others and is_closed and not is_constant(data):
+        tail_reads = (x for node in group.nodes[1:] for x in call_of(node).inputs if x not in group.nodes)
+        if reader in links and not others and all(map(is_constant, tail_reads)) and not is_constant(data):
             after[group] = links[reader]
     before: dict[Group | None, Group | None] = {later: earlier for earlier, later in after.items()}
 
@@ -75,13 +73,9 @@ def _composite(chain: Sequence[Group]) -> Tensor:
     """Up to the last convolution, whose own tail will be the epilogue."""
     nodes = [*itertools.chain.from_iterable(group.nodes for group in chain[:-1]), chain[-1].nodes[0]]
     reads = dict.fromkeys(x for node in nodes for x in call_of(node).inputs if x not in nodes)
-    numbers = {
-        x: (expr.const(evaluate([x])[0].item(), x.dtype), x.shape)
-        for x in reads
-        if is_constant(x) and volume(x.shape) == 1
-    }
+    numbers = {x: (expr.const(number, x.dtype), x.shape) for x in reads if (number := number_in(x)) is not None}
     inputs = [x for x in reads if x not in numbers]
     places = {x: n for n, x in enumerate((*inputs, *nodes))} | numbers
     result = conv_chain(inputs, [Step.of(node, [places[x] for x in call_of(node).inputs]) for node in nodes])
-    call_of(result).label = ", ".join(dict.fromkeys(call.label for call in map(call_of, nodes) if call.label))
+    call_of(result).label = joined_labels(map(call_of, nodes))
     return result

@@ -6,11 +6,12 @@ from collections.abc import Collection, Sequence
 
 from tilewright import ops
 from tilewright.evaluate import evaluate
-from tilewright.graph.graph import Graph, call_of, is_constant, is_node, reapply, stages_of
+from tilewright.graph.graph import Graph, call_of, is_constant, is_node, made_by, reapply, stages_of
+from tilewright.ir.index import volume
 from tilewright.ir.tensor import Array, Call, Constant, Tensor
-from tilewright.ops.definition import normalise_axes
+from tilewright.ops.movement import transposed_order
 from tilewright.ops.normalisation import batch_norm_terms
-from tilewright.ops.windows import default_layout, spatial_letters
+from tilewright.ops.windows import default_layout, pad_widths, spatial_letters
 
 
 def fold_constants(graph: Graph, keep: Collection[str] = ()) -> Graph:
@@ -18,11 +19,9 @@ def fold_constants(graph: Graph, keep: Collection[str] = ()) -> Graph:
     recipes: dict[Tensor, Tensor] = {}
 
     def fold(node: Tensor, inputs: list[Tensor]) -> Tensor | None:
-        if (
-            call_of(node).op in keep
-            or not all(map(is_constant, inputs))
-            or not all(stage.is_foldable for stage in stages_of(node))
-        ):
+        if call_of(node).op in keep or not all(map(is_constant, inputs)):
+            return None
+        if not all(stage.is_foldable for stage in stages_of(node)):
             return None
         recipe = reapply(node, [recipes.get(source, source) for source in inputs])
         recipes[result := folded(recipe)] = recipe
@@ -33,11 +32,16 @@ def fold_constants(graph: Graph, keep: Collection[str] = ()) -> Graph:
 
 def folded(recipe: Tensor) -> Tensor:
     """A constant with the value of a tensor that depends on constants alone."""
-    return Tensor(recipe.name, recipe.shape, recipe.dtype, Constant(functools.partial(_value, recipe)))
+    return Tensor(recipe.name, recipe.shape, recipe.dtype, Constant(functools.partial(value_of, recipe)))
 
 
-def _value(tensor: Tensor) -> Array:
+def value_of(tensor: Tensor) -> Array:
     return evaluate([tensor])[0]
+
+
+def number_in(tensor: Tensor) -> float | None:
+    """The value of a constant that has one element."""
+    return value_of(tensor).item() if is_constant(tensor) and volume(tensor.shape) == 1 else None
 
 
 def fold_batch_norm(graph: Graph) -> Graph:
@@ -71,10 +75,8 @@ def _scale_filters(product: Tensor, factor: Tensor) -> Tensor | None:
         return None
     if call.attrs["out_layout"][-factor.ndim] != "C":
         return None
-    per_filter = ops.reshape(
-        factor, [factor.shape[0] if letter == "O" else 1 for letter in call.attrs["weight_layout"]]
-    )
-    return call.apply([call.inputs[0], ops.multiply(call.inputs[1], per_filter)])
+    per_filter = [factor.shape[0] if letter == "O" else 1 for letter in call.attrs["weight_layout"]]
+    return call.apply([call.inputs[0], ops.multiply(call.inputs[1], ops.reshape(factor, per_filter))])
 
 
 def fold_moves(graph: Graph) -> Graph:
@@ -82,8 +84,8 @@ def fold_moves(graph: Graph) -> Graph:
 
     def fold(node: Tensor, inputs: list[Tensor]) -> Tensor | None:
         call = call_of(node)
-        if call.op == "reshape" and _is(inputs[0], "reshape"):
-            source = call_of(inputs[0]).inputs[0]
+        if call.op == "reshape" and (earlier := made_by(inputs[0], "reshape")):
+            source = earlier.inputs[0]
             return source if source.shape == node.shape else call.apply([source], shape=node.shape)
         is_window = re.fullmatch(r"(group_|depthwise_)?conv\dd|max_pool|avg_pool", call.op)
         return _with_padding(call, inputs) if is_window and inputs[0].dtype.is_float else None
@@ -91,27 +93,25 @@ def fold_moves(graph: Graph) -> Graph:
     return graph.rewritten(fold)
 
 
-def _is(tensor: Tensor, op: str) -> bool:
-    return is_node(tensor) and call_of(tensor).op == op
-
-
 def _with_padding(call: Call, inputs: Sequence[Tensor]) -> Tensor | None:
     """A window on a pad's input, in place of its result. There may be a transpose between them."""
-    move = call_of(inputs[0]) if _is(inputs[0], "transpose") and call_of(inputs[0]).attrs["axes"] else None
+    move = made_by(inputs[0], "transpose")
     padded = move.inputs[0] if move else inputs[0]
     layout, own = call.attrs["layout"] or default_layout(call.op, padded), call.attrs["padding"]
-    if not _is(padded, "pad") or not layout.isalpha() or own in ("SAME", "SAME_LOWER") or call.attrs.get("ceil_mode"):
+    pad = made_by(padded, "pad")
+    if pad is None or not layout.isalpha() or own in ("SAME", "SAME_LOWER") or call.attrs.get("ceil_mode"):
         return None
-    pad, spatial = call_of(padded), spatial_letters(layout)
-    order = normalise_axes("transpose", move.attrs["axes"], padded.ndim) if move else range(padded.ndim)
+    spatial = spatial_letters(layout)
+    order = transposed_order(move.attrs["axes"], padded.ndim) if move else range(padded.ndim)
     widths = {letter: pad.attrs["widths"][axis] for letter, axis in zip(layout, order, strict=True)}
     added = [widths[letter][side] for side in (0, 1) for letter in spatial]
     if pad.attrs["mode"] != "constant" or not widths["N"] == widths["C"] == (0, 0):
         return None
     if not all(isinstance(width, int) and width >= 0 for width in added):
         return None
-    old = (0,) if own == "VALID" else (own,) if isinstance(own, int) else own
-    attrs: dict[str, object] = {"padding": [width + old[n % len(old)] for n, width in enumerate(added)]}
+    pairs = pad_widths(call.op, 0 if own == "VALID" else own, len(spatial))
+    old = [pair[side] for side in (0, 1) for pair in pairs]
+    attrs: dict[str, object] = {"padding": [a + b for a, b in zip(old, added, strict=True)]}
     if call.op == "max_pool" and not any(old):
         attrs["fill"] = pad.attrs["value"]
     elif call.op == "max_pool" or pad.attrs["value"] != 0:

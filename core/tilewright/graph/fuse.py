@@ -12,7 +12,7 @@ import heapq
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from tilewright.graph.graph import Graph, call_of, stages_of
+from tilewright.graph.graph import Graph, call_of, joined_labels, stages_of
 from tilewright.ir import expr
 from tilewright.ir.division import ravel
 from tilewright.ir.index import ZERO, as_index, volume
@@ -20,7 +20,7 @@ from tilewright.ir.rewrite import Rewriter
 from tilewright.ir.serial import Serial
 from tilewright.ir.tensor import Compute, Tensor, postorder
 
-MOST_NODES = 24
+_MOST_NODES = 24
 """Bounds the depth of a kernel's expressions."""
 
 
@@ -58,7 +58,7 @@ class Group:
     @property
     def label(self) -> str:
         calls = [call_of(node) for node in self.nodes]
-        return ", ".join(dict.fromkeys(call.label for call in calls if call.label)) or ", ".join(c.op for c in calls)
+        return joined_labels(calls) or ", ".join(call.op for call in calls)
 
 
 def fuse(graph: Graph, anchors: Mapping[Tensor, bool], staging: Collection[Tensor] = ()) -> list[Group]:
@@ -106,7 +106,7 @@ def _tail(
     members, best = [head], 0
     waiting = [len(nodes) if reader is None else position[reader] for reader in readers[head]]
     heapq.heapify(waiting)
-    while waiting and waiting[0] < len(nodes) and len(members) < MOST_NODES:
+    while waiting and waiting[0] < len(nodes) and len(members) < _MOST_NODES:
         node = nodes[heapq.heappop(waiting)]
         if node in members:
             continue
@@ -123,7 +123,7 @@ def _tail(
 def _may_join(
     node: Tensor, group: Group, readers: list[Tensor | None], anchors: Mapping[Tensor, bool], is_staging: bool
 ) -> bool:
-    if len(group.nodes) >= MOST_NODES or group.is_serial:
+    if len(group.nodes) >= _MOST_NODES or group.is_serial:
         return False
     head = group.nodes[0]
     if group.anchor is not None and any(reader in _feeding(group) for reader in readers):
@@ -153,7 +153,7 @@ def _feeding(group: Group) -> list[Tensor]:
 def _shares_rows(producer: Group, consumer: Group) -> bool:
     """Whether both work on the same rows and reduce along nothing else, as the parts of a spelled-out norm do."""
     rows, nodes = consumer.result.shape[:-1], [*producer.nodes, *consumer.nodes]
-    if any(group.anchor or group.is_serial for group in (producer, consumer)) or not rows or len(nodes) > MOST_NODES:
+    if any(group.anchor or group.is_serial for group in (producer, consumer)) or not rows or len(nodes) > _MOST_NODES:
         return False
     reductions = [node for node in nodes if not call_of(node).elementwise]
     for node in reductions:

@@ -81,7 +81,7 @@ class Graph:
 
     def __str__(self) -> str:
         names: dict[Tensor, str] = {tensor: name for name, tensor in self.inputs.items()}
-        lines = [f"graph({', '.join(str(TensorInfo(name, t.dtype, t.shape)) for name, t in self.inputs.items())})"]
+        lines = [f"graph({', '.join(map(str, infos_of(self.inputs)))})"]
         for number, node in enumerate(self.nodes):
             call, names[node] = call_of(node), f"%{number}"
             arguments = [names.get(source, f"constant{list(source.shape)}") for source in call.inputs]
@@ -116,6 +116,10 @@ def require_inputs(inputs: Iterable[Tensor], used: Iterable[Tensor]) -> None:
         raise Error(f"the outputs depend on {', '.join(map(str, missing))}; add that to the inputs")
 
 
+def infos_of(tensors: Mapping[str, Tensor]) -> tuple[TensorInfo, ...]:
+    return tuple(TensorInfo(name, x.dtype, x.shape) for name, x in tensors.items())
+
+
 def make_signature(
     inputs: Mapping[str, Tensor],
     outputs: Mapping[str, Tensor],
@@ -126,10 +130,8 @@ def make_signature(
     distinct: dict[object, Check] = {}
     for check in checks:
         distinct.setdefault(check.condition, check)
-    infos = (tuple(TensorInfo(name, t.dtype, t.shape) for name, t in side.items()) for side in (inputs, outputs))
-    signature = Signature(
-        next(infos), next(infos), tuple(distinct.values()), tuple((dim, dim.message) for dim in counted)
-    )
+    counts = tuple((dim, dim.message) for dim in counted)
+    signature = Signature(infos_of(inputs), infos_of(outputs), tuple(distinct.values()), counts)
     needed: set[Dim] = set()
     for compute in computes:
         needed |= compute.dims
@@ -156,6 +158,15 @@ def call_of(node: Tensor) -> Call:
         assert isinstance(node.source, Compute)
         node.call = Call("compute", functools.partial(_recompute, node), node.source.inputs)
     return node.call
+
+
+def made_by(tensor: Tensor, *ops: str) -> Call | None:
+    """The call that made a tensor, if it is of one of these operators."""
+    return call_of(tensor) if is_node(tensor) and call_of(tensor).op in ops else None
+
+
+def joined_labels(calls: Iterable[Call | None]) -> str:
+    return ", ".join(dict.fromkeys(call.label for call in calls if call and call.label))
 
 
 def _recompute(node: Tensor, *inputs: Tensor) -> Tensor:

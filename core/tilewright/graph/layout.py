@@ -20,11 +20,12 @@ from tilewright.ir.index import volume
 from tilewright.ir.tensor import Call, Shape, Tensor
 from tilewright.ops.definition import normalise_axes
 from tilewright.ops.layouts import Layout
+from tilewright.ops.movement import transposed_order
 from tilewright.ops.reductions import reduced_axes
 from tilewright.ops.windows import default_layout
 
-Order = tuple[int, ...]
-Block = tuple[int, int] | None
+_Order = tuple[int, ...]
+_Block = tuple[int, int] | None
 """An axis, and the size of its blocks. The position within a block is then one more, last axis."""
 _REDUCTIONS = ("sum", "prod", "mean", "variance", "max", "min", "all", "any", "argmax", "argmin")
 _PER_AXIS: dict[str, dict[str, object]] = {
@@ -42,8 +43,8 @@ class _Stored:
     """Axis `n` of `tensor` is axis `order[n]` of the tensor that it stands for."""
 
     tensor: Tensor
-    order: Order
-    block: Block = None
+    order: _Order
+    block: _Block = None
     is_wanted: bool = False
     """Whether a template chose the order. One that an explicit transpose left says nothing of what is fast."""
 
@@ -73,34 +74,35 @@ class _Layouts:
     def __init__(self) -> None:
         self.stored: dict[Tensor, _Stored] = {}
         self.templates: dict[Tensor, Template] = {}
-        self._copies: dict[tuple[Tensor, Order, Block, Block], Tensor] = {}
+        self._copies: dict[tuple[Tensor, _Order, _Block, _Block], Tensor] = {}
 
     def of(self, tensor: Tensor) -> _Stored:
         return self.stored.get(tensor) or _Stored.plain(tensor)
 
-    def in_order(self, tensor: Tensor, order: Sequence[int], block: Block = None) -> Tensor:
+    def in_order(self, tensor: Tensor, order: Sequence[int], block: _Block = None) -> Tensor:
         """`tensor` in this form, after leading axes of 1 are added as broadcasting would."""
         stored, added = self.of(tensor), len(order) - tensor.ndim
         if block is not None and (*[1] * added, *tensor.shape)[block[0]] == 1:
             source = ops.expand_dims(self.in_order(tensor, order), -1)
         else:
             source = ops.expand_dims(stored.tensor, range(added)) if added else stored.tensor
-            current = [*range(added), *(axis + added for axis in stored.order)]
+            current = (*range(added), *(axis + added for axis in stored.order))
             own_block = stored.block and (stored.block[0] + added, stored.block[1])
-            axes = tuple(map(current.index, order))
-            if axes != tuple(range(len(axes))) or own_block != block:
-                cut = (
-                    own_block and (current.index(own_block[0]), own_block[1]),
-                    block and (order.index(block[0]), block[1]),
-                )
-                if (key := (source, axes, *cut)) not in self._copies:
-                    self._copies[key] = (
-                        ops.layout_transform(source, _text(current, own_block), _text(order, block))
-                        if own_block or block
-                        else ops.transpose(source, axes)
-                    )
-                source = self._copies[key]
+            source = self._copy(_Stored(source, current, own_block), order, block)
         return folded(source) if is_constant(stored.tensor) and is_node(source) else source
+
+    def _copy(self, stored: _Stored, order: Sequence[int], block: _Block) -> Tensor:
+        """Each copy is made once, however many tensors it stands for."""
+        source, axes = stored.tensor, tuple(map(stored.order.index, order))
+        if tuple(order) == stored.order and block == stored.block:
+            return source
+        key = source, axes, _placed(stored.block, stored.order), _placed(block, order)
+        if key not in self._copies:
+            if stored.block or block:
+                self._copies[key] = ops.layout_transform(source, _text(stored.order, stored.block), _text(order, block))
+            else:
+                self._copies[key] = ops.transpose(source, axes)
+        return self._copies[key]
 
     def plain(self, node: Tensor) -> _Stored:
         return _Stored.plain(reapply(node, [self.in_order(x, range(x.ndim)) for x in call_of(node).inputs]))
@@ -124,31 +126,35 @@ class _Layouts:
         """The node in the order of its input, if its operator can work that way."""
         call = call_of(node)
         if call.op == "transpose":
-            source, axes = self.of(call.inputs[0]), call.attrs["axes"]
-            axes = range(node.ndim)[::-1] if axes is None else normalise_axes(call.op, axes, node.ndim)
-            block = source.block and (axes.index(source.block[0]), source.block[1])
-            return _Stored(source.tensor, tuple(map(axes.index, source.order)), block)
+            source, axes = self.of(call.inputs[0]), transposed_order(call.attrs["axes"], node.ndim)
+            return _Stored(source.tensor, tuple(map(axes.index, source.order)), _placed(source.block, axes))
         if call.op in _RESHAPES:
             return self._reshaped(node)
         if call.op == "layout_transform":
             return self._transformed(call)
         if call.op == "fit_bytes":  # It takes all the elements, in any order.
             return _Stored.plain(call.apply([self.of(call.inputs[0]).tensor]))
+        lead = self._lead(node)
+        return None if lead is None else self._following(call, lead)
+
+    def _lead(self, node: Tensor) -> Tensor | None:
+        """The input whose form a node should take: one that a template chose, or else one that all its peers have."""
+        call = call_of(node)
         rank = max((source.ndim for source in call.inputs), default=0)
         moved = [x for x in call.inputs if x.ndim == rank and x in self.stored and not self.stored[x].is_plain]
         wanted = [x for x in moved if self.stored[x].is_wanted]
-        peers = [x for x in call.inputs if x.shape == node.shape and not is_constant(x)]
-        if not wanted and not (
-            moved and call.elementwise and len({(self.of(x).order, self.of(x).block) for x in peers}) == 1
-        ):
-            return None
-        moved = wanted or moved
-        lead = next((x for x in moved if x.shape == node.shape), moved[0])
+        peers = [self.of(x) for x in call.inputs if x.shape == node.shape and not is_constant(x)]
+        agree = call.elementwise and len({(peer.order, peer.block) for peer in peers}) == 1
+        leads = wanted or (moved if agree else [])
+        return min(leads, key=lambda x: x.shape != node.shape, default=None)
+
+    def _following(self, call: Call, lead: Tensor) -> _Stored | None:
+        """The call with all its inputs in the form of `lead`."""
         order, block = self.stored[lead].order, self.stored[lead].block
-        attrs: dict[str, Any] = {}
-        out_order, out_block = order, block
         if block is not None and not _suits_blocks(call, lead, *block):
             return None
+        attrs: dict[str, Any] = {}
+        kept: Sequence[int] = order
         if call.op in _ALONG:
             axes = [order.index(axis) for axis in _worked_axes(call)]
             attrs["axis"] = axes[0] if len(axes) == 1 else axes
@@ -161,14 +167,11 @@ class _Layouts:
             if call.op.startswith("arg") and attrs["axis"] != sorted(attrs["axis"]):
                 return None
             kept = [axis for axis in order if call.attrs["keepdims"] or axis not in reduced]
-            out_order, out_block = (
-                tuple(map(sorted(kept).index, kept)),
-                block and (sorted(kept).index(block[0]), block[1]),
-            )
         elif not call.elementwise:
             return None
         result = call.apply([self.in_order(x, order, block) for x in call.inputs], **attrs)
-        return _Stored(result, out_order, out_block, bool(wanted))
+        left = sorted(kept)
+        return _Stored(result, tuple(map(left.index, kept)), _placed(block, left), self.stored[lead].is_wanted)
 
     def _reshaped(self, node: Tensor) -> _Stored | None:
         """Splitting axes, and merging those that are stored side by side, needs no copy in any order."""
@@ -217,19 +220,24 @@ def _runs(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
     return runs
 
 
+def _placed(block: _Block, axes: Sequence[int]) -> _Block:
+    """A block, with its axis named by its place among `axes`."""
+    return block and (axes.index(block[0]), block[1])
+
+
 def _worked_axes(call: Call) -> Sequence[int]:
     rank, axis = call.inputs[0].ndim, call.attrs["axis"]
-    return range(len(call.attrs.get("begin", range(rank)))) if axis is None else normalise_axes(call.op, axis, rank)
+    return range(len(call.attrs.get("start", range(rank)))) if axis is None else normalise_axes(call.op, axis, rank)
 
 
-def _form(text: str, base: str) -> tuple[Order, Block]:
+def _form(text: str, base: str) -> tuple[_Order, _Block]:
     """A layout, as an order of the axes of a plain one and a block."""
     layout = Layout.parse("layout", text)
     block = next(((base.index(letter), size) for letter, size in layout.blocks.items()), None)
     return tuple(map(base.index, layout.plain)), block
 
 
-def _text(order: Sequence[int], block: Block) -> str:
+def _text(order: Sequence[int], block: _Block) -> str:
     return "".join(chr(ord("A") + axis) for axis in order) + (f"{block[1]}{chr(ord('a') + block[0])}" if block else "")
 
 

@@ -4,9 +4,8 @@ import math
 from collections.abc import Callable
 
 from tilewright import ops
-from tilewright.evaluate import evaluate
-from tilewright.graph.graph import Graph, call_of, is_constant, is_node, reapply
-from tilewright.ir.index import volume
+from tilewright.graph.fold import number_in
+from tilewright.graph.graph import Graph, call_of, joined_labels, made_by, reapply
 from tilewright.ir.tensor import Call, Tensor
 from tilewright.ops.attention import attention_in_parts
 
@@ -21,8 +20,7 @@ def gather_attention(graph: Graph, is_wanted: Callable[[Call], bool]) -> Graph:
 
     def inner(tensor: Tensor, *names: str) -> Call | None:
         """The call that made a tensor, if it is one of these operators and nothing else reads it."""
-        is_private = is_node(tensor) and len(readers[tensor]) == 1 and call_of(tensor).op in names
-        return call_of(tensor) if is_private else None
+        return made_by(tensor, *names) if len(readers[tensor]) == 1 else None
 
     def unscaled(tensor: Tensor) -> tuple[Tensor, float]:
         scaling = inner(tensor, "multiply", "divide")
@@ -30,18 +28,21 @@ def gather_attention(graph: Graph, is_wanted: Callable[[Call], bool]) -> Graph:
             return scaling.inputs[0], factor
         return tensor, 1.0
 
+    def softmax_behind(tensor: Tensor) -> tuple[Call | None, bool, Tensor | None]:
+        """Also whether its NaNs become 0 on the way, and the condition on which whole rows do."""
+        choice = inner(tensor, "where")
+        if choice is None or len(choice.inputs) != 3 or number_in(choice.inputs[1]) != 0:
+            return inner(tensor, "softmax"), False, None
+        condition, _, weights = choice.inputs
+        if weights.shape != tensor.shape:
+            return None, False, None
+        test = inner(condition, "not_equal")
+        if test is not None and test.inputs == (weights, weights) and len(readers[weights]) == 2:
+            return made_by(weights, "softmax"), True, None
+        return inner(weights, "softmax") if condition.shape[-1:] == (1,) else None, False, condition
+
     def match(product: Call) -> Tensor | None:
-        softmax, zero_nans, dropped = inner(product.inputs[0], "softmax"), False, None
-        if (choice := inner(product.inputs[0], "where")) and len(choice.inputs) == 3 and _number(choice.inputs[1]) == 0:
-            condition, _, weights = choice.inputs
-            test = inner(condition, "not_equal")
-            zero_nans = test is not None and test.inputs == (weights, weights) and len(readers[weights]) == 2
-            if weights.shape != product.inputs[0].shape:
-                return None
-            if zero_nans and is_node(weights) and call_of(weights).op == "softmax":
-                softmax = call_of(weights)
-            elif condition.shape[-1:] == (1,):
-                softmax, dropped = inner(weights, "softmax"), condition
+        softmax, zero_nans, dropped = softmax_behind(product.inputs[0])
         if softmax is None or product.attrs["transpose_a"] or product.inputs[0] is product.inputs[1]:
             return None
         scores, mask = softmax.inputs[0], None
@@ -59,11 +60,11 @@ def gather_attention(graph: Graph, is_wanted: Callable[[Call], bool]) -> Graph:
         (q, q_scale), (k, k_scale) = map(unscaled, first.inputs)
         q, k, v = (new.get(x, x) for x in (q, k, product.inputs[1]))
         k, v = _oriented(k, first), _oriented(v, product)
-        result = ops.attention(
-            q, k, v, mask and new.get(mask, mask), scale=scale * q_scale * k_scale, zero_nans=zero_nans
+        mask = mask and new.get(mask, mask)
+        result = ops.attention(q, k, v, mask, scale=scale * q_scale * k_scale, zero_nans=zero_nans)
+        call_of(result).label = joined_labels(
+            [first, scaling, add, softmax, inner(product.inputs[0], "where"), product]
         )
-        parts = (first, scaling, add, softmax, choice, product)
-        call_of(result).label = ", ".join(dict.fromkeys(part.label for part in parts if part and part.label))
         if not is_wanted(call_of(result)):
             return None
         return result if dropped is None else ops.where(new.get(dropped, dropped), 0, result)
@@ -79,13 +80,9 @@ def gather_attention(graph: Graph, is_wanted: Callable[[Call], bool]) -> Graph:
     return graph.rewritten(rule)
 
 
-def _number(tensor: Tensor) -> object:
-    return evaluate([tensor])[0].item() if is_constant(tensor) and volume(tensor.shape) == 1 else None
-
-
 def _factor(call: Call) -> float | None:
     """The number by which a call scales its first input, if it is an ordinary one."""
-    number = _number(call.inputs[1]) if len(call.inputs) == 2 else call.attrs.get("b")
+    number = number_in(call.inputs[1]) if len(call.inputs) == 2 else call.attrs.get("b")
     if not isinstance(number, int | float) or not 1e-9 < math.fabs(number) < 1e9:
         return None
     return float(number if call.op == "multiply" else 1 / number)

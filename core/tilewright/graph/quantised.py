@@ -17,13 +17,12 @@ import numpy as np
 
 from tilewright import ops
 from tilewright.dispatch.template import Workload
-from tilewright.evaluate import evaluate
-from tilewright.graph.fold import fold_constants, folded
-from tilewright.graph.graph import Graph, call_of, is_constant, is_node, reapply, stages_of
+from tilewright.graph.fold import fold_constants, folded, value_of
+from tilewright.graph.graph import Graph, call_of, is_constant, is_node, made_by, reapply, stages_of
 from tilewright.graph.layout import Choose
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import as_index, volume
-from tilewright.ir.tensor import Array, Call, Tensor, constant
+from tilewright.ir.tensor import Call, Tensor, constant
 from tilewright.ops.convolution import Convolution
 from tilewright.ops.quantisation import BYTES, add_dequantised, dequantise, flip_sign, quantise
 from tilewright.target import Target
@@ -133,7 +132,7 @@ class _Narrower:
 
     def _pooled(self, x: Tensor) -> _Quantised | None:
         """With a positive scale, the largest byte stands for the largest number."""
-        if not is_node(x) or (call := call_of(x)).op != "max_pool" or not (q := self._quantised.get(call.inputs[0])):
+        if not (call := made_by(x, "max_pool")) or not (q := self._quantised.get(call.inputs[0])):
             return None
         if not q.varies_only_along(()) or call.attrs["fill"] is not None:
             return None
@@ -238,7 +237,7 @@ def _padded(x: _Quantised, c: Convolution) -> Tensor:
         return x.values
     widths = [by_letter.get(letter, (0, 0)) for letter in c.layout]
     if is_constant(x.zero):
-        return ops.pad(x.values, widths, _value(x.zero).item())
+        return ops.pad(x.values, widths, value_of(x.zero).item())
     return ops.add(ops.pad(ops.subtract(x.values, x.zero), widths), x.zero)  # Bytes wrap.
 
 
@@ -266,19 +265,15 @@ def _is_known(x: Tensor, depth: int = 3) -> bool:
     return is_constant(x) or (is_node(x) and depth > 0 and all(_is_known(y, depth - 1) for y in call_of(x).inputs))
 
 
-def _value(x: Tensor) -> Array:
-    return evaluate([x])[0]
-
-
 def _is_zero(x: Tensor) -> bool:
-    return is_constant(x) and not _value(x).any()
+    return is_constant(x) and not value_of(x).any()
 
 
 def _is_ordinary(scale: Tensor) -> bool:
-    return is_constant(scale) and bool(1e-18 < _value(scale) < 1e18)
+    return is_constant(scale) and bool(1e-18 < value_of(scale) < 1e18)
 
 
 def _same(a: Tensor | None, b: Tensor | None) -> bool:
-    return (
-        a is not None and b is not None and is_constant(a) and is_constant(b) and np.array_equal(_value(a), _value(b))
-    )
+    if a is None or b is None:
+        return False
+    return is_constant(a) and is_constant(b) and np.array_equal(value_of(a), value_of(b))

@@ -11,19 +11,18 @@ from tilewright.ir.tensor import Tensor
 from tilewright.onnx.node import Node, converts
 from tilewright.onnx.tensors import dtype_of
 from tilewright.ops.elementwise import converted
-from tilewright.ops.functions import FUNCTIONS
-from tilewright.ops.numbers import bit_logic, bitcast, raised, shift
+from tilewright.ops.numbers import bit_logic, bitcast, shift
 
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Abs": ops.abs, "Erf": ops.erf, "Exp": ops.exp, "Log": ops.log, "Neg": ops.negative, "Relu": ops.relu,
     "Sigmoid": ops.sigmoid, "Sqrt": ops.sqrt, "Tanh": ops.tanh, "Not": ops.logical_not,
     "Floor": ops.floor, "Ceil": ops.ceil, "Round": ops.round, "Softplus": ops.softplus, "Sin": ops.sin, "Cos": ops.cos,
+    "Tan": ops.tan, "Asin": ops.asin, "Acos": ops.acos, "Atan": ops.atan, "Sinh": ops.sinh, "Cosh": ops.cosh,
+    "Asinh": ops.asinh, "Acosh": ops.acosh, "Atanh": ops.atanh, "Expm1": ops.expm1, "Log1p": ops.log1p,
     "IsNaN": lambda x: ops.not_equal(x, x), "Reciprocal": lambda x: ops.divide(1, x),
     "Mish": lambda x: ops.multiply(x, ops.tanh(ops.softplus(x))),
-    "Tan": lambda x: converted(ops.divide(ops.sin(wide := converted(x, x.dtype.widened)), ops.cos(wide)), x.dtype),
     "Sign": lambda x: ops.where(ops.greater(x, 0), 1, ops.where(ops.less(x, 0), -1, x) if x.dtype.is_signed else x),
     "BitwiseNot": lambda x: bit_logic(x, -1 if x.dtype.is_signed else int(x.dtype.highest), "xor"),
-    **{name.capitalize(): functools.partial(ops.special, name=name) for name in FUNCTIONS},
 }  # fmt: skip
 _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Add": ops.add, "Sub": ops.subtract, "Mul": ops.multiply, "Div": ops.divide, "Equal": ops.equal, "Less": ops.less,
@@ -66,9 +65,9 @@ def _remainder(node: Node) -> Tensor:
 
 @converts("BitShift")
 def _shift(node: Node) -> Tensor:
-    if "direction" not in node.unread:
-        raise Error("its attribute 'direction' is missing")
-    return shift(node[0], node[1], left=node.choice("direction", "LEFT", "RIGHT") == "LEFT")
+    if (direction := node.attribute("direction", str)) not in ("LEFT", "RIGHT"):
+        raise Error(f"its direction must be one of LEFT, RIGHT, not '{direction}'")
+    return shift(node[0], node[1], left=direction == "LEFT")
 
 
 @converts("BitCast")
@@ -78,9 +77,10 @@ def _bitcast(node: Node) -> Tensor:
 
 @converts("IsInf")
 def _is_infinite(node: Node) -> Tensor:
-    signs = [sign for sign, name in ((1, "positive"), (-1, "negative")) if node.attribute(f"detect_{name}", int, 1)]
-    first, second, *_ = (ops.equal(node[0], sign * math.inf) for sign in (*signs, math.nan, math.nan))
-    return ops.logical_or(first, second)
+    # Nothing equals NaN.
+    high = math.inf if node.attribute("detect_positive", bool, True) else math.nan
+    low = -math.inf if node.attribute("detect_negative", bool, True) else math.nan
+    return ops.logical_or(ops.equal(node[0], high), ops.equal(node[0], low))
 
 
 @converts("Cast", "CastLike")
@@ -102,7 +102,7 @@ def _power(node: Node) -> Tensor:
         value = float(node.values(1).item())
         if abs(value) <= 2**16 and (x.dtype.is_float or (value.is_integer() and value >= 0)):
             return ops.power(x, value)
-    return raised(x, exponent)
+    return ops.power(x, exponent)
 
 
 @converts("Gelu")
@@ -129,11 +129,8 @@ def _elu(node: Node) -> Tensor:
 
 @converts("Selu")
 def _selu(node: Node) -> Tensor:
-    alpha, gamma = (
-        node.attribute("alpha", float, 1.6732631921768188),
-        node.attribute("gamma", float, 1.0507010221481323),
-    )
-    return ops.multiply(ops.elu(node[0], alpha), gamma)
+    unscaled = ops.elu(node[0], node.attribute("alpha", float, 1.6732631921768188))
+    return ops.multiply(unscaled, node.attribute("gamma", float, 1.0507010221481323))
 
 
 @converts("HardSigmoid", "HardSwish")

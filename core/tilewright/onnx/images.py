@@ -1,5 +1,6 @@
 """Converters for operators that resample an image, or change its size."""
 
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -7,6 +8,7 @@ from tilewright import ops
 from tilewright.errors import Error
 from tilewright.ir.index import Size, as_index, maximum
 from tilewright.ir.tensor import Tensor
+from tilewright.onnx.lists import read_sizes
 from tilewright.onnx.node import Node, converts
 from tilewright.ops import sized
 from tilewright.ops.definition import normalise_axes
@@ -16,48 +18,53 @@ from tilewright.ops.resizing import resample, scaled
 
 @converts("Resize", "Upsample")
 def _resize(node: Node) -> Tensor:
-    x, is_old = node[0], node.opset < 11
-    options: dict[str, Any] = {"mode": node.attribute("mode", str, "nearest")}
-    options |= {"coordinates": "asymmetric", "rounding": "floor"} if is_old else _sampling(node)
+    x, options = node[0], _sampling(node)
+    mode, crops = options["mode"], options["coordinates"] == "tf_crop_and_resize"
     axes = normalise_axes("resize", node.attribute("axes", list[int], None) or range(x.ndim), x.ndim)
-    if node.opset < 9:
-        scales = node.attribute("scales", list[float])
-    else:
-        scales = [] if node.optional(2 - is_old) is None else node.values(2 - is_old).ravel().tolist()
-    sizes: list[Size] = node.sizes("sizes", 3, since=0) or []
+    scales, sizes = _scales(node), read_sizes(node, "sizes", 3)
     if bool(scales) == bool(sizes) or len(scales or sizes) != len(axes):
         raise Error(f"it needs either scales or sizes, one for each of {len(axes)} axes, got {scales} and {sizes}")
-    if is_old and options["mode"] == "nearest" and min(scales) < 1:
+    if node.opset < 11 and mode == "nearest" and min(scales, default=1) < 1:
         raise Error("before opset 11, the nearest cell is not defined for a scale under 1; export with a later opset")
-    by_axis: dict[int, Any] = {axis: scale for axis, scale in zip(axes, scales, strict=False) if scale != 1}
-    new = {axis: scaled(x.shape[axis], scale) for axis, scale in by_axis.items()}
-    policy = node.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
-    if sizes and policy != "stretch":
-        ratio = _common_ratio([x.shape[axis] for axis in axes], sizes, policy)
-        by_axis = dict.fromkeys(axes if ratio != 1 else (), ratio.as_integer_ratio())
-        new = {axis: (2 * x.shape[axis] * up + down) // (2 * down) for axis, (up, down) in by_axis.items()}
-    else:
-        new |= {axis: size for axis, size in zip(axes, sizes, strict=False) if size != x.shape[axis]}
+    if crops and scales:
+        raise Error("with tf_crop_and_resize, ONNX and its runtimes disagree on what scales mean; give it sizes")
+    new, by_axis = _changes(node, axes, scales, sizes)
     filters: dict[str, Any] = {
-        "antialias": bool(node.attribute("antialias", int, 0)) and options["mode"] != "nearest",
-        "exclude_outside": bool(node.attribute("exclude_outside", int, 0)),
+        "antialias": node.attribute("antialias", bool, False) and mode != "nearest",
+        "exclude_outside": node.attribute("exclude_outside", bool, False),
         "outside": node.attribute("extrapolation_value", float, 0.0),
     }
-    crops = options["coordinates"] == "tf_crop_and_resize"
-    if crops and scales:
-        raise Error(
-            "with tf_crop_and_resize, ONNX and its runtimes disagree on what scales mean; give it sizes instead"
-        )
-    if not (crops or filters["antialias"] or (filters["exclude_outside"] and options["mode"] == "cubic")):
-        return (
-            ops.resize(x, [*map(new.get, range(x.ndim))], [*map(by_axis.get, range(x.ndim))], **options) if new else x
-        )
-    result = x if options["mode"] == "nearest" else converted(x, x.dtype.widened)
+    if not (crops or filters["antialias"] or (filters["exclude_outside"] and mode == "cubic")):
+        every = range(x.ndim)
+        return ops.resize(x, [*map(new.get, every)], [*map(by_axis.get, every)], **options) if new else x
+    result = x if mode == "nearest" else converted(x, x.dtype.widened)
     for n, axis in enumerate(axes):
         span = ops.slice(ops.reshape(node[1], [2 * len(axes)]), [n], [None], [len(axes)]) if crops else None
         if crops or axis in new:
             result = resample(result, axis, new.get(axis, x.shape[axis]), by_axis.get(axis), span, **options, **filters)
     return converted(result, x.dtype)
+
+
+def _scales(node: Node) -> list[float]:
+    if node.opset < 9:
+        return node.attribute("scales", list[float])
+    position = 1 if node.opset < 11 else 2
+    return [] if node.optional(position) is None else node.values(position).ravel().tolist()
+
+
+def _changes(
+    node: Node, axes: Sequence[int], scales: list[float], sizes: list[Size]
+) -> tuple[dict[int, Size], dict[int, Any]]:
+    """The new size of each axis that changes, and the scale that places its samples, if it has one."""
+    shape, policy = node[0].shape, node.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
+    if scales:
+        by_axis = {axis: scale for axis, scale in zip(axes, scales, strict=True) if scale != 1}
+        return {axis: scaled(shape[axis], scale) for axis, scale in by_axis.items()}, by_axis
+    if policy == "stretch":
+        return {axis: size for axis, size in zip(axes, sizes, strict=True) if size != shape[axis]}, {}
+    up, down = _common_ratio([shape[axis] for axis in axes], sizes, policy).as_integer_ratio()
+    new = {axis: (2 * shape[axis] * up + down) // (2 * down) for axis in axes if up != down}
+    return new, dict.fromkeys(new, (up, down))
 
 
 def _common_ratio(old: list[Size], new: list[Size], policy: str) -> Fraction:
@@ -72,7 +79,11 @@ def _common_ratio(old: list[Size], new: list[Size], policy: str) -> Fraction:
 
 
 def _sampling(node: Node) -> dict[str, Any]:
+    mode = node.attribute("mode", str, "nearest")
+    if node.opset < 11:
+        return {"mode": mode, "coordinates": "asymmetric", "rounding": "floor"}
     return {
+        "mode": mode,
         "coordinates": node.attribute("coordinate_transformation_mode", str, "half_pixel"),
         "rounding": node.attribute("nearest_mode", str, "round_prefer_floor"),
         "cubic": node.attribute("cubic_coeff_a", float, -0.75),
@@ -86,13 +97,13 @@ def _grid_sample(node: Node) -> Tensor:
         node[1],
         mode=node.attribute("mode", str, "linear").removeprefix("bi"),
         padding=node.attribute("padding_mode", str, "zeros"),
-        align_corners=bool(node.attribute("align_corners", int, 0)),
+        align_corners=node.attribute("align_corners", bool, False),
     )
 
 
 @converts("AffineGrid")
 def _affine_grid(node: Node) -> Tensor:
-    theta, sides = node[0], (node.sizes("size", 1, since=0) or [])[2:]
+    theta, sides = node[0], read_sizes(node, "size", 1)[2:]
     rank, inset, wide = len(sides), 1 - node.choice("align_corners", 0, 1), theta.dtype.widened
     matrix = ops.reshape(converted(theta, wide), [*theta.shape[:1], *[1] * rank, rank, rank + 1])
     *columns, grid = (ops.squeeze(part, -1) for part in ops.split(matrix, [1] * (rank + 1), -1))

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 
 from tilewright.errors import Error
 from tilewright.graph.divide import Divided, divide
-from tilewright.graph.graph import Graph
+from tilewright.graph.graph import Graph, infos_of
 from tilewright.ir.index import Size, dim
 from tilewright.ir.tensor import Tensor, as_shape, constant, placeholder
 from tilewright.onnx.functions import domain_of, opsets_in
@@ -79,8 +79,7 @@ def _convert(
             raise Undecided(f"input '{rankless[0]}' has no shape; give it one with shapes= (or --shape)", (), rankless)
         scope.convert(graph.node)
     except Undecided as need:
-        taken = tuple(TensorInfo(name, x.dtype, x.shape) for name, x in inputs.items())
-        need.declared = Signature(taken, tuple(map(_declared, graph.output)))
+        need.declared = Signature(infos_of(inputs), tuple(map(_declared, graph.output)))
         raise
     outputs = {info.name: scope.output(info.name) for info in graph.output}
     return divide(inputs, outputs) if scope.shared.controls else Graph(inputs, outputs)

@@ -5,9 +5,10 @@ from tilewright.errors import Error
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import Size, volume
 from tilewright.ir.tensor import Tensor
+from tilewright.onnx.lists import read_sizes
 from tilewright.onnx.node import Node, converts
 from tilewright.onnx.tensors import dtype_of
-from tilewright.ops.definition import normalise_axes
+from tilewright.ops.definition import normalise_axis
 from tilewright.ops.elementwise import as_vector, converted
 
 
@@ -24,7 +25,7 @@ def _diagonals(x: Tensor) -> Tensor:
 
 @converts("GatherND")
 def _gather_nd(node: Node) -> Tensor:
-    return ops.take_nd(node[0], node[1], node.attribute("batch_dims", int, 0))
+    return ops.take_nd(node[0], node[1], batch_axes=node.attribute("batch_dims", int, 0))
 
 
 @converts("Trilu")
@@ -43,8 +44,8 @@ def _eye(node: Node) -> Tensor:
 
 @converts("OneHot")
 def _one_hot(node: Node) -> Tensor:
-    (axis,) = normalise_axes("one_hot", node.attribute("axis", int, -1), node[0].ndim + 1)
-    depths = node.sizes("depth", 1, since=0, of_floats=True) or []
+    axis = normalise_axis("one_hot", node.attribute("axis", int, -1), node[0].ndim + 1)
+    depths = read_sizes(node, "depth", 1, of_floats=True)
     if len(depths) != 1 or volume(node[2].shape) != 2:
         raise Error(f"it takes one depth and two values, got {depths} and {list(node[2].shape)}")
     indices = ops.expand_dims(converted(node[0], DType.INT64), axis)

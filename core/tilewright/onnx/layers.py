@@ -9,6 +9,7 @@ from tilewright.errors import Error
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import as_index, as_size
 from tilewright.ir.tensor import Tensor, constant
+from tilewright.onnx.lists import read_integers, read_sizes
 from tilewright.onnx.node import Node, converts
 from tilewright.ops.elementwise import converted
 from tilewright.ops.pooling import add_windows, argmax_pool, sum_pool
@@ -33,9 +34,8 @@ def _window(node: Node) -> dict[str, Any]:
 
 def _require_window(node: Node, w: Tensor) -> None:
     window = node.attribute("kernel_shape", list[int], None)
-    if window is not None and any(
-        isinstance(size, int) and size not in window[n : n + 1] for n, size in enumerate(w.shape[2:])
-    ):
+    fixed = [(n, size) for n, size in enumerate(w.shape[2:]) if isinstance(size, int)]
+    if window is not None and any(window[n : n + 1] != [size] for n, size in fixed):
         raise Error(f"its kernel_shape {window} is not that of its weights, {list(w.shape)}")
 
 
@@ -44,10 +44,13 @@ def convolve(node: Node, x: Tensor, w: Tensor) -> Tensor:
     return ops.conv(x, w, groups=node.attribute("group", int, 1), **_window(node))
 
 
+def with_bias(x: Tensor, bias: Tensor | None) -> Tensor:
+    return x if bias is None else ops.bias_add(x, bias)
+
+
 @converts("Conv")
 def _conv(node: Node) -> Tensor:
-    result, bias = convolve(node, node[0], node[1]), node.optional(2)
-    return result if bias is None else ops.bias_add(result, bias)
+    return with_bias(convolve(node, node[0], node[1]), node.optional(2))
 
 
 @converts("DeformConv")
@@ -58,15 +61,15 @@ def _deform_conv(node: Node) -> Tensor:
     _require_window(node, w)
     groups, sharing = node.attribute("group", int, 1), node.attribute("offset_group", int, 1)
     result = ops.deformable_conv2d(x, offset, w, mask, groups=groups, deformable_groups=sharing, **_window(node))
-    return result if bias is None else ops.bias_add(result, bias)
+    return with_bias(result, bias)
 
 
 @converts("MaxPool", "AveragePool", "LpPool")
 def _pool(node: Node) -> Tensor | tuple[Tensor, ...]:
     x, window, options = node[0], node.attribute("kernel_shape", list[int]), _window(node)
-    options["ceil_mode"] = bool(node.attribute("ceil_mode", int, 0))
+    options["ceil_mode"] = node.attribute("ceil_mode", bool, False)
     if node.op_type == "AveragePool":
-        counts_pads = bool(node.attribute("count_include_pad", int, 0))
+        counts_pads = node.attribute("count_include_pad", bool, False)
         result = ops.avg_pool(x, window, count_include_pad=counts_pads, **options)
         is_disputed = counts_pads and options["ceil_mode"] and max(options["dilation"]) > 1
         if is_disputed and _may_overhang(x, window, options):
@@ -142,9 +145,8 @@ def _conv_transpose(node: Node) -> Tensor:
     pads = [0] * 2 * len(extra) if isinstance(auto_pad, str) else auto_pad
     if wanted or auto_pad in ("SAME", "SAME_LOWER"):
         whole = ops.conv_transpose(x, w, **options).shape[2:]
-        sizes = (
-            wanted[-len(whole) :] if wanted else [a * b for a, b in zip(x.shape[2:], options["stride"], strict=True)]
-        )
+        same = [size * stride for size, stride in zip(x.shape[2:], options["stride"], strict=True)]
+        sizes = wanted[-len(whole) :] if wanted else same
         excess = [as_size(as_index(a) - b) for a, b in zip(whole, sizes, strict=False)]
         if wanted and len(excess) == len(extra):  # The far end grows, as by output_padding.
             each = zip(excess, options["stride"], strict=True)
@@ -155,13 +157,12 @@ def _conv_transpose(node: Node) -> Tensor:
             raise Error(f"its auto_pad or output_shape amounts to pads of {excess} in all; give it pads instead")
         before = [(total + (auto_pad != "SAME")) // 2 for total in totals]
         pads = [*before, *(total - first for total, first in zip(totals, before, strict=True))]
-    result = ops.conv_transpose(x, w, padding=pads, **options)
-    return result if bias is None else ops.bias_add(result, bias)
+    return with_bias(ops.conv_transpose(x, w, padding=pads, **options), bias)
 
 
 @converts("Col2Im")
 def _columns_to_image(node: Node) -> Tensor:
-    image, window = node.sizes("image_shape", 1, since=0) or [], node.integers("block_shape", 2, since=0) or []
+    image, window = read_sizes(node, "image_shape", 1), read_integers(node, "block_shape", 2)
     stride, dilation = (node.attribute(name, list[int], [1] * len(image)) for name in ("strides", "dilations"))
     padding = node.attribute("pads", list[int], [0] * len(image))
     return add_windows(node[0], image, window, stride=stride, padding=padding, dilation=dilation)

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from tilewright import ops
 from tilewright.errors import Error
 from tilewright.evaluate import evaluate
-from tilewright.evaluate.symbolic import MOST_ELEMENTS, DependsOnData, sizes_in
-from tilewright.ir.dtype import DType
-from tilewright.ir.index import Size, as_index, volume
-from tilewright.ir.tensor import Array, Tensor, size_from, stages
+from tilewright.evaluate.symbolic import MOST_ELEMENTS
+from tilewright.ir.index import as_index, volume
+from tilewright.ir.tensor import Array, Tensor, stages
 from tilewright.onnx.protos import AttributeProto, GraphProto, NodeProto, TensorProto
-from tilewright.ops.elementwise import converted
 from tilewright.runtime.undecided import MOST_VALUES, Undecided
 
 if TYPE_CHECKING:
@@ -24,16 +21,18 @@ Converter = Callable[["Node"], Tensor | tuple[Tensor, ...]]
 
 CONVERTERS: dict[str, Converter] = {}
 
-_KINDS = {
-    int: (AttributeProto.INT, "i"),
-    float: (AttributeProto.FLOAT, "f"),
-    str: (AttributeProto.STRING, "s"),
-    list[int]: (AttributeProto.INTS, "ints"),
-    list[float]: (AttributeProto.FLOATS, "floats"),
-    list[str]: (AttributeProto.STRINGS, "strings"),
-    TensorProto: (AttributeProto.TENSOR, "t"),
-    GraphProto: (AttributeProto.GRAPH, "g"),
+_KINDS: dict[Any, tuple[int, str, Callable[[Any], Any]]] = {
+    int: (AttributeProto.INT, "i", int),
+    bool: (AttributeProto.INT, "i", bool),
+    float: (AttributeProto.FLOAT, "f", float),
+    str: (AttributeProto.STRING, "s", lambda text: text.decode(errors="replace")),
+    list[int]: (AttributeProto.INTS, "ints", list),
+    list[float]: (AttributeProto.FLOATS, "floats", list),
+    list[str]: (AttributeProto.STRINGS, "strings", lambda texts: [text.decode(errors="replace") for text in texts]),
+    TensorProto: (AttributeProto.TENSOR, "t", lambda proto: proto),
+    GraphProto: (AttributeProto.GRAPH, "g", lambda proto: proto),
 }
+"""The type of each kind of attribute, the field that holds its value, and what makes that a value of the kind."""
 
 
 def converts(*op_types: str) -> Callable[[Converter], Converter]:
@@ -49,20 +48,24 @@ def name_of(node: NodeProto, position: int) -> str:
 
 
 class Node:
+    """What a converter reads. It takes each attribute out of `unread`, and any that is left there is an error.
+
+    `inputs`, `scope` and `label` are for the built-in converters alone.
+    """
+
     def __init__(
         self,
         proto: NodeProto,
         inputs: Sequence[Tensor | None],
-        attributes: Mapping[str, AttributeProto],
+        unread: dict[str, AttributeProto],
         scope: Scope,
         label: str,
     ) -> None:
-        self.op_type, self.inputs, self.scope, self.label = proto.op_type, inputs, scope, label
-        self.opset, self.weights = scope.opsets.get("", 0), scope.shared.weights
+        self.op_type, self.opset = proto.op_type, scope.opsets.get("", 0)
         self.output_name, self.output_count = proto.output[0], len(proto.output)
         self.has_more_outputs = any(proto.output[1:])
-        self.unread = dict(attributes)
-        """An attribute that no converter reads might have changed the result, so it is an error."""
+        self.inputs, self.scope, self.label = inputs, scope, label
+        self._unread = unread
 
     def __getitem__(self, position: int) -> Tensor:
         if (tensor := self.optional(position)) is None:
@@ -84,70 +87,12 @@ class Node:
     def values(self, position: int) -> Array:
         """A small input that must be known while compiling."""
         if not self.is_constant(position):
-            self._specialise(position)
+            specialise(self, self[position])
             raise Error(
                 f"its input {position} must be constant, but it depends on data, or on sizes that shapes= would fix"
             )
-        self._require_list(position)
+        require_list(self[position], position)
         return evaluate([self[position]])[0]
-
-    def _require_list(self, position: int) -> None:
-        if isinstance(count := volume(self[position].shape), int) and count > MOST_ELEMENTS:
-            raise Error(f"its input {position} should be a short list, but has the shape {list(self[position].shape)}")
-
-    def _specialise(self, position: int) -> None:
-        """Ask for the values of the model's inputs that this input follows from, if they are all small."""
-        tensor = self[position]
-        leaves = {x for x in (tensor, *(x for stage in stages([tensor]) for x in stage.inputs)) if x.source is None}
-        names = [name for name, x in self.scope.shared.inputs.items() if x in leaves and _is_small(x)]
-        if names and len(names) == len(leaves):
-            raise Undecided(
-                f"the values of input '{names[0]}' decide a rank, axes or a shape here, so only tw.compile can take "
-                f"the model, at its first run; make that input a constant of the model",
-                names,
-            )
-
-    def sizes(self, name: str, position: int, since: int, *, of_floats: bool = False) -> list[Size] | None:
-        """A list that was the attribute `name` until opset `since` made it an input. Shape arithmetic folds into it."""
-        if self.opset < since:
-            return self.attribute(name, list[int], None)  # type: ignore[return-value]
-        if self.optional(position) is None:
-            return None
-        if not self[position].dtype.is_integer and not of_floats:
-            raise Error(f"its input {position} must hold integers, not {self[position].dtype}")
-        self._require_list(position)
-        tensor = converted(self[position], DType.INT64) if of_floats else self[position]
-        try:
-            return sizes_in(tensor)
-        except DependsOnData:
-            self._specialise(position)
-        return list(self._counted(tensor, name))
-
-    def _counted(self, tensor: Tensor, name: str) -> list[Size]:
-        """Sizes that each run reads from a tensor, but for those parts of it that fold."""
-        known, count = self.scope.shared.counted, volume(tensor.shape)
-        if not isinstance(count, int):
-            raise Error(f"the length of its '{name}' must be constant, not {count}; fix it with shapes= (or --shape)")
-        if tensor not in known:
-            try:
-                known[tensor] = sizes_in(tensor)
-            except DependsOnData:
-                call = tensor.call
-                if call is not None and call.op == "concat" and tensor.ndim == 1:
-                    known[tensor] = [size for part in call.inputs for size in self._counted(part, name)]
-                else:
-                    flat = ops.reshape(converted(tensor, DType.INT64), [count])
-                    message = f"a value of '{name}' for '{self.output_name}' comes from data, so it cannot be negative"
-                    parts = (ops.reshape(ops.slice(flat, [n], [n + 1]), []) for n in range(count))
-                    known[tensor] = [size_from(part, message) for part in parts]
-        return known[tensor]
-
-    def integers(self, name: str, position: int, since: int) -> list[int] | None:
-        """Like `sizes`, for a list that decides a rank or an axis."""
-        values = self.sizes(name, position, since)
-        if values is not None and not all(isinstance(value, int) for value in values):
-            raise Error(f"its '{name}' must be constant, not {values}; fix the open sizes with shapes= (or --shape)")
-        return values  # type: ignore[return-value]
 
     @overload
     def attribute(self, name: str, kind: type[T]) -> T: ...
@@ -158,17 +103,14 @@ class Node:
 
     def attribute(self, name: str, kind: Any, default: Any = ...) -> Any:
         """Each attribute can be read once."""
-        if name not in self.unread:
+        if name not in self._unread:
             if default is ...:
                 raise Error(f"its attribute '{name}' is missing")
             return default
-        attribute, (code, field) = self.unread.pop(name), _KINDS[kind]
+        attribute, (code, field, convert) = self._unread.pop(name), _KINDS[kind]
         if attribute.type != code:
             raise Error(f"its attribute '{name}' must be of type {AttributeProto.AttributeType.Name(code).lower()}")
-        value = getattr(attribute, field)
-        if field == "strings":
-            return [each.decode(errors="replace") for each in value]
-        return value.decode(errors="replace") if kind is str else list(value) if field in ("ints", "floats") else value
+        return convert(getattr(attribute, field))
 
     def choice(self, name: str, *options: T) -> T:
         """An attribute that must be one of these, and is the first by default."""
@@ -180,7 +122,24 @@ class Node:
     def ignore(self, *names: str) -> None:
         """These attributes cannot change the result."""
         for name in names:
-            self.unread.pop(name, None)
+            self._unread.pop(name, None)
+
+
+def require_list(tensor: Tensor, position: int) -> None:
+    if isinstance(count := volume(tensor.shape), int) and count > MOST_ELEMENTS:
+        raise Error(f"its input {position} should be a short list, but has the shape {list(tensor.shape)}")
+
+
+def specialise(node: Node, tensor: Tensor) -> None:
+    """Ask for the values of the model's inputs that a tensor follows from, if they are all small."""
+    leaves = {x for x in (tensor, *(x for stage in stages([tensor]) for x in stage.inputs)) if x.source is None}
+    names = [name for name, x in node.scope.shared.inputs.items() if x in leaves and _is_small(x)]
+    if names and len(names) == len(leaves):
+        raise Undecided(
+            f"the values of input '{names[0]}' decide a rank, axes or a shape here, so only tw.compile can take "
+            f"the model, at its first run; make that input a constant of the model",
+            names,
+        )
 
 
 def _is_small(x: Tensor) -> bool:

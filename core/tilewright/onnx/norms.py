@@ -9,7 +9,7 @@ from tilewright.ir.tensor import Tensor
 from tilewright.onnx.indexing import mark_largest
 from tilewright.onnx.node import Node, converts
 from tilewright.onnx.tensors import dtype_of
-from tilewright.ops.definition import normalise_axes
+from tilewright.ops.definition import normalise_axis
 from tilewright.ops.elementwise import as_vector, converted
 
 
@@ -45,12 +45,8 @@ def _instance_norm(node: Node) -> Tensor:
         raise Error(f"its data must have a batch, channels and spatial axes, got {list(x.shape)}")
     image = x.call.inputs[0] if x.call is not None and x.call.op == "reshape" else x
     # Exporters spell group norm as this between reshapes, which would hide the channels from the choice of layout.
-    if (
-        image.ndim < 3
-        or image.shape[0] != x.shape[0]
-        or x.shape[1] == 0
-        or as_index(image.shape[1]) % x.shape[1] is not ZERO
-    ):
+    is_same_batch = image.ndim >= 3 and image.shape[0] == x.shape[0]
+    if not (is_same_batch and x.shape[1] != 0 and as_index(image.shape[1]) % x.shape[1] is ZERO):
         image = x
     result = _normalised(image, x.shape[1], node[1], node[2], epsilon, per_group=True)
     return result if image is x else ops.reshape(result, x.shape)
@@ -87,7 +83,7 @@ def _batch_norm(node: Node) -> Tensor:
 @converts(*_ALONG_AN_AXIS)
 def _softmax(node: Node) -> Tensor:
     x, apply = node[0], _ALONG_AN_AXIS[node.op_type]
-    (axis,) = normalise_axes("softmax", node.attribute("axis", int, -1 if node.opset >= 13 else 1), x.ndim)
+    axis = normalise_axis("softmax", node.attribute("axis", int, -1 if node.opset >= 13 else 1), x.ndim)
     if node.opset >= 13 or axis == x.ndim - 1:
         return apply(x, axis)
     # Before opset 13, the axis and all after it are normalised together.
@@ -110,9 +106,8 @@ def _local_response(node: Node) -> Tensor:
     if x.ndim < 2:
         raise Error(f"its data must have a batch and channels, got {list(x.shape)}")
     squares = ops.reshape(ops.multiply(x, x), [x.shape[0], 1, x.shape[1], volume(x.shape[2:])])
-    mean = ops.avg_pool(
-        squares, [size, 1], stride=1, padding=[(size - 1) // 2, 0, size // 2, 0], count_include_pad=True
-    )
+    padding = [(size - 1) // 2, 0, size // 2, 0]
+    mean = ops.avg_pool(squares, [size, 1], stride=1, padding=padding, count_include_pad=True)
     scaled = ops.multiply(ops.reshape(mean, x.shape), node.attribute("alpha", float, 1e-4))
     base = ops.add(scaled, node.attribute("bias", float, 1.0))
     return converted(ops.divide(x, ops.power(base, node.attribute("beta", float, 0.75))), node[0].dtype)

@@ -9,17 +9,18 @@ from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import Index, Size, as_index, volume
 from tilewright.ir.tensor import Tensor, size_from
+from tilewright.onnx.lists import read_integers, read_sizes
 from tilewright.onnx.node import Node, converts
-from tilewright.ops.definition import normalise_axes
+from tilewright.ops.definition import normalise_axis
 
 
 @converts("CumSum", "CumProd")
 def _scan(node: Node) -> Tensor:
-    axes = node.integers("axis", 1, since=0)
-    if axes is None or len(axes) != 1:
+    axes = read_integers(node, "axis", 1)
+    if len(axes) != 1:
         raise Error(f"its axis must be one integer, not {axes}")
     scan = ops.cumsum if node.op_type == "CumSum" else ops.cumprod
-    return scan(node[0], axes[0], **{flag: bool(node.attribute(flag, int, 0)) for flag in ("exclusive", "reverse")})
+    return scan(node[0], axes[0], **{flag: node.attribute(flag, bool, False) for flag in ("exclusive", "reverse")})
 
 
 @converts("LogCumSumExp")
@@ -31,7 +32,7 @@ def _log_cumsum_exp(node: Node) -> Tensor:
 def _top_k(node: Node) -> tuple[Tensor, ...]:
     k = node.attribute("k", int) if node.opset < 10 else _count(node[1])
     node.ignore("sorted")  # Unsorted, any order will do.
-    return ops.top_k(node[0], k, node.attribute("axis", int, -1), largest=bool(node.attribute("largest", int, 1)))
+    return ops.top_k(node[0], k, node.attribute("axis", int, -1), largest=node.attribute("largest", bool, True))
 
 
 def _count(k: Tensor) -> Size:
@@ -46,7 +47,7 @@ def _count(k: Tensor) -> Size:
 
 @converts("Unique")
 def _unique(node: Node) -> tuple[Tensor, ...]:
-    return ops.unique(node[0], node.attribute("axis", int, None), by_value=bool(node.attribute("sorted", int, 1)))
+    return ops.unique(node[0], node.attribute("axis", int, None), by_value=node.attribute("sorted", bool, True))
 
 
 @converts("Compress")
@@ -54,8 +55,7 @@ def _compress(node: Node) -> Tensor:
     x, condition, axis = node[0], node[1], node.attribute("axis", int, None)
     if condition.ndim != 1 or condition.dtype is not DType.BOOL:
         raise Error(f"its condition must be a vector of bools, not {condition}")
-    found = ops.argwhere(condition)
-    return ops.take(_flat(x) if axis is None else x, ops.reshape(found, found.shape[:1]), axis or 0)
+    return ops.take(_flat(x) if axis is None else x, _flat(ops.argwhere(condition)), axis or 0)
 
 
 @converts("NonMaxSuppression")
@@ -67,12 +67,12 @@ def _non_max_suppression(node: Node) -> Tensor:
 
 @converts("Scatter", "ScatterElements")
 def _scatter_elements(node: Node) -> Tensor:
-    return ops.scatter_along_axis(node[0], node[1], node[2], node.attribute("axis", int, 0), _reduction(node))
+    return ops.scatter_along_axis(node[0], node[1], node[2], node.attribute("axis", int, 0), reduction=_reduction(node))
 
 
 @converts("ScatterND")
 def _scatter_nd(node: Node) -> Tensor:
-    return ops.scatter_nd(node[0], node[1], node[2], _reduction(node))
+    return ops.scatter_nd(node[0], node[1], node[2], reduction=_reduction(node))
 
 
 def _reduction(node: Node) -> str | None:
@@ -83,7 +83,7 @@ def _reduction(node: Node) -> str | None:
 @converts("TensorScatter")
 def _tensor_scatter(node: Node) -> Tensor:
     cache, update, starts = node[0], node[1], node.optional(2)
-    (axis,) = normalise_axes("the sequence", node.attribute("axis", int, -2), cache.ndim)
+    axis = normalise_axis("the sequence", node.attribute("axis", int, -2), cache.ndim)
     is_circular, room = node.choice("mode", "linear", "circular") == "circular", cache.shape[axis]
     if axis == 0 or update.ndim != cache.ndim or (starts is not None and not starts.dtype.is_integer):
         raise Error(
@@ -110,16 +110,12 @@ def _max_unpool(node: Node) -> Tensor:
     x, indices, rank = node[0], node[1], node[0].ndim - 2
     window, strides = node.attribute("kernel_shape", list[int]), node.attribute("strides", list[int], [1] * rank)
     pads = node.attribute("pads", list[int], [0] * 2 * rank)
-    if (len(window), len(strides), len(pads)) != (rank, rank, 2 * rank) or min(
-        [*window, *strides, *(p + 1 for p in pads), 1]
-    ) < 1:
+    is_in_range = all(size > 0 for size in (*window, *strides)) and all(width >= 0 for width in pads)
+    if (len(window), len(strides), len(pads)) != (rank, rank, 2 * rank) or not is_in_range:
         raise Error(f"kernel_shape {window}, strides {strides} and pads {pads} do not suit an input of {list(x.shape)}")
     spans = zip(x.shape[2:], strides, window, pads, pads[rank:], strict=False)
-    natural = [
-        *x.shape[:2],
-        *((size - 1) * step + cells - before - after for size, step, cells, before, after in spans),
-    ]
-    shape = node.sizes("output_shape", 2, since=0) or natural
+    sides = [(size - 1) * step + cells - before - after for size, step, cells, before, after in spans]
+    shape = read_sizes(node, "output_shape", 2) or [*x.shape[:2], *sides]
     if len(shape) != x.ndim or any(as_index(size).hi < 0 for size in shape) or indices.dtype is not DType.INT64:
         raise Error(f"it needs int64 indices and {x.ndim} sizes that are not negative, not {indices} and {shape}")
 

@@ -5,10 +5,10 @@ from tilewright.errors import Error
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import as_index, ceil_div, volume
 from tilewright.ir.tensor import Tensor, constant
-from tilewright.onnx.layers import convolve, multiply_matrices
+from tilewright.onnx.layers import convolve, multiply_matrices, with_bias
 from tilewright.onnx.node import Node, converts
 from tilewright.onnx.tensors import dtype_of
-from tilewright.ops.definition import normalise_axes
+from tilewright.ops.definition import normalise_axis
 from tilewright.ops.elementwise import as_vector, converted
 from tilewright.ops.quantisation import BYTES, centre, dequantise, fit_bytes, quantise
 
@@ -20,13 +20,13 @@ def _along(parameter: Tensor, x: Tensor, axis: int | None) -> Tensor:
     if axis is None or parameter.ndim != 1:
         allowed = "one value" if axis is None else "one value, or be a vector"
         raise Error(f"'{parameter.name}' must hold {allowed}, but its shape is {list(parameter.shape)}")
-    (axis,) = normalise_axes("quantisation", axis, x.ndim)
+    axis = normalise_axis("quantisation", axis, x.ndim)
     return as_vector(parameter, x.shape[axis], x.ndim - axis)
 
 
 def _in_blocks(parameter: Tensor, x: Tensor, axis: int, block: int) -> Tensor:
     """A parameter with one value for each block along an axis, in the shape of `x`."""
-    (axis,) = normalise_axes("quantisation", axis, x.ndim)
+    axis = normalise_axis("quantisation", axis, x.ndim)
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     count = ceil_div(length, max(block, 1))
     pairs = zip(parameter.shape, (*before, count, *after), strict=False)
@@ -63,9 +63,9 @@ def _quantize(node: Node) -> Tensor:
 @converts("DequantizeLinear")
 def _dequantize(node: Node) -> Tensor:
     scale, zero = _scale_and_zero(node, node[0].dtype)
-    if (dtype := _output_dtype(node)) in (None, scale.dtype):
+    if (dtype := _output_dtype(node)) is None or dtype is scale.dtype:
         return dequantise(node[0], scale, zero)
-    return converted(dequantise(node[0], converted(scale, scale.dtype.widened), zero), dtype or scale.dtype)
+    return converted(dequantise(node[0], converted(scale, scale.dtype.widened), zero), dtype)
 
 
 @converts("DynamicQuantizeLinear")
@@ -98,8 +98,7 @@ def _conv_integer(node: Node) -> Tensor:
 def _linear_product(node: Node) -> Tensor:
     x, w = _centred(node[0], node[2], None), node[3]
     if node.op_type == "QLinearConv":
-        sums, axis = convolve(node, x, _centred(w, node[5], 0)), 1
-        sums = sums if node.optional(8) is None else ops.bias_add(sums, node[8])
+        sums, axis = with_bias(convolve(node, x, _centred(w, node[5], 0)), node.optional(8)), 1
     else:
         sums, axis = multiply_matrices(x, _centred(w, node[5], -1 if w.ndim > 1 else None)), -1
     x_scale, w_scale, y_scale = (

@@ -12,10 +12,8 @@ from tilewright.ops.recurrence import ACTIVATIONS, Activation
 @converts("RNN", "GRU", "LSTM")
 def _recurrent(node: Node) -> tuple[Tensor, ...]:
     kind, units = node.op_type.lower(), node.attribute("hidden_size", int, None)
-    direction, is_batch_first = (
-        node.choice("direction", "forward", "reverse", "bidirectional"),
-        node.choice("layout", 0, 1),
-    )
+    direction = node.choice("direction", "forward", "reverse", "bidirectional")
+    is_batch_first = node.choice("layout", 0, 1)
     if units is not None and any(isinstance(size, int) and size != units for size in node[2].shape[-1:]):
         raise Error(f"its hidden_size is {units}, but its R has the shape {list(node[2].shape)}")
     if (clip := node.attribute("clip", float, None)) is not None and not clip > 0:
@@ -38,8 +36,8 @@ def _recurrent(node: Node) -> tuple[Tensor, ...]:
         direction=direction,
         activations=_activations(node, direction),
         clip=clip,
-        coupled=kind == "lstm" and bool(node.attribute("input_forget", int, 0)),
-        resets_product=kind == "gru" and bool(node.attribute("linear_before_reset", int, 0)),
+        coupled=kind == "lstm" and node.attribute("input_forget", bool, False),
+        resets_product=kind == "gru" and node.attribute("linear_before_reset", bool, False),
     )
     output = ops.transpose(output, [2, 0, 1, 3]) if is_batch_first else output
     return output, *(swapped(state) for state in states if state is not None)

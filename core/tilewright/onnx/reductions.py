@@ -7,10 +7,11 @@ from collections.abc import Callable
 from tilewright import ops
 from tilewright.ir.dtype import DType
 from tilewright.ir.tensor import Tensor
+from tilewright.onnx.lists import read_integers
 from tilewright.onnx.node import Node, converts
 from tilewright.ops.elementwise import converted
 
-Reduce = Callable[[Callable[..., Tensor], Tensor], Tensor]
+_Reduce = Callable[[Callable[..., Tensor], Tensor], Tensor]
 """Applies a reduction along the node's axes."""
 
 _PLAIN = {
@@ -18,13 +19,13 @@ _PLAIN = {
 }  # fmt: skip
 
 
-def _log_sum_exp(x: Tensor, reduce: Reduce) -> Tensor:
+def _log_sum_exp(x: Tensor, reduce: _Reduce) -> Tensor:
     largest = reduce(ops.max, x)
     shift = ops.where(ops.less(ops.abs(largest), math.inf), largest, 0)
     return ops.add(ops.log(reduce(ops.sum, ops.exp(ops.subtract(x, shift)))), shift)
 
 
-_COMPOSED: dict[str, Callable[[Tensor, Reduce], Tensor]] = {
+_COMPOSED: dict[str, Callable[[Tensor, _Reduce], Tensor]] = {
     "ReduceL1": lambda x, reduce: reduce(ops.sum, ops.abs(x)),
     "ReduceSumSquare": lambda x, reduce: reduce(ops.sum, ops.multiply(x, x)),
     "ReduceL2": lambda x, reduce: ops.sqrt(reduce(ops.sum, ops.multiply(x, x))),
@@ -35,9 +36,9 @@ _COMPOSED: dict[str, Callable[[Tensor, Reduce], Tensor]] = {
 
 @converts(*_PLAIN, *_COMPOSED)
 def _reduction(node: Node) -> Tensor:
-    x, axes = node[0], node.integers("axes", 1, since=13 if node.op_type == "ReduceSum" else 18)
-    keepdims = bool(node.attribute("keepdims", int, 1))
-    is_idle = (node.attribute("noop_with_empty_axes", int, 0) and not axes) or (not axes and not x.ndim)
+    x, axes = node[0], read_integers(node, "axes", 1, since=13 if node.op_type == "ReduceSum" else 18)
+    keepdims = node.attribute("keepdims", bool, True)
+    is_idle = (node.attribute("noop_with_empty_axes", bool, False) or not x.ndim) and not axes
 
     def reduce(fold: Callable[..., Tensor], data: Tensor, keepdims: bool) -> Tensor:
         return data if is_idle else fold(data, axes or None, keepdims=keepdims)
@@ -55,6 +56,6 @@ def _arg_extreme(node: Node) -> Tensor:
     return (ops.argmax if node.op_type == "ArgMax" else ops.argmin)(
         node[0],
         node.attribute("axis", int, 0),
-        keepdims=bool(node.attribute("keepdims", int, 1)),
-        last=bool(node.attribute("select_last_index", int, 0)),
+        keepdims=node.attribute("keepdims", bool, True),
+        last=node.attribute("select_last_index", bool, False),
     )

@@ -65,9 +65,8 @@ class Scope:
             return self.tensors.get(name)
         if self.outer is None or name in self.withheld:
             cycle = "; a node must come after those that it reads, so there can be no cycle"
-            raise Error(
-                self.withheld.get(name) or f"'{name}' is not an input, a weight or the result of an earlier node{cycle}"
-            )
+            unknown = f"'{name}' is not an input, a weight or the result of an earlier node{cycle}"
+            raise Error(self.withheld.get(name, unknown))
         return self.outer.find(name)
 
     def output(self, name: str) -> Tensor:
@@ -93,11 +92,8 @@ class Scope:
             label = f"{name_of(proto, position)} ({proto.op_type})"
             try:
                 names = [name for name in proto.output if name]
-                if (
-                    not names
-                    or len(set(names)) < len(names)
-                    or any(n in self.tensors or n in self.stored for n in names)
-                ):
+                is_taken = any(name in self.tensors or name in self.stored for name in names)
+                if not names or len(set(names)) < len(names) or is_taken:
                     raise Error("its output needs a name that nothing else has")
                 results = self._results(proto, self.label or label)
                 self.admit([result for result in results if result is not None], self.label or label)
@@ -125,8 +121,8 @@ class Scope:
             made = convert_added(op, node, self.opsets.get(domain_of(proto)))
         else:
             raise Error("this operator is not supported")
-        if node.unread:
-            raise Error(f"its attribute '{next(iter(node.unread))}' is not supported")
+        if attributes:  # One that no converter read might have changed the result.
+            raise Error(f"its attribute '{next(iter(attributes))}' is not supported")
         return made if isinstance(made, tuple) else (made,)
 
     def _attributes_of(self, proto: NodeProto) -> dict[str, AttributeProto]:

@@ -1,7 +1,7 @@
 """Converters for constants, and for operators that move elements."""
 
 import contextlib
-from typing import Any, TypeVar
+from typing import Any
 
 from tilewright import ops
 from tilewright.errors import Error
@@ -9,13 +9,13 @@ from tilewright.evaluate.symbolic import DependsOnData, sizes_in
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import as_index, ceil_div, maximum, volume
 from tilewright.ir.tensor import Tensor, constant
+from tilewright.onnx.lists import read_integers, read_sizes
 from tilewright.onnx.node import Node, converts
 from tilewright.onnx.protos import TensorProto
-from tilewright.ops.definition import normalise_axes
+from tilewright.ops.definition import normalise_axes, normalise_axis
 from tilewright.ops.sized import sizes
 
-T = TypeVar("T")
-_LITERALS = {
+_LITERALS: dict[str, tuple[Any, str]] = {
     "value_float": (float, "float32"),
     "value_floats": (list[float], "float32"),
     "value_int": (int, "int64"),
@@ -26,9 +26,9 @@ _LITERALS = {
 @converts("Constant")
 def _constant(node: Node) -> Tensor:
     for name, (kind, dtype) in _LITERALS.items():
-        if name in node.unread:
-            return constant(node.attribute(name, kind), dtype, node.output_name)
-    return node.weights.constant(node.attribute("value", TensorProto), node.output_name)
+        if (value := node.attribute(name, kind, None)) is not None:
+            return constant(value, dtype, node.output_name)
+    return node.scope.shared.weights.constant(node.attribute("value", TensorProto), node.output_name)
 
 
 @converts("OptionalHasElement")
@@ -52,7 +52,7 @@ def _flatten(node: Node) -> Tensor:
 @converts("Reshape")
 def _reshape(node: Node) -> Tensor:
     x = node[0]
-    shape = _required(node.sizes("shape", 1, since=5), "shape")
+    shape = read_sizes(node, "shape", 1, since=5, required=True)
     if not node.attribute("allowzero", int, 0):
         if 0 in shape[x.ndim :]:
             raise Error(f"a 0 in {shape} copies the size of an axis that {list(x.shape)} does not have")
@@ -67,12 +67,12 @@ def _transpose(node: Node) -> Tensor:
 
 @converts("Squeeze")
 def _squeeze(node: Node) -> Tensor:
-    return ops.squeeze(node[0], node.integers("axes", 1, since=13) or None)
+    return ops.squeeze(node[0], read_integers(node, "axes", 1, since=13) or None)
 
 
 @converts("Unsqueeze")
 def _unsqueeze(node: Node) -> Tensor:
-    return ops.expand_dims(node[0], _required(node.integers("axes", 1, since=13), "axes"))
+    return ops.expand_dims(node[0], read_integers(node, "axes", 1, since=13, required=True))
 
 
 @converts("Concat")
@@ -83,10 +83,10 @@ def _concat(node: Node) -> Tensor:
 @converts("Split")
 def _split(node: Node) -> tuple[Tensor, ...]:
     x, count = node[0], node.output_count
-    (axis,) = normalise_axes("split", node.attribute("axis", int, 0), x.ndim)
+    axis = normalise_axis("split", node.attribute("axis", int, 0), x.ndim)
     if node.attribute("num_outputs", int, count) != count:
         raise Error(f"its num_outputs is not the number of its outputs, {count}")
-    if not (parts := node.sizes("split", 1, since=13)):
+    if not (parts := read_sizes(node, "split", 1, since=13)):
         share = ceil_div(x.shape[axis], count)  # From opset 18, the last part may be smaller.
         parts = [*[share] * (count - 1), share if node.opset < 18 else x.shape[axis] - share * (count - 1)]
     if len(parts) != count:
@@ -96,14 +96,14 @@ def _split(node: Node) -> tuple[Tensor, ...]:
 
 @converts("Tile")
 def _tile(node: Node) -> Tensor:
-    return ops.tile(node[0], _required(node.sizes("repeats", 1, since=0), "repeats"))
+    return ops.tile(node[0], read_sizes(node, "repeats", 1, required=True))
 
 
 @converts("Pad")
 def _pad(node: Node) -> Tensor:
-    x, pads = node[0], _required(node.sizes("pads", 1, since=11), "pads")
+    x, pads = node[0], read_sizes(node, "pads", 1, since=11, required=True)
     mode = node.attribute("mode", str, "constant")
-    axes = normalise_axes("pad", node.integers("axes", 3, since=11) or range(x.ndim), x.ndim)
+    axes = normalise_axes("pad", read_integers(node, "axes", 3, since=11) or range(x.ndim), x.ndim)
     if len(pads) != 2 * len(axes):
         raise Error(f"its pads must hold two numbers for each of {len(axes)} axes, not {pads}")
     widths = {axis: (pads[n], pads[len(axes) + n]) for n, axis in enumerate(axes)}
@@ -112,9 +112,8 @@ def _pad(node: Node) -> Tensor:
         return ops.pad(x, each, node.attribute("value", float, 0.0), mode=mode)
     if node.is_constant(2):
         return ops.pad(x, each, node.values(2).ravel().tolist()[0])
-    is_inside = ops.pad(
-        ops.broadcast_to(constant(True), [1 if a == (0, 0) else n for a, n in zip(each, x.shape, strict=True)]), each
-    )
+    mask_shape = [size if each[axis] != (0, 0) else 1 for axis, size in enumerate(x.shape)]
+    is_inside = ops.pad(ops.broadcast_to(constant(True), mask_shape), each)
     return ops.where(is_inside, ops.pad(x, each), ops.reshape(node[2], []))
 
 
@@ -136,26 +135,26 @@ def _gather(node: Node) -> Tensor:
 
 @converts("Slice")
 def _slice(node: Node) -> Tensor:
-    starts, ends = (_required(node.sizes(name, n, since=10), name) for name, n in (("starts", 1), ("ends", 2)))
-    axes, steps = node.integers("axes", 3, since=10), node.integers("steps", 4, since=10)
-    backward = {n for n, step in enumerate(steps or ()) if step < 0}
-    for n, axis in enumerate(normalise_axes("slice", range(len(starts)) if axes is None else axes, node[0].ndim)):
-        if n in backward and n < len(starts) and as_index(starts[n]).hi < 0:
+    starts, ends = (read_sizes(node, name, n, since=10, required=True) for name, n in (("starts", 1), ("ends", 2)))
+    axes, steps = read_integers(node, "axes", 3, since=10), read_integers(node, "steps", 4, since=10)
+    walks = zip(normalise_axes("slice", axes or range(len(starts)), node[0].ndim), starts, steps, strict=False)
+    for n, (axis, start, step) in enumerate(walks):
+        if step < 0 and as_index(start).hi < 0:
             # Going backward from before the first element, ONNX takes that element, where Python takes none.
-            starts[n] = maximum(starts[n] + node[0].shape[axis], 0)
-    return _settled(ops.slice(node[0], starts, ends, steps, axes))
+            starts[n] = maximum(start + node[0].shape[axis], 0)
+    return _settled(ops.slice(node[0], starts, ends, steps or None, axes or None))
 
 
 @converts("Expand")
 def _expand(node: Node) -> Tensor:
-    return ops.broadcast_to(node[0], _required(node.sizes("shape", 1, since=0), "shape"))
+    return ops.broadcast_to(node[0], read_sizes(node, "shape", 1, required=True))
 
 
 @converts("ConstantOfShape")
 def _constant_of_shape(node: Node) -> Tensor:
-    stored = node.attribute("value", TensorProto, None)
-    value = constant(0, "float32") if stored is None else ops.reshape(node.weights.constant(stored, "value"), [])
-    return ops.broadcast_to(value, _required(node.sizes("input", 0, since=0), "input"))
+    stored, weights = node.attribute("value", TensorProto, None), node.scope.shared.weights
+    value = constant(0, "float32") if stored is None else ops.reshape(weights.constant(stored, "value"), [])
+    return ops.broadcast_to(value, read_sizes(node, "input", 0, required=True))
 
 
 @converts("Range")
@@ -181,9 +180,3 @@ def _settled(part: Tensor) -> Tensor:
             if all(isinstance(value, int) for value in values):
                 return constant(values if part.ndim else values[0], DType.INT64, part.name)  # type: ignore[arg-type]
     return part
-
-
-def _required(values: list[T] | None, name: str) -> list[T]:
-    if values is None:
-        raise Error(f"its '{name}' is missing")
-    return values

@@ -5,6 +5,7 @@ from tilewright.errors import Error
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import Size, as_index, as_size, minimum, volume
 from tilewright.ir.tensor import Tensor
+from tilewright.onnx.lists import read_integers, read_sizes
 from tilewright.onnx.node import Node, converts
 from tilewright.ops.definition import normalise_axes
 from tilewright.ops.elementwise import as_vector, converted
@@ -13,7 +14,8 @@ from tilewright.ops.trigonometry import fourier_matrix
 
 def _transform(x: Tensor, length: Size, inverse: bool, onesided: bool) -> Tensor:
     """Along the axis before the last, which holds the real and imaginary parts."""
-    if x.shape[-1] not in ((1, 2) if not onesided else (2,) if inverse else (1,)):
+    parts = [2 if inverse else 1] if onesided else [1, 2]
+    if x.shape[-1] not in parts:
         raise Error(
             f"the last axis of {list(x.shape)} must be 1 for real or 2 for complex data, as this transform needs"
         )
@@ -29,22 +31,21 @@ def _transform(x: Tensor, length: Size, inverse: bool, onesided: bool) -> Tensor
 @converts("DFT")
 def _dft(node: Node) -> Tensor:
     x, inverse, onesided = node[0], bool(node.choice("inverse", 0, 1)), bool(node.choice("onesided", 0, 1))
-    axes = [node.attribute("axis", int, 1)] if node.opset < 20 else node.integers("axis", 2, since=20) or [-2]
+    axes = [node.attribute("axis", int, 1)] if node.opset < 20 else read_integers(node, "axis", 2) or [-2]
     axis, last = normalise_axes("dft", [axes[0], -1], x.ndim)
     order = [*(n for n in range(last) if n != axis), axis, last]
-    lengths = node.sizes("dft_length", 1, since=0) or [
-        2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
-    ]
+    natural = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
+    lengths = read_sizes(node, "dft_length", 1) or [natural]
     result = _transform(ops.transpose(x, order), lengths[0], inverse, onesided)
     return converted(ops.transpose(result, [*map(order.index, range(x.ndim))]), x.dtype)
 
 
 @converts("STFT")
 def _stft(node: Node) -> Tensor:
-    x, window, steps = node[0], node.optional(2), node.integers("frame_step", 1, since=0) or [0]
+    x, window, steps = node[0], node.optional(2), read_integers(node, "frame_step", 1) or [0]
     if x.ndim != 3 or steps[0] < 1:
         raise Error(f"it takes a signal of three axes and a positive step, got {list(x.shape)} and {steps[0]}")
-    lengths = node.sizes("frame_length", 3, since=0) or [x.shape[1] if window is None else volume(window.shape)]
+    lengths = read_sizes(node, "frame_length", 3) or [x.shape[1] if window is None else volume(window.shape)]
     starts = ops.expand_dims(ops.arange(0, x.shape[1] - lengths[0] + 1, steps[0]), 1)
     frames = ops.take(converted(x, DType.FLOAT64), ops.add(starts, ops.arange(lengths[0])), 1)
     if window is not None:

@@ -18,11 +18,11 @@ _DTYPES = {
     for dtype in DType
 }
 _FIELDS = {
-    DType.FLOAT32: "float_data",
-    DType.FLOAT64: "double_data",
-    DType.INT64: "int64_data",
-    DType.UINT32: "uint64_data",
-    DType.UINT64: "uint64_data",
+    DType.FLOAT32: ("float_data", "float32"),
+    DType.FLOAT64: ("double_data", "float64"),
+    DType.INT64: ("int64_data", "int64"),
+    DType.UINT32: ("uint64_data", "uint64"),
+    DType.UINT64: ("uint64_data", "uint64"),
 }
 
 
@@ -52,35 +52,20 @@ class Weights:
         if len(shape) > MOST_AXES or any(size < 0 for size in shape) or math.prod(filter(None, shape)) >= 1 << 56:
             raise Error(f"{what} has the impossible shape {list(shape[: MOST_AXES + 1])}")
         count = math.prod(shape)
-        external = (
-            self._locate(proto, what, count * dtype.bytes) if proto.data_location == TensorProto.EXTERNAL else None
-        )
+        is_external = proto.data_location == TensorProto.EXTERNAL
+        external = self._locate(proto, what, count * dtype.bytes) if is_external else None
 
         def read() -> Array:
             if external is not None:
-                try:
-                    available = max(external[0].stat().st_size - external[1], 0) // dtype.bytes
-                    values = np.fromfile(
-                        external[0], dtype.numpy, min(count, available), offset=external[1] if available else 0
-                    )
-                except OSError as problem:
-                    raise Error(
-                        f"{self._origin}: {what} cannot be read from {external[0]}: {problem.strerror}"
-                    ) from None
+                values = _from_file(*external, dtype, count, f"{self._origin}: {what}")
             elif span is not None or proto.HasField("raw_data"):
                 raw = proto.raw_data if span is None else self._source.read(span.start, len(span))
                 values = np.frombuffer(raw, dtype.numpy, len(raw) // dtype.bytes)
             else:
-                field = _FIELDS.get(dtype, "int32_data")
-                values = np.array(
-                    getattr(proto, field), dtype.numpy if field[0] in "fd" else field.removesuffix("_data")
-                )
-                is_bits = dtype.widened is not dtype
-                values = values.astype(np.uint16).view(dtype.numpy) if is_bits else values.astype(dtype.numpy)
+                values = _from_numbers(proto, dtype)
             if values.size != count:
-                raise Error(
-                    f"{self._origin}: {what} has {values.size} values, but its shape {list(shape)} needs {count}"
-                )
+                message = f"{what} has {values.size} values, but its shape {list(shape)} needs {count}"
+                raise Error(f"{self._origin}: {message}")
             return values.reshape(shape)
 
         if external is None and (span is None or len(span) != count * dtype.bytes):
@@ -117,3 +102,19 @@ class Weights:
             )
         self.files.add(location)
         return path, int(offset)
+
+
+def _from_file(path: Path, offset: int, dtype: DType, count: int, what: str) -> Array:
+    """Fewer than `count` values, if the file has been cut short since it was found."""
+    try:
+        available = max(path.stat().st_size - offset, 0) // dtype.bytes
+        return np.fromfile(path, dtype.numpy, min(count, available), offset=offset if available else 0)
+    except OSError as problem:
+        raise Error(f"{what} cannot be read from {path}: {problem.strerror}") from None
+
+
+def _from_numbers(proto: TensorProto, dtype: DType) -> Array:
+    """A 16-bit float is listed as the integer that has its bits."""
+    field, listed_as = _FIELDS.get(dtype, ("int32_data", "int32"))
+    values = np.array(getattr(proto, field), listed_as)
+    return values.astype(dtype.numpy) if dtype.widened is dtype else values.astype(np.uint16).view(dtype.numpy)

@@ -2,23 +2,39 @@
 
 from tilewright.ops.attention import attention
 from tilewright.ops.broadcast import broadcast_to
-from tilewright.ops.convolution import conv, conv2d_nchw, conv2d_nhwc, conv3d_ndhwc, depthwise_conv2d, group_conv2d
-from tilewright.ops.convolution_variants import conv2d_nchwc, conv2d_transpose, conv_transpose, deformable_conv2d
+from tilewright.ops.convolution import (
+    conv,
+    conv2d_nchw,
+    conv2d_nchwc,
+    conv2d_nhwc,
+    conv3d_ndhwc,
+    depthwise_conv2d,
+    group_conv2d,
+)
 from tilewright.ops.definition import operator
+from tilewright.ops.deformable import deformable_conv2d
 from tilewright.ops.einsum import einsum
 from tilewright.ops.elementwise import (
     abs,
+    acos,
+    acosh,
     add,
+    asin,
+    asinh,
+    atan,
+    atanh,
     bias_add,
     cast,
     ceil,
     clip,
     copy,
+    cosh,
     divide,
     elu,
     equal,
     erf,
     exp,
+    expm1,
     floor,
     gelu,
     greater,
@@ -27,6 +43,7 @@ from tilewright.ops.elementwise import (
     less,
     less_equal,
     log,
+    log1p,
     logical_and,
     logical_not,
     logical_or,
@@ -35,17 +52,16 @@ from tilewright.ops.elementwise import (
     multiply,
     negative,
     not_equal,
-    power,
     relu,
     round,
     sigmoid,
+    sinh,
     softplus,
     sqrt,
     subtract,
     tanh,
     where,
 )
-from tilewright.ops.functions import special
 from tilewright.ops.indexing import dilate, flip, slice, split, take, take_along_axis, take_nd
 from tilewright.ops.layouts import layout_transform
 from tilewright.ops.linear import batch_matmul, dense, matmul
@@ -69,7 +85,7 @@ from tilewright.ops.normalisation import (
     log_softmax,
     softmax,
 )
-from tilewright.ops.numbers import remainder
+from tilewright.ops.numbers import power, remainder
 from tilewright.ops.pooling import avg_pool, global_avg_pool, global_max_pool, max_pool
 from tilewright.ops.recurrence import recurrent
 from tilewright.ops.reductions import all, any, argmax, argmin, max, mean, min, prod, sum, variance
@@ -80,21 +96,23 @@ from tilewright.ops.scatters import scatter_along_axis, scatter_nd
 from tilewright.ops.sized import arange, argwhere, shape_of
 from tilewright.ops.sorting import argsort, sort, top_k, unique
 from tilewright.ops.suppression import non_max_suppression
-from tilewright.ops.trigonometry import cos, sin
+from tilewright.ops.transposed import conv2d_transpose, conv_transpose
+from tilewright.ops.trigonometry import cos, sin, tan
 from tilewright.ops.winograd import conv2d_winograd_nhwc, winograd_weights
 
 __all__ = [
-    "abs", "add", "all", "any", "arange", "argmax", "argmin", "argsort", "argwhere", "attention", "avg_pool",
-    "batch_flatten", "batch_matmul", "batch_norm", "bias_add", "broadcast_to", "cast", "ceil", "clip", "concat", "conv",
-    "conv2d_nchw", "conv2d_nchwc", "conv2d_nhwc", "conv2d_transpose", "conv2d_winograd_nhwc", "conv3d_ndhwc",
-    "conv_transpose", "copy", "cos", "cross_entropy", "cross_entropy_with_logits", "cumprod", "cumsum",
-    "deformable_conv2d", "dense", "depthwise_conv2d", "dilate", "divide", "einsum", "elu", "equal", "erf", "exp",
-    "expand_dims", "flip", "floor", "gelu", "global_avg_pool", "global_max_pool", "greater", "greater_equal",
-    "grid_sample", "group_conv2d", "group_norm", "layer_norm", "layout_transform", "leaky_relu", "less", "less_equal",
-    "log", "log_cumsum_exp", "log_softmax", "logical_and", "logical_not", "logical_or", "matmul", "max", "max_pool",
-    "maximum", "mean", "min", "minimum", "multiply", "negative", "non_max_suppression", "not_equal", "operator", "pad",
-    "power", "prod", "recurrent", "relu", "remainder", "reshape", "reshape_like", "resize", "roi_align", "round",
-    "scatter_along_axis", "scatter_nd", "shape_of", "sigmoid", "sin", "slice", "softmax", "softplus", "sort", "special",
-    "split", "sqrt", "squeeze", "subtract", "sum", "take", "take_along_axis", "take_nd", "tanh", "tile", "top_k",
-    "transpose", "unique", "variance", "where", "winograd_weights",
+    "abs", "acos", "acosh", "add", "all", "any", "arange", "argmax", "argmin", "argsort", "argwhere", "asin", "asinh",
+    "atan", "atanh", "attention", "avg_pool", "batch_flatten", "batch_matmul", "batch_norm", "bias_add", "broadcast_to",
+    "cast", "ceil", "clip", "concat", "conv", "conv2d_nchw", "conv2d_nchwc", "conv2d_nhwc", "conv2d_transpose",
+    "conv2d_winograd_nhwc", "conv3d_ndhwc", "conv_transpose", "copy", "cos", "cosh", "cross_entropy",
+    "cross_entropy_with_logits", "cumprod", "cumsum", "deformable_conv2d", "dense", "depthwise_conv2d", "dilate",
+    "divide", "einsum", "elu", "equal", "erf", "exp", "expand_dims", "expm1", "flip", "floor", "gelu",
+    "global_avg_pool", "global_max_pool", "greater", "greater_equal", "grid_sample", "group_conv2d", "group_norm",
+    "layer_norm", "layout_transform", "leaky_relu", "less", "less_equal", "log", "log1p", "log_cumsum_exp",
+    "log_softmax", "logical_and", "logical_not", "logical_or", "matmul", "max", "max_pool", "maximum", "mean", "min",
+    "minimum", "multiply", "negative", "non_max_suppression", "not_equal", "operator", "pad", "power", "prod",
+    "recurrent", "relu", "remainder", "reshape", "reshape_like", "resize", "roi_align", "round", "scatter_along_axis",
+    "scatter_nd", "shape_of", "sigmoid", "sin", "sinh", "slice", "softmax", "softplus", "sort", "split", "sqrt",
+    "squeeze", "subtract", "sum", "take", "take_along_axis", "take_nd", "tan", "tanh", "tile", "top_k", "transpose",
+    "unique", "variance", "where", "winograd_weights",
 ]  # fmt: skip

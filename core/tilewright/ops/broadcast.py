@@ -21,12 +21,14 @@ def broadcast_shapes(op: str, shapes: Sequence[Shape]) -> tuple[Shape, list[Chec
     for shape in shapes:
         for axis, size in enumerate(shape, start=rank - len(shape)):
             other = result[axis]
-            if _is_unit(other, size) or _is_unit(size, other) or size == other:
-                result[axis] = size if _is_unit(other, size) else other
+            if _is_unit(other, size):
+                result[axis] = size
+                continue
+            if _is_unit(size, other) or size == other:
                 continue
             message = f"{op}: the shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast"
-            if _cap(size, other) or _cap(other, size):
-                result[axis], cap = (other, _cap(size, other)) if _cap(size, other) else (size, _cap(other, size))
+            if cap := _cap(size, other) or _cap(other, size):
+                result[axis] = other if _cap(size, other) else size
                 checks.append(require(as_index(result[axis]) <= cap, f"{message}: {result[axis]} can be at most {cap}"))
                 continue
             checks.append(require(expr.equal(size, other) | expr.equal(size, 1) | expr.equal(other, 1), message))
@@ -56,10 +58,12 @@ def broadcast_positions(source: Shape, shape: Shape, at: Sequence[Index]) -> lis
     skipped = len(shape) - len(source)
     positions = []
     for size, full, position in zip(source, shape[skipped:], at[skipped:], strict=True):
-        is_whole = size == full or _cap(size, full) or isinstance(size, int)
-        positions.append(
-            ZERO if _is_unit(size, full) else position if is_whole else position * index.minimum(size - 1, 1)
-        )
+        if _is_unit(size, full):
+            positions.append(ZERO)
+        elif size == full or _cap(size, full) or isinstance(size, int):
+            positions.append(position)
+        else:
+            positions.append(position * index.minimum(size - 1, 1))
     return positions
 
 

@@ -11,7 +11,7 @@ from tilewright.ir import reduction
 from tilewright.ir.compute import compute, require_equal
 from tilewright.ir.dtype import DTypeLike, as_dtype
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import ZERO, Index, Size, as_index, as_size, ceil_div
+from tilewright.ir.index import Index, Size, ceil_div
 from tilewright.ir.tensor import Tensor
 from tilewright.ops.definition import operator, product_dtype, require_tensors
 from tilewright.ops.elementwise import converted
@@ -22,6 +22,8 @@ from tilewright.ops.windows import (
     Padding,
     arrange,
     default_layout,
+    group_of,
+    group_share,
     pad_for,
     sizes_by_letter,
     spatial_letters,
@@ -50,14 +52,10 @@ class Convolution:
         window = arrange(self.spatial, weights)
         self.axes = window_axes("conv", data, window, attrs["stride"], attrs["padding"], attrs["dilation"])
         self.batch, self.filters, self.group_channels = data["N"], weights["O"], weights["I"]
-        self.group_filters = as_size(as_index(self.filters) // self.groups)
-        channels = f"conv: the data has {data['C']} channels, but the weights expect {self.groups} x {weights['I']}"
-        uneven = f"conv: {self.filters} filters do not divide into {self.groups} groups"
-        self.checks = [
-            require_equal(data["C"], self.group_channels * self.groups, channels),
-            require_equal(self.filters, self.group_filters * self.groups, uneven),
-            *(axis.check for axis in self.axes),
-        ]
+        self.group_filters, divides = group_share("conv", "filters", self.filters, self.groups)
+        message = f"conv: the data has {data['C']} channels, but the weights expect {self.groups} x {weights['I']}"
+        agrees = require_equal(data["C"], self.group_channels * self.groups, message)
+        self.checks = [agrees, divides, *(axis.check for axis in self.axes)]
         self.shape = self.result.shape({"N": self.batch, "C": self.filters, **{a.letter: a.outputs for a in self.axes}})
 
     def widen(self, outputs: Sequence[Size], filters: Size) -> list[Size]:
@@ -75,7 +73,7 @@ class Convolution:
         return [reduction.reduce_axis(axis.window, f"k{axis.letter.lower()}") for axis in self.axes]
 
     def group_of(self, filter_: Index) -> Index:
-        return ZERO if self.groups == 1 or self.group_filters == 0 else filter_ // self.group_filters
+        return group_of(filter_, self.group_filters, self.groups)
 
     def padded(self) -> Tensor:
         """The data with its padding, as the stage `conv.pad` if it has any."""
@@ -117,37 +115,27 @@ def conv(
     The operator's name, for templates, is `conv2d`, `group_conv2d` or `depthwise_conv2d`, and likewise for 1d and 3d.
     """
     dtype = product_dtype("conv", x, w, out_dtype)
-    x, layout, blocked = _unblocked(x, layout or default_layout("conv", x))
-    w, weight_layout, _ = _unblocked(w, weight_layout) if weight_layout else (w, "", "")
-    wanted = Layout.parse("conv", out_layout or blocked)
-    default_layout("conv", x)
+    layout = layout or default_layout("conv", x)
+    wanted = Layout.parse("conv", out_layout or layout)
+    x, layout = _unblocked(x, layout)
+    default_layout("conv", x)  # It checks the rank.
     sizes_by_letter("conv", x, layout, "NC" + spatial_letters(layout))
     spatial = "".join(letter for letter in layout if letter not in "NC")
-    weight_layout = weight_layout or ("OI" + spatial if layout.find("C") < layout.find(spatial[0]) else spatial + "IO")
-    if not isinstance(groups, Size) or as_index(groups).hi < 1:
-        raise Error(f"conv: groups must be a positive integer, got {groups!r}")
-    one_channel = sizes_by_letter("conv", w, weight_layout, "OI" + spatial)["I"] == 1
-    kind = "" if groups == 1 else "depthwise_" if one_channel else "group_"
-    result = _OPERATORS[f"{kind}conv{len(spatial)}d"](
-        x,
-        w,
-        stride,
-        padding,
-        dilation,
-        groups,
-        layout,
-        weight_layout,
-        wanted.plain,
-        dtype.widened,
-    )
+    usual = "OI" + spatial if layout.find("C") < layout.find(spatial[0]) else spatial + "IO"
+    w, weight_layout = _unblocked(w, weight_layout or usual)
+    op = f"conv{len(spatial)}d"
+    if groups != 1:
+        one_channel = sizes_by_letter("conv", w, weight_layout, "OI" + spatial)["I"] == 1
+        op = f"depthwise_{op}" if one_channel else f"group_{op}"
+    result = _OPERATORS[op](x, w, stride, padding, dilation, groups, layout, weight_layout, wanted.plain, dtype.widened)
     result = converted(result, dtype)
     return layout_transform(result, wanted.plain, wanted.text) if wanted.blocks else result
 
 
-def _unblocked(x: Tensor, text: str) -> tuple[Tensor, str, str]:
-    """The tensor with no blocks, its layout then, and its layout before. Where a template likes blocks, they stay."""
+def _unblocked(x: Tensor, text: str) -> tuple[Tensor, str]:
+    """The tensor with no blocks, and its layout then. Where a template likes blocks, they stay."""
     layout = Layout.parse("conv", text)
-    return layout_transform(x, text, layout.plain) if layout.blocks else x, layout.plain, text
+    return layout_transform(x, text, layout.plain) if layout.blocks else x, layout.plain
 
 
 def conv2d_nchw(x: Tensor, w: Tensor, **options: Any) -> Tensor:
@@ -184,6 +172,15 @@ def depthwise_conv2d(x: Tensor, w: Tensor, *, layout: str = "NCHW", **options: A
     (channels, each), window = (w.shape[:2], w.shape[2:]) if layout == "NCHW" else (w.shape[2:], w.shape[:2])
     filters = reshape(w, [channels * each, 1, *window] if layout == "NCHW" else [*window, 1, channels * each])
     return conv(x, filters, groups=channels, layout=layout, **options)
+
+
+def conv2d_nchwc(x: Tensor, w: Tensor, **options: Any) -> Tensor:
+    """`conv` of blocked data, such as NCHW8c, with blocked weights, such as OIHW8i8o. The result has their O block."""
+    require_tensors("conv2d_nchwc", w=w)
+    if w.ndim != 6 or not all(isinstance(block, int) and block for block in w.shape[4:]):
+        raise Error(f"conv2d_nchwc: the weights must be OIHW and then two blocks of fixed size, got {list(w.shape)}")
+    i, o = w.shape[4:]
+    return conv(x, w, layout=f"NCHW{i}c", weight_layout=f"OIHW{i}i{o}o", out_layout=f"NCHW{o}c", **options)
 
 
 def _conv(

@@ -108,6 +108,16 @@ def require_same_dtype(op: str, *tensors: Tensor) -> None:
         raise Error(f"{op}: the operands must share a dtype, got {', '.join(str(t.dtype) for t in tensors)}; cast one")
 
 
+def require_floats(op: str, x: Tensor) -> None:
+    if not x.dtype.is_float:
+        raise Error(f"{op}: the data must be float, got {x.dtype}; cast it first")
+
+
+def require_indices(op: str, indices: Tensor) -> None:
+    if not indices.dtype.is_integer:
+        raise Error(f"{op}: the indices must be integers, got {indices.dtype}")
+
+
 def product_dtype(op: str, data: Tensor, weights: Tensor, out_dtype: DTypeLike | None) -> DType:
     """The dtype of a sum of products. Without `out_dtype` the operands must share one."""
     require_tensors(op, data=data, weights=weights)
@@ -116,13 +126,17 @@ def product_dtype(op: str, data: Tensor, weights: Tensor, out_dtype: DTypeLike |
     return as_dtype(out_dtype or data.dtype)
 
 
+def normalise_axis(op: str, axis: int, rank: int) -> int:
+    """Count a negative axis from the end."""
+    if not hasattr(axis, "__index__") or not -rank <= axis < rank:
+        raise Error(f"{op}: axis {axis!r} is out of range for rank {rank}")
+    return int(axis) % rank
+
+
 def normalise_axes(op: str, axes: Axes, rank: int) -> tuple[int, ...]:
     """Count negative axes from the end, keeping the order."""
     listed = list(axes) if isinstance(axes, Sequence) else [axes]
-    for axis in listed:
-        if not hasattr(axis, "__index__") or not -rank <= axis < rank:
-            raise Error(f"{op}: axis {axis!r} is out of range for rank {rank}")
-    result = tuple(int(axis) % rank for axis in listed)
+    result = tuple(normalise_axis(op, axis, rank) for axis in listed)
     if len(set(result)) < len(result):
         raise Error(f"{op}: the axes {listed} name one axis twice")
     return result

@@ -14,7 +14,7 @@ from tilewright.ops.elementwise import converted, multiply
 from tilewright.ops.linear import batch_matmul, matmul
 from tilewright.ops.movement import reshape, transpose
 
-Labelled = tuple[Tensor, str]
+_Labelled = tuple[Tensor, str]
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 _DOTS = 0x100
 """The axes that an ellipsis stands for get the letters from this code on, counting from the right."""
@@ -25,10 +25,7 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
     require_tensors("einsum", **{f"operand {n}": x for n, x in enumerate(operands)})
     require_same_dtype("einsum", *operands)
     terms, wanted = _parse(equation, operands)
-    pending = [
-        _diagonal(converted(x, x.dtype.widened), term) for x, term in zip(operands, terms, strict=True)
-    ]  # fmt: skip
-    result = pending.pop(0)
+    result, *pending = (_diagonal(converted(x, x.dtype.widened), term) for x, term in zip(operands, terms, strict=True))
     while pending:
         other, later = pending.pop(0), wanted + "".join(labels for _, labels in pending)
         result = _product(_summed(result, later + other[1]), _summed(other, later + result[1]), later)
@@ -51,7 +48,7 @@ def _parse(equation: str, operands: Sequence[Tensor]) -> tuple[list[str], str]:
     return terms, wanted
 
 
-def _diagonal(x: Tensor, labels: str) -> Labelled:
+def _diagonal(x: Tensor, labels: str) -> _Labelled:
     distinct = "".join(dict.fromkeys(labels))
     return x if distinct == labels else _take_diagonal(x, [*map(distinct.index, labels)]), distinct
 
@@ -64,17 +61,17 @@ def _take_diagonal(x: Tensor, axes: Sequence[int]) -> Tensor:
     return compute(shape, lambda *at: x[[at[n] for n in axes]], name="diagonal", checks=checks, in_bounds=True)
 
 
-def _summed(operand: Labelled, kept: str) -> Labelled:
+def _summed(operand: _Labelled, kept: str) -> _Labelled:
     x, labels = operand
     gone = [n for n, label in enumerate(labels) if label not in kept]
     return reductions.sum(x, gone) if gone else x, "".join(label for label in labels if label in kept)
 
 
-def _arranged(operand: Labelled, order: str) -> Tensor:
+def _arranged(operand: _Labelled, order: str) -> Tensor:
     return operand[0] if operand[1] == order else transpose(operand[0], [*map(operand[1].index, order)])
 
 
-def _product(left: Labelled, right: Labelled, kept: str) -> Labelled:
+def _product(left: _Labelled, right: _Labelled, kept: str) -> _Labelled:
     batch, inner = ("".join(c for c in left[1] if c in right[1] and (c in kept) == stays) for stays in (True, False))
     rows, columns = ("".join(c for c in a[1] if c not in b[1]) for a, b in ((left, right), (right, left)))
     a, b, lead = _arranged(left, batch + rows + inner), _arranged(right, batch + columns + inner), len(batch)

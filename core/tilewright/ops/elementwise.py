@@ -3,16 +3,15 @@
 import math
 from collections.abc import Callable
 
-from tilewright.errors import Error
 from tilewright.ir import expr
 from tilewright.ir.compute import compute, require, require_equal
 from tilewright.ir.dtype import DType, DTypeLike
 from tilewright.ir.expr import Expr, Operand
 from tilewright.ir.index import Size
 from tilewright.ir.tensor import Tensor
+from tilewright.ops import functions
 from tilewright.ops.broadcast import Value, map_elements
-from tilewright.ops.definition import normalise_axes, operator, require_tensors
-from tilewright.ops.functions import expm1
+from tilewright.ops.definition import Params, normalise_axis, operator, require_floats, require_tensors
 
 
 def clip(x: Tensor, low: Value | None = None, high: Value | None = None) -> Tensor:
@@ -22,33 +21,9 @@ def clip(x: Tensor, low: Value | None = None, high: Value | None = None) -> Tens
 
 
 @operator(elementwise=True)
-def copy(x: Tensor) -> Tensor:
-    """The same values in a new tensor."""
-    return map_elements("copy", lambda value: value, x)
-
-
-@operator(elementwise=True)
 def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
     """Convert to `dtype`. From float to integer this truncates and saturates, and NaN becomes 0."""
     return map_elements("cast", lambda value: value.astype(dtype), x)
-
-
-@operator(elementwise=True)
-def negative(x: Tensor) -> Tensor:
-    """`-x`."""
-    return map_elements("negative", Expr.__neg__, x)
-
-
-@operator(elementwise=True)
-def abs(x: Tensor) -> Tensor:
-    """`|x|`."""
-    return map_elements("abs", Expr.__abs__, x)
-
-
-@operator(elementwise=True)
-def relu(x: Tensor) -> Tensor:
-    """`max(x, 0)`; NaN stays NaN."""
-    return map_elements("relu", lambda value: expr.extreme("max", value, 0), x)
 
 
 @operator(elementwise=True)
@@ -60,25 +35,7 @@ def leaky_relu(x: Tensor, slope: Value = 0.01) -> Tensor:
 @operator(elementwise=True)
 def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
     """`alpha * (exp(x) - 1)` where `x` is negative, and `x` elsewhere."""
-    return map_elements("elu", _widely(lambda v: expr.where(v < 0, expm1(v) * alpha, v)), x)
-
-
-@operator(elementwise=True)
-def softplus(x: Tensor) -> Tensor:
-    """`log(1 + exp(x))`, computed so that it cannot overflow, and keeps its digits for very negative `x`."""
-
-    def element(value: Expr) -> Expr:
-        small = expr.function("exp", -value.__abs__())
-        rounded = small + 1
-        return expr.extreme("max", value, 0) + expr.function("log", rounded) + (small - (rounded - 1)) / rounded
-
-    return map_elements("softplus", _widely(element), x)
-
-
-@operator(elementwise=True)
-def sigmoid(x: Tensor) -> Tensor:
-    """`1 / (1 + exp(-x))`."""
-    return map_elements("sigmoid", _widely(lambda value: 1 / (1 + expr.function("exp", -value))), x)
+    return _map_floats("elu", lambda value: functions.elu(value, alpha), x)
 
 
 @operator(elementwise=True)
@@ -90,33 +47,7 @@ def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
             return value / (1 + expr.function("exp", (value * value * 0.044715 + 1) * value * -math.sqrt(8 / math.pi)))
         return (expr.function("erf", value * math.sqrt(0.5)) * 0.5 + 0.5) * value
 
-    return map_elements("gelu", _widely(element), x)
-
-
-@operator(elementwise=True)
-def power(x: Tensor, exponent: float) -> Tensor:
-    """`x` to a fixed power. Integers take only whole powers that are not negative."""
-    whole = float(exponent).is_integer() and (x.dtype.is_float or exponent >= 0)
-    if not math.isfinite(exponent) or not (whole or x.dtype.is_float):
-        raise Error(f"power: {x.dtype} cannot be raised to {exponent}")
-
-    def element(value: Expr) -> Expr:
-        if exponent == 0.5:
-            return expr.function("sqrt", value)
-        if exponent != 2 and value.dtype.is_float:
-            return expr.make("pow", value.dtype, value, expr.const(exponent, value.dtype))
-        return expr.whole_power(value, int(exponent))
-
-    return map_elements("power", _widely(element), x)
-
-
-def _truth(value: Operand) -> Expr:
-    return expr.as_expr(value).astype(DType.BOOL)
-
-
-def _widely(function: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
-    """Round a 16-bit float once, at the end."""
-    return lambda value: function(value.astype(value.dtype.widened)).astype(value.dtype)
+    return _map_floats("gelu", element, x)
 
 
 @operator(elementwise=True)
@@ -125,16 +56,10 @@ def where(condition: Tensor, a: Value, b: Value) -> Tensor:
     return map_elements("where", expr.where, condition, a, b)
 
 
-@operator(elementwise=True)
-def logical_not(x: Tensor) -> Tensor:
-    """Whether each element is zero, or false."""
-    return map_elements("logical_not", lambda value: ~_truth(value), x)
-
-
 def bias_add(x: Tensor, bias: Tensor, axis: int = 1) -> Tensor:
     """Add a vector along one axis."""
     require_tensors("bias_add", x=x, bias=bias)
-    (along,) = normalise_axes("bias_add", axis, x.ndim)
+    along = normalise_axis("bias_add", axis, x.ndim)
     return add(x, as_vector(bias, x.shape[along], x.ndim - along))
 
 
@@ -152,36 +77,81 @@ def converted(x: Tensor, dtype: DType) -> Tensor:
     return x if x.dtype is dtype else cast(x, dtype)
 
 
+def _truth(value: Operand) -> Expr:
+    return expr.as_expr(value).astype(DType.BOOL)
+
+
+def _map_floats(op: str, function: Callable[[Expr], Expr], x: Tensor) -> Tensor:
+    """A 16-bit float is rounded once, at the end."""
+    require_floats(op, x)
+    return map_elements(op, lambda value: function(value.astype(x.dtype.widened)).astype(x.dtype), x)
+
+
+def _named(op: str, summary: str, apply: Callable[Params, Tensor]) -> Callable[Params, Tensor]:
+    apply.__name__ = apply.__qualname__ = op
+    apply.__doc__ = summary
+    return operator(elementwise=True)(apply)
+
+
+def _unary(op: str, function: Callable[[Expr], Expr], summary: str) -> Callable[[Tensor], Tensor]:
+    def apply(x: Tensor) -> Tensor:
+        return map_elements(op, function, x)
+
+    return _named(op, summary, apply)
+
+
 def _binary(op: str, function: Callable[[Expr, Expr], Expr], summary: str) -> Callable[[Value, Value], Tensor]:
     def apply(a: Value, b: Value) -> Tensor:
         return map_elements(op, function, a, b)
 
-    apply.__name__, apply.__qualname__, apply.__doc__ = op, op, summary
-    return operator(elementwise=True)(apply)
+    return _named(op, summary, apply)
 
 
-def _function(op: str, summary: str) -> Callable[[Tensor], Tensor]:
+def _primitive(op: str, summary: str) -> Callable[[Tensor], Tensor]:
+    """A function that the IR has."""
+    return _unary(op, lambda value: expr.function(op, value), summary)
+
+
+def _derived(function: Callable[[Expr], Expr], summary: str) -> Callable[[Tensor], Tensor]:
     def apply(x: Tensor) -> Tensor:
-        return map_elements(op, lambda value: expr.function(op, value), x)
+        return _map_floats(function.__name__, function, x)
 
-    apply.__name__, apply.__qualname__, apply.__doc__ = op, op, summary
-    return operator(elementwise=True)(apply)
+    return _named(function.__name__, summary, apply)
 
 
-sqrt = _function("sqrt", "The square root.")
-floor = _function("floor", "The nearest whole number below.")
-ceil = _function("ceil", "The nearest whole number above.")
-round = _function("round", "The nearest whole number; ties go to the even one.")
-exp = _function("exp", "The exponential.")
-log = _function("log", "The natural logarithm.")
-tanh = _function("tanh", "The hyperbolic tangent.")
-erf = _function("erf", "The error function.")
+copy = _unary("copy", lambda x: x, "The same values in a new tensor.")
+negative = _unary("negative", Expr.__neg__, "`-x`.")
+abs = _unary("abs", Expr.__abs__, "`|x|`.")
+relu = _unary("relu", lambda x: expr.extreme("max", x, 0), "`max(x, 0)`; NaN stays NaN.")
+logical_not = _unary("logical_not", lambda x: ~_truth(x), "Whether each element is zero, or false.")
+
+sqrt = _primitive("sqrt", "The square root.")
+floor = _primitive("floor", "The nearest whole number below.")
+ceil = _primitive("ceil", "The nearest whole number above.")
+round = _primitive("round", "The nearest whole number; ties go to the even one.")
+exp = _primitive("exp", "The exponential.")
+log = _primitive("log", "The natural logarithm.")
+tanh = _primitive("tanh", "The hyperbolic tangent.")
+erf = _primitive("erf", "The error function.")
+
+sigmoid = _derived(functions.sigmoid, "`1 / (1 + exp(-x))`.")
+softplus = _derived(functions.softplus, "`log(1 + exp(x))`, with no overflow, and all its digits for very negative x.")
+expm1 = _derived(functions.expm1, "`exp(x) - 1`, with all its digits near 0.")
+log1p = _derived(functions.log1p, "`log(1 + x)`, with all its digits near 0.")
+sinh = _derived(functions.sinh, "The hyperbolic sine.")
+cosh = _derived(functions.cosh, "The hyperbolic cosine.")
+asin = _derived(functions.asin, "The inverse sine.")
+acos = _derived(functions.acos, "The inverse cosine.")
+atan = _derived(functions.atan, "The inverse tangent.")
+asinh = _derived(functions.asinh, "The inverse hyperbolic sine.")
+acosh = _derived(functions.acosh, "The inverse hyperbolic cosine.")
+atanh = _derived(functions.atanh, "The inverse hyperbolic tangent.")
 
 add = _binary("add", lambda x, y: x + y, "`a + b`.")
 subtract = _binary("subtract", lambda x, y: x - y, "`a - b`.")
 multiply = _binary("multiply", lambda x, y: x * y, "`a * b`.")
 divide = _binary(
-    "divide", lambda x, y: x / y, "`a / b`. For integers it rounds toward zero, and a zero divisor gives 0."
+    "divide", lambda x, y: x / y, "`a / b`. For integers it rounds toward zero, and dividing by 0 gives 0."
 )
 maximum = _binary("maximum", lambda x, y: expr.extreme("max", x, y), "The larger of each pair; NaN if either is.")
 minimum = _binary("minimum", lambda x, y: expr.extreme("min", x, y), "The smaller of each pair; NaN if either is.")

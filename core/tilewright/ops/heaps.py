@@ -60,9 +60,8 @@ class Heap:
         held, at = s.scalar(position, "held"), s.scalar(slot, "at")
         left = at.value * 2 + 1
         right, is_placed = expr.extreme("min", left + 1, last), s.scalar(False, "is_placed")
-        with s.loop(
-            int(min(as_index(self._room).hi, 2**62)).bit_length(), "level", until=is_placed.value | (left > last)
-        ):
+        levels = int(min(as_index(self._room).hi, 2**62)).bit_length()
+        with s.loop(levels, "level", until=is_placed.value | (left > last)):
             a, b = s.scalar(self[left], "left"), s.scalar(self[right], "right")
             is_right = s.scalar(self._precedes(b.value, a.value), "is_right")
             a.value = expr.where(is_right.value, b.value, a.value)

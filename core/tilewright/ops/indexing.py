@@ -1,6 +1,5 @@
 """Operators that pick elements by position: at a regular step, or by indices from data."""
 
-import builtins
 from collections.abc import Sequence
 
 from tilewright.errors import Error
@@ -10,36 +9,37 @@ from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import Index, Site, Size, as_index, ceil_div, checked, volume
 from tilewright.ir.tensor import Check, Tensor
-from tilewright.ops.definition import Axes, normalise_axes, operator, require_tensors
+from tilewright.ops.definition import Axes, normalise_axes, normalise_axis, operator, require_indices, require_tensors
 
 _FAR = 2**31 - 1
 """Exporters write this or more for "to the end"."""
+_LONGEST = 2**56
+"""No axis is longer, so a step or a bound is cut to this before it can overflow."""
 
 
 @operator()
 def slice(
     x: Tensor,
-    begin: Sequence[Size | None],
-    end: Sequence[Size | None],
+    start: Sequence[Size | None],
+    stop: Sequence[Size | None],
     step: Sequence[int] | None = None,
     axis: Axes | None = None,
 ) -> Tensor:
-    """`x[begin:end:step]` by Python's rules, on the leading axes by default. Bounds may be symbolic."""
-    axes = normalise_axes("slice", range(len(begin)) if axis is None else axis, x.ndim)
+    """`x[start:stop:step]` by Python's rules, on the leading axes by default. Bounds may be symbolic."""
+    axes = normalise_axes("slice", range(len(start)) if axis is None else axis, x.ndim)
     steps = [1] * len(axes) if step is None else step
-    if not len(begin) == len(end) == len(steps) == len(axes) or not all(isinstance(s, int) and s for s in steps):
-        raise Error(f"slice: each axis needs a begin, an end and a step other than 0, got {begin}, {end} and {step}")
+    if not len(start) == len(stop) == len(steps) == len(axes) or not all(isinstance(s, int) and s for s in steps):
+        raise Error(f"slice: each axis needs a start, a stop and a step other than 0, got {start}, {stop} and {step}")
     shape, checks = list(x.shape), list[Check]()
     walks = {}
-    for n, first, last, stride in zip(axes, begin, end, steps, strict=True):
-        size = as_index(x.shape[n])
+    for n, first, last, stride in zip(axes, start, stop, steps, strict=True):
+        size, sign, pace = as_index(x.shape[n]), 1 if stride > 0 else -1, min(abs(stride), _LONGEST)
         low, high = (as_index(0), size) if stride > 0 else (as_index(-1), size - 1)
-        start = (low if stride > 0 else high) if first is None else _bound(first, size, low, high, checks)
-        stop = (high if stride > 0 else low) if last is None else _bound(last, size, low, high, checks)
-        shape[n] = index.maximum(
-            ceil_div((stop - start) * (1 if stride > 0 else -1), builtins.min(abs(stride), 2**56)), 0
-        )
-        walks[n] = start, builtins.max(builtins.min(stride, 2**56), -(2**56))
+        begin, end = (low, high) if stride > 0 else (high, low)
+        begin = begin if first is None else _bound(first, size, low, high, checks)
+        end = end if last is None else _bound(last, size, low, high, checks)
+        shape[n] = index.maximum(ceil_div((end - begin) * sign, pace), 0)
+        walks[n] = begin, pace * sign
 
     def element(*at: Index) -> Expr:
         return x[[walks[n][0] + position * walks[n][1] if n in walks else position for n, position in enumerate(at)]]
@@ -49,12 +49,10 @@ def slice(
 
 def _bound(bound: Size, size: Index, low: Index, high: Index, checks: list[Check]) -> Index:
     if isinstance(bound, int) and abs(bound) >= _FAR and size.terms:
-        checks.append(
-            require(size < builtins.min(abs(bound), 2**52), f"slice: the axis is longer than the bound {bound}")
-        )
+        checks.append(require(size < min(abs(bound), 2**52), f"slice: the axis is longer than the bound {bound}"))
         return high if bound > 0 else low
     if isinstance(bound, int) and bound < 0:  # In this form, the length of `x[-k:]` comes out as `min(size, k)`.
-        return size - index.minimum(size - low, builtins.min(-bound, 2**56))
+        return size - index.minimum(size - low, min(-bound, _LONGEST))
     bound = as_index(bound)
     is_negative = index.minimum(index.maximum(-bound, 0), 1)
     return index.minimum(index.maximum(bound + is_negative * size, low), high)
@@ -63,22 +61,22 @@ def _bound(bound: Size, size: Index, low: Index, high: Index, checks: list[Check
 def split(x: Tensor, sizes: Sequence[Size], axis: int = 0) -> tuple[Tensor, ...]:
     """Cut an axis into parts of these sizes, which must add up to its own."""
     require_tensors("split", x=x)
+    if isinstance(sizes, Size):
+        raise Error(f"split: it takes the size of each part, not their number, got {sizes}")
     return tuple(_part(x, sizes, number, axis) for number in range(len(sizes)))
 
 
 @operator("split")
 def _part(x: Tensor, sizes: Sequence[Size], number: int, axis: int) -> Tensor:
-    (along,), start = normalise_axes("split", axis, x.ndim), sum(sizes[:number])
+    along, start = normalise_axis("split", axis, x.ndim), sum(sizes[:number])
     fits = expr.all_of([expr.equal(sum(sizes), x.shape[along]), *(as_index(size) >= 0 for size in sizes)])
     check = require(fits, f"split: axis {along} of {list(x.shape)} cannot be cut into parts of {list(sizes)}")
     shape = [*x.shape[:along], sizes[number], *x.shape[along + 1 :]]
-    return compute(
-        shape,
-        lambda *at: x[*at[:along], at[along] + start, *at[along + 1 :]],
-        name="split",
-        checks=[check],
-        in_bounds=True,
-    )
+
+    def element(*at: Index) -> Expr:
+        return x[*at[:along], at[along] + start, *at[along + 1 :]]
+
+    return compute(shape, element, name="split", checks=[check], in_bounds=True)
 
 
 @operator()
@@ -121,9 +119,8 @@ def take_along_axis(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
 
 def _axis_and_message(op: str, x: Tensor, indices: Tensor, axis: int) -> tuple[int, str]:
     require_tensors(op, x=x, indices=indices)
-    (along,) = normalise_axes(op, axis, x.ndim)
-    if not indices.dtype.is_integer:
-        raise Error(f"{op}: the indices must be integers, got {indices.dtype}")
+    along = normalise_axis(op, axis, x.ndim)
+    require_indices(op, indices)
     place = f"axis {along} of '{x.name}', whose size is {x.shape[along]}"
     return along, f"an index in '{indices.name}' is out of range for {place}"
 
@@ -139,6 +136,13 @@ def require_elements(size: Size, shape: Sequence[Size], message: str) -> Check:
     return require((as_index(size) > 0) | (as_index(volume(shape)) < 1), message)
 
 
+def require_fit(op: str, x: Tensor, indices: Tensor, axis: int, message: str) -> list[Check]:
+    """That `indices` lies inside `x` on every axis but one, and has something to pick on that."""
+    misfit = f"{op}: indices of shape {list(indices.shape)} do not fit inside {list(x.shape)}"
+    checks = [require(indices.ndim == x.ndim, misfit), require_elements(x.shape[axis], indices.shape, message)]
+    return checks + [require(as_index(indices.shape[n]) <= x.shape[n], misfit) for n in range(x.ndim) if n != axis]
+
+
 @operator("take")
 def _take(x: Tensor, indices: Tensor, axis: int, message: str) -> Tensor:
     shape, after = [*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]], axis + indices.ndim
@@ -152,9 +156,7 @@ def _take(x: Tensor, indices: Tensor, axis: int, message: str) -> Tensor:
 
 @operator("take_along_axis")
 def _take_along_axis(x: Tensor, indices: Tensor, axis: int, message: str) -> Tensor:
-    misfit = f"take_along_axis: indices of shape {list(indices.shape)} do not fit inside {list(x.shape)}"
-    checks = [require(indices.ndim == x.ndim, misfit), require_elements(x.shape[axis], indices.shape, message)]
-    checks += [require(as_index(indices.shape[n]) <= x.shape[n], misfit) for n in range(x.ndim) if n != axis]
+    checks = require_fit("take_along_axis", x, indices, axis, message)
 
     def element(*at: Index) -> Expr:
         return x[*at[:axis], checked_position(indices[at], x.shape[axis], message), *at[axis + 1 :]]
@@ -163,7 +165,7 @@ def _take_along_axis(x: Tensor, indices: Tensor, axis: int, message: str) -> Ten
 
 
 @operator()
-def take_nd(x: Tensor, indices: Tensor, batch_axes: int = 0) -> Tensor:
+def take_nd(x: Tensor, indices: Tensor, *, batch_axes: int = 0) -> Tensor:
     """The slices of `x` at the tuples along the last axis of `indices`. Both start with `batch_axes` shared axes."""
     depth = indices.shape[-1] if indices.ndim else 0
     misfit = f"take_nd: {indices} cannot index {list(x.shape)} after {batch_axes} shared axes"

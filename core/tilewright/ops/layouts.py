@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from tilewright.errors import Error
 from tilewright.ir.compute import compute, require_equal
+from tilewright.ir.expr import Expr
 from tilewright.ir.index import Index, Size, as_index, as_size
 from tilewright.ir.tensor import Check, Tensor
 from tilewright.ops.definition import operator
@@ -80,11 +81,8 @@ def layout_transform(x: Tensor, source: str, destination: str) -> Tensor:
     for axis, block in new.blocks.items():
         message = f"{op}: a block of {block} does not divide axis {axis}, which has {totals[axis]}"
         checks.append(require_equal(as_index(totals[axis]) % block, 0, message))
-    return compute(
-        new.shape(totals),
-        lambda *at: x[old.split(new.join(at))],
-        name=op,
-        axes=new.letters,
-        checks=checks,
-        in_bounds=True,
-    )
+
+    def element(*at: Index) -> Expr:
+        return x[old.split(new.join(at))]
+
+    return compute(new.shape(totals), element, name=op, axes=new.letters, checks=checks, in_bounds=True)

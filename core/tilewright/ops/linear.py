@@ -67,9 +67,8 @@ class BatchProduct:
         self.rows, self.depth = a.shape[-2:][:: -1 if self._flip_a else 1]
         depth, self.columns = b.shape[-2:][:: -1 if self._flip_b else 1]
         self.batch, self.checks = broadcast_shapes("batch_matmul", [a.shape[:-2], b.shape[:-2]])
-        self.checks.append(
-            require_equal(self.depth, depth, f"{described} must share K, but have {self.depth} and {depth}")
-        )
+        message = f"{described} must share K, but have {self.depth} and {depth}"
+        self.checks.append(require_equal(self.depth, depth, message))
         self.shape = (*self.batch, self.rows, self.columns)
         if (given := attrs["out_shape"]) is not None:
             message = f"{described} give {list(self.shape)}, not {list(given)}"

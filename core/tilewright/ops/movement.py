@@ -9,7 +9,14 @@ from tilewright.ir.division import ravel, unravel
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import ZERO, Index, Size, as_index, volume
 from tilewright.ir.tensor import Tensor
-from tilewright.ops.definition import Axes, normalise_axes, operator, require_same_dtype, require_tensors
+from tilewright.ops.definition import (
+    Axes,
+    normalise_axes,
+    normalise_axis,
+    operator,
+    require_same_dtype,
+    require_tensors,
+)
 
 
 @operator()
@@ -41,11 +48,15 @@ def batch_flatten(x: Tensor) -> Tensor:
 @operator()
 def transpose(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     """Axis `n` of the result is axis `axes[n]` of `x`. By default the order is reversed."""
-    order = tuple(range(x.ndim))[::-1] if axes is None else normalise_axes("transpose", axes, x.ndim)
+    order = transposed_order(axes, x.ndim)
     if len(order) != x.ndim:
         raise Error(f"transpose: {axes} must list all {x.ndim} axes")
     shape = [x.shape[axis] for axis in order]
     return compute(shape, lambda *at: x[[at[order.index(n)] for n in range(x.ndim)]], name="transpose", in_bounds=True)
+
+
+def transposed_order(axes: Sequence[int] | None, rank: int) -> Sequence[int]:
+    return range(rank)[::-1] if axes is None else normalise_axes("transpose", axes, rank)
 
 
 @operator()
@@ -64,9 +75,8 @@ def squeeze(x: Tensor, axis: Axes | None = None) -> Tensor:
     """Remove axes of size 1: these, or else all of them."""
     if axis is None and not all(isinstance(size, int) for size in x.shape):
         raise Error(f"squeeze: {list(x.shape)} has open sizes, so the rank would depend on the run; name the axes")
-    gone = (
-        [n for n, size in enumerate(x.shape) if size == 1] if axis is None else normalise_axes("squeeze", axis, x.ndim)
-    )
+    units = [n for n, size in enumerate(x.shape) if size == 1]
+    gone = units if axis is None else normalise_axes("squeeze", axis, x.ndim)
     checks = [require_equal(x.shape[n], 1, f"squeeze: axis {n} of {list(x.shape)} is not of size 1") for n in gone]
 
     def element(*at: Index) -> Expr:
@@ -83,7 +93,7 @@ def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     if not tensors or not all(isinstance(tensor, Tensor) for tensor in tensors):
         raise Error("concat: it needs a list of one or more tensors")
     require_same_dtype("concat", *tensors)
-    first, (along,) = tensors[0], normalise_axes("concat", axis, tensors[0].ndim)
+    first, along = tensors[0], normalise_axis("concat", axis, tensors[0].ndim)
     message = f"concat: the shapes {', '.join(str(list(t.shape)) for t in tensors)} may differ only on axis {along}"
     checks = [require(all(tensor.ndim == first.ndim for tensor in tensors), message)]
     checks += [
@@ -110,9 +120,8 @@ def tile(x: Tensor, repeats: Sequence[Size]) -> Tensor:
         raise Error(f"tile: it needs a number of repeats for each of {x.ndim} axes, got {list(repeats)}")
 
     def element(*at: Index) -> Expr:
-        return x[
-            [i if count == 1 or size == 0 else i % size for i, size, count in zip(at, x.shape, repeats, strict=True)]
-        ]
+        axes = zip(at, x.shape, repeats, strict=True)
+        return x[[i if count == 1 or size == 0 else i % size for i, size, count in axes]]
 
     return compute([a * b for a, b in zip(x.shape, repeats, strict=True)], element, name="tile", in_bounds=True)
 
@@ -137,9 +146,8 @@ def _extended(x: Tensor, widths: Sequence[tuple[Size, Size]], mode: str) -> Tens
             first = index.maximum(-before, 0)
             kept = x.shape[n] - first - index.maximum(-after, 0)
             least = index.maximum(index.maximum(before, after), 0) if mode == "reflect" else ZERO
-            checks.append(
-                require(kept > least, f"pad: axis {n} of {list(x.shape)} is too short for {mode} {widths[n]}")
-            )
+            message = f"pad: axis {n} of {list(x.shape)} is too short for {mode} {widths[n]}"
+            checks.append(require(kept > least, message))
             shape[n], spans[n] = x.shape[n] + before + after, (first, kept, before + first)
 
     def source(at: Index, first: Index, kept: Index, added: Index) -> Index:

@@ -4,21 +4,19 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tilewright.errors import Error
 from tilewright.ir import expr, index, reduction
-from tilewright.ir.compute import compute, require, require_equal
+from tilewright.ir.compute import compute, require_shape
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import Index, Size, as_index, as_size, volume
+from tilewright.ir.index import Index, Size, as_index, volume
 from tilewright.ir.tensor import Tensor
 from tilewright.ops import reductions
-from tilewright.ops.definition import normalise_axes, operator, require_same_dtype
+from tilewright.ops.definition import normalise_axis, operator, require_floats, require_same_dtype
 from tilewright.ops.elementwise import add, as_vector, converted, divide, exp, log, multiply, sqrt, subtract
-from tilewright.ops.windows import arrange, default_layout, sizes_by_letter, spatial_letters
+from tilewright.ops.windows import arrange, default_layout, group_share, sizes_by_letter, spatial_letters
 
 
 def _wide(op: str, x: Tensor) -> Tensor:
-    if not x.dtype.is_float:
-        raise Error(f"{op}: the data must be float, got {x.dtype}; cast it first")
+    require_floats(op, x)
     return converted(x, x.dtype.widened)
 
 
@@ -31,19 +29,22 @@ def largest(value: Expr, over: reduction.Axes) -> Expr:
     return reduction.reduce([value], over=over, identity=[-math.inf], combine=combine, name="largest")[0]
 
 
+def _less_largest(op: str, x: Tensor, axis: int) -> Tensor:
+    wide = _wide(op, x)
+    return subtract(wide, reductions.reduce_axes(op, wide, axis, True, False, largest))
+
+
 @operator()
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
     """`exp(x) / sum(exp(x))` along an axis, computed so that it cannot overflow."""
-    wide = _wide("softmax", x)
-    weights = exp(subtract(wide, reductions.reduce_axes("softmax", wide, axis, True, False, largest)))
+    weights = exp(_less_largest("softmax", x, axis))
     return converted(multiply(weights, divide(1, reductions.sum(weights, axis, keepdims=True))), x.dtype)
 
 
 @operator()
 def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
     """The logarithm of `softmax`, without its underflow."""
-    wide = _wide("log_softmax", x)
-    shifted = subtract(wide, reductions.reduce_axes("log_softmax", wide, axis, True, False, largest))
+    shifted = _less_largest("log_softmax", x, axis)
     return converted(subtract(shifted, log(reductions.sum(exp(shifted), axis, keepdims=True))), x.dtype)
 
 
@@ -52,7 +53,7 @@ def layer_norm(
     x: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5
 ) -> Tensor:
     """`(x - mean) / sqrt(variance + epsilon) * scale + bias`, with the statistics over `axis` and all after it."""
-    wide, axes = _wide("layer_norm", x), list(range(normalise_axes("layer_norm", axis, x.ndim)[0], x.ndim))
+    wide, axes = _wide("layer_norm", x), range(normalise_axis("layer_norm", axis, x.ndim), x.ndim)
     distance = subtract(wide, reductions.mean(wide, axes, keepdims=True))
     variance = reductions.mean(multiply(distance, distance), axes, keepdims=True)
     result = multiply(distance, divide(1, sqrt(add(variance, epsilon))))
@@ -69,12 +70,9 @@ class Grouping:
         self.layout = attrs["layout"] or default_layout("group_norm", x)
         self.spatial = spatial_letters(self.layout)
         sizes = sizes_by_letter("group_norm", x, self.layout, "NC" + self.spatial)
-        if not x.dtype.is_float or not isinstance(self.groups, Size) or as_index(self.groups).hi < 1:
-            raise Error(f"group_norm: it takes floats and a positive number of groups, got {x.dtype} and {self.groups}")
+        require_floats("group_norm", x)
         self.batch, self.channels, self.sides = sizes["N"], sizes["C"], arrange(self.spatial, sizes)
-        self.share = as_size(as_index(self.channels) // self.groups)
-        uneven = f"group_norm: {self.channels} channels do not divide into {self.groups} groups"
-        self.check = require_equal(self.share * self.groups, self.channels, uneven)
+        self.share, self.check = group_share("group_norm", "channels", self.channels, self.groups)
 
     def data(self, image: Index, channel: Index, cells: Sequence[Index]) -> Expr:
         at = arrange(self.layout, dict(zip("NC" + self.spatial, (image, channel, *cells), strict=True)))
@@ -133,14 +131,9 @@ def cross_entropy_with_logits(x: Tensor, y: Tensor) -> Tensor:
 
 def _mean_loss(op: str, logs: Tensor, x: Tensor, y: Tensor) -> Tensor:
     require_same_dtype(op, x, y)
-    message = f"{op}: the shapes {list(x.shape)} and {list(y.shape)} must be equal"
-    checks = [
-        require(x.ndim == y.ndim, message),
-        *(require_equal(a, b, message) for a, b in zip(x.shape, y.shape, strict=True)),
-    ]
-    total = reductions.sum(
-        compute(x.shape, lambda *at: logs[at] * y[at].astype(logs.dtype), name=op, checks=checks, in_bounds=True)
-    )
+    checks = require_shape(y.shape, x.shape, f"{op}: y")
+    terms = compute(x.shape, lambda *at: logs[at] * y[at].astype(logs.dtype), name=op, checks=checks, in_bounds=True)
+    total = reductions.sum(terms)
     return compute([], lambda: (-total[()] / as_index(volume(x.shape[:1]))).astype(x.dtype), name=op)
 
 
@@ -157,7 +150,7 @@ def batch_norm_terms(
     x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *, epsilon: float, axis: int
 ) -> tuple[Tensor, Tensor]:
     """The factor and the shift that `batch_norm` amounts to, shaped to broadcast against `x`."""
-    (along,) = normalise_axes("batch_norm", axis, x.ndim)
+    along = normalise_axis("batch_norm", axis, x.ndim)
     scale, bias, mean, variance = (
         as_vector(_wide("batch_norm", vector), x.shape[along], x.ndim - along)
         for vector in (scale, bias, mean, variance)

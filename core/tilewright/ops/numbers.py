@@ -7,8 +7,8 @@ from tilewright.ir import expr, reduction
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr, bitwise, const, equal, extreme, make, where
 from tilewright.ir.tensor import Tensor
-from tilewright.ops.broadcast import map_elements
-from tilewright.ops.definition import operator, require_same_dtype
+from tilewright.ops.broadcast import Value, map_elements
+from tilewright.ops.definition import operator, require_same_dtype, require_tensors
 
 _WIDE, _WORD = DType.FLOAT64, DType.INT64
 
@@ -49,6 +49,7 @@ def remainder(a: Tensor, b: Tensor, *, truncated: bool = False) -> Tensor:
 
     An integer over 0 leaves itself. Floats need a target that has float64.
     """
+    require_tensors("remainder", a=a, b=b)
     require_same_dtype("remainder", a, b)
     return _float_remainder(a, b, truncated) if a.dtype.is_float else _integer_remainder(a, b, truncated)
 
@@ -99,8 +100,28 @@ def _modular_product(a: tuple[Expr, ...], b: tuple[Expr, ...]) -> list[Expr]:
 
 
 @operator(elementwise=True)
-def raised(x: Tensor, exponent: Tensor) -> Tensor:
-    """`x` to the power of a tensor of any dtype, in the dtype of `x`. With floats it works in float64."""
+def power(x: Tensor, exponent: Value) -> Tensor:
+    """`x` to a power, in the dtype of `x`. Integers take only whole numbers that are not negative, or a tensor.
+
+    A tensor of exponents may have any dtype. With floats it needs a target that has float64.
+    """
+    if isinstance(exponent, Tensor):
+        return _to_powers(x, exponent)
+    is_natural = float(exponent).is_integer() and exponent >= 0
+    if not math.isfinite(exponent) or not (is_natural or x.dtype.is_float):
+        raise Error(f"power: {x.dtype} cannot be raised to {exponent}")
+
+    def raised(value: Expr) -> Expr:
+        if exponent == 0.5:
+            return expr.function("sqrt", value)
+        if exponent != 2 and value.dtype.is_float:
+            return make("pow", value.dtype, value, const(exponent, value.dtype))
+        return expr.whole_power(value, int(exponent))
+
+    return map_elements("power", lambda value: raised(value.astype(x.dtype.widened)).astype(x.dtype), x)
+
+
+def _to_powers(x: Tensor, exponent: Tensor) -> Tensor:
     if DType.BOOL in (x.dtype, exponent.dtype):
         raise Error("power: it takes numbers, not bools; cast them first")
 

@@ -13,7 +13,7 @@ from tilewright.ir.expr import Expr
 from tilewright.ir.index import ONE, Index, Size, as_index, ceil_div, volume
 from tilewright.ir.tensor import Tensor
 from tilewright.ops import reductions
-from tilewright.ops.definition import operator, require_tensors
+from tilewright.ops.definition import operator, require_floats, require_tensors
 from tilewright.ops.layouts import Layout, layout_transform
 from tilewright.ops.windows import (
     Ints,
@@ -27,16 +27,12 @@ from tilewright.ops.windows import (
     window_axes,
 )
 
-Fold = Callable[[Expr, Sequence[Index], Sequence[tuple[WindowAxis, Index]]], Expr]
+_Fold = Callable[[Expr, Sequence[Index], Sequence[tuple[WindowAxis, Index]]], Expr]
 
 
 def _layout(op: str, x: Tensor, text: str | None) -> Layout:
     layout = Layout.parse(op, text or default_layout(op, x))
-    if (
-        not spatial_letters(layout.letters)
-        or not set("NC") <= set(layout.letters)
-        or not set(layout.blocks) <= set("NC")
-    ):
+    if not set(layout.blocks) <= set("NC") < set(layout.plain):
         raise Error(f"{op}: the layout {layout.text} must have N, C and spatial axes, and blocks only of N or C")
     return layout
 
@@ -57,7 +53,7 @@ def _pool(
     ceil_mode: bool,
     layout: str | None,
     fill: float,
-    fold: Fold,
+    fold: _Fold,
     is_neutral: bool = True,
 ) -> Tensor:
     parsed = _layout(op, x, layout)
@@ -75,9 +71,8 @@ def _pool(
         return fold(source[arrange(layout, here | read)], taps, [(axis, here[axis.letter]) for axis in axes])
 
     shape = arrange(layout, sizes | {axis.letter: axis.outputs for axis in axes})
-    return compute(
-        shape, element, name="pool", axes=layout.lower(), checks=checks + [a.check for a in axes], in_bounds=True
-    )
+    checks += [axis.check for axis in axes]
+    return compute(shape, element, name="pool", axes=layout.lower(), checks=checks, in_bounds=True)
 
 
 @operator()
@@ -121,8 +116,7 @@ def avg_pool(
 
     `count_include_pad` counts the padding in the divisor. Cells that `ceil_mode` reaches beyond it never count.
     """
-    if not x.dtype.is_float:
-        raise Error(f"avg_pool: the data must be float, got {x.dtype}; cast it first")
+    require_floats("avg_pool", x)
 
     def fold(value: Expr, taps: Sequence[Index], here: Sequence[tuple[WindowAxis, Index]]) -> Expr:
         count = ONE
@@ -203,9 +197,7 @@ def _global_pool(op: str, x: Tensor, layout: str | None, reduce: Callable[..., T
     parsed.checks(op, x)
     axes = [parsed.letters.index(letter) for letter in spatial_letters(parsed.letters)]
     result = reduce(x, axes, keepdims=True)
-    is_open = any(
-        letter.islower() and isinstance(size, Index) for letter, size in zip(parsed.letters, x.shape, strict=True)
-    )
+    is_open = any(isinstance(x.shape[parsed.letters.index(letter.lower())], Index) for letter in parsed.blocks)
     return layout_transform(result, parsed.text, parsed.text) if is_open else result  # It checks the blocks' sizes.
 
 

@@ -17,6 +17,7 @@ from tilewright.ir.expr import Expr, function, where
 from tilewright.ir.index import Index, Site, Size, as_index, checked
 from tilewright.ir.serial import Steps, Variable
 from tilewright.ir.tensor import Tensor
+from tilewright.ops import functions
 from tilewright.ops.definition import operator, require_same_dtype, require_tensors
 from tilewright.ops.elementwise import converted
 from tilewright.ops.indexing import split
@@ -26,20 +27,15 @@ from tilewright.ops.movement import reshape, squeeze
 Activation = str | tuple[str, *tuple[float, ...]]
 """A name, or a name with the function's parameters."""
 
-
-def _softplus(x: Expr) -> Expr:
-    return expr.extreme("max", x, 0) + function("log", 1 + function("exp", -abs(x)))
-
-
 ACTIVATIONS: dict[str, Callable[..., Expr]] = {
-    "sigmoid": lambda x: 1 / (1 + function("exp", -x)),
+    "sigmoid": functions.sigmoid,
     "tanh": lambda x: function("tanh", x),
     "relu": lambda x: expr.extreme("max", x, 0),
     "softsign": lambda x: x / (1 + abs(x)),
-    "softplus": _softplus,
+    "softplus": functions.softplus,
     "leakyrelu": lambda x, alpha=0.01: where(x < 0, x * alpha, x),
     "thresholdedrelu": lambda x, alpha: where(x <= alpha, 0, x),
-    "elu": lambda x, alpha=1.0: where(x < 0, (function("exp", x) - 1) * alpha, x),
+    "elu": functions.elu,
     "affine": lambda x, alpha, beta: x * alpha + beta,
     "scaledtanh": lambda x, alpha, beta: function("tanh", x * beta) * alpha,
     "hardsigmoid": lambda x, alpha=0.2, beta=0.5: expr.extreme("min", expr.extreme("max", x * alpha + beta, 0), 1),
@@ -161,9 +157,8 @@ def _recur(
             return activate(0, total if peepholes is None else total + peep)
 
         taken = s.scalar(gate(entry, 0), "taken").value
-        other[way, item, unit] = (1 - taken if coupled else gate(forget, 2)) * other[
-            way, item, unit
-        ] + taken * activate(1, new)
+        kept = 1 - taken if coupled else gate(forget, 2)
+        other[way, item, unit] = kept * other[way, item, unit] + taken * activate(1, new)
         return gate(leave, 1) * activate(2, other[way, item, unit], None)
 
     def gru(unit: Index) -> Expr:
@@ -187,7 +182,8 @@ def _recur(
     with s.loops([ways, batch]) as (way, item):
         length = s.scalar(steps if lengths is None else _length(kind, lengths[item], steps), "length").value
         with s.loop(steps, "step") as step:
-            t = step + (steps - 1 - 2 * step) * (1 if direction == "reverse" else way if ways == 2 else 0)
+            is_backward = way if direction == "bidirectional" else int(direction == "reverse")
+            t = step + (steps - 1 - 2 * step) * is_backward
             with s.when(t < length):
                 if kind == "gru" and not resets_product:
                     with s.loop(units, "unit") as j:

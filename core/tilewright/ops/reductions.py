@@ -5,14 +5,13 @@
 
 from collections.abc import Callable, Sequence
 
-from tilewright.errors import Error
 from tilewright.ir import reduction
 from tilewright.ir.compute import compute, require
 from tilewright.ir.division import ravel
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import Index, as_index, volume
 from tilewright.ir.tensor import Tensor
-from tilewright.ops.definition import Axes, normalise_axes, operator
+from tilewright.ops.definition import Axes, normalise_axes, operator, require_floats
 from tilewright.ops.elementwise import converted, multiply, subtract
 
 
@@ -81,8 +80,7 @@ def min(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude:
 @operator()
 def variance(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude: bool = False) -> Tensor:
     """The mean square distance from the mean. It takes two passes, so a large mean costs no accuracy."""
-    if not x.dtype.is_float:
-        raise Error(f"variance: the data must be float, got {x.dtype}; cast it first")
+    require_floats("variance", x)
     wide = converted(x, x.dtype.widened)
     distance = subtract(wide, mean(wide, axis, keepdims=True, exclude=exclude))
     return converted(mean(multiply(distance, distance), axis, keepdims=keepdims, exclude=exclude), x.dtype)
@@ -91,17 +89,13 @@ def variance(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exc
 @operator()
 def all(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude: bool = False) -> Tensor:
     """Whether every element is true, or not zero."""
-    return reduce_axes(
-        "all", x, axis, keepdims, exclude, lambda value, over: reduction.min(value.astype("bool"), over=over)
-    )
+    return reduce_axes("all", x, axis, keepdims, exclude, lambda v, over: reduction.min(v.astype("bool"), over=over))
 
 
 @operator()
 def any(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude: bool = False) -> Tensor:
     """Whether some element is true, or not zero."""
-    return reduce_axes(
-        "any", x, axis, keepdims, exclude, lambda value, over: reduction.max(value.astype("bool"), over=over)
-    )
+    return reduce_axes("any", x, axis, keepdims, exclude, lambda v, over: reduction.max(v.astype("bool"), over=over))
 
 
 def _arg_extreme(kind: str, x: Tensor, axis: Axes | None, keepdims: bool, exclude: bool, last: bool) -> Tensor:

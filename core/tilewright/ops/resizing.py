@@ -9,13 +9,14 @@ from tilewright.errors import Error
 from tilewright.ir import expr, index, reduction
 from tilewright.ir.compute import compute, require
 from tilewright.ir.dtype import DType
-from tilewright.ir.expr import Expr, as_expr
+from tilewright.ir.expr import Expr, Operand, as_expr
 from tilewright.ir.index import ZERO, Index, Size, as_index, as_size, ceil_div
 from tilewright.ir.tensor import Tensor
 from tilewright.ops.definition import operator
 
+_TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
 _OPTIONS = {
-    "mode": ("nearest", "linear", "cubic"),
+    "mode": tuple(_TAPS),
     "coordinates": (
         "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn", "align_corners",
         "asymmetric",
@@ -74,7 +75,7 @@ def resize(
     if len(sizes) != x.ndim or len(scales or sizes) != x.ndim:
         raise Error(f"resize: it needs a size, or None, for each of {x.ndim} axes, got {list(sizes)}")
     axes = {n: size for n, size in enumerate(sizes) if size is not None}
-    if (1, 2, 4)[_OPTIONS["mode"].index(mode)] ** len(axes) > _MOST_TAPS:
+    if _TAPS[mode] ** len(axes) > _MOST_TAPS:
         for n, size in axes.items():
             alone = [size if axis == n else None for axis in range(x.ndim)]
             x = resize(x, alone, scales, mode=mode, coordinates=coordinates, cubic=cubic)
@@ -128,7 +129,16 @@ def _fraction(top: Index, bottom: Index, dtype: DType) -> Expr:
     return as_expr(top % bottom).astype(dtype) / as_expr(bottom).astype(dtype)
 
 
-def weights_between(mode: str, t: Expr, a: float) -> dict[int, Expr]:
+def as_cell(whole: Expr) -> Expr:
+    """A whole float as an index. Far ones saturate in int32, so that an offset can be added without overflow."""
+    return whole.astype(DType.INT32).astype(DType.INT64)
+
+
+def clamped(x: Expr, high: Operand) -> Expr:
+    return expr.extreme("max", expr.extreme("min", x, high), 0)
+
+
+def weights_between(mode: str, t: Expr, a: float = -0.75) -> dict[int, Expr]:
     """Each neighbour's weight, by its distance from the cell at or before a position whose fraction is `t`."""
     if mode == "linear":
         return {0: 1 - t, 1: t}
@@ -176,7 +186,7 @@ def resample(
         start, end = (span[n].astype(wide) for n in (0, 1))
         spread = expr.where(new > 1, (end - start) * i * (old - 1) / (new - 1), (end - start) * (old - 1) * 0.5)
         low = expr.function("floor", at := spread + start * (old - 1))
-        return low.astype(DType.INT32).astype(DType.INT64), at - low, (at >= 0) & (at <= old - 1)
+        return as_cell(low), at - low, (at >= 0) & (at <= old - 1)
 
     def weight(i: Index, tap: Index) -> Expr:
         low, t, _ = place(i)
@@ -189,14 +199,13 @@ def resample(
         low, t, is_inside = place(i := at[axis])
 
         def read(cell: Expr) -> Expr:
-            return x[*at[:axis], expr.extreme("max", expr.extreme("min", cell, old - 1), 0), *at[axis + 1 :]]
+            return x[*at[:axis], clamped(cell, old - 1), *at[axis + 1 :]]
 
         if mode == "nearest":
             goes_up = {"floor": expr.FALSE, "ceil": t > 0, "round_prefer_ceil": t >= 0.5}.get(rounding, t > 0.5)
             return expr.where(is_inside, read(low + goes_up.astype(DType.INT64)), outside)
-        term = expr.where(
-            expr.equal(weights[i, taps], 0), 0, read(low + (taps - reach + 1)).astype(wide) * weights[i, taps]
-        )
+        value = read(low + (taps - reach + 1)).astype(wide)
+        term = expr.where(expr.equal(weights[i, taps], 0), 0, value * weights[i, taps])
         return expr.where(is_inside, reduction.sum(term, over=taps) / totals[i], outside).astype(x.dtype)
 
     weights = compute([new, reach * 2], weight, name="resize.weights", in_bounds=True)

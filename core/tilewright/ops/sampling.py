@@ -9,22 +9,15 @@ from tilewright.errors import Error
 from tilewright.ir import expr, reduction
 from tilewright.ir.compute import compute, require, require_equal
 from tilewright.ir.dtype import DType
-from tilewright.ir.expr import Expr, Operand, as_expr, extreme, function, where
+from tilewright.ir.expr import Expr, as_expr, extreme, function, where
 from tilewright.ir.index import Index, Size, as_index, volume
 from tilewright.ir.tensor import Tensor, size_from
 from tilewright.ops.definition import operator, require_tensors
-from tilewright.ops.resizing import weights_between
+from tilewright.ops.resizing import as_cell, clamped, weights_between
+from tilewright.ops.windows import Ints, per_axis
 
 _MOST_SAMPLES = 4096
 """Along one side of one bin."""
-
-
-def _clamped(x: Expr, high: Operand) -> Expr:
-    return extreme("max", extreme("min", x, high), 0)
-
-
-def _whole(x: Expr) -> Expr:
-    return x.astype(DType.INT32).astype(DType.INT64)
 
 
 @operator(exact=["grid"])
@@ -55,14 +48,14 @@ def grid_sample(
         size, unit = as_index(x.shape[2 + axis]), grid[*at, rank - 1 - axis].astype(wide) + 1
         place = unit * 0.5 * (size - 1) if align_corners else (unit * size - 1) * 0.5
         if mode != "cubic" and padding != "zeros":
-            place = _clamped(place if padding == "border" else reflected(place, size), size - 1)
+            place = clamped(place if padding == "border" else reflected(place, size), size - 1)
         low = function("round" if mode == "nearest" else "floor", place)
-        weights = {0: expr.const(1, wide)} if mode == "nearest" else weights_between(mode, place - low, -0.75)
+        weights = {0: expr.const(1, wide)} if mode == "nearest" else weights_between(mode, place - low)
         result = []
         for tap, weight in weights.items():
-            cell = _whole(reflected(low + tap, size) if mode == "cubic" and padding == "reflection" else low + tap)
+            cell = as_cell(reflected(low + tap, size) if mode == "cubic" and padding == "reflection" else low + tap)
             counts = (cell >= 0) & (cell < size) if padding == "zeros" else expr.TRUE
-            result.append((_clamped(cell, size - 1), counts, weight))
+            result.append((clamped(cell, size - 1), counts, weight))
         return result
 
     def element(n: Index, c: Index, *at: Index) -> Expr:
@@ -84,7 +77,7 @@ def roi_align(
     x: Tensor,
     boxes: Tensor,
     images: Tensor,
-    size: tuple[int, int],
+    size: Ints,
     *,
     scale: float = 1.0,
     samples: int = 0,
@@ -98,8 +91,9 @@ def roi_align(
     require_tensors("roi_align", x=x, boxes=boxes, images=images)
     if (x.ndim, boxes.ndim, images.ndim) != (4, 2, 1) or not (x.dtype.is_float and images.dtype.is_integer):
         raise Error(f"roi_align: it takes NCHW floats, boxes (R, 4) and integers (R,), got {x}, {boxes} and {images}")
-    if mode not in ("avg", "max") or min(size) < 1 or not 0 <= samples <= _MOST_SAMPLES:
-        raise Error(f"roi_align: there is no mode '{mode}' with {size} bins of {samples} samples a side")
+    size = per_axis("roi_align", "size", size, 2, 1)
+    if mode not in ("avg", "max") or not 0 <= samples <= _MOST_SAMPLES:
+        raise Error(f"roi_align: there is no mode '{mode}' with bins of {samples} samples a side")
     bins = _bins(boxes, size, scale, samples, half_pixel)
     most = [samples or _most_samples(bins, axis) for axis in (0, 1)]
     return _pooled(x, bins, images, size, most, mode)
@@ -111,9 +105,8 @@ def _bins(boxes: Tensor, size: Sequence[int], scale: float, samples: int, half_p
 
     def element(box: Index, axis: Index, which: Index) -> Expr:
         start, end = (boxes[box, n - axis].astype(boxes.dtype.widened) * scale - half_pixel / 2 for n in (1, 3))
-        length = (end - start if half_pixel else extreme("max", end - start, 1)) / expr.pick(axis, size).astype(
-            end.dtype
-        )
+        side = end - start if half_pixel else extreme("max", end - start, 1)
+        length = side / expr.pick(axis, size).astype(end.dtype)
         count = expr.const(samples, end.dtype) if samples else function("ceil", length)
         return expr.pick(which, [start, length, where(count > 0, count, 0)])
 
@@ -126,7 +119,7 @@ def _most_samples(bins: Tensor, axis: int) -> Size:
 
     def element() -> Expr:
         most = reduction.max(bins[box, axis, 2], over=box)
-        return where(most > _MOST_SAMPLES, -1, _whole(extreme("max", most, 0)))
+        return where(most > _MOST_SAMPLES, -1, as_cell(extreme("max", most, 0)))
 
     message = f"roi_align: a box has bins of over {_MOST_SAMPLES} cells a side; clip the boxes to the image"
     return size_from(compute([], element, name="roi_samples"), message)
@@ -143,15 +136,12 @@ def _pooled(x: Tensor, bins: Tensor, images: Tensor, size: Sequence[int], most: 
         for axis, (step, side) in enumerate(zip(steps, map(as_index, x.shape[2:]), strict=True)):
             start, length, count = (bins[box, axis, n].astype(wide) for n in range(3))
             place = start + length * at[axis] + (step.astype(wide) + 0.5) * length / count
-            is_used, is_inside, total = (
-                is_used & (count > step),
-                is_inside & (place >= -1) & (place <= side),
-                total * count,
-            )
-            low = function("floor", place := _clamped(place, side - 1))
-            taps.append(
-                [(_clamped(_whole(low) + n, side - 1), w) for n, w in enumerate((1 - (place - low), place - low))]
-            )
+            is_used &= count > step
+            is_inside = is_inside & (place >= -1) & (place <= side)
+            total *= count
+            low = function("floor", place := clamped(place, side - 1))
+            weights = weights_between("linear", place - low)
+            taps.append([(clamped(as_cell(low) + tap, side - 1), weight) for tap, weight in weights.items()])
         corners = [x[images[box], c, i, j].astype(wide) * (u * v) for (i, u), (j, v) in itertools.product(*taps)]
         if mode == "avg":
             value = reduction.sum(where(is_used & is_inside, sum(corners[1:], corners[0]), 0), over=steps) / total

@@ -3,12 +3,11 @@
 import math
 from collections.abc import Callable
 
-from tilewright.errors import Error
 from tilewright.ir import expr
 from tilewright.ir.expr import Expr
 from tilewright.ir.serial import Steps
 from tilewright.ir.tensor import Tensor
-from tilewright.ops.definition import normalise_axes, operator
+from tilewright.ops.definition import normalise_axis, operator, require_floats
 
 
 @operator()
@@ -26,8 +25,7 @@ def cumprod(x: Tensor, axis: int = 0, *, exclusive: bool = False, reverse: bool 
 @operator()
 def log_cumsum_exp(x: Tensor, axis: int = 0) -> Tensor:
     """`log(cumsum(exp(x)))`, without overflow."""
-    if not x.dtype.is_float:
-        raise Error(f"log_cumsum_exp: it takes floats, got {x.dtype}")
+    require_floats("log_cumsum_exp", x)
 
     def advance(term: Expr, _: Expr, total: Expr, peak: Expr) -> list[Expr]:
         """`total` is the sum of the exponentials, less the `peak` of the terms."""
@@ -48,7 +46,7 @@ def _scan(
     reverse: bool = False,
 ) -> Tensor:
     """The result is the first part of the state. A part's next value may not use the parts before it."""
-    (along,), s = normalise_axes(op, axis, x.ndim), Steps(op)
+    along, s = normalise_axis(op, axis, x.ndim), Steps(op)
     result = s.filled(x.shape, expr.const(0, x.dtype))
     with s.loops(size for n, size in enumerate(x.shape) if n != along) as row:
         state = [s.scalar(expr.const(start, x.dtype.widened), "total") for start in starts]

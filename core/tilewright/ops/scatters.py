@@ -12,18 +12,18 @@ from typing import TypeAlias
 
 from tilewright.errors import Error
 from tilewright.ir import expr
-from tilewright.ir.compute import require, require_shape
+from tilewright.ir.compute import require_shape
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import Index, as_index
+from tilewright.ir.index import Index
 from tilewright.ir.serial import Steps, Variable
 from tilewright.ir.tensor import Tensor
-from tilewright.ops.definition import normalise_axes, operator, require_same_dtype
-from tilewright.ops.indexing import checked_position, require_elements
+from tilewright.ops.definition import normalise_axis, operator, require_indices, require_same_dtype
+from tilewright.ops.indexing import checked_position, require_elements, require_fit
 
-Update: TypeAlias = tuple[Sequence[Index], Expr]
+_Update: TypeAlias = tuple[Sequence[Index], Expr]
 """A place, and the value for it."""
-EachUpdate: TypeAlias = Callable[[], contextlib.AbstractContextManager[Update]]
+_EachUpdate: TypeAlias = Callable[[], contextlib.AbstractContextManager[_Update]]
 
 _REDUCTIONS: dict[str | None, Callable[[Expr, Expr], Expr]] = {
     None: lambda old, new: new,
@@ -36,20 +36,18 @@ _REDUCTIONS: dict[str | None, Callable[[Expr, Expr], Expr]] = {
 
 @operator()
 def scatter_along_axis(
-    x: Tensor, indices: Tensor, updates: Tensor, axis: int = 0, reduction: str | None = None
+    x: Tensor, indices: Tensor, updates: Tensor, axis: int = 0, *, reduction: str | None = None
 ) -> Tensor:
     """The inverse of `take_along_axis`."""
     op = "scatter_along_axis"
     _require_kinds(op, x, indices, updates, reduction)
-    (along,), s = normalise_axes(op, axis, x.ndim), Steps(op, in_bounds=True)
-    misfit = f"{op}: indices of shape {list(indices.shape)} do not fit inside {list(x.shape)}"
-    checks = [require(indices.ndim == x.ndim, misfit)]
+    along, s = normalise_axis(op, axis, x.ndim), Steps(op, in_bounds=True)
+    message = _out_of_range(op, x, along)
+    checks = require_fit(op, x, indices, along, message)
     checks += require_shape(updates.shape, indices.shape, f"{op}: the updates")
-    checks += [require(as_index(indices.shape[n]) <= x.shape[n], misfit) for n in range(x.ndim) if n != along]
-    checks += [require_elements(x.shape[along], indices.shape, message := _out_of_range(op, x, along))]
 
     @contextlib.contextmanager
-    def each_update() -> Iterator[Update]:
+    def each_update() -> Iterator[_Update]:
         with s.loops(indices.shape[:along] + indices.shape[along + 1 :]) as row, s.loop(indices.shape[along]) as i:
             at = (*row[:along], i, *row[along:])
             yield (*row[:along], checked_position(indices[at], x.shape[along], message), *row[along:]), updates[at]
@@ -58,7 +56,7 @@ def scatter_along_axis(
 
 
 @operator()
-def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, reduction: str | None = None) -> Tensor:
+def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str | None = None) -> Tensor:
     """Each row of `indices` (..., K) picks a slice of `x` by its first K axes, and `updates` has one for each row."""
     op = "scatter_nd"
     _require_kinds(op, x, indices, updates, reduction)
@@ -69,7 +67,7 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, reduction: str | Non
     checks += [require_elements(x.shape[axis], indices.shape, message) for axis, message in enumerate(messages)]
 
     @contextlib.contextmanager
-    def each_update() -> Iterator[Update]:
+    def each_update() -> Iterator[_Update]:
         with s.loops(x.shape[depth:]) as within, s.loops(indices.shape[:-1]) as row:
             place = [checked_position(indices[*row, n], x.shape[n], message) for n, message in enumerate(messages)]
             yield (*place, *within), updates[*row, *within]
@@ -77,7 +75,7 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, reduction: str | Non
     return s.result(_updated(s, x, each_update, reduction), checks=checks)
 
 
-def _updated(s: Steps, x: Tensor, each_update: EachUpdate, reduction: str | None) -> Variable:
+def _updated(s: Steps, x: Tensor, each_update: _EachUpdate, reduction: str | None) -> Variable:
     result = s.array(x)
     if reduction == "mean":
         _average(s, result, each_update)
@@ -87,10 +85,11 @@ def _updated(s: Steps, x: Tensor, each_update: EachUpdate, reduction: str | None
     return result
 
 
-def _average(s: Steps, result: Variable, each_update: EachUpdate) -> None:
+def _average(s: Steps, result: Variable, each_update: _EachUpdate) -> None:
     """Each term is divided before it is added, so that no sum overflows. Integers add their remainders apart."""
     is_float = result.dtype.is_float
-    wide = result.dtype.widened if is_float else DType.INT64 if result.dtype.is_signed else DType.UINT64
+    widest_integer = DType.INT64 if result.dtype.is_signed else DType.UINT64
+    wide = result.dtype.widened if is_float else widest_integer
     counts, totals = s.filled(result.shape, 1, "counts"), s.filled(result.shape, expr.const(0, wide), "totals")
     rests = None if is_float else s.filled(result.shape, expr.const(0, wide), "rests")
 
@@ -114,8 +113,7 @@ def _average(s: Steps, result: Variable, each_update: EachUpdate) -> None:
 
 def _require_kinds(op: str, x: Tensor, indices: Tensor, updates: Tensor, reduction: str | None) -> None:
     require_same_dtype(op, x, updates)
-    if not indices.dtype.is_integer:
-        raise Error(f"{op}: the indices must be integers, got {indices.dtype}")
+    require_indices(op, indices)
     if reduction not in _REDUCTIONS and (reduction != "mean" or x.dtype is DType.BOOL):
         raise Error(f"{op}: the reduction must be None, add, mul, min, max or, of numbers, mean; not '{reduction}'")
 

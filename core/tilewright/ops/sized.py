@@ -52,12 +52,11 @@ def arange(start: Bound, stop: Bound | None = None, step: Bound = 1, dtype: DTyp
         for bound in bounds
     )
     message = "arange: the step is 0, or a bound is not finite"
-    if not (first.uses or last.uses or stride.uses) and (
-        not stride.args[0] or not all(math.isfinite(bound.args[0]) for bound in (first, last, stride))
-    ):
+    is_fixed = not (first.uses or last.uses or stride.uses)
+    if is_fixed and not (stride.args[0] and all(math.isfinite(bound.args[0]) for bound in (first, last, stride))):
         raise Error(message)
     length: Size
-    if is_float and not (first.uses or last.uses or stride.uses):
+    if is_float and is_fixed:
         length = math.ceil(min(max((last.args[0] - first.args[0]) / stride.args[0], 0), 2**62))
     elif not is_float and not tensors and isinstance(step, int) and step:
         span = (as_index(last.args[0]) - first.args[0]) * (1 if step > 0 else -1)
@@ -126,9 +125,8 @@ def _running_totals(counts: Tensor, width: Size) -> Tensor:
 
 
 def _last_column(totals: Tensor) -> Tensor:
-    return compute(
-        totals.shape[:1], lambda row: totals[row, totals.shape[1] - 1], name="argwhere.counts", in_bounds=True
-    )
+    rows, width = totals.shape
+    return compute([rows], lambda row: totals[row, width - 1], name="argwhere.counts", in_bounds=True)
 
 
 def _descend(totals: Tensor, group: Tensor, rank: Tensor) -> tuple[Tensor, Tensor]:

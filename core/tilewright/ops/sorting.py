@@ -11,7 +11,7 @@ from tilewright.ir.expr import Expr
 from tilewright.ir.index import Index, Size, as_index, volume
 from tilewright.ir.serial import Steps, Variable
 from tilewright.ir.tensor import Tensor
-from tilewright.ops.definition import normalise_axes, operator, require_tensors
+from tilewright.ops.definition import normalise_axis, operator, require_tensors
 from tilewright.ops.elementwise import cast, subtract
 from tilewright.ops.heaps import Heap, Order, by_key, sort_key
 from tilewright.ops.indexing import take, take_along_axis
@@ -24,7 +24,7 @@ from tilewright.ops.sized import arange, argwhere
 @operator()
 def argsort(x: Tensor, axis: int = -1, *, descending: bool = False, count: Size | None = None) -> Tensor:
     """The int64 indices that put an axis in order; with `count`, only the first so many."""
-    (along,), s = normalise_axes("argsort", axis, x.ndim), Steps("argsort", in_bounds=True)
+    along, s = normalise_axis("argsort", axis, x.ndim), Steps("argsort", in_bounds=True)
     length = x.shape[along]
     kept = as_index(length if count is None else count)
     check = require((kept >= 0) & (kept <= length), f"argsort: it cannot take {kept} of an axis of {length}")
@@ -79,7 +79,7 @@ def unique(x: Tensor, axis: int | None = None, *, by_value: bool = True) -> Uniq
     require_tensors("unique", x=x)
     if axis is None:
         x, axis = reshape(x, [volume(x.shape)]), 0
-    (along,) = normalise_axes("unique", axis, x.ndim)
+    along = normalise_axis("unique", axis, x.ndim)
     keys = _slice_keys(x, along)
     (length, width), order = keys.shape, _sorted_rows(keys)
     k = reduction.reduce_axis(width)

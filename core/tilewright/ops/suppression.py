@@ -61,10 +61,8 @@ def _choose(
         heap = Heap(s, slots, row, 2, by_key(lambda i: sort_key(scores[*row, i]), descending=True))
         waiting, kept, wide = s.scalar(0, "waiting"), s.scalar(0, "kept"), scores.dtype.widened
         with s.loop(length) as i:
-            passes = (
-                expr.TRUE if score_threshold is None else scores[*row, i].astype(wide) > _number(score_threshold, wide)
-            )
-            with s.when(passes):
+            score = scores[*row, i].astype(wide)
+            with s.when(expr.TRUE if score_threshold is None else score > _number(score_threshold, wide)):
                 heap[waiting.value] = i
                 waiting.value += 1
         heap.build(waiting.value)

@@ -1,7 +1,7 @@
-"""Sine and cosine of float32 and narrower floats, of any size, worked out in float64."""
+"""Sine, cosine and tangent of float32 and narrower floats, of any size, worked out in float64."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tilewright.errors import Error
 from tilewright.ir import expr
@@ -22,22 +22,28 @@ _TURNS = [math.ldexp(int(_DIGITS[n : n + 7], 16), -4 * (n + 7)) for n in range(0
 @operator(elementwise=True)
 def sin(x: Tensor) -> Tensor:
     """The sine. It takes no float64, and needs a target that has it."""
-    return _wave("sin", x, 0)
+    return _map_turns("sin", x, lambda turns: _sine(turns, 7))
 
 
 @operator(elementwise=True)
 def cos(x: Tensor) -> Tensor:
     """The cosine, with the limits of `sin`."""
-    return _wave("cos", x, 0.25)
+    return _map_turns("cos", x, lambda turns: _sine(turns + 0.25, 7))
 
 
-def _wave(op: str, x: Tensor, phase: float) -> Tensor:
+@operator(elementwise=True)
+def tan(x: Tensor) -> Tensor:
+    """The tangent, with the limits of `sin`."""
+    return _map_turns("tan", x, lambda turns: _sine(turns, 7) / _sine(turns + 0.25, 7))
+
+
+def _map_turns(op: str, x: Tensor, function: Callable[[Expr], Expr]) -> Tensor:
     if x.dtype.widened is not DType.FLOAT32:
         raise Error(f"{op}: the data must be float32 or a narrower float, got {x.dtype}; cast it first")
 
     def element(value: Expr) -> Expr:
         first, *others = (_fraction(value.astype(DType.FLOAT64) * part) for part in _TURNS)
-        return _sine(sum(others, first) + phase, 7).astype(DType.FLOAT32).astype(x.dtype)
+        return function(sum(others, first)).astype(DType.FLOAT32).astype(x.dtype)
 
     return map_elements(op, element, x)
 

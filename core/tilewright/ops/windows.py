@@ -1,4 +1,4 @@
-"""What convolution and pooling share: layout strings, and the geometry of a sliding window."""
+"""What convolution and pooling share: layout strings, groups, and the geometry of a sliding window."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import TypeVar
 
 from tilewright.errors import Error
 from tilewright.ir import index
-from tilewright.ir.compute import require
-from tilewright.ir.index import Index, Size, as_index, as_size, ceil_div
+from tilewright.ir.compute import require, require_equal
+from tilewright.ir.index import ZERO, Index, Size, as_index, as_size, ceil_div
 from tilewright.ir.tensor import Check, Tensor
 from tilewright.ops.movement import padded
 
@@ -82,14 +82,12 @@ def window_axes(
     strides, dilations = per_axis(op, "stride", stride, rank, 1), per_axis(op, "dilation", dilation, rank, 1)
     if isinstance(padding, str) and padding not in ("VALID", "SAME", "SAME_LOWER"):
         raise Error(f"{op}: padding must be numbers, 'VALID', 'SAME' or 'SAME_LOWER', got '{padding}'")
-    widths = 0 if isinstance(padding, str) else padding
-    both = isinstance(widths, Sequence) and len(widths) == 2 * rank
-    widths = per_axis(op, "padding", widths, 2 * rank if both else rank, 0)
+    widths = pad_widths(op, 0 if isinstance(padding, str) else padding, rank)
     same = padding if padding in ("SAME", "SAME_LOWER") else ""
     axes = []
     for n, letter in enumerate(letters):
         is_static = type(sizes[letter]) is int and type(window[n]) is int
-        path = sizes[letter], window[n], strides[n], dilations[n], widths[n], widths[n - rank]
+        path = sizes[letter], window[n], strides[n], dilations[n], *widths[n]
         axes.append((_static_axis if is_static else _axis)(op, letter, *path, same, ceil_mode))
     return axes
 
@@ -132,6 +130,25 @@ def per_axis(op: str, name: str, value: Ints, rank: int, least: int) -> tuple[in
     if len(values) != rank or not all(hasattr(item, "__index__") and item >= least for item in values):
         raise Error(f"{op}: {name} must be an integer of at least {least}, or one per spatial axis, got {value!r}")
     return tuple(map(int, values))
+
+
+def pad_widths(op: str, padding: Ints, rank: int) -> list[tuple[int, int]]:
+    """The cells before and after each spatial axis."""
+    has_both = isinstance(padding, Sequence) and len(padding) == 2 * rank
+    widths = per_axis(op, "padding", padding, 2 * rank if has_both else rank, 0)
+    return [(widths[n], widths[n - rank]) for n in range(rank)]
+
+
+def group_share(op: str, what: str, total: Size, groups: Size) -> tuple[Size, Check]:
+    """How many of `total` each group has, and the check that none is left over."""
+    if not isinstance(groups, Size) or as_index(groups).hi < 1:
+        raise Error(f"{op}: a number of groups must be a positive integer, got {groups!r}")
+    share = as_size(as_index(total) // groups)
+    return share, require_equal(total, share * groups, f"{op}: {total} {what} do not divide into {groups} groups")
+
+
+def group_of(position: Index, share: Size, groups: Size) -> Index:
+    return ZERO if groups == 1 or share == 0 else position // share
 
 
 def pad_for(x: Tensor, layout: str, axes: Sequence[WindowAxis], value: float, name: str) -> Tensor:

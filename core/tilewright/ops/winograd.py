@@ -68,7 +68,8 @@ def transformed_data(tiles: Tensor, tile: int, axis: int) -> Tensor:
 
 def transformed_result(products: Tensor, tile: int, axis: int) -> Tensor:
     """The transform back, as the stages `winograd.result.half` and `winograd.result`."""
-    groups = [range(1), *(range(n, n + 2) for n in range(1, tile + 1, 2)), range(tile + 1, tile + 2)]
+    pairs = (range(n, min(n + 2, tile + 1)) for n in range(1, tile + 1, 2))
+    groups = [range(1), *pairs, range(tile + 1, tile + 2)]
     half = _written_out(products, matrices(tile)[2], groups, axis, "winograd.result.half")
     return _written_out(half, matrices(tile)[2], groups, axis + 1, "winograd.result")
 
@@ -83,20 +84,20 @@ def _written_out(x: Tensor, matrix: Array, groups: list[range], axis: int, name:
         (first, factor), *others = sorted(terms, key=lambda term: term[1] != 1)
         result = first if factor == 1 else first * factor
         for term, factor in others:
-            result = result + term if factor == 1 else result - term if factor == -1 else result + term * factor
+            if factor == -1:
+                result -= term
+            else:
+                result += term if factor == 1 else term * factor
         return result
 
     def element(*at: Index) -> Expr:
         def row(factors: list[float]) -> Expr:
-            parts = ([k for k in group if factors[k]] for group in groups)
-            sums = [
-                (
-                    total([(x[*at[:axis], k, *at[axis + 1 :]], factors[k] / factors[part[-1]]) for k in part]),
-                    factors[part[-1]],
-                )
-                for part in parts
-                if part
-            ]
+            sums = []
+            for group in groups:
+                if used := [k for k in group if factors[k]]:
+                    common = factors[used[-1]]
+                    terms = [(x[*at[:axis], k, *at[axis + 1 :]], factors[k] / common) for k in used]
+                    sums.append((total(terms), common))
             return total(sums)
 
         return expr.pick(at[axis], [*map(row, matrix.tolist())])
@@ -137,8 +138,8 @@ def conv2d_winograd_nhwc(
     or an infinity spoils every tile that touches it.
     """
     require_tensors(_OP, x=x, w=w)
-    result, side = as_dtype(out_dtype or x.dtype), tile + 2
-    dtype = _checked_dtype(tile, result)
+    result = as_dtype(out_dtype or x.dtype)
+    dtype, side = _checked_dtype(tile, result), tile + 2
     if not pre_transformed:
         w = winograd_weights(w, tile, out_dtype=dtype)
     if w.ndim != 4 or w.shape[:2] != (side, side):
@@ -146,9 +147,8 @@ def conv2d_winograd_nhwc(
     data = sizes_by_letter(_OP, x, "NHWC", "NHWC")
     axes = window_axes(_OP, data, [3, 3], 1, padding, 1)
     checks = [axis.check for axis in axes]
-    checks.append(
-        require_equal(data["C"], w.shape[3], f"{_OP}: the data has {data['C']} channels, the weights {w.shape[3]}")
-    )
+    message = f"{_OP}: the data has {data['C']} channels, the weights {w.shape[3]}"
+    checks.append(require_equal(data["C"], w.shape[3], message))
     tiles = [data["N"], *(ceil_div(axis.outputs, tile) for axis in axes)]
     widths = [(a.before, as_index(n) * tile + 2 - a.before - a.size) for a, n in zip(axes, tiles[1:], strict=True)]
     source = padded(x, [(0, 0), *widths, (0, 0)], 0, "winograd.pad")

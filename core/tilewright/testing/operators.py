@@ -6,7 +6,6 @@ from typing import Any
 
 from tilewright import ops
 from tilewright.ir.tensor import Tensor
-from tilewright.ops.functions import FUNCTIONS
 from tilewright.testing import layers
 from tilewright.testing.draw import Draw, Maker
 
@@ -56,12 +55,14 @@ def _take_nd(draw: Draw) -> Tensor:
 
 def _scatter_along_axis(draw: Draw) -> Tensor:
     x, updates = draw.data([5, 9], open_axes=[0]), draw.data([5, 13], open_axes=[0, 1])
-    return ops.scatter_along_axis(x, _places(draw, [5, 13], 9, [0, 1]), updates, 1, draw.pick(None, "add", "max"))
+    return ops.scatter_along_axis(
+        x, _places(draw, [5, 13], 9, [0, 1]), updates, 1, reduction=draw.pick(None, "add", "max")
+    )
 
 
 def _scatter_nd(draw: Draw) -> Tensor:
     x, updates = draw.data([6, 6, 13], open_axes=[2]), draw.data([7, 13], open_axes=[0, 1])
-    return ops.scatter_nd(x, _places(draw, [7, 2], 6, [0]), updates, draw.pick(None, "add", "max"))
+    return ops.scatter_nd(x, _places(draw, [7, 2], 6, [0]), updates, reduction=draw.pick(None, "add", "max"))
 
 
 def _roi_align(draw: Draw) -> Tensor:
@@ -76,11 +77,6 @@ def _recurrent(draw: Draw) -> Tensor:
     return ops.recurrent(kind, draw.data([4, 3, 7], open_axes=[0, 1]), w, r)[0]
 
 
-def _special(draw: Draw) -> list[Tensor]:
-    x = draw.data([5, 19], "float32", [0, 1], partial(draw.rng.uniform, -0.95, 0.95))
-    return [ops.special(ops.add(x, 2) if name == "acosh" else x, name) for name in FUNCTIONS]
-
-
 _NUMBERS, _POSITIVE = ("float32", "float32", "int32", "int64", "int8"), (0.1, 3)
 
 _FAMILIES: list[tuple[str, Callable[[Any], Maker]]] = [
@@ -89,6 +85,8 @@ _FAMILIES: list[tuple[str, Callable[[Any], Maker]]] = [
         "ceil floor round cos sin elu erf exp gelu leaky_relu sigmoid softplus tanh",
         lambda op: _on("bc", op, between=(-6, 6)),
     ),
+    ("expm1 log1p sinh cosh tan asin acos atan asinh atanh", lambda op: _on("bc", op, between=(-0.95, 0.95))),
+    ("acosh", lambda op: _on("bc", op, between=(1.05, 3))),
     ("log sqrt", lambda op: _on("bc", op, between=_POSITIVE)),
     ("add subtract multiply maximum minimum", lambda op: _on("a1c,bc", op, *_NUMBERS)),
     (
@@ -162,7 +160,6 @@ OPERATORS |= {
     "scatter_along_axis": _scatter_along_axis,
     "scatter_nd": _scatter_nd,
     "slice": _on("abc", lambda x: ops.slice(x, [1, -3, None], [None, 9, -9], [1, 2, -3])),
-    "special": _special,
     "split": _on("c5", lambda x: ops.split(x, (2, 3), 1)),
     "squeeze": _on("b1c1", lambda x: ops.squeeze(x, (-1, 1))),
     "take": _take,

@@ -18,7 +18,7 @@ from tilewright.ir.expr import Expr
 from tilewright.ir.index import ZERO, Index, Size, ceil_div, volume
 from tilewright.ir.rewrite import typical
 from tilewright.ir.tensor import Tensor
-from tilewright.ops.convolution_variants import Transposition
+from tilewright.ops.transposed import Transposition
 from tilewright.schedule import Schedule
 
 

@@ -1,75 +1,32 @@
-"""Convolutions that `conv` cannot express: blocked, transposed and deformable."""
+"""Transposed convolution over 1 to 3 spatial axes."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.errors import Error
 from tilewright.ir import expr, reduction
 from tilewright.ir.compute import compute, require, require_equal
-from tilewright.ir.dtype import DType, DTypeLike
+from tilewright.ir.dtype import DTypeLike
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import ZERO, Index, Size, as_index, as_size, ceil_div
-from tilewright.ir.tensor import Check, Tensor
+from tilewright.ir.tensor import Tensor
 from tilewright.ops.definition import operator, product_dtype, require_tensors
 from tilewright.ops.windows import (
     Ints,
-    Padding,
     arrange,
     default_layout,
-    pad_for,
+    group_of,
+    group_share,
+    pad_widths,
     per_axis,
     sizes_by_letter,
     spatial_letters,
-    window_axes,
 )
 
 
-def _shares(op: str, what: str, total: Size, groups: Size, checks: list[Check]) -> Index:
-    """How many of `total` each group has."""
-    if not isinstance(groups, Size) or as_index(groups).hi < 1:
-        raise Error(f"{op}: a number of groups must be a positive integer, got {groups!r}")
-    checks.append(
-        require_equal(as_index(total) % groups, 0, f"{op}: {total} {what} do not divide into {groups} groups")
-    )
-    return as_index(total) // groups
-
-
-def _group(position: Index, share: Index, groups: Size) -> Index:
-    return as_index(0) if groups == 1 or share.hi < 1 else position // share
-
-
-@operator()
-def conv2d_nchwc(
-    x: Tensor,
-    w: Tensor,
-    *,
-    stride: Ints = 1,
-    padding: Padding = 0,
-    dilation: Ints = 1,
-    out_dtype: DTypeLike | None = None,
-) -> Tensor:
-    """Convolve blocked data, such as NCHW8c, with blocked weights, such as OIHW8i8o. The result has their O block."""
-    op = "conv2d_nchwc"
-    dtype = product_dtype(op, x, w, out_dtype)
-    data, weights = sizes_by_letter(op, x, "NCHWc", "NCHWc"), sizes_by_letter(op, w, "OIHWio", "OIHWio")
-    axes = window_axes(op, data, [weights["H"], weights["W"]], stride, padding, dilation)
-    message = f"{op}: the data has {data['C']} x {data['c']} channels, but the weights {weights['I']} x {weights['i']}"
-    checks = [require_equal(data[a], weights[b], message) for a, b in ("CI", "ci")] + [axis.check for axis in axes]
-    source = pad_for(x, "NCHWc", axes, 0, "conv.pad")
-    chunk, i, j, lane = over = [reduction.reduce_axis(weights[letter], f"k{letter}") for letter in "IHWi"]
-
-    def element(n: Index, o: Index, row: Index, column: Index, o_lane: Index) -> Expr:
-        value = source[n, chunk, axes[0].position(row, i), axes[1].position(column, j), lane].astype(dtype.widened)
-        return reduction.sum(value * w[o, chunk, i, j, lane, o_lane].astype(dtype.widened), over=over).astype(dtype)
-
-    shape = [data["N"], weights["O"], *(axis.outputs for axis in axes), weights["o"]]
-    return compute(shape, element, name="conv", checks=checks, in_bounds=True)
-
-
 @dataclass(frozen=True)
-class SpreadAxis:
+class _SpreadAxis:
     """One spatial axis of a transposed convolution. Cell `i` adds to output `i*stride + tap*dilation - before`."""
 
     size: Size
@@ -108,25 +65,25 @@ class Transposition:
 
     def __init__(self, operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> None:
         self.x, self.w = x, w = operands
-        self.layout, self.groups, padding = attrs["layout"], attrs["groups"], attrs["padding"]
+        self.layout, self.groups = attrs["layout"], attrs["groups"]
         self.spatial = spatial = spatial_letters(self.layout)
         op, rank = f"conv{len(spatial)}d_transpose", len(spatial)
         self.dtype = product_dtype(op, x, w, attrs["out_dtype"])
         data = sizes_by_letter(op, x, self.layout, "NC" + spatial)
         weights = sizes_by_letter(op, w, "IO" + spatial, "IO" + spatial)
         strides, dilations = (per_axis(op, key, attrs[key], rank, 1) for key in ("stride", "dilation"))
-        has_both = not isinstance(padding, int) and len(padding) == 2 * rank
-        pads = per_axis(op, "padding", padding, 2 * rank if has_both else rank, 0)
+        pads = pad_widths(op, attrs["padding"], rank)
         extras = per_axis(op, "output_padding", attrs["output_padding"], rank, 0)
         message = f"{op}: the data has {data['C']} channels, the weights {weights['I']}"
-        self.checks, self.axes = [require_equal(data["C"], weights["I"], message)], []
-        self.group_channels = as_size(_shares(op, "channels", weights["I"], self.groups, self.checks))
+        self.group_channels, divides = group_share(op, "channels", weights["I"], self.groups)
+        self.checks = [require_equal(data["C"], weights["I"], message), divides]
+        self.axes = []
         for n, a in enumerate(spatial):
             whole = (as_index(data[a]) - 1) * strides[n] + (weights[a] - 1) * dilations[n] + 1
-            size = whole - pads[n] - pads[n - rank] + extras[n]
+            size = whole - sum(pads[n]) + extras[n]
             message = f"{op}: axis {a} of the result would have {size} cells"
             self.checks.append(require((size > 0) & (as_index(data[a]) > 0), message))
-            self.axes.append(SpreadAxis(data[a], weights[a], strides[n], dilations[n], pads[n], as_size(size)))
+            self.axes.append(_SpreadAxis(data[a], weights[a], strides[n], dilations[n], pads[n][0], as_size(size)))
         self.batch, self.group_filters, self.filters = data["N"], weights["O"], weights["O"] * self.groups
         outputs = {a: axis.outputs for a, axis in zip(spatial, self.axes, strict=True)}
         self.shape = arrange(self.layout, {"N": self.batch, "C": self.filters, **outputs})
@@ -138,7 +95,7 @@ class Transposition:
         ]
 
     def group_of(self, filter_: Index) -> Index:
-        return _group(filter_, as_index(self.group_filters), self.groups)
+        return group_of(filter_, self.group_filters, self.groups)
 
     def taps(self, outputs: Sequence[Index], steps: Sequence[Index]) -> tuple[list[Index], Expr]:
         """The taps, and whether they are in the window."""
@@ -208,68 +165,3 @@ def _conv_transpose(
 
 
 _TRANSPOSES = {rank: operator(f"conv{rank}d_transpose")(_conv_transpose) for rank in (1, 2, 3)}
-
-
-@operator(exact=["offset"])
-def deformable_conv2d(
-    x: Tensor,
-    offset: Tensor,
-    w: Tensor,
-    mask: Tensor | None = None,
-    *,
-    stride: Ints = 1,
-    padding: Padding = 0,
-    dilation: Ints = 1,
-    deformable_groups: int = 1,
-    groups: int = 1,
-    out_dtype: DTypeLike | None = None,
-) -> Tensor:
-    """Convolve NCHW data with OIHW weights, each tap sampled bilinearly at an offset from its usual place.
-
-    `offset` is (N, deformable_groups * KH * KW * 2, OH, OW), the row's shift before the column's. `mask` has a channel
-    per tap, and scales the sample. Cells outside the image count as 0, on all four sides.
-    """
-    op = "deformable_conv2d"
-    dtype = product_dtype(op, x, w, out_dtype)
-    wide = dtype.widened
-    if not dtype.is_float:
-        raise Error(f"{op}: the result must be float, got {dtype}")
-    data, weights = sizes_by_letter(op, x, "NCHW", "NCHW"), sizes_by_letter(op, w, "OIHW", "OIHW")
-    window = [weights["H"], weights["W"]]
-    axes = window_axes(op, data, window, stride, padding, dilation)
-    outputs, checks = [axis.outputs for axis in axes], [axis.check for axis in axes]
-    message = f"{op}: the data has {data['C']} channels, but the weights expect {groups} x {weights['I']}"
-    filters = _shares(op, "filters", weights["O"], groups, checks)
-    sharing = _shares(op, "channels", data["C"], deformable_groups, checks)
-    checks.append(require_equal(data["C"], weights["I"] * groups, message))
-    checks.append(require((as_index(data["H"]) > 0) & (as_index(data["W"]) > 0), f"{op}: the image is empty"))
-    for name, tensor, per_tap in (("offset", offset, 2), ("mask", mask, 1)):
-        if tensor is not None:
-            wanted = [data["N"], deformable_groups * per_tap * window[0] * window[1], *outputs]
-            message = f"{op}: the {name} must have the shape {wanted}, got {list(tensor.shape)}"
-            checks.append(require(tensor.ndim == 4, message))
-            checks += [require_equal(a, b, message) for a, b in zip(tensor.shape, wanted, strict=True)]
-
-    def sample(n: Index, c: Index, i: Index, j: Index, row: Index, column: Index) -> Expr:
-        tap = (_group(c, sharing, deformable_groups) * window[0] + i) * window[1] + j
-        neighbours = []
-        for number, (axis, at, k) in enumerate(zip(axes, (row, column), (i, j), strict=True)):
-            shift = offset[n, 2 * tap + number, row, column].astype(wide)
-            whole = expr.function("floor", shift)
-            low = whole.astype(DType.INT32).astype(DType.INT64) + (axis.position(at, k) - axis.before)
-            neighbours.append([(low, 1 - (shift - whole)), (low + 1, shift - whole)])
-        total = expr.const(0, wide)
-        for y, y_weight in neighbours[0]:
-            for z, z_weight in neighbours[1]:
-                inside = (y >= 0) & (y < data["H"]) & (z >= 0) & (z < data["W"])
-                total += expr.where(inside, x[n, c, y, z].astype(wide) * (y_weight * z_weight), 0)
-        return total if mask is None else total * mask[n, tap, row, column].astype(wide)
-
-    samples = compute([data["N"], data["C"], *window, *outputs], sample, name="conv.samples", in_bounds=True)
-    channel, i, j = over = [reduction.reduce_axis(weights[letter], f"k{letter}") for letter in "IHW"]
-
-    def element(n: Index, o: Index, row: Index, column: Index) -> Expr:
-        value = samples[n, _group(o, filters, groups) * weights["I"] + channel, i, j, row, column]
-        return reduction.sum(value * w[o, channel, i, j].astype(wide), over=over).astype(dtype)
-
-    return compute([data["N"], weights["O"], *outputs], element, name="conv", checks=checks, in_bounds=True)

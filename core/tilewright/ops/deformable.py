@@ -1,0 +1,75 @@
+"""Deformable convolution."""
+
+from tilewright.errors import Error
+from tilewright.ir import expr, reduction
+from tilewright.ir.compute import compute, require, require_equal, require_shape
+from tilewright.ir.dtype import DTypeLike
+from tilewright.ir.expr import Expr
+from tilewright.ir.index import Index, as_index
+from tilewright.ir.tensor import Tensor
+from tilewright.ops.definition import operator, product_dtype
+from tilewright.ops.resizing import as_cell
+from tilewright.ops.windows import Ints, Padding, group_of, group_share, sizes_by_letter, window_axes
+
+
+@operator(exact=["offset"])
+def deformable_conv2d(
+    x: Tensor,
+    offset: Tensor,
+    w: Tensor,
+    mask: Tensor | None = None,
+    *,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    deformable_groups: int = 1,
+    groups: int = 1,
+    out_dtype: DTypeLike | None = None,
+) -> Tensor:
+    """Convolve NCHW data with OIHW weights, each tap sampled bilinearly at an offset from its usual place.
+
+    `offset` is (N, deformable_groups * KH * KW * 2, OH, OW), the row's shift before the column's. `mask` has a channel
+    per tap, and scales the sample. Cells outside the image count as 0, on all four sides.
+    """
+    op = "deformable_conv2d"
+    dtype = product_dtype(op, x, w, out_dtype)
+    wide = dtype.widened
+    if not dtype.is_float:
+        raise Error(f"{op}: the result must be float, got {dtype}")
+    data, weights = sizes_by_letter(op, x, "NCHW", "NCHW"), sizes_by_letter(op, w, "OIHW", "OIHW")
+    window = [weights["H"], weights["W"]]
+    axes = window_axes(op, data, window, stride, padding, dilation)
+    outputs, checks = [axis.outputs for axis in axes], [axis.check for axis in axes]
+    message = f"{op}: the data has {data['C']} channels, but the weights expect {groups} x {weights['I']}"
+    filters, filters_divide = group_share(op, "filters", weights["O"], groups)
+    sharing, channels_divide = group_share(op, "channels", data["C"], deformable_groups)
+    checks += [filters_divide, channels_divide, require_equal(data["C"], weights["I"] * groups, message)]
+    checks.append(require((as_index(data["H"]) > 0) & (as_index(data["W"]) > 0), f"{op}: the image is empty"))
+    for name, tensor, per_tap in (("offset", offset, 2), ("mask", mask, 1)):
+        if tensor is not None:
+            wanted = [data["N"], deformable_groups * per_tap * window[0] * window[1], *outputs]
+            checks += require_shape(tensor.shape, wanted, f"{op}: the {name}")
+
+    def sample(n: Index, c: Index, i: Index, j: Index, row: Index, column: Index) -> Expr:
+        tap = (group_of(c, sharing, deformable_groups) * window[0] + i) * window[1] + j
+        neighbours = []
+        for number, (axis, at, k) in enumerate(zip(axes, (row, column), (i, j), strict=True)):
+            shift = offset[n, 2 * tap + number, row, column].astype(wide)
+            whole = expr.function("floor", shift)
+            low = as_cell(whole) + (axis.position(at, k) - axis.before)
+            neighbours.append([(low, 1 - (shift - whole)), (low + 1, shift - whole)])
+        total = expr.const(0, wide)
+        for y, y_weight in neighbours[0]:
+            for z, z_weight in neighbours[1]:
+                inside = (y >= 0) & (y < data["H"]) & (z >= 0) & (z < data["W"])
+                total += expr.where(inside, x[n, c, y, z].astype(wide) * (y_weight * z_weight), 0)
+        return total if mask is None else total * mask[n, tap, row, column].astype(wide)
+
+    samples = compute([data["N"], data["C"], *window, *outputs], sample, name="conv.samples", in_bounds=True)
+    channel, i, j = over = [reduction.reduce_axis(weights[letter], f"k{letter}") for letter in "IHW"]
+
+    def element(n: Index, o: Index, row: Index, column: Index) -> Expr:
+        value = samples[n, group_of(o, filters, groups) * weights["I"] + channel, i, j, row, column]
+        return reduction.sum(value * w[o, channel, i, j].astype(wide), over=over).astype(dtype)
+
+    return compute([data["N"], weights["O"], *outputs], element, name="conv", checks=checks, in_bounds=True)
