@@ -43,8 +43,8 @@ def scatter_along_axis(
     _require_kinds(op, x, indices, updates, reduction)
     along, s = normalise_axis(op, axis, x.ndim), Steps(op, in_bounds=True)
     message = _out_of_range(op, x, along)
-    checks = require_fit(op, x, indices, along, message)
-    checks += require_shape(updates.shape, indices.shape, f"{op}: the updates")
+    checks = require_shape(updates.shape, indices.shape, f"{op}: the updates")
+    checks += require_fit(op, x, indices, along, message)
 
     @contextlib.contextmanager
     def each_update() -> Iterator[_Update]:
