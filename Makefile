@@ -6,7 +6,7 @@ MODELS ?= resnet18 resnet50 mobilenetv2 minilm vit
 TESTS := core,opencl,mali,intel_graphics,adreno,cuda,arm_cpu
 EXAMPLES := c99,fpga
 
-.PHONY: demo test test-full bench bench-families bench-tune bench-gpu bench-arm test-cuda bench-cuda checkers clean
+.PHONY: demo test test-full bench bench-families bench-published bench-tune bench-gpu bench-arm test-cuda bench-cuda checkers clean
 
 demo: .venv/.tilewright
 	$(BIN)/python examples/resnet18.py build/resnet18.onnx
@@ -27,6 +27,12 @@ bench: .venv/.tox
 bench-families: .venv/.tox
 	$(BIN)/tox run -e families,keras
 	$(BIN)/tox run -e race -- models/families/*.onnx
+
+bench-published: .venv/.tox
+	$(BIN)/tox run -e published
+	$(BIN)/tox run -e race -- models/published/distilbert_*.onnx
+	$(BIN)/tox run -e race -- models/published/detr_*.onnx --seq 512
+	$(BIN)/tox run -e generate -- models/published/gpt2_*.onnx
 
 bench-tune: .venv/.tox
 	$(BIN)/tox run -e models -- mobilenetv2 resnet50 minilm
