@@ -3,6 +3,7 @@
 import contextlib
 import platform
 import re
+import runpy
 import subprocess
 import sys
 import textwrap
@@ -144,3 +145,11 @@ def run_python(script, *arguments, **options):
 
 def python_blocks(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def write_demo_model(folder):
+    """As the README does, for the code in the docs."""
+    (folder / "build").mkdir()
+    (folder / "build/resnet18.onnx").write_bytes(
+        runpy.run_path(ROOT / "examples/resnet18.py")["resnet18"]().SerializeToString()
+    )

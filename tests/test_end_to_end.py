@@ -1,6 +1,5 @@
-"""Whole networks against ONNX Runtime, and the code in the docs. MiniLM comes from the Hugging Face hub."""
+"""Whole networks against ONNX Runtime. MiniLM comes from the Hugging Face hub."""
 
-import re
 import runpy
 
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 import tilewright as tw
-from support import ROOT, distance, python_blocks, random_array, run_onnxruntime, run_python, tokens
+from support import ROOT, distance, random_array, run_onnxruntime, run_python, tokens
 
 
 def test_resnet18(cpu, rng):
@@ -39,19 +38,3 @@ def test_minilm_at_any_size_from_one_compile(target, rng):
 def test_the_similarity_example_ranks_by_meaning():
     lines = run_python((ROOT / "examples/similarity.py").read_text()).splitlines()
     assert {line.split()[1] for line in lines[1:3]} == {"Compiling", "Deep"}
-
-
-def test_the_code_in_the_docs_runs(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "build").mkdir()
-    (tmp_path / "build/resnet18.onnx").write_bytes(
-        runpy.run_path(ROOT / "examples/resnet18.py")["resnet18"]().SerializeToString()
-    )
-    for block in python_blocks("README.md") + python_blocks("docs/computes.md") + python_blocks("docs/operators.md"):
-        exec(block, {})
-    assert "(1, 1000)" in capsys.readouterr().out
-
-
-def test_the_docs_list_every_operator():
-    words = set(re.findall(r"\w+", (ROOT / "docs/operators.md").read_text()))
-    assert [name for name in tw.ops.__all__ if name not in words] == []

@@ -90,7 +90,7 @@ def test_the_snippet_in_the_manual(tmp_path, rng):
     manual = (Path(__file__).parents[2] / "docs/export.md").read_text("utf-8")
     x, w = tw.placeholder((tw.dim("n"), 3, 224, 224)), tw.constant(random_array(rng, (1000, 3)))
     y = ops.dense(ops.batch_flatten(ops.global_avg_pool(x)), w)
-    tw.export(tw.Graph([x], y), tmp_path / "out", name="resnet50")
+    tw.export(tw.Graph([x], y), tmp_path / "out", name="resnet18")
     path = build(re.search("```c\n(.*?)```", manual, re.DOTALL)[1], [tmp_path / "out"], tmp_path / "main")
     assert check([path], cwd=tmp_path).startswith(b"1000 scores")
 

@@ -15,7 +15,15 @@ import pytest
 
 import tilewright as tw
 from networks import network
-from support import assert_close, distance, random_array, run_onnxruntime, small_network
+from support import (
+    assert_close,
+    distance,
+    python_blocks,
+    random_array,
+    run_onnxruntime,
+    small_network,
+    write_demo_model,
+)
 from tilewright import ops
 from tilewright_cuda import driver, emulator, target
 from tilewright_cuda.codegen import CUDACodegen
@@ -114,6 +122,13 @@ def test_arrays_on_the_gpu_are_used_in_place(count, rng):
     on_the_host = SimpleNamespace(__cuda_array_interface__={**interface, "data": (data.ctypes.data, False)})
     with pytest.raises(tw.Error, match=r"not in the memory of device 0 \(Mock H100\); copy it there"):
         kernel(on_the_host)
+
+
+def test_the_code_in_the_readme_runs(tmp_path, monkeypatch, capsys):
+    write_demo_model(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    exec(*python_blocks("plugins/cuda/README.md"), {})
+    assert capsys.readouterr().out == "(1, 1000)\n"
 
 
 def test_threads_share_a_model_and_any_may_free_it(rng):

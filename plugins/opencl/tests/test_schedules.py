@@ -1,15 +1,13 @@
 """Schedules written by hand and at random give the right values, and Oclgrind finds nothing in them."""
 
-import re
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tilewright as tw
 from gpu_schedules import across_threads, random_schedule, shared_tiles
-from support import assert_gives, compiled, configs, overrunning, random_array
+from support import assert_gives, compiled, configs, overrunning, python_blocks, random_array, write_demo_model
 from tilewright import ops, testing
 from tilewright.compiler import scheduling
 from tilewright.dispatch import plugins
@@ -123,9 +121,15 @@ def test_packed_int8_is_one_kernel_of_dot_products(device):
 
 
 def test_the_schedule_in_the_docs_runs():
-    (block,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[3] / "docs/gpus.md").read_text(), re.DOTALL)
-    exec(block, names := {})
+    exec(*python_blocks("docs/gpus.md"), names := {})
     assert "double" in str(names["s"])
+
+
+def test_the_export_in_the_docs_runs(tmp_path, monkeypatch):
+    write_demo_model(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    exec(python_blocks("docs/export.md")[-1], names := {})
+    assert names["model"].target == "opencl"
 
 
 @pytest.mark.conformance("opencl", only=["*/conv2d/direct", "*/reduction", "*/deformable_conv2d/direct"])
