@@ -227,6 +227,16 @@ def test_a_loop_whose_rank_changes_is_unrolled_for_its_count(target, rng):
     assert_close(model.run({"x": x, "turns": np.array(2)})["y0"], x[None, None])
 
 
+def test_only_a_branch_reads_what_its_loop_carries(target, rng):
+    then = graph([node("Gather", ["x", "i"], ["row"]), node("Add", ["a", "row"], ["c"])], {}, {"c": FLOAT})
+    otherwise = graph([node("Neg", ["a"], ["d"])], {}, {"d": FLOAT})
+    nodes = [
+        node("Cast", ["i"], ["later"], to=BOOL),
+        node("If", ["later"], ["b"], then_branch=then, else_branch=otherwise),
+    ]
+    assert_as_onnxruntime(counting(nodes, ["b"]), target, {"x": random_array(rng, (3, 3)), "turns": np.array(3)})
+
+
 def failing():
     return {
         r"node 'loop' \(Loop\): turn 2: .*out of range for axis 0 of 'x'": counting(

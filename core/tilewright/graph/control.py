@@ -42,6 +42,8 @@ class Control:
         return size_from(Outcome(self, name, (), DType.INT64))
 
     def _is_outer(self, item: Item) -> bool:
+        if isinstance(item, Outcome):  # Even what an enclosing loop carries, which nothing may have read yet.
+            return self._is_outer(item.control)
         if isinstance(item, Tensor):
             return item in self._outer
         return (item.serial if isinstance(item, Dim) else item._serial) < self._serial
