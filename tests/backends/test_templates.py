@@ -45,3 +45,11 @@ def test_winograd_keeps_a_nan_in_its_image_and_can_be_turned_off(cpu, rng, winog
         1, :, -reach:, -reach:
     ] = 0
     assert_close(got, want)
+
+
+@pytest.mark.parametrize("rows", [1_000_003, tw.dim("rows")], ids=str)
+def test_a_long_sum_that_is_spelled_out_keeps_its_small_terms(target, rows):
+    x, k = tw.placeholder((rows, 4)), tw.reduce_axis(rows)
+    y = tw.compute((4,), lambda j: tw.reduce([x[k, j]], over=k, identity=[0], combine=lambda a, b: [a[0] + b[0]]))[0]
+    got = tw.build([x], y, target)(np.full((1_000_003, 4), 0.1, "float32"))
+    np.testing.assert_allclose(got, 100_000.3, rtol=1e-4)

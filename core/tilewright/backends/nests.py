@@ -12,6 +12,8 @@ from tilewright.lower.halves import fits_half
 from tilewright.ops.convolution import Convolution
 from tilewright.schedule import Schedule
 
+PIECE = 256
+"""At most so many floats go into one running total, which would otherwise stop taking in small terms."""
 _LONG_SUM = 1024
 
 
@@ -32,6 +34,11 @@ def inline(s: Schedule, *names: str) -> None:
 def kept_and_reduced(s: Schedule, block: Block) -> tuple[list[Loop], list[Loop]]:
     loops = s.loops(block)
     return [loop for loop in loops if not loop.is_reduction], [loop for loop in loops if loop.is_reduction]
+
+
+def sums_floats(block: Block) -> bool:
+    """Whether it is a sum that must be added in pieces if it is long, however its reducer was spelled."""
+    return block.reducer is not None and block.reducer.is_sum and block.tensors[0].dtype.is_float
 
 
 def step_loops(s: Schedule, block: Block) -> tuple[list[Loop], list[Loop]]:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 
 from tilewright.backends.cpu.tiles import even_tile, lanes_for, parallel_knob
-from tilewright.backends.nests import gathers, kept_and_reduced
+from tilewright.backends.nests import PIECE, gathers, kept_and_reduced, sums_floats
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Rule
 from tilewright.ir import expr
@@ -16,7 +16,6 @@ from tilewright.schedule import Schedule, ScheduleError
 from tilewright.target import Target
 
 _LONG_REDUCTION = 1 << 13
-_PIECE = 256
 
 
 class Elementwise(Rule, target="cpu", name="elementwise"):
@@ -111,12 +110,12 @@ def _in_pieces(s: Schedule, block: Block) -> Block | None:
     """Have a long float sum add up pieces first, since one running total would stop taking in small terms."""
     reduced = kept_and_reduced(s, block)[1]
     count = volume(loop.extent for loop in reduced)
-    is_long = not isinstance(count, int) or count > 2 * _PIECE
-    if not is_long or block.reducer is None or block.reducer.name != "sum" or not block.tensors[0].dtype.is_float:
+    is_long = not isinstance(count, int) or count > 2 * PIECE
+    if not is_long or not sums_floats(block):
         return None
     run = _inner_run(block, reduced)
     outer = [*reduced[: -len(run)], s.fuse(*run)]
-    room = _PIECE
+    room = PIECE
     while isinstance(extent := outer[-1].extent, int) and 0 < extent <= room and len(outer) > 1:
         room //= outer.pop().var.extent.const
     return s.rfactor(s.fuse(*outer[:-1], s.split(outer[-1], [None, room])[0]))

@@ -10,7 +10,7 @@ from tilewright.backends.gpu.threads import (
     thread_tiles,
     threads_knob,
 )
-from tilewright.backends.nests import gathers, kept_and_reduced
+from tilewright.backends.nests import PIECE, gathers, kept_and_reduced, sums_floats
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Rule
 from tilewright.ir.index import Size, volume
@@ -19,8 +19,6 @@ from tilewright.ir.tree import Block, Loop
 from tilewright.schedule import Schedule
 from tilewright.target import Target
 
-_PIECE = 256
-"""A thread adds at most this many floats into one running total, which would otherwise stop taking in small terms."""
 _LONG = 1 << 14
 
 
@@ -101,14 +99,13 @@ def reduce_by_threads(s: Schedule, block: Block, is_along: bool, target: Target,
 
 def fold_across(s: Schedule, block: Block, threads: int, axis: str, target: Target) -> None:
     """Share a reduction's terms among the threads of an axis."""
-    assert block.reducer is not None
     if not (reduced := block.reduction_loops):
         return
     terms = s.fuse(*reduced)
-    is_long = not isinstance(terms.extent, int) or terms.extent > 2 * _PIECE * threads
+    is_long = not isinstance(terms.extent, int) or terms.extent > 2 * PIECE * threads
     partial = None
-    if is_long and block.placed and block.reducer.is_sum and block.tensors[0].dtype.is_float:
-        piece, run, thread = s.split(terms, [None, _PIECE, threads])
+    if is_long and block.placed and sums_floats(block):
+        piece, run, thread = s.split(terms, [None, PIECE, threads])
         s.reorder(piece, thread, run)
         partial = s.rfactor(s.fuse(piece, thread))
         terms = s.loops(block)[-1]

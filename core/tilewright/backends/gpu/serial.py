@@ -1,15 +1,13 @@
 """The rules for a device with a single thread. They bind no loop, and between them take any block."""
 
 from tilewright.backends.gpu.threads import finisher
+from tilewright.backends.nests import PIECE, sums_floats
 from tilewright.dispatch.knobs import Config
 from tilewright.dispatch.template import Rule
 from tilewright.ir.index import volume
 from tilewright.ir.tree import Block
 from tilewright.schedule import Schedule
 from tilewright.target import Target
-
-_PIECE = 256
-"""At most so many floats go into one running total, which would otherwise stop taking in small terms."""
 
 
 class Loops(Rule, target="serial", name="loops"):
@@ -21,8 +19,8 @@ class Loops(Rule, target="serial", name="loops"):
         if block.axes:
             s.compute_at(block, s.loops(finisher(s, block))[-1])
         terms = volume(loop.extent for loop in block.reduction_loops)
-        if block.reducer.is_sum and block.tensors[0].dtype.is_float:
-            for piece in (_PIECE**2, _PIECE):
+        if sums_floats(block):
+            for piece in (PIECE**2, PIECE):
                 if not isinstance(terms, int) or terms > 2 * piece:
                     block = _in_pieces(s, block, piece)
 
