@@ -17,18 +17,17 @@ from tilewright.dispatch import plugins
 VERSION_1 = {
     "backend": "Codegen Finding GPUTarget Options",
     "c": "Dialect LoopFacts print_kernel",
-    "cpu": "BatchMatmul Conv Dense Depthwise Product TASKS_PER_THREAD Winograd even_tile",
+    "cpu": "BatchMatmul Conv Dense Depthwise Product TASKS_PER_THREAD Winograd",
     "gpu": """Int8 Narrow NarrowInt8 Pool Product ProductTemplate RegisterTiles SharedDepthwise Side Stencil Tiled
-        Vector as_gpu busy_threads channels_last finisher in_registers most_threads schedule_tiles staged thread_tiles
-        threads_knob tile_knobs tile_stages unroll_short""",
+        Vector as_gpu busy_threads finisher in_registers most_threads staged thread_tiles threads_knob unroll_short""",
     "ir": "Buffer DOT4 FlatKernel Grid Intrinsic Size Texture ceil_div loads ravel typical unravel volume walk",
     "llvm": "Builder LLVMCodegen Value VectorIntrinsic compile_module",
     "native": "Context ENTRY NativeExecutable POOL_OBJECT ZEROS_REACH cache_bytes family host_processor",
     "onnx": "Node converter",
     "runtime": """Array Artifact Device DeviceArray DeviceExecutable Executable KernelCall Outputs Plan Request Sizes
         Stale memory_bytes processor_name""",
-    "templates": """Convolution Knobs expand inline require_halves require_winograd transformed_data transformed_result
-        winograd_tiles""",
+    "templates": """Convolution Knobs WinogradTiles channels_last even_tile expand inline require_halves
+        require_winograd winograd_tile_sizes""",
 }
 """To take a name away is to make a new version."""
 

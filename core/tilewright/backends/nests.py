@@ -1,20 +1,15 @@
-"""What CPUs and GPUs alike ask of a plain loop nest or a workload, and the steps that their schedules share."""
+"""What CPUs and GPUs alike ask of a plain loop nest, and the steps that their schedules share."""
 
 from collections.abc import Sequence
 
-from tilewright.dispatch.template import Decline, Workload
+from tilewright.dispatch.template import Decline
 from tilewright.ir.division import ravel
-from tilewright.ir.index import ZERO, volume
-from tilewright.ir.rewrite import typical
-from tilewright.ir.tensor import Constant, stages
+from tilewright.ir.index import ZERO
 from tilewright.ir.tree import Block, Loop, StepBlock, loops_in
-from tilewright.lower.halves import fits_half
-from tilewright.ops.convolution import Convolution
 from tilewright.schedule import Schedule
 
 PIECE = 256
 """At most so many floats go into one running total, which would otherwise stop taking in small terms."""
-_LONG_SUM = 1024
 
 
 def expand(s: Schedule, *loops: Loop) -> None:
@@ -31,9 +26,26 @@ def inline(s: Schedule, *names: str) -> None:
             s.compute_inline(block)
 
 
+def has_block(s: Schedule, name: str) -> bool:
+    return any(block.name == name for block in s.blocks)
+
+
+def is_packed(s: Schedule, name: str) -> bool:
+    """Whether the stage of this name ran while compiling, and so is an input of the kernel."""
+    return any(tensor.name == name for tensor in s.tree.inputs)
+
+
 def kept_and_reduced(s: Schedule, block: Block) -> tuple[list[Loop], list[Loop]]:
     loops = s.loops(block)
     return [loop for loop in loops if not loop.is_reduction], [loop for loop in loops if loop.is_reduction]
+
+
+def cut_reduction(s: Schedule, loop: Loop, length: int) -> Block:
+    """Have a new block reduce each run of so many iterations. Returns it, with its reduction innermost."""
+    runs = s.rfactor(s.split(loop, [None, length])[0])
+    kept, reduced = kept_and_reduced(s, runs)
+    s.reorder(*kept, *reduced)
+    return runs
 
 
 def sums_floats(block: Block) -> bool:
@@ -81,37 +93,3 @@ def require_rows(s: Schedule, block: Block) -> None:
             stays = all(at is axis.index or (at is ZERO and axis.hi == 0) for at, axis in pairs)
             if load.args[0] not in s.tree.inputs and not stays:
                 raise Decline(f"{other!r} reads across rows")
-
-
-def require_short_pool(work: Workload) -> None:
-    """A long average is left to the rules, which add it in pieces. One running total would drop its small terms."""
-    if 0 in work.inputs[0].shape:
-        raise Decline("the input is empty")
-    for stage in stages([work.call.apply(work.inputs)], work.inputs):
-        if stage.reducer and stage.reducer.is_sum and typical(volume(k.extent for k in stage.reduce_axes)) > _LONG_SUM:
-            raise Decline(f"its window has over {_LONG_SUM} cells")
-
-
-def require_halves(work: Workload) -> None:
-    """Decline unless the operands are float16, or may be rounded to it."""
-    allowed = ("float16", "float32") if work.target.precision == "float16" else ("float16",)
-    if any(x.dtype not in allowed for x in work.inputs):
-        raise Decline("it takes float16 operands, or float32 ones with precision='float16'")
-    for x in work.inputs:
-        if isinstance(x.source, Constant) and x.dtype != "float16" and not fits_half(x.source.read()):
-            raise Decline("its weights are too large or too small for float16")
-
-
-def require_winograd(work: Workload) -> None:
-    c = Convolution(work.inputs, work.attrs)
-    if not work.target.allows_winograd:
-        raise Decline("it is turned off")
-    if any((axis.window, axis.stride, axis.dilation) != (3, 1, 1) for axis in c.axes):
-        raise Decline("it takes only a 3x3 window at stride 1, with no dilation")
-    if not c.dtype.is_float or 0 in (*c.shape, c.group_channels) or work.constant[0]:
-        raise Decline("it takes only floats, and data that is neither constant nor empty")
-
-
-def winograd_tiles(work: Workload) -> tuple[int, ...]:
-    """The larger tile magnifies the rounding of weights too much for halves."""
-    return (2,) if work.target.precision == "float16" else (2, 4)

@@ -13,18 +13,19 @@ Rows are padded to whole tiles and the products to whole panels, so the sums hav
 import math
 from collections.abc import Callable, Sequence
 
-from tilewright.backends.cpu.product import pack_panels, register_tile
+from tilewright.backends.cpu.copies import vectorize_copy
+from tilewright.backends.cpu.product import pack_panels, panel_sums, register_tile
 from tilewright.backends.cpu.rows import fold_lanes
-from tilewright.backends.cpu.tiles import TASKS_PER_THREAD, even_tile
-from tilewright.backends.cpu.transposes import vectorize_copy
+from tilewright.backends.cpu.tiles import TASKS_PER_THREAD, vectorize_by
 from tilewright.backends.nests import expand
+from tilewright.backends.sizes import even_tile, round_up
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir import expr, index, reduction
 from tilewright.ir.compute import compute
 from tilewright.ir.division import ravel, unravel
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import Index, Size, as_index, ceil_div, volume
+from tilewright.ir.index import Index, Size, as_index, volume
 from tilewright.ir.rewrite import typical
 from tilewright.ir.tensor import Tensor
 from tilewright.lower.functions import exp_up_to_zero
@@ -53,10 +54,10 @@ class Fused(Template, op="attention", target="cpu", name="fused"):
         rows, most = 6, (target.vector_registers - 1) // 7
 
         def vectors(columns: Size) -> int:
-            return even_tile(-(-typical(columns) // target.lanes(q.dtype)), most)
+            return even_tile(math.ceil(typical(columns) / target.lanes(q.dtype)), most)
 
         # Each task packs all the keys and values, so heads are cut only if there are too few to go round.
-        cuts = -(-TASKS_PER_THREAD * target.threads // typical(volume(q.shape[:-2]), 1))
+        cuts = math.ceil(TASKS_PER_THREAD * target.threads / typical(volume(q.shape[:-2]), 1))
         row_tiles = 128 if cuts == 1 else max(typical(q.shape[-2]) // (rows * cuts), 4)
         return {
             "rows": Choice(1, 2, 4, 6, 8, default=rows),
@@ -69,8 +70,8 @@ class Fused(Template, op="attention", target="cpu", name="fused"):
         (q, k, v, *mask), lanes = work.inputs, work.target.lanes(work.inputs[0].dtype)
         batch, (queries, depth), (keys, width) = q.shape[:-2], q.shape[-2:], v.shape[-2:]
         task_rows = config["rows"] * config["row_tiles"]
-        groups, rows = volume(batch), ceil_div(queries, task_rows) * task_rows
-        columns = ceil_div(keys, lanes) * lanes
+        groups, rows = volume(batch), round_up(queries, task_rows)
+        columns = round_up(keys, lanes)
         key_panel, value_panel = config["key_vectors"] * lanes, config["value_vectors"] * lanes
         d, j = reduction.reduce_axis(depth, "d"), reduction.reduce_axis(keys, "j")
         padded_j = reduction.reduce_axis(columns, "j")
@@ -94,21 +95,15 @@ class Fused(Template, op="attention", target="cpu", name="fused"):
                 value += x[broadcast_positions(x.shape, (*batch, queries, keys), at)]
             return expr.where(column < keys, value, -math.inf)
 
-        def product(row: Index, group: Index, column: Index) -> Expr:
-            key = packed_k[group, column // key_panel, d, column % key_panel]
-            return reduction.sum(q[*unravel(group, batch), query(row), d] * key, over=d)
-
-        def blended(row: Index, group: Index, column: Index) -> Expr:
-            value = packed_v[group, column // value_panel, j, column % value_panel]
-            return reduction.sum(kept[row, group, j] * value, over=j)
-
         def unless_nan(row: Index, group: Index, value: Expr) -> Expr:
             """One NaN in a row makes all of its softmax NaN."""
             is_number = expr.equal(total[row, group, 0], total[row, group, 0])
             return expr.where(is_number, value, 0) if work.attrs["zero_nans"] else value
 
         packed_k, packed_v = packed("keys", k, key_panel), packed("values", v, value_panel)
-        products = stage("products", packed_k.shape[1] * key_panel, product)
+        products = panel_sums(
+            "attention.products", rows, lambda i, g: q[*unravel(g, batch), query(i), d], packed_k, [d]
+        )
         scores = stage("scores", columns, score)
         top = stage("top", 1, lambda i, g, _: largest(scores[i, g, padded_j], padded_j))
         weights = stage("weights", columns, lambda i, g, c: exp_up_to_zero(scores[i, g, c] - top[i, g, 0]))
@@ -118,7 +113,7 @@ class Fused(Template, op="attention", target="cpu", name="fused"):
         kept = weights
         if work.attrs["zero_nans"]:
             kept = stage("kept", columns, lambda i, g, c: unless_nan(i, g, weights[i, g, c]))
-        blend = stage("blend", packed_v.shape[1] * value_panel, blended)
+        blend = panel_sums("attention.blend", rows, lambda i, g: kept[i, g, j], packed_v, [j])
 
         def result(*at: Index) -> Expr:
             group = ravel(at[:-2], batch)
@@ -138,10 +133,10 @@ class Fused(Template, op="attention", target="cpu", name="fused"):
         register_tile(s, "attention.blend", panel, lanes)
 
         if work.attrs["zero_nans"]:
-            s.vectorize(s.split(s.compute_at("attention.kept", tile)[-1], [None, lanes])[1])
+            vectorize_by(s, s.compute_at("attention.kept", tile)[-1], lanes)
         s.compute_at("attention.share", tile)
         s.compute_at("attention.total", tile)
-        s.vectorize(s.split(s.compute_at("attention.weights", tile)[-1], [None, lanes])[1])
+        vectorize_by(s, s.compute_at("attention.weights", tile)[-1], lanes)
         s.compute_at("attention.top", tile)
         row, group, column = s.compute_at("attention.scores", tile)
         panel, vector, lane = s.split(column, [None, config["key_vectors"], lanes])

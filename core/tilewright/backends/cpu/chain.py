@@ -11,8 +11,10 @@ import math
 
 from tilewright.backends.cpu import stencil
 from tilewright.backends.cpu.product import Product, pack_panels
-from tilewright.backends.cpu.tiles import even_tile, lanes_for
+from tilewright.backends.cpu.tiles import lanes_for
 from tilewright.backends.nests import expand
+from tilewright.backends.sizes import even_tile
+from tilewright.backends.workloads import is_pointwise
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir import reduction
@@ -37,8 +39,7 @@ class Bands(Template, op="conv_chain", target="cpu", name="bands"):
         if [*links] not in (["expand", "depthwise"], ["depthwise", "project"], ["expand", "depthwise", "project"]):
             raise Decline("it takes one depthwise convolution, and 1x1 ones beside it")
         for role, c in links.items():
-            is_pointwise = all((a.window, a.stride, a.before, a.after) == (1, 1, 0, 0) for a in c.axes)
-            if not (c.group_filters == 1 if role == "depthwise" else is_pointwise) or not c.x.dtype.is_float:
+            if not (c.group_filters == 1 if role == "depthwise" else is_pointwise(c)) or not c.x.dtype.is_float:
                 raise Decline("it takes only floats, a multiplier of 1, and 1x1 neighbours with no stride or padding")
             if not all(isinstance(size, int) and size > 1 for size in (*c.x.shape[1:], *c.shape[1:])):
                 raise Decline("the maps must be static, and have several rows, columns and channels")
@@ -87,7 +88,12 @@ class Bands(Template, op="conv_chain", target="cpu", name="bands"):
         s.parallel(task)
         for role, c in reversed(links.items()):
             lanes = lanes_for(c.filters, c.dtype, work.target)
-            (_strips if role == "depthwise" else _products)(s, config, role, loops[-2:], lanes)
+            *_, column, channel = loops
+            if role == "depthwise":
+                _, vector = stencil.strips(s, config, column, channel, lanes)
+                stencil.sum_strips(s, config, "depthwise.acc", vector)
+            else:
+                _products(s, config, role, column, channel, lanes)
             if role != next(iter(links)):
                 loops = s.compute_at(f"{role}.input", task if role == "depthwise" else row)
 
@@ -97,7 +103,8 @@ def _links(work: Workload) -> dict[str, Convolution]:
     values, links = list(work.inputs), dict[str, Convolution]()
     for step in work.attrs["steps"]:
         if step.op in _CONVOLUTIONS:
-            role = "depthwise" if step.op == "depthwise_conv2d" else "project" if links else "expand"
+            pointwise_role = "project" if links else "expand"
+            role = "depthwise" if step.op == "depthwise_conv2d" else pointwise_role
             links[role if role not in links else "another"] = Convolution(step.inputs(values), step.attrs)
         values.append(step.result)
     return links
@@ -132,13 +139,9 @@ def _sums(c: Convolution, role: str, config: Config, target: Target) -> Tensor:
     return compute(c.shape, lambda *at: acc[at], name=role, in_bounds=True)
 
 
-def _strips(s: Schedule, config: Config, role: str, loops: list[Loop], lanes: int) -> None:
-    stencil.sum_strips(s, config, f"{role}.acc", stencil.strips(s, config, loops[0], loops[1], lanes)[1])
-
-
-def _products(s: Schedule, config: Config, role: str, loops: list[Loop], lanes: int) -> None:
-    _, column = s.split(loops[0], [None, config[f"{role}_rows"]])
-    panel, vector, lane = s.split(loops[1], [None, config[f"{role}_vectors"], lanes])
+def _products(s: Schedule, config: Config, role: str, column: Loop, filter_: Loop, lanes: int) -> None:
+    _, column = s.split(column, [None, config[f"{role}_rows"]])
+    panel, vector, lane = s.split(filter_, [None, config[f"{role}_vectors"], lanes])
     s.reorder(panel, column)
     expand(s, column, vector, lane)
     *_, column, filter_, depth = s.compute_at(f"{role}.acc", panel)

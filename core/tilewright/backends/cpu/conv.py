@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-from tilewright.backends.cpu.product import SHORT_RUN, Product, pack_panels
+from tilewright.backends.cpu.product import SHORT_RUN, Product, pack_panels, panel_sums
+from tilewright.backends.nests import inline
+from tilewright.backends.workloads import FEW_CHANNELS, is_pointwise, require_static_groups
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir import reduction
@@ -17,33 +19,30 @@ from tilewright.ops.convolution import Convolution
 from tilewright.schedule import Schedule
 
 
-class Direct(Template, target="cpu", name="direct"):
+class Conv(Template, target="cpu", name="direct"):
     """Channels last, packed weights, and register tiles of pixels by filters."""
 
     product: ClassVar[type[Product]] = Product
 
     def check(self, work: Workload) -> None:
         c = Convolution(work.inputs, work.attrs)
-        if c.groups != 1 and not (isinstance(c.groups, int) and isinstance(c.group_filters, int)):
-            raise Decline("the number of groups, and of filters in each, must be static")
+        require_static_groups(c)
         if volume(c.shape) == 0:
             raise Decline("the result is empty")
 
     def layouts(self, work: Workload) -> Mapping[str, str]:
         c = Convolution(work.inputs, work.attrs)
         # Data with few channels is read where it lies: a change of layout would cost more than it saves.
-        is_few = typical(c.group_channels * c.groups) < SHORT_RUN
+        is_few = typical(c.group_channels * c.groups) < FEW_CHANNELS
         return dict.fromkeys(["out_layout"] if is_few else ["layout", "out_layout"], f"N{c.spatial}C")
 
     def stages_input(self, work: Workload) -> bool:
         """Where each pixel is read by one task alone, its elementwise producers need no pass over memory."""
         c = Convolution(work.inputs, work.attrs)
-        is_pointwise = all((a.window, a.stride, a.before, a.after) == (1, 1, 0, 0) for a in c.axes)
-        if not is_pointwise or c.groups != 1 or c.layout != c.out_layout:
+        if not is_pointwise(c) or c.groups != 1 or c.layout != c.out_layout:
             return False
         product = self._product(c, work)
-        config = {name: knob.default for name, knob in product.knobs().items()}
-        return bool(config["panels"] * product.panel(config) >= typical(c.filters))
+        return product.spans_columns({name: knob.default for name, knob in product.knobs().items()})
 
     def knobs(self, work: Workload) -> Knobs:
         c = Convolution(work.inputs, work.attrs)
@@ -64,7 +63,7 @@ class Direct(Template, target="cpu", name="direct"):
 
         depth = [*(axis.window for axis in c.axes), c.group_channels]
         packed = pack_panels("conv.packed", c.groups, depth, c.group_filters, width, weight)
-        taps, channel = c.taps(), reduction.reduce_axis(c.group_channels, "kc")
+        over = [*c.taps(), reduction.reduce_axis(c.group_channels, "kc")]
 
         def gather(pixel: Index, group: Index, *at: Index) -> Expr:
             image, *outputs = unravel(pixel, pixels)
@@ -74,12 +73,7 @@ class Direct(Template, target="cpu", name="direct"):
         is_staged = isinstance(c.x.source, Compute) and self.stages_input(work)
         rows = compute(shape, gather, name="conv.rows", in_bounds=True) if is_staged else None
         data = product.data(config, shape, gather if rows is None else lambda *at: rows[at])
-
-        def accumulate(pixel: Index, group: Index, column: Index) -> Expr:
-            weight = packed[group, column // width, *taps, channel, column % width]
-            return reduction.sum(data(pixel, group, *taps, channel) * weight, over=[*taps, channel])
-
-        acc = compute([volume(pixels), c.groups, packed.shape[1] * width], accumulate, name="conv.acc", in_bounds=True)
+        acc = panel_sums("conv.acc", product.rows, lambda pixel, group: data(pixel, group, *over), packed, over)
 
         def unpack(*at: Index) -> Expr:
             group = c.group_of(at[-1])
@@ -90,8 +84,8 @@ class Direct(Template, target="cpu", name="direct"):
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
         c = Convolution(work.inputs, work.attrs)
         self._product(c, work).schedule(s, config, "conv.acc", "conv.packed", "conv.rows")
-        if not config["copy_padding"] and any(block.name == "conv.pad" for block in s.blocks):
-            s.compute_inline("conv.pad")
+        if not config["copy_padding"]:
+            inline(s, "conv.pad")
 
     def _product(self, c: Convolution, work: Workload) -> Product:
         rows, depth = volume(c.shape[:-1]), volume([c.group_channels, *(axis.window for axis in c.axes)])

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from tilewright.backends.cpu.product import Product, pack_panels
-from tilewright.backends.cpu.tiles import even_tile, lanes_for
+from tilewright.backends.cpu.product import Product, pack_panels, panel_sums
+from tilewright.backends.cpu.tiles import lanes_for
 from tilewright.backends.nests import expand
+from tilewright.backends.sizes import even_tile
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir import reduction
@@ -19,7 +20,7 @@ from tilewright.ops.linear import BatchProduct
 from tilewright.schedule import Schedule
 
 
-class Pack(Template, op="dense", target="cpu", name="pack"):
+class Dense(Template, op="dense", target="cpu", name="pack"):
     """Weights packed into panels, and register tiles of rows by columns."""
 
     product: ClassVar[type[Product]] = Product
@@ -37,21 +38,12 @@ class Pack(Template, op="dense", target="cpu", name="pack"):
 
     def compute(self, work: Workload, config: Config) -> Tensor:
         (x, w), product = work.inputs, self._product(work)
-        width, rows, dtype = product.packed_width(config), x.shape[:-1], product.dtype
-        k = reduction.reduce_axis(product.depth, "k")
-        packed = pack_panels(
-            "dense.packed", 1, w.shape[1:], w.shape[0], width, lambda _, at, o: w[o, *at].astype(dtype)
-        )
-
+        rows, columns, dtype = x.shape[:-1], product.columns, product.dtype
+        width, k = product.packed_width(config), reduction.reduce_axis(product.depth, "k")
+        packed = pack_panels("dense.packed", 1, w.shape[1:], columns, width, lambda _, at, o: w[o, *at].astype(dtype))
         data = product.data(config, [product.rows, product.depth], lambda n, k: x[*unravel(n, rows), k].astype(dtype))
-
-        def accumulate(row: Index, group: Index, column: Index) -> Expr:
-            return reduction.sum(data(row, k) * packed[0, column // width, k, column % width], over=k)
-
-        acc = compute([product.rows, 1, packed.shape[1] * width], accumulate, name="dense.acc", in_bounds=True)
-        return compute(
-            [*rows, product.columns], lambda *at: acc[ravel(at[:-1], rows), 0, at[-1]], name="dense", in_bounds=True
-        )
+        acc = panel_sums("dense.acc", product.rows, lambda row, _: data(row, k), packed, [k])
+        return compute([*rows, columns], lambda *at: acc[ravel(at[:-1], rows), 0, at[-1]], name="dense", in_bounds=True)
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
         self._product(work).schedule(s, config, "dense.acc", "dense.packed")
@@ -68,9 +60,9 @@ class NoPack(Template, op="dense", target="cpu", name="nopack"):
         return 1.5
 
     def knobs(self, work: Workload) -> Knobs:
-        x, columns = work.inputs[0], 4 if work.target.vector_registers > 16 else 3
-        rows = even_tile(x.shape[-2], 4 if work.target.vector_registers > 16 else 3)
-        return {"rows": Choice(1, 2, 3, 4, default=rows), "columns": Choice(1, 2, 4, 8, default=columns)}
+        side = 4 if work.target.vector_registers > 16 else 3
+        rows = even_tile(work.inputs[0].shape[-2], side)
+        return {"rows": Choice(1, 2, 3, 4, default=rows), "columns": Choice(1, 2, 4, 8, default=side)}
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
         *rows, column = s.loops(s.output)
@@ -86,7 +78,7 @@ class NoPack(Template, op="dense", target="cpu", name="nopack"):
         expand(s, *cells, lane)
 
 
-class BatchPack(Template, op="batch_matmul", target="cpu", name="pack"):
+class BatchMatmul(Template, op="batch_matmul", target="cpu", name="pack"):
     """Each task packs a panel of the right operand, and runs the rows of the left one past it."""
 
     reads_moved = True
@@ -103,20 +95,15 @@ class BatchPack(Template, op="batch_matmul", target="cpu", name="pack"):
         p, product = BatchProduct(work.inputs, work.attrs), self._product(work)
         width, k = product.packed_width(config), reduction.reduce_axis(p.depth, "k")
 
+        def left(row: Index, group: Index, k: Index) -> Expr:
+            return p.left(unravel(group, p.batch), row, k)
+
         def right(group: Index, at: Sequence[Index], column: Index) -> Expr:
             return p.right(unravel(group, p.batch), at[0], column)
 
-        packed = pack_panels("product.packed", volume(p.batch), [p.depth], p.columns, width, right)
-        data = product.data(
-            config, [p.rows, product.groups, p.depth], lambda n, g, k: p.left(unravel(g, p.batch), n, k)
-        )
-
-        def accumulate(row: Index, group: Index, column: Index) -> Expr:
-            return reduction.sum(data(row, group, k) * packed[group, column // width, k, column % width], over=k)
-
-        acc = compute(
-            [p.rows, volume(p.batch), packed.shape[1] * width], accumulate, name="product.acc", in_bounds=True
-        )
+        packed = pack_panels("product.packed", product.groups, [p.depth], p.columns, width, right)
+        data = product.data(config, [p.rows, product.groups, p.depth], left)
+        acc = panel_sums("product.acc", p.rows, lambda row, group: data(row, group, k), packed, [k])
         return compute(
             p.shape, lambda *at: acc[at[-2], ravel(at[:-2], p.batch), at[-1]], name="product", in_bounds=True
         )

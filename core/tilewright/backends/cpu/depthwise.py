@@ -16,7 +16,7 @@ from tilewright.ops.convolution import Convolution
 from tilewright.schedule import Schedule
 
 
-class Direct(Template, target="cpu", name="direct"):
+class Depthwise(Template, target="cpu", name="direct"):
     """Channels last, a vector of them by a strip of outputs; padding is never stored."""
 
     def check(self, work: Workload) -> None:

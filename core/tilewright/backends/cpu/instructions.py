@@ -19,11 +19,11 @@ def _emit(left_dtype: DType, code: Builder, sums: Sequence[Value], left: Value, 
     (total,), lanes = sums, sums[0].lanes
     words = code.splat(code.reinterpret(left, "i32", 0), lanes)
     if left_dtype is DType.INT16:
-        text = code.call_text(
-            total.type, f"llvm.x86.{_PMADDWD[lanes]}", right, code.reinterpret(words, "i16", 2 * lanes)
-        )
+        pairs = code.reinterpret(words, "i16", 2 * lanes)
+        text = code.call_text(total.type, f"llvm.x86.{_PMADDWD[lanes]}", right, pairs)
         return [code.binary("add", total, code.here("i32", lanes, text))]
-    unsigned_first = [words, code.reinterpret(right, "i32", lanes)][:: -1 if left_dtype.is_signed else 1]
+    weights = code.reinterpret(right, "i32", lanes)
+    unsigned_first = [weights, words] if left_dtype.is_signed else [words, weights]
     text = code.call_text(total.type, f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", total, *unsigned_first)
     return [code.here("i32", lanes, text)]
 

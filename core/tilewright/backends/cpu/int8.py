@@ -16,7 +16,11 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tilewright.backends.cpu.tiles import TASKS_PER_THREAD, even_tile
+from tilewright.backends.cpu.product import MOST_ROWS, broadcast_cycles
+from tilewright.backends.cpu.tiles import TASKS_PER_THREAD
+from tilewright.backends.nests import expand, has_block, inline, is_packed
+from tilewright.backends.sizes import even_tile, round_up
+from tilewright.backends.workloads import FEW_CHANNELS, channels_last, require_static_groups
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir import expr, reduction
@@ -28,21 +32,17 @@ from tilewright.ir.index import Index, Size, ceil_div, volume
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.rewrite import typical
 from tilewright.ir.tensor import Tensor
-from tilewright.ir.tree import Loop
 from tilewright.ops.convolution import Convolution
 from tilewright.ops.quantisation import BYTES
 from tilewright.ops.windows import arrange, pad_for
 from tilewright.schedule import Schedule
 
-_MOST_ROWS = 8
-"""Each row of a tile needs a pointer in a general register."""
 _OPEN_ROWS = 128
 """The least to plan for when the number of rows is symbolic."""
 _OWN_ROWS = 64
 """The fewest for which it pays a thread to read all the weights."""
-_FEW_CHANNELS = 8
 
-Place = Sequence[Index]
+_Place = Sequence[Index]
 
 
 @dataclass(frozen=True)
@@ -59,10 +59,10 @@ class _Operands:
     """The shape of the data without its channels, padding included."""
     lies_ready: bool
     """Whether the data has its channels last, and needs no padding."""
-    place: Callable[[Index, Place], Place]
+    place: Callable[[Index, _Place], _Place]
     """Given a pixel and a tap."""
-    data: Callable[[Place, Index], Expr]
-    weight: Callable[[Index, Place, Index], Expr]
+    data: Callable[[_Place, Index], Expr]
+    weight: Callable[[Index, _Place, Index], Expr]
     """Given a filter, a tap and a channel."""
 
     @property
@@ -105,7 +105,7 @@ class _Int8(Template, target="cpu", name="int8"):
         most_tiles = min(most_tiles, max(math.ceil(tiles / target.threads), math.ceil(_OWN_ROWS / rows)))
         return {
             "instruction": Choice(*instructions, default=name),
-            "rows": Choice(*range(1, _MOST_ROWS + 1), default=rows),
+            "rows": Choice(*range(1, MOST_ROWS + 1), default=rows),
             "vectors": Choice(1, 2, 3, 4, default=vectors),
             "row_tiles": Choice(1, 2, 4, 8, 16, default=1 if resident else even_tile(tiles, max(most_tiles, 1))),
             "panels": Choice(1, 2, 4, 16, default=panels if resident else 1),
@@ -116,7 +116,9 @@ class _Int8(Template, target="cpu", name="int8"):
         p, instruction = self.operands(work), _instructions(work)[config["instruction"]]
         (depth, lanes), (left, right, _) = instruction.loops, instruction.dtypes
         width, words, source = config["vectors"] * lanes, ceil_div(p.channels, depth), work.inputs[0].dtype
-        shift = (128 if source.is_signed else -128) if left in BYTES and left is not source else 0
+        shift = 0
+        if left in BYTES and left is not source:
+            shift = 128 if source.is_signed else -128
 
         def pack(group: Index, panel: Index, *at: Index) -> Expr:
             *taps, word, place, k = at
@@ -149,7 +151,7 @@ class _Int8(Template, target="cpu", name="int8"):
             return reduction.sum(weight(group, column) * shift, over=[*taps, word, k])
 
         # Whole blocks of panels, so that no guard cuts through a vector. Panels past the last are never computed.
-        shape = [p.groups, volume(p.pixels), ceil_div(p.filters, width * config["panels"]) * width * config["panels"]]
+        shape = [p.groups, volume(p.pixels), round_up(p.filters, width * config["panels"])]
         acc = compute(shape, accumulate, name="int8.acc", in_bounds=True)
         # The epilogue reads a copy of the registers, and so can be a loop.
         sums = compute(shape, lambda *at: acc[at], name="int8.sums", in_bounds=True)
@@ -165,7 +167,7 @@ class _Int8(Template, target="cpu", name="int8"):
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
         p, instruction = self.operands(work), _instructions(work)[config["instruction"]]
-        lanes, names = instruction.loops[1], {block.name for block in s.blocks}
+        lanes = instruction.loops[1]
         *rows, column = s.loops(s.output)
         *groups, column = s.split(column, [None, typical(p.filters)]) if p.groups > 1 else [column]
         row_block, tile, row = s.split(s.fuse(*rows), [None, config["row_tiles"], config["rows"]])
@@ -173,25 +175,22 @@ class _Int8(Template, target="cpu", name="int8"):
         s.reorder(row_block, *groups, column_block, panel, tile, row, vector, lane)
         task = s.fuse(row_block, *groups, column_block)
         s.parallel(task)
-        _unroll(s, vector)
-        s.vectorize(lane)
+        expand(s, vector, lane)
 
         _, row, column = s.compute_at("int8.sums", tile)
-        vector, lane = s.split(column, [None, lanes])
-        _unroll(s, row, vector)
-        s.vectorize(lane)
+        expand(s, row, *s.split(column, [None, lanes]))
 
         group, row, column, *depth, k = s.compute_at("int8.acc", tile)
         vector, lane = s.split(column, [None, lanes])
         s.reorder(group, *depth, row, vector, k, lane)
-        _unroll(s, row, vector)
+        s.unroll(row)
+        s.unroll(vector)
         s.tensorize(k, instruction)
-        if config["prefetch"] and any(tensor.name == "int8.packed" for tensor in s.tree.inputs):
+        if config["prefetch"] and is_packed(s, "int8.packed"):
             s.prefetch("int8.packed", task if config["panels"] == 1 else panel, spread=depth[-1], level=2)
 
-        if "int8.pad" in names:
-            s.compute_inline("int8.pad")
-        if "int8.data" in names and isinstance(p.channels, int) and p.channels < _FEW_CHANNELS:
+        inline(s, "int8.pad")
+        if has_block(s, "int8.data") and isinstance(p.channels, int) and p.channels < FEW_CHANNELS:
             *places, _, channel = s.loops("int8.data")
             s.parallel(s.fuse(*places[:-1] or places))
             s.unroll(channel)
@@ -202,28 +201,20 @@ class Conv(_Int8):
 
     def check(self, work: Workload) -> None:
         super().check(work)
-        c = Convolution(work.inputs, work.attrs)
-        if c.groups != 1 and not (isinstance(c.groups, int) and isinstance(c.group_filters, int)):
-            raise Decline("the number of groups, and of filters in each, must be static")
+        require_static_groups(Convolution(work.inputs, work.attrs))
 
     def layouts(self, work: Workload) -> Mapping[str, str]:
-        """Data with few channels is copied from where it lies."""
-        c = Convolution(work.inputs, work.attrs)
-        last, channels = f"N{c.spatial}C", c.group_channels * c.groups
-        return {
-            "layout": c.layout if isinstance(channels, int) and channels < _FEW_CHANNELS else last,
-            "out_layout": last,
-        }
+        return channels_last(work)
 
     def operands(self, work: Workload) -> _Operands:
         c = Convolution(work.inputs, work.attrs)
         x, pixels = pad_for(c.x, c.layout, c.axes, 0, "int8.pad"), [c.batch, *(axis.outputs for axis in c.axes)]
 
-        def place(pixel: Index, taps: Place) -> Place:
+        def place(pixel: Index, taps: _Place) -> _Place:
             image, *outputs = unravel(pixel, pixels)
             return [image, *(axis.position(*at) for axis, *at in zip(c.axes, outputs, taps, strict=True))]
 
-        def data(at: Place, channel: Index) -> Expr:
+        def data(at: _Place, channel: Index) -> Expr:
             return x[arrange(c.layout, dict(zip(f"N{c.spatial}C", [*at, channel], strict=True)))]
 
         places = arrange(f"N{c.spatial}", dict(zip(c.layout, x.shape, strict=True)))
@@ -260,20 +251,14 @@ def _instructions(work: Workload) -> dict[str, Intrinsic]:
 
 
 def _register_tile(p: _Operands, instruction: Intrinsic, registers: int) -> tuple[int, int]:
-    """The rows and the vectors that take least time, on a core that starts two products and two loads a cycle."""
+    """The rows and the vectors that take least time."""
     spare = 1 if instruction.dtypes[0] in BYTES else 2  # For the data, and for products that are added afterwards.
 
     def cycles(tile: tuple[int, int]) -> float:
-        def step(rows: int) -> float:
-            return max(rows * tile[1] / 2, (rows + tile[1]) / 2, 4) + 0.15 * (rows + 2 * tile[1]) if rows else 0
+        rows, vectors = tile
+        full, rest = divmod(p.rows, rows)
+        each = full * broadcast_cycles(rows, vectors) + (broadcast_cycles(rest, vectors) if rest else 0)
+        return math.ceil(typical(p.filters) / (vectors * instruction.loops[1])) * each
 
-        full, rest = divmod(p.rows, tile[0])
-        return math.ceil(typical(p.filters) / (tile[1] * instruction.loops[1])) * (full * step(tile[0]) + step(rest))
-
-    tiles = [(rows, vectors) for vectors in range(1, 9) for rows in range(1, _MOST_ROWS + 1)]
+    tiles = [(rows, vectors) for vectors in range(1, 9) for rows in range(1, MOST_ROWS + 1)]
     return min((tile for tile in tiles if (tile[0] + 1) * tile[1] + spare <= registers), key=cycles)
-
-
-def _unroll(s: Schedule, *loops: Loop) -> None:
-    for loop in loops:
-        s.unroll(loop)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from tilewright.backends.cpu import conv
 from tilewright.backends.cpu.product import pack_panels
-from tilewright.backends.cpu.tiles import even_tile, lanes_for
-from tilewright.backends.nests import expand
+from tilewright.backends.cpu.tiles import lanes_for
+from tilewright.backends.nests import expand, inline, kept_and_reduced
+from tilewright.backends.sizes import even_tile
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir import expr, reduction
@@ -117,21 +118,15 @@ class Dot(Template, target="cpu", name="dot"):
         strip, column = s.split(column, [None, config["strip"]])
         s.parallel(task := s.fuse(*rows, strip))
         for block in reversed([block for block in s.blocks if block.name.startswith("conv.fold")]):
-            *_, column, filter_, lane = s.compute_at(block, task)
-            s.unroll(filter_)
-            s.vectorize(lane)
+            expand(s, *s.compute_at(block, task)[-2:])
         expand(s, *s.compute_at("conv.sums", task)[-3:])
-        loops = s.compute_at("conv.acc", task)
-        (*_, column, filter_, lane), depth = (
-            [x for x in loops if not x.is_reduction],
-            s.block("conv.acc").reduction_loops,
-        )
-        *taps, tap, chunk = depth
+        s.compute_at("conv.acc", task)
+        (*_, column, filter_, lane), (*taps, tap, chunk) = kept_and_reduced(s, s.block("conv.acc"))
         s.reorder(*taps, chunk, tap, column, filter_, lane)
         if isinstance(tap.extent, int) and tap.extent <= _MOST_UNROLLED_TAPS:  # Neighbours then share their loads.
             s.unroll(tap)
         expand(s, column, filter_, lane)
-        _inline_padding(s)
+        inline(s, "conv.pad")
 
 
 class Strip(Template, target="cpu", name="strip"):
@@ -158,7 +153,7 @@ class Strip(Template, target="cpu", name="strip"):
         return (cost if groups == 1 else _SHUFFLING * cost / groups) + _packing(work)
 
     def layouts(self, work: Workload) -> Mapping[str, str]:
-        return conv.Direct().layouts(work)
+        return conv.Conv().layouts(work)
 
     def knobs(self, work: Workload) -> Knobs:
         """Vectors that are shuffled stay in registers, beside the sums."""
@@ -198,12 +193,13 @@ class Strip(Template, target="cpu", name="strip"):
         s.reorder(vector, column)
         s.parallel(s.fuse(*rows, strip))
         expand(s, column, lane)
-        loops, (*taps, channel, tap) = s.compute_at("conv.acc", vector), s.block("conv.acc").reduction_loops
-        *_, column, lane = (loop for loop in loops if not loop.is_reduction)
+        s.compute_at("conv.acc", vector)
+        (*_, column, lane), (*taps, channel, tap) = kept_and_reduced(s, s.block("conv.acc"))
         s.reorder(*taps, channel, column, tap, lane)
-        # With several groups, each channel of a group is a fixed shuffle of one loaded vector.
-        expand(s, *[channel] * (self._groups(work) > 1), column, tap, lane)
-        _inline_padding(s)
+        if self._groups(work) > 1:  # Each channel of a group is then a fixed shuffle of one loaded vector.
+            s.unroll(channel)
+        expand(s, column, tap, lane)
+        inline(s, "conv.pad")
 
     def _groups(self, work: Workload) -> int:
         """How many share a vector."""
@@ -214,11 +210,6 @@ class Strip(Template, target="cpu", name="strip"):
 def _packing(work: Workload) -> float:
     """Weights that arrive at run time are left to the templates that read NCHW in place."""
     return 0 if work.constant[1] else 1
-
-
-def _inline_padding(s: Schedule) -> None:
-    if any(block.name == "conv.pad" for block in s.blocks):
-        s.compute_inline("conv.pad")
 
 
 def _folded(sums: Tensor, lanes: int) -> Tensor:

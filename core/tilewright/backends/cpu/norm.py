@@ -6,8 +6,9 @@ distances from its own first value, and their squares. The pieces' sums are then
 
 from collections.abc import Callable, Mapping
 
-from tilewright.backends.cpu.tiles import even_tile, lanes_for
+from tilewright.backends.cpu.tiles import lanes_for
 from tilewright.backends.nests import expand
+from tilewright.backends.sizes import even_tile
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir import expr, index, reduction

@@ -5,8 +5,9 @@ is then a fixed shift, so a vector of outputs takes one plain load and one weigh
 row; those few sums are dropped when the rows are written out.
 """
 
-from tilewright.backends.cpu.tiles import even_tile
+from tilewright.backends.cpu.tiles import vectorize_by
 from tilewright.backends.nests import expand
+from tilewright.backends.sizes import even_tile, round_up
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir import expr, reduction
@@ -57,14 +58,13 @@ class _Planar(Template, target="cpu", name="planar"):
         def accumulate(n: Index, filter_: Index, tile: Index, lane: Index) -> Expr:
             i, j = taps[0] * down.dilation, taps[1] * across.dilation
             spot = unravel(tile * width + lane + i // down.stride * pitch + j // across.stride, [rows, pitch])
-            data = planes[
-                n, c.group_of(filter_) * c.group_channels + channel, i % down.stride, j % across.stride, *spot
-            ]
+            source = c.group_of(filter_) * c.group_channels + channel
+            data = planes[n, source, i % down.stride, j % across.stride, *spot]
             weight = c.weight(filter_ if tall == 1 else minimum(filter_, c.filters - 1), taps, channel)
             return reduction.sum(data * weight, over=[channel, *taps])
 
         # The last tile of filters repeats the last one, so that no register tile has an edge.
-        shape = [c.batch, ceil_div(c.filters, tall) * tall, tiles, width]
+        shape = [c.batch, round_up(c.filters, tall), tiles, width]
         acc = compute(shape, accumulate, name="conv.acc", in_bounds=True)
         sums = compute(shape, lambda *at: acc[at], name="conv.sums", in_bounds=True)
 
@@ -92,10 +92,10 @@ class Conv(_Planar, op="conv2d"):
         (block, filter_), (band, row) = s.split(filter_, [None, config["rows"]]), s.split(row, [None, config["band"]])
         s.reorder(band, block, filter_, row)
         s.parallel(task := s.fuse(image, band, block))
-        s.vectorize(s.split(column, [None, lanes])[1])
+        vectorize_by(s, column, lanes)
         _sum_tiles(s, task, lanes)
         *planes, _, column = s.loops("conv.planes")
-        s.vectorize(s.split(column, [None, lanes])[1])
+        vectorize_by(s, column, lanes)
         s.parallel(s.fuse(*planes[:2]))
 
 
@@ -110,13 +110,13 @@ class Depthwise(_Planar, op="depthwise_conv2d"):
         image, filter_, row, column = s.loops(s.output)
         band, row = s.split(row, [None, config["band"]])
         s.parallel(task := s.fuse(image, filter_, band))
-        s.vectorize(s.split(column, [None, lanes])[1])
+        vectorize_by(s, column, lanes)
         taps = _sum_tiles(s, task, lanes)
         while taps and typical(volume(tap.extent for tap in taps)) > _MOST_UNROLLED_TAPS:
             taps.pop(0)
         for tap in taps:
             s.unroll(tap)
-        s.vectorize(s.split(s.compute_at("conv.planes", task)[-1], [None, lanes])[1])
+        vectorize_by(s, s.compute_at("conv.planes", task)[-1], lanes)
         s.set_scope("conv.planes", "arena")  # Small planes run slower from the stack.
 
 

@@ -16,11 +16,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tilewright.backends.cpu.tiles import TASKS_PER_THREAD, even_tile, lanes_for
-from tilewright.backends.cpu.transposes import vectorize_copy
-from tilewright.backends.nests import expand
+from tilewright.backends.cpu.copies import vectorize_copy
+from tilewright.backends.cpu.tiles import TASKS_PER_THREAD, lanes_for, vectorize_by
+from tilewright.backends.nests import expand, has_block, is_packed
+from tilewright.backends.sizes import even_tile
 from tilewright.dispatch.knobs import Choice, Config, Knobs
-from tilewright.ir import expr
+from tilewright.ir import expr, reduction
 from tilewright.ir.compute import compute
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
@@ -33,7 +34,7 @@ from tilewright.target import Target
 
 SHORT_RUN = 8
 """A reduction's innermost loop is unrolled if it is shorter than this."""
-_MOST_ROWS = 8
+MOST_ROWS = 8
 """Each row of a tile needs a pointer in a general register."""
 _OPEN_ROWS = 132
 """The least to plan for when the number of rows is symbolic."""
@@ -65,6 +66,10 @@ class Product:
         """How many columns a register tile spans."""
         return int(config["vectors"] * self.lanes)
 
+    def spans_columns(self, config: Config) -> bool:
+        """Whether one task has all the columns of its rows."""
+        return bool(config["panels"] * self.panel(config) >= typical(self.columns))
+
     def packed_width(self, config: Config) -> int:
         """Where weights are used once, each vector has a run of its own: several streams come faster than one."""
         return self.lanes if config["prefetch"] == "streams" else self.panel(config)
@@ -90,18 +95,19 @@ class Product:
         if panels * groups % self.target.threads or tiles > most_tiles:
             most_tiles = min(most_tiles, tiles * panels * groups // wanted_tasks)
         result_bytes = self._rows * typical(self.columns) * groups * self.dtype.bytes
-        prefetch = "none" if resident else "weights" if tiles > 1 else "streams"
+        if not resident:
+            row_tiles, prefetch = even_tile(tiles, max(most_tiles, 1)), "weights" if tiles > 1 else "streams"
+        elif panels > 1 and panels * panel_bytes > level1:  # A panel serves a few tiles from level 1.
+            row_tiles, prefetch = even_tile(tiles, min(tiles * groups // wanted_tasks, 4)), "weights"
+        else:
+            row_tiles, prefetch = 1, "none"
         if resident and result_bytes > self.target.threads * level2 // 2 and groups == 1:
             prefetch = "result"
-        row_tiles = 1 if resident else even_tile(tiles, max(most_tiles, 1))
-        if resident and panels > 1 and panels * panel_bytes > level1:  # A panel serves a few tiles from level 1.
-            row_tiles = even_tile(tiles, min(tiles * groups // wanted_tasks, 4))
-            prefetch = "weights" if prefetch == "none" else prefetch
         if self.batch_axes is not None:  # The more rows a task has, the less often a panel is packed.
             resident, prefetch = False, "none"
             row_tiles = row_tiles if sliced or groups * panels < wanted_tasks else 128
         return {
-            "rows": Choice(*range(1, _MOST_ROWS + 1), default=rows),
+            "rows": Choice(*range(1, MOST_ROWS + 1), default=rows),
             "vectors": Choice(1, 2, 3, 4, 6, default=vectors),
             "row_tiles": Choice(1, 2, 4, 8, 16, 32, default=row_tiles),
             "panels": Choice(1, 2, 4, 16, default=panels if resident else 1),
@@ -111,7 +117,7 @@ class Product:
         }
 
     def _register_tile(self) -> tuple[int, int]:
-        tiles = [(rows, vectors) for vectors in range(1, 9) for rows in range(1, _MOST_ROWS + 1)]
+        tiles = [(rows, vectors) for vectors in range(1, 9) for rows in range(1, MOST_ROWS + 1)]
         fitting = [tile for tile in tiles if self.registers(*tile) <= self.target.vector_registers]
         return min(fitting, key=lambda tile: self._cycles(*tile))
 
@@ -120,10 +126,8 @@ class Product:
         return rows * vectors + 1 + (vectors if rows > 1 else 1)
 
     def step_cycles(self, rows: int, vectors: int) -> float:
-        """Of one tile's step along the depth, on a core that starts two multiply-adds and two loads a cycle."""
-        latency, loads = 4, rows + vectors
-        # Fewer loads leave slack for cache misses, the weights' most of all.
-        return max(rows * vectors / 2, loads / 2, latency) + 0.15 * (rows + 2 * vectors)
+        """Of one tile's step along the depth."""
+        return broadcast_cycles(rows, vectors)
 
     def _cycles(self, rows: int, vectors: int) -> float:
         full, rest = divmod(self.rows, rows) if isinstance(self.rows, int) else (self._rows / rows, 0)
@@ -175,14 +179,13 @@ class Product:
             expand(s, row, vector, lane)
 
         step = self.schedule_depth(s, config, register_tile(s, registers, tile, self.lanes))
-        if any(block.name == staged for block in s.blocks):
-            expand(s, s.split(s.compute_at(staged, task)[-1], [None, lanes_for(self.run, self.dtype, self.target)])[1])
-        is_packed = any(tensor.name == packed for tensor in s.tree.inputs)
-        if self.batch_axes is not None and not is_packed:
+        if has_block(s, staged):
+            vectorize_by(s, s.compute_at(staged, task)[-1], lanes_for(self.run, self.dtype, self.target))
+        if self.batch_axes is not None and not is_packed(s, packed):
             vectorize_copy(s, s.block(packed), s.compute_at(packed, panel), self.lanes)
         if config["prefetch"] == "result":
             s.prefetch(s.output.tensors[0], task, spread=step, level=2)
-        elif config["prefetch"] == "weights" and is_packed:
+        elif config["prefetch"] == "weights" and is_packed(s, packed):
             s.prefetch(packed, next_weights, spread=step, level=2)
         for tensor in self._streamed(s, config) if config["prefetch_rows"] else ():
             if any(block.reads(tensor) for block in blocks_in([task])):
@@ -192,8 +195,9 @@ class Product:
 
     def _streamed(self, s: Schedule, config: Config) -> list[Tensor]:
         """The inputs that are too large for level 2, and of which a task reads whole rows."""
-        is_wide = config["panels"] * self.panel(config) >= typical(self.columns)
-        widths = [self.depth] * (self.depth == self.run) + [self.columns] * is_wide
+        widths = [self.depth] if self.depth == self.run else []
+        if self.spans_columns(config):
+            widths.append(self.columns)
         least = self.target.threads * self.target.cache_bytes[1] * 3 // 4
         return [
             x
@@ -201,6 +205,13 @@ class Product:
             if self.groups == 1 and x.ndim > 1 and volume(x.shape[:-1]) == self.rows and x.shape[-1] in widths
             if self._rows * typical(x.shape[-1]) * x.dtype.bytes > least
         ]
+
+
+def broadcast_cycles(rows: int, vectors: int) -> float:
+    """Of a step that broadcasts each row's data, on a core that starts two multiply-adds and two loads a cycle."""
+    latency, loads = 4, rows + vectors
+    # Fewer loads leave slack for cache misses, the weights' most of all.
+    return max(rows * vectors / 2, loads / 2, latency) + 0.15 * (rows + 2 * vectors)
 
 
 def _prefetch_result(s: Schedule, task: Loop, spread: Loop) -> None:
@@ -225,6 +236,18 @@ def pack_panels(
         return expr.where(column < columns, element(group, rest[:-1], column), 0)
 
     return compute([groups, ceil_div(columns, width), *depth, width], pack, name=name, in_bounds=True)
+
+
+def panel_sums(
+    name: str, rows: Size, left: Callable[[Index, Index], Expr], packed: Tensor, over: Sequence[Index]
+) -> Tensor:
+    """The sums of `left(row, group)` times what `pack_panels` made, as (row, group, column) in whole panels."""
+    groups, panels, *_, width = packed.shape
+
+    def accumulate(row: Index, group: Index, column: Index) -> Expr:
+        return reduction.sum(left(row, group) * packed[group, column // width, *over, column % width], over=over)
+
+    return compute([rows, groups, panels * width], accumulate, name=name, in_bounds=True)
 
 
 def register_tile(s: Schedule, block: Block | str, at: Loop, lanes: int) -> list[Loop]:

@@ -1,7 +1,7 @@
 """The rule for kernels that work a row at a time, such as softmax and the norms."""
 
-from tilewright.backends.cpu.tiles import lanes_for, parallel_knob
-from tilewright.backends.nests import require_rows
+from tilewright.backends.cpu.tiles import lanes_for, parallel_knob, vectorize_by
+from tilewright.backends.nests import expand, require_rows
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Rule
 from tilewright.ir.tree import Block, Loop
@@ -39,7 +39,7 @@ class Rows(Rule, target="cpu", name="rows"):
 
 def _vectorize(s: Schedule, loop: Loop, lanes: int) -> None:
     if loop.extent != 1:
-        s.vectorize(s.split(loop, [None, lanes])[1])
+        vectorize_by(s, loop, lanes)
 
 
 def fold_lanes(s: Schedule, stage: Block, lanes: int, vectors: int) -> None:
@@ -50,13 +50,10 @@ def fold_lanes(s: Schedule, stage: Block, lanes: int, vectors: int) -> None:
     for row in rows:
         s.unroll(row)
     s.rfactor(part)
-    vector, lane = s.split(part, [None, lanes])
-    s.unroll(vector)
-    s.vectorize(lane)
+    expand(s, *s.split(part, [None, lanes]))
     while width > 4:
         width = lanes if width > lanes else width // 4
         step, part = s.split(s.loops(stage)[-1], [None, width])
         s.rfactor(part)
-        s.unroll(step)
-        s.vectorize(part)
+        expand(s, step, part)
     s.unroll(s.loops(stage)[-1])

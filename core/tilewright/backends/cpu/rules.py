@@ -1,10 +1,12 @@
 """The rules of last resort. Between them they take any block, so every compute runs on a CPU."""
 
 import contextlib
+import math
 from collections.abc import Sequence
 
-from tilewright.backends.cpu.tiles import even_tile, lanes_for, parallel_knob
-from tilewright.backends.nests import PIECE, gathers, kept_and_reduced, sums_floats
+from tilewright.backends.cpu.tiles import lanes_for, parallel_knob
+from tilewright.backends.nests import PIECE, cut_reduction, expand, gathers, kept_and_reduced, sums_floats
+from tilewright.backends.sizes import even_tile
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Rule
 from tilewright.ir import expr
@@ -35,13 +37,12 @@ class Elementwise(Rule, target="cpu", name="elementwise"):
         outer, across = loops[: -len(run)], _transposed_loop(block, loops, run)
         inner = s.fuse(*run)
         lanes = _lanes(block, inner, target)
-        steps = even_tile(-(-typical(inner.extent) // (lanes * config["vectors"])), 2 if across else 64)
+        steps = even_tile(math.ceil(typical(inner.extent) / (lanes * config["vectors"])), 2 if across else 64)
         chunk, step, vector, lane = s.split(inner, [None, steps, config["vectors"], lanes])
         if across is not None:  # A tile uses up each line that it gathers from, while that is still in the cache.
             outer[outer.index(across)], within = s.split(across, [None, 64])
             s.reorder(*outer, chunk, within, step)
-        s.unroll(vector)
-        s.vectorize(lane)
+        expand(s, vector, lane)
         if config["parallel"]:
             s.parallel(s.fuse(*outer, chunk))
 
@@ -87,7 +88,7 @@ def _along_kept(s: Schedule, block: Block, target: Target, config: Config) -> Lo
     run = _inner_run(block, kept) if partial is None else kept[moving:]
     outer, inner = kept[: -len(run)], s.fuse(*run)
     lanes = _lanes(block, inner, target)
-    vectors = even_tile(-(-typical(inner.extent) // lanes), config["vectors"])
+    vectors = even_tile(math.ceil(typical(inner.extent) / lanes), config["vectors"])
     chunk, vector, lane = s.split(inner, [None, vectors, lanes])
     _vectors_inside(s, reduced, vector, lane)
     tile = s.fuse(*outer, chunk)
@@ -102,8 +103,7 @@ def _along_kept(s: Schedule, block: Block, target: Target, config: Config) -> Lo
 
 def _vectors_inside(s: Schedule, reduced: Sequence[Loop], vector: Loop, lane: Loop) -> None:
     s.reorder(*reduced, vector, lane)
-    s.unroll(vector)
-    s.vectorize(lane)
+    expand(s, vector, lane)
 
 
 def _in_pieces(s: Schedule, block: Block) -> Block | None:
@@ -117,7 +117,8 @@ def _in_pieces(s: Schedule, block: Block) -> Block | None:
     outer = [*reduced[: -len(run)], s.fuse(*run)]
     room = PIECE
     while isinstance(extent := outer[-1].extent, int) and 0 < extent <= room and len(outer) > 1:
-        room //= outer.pop().var.extent.const
+        room //= extent
+        outer.pop()
     return s.rfactor(s.fuse(*outer[:-1], s.split(outer[-1], [None, room])[0]))
 
 
@@ -127,9 +128,7 @@ def _along_reduced(s: Schedule, block: Block, target: Target, config: Config) ->
     inner = s.fuse(*_inner_run(block, reduced))
     few = typical(volume(loop.extent for loop in kept)) < target.threads or not kept
     if typical(inner.extent) > (2 if config["parallel"] and few else 8) * _LONG_REDUCTION:
-        pieces = s.rfactor(s.split(inner, [None, _LONG_REDUCTION])[0])
-        s.reorder(*(loop for part in kept_and_reduced(s, pieces) for loop in part))
-        _along_reduced(s, pieces, target, config)
+        _along_reduced(s, cut_reduction(s, inner, _LONG_REDUCTION), target, config)
         return None
     lanes = _lanes(block, inner, target)
     vectors = min(config["vectors"], max(typical(inner.extent) // (4 * lanes), 1))

@@ -1,6 +1,8 @@
 """The schedule under depthwise convolution and pooling: a vector of channels by a strip of one output row."""
 
-from tilewright.backends.cpu.tiles import even_tile, lanes_for
+from tilewright.backends.cpu.tiles import lanes_for
+from tilewright.backends.nests import expand, inline, kept_and_reduced
+from tilewright.backends.sizes import even_tile
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import Size, volume
@@ -30,8 +32,7 @@ def schedule(s: Schedule, config: Config, acc: str, pad: str, dtype: DType, targ
         rows += strip, block
     s.parallel(s.fuse(*rows))
     sum_strips(s, config, acc, vector)
-    if any(block.name == pad for block in s.blocks):
-        s.compute_inline(pad)
+    inline(s, pad)
 
 
 def strips(s: Schedule, config: Config, column: Loop, channel: Loop, lanes: int) -> tuple[Loop, Loop]:
@@ -39,14 +40,13 @@ def strips(s: Schedule, config: Config, column: Loop, channel: Loop, lanes: int)
     strip, column = s.split(column, [None, config["strip"]])
     vector, lane = s.split(channel, [None, lanes])
     s.reorder(vector, column)
-    s.unroll(column)
-    s.vectorize(lane)
+    expand(s, column, lane)
     return strip, vector
 
 
 def sum_strips(s: Schedule, config: Config, acc: str, vector: Loop) -> None:
-    loops = s.compute_at(acc, vector)
-    (*_, column, lane), taps = [loop for loop in loops if not loop.is_reduction], s.block(acc).reduction_loops
+    s.compute_at(acc, vector)
+    (*_, column, lane), taps = kept_and_reduced(s, s.block(acc))
     width = taps[-1].extent
     if isinstance(width, int) and _MOST_UNROLLED_TAPS < width <= _MOST_STREAMED_TAPS:
         s.reorder(*taps, column, lane)  # Its weights do not fit the registers, so each is used up in turn.
@@ -54,8 +54,7 @@ def sum_strips(s: Schedule, config: Config, acc: str, vector: Loop) -> None:
         taps = []
     else:
         s.reorder(*taps[:-1], column, taps[-1], lane)
-    s.unroll(column)
-    s.vectorize(lane)
+    expand(s, column, lane)
     for tap in taps if config["unroll_window"] else taps[-1:]:
         if isinstance(tap.extent, int) and tap.extent <= _MOST_UNROLLED_TAPS:
             s.unroll(tap)

@@ -1,7 +1,10 @@
 """The rule for a serial block."""
 
+import math
+
 from tilewright.backends.cpu.tiles import lanes_for, parallel_knob
 from tilewright.backends.nests import has_exit, step_loops
+from tilewright.backends.sizes import power_of_two
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Rule
 from tilewright.ir.division import ravel
@@ -29,9 +32,7 @@ class Steps(Rule, target="cpu", name="steps"):
             lanes = lanes_for(loop.extent, widest, target)
             # Steps in order wait for each other, so several vectors of them run at once.
             is_chain = any(other.is_ordered for other in loops_in([loop]))
-            vectors = (
-                min(config["vectors"], 1 << (-(-typical(loop.extent) // lanes)).bit_length() - 1) if is_chain else 1
-            )
+            vectors = min(config["vectors"], power_of_two(math.ceil(typical(loop.extent) / lanes))) if is_chain else 1
             chunk, lane = s.split(loop, [None, lanes * vectors])
             if loop in outer:
                 outer[outer.index(loop) :] = [chunk]

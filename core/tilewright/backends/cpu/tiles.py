@@ -1,12 +1,13 @@
-"""Arithmetic that the CPU templates share when they choose their defaults."""
+"""How the CPU templates and rules share out a loop among threads and lanes."""
 
 from collections.abc import Sequence
 
+from tilewright.backends.sizes import covering_power
 from tilewright.dispatch.knobs import Choice
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import Size, volume
-from tilewright.ir.rewrite import typical
 from tilewright.ir.tree import Loop
+from tilewright.schedule import Schedule
 from tilewright.target import Target
 
 TASKS_PER_THREAD = 4
@@ -21,10 +22,8 @@ def parallel_knob(loops: Sequence[Loop]) -> Choice:
 
 def lanes_for(size: Size, dtype: DType, target: Target) -> int:
     """A whole register's lanes, or the least power of two that covers a short axis."""
-    return min(target.lanes(dtype), 1 << (typical(size) - 1).bit_length())
+    return min(target.lanes(dtype), covering_power(size))
 
 
-def even_tile(size: Size, most: int) -> int:
-    """The tile of at most `most` that cuts `size` into the fewest pieces, as evenly as it can."""
-    pieces = -(-typical(size) // most)
-    return -(-typical(size) // pieces)
+def vectorize_by(s: Schedule, loop: Loop, lanes: int) -> None:
+    s.vectorize(s.split(loop, [None, lanes])[1])

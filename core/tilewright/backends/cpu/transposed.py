@@ -7,7 +7,7 @@ phase is a small plain convolution. No zeros are inserted, and a 2x2 window at s
 from collections.abc import Mapping, Sequence
 
 from tilewright.backends.cpu import narrow, stencil
-from tilewright.backends.cpu.product import Product, pack_panels
+from tilewright.backends.cpu.product import Product, pack_panels, panel_sums
 from tilewright.backends.cpu.tiles import lanes_for
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Template, Workload
@@ -84,14 +84,11 @@ class Direct(Template, target="cpu", name="direct"):
         packed = pack_panels("conv.packed", volume(parts), depth, t.group_filters, width, weight)
         steps, channel = t.steps(), reduction.reduce_axis(t.group_channels, "kc")
 
-        def accumulate(pixel: Index, part: Index, column: Index) -> Expr:
+        def data(pixel: Index, part: Index) -> Expr:
             (image, *spots), (*phases, group) = unravel(pixel, t.pixels), unravel(part, parts)
-            data = t.operand(image, spots, phases, steps, group * t.group_channels + channel)
-            weight = packed[part, column // width, *steps, channel, column % width]
-            return reduction.sum(data * weight, over=[*steps, channel])
+            return t.operand(image, spots, phases, steps, group * t.group_channels + channel)
 
-        shape = [volume(t.pixels), volume(parts), packed.shape[1] * width]
-        acc = compute(shape, accumulate, name="conv.acc", in_bounds=True)
+        acc = panel_sums("conv.acc", volume(t.pixels), data, packed, [*steps, channel])
 
         def unpack(*at: Index) -> Expr:
             n, *outputs, c = at
@@ -109,7 +106,8 @@ class Direct(Template, target="cpu", name="direct"):
         acc.domain = tuple(axis.tap(phase, step.index) - axis.window for axis, phase, step in each)
 
         image, *outputs, channel = s.loops(s.output)
-        spots, phase_loops = zip(*map(s.split, outputs, ([None, stride] for stride in t.strides)), strict=True)
+        parts = [s.split(loop, [None, stride]) for loop, stride in zip(outputs, t.strides, strict=True)]
+        spots, phase_loops = zip(*parts, strict=True)
         group, channel = s.split(channel, [1, None] if t.groups == 1 else [None, typical(t.group_filters)])
         s.reorder(*phase_loops, group, image, *spots, channel)
         t.product.schedule(s, config, "conv.acc", "conv.packed")

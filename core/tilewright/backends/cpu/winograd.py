@@ -17,20 +17,21 @@ from typing import ClassVar
 import numpy as np
 
 from tilewright.backends.cpu.product import Product, pack_panels, register_tile
-from tilewright.backends.cpu.tiles import even_tile, lanes_for
-from tilewright.backends.nests import expand, require_winograd, winograd_tiles
+from tilewright.backends.cpu.tiles import lanes_for
+from tilewright.backends.nests import expand, is_packed
+from tilewright.backends.sizes import even_tile
+from tilewright.backends.winograd import WinogradTiles, require_winograd, winograd_tile_sizes
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Template, Workload
 from tilewright.ir import expr, reduction
 from tilewright.ir.compute import compute
-from tilewright.ir.division import ravel, unravel
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import Index, Size, ceil_div, volume
+from tilewright.ir.index import Index
 from tilewright.ir.rewrite import typical
 from tilewright.ir.tensor import Tensor, constant
 from tilewright.ir.tree import Block
 from tilewright.ops.convolution import Convolution
-from tilewright.ops.winograd import matrices, transformed_data, transformed_result
+from tilewright.ops.winograd import matrices
 from tilewright.schedule import Schedule
 
 _OPEN_SIDE = 28
@@ -47,7 +48,7 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
 
     def estimate(self, work: Workload) -> float:
         """Weights that arrive at run time would be transformed at every call, however small the image."""
-        return min(_Tiling(work, tile).cost for tile in winograd_tiles(work)) + (not work.constant[1])
+        return min(_Tiling(work, tile).cost for tile in winograd_tile_sizes(work)) + (not work.constant[1])
 
     def layouts(self, work: Workload) -> Mapping[str, str]:
         return dict.fromkeys(("layout", "out_layout"), f"N{Convolution(work.inputs, work.attrs).spatial}C")
@@ -56,11 +57,11 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
         return True
 
     def knobs(self, work: Workload) -> Knobs:
-        t = min((_Tiling(work, tile) for tile in winograd_tiles(work)), key=lambda tiling: tiling.cost)
+        t = min((_Tiling(work, tile) for tile in winograd_tile_sizes(work)), key=lambda tiling: tiling.cost)
         product, level2, threads = self._product(work, t.tile), work.target.cache_bytes[1], work.target.threads
         knobs = {name: knob for name, knob in product.knobs().items() if name not in ("slice", "prefetch_rows")}
         rows, width = knobs["rows"].default, knobs["vectors"].default * product.lanes
-        tiles, panels, size = math.ceil(t.count / rows), math.ceil(t.filters / width), t.c.dtype.bytes
+        tiles, panels, size = math.ceil(t.count / rows), math.ceil(t.filters / width), product.dtype.bytes
         stays = t.places * t.channels * t.filters * size <= level2 // 2
         # Weights that stay in level 2 leave little room. The others are fetched by each block, which should be large.
         room = level2 // (4 if stays else 1) // (t.places * (t.channels + width) * size * rows)
@@ -68,7 +69,7 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
         is_fused = math.ceil(tiles / row_tiles) >= 2 * threads or panels == 1
         row_tiles = even_tile(tiles, max(min(row_tiles, tiles * (1 if is_fused else panels) // (2 * threads)), 1))
         return knobs | {
-            "tile": Choice(*winograd_tiles(work), default=t.tile),
+            "tile": Choice(*winograd_tile_sizes(work), default=t.tile),
             "fused": Choice(False, True, default=is_fused),
             "row_tiles": Choice(1, 2, 4, 8, 16, default=row_tiles),
             "panels": Choice(1, 2, 4, 16, default=panels if is_fused else 1),
@@ -76,40 +77,23 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
         }
 
     def compute(self, work: Workload, config: Config) -> Tensor:
-        t, product = _Tiling(work, config["tile"]), self._product(work, config["tile"])
-        c, tile, side, grid, width = t.c, t.tile, t.tile + 2, t.grid, product.panel(config)
-        c.widen([count * tile for count in grid[1:]], c.filters)
-
-        def gather(number: Index, i: Index, j: Index, channel: Index) -> Expr:
-            image, row, column = unravel(number, grid)
-            return c.data(image, [row * tile, column * tile], [i, j], channel)
-
-        patches = compute([product.rows, side, side, c.group_channels], gather, name="winograd.tiles", in_bounds=True)
-        tiles = transformed_data(patches, tile, 1)
-        packed, k = _packed_weights(c, tile, width), reduction.reduce_axis(c.group_channels, "k")
-        data = product.data(
-            config, [product.rows, t.places, c.group_channels], lambda n, p, k: tiles[n, p // side, p % side, k]
-        )
+        c, product = Convolution(work.inputs, work.attrs), self._product(work, config["tile"])
+        tiles, width = WinogradTiles(c, config["tile"]), product.panel(config)
+        count, side, transformed = tiles.count, tiles.side, tiles.data()
+        packed, k = _packed_weights(c, config["tile"], width), reduction.reduce_axis(c.group_channels, "k")
+        shape = [count, side * side, c.group_channels]
+        data = product.data(config, shape, lambda n, place, k: transformed[n, place // side, place % side, k])
 
         def accumulate(number: Index, place: Index, column: Index) -> Expr:
             weight = packed[column // width, place, k, column % width]
             return reduction.sum(data(number, place, k) * weight, over=k)
 
+        def by_place(n: Index, i: Index, j: Index, o: Index) -> Expr:
+            return acc[n, i * side + j, o]
+
         columns = packed.shape[0] * width
-        acc = compute([product.rows, t.places, columns], accumulate, name="winograd.acc", in_bounds=True)
-        products = compute(
-            [product.rows, side, side, columns],
-            lambda n, i, j, o: acc[n, i * side + j, o],
-            name="winograd.products",
-            in_bounds=True,
-        )
-        result = transformed_result(products, tile, 1)
-
-        def scatter(*at: Index) -> Expr:
-            image, (row, column), filter_ = c.roles(at)
-            return result[ravel([image, row // tile, column // tile], grid), row % tile, column % tile, filter_]
-
-        return compute(c.shape, scatter, name="winograd", axes=c.out_layout.lower(), in_bounds=True)
+        acc = compute([count, side * side, columns], accumulate, name="winograd.acc", in_bounds=True)
+        return tiles.result(compute([count, side, side, columns], by_place, name="winograd.products", in_bounds=True))
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
         product, tile = self._product(work, config["tile"]), config["tile"]
@@ -124,22 +108,19 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
         s.reorder(row_block, column_block, panel, number, vector, i, j, lane)
         task = s.fuse(row_block, column_block)
         s.parallel(task)
-        expand(s, j, lane)
-        s.unroll(i)
+        expand(s, i, j, lane)
         _, i, j, lane = s.compute_at("winograd.result.half", vector)
         s.reorder(j, i)
         expand(s, j, i, lane)
 
         number, i, j, column = s.compute_at("winograd.products", panel)
-        (row_tile, row), (vector, lane) = (
-            s.split(number, [None, config["rows"]]),
-            s.split(column, [None, product.lanes]),
-        )
+        row_tile, row = s.split(number, [None, config["rows"]])
+        vector, lane = s.split(column, [None, product.lanes])
         s.reorder(i, j, row_tile, row, vector, lane)
         place = s.fuse(i, j)
         expand(s, row, vector, lane)
         step = product.schedule_depth(s, config, register_tile(s, "winograd.acc", row_tile, product.lanes))
-        if config["prefetch"] == "weights" and any(tensor.name == "winograd.packed" for tensor in s.tree.inputs):
+        if config["prefetch"] == "weights" and is_packed(s, "winograd.packed"):
             s.prefetch("winograd.packed", place, spread=step, level=2)
 
         lanes = lanes_for(product.depth, product.dtype, work.target)
@@ -156,9 +137,9 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
             s.transform_layout(name, range(4), gap=work.target.cache_line // product.dtype.bytes)
 
     def _product(self, work: Workload, tile: int) -> Product:
-        t = _Tiling(work, tile)
-        channels = t.c.group_channels
-        return self.product(volume(t.grid), t.c.filters, channels, channels, 1, t.c.dtype, work.target)
+        c = Convolution(work.inputs, work.attrs)
+        rows, channels = WinogradTiles(c, tile).count, c.group_channels
+        return self.product(rows, c.filters, channels, channels, 1, c.dtype, work.target)
 
 
 def _packed_weights(c: Convolution, tile: int, width: int) -> Tensor:
@@ -183,10 +164,11 @@ def _is_light(block: Block) -> bool:
 
 
 class _Tiling:
+    """The sizes to plan for with one size of tile, and its cost."""
+
     def __init__(self, work: Workload, tile: int) -> None:
-        self.c = c = Convolution(work.inputs, work.attrs)
+        c = Convolution(work.inputs, work.attrs)
         self.tile, self.places = tile, (tile + 2) ** 2
-        self.grid: list[Size] = [c.batch, *(ceil_div(axis.outputs, tile) for axis in c.axes)]
         self.fetch = max(2 * work.target.lanes(c.dtype), 16) * (15 + work.target.threads) / 16
         """Fetching weights, through a memory that the threads share, takes as long as multiplying so many rows."""
         self.channels, self.filters = typical(c.group_channels), typical(c.filters)
@@ -197,7 +179,6 @@ class _Tiling:
         self.count = typical(c.batch, 1) * math.prod(math.ceil(side / tile) for side in sides)
         pixels = typical(c.batch, 1) * math.prod(sides)
         transforms = self.count * 20 * (1 / self.channels + 1 / self.filters)
-        self.cost = (
-            self.places * (math.hypot(self.count, self.fetch) + transforms) / (9 * math.hypot(pixels, self.fetch))
-        )
+        products, direct = math.hypot(self.count, self.fetch), 9 * math.hypot(pixels, self.fetch)
+        self.cost = self.places * (products + transforms) / direct
         """Relative to direct convolution. Products and the fetching of weights overlap in part."""

@@ -1,6 +1,7 @@
 """Depthwise convolution through shared memory, for GPUs on which that is quicker than the cache."""
 
 import itertools
+import math
 
 from tilewright.backends.gpu import threads
 from tilewright.backends.gpu.stencil import Stencil
@@ -23,21 +24,21 @@ class SharedDepthwise(Stencil, op="depthwise_conv2d"):
         c = Convolution(work.inputs, work.attrs)
         if not all(isinstance(axis.window, int) for axis in c.axes):
             raise Decline("the window must be static")
-        if _shared_bytes(c, 4, 4, 4) > threads.gpu(work.target).shared_bytes // 4:
+        if _shared_bytes(c, 4, 4, 4) > threads.as_gpu(work.target).shared_bytes // 4:
             raise Decline("its window spans too much for a patch to fit shared memory")
 
     def knobs(self, work: Workload) -> Knobs:
-        c, target = Convolution(work.inputs, work.attrs), threads.gpu(work.target)
-        lanes = next(n for n in (4, 2, 1) if n == 1 or (isinstance(c.filters, int) and c.filters % n == 0))
+        c, target = Convolution(work.inputs, work.attrs), threads.as_gpu(work.target)
+        lanes = threads.whole_vectors(c.filters)[-1]
 
         def cost(rows: int, columns: int, channels: int, strip: int) -> float:
             tile, count = (rows, columns * strip, channels * lanes), rows * columns * channels
             sizes = (*(axis.outputs for axis in c.axes), c.filters)
-            blocks = [-(-typical(size) // each) for size, each in zip(sizes, tile, strict=True)]
+            blocks = math.prod(math.ceil(typical(size) / each) for size, each in zip(sizes, tile, strict=True))
             shared, taps = _shared_bytes(c, *tile), typical(c.axes[0].window) * typical(c.axes[1].window)
             fits = count <= threads.most_threads(target) and shared <= target.shared_bytes // 4
             each = 2 * shared * (1 + 1 / channels) + max(count, 2 * target.simd_width) * taps * lanes * (2 * strip + 2)
-            return max(blocks[0] * blocks[1] * blocks[2], target.compute_units) * each * (1 if fits else 1e6)
+            return max(blocks, target.compute_units) * each * (1 if fits else 1e6)
 
         best = min(itertools.product((1, 2, 4, 7, 8), (1, 2, 4, 7), (1, 2, 4, 8), (1, 2, 4)), key=lambda t: cost(*t))
         return {
@@ -46,7 +47,7 @@ class SharedDepthwise(Stencil, op="depthwise_conv2d"):
             "lanes": Choice(1, 2, 4, default=lanes),
         }
 
-    def extents(self, c: Convolution, config: Config) -> tuple[list[int], int]:
+    def _extents(self, c: Convolution, config: Config) -> tuple[list[int], int]:
         tile = [config["row_threads"], config["column_threads"] * config["strip"]]
         return tile, config["channel_threads"] * config["lanes"]
 

@@ -41,7 +41,7 @@ class Int8(_InQuads, Tiled, name="int8"):
     def estimate(self, work: Workload) -> float:
         return 0.3
 
-    def innermost(self, s: Schedule, row: Loop, column: Loop, run: Loop) -> None:
+    def _innermost(self, s: Schedule, row: Loop, column: Loop, run: Loop) -> None:
         s.unroll(row)
         s.unroll(column)
         s.tensorize(run, DOT4)
@@ -57,7 +57,7 @@ class NarrowInt8(_InQuads, Stencil, op="group_conv2d", name="int8_narrow"):
 
     def sum_in_registers(self, s: Schedule, c: Convolution, config: Config) -> None:
         inline(s, "conv.patch", "conv.packed")
-        *cells, i, j, channel = s.compute_at("conv.acc", self.tile_outputs(s, c, config))
+        *cells, i, j, channel = s.compute_at("conv.acc", self._tile_outputs(s, c, config))
         quad, run = s.split(channel, [None, 4])
         s.reorder(i, quad, j, *cells, run)
         for loop in cells:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.backends.gpu.threads import round_up
+from tilewright.backends.sizes import round_up
+from tilewright.backends.workloads import channels_last
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir import expr, reduction
 from tilewright.ir.compute import compute
@@ -19,8 +20,6 @@ from tilewright.ir.tree import Block, Loop
 from tilewright.ops.convolution import Convolution
 from tilewright.ops.linear import BatchProduct
 from tilewright.schedule import Schedule
-
-_FEW_CHANNELS = 8
 
 
 @dataclass(frozen=True)
@@ -148,13 +147,6 @@ class ProductTemplate(Template):
     def product(self, work: Workload) -> Product:
         kinds = {"dense": _dense, "batch_matmul": _batch, "deformable_conv2d": _deformable}
         return kinds.get(work.op, _convolution)(work)
-
-
-def channels_last(work: Workload) -> dict[str, str]:
-    """Data with few channels is read where it lies: a change of layout would cost more than it saves."""
-    c = Convolution(work.inputs, work.attrs)
-    last = f"N{c.spatial}C"
-    return {"layout": c.layout if typical(c.group_channels * c.groups) < _FEW_CHANNELS else last, "out_layout": last}
 
 
 def or_zero(inside: Expr, value: Expr) -> Expr:

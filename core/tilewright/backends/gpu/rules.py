@@ -1,16 +1,16 @@
 """The rules of last resort. Between them they take any block, so every compute runs on a GPU."""
 
 from tilewright.backends.gpu.threads import (
+    as_gpu,
     busy_threads,
-    covering_power,
     finisher,
-    gpu,
     is_contiguous,
     most_threads,
     thread_tiles,
     threads_knob,
 )
-from tilewright.backends.nests import PIECE, gathers, kept_and_reduced, sums_floats
+from tilewright.backends.nests import PIECE, cut_reduction, gathers, kept_and_reduced, sums_floats
+from tilewright.backends.sizes import covering_power
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Rule
 from tilewright.ir.index import Size, volume
@@ -52,16 +52,14 @@ class Reduction(Rule, target="gpu", name="reduction"):
 
     def knobs(self, s: Schedule, block: Block, target: Target) -> Knobs:
         kept, reduced = (volume(loop.extent for loop in loops) for loops in kept_and_reduced(s, block))
-        is_long = typical(reduced) >= 4 * _LONG and typical(kept) < gpu(target).compute_units
+        is_long = typical(reduced) >= 4 * _LONG and typical(kept) < as_gpu(target).compute_units
         pieces = Choice(False, True, default=is_long)
         return {**reduction_knobs(kept, reduced, _is_along(s, block), target), "two_kernels": pieces}
 
     def schedule(self, s: Schedule, block: Block, target: Target, config: Config) -> None:
         along, reduced = _is_along(s, block), kept_and_reduced(s, block)[1]
         if config["two_kernels"] and reduced:
-            pieces = s.rfactor(s.split(s.fuse(*reduced), [None, _LONG])[0])
-            s.reorder(*(loop for part in kept_and_reduced(s, pieces) for loop in part))
-            reduce_by_threads(s, pieces, along, target, config)
+            reduce_by_threads(s, cut_reduction(s, s.fuse(*reduced), _LONG), along, target, config)
         reduce_by_threads(s, block, along, target, config)
 
 
@@ -73,17 +71,16 @@ def _is_along(s: Schedule, block: Block) -> bool:
 
 def reduction_knobs(results: Size, terms: Size, is_along: bool, target: Target) -> Knobs:
     """How many threads share each result, and how many results a block has."""
-    most, simd = most_threads(target), gpu(target).simd_width
+    most, simd = most_threads(target), as_gpu(target).simd_width
     wanted = max(covering_power(busy_threads(target) // typical(results)), simd if is_along else 1)
     room = most if is_along else max(most // min(covering_power(results), simd), 1)
     sharing = min(wanted, covering_power(typical(terms) // 4), room)
-    sharing = min(sharing, most if is_along else gpu(target).max_extents[1])
-    together = min(
-        max(min(4 * simd, most) // sharing, 1 if is_along else simd), covering_power(results), most // sharing
-    )
+    sharing = min(sharing, most if is_along else as_gpu(target).max_extents[1])
+    filling = max(min(4 * simd, most) // sharing, 1 if is_along else simd)
+    together = min(filling, covering_power(results), most // sharing, as_gpu(target).max_extents[1])
     return {
         "term_threads": Choice(1, 4, 16, 32, 64, default=sharing),
-        "result_threads": Choice(1, 2, 4, 16, default=min(together, gpu(target).max_extents[1])),
+        "result_threads": Choice(1, 2, 4, 16, default=together),
     }
 
 
@@ -116,7 +113,7 @@ def fold_across(s: Schedule, block: Block, threads: int, axis: str, target: Targ
 
 def bind_threads(s: Schedule, loop: Loop, axis: str, target: Target) -> Loop:
     """Bind a loop to an axis; on x, to subgroups and their lanes if it can. Returns the innermost loop."""
-    lanes = max((size for size in gpu(target).subgroup_sizes if loop.var.extent.const % size == 0), default=0)
+    lanes = max((size for size in as_gpu(target).subgroup_sizes if loop.var.extent.const % size == 0), default=0)
     if not lanes or axis != "thread.x":
         s.bind(loop, axis)
         return loop

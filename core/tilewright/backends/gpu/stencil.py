@@ -5,17 +5,11 @@ import math
 from collections.abc import Mapping
 from typing import ClassVar
 
-from tilewright.backends.gpu.product import channels_last, or_zero
-from tilewright.backends.gpu.threads import (
-    busy_threads,
-    gpu,
-    in_registers,
-    round_up,
-    thread_tiles,
-    threads_knob,
-    unroll_short,
-)
-from tilewright.backends.nests import inline
+from tilewright.backends.gpu.product import or_zero
+from tilewright.backends.gpu.threads import as_gpu, busy_threads, in_registers, thread_tiles, threads_knob, unroll_short
+from tilewright.backends.nests import has_block, inline
+from tilewright.backends.sizes import round_up
+from tilewright.backends.workloads import channels_last
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir import expr, reduction
@@ -54,8 +48,9 @@ class Stencil(Template, target="gpu", name="direct"):
         lanes = (c.result.blocks["C"],) if c.result.blocks else self.lanes
         best = min(self._tiles(c, lanes), key=lambda tile: _cost(c, work, *tile))
         count = typical(volume(c.shape)) // math.prod(best)
+        rows = (1,) if len(c.axes) == 1 else (1, 2, 4)
         return {
-            "rows": Choice(*(1, 2, 4)[: 1 if len(c.axes) == 1 else 3], default=best[0]),
+            "rows": Choice(*rows, default=best[0]),
             "columns": Choice(1, 2, 3, 4, 7, default=best[1]),
             "vectors": Choice(1, 2, default=best[2]),
             "lanes": Choice(*lanes, default=best[3]),
@@ -69,14 +64,14 @@ class Stencil(Template, target="gpu", name="direct"):
         tiles = itertools.product((1, 2)[: len(c.axes)], (1, 2, 3, 4, 7), (1, 2), whole[-2:])
         return [t for t in tiles if c.groups == 1 or t[2] == 1 or typical(c.group_filters) % (t[2] * t[3]) == 0]
 
-    def extents(self, c: Convolution, config: Config) -> tuple[list[int], int]:
+    def _extents(self, c: Convolution, config: Config) -> tuple[list[int], int]:
         """What the outputs on each spatial axis, and the filters, are padded to multiples of."""
         return [1, config["rows"], config["columns"]][-len(c.axes) :], config["vectors"] * config["lanes"]
 
     def compute(self, work: Workload, config: Config) -> Tensor:
         """The stages are `conv.pad`, perhaps `conv.patch`, `conv.packed` and `conv.acc`."""
         c = Convolution(work.inputs, work.attrs)
-        tile, width = self.extents(c, config)
+        tile, width = self._extents(c, config)
         outputs = [round_up(axis.outputs, size) for axis, size in zip(c.axes, tile, strict=True)]
         filters, window = round_up(c.filters, width), [axis.window for axis in c.axes]
         shape, taps, channel = c.widen(outputs, filters), c.taps(), reduction.reduce_axis(c.group_channels, "kc")
@@ -88,9 +83,8 @@ class Stencil(Template, target="gpu", name="direct"):
         def gather(image: Index, *at: Index) -> Expr:
             return or_zero(expr.TRUE, c.data(image, at[:rank], at[rank:-1], at[-1]))
 
-        packed = compute(
-            [*window, ceil_div(c.group_channels, run), filters * run], pack, name="conv.packed", in_bounds=True
-        )
+        runs = ceil_div(c.group_channels, run)
+        packed = compute([*window, runs, filters * run], pack, name="conv.packed", in_bounds=True)
         patch = None
         if _reads_quads(c, width):
             sizes: list[Size] = [c.batch, *outputs, *window, c.groups * c.group_channels]
@@ -110,14 +104,14 @@ class Stencil(Template, target="gpu", name="direct"):
         inline(s, "conv.pad")
         self.sum_in_registers(s, Convolution(work.inputs, work.attrs), config)
 
-    def tile_outputs(self, s: Schedule, c: Convolution, config: Config) -> Loop:
-        sizes = {"C": config["vectors"], **dict(zip(c.spatial, self.extents(c, config)[0], strict=True))}
+    def _tile_outputs(self, s: Schedule, c: Convolution, config: Config) -> Loop:
+        sizes = {"C": config["vectors"], **dict(zip(c.spatial, self._extents(c, config)[0], strict=True))}
         tile = [sizes.get(letter, 1) for letter in c.result.letters]
         return thread_tiles(s, s.loops(s.output), tile, config["lanes"], config["threads"])
 
     def sum_in_registers(self, s: Schedule, c: Convolution, config: Config) -> None:
-        *taps, channel = in_registers(s, "conv.acc", self.tile_outputs(s, c, config), config["lanes"])
-        if any(block.name == "conv.patch" for block in s.blocks):
+        *taps, channel = in_registers(s, "conv.acc", self._tile_outputs(s, c, config), config["lanes"])
+        if has_block(s, "conv.patch"):
             quad, channel = s.split(channel, [None, _QUAD])
             s.unroll(channel)
             in_registers(s, "conv.patch", quad, _QUAD)
@@ -141,10 +135,10 @@ def _reads_quads(c: Convolution, width: int) -> bool:
 
 def _cost(c: Convolution, work: Workload, rows: int, columns: int, vectors: int, lanes: int) -> float:
     """Loads and products for all the threads, counting those that the device could have run besides."""
-    width, target = vectors * lanes, gpu(work.target)
+    width, target = vectors * lanes, as_gpu(work.target)
     tile = [1, rows, columns][-len(c.axes) :]
-    threads = typical(c.batch, 1) * -(-typical(c.filters) // width)
-    threads *= math.prod(-(-typical(axis.outputs) // size) for axis, size in zip(c.axes, tile, strict=True))
+    threads = typical(c.batch, 1) * math.ceil(typical(c.filters) / width)
+    threads *= math.prod(math.ceil(typical(axis.outputs) / size) for axis, size in zip(c.axes, tile, strict=True))
     taps, sums = typical(volume(axis.window for axis in c.axes)), math.prod(tile) * width
     if c.groups != 1 and c.group_channels == 1:  # The window is unrolled, so each input is loaded once.
         spans = (

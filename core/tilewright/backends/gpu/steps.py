@@ -1,7 +1,8 @@
 """The rule for a serial block."""
 
-from tilewright.backends.gpu.threads import busy_threads, covering_power, most_threads, threads_knob
+from tilewright.backends.gpu.threads import busy_threads, most_threads, threads_knob
 from tilewright.backends.nests import step_loops
+from tilewright.backends.sizes import covering_power
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Rule
 from tilewright.ir.index import volume

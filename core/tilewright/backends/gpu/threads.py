@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from tilewright.backends.nests import expand
+from tilewright.backends.nests import expand, has_block
+from tilewright.backends.sizes import covering_power, power_of_two
 from tilewright.dispatch.knobs import Choice
 from tilewright.ir.division import ravel
 from tilewright.ir.index import ZERO, Size, Var, ceil_div
@@ -12,39 +13,31 @@ from tilewright.schedule import Schedule
 from tilewright.target import GPUTarget, Target
 
 
-def gpu(target: Target) -> GPUTarget:
+def as_gpu(target: Target) -> GPUTarget:
     assert isinstance(target, GPUTarget), f"target '{target}' has the key 'gpu', so it must be a GPUTarget"
     return target
 
 
-def round_up(size: Size, multiple: int) -> Size:
-    return ceil_div(size, multiple) * multiple
-
-
-def power_of_two(most: int) -> int:
-    """The largest that is at most this, or 1."""
-    return 1 << max(most.bit_length() - 1, 0)
-
-
-def covering_power(size: Size) -> int:
-    return 1 << (typical(size) - 1).bit_length()
-
-
 def most_threads(target: Target) -> int:
     """Beyond 256, larger blocks gain nothing."""
-    return power_of_two(min(gpu(target).max_threads, gpu(target).max_extents[0], 256))
+    return power_of_two(min(as_gpu(target).max_threads, as_gpu(target).max_extents[0], 256))
 
 
 def busy_threads(target: Target) -> int:
     """How many threads it takes to keep the whole device at work."""
-    return gpu(target).compute_units * gpu(target).simd_width * 8
+    return as_gpu(target).compute_units * as_gpu(target).simd_width * 8
 
 
 def threads_knob(target: Target, count: Size) -> Choice:
     """The size of a block, for so many threads that have nothing in common. Small work is spread over more blocks."""
-    share = covering_power(typical(count) // (2 * gpu(target).compute_units))
-    default = min(max(share, gpu(target).simd_width), 4 * gpu(target).simd_width, most_threads(target))
+    share = covering_power(typical(count) // (2 * as_gpu(target).compute_units))
+    default = min(max(share, as_gpu(target).simd_width), 4 * as_gpu(target).simd_width, most_threads(target))
     return Choice(*(n for n in (16, 32, 64, 128, 256) if n <= most_threads(target)), default=default)
+
+
+def whole_vectors(size: Size) -> list[int]:
+    """The lengths of vector, shortest first, that leave an axis of this size with no tail."""
+    return [n for n in (1, 2, 4) if n == 1 or (isinstance(size, int) and size % n == 0)]
 
 
 def thread_tiles(s: Schedule, loops: Sequence[Loop], tile: Sequence[int], lanes: int, threads: int) -> Loop:
@@ -65,8 +58,8 @@ def thread_tiles(s: Schedule, loops: Sequence[Loop], tile: Sequence[int], lanes:
 
 def in_registers(s: Schedule, block: Block | str, at: Loop, lanes: int, *, clamp: bool = False) -> list[Loop]:
     """Compute a block's tile in registers, with vectors along its last axis. Returns the loops of its reduction."""
-    loops = s.compute_at(block, at, clamp=clamp)
-    (*cells, last), depth = [loop for loop in loops if not loop.is_reduction], s.block(block).reduction_loops
+    *cells, last = (loop for loop in s.compute_at(block, at, clamp=clamp) if not loop.is_reduction)
+    depth = s.block(block).reduction_loops
     cells += s.split(last, [None, lanes])
     s.reorder(*depth, *cells)
     expand(s, *cells)
@@ -120,4 +113,4 @@ def finisher(s: Schedule, block: Block) -> Block:
 
 def staged(s: Schedule, name: str, reader: str) -> Block:
     """The block of this name. If it ran while compiling, as one that reads only constants does: a new copy of it."""
-    return next((block for block in s.blocks if block.name == name), None) or s.cache_read(reader, name)
+    return s.block(name) if has_block(s, name) else s.cache_read(reader, name)

@@ -16,16 +16,9 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from tilewright.backends.gpu.product import Product, ProductTemplate, Side
-from tilewright.backends.gpu.threads import (
-    busy_threads,
-    covering_power,
-    fill_together,
-    gpu,
-    is_contiguous,
-    most_threads,
-    staged,
-)
+from tilewright.backends.gpu.threads import as_gpu, busy_threads, fill_together, is_contiguous, most_threads, staged
 from tilewright.backends.nests import expand, inline
+from tilewright.backends.sizes import covering_power
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Workload
 from tilewright.ir import reduction
@@ -47,8 +40,9 @@ class Tiled(ProductTemplate, target="gpu", name="direct"):
     """How many elements of the depth lie together in shared memory."""
 
     def knobs(self, work: Workload) -> Knobs:
-        p, target = self.product(work), gpu(work.target)
-        sizes = typical(p.groups, 4), typical(p.left.size), typical(p.right.size), -(-typical(p.depth) // self.run)
+        p, target = self.product(work), as_gpu(work.target)
+        depth = math.ceil(typical(p.depth) / self.run)
+        sizes = typical(p.groups, 4), typical(p.left.size), typical(p.right.size), depth
         best = _cheapest(*sizes, max(p.dtype.bytes // 4, 1), target)
         return {
             "row_threads": Choice(1, 2, 4, 8, 16, 32, default=best["row_threads"]),
@@ -84,40 +78,42 @@ class Tiled(ProductTemplate, target="gpu", name="direct"):
         groups, row, column = p.loops(s, s.output if config["slices"] == 1 else s.block("product.slices"))
         step, threads = self.multiply(s, p, groups, row, column, config)
         for name, side in (("product.left", p.left), ("product.right", p.right)):
-            self.share(s, name, side, step, threads, config)
+            self._share(s, name, side, step, threads, config)
 
     def multiply(
         self, s: Schedule, p: Product, groups: list[Loop], row: Loop, column: Loop, config: Config
     ) -> tuple[Loop, dict[str, int]]:
         """Schedule the sums. Returns the loop over the steps, and the block's threads, slowest first."""
-        rows, columns = (
-            s.split(
-                loop,
-                [None, -(-config[f"{side}s"] // _VECTOR), config[f"{side}_threads"], min(config[f"{side}s"], _VECTOR)],
-            )
-            for side, loop in (("row", row), ("column", column))
-        )
+
+        def parts(loop: Loop, threads: int, own: int) -> list[Loop]:
+            """Blocks, virtual threads, threads and lanes."""
+            return s.split(loop, [None, math.ceil(own / _VECTOR), threads, min(own, _VECTOR)])
+
+        rows = parts(row, config["row_threads"], config["rows"])
+        columns = parts(column, config["column_threads"], config["columns"])
         # Neighbouring threads write neighbouring elements. Where channels are in blocks, those are the next pixel's.
         threads = [columns[2], rows[2]] if len(p.right.axes) > 1 and min(p.right.axes) > 0 else [rows[2], columns[2]]
         s.reorder(rows[0], columns[0], rows[1], columns[1], *threads, rows[3], columns[3])
         s.bind(s.fuse(*groups, rows[0], columns[0]), "block.x")
-        for loop, axis in zip(
-            (rows[1], columns[1], *threads), ("vthread", "vthread", "thread.y", "thread.x"), strict=True
-        ):
-            s.bind(loop, axis)
+        s.bind(rows[1], "vthread")
+        s.bind(columns[1], "vthread")
+        s.bind(threads[0], "thread.y")
+        s.bind(threads[1], "thread.x")
         expand(s, rows[3], columns[3])
 
         group, row, column, k = s.compute_at("product.acc", threads[1])
         step, *inner = s.split(k, [None, config["step"] // config["unroll"], config["unroll"], self.run])
         s.unroll(inner[1])
         s.reorder(group, step, *inner[:2], row, column, inner[2])
-        self.innermost(s, row, column, inner[2])
+        self._innermost(s, row, column, inner[2])
         return step, {"thread.y": threads[0].var.extent.const, "thread.x": threads[1].var.extent.const}
 
-    def innermost(self, s: Schedule, row: Loop, column: Loop, run: Loop) -> None:
+    def _innermost(self, s: Schedule, row: Loop, column: Loop, run: Loop) -> None:
         expand(s, row, column)
 
-    def share(self, s: Schedule, name: str, side: Side, step: Loop, threads: Mapping[str, int], config: Config) -> None:
+    def _share(
+        self, s: Schedule, name: str, side: Side, step: Loop, threads: Mapping[str, int], config: Config
+    ) -> None:
         """Have the threads load an operand's tile, along whichever axis lies contiguous in memory."""
         if side.is_constant:
             block = s.cache_read("product.acc", name, "shared", step)
@@ -138,8 +134,8 @@ class Tiled(ProductTemplate, target="gpu", name="direct"):
     def lay_out(self, s: Schedule, tile: Block, side: Side, along_depth: bool) -> None:
         """Put k outermost, so that a thread's rows are one vector. A packed operand is like that already."""
         if not side.is_constant:
-            inner = [(2, self.run)] * (self.run > 1)
-            s.transform_layout(tile, [0, 2, 1, *inner], gap=_VECTOR * (along_depth and not inner))
+            inner = [(2, self.run)] if self.run > 1 else []
+            s.transform_layout(tile, [0, 2, 1, *inner], gap=_VECTOR if along_depth and not inner else 0)
 
 
 @functools.cache
@@ -150,7 +146,7 @@ def _cheapest(groups: int, rows: int, columns: int, depth: int, words: int, targ
     shapes = itertools.product((1, 2, 4, 8, 16), (1, 2, 4, 8, 16), (1, 2, 4, 8), (1, 2, 4, 8), (step, min(step, 8), 4))
     for row_threads, column_threads, own_rows, own_columns, step in shapes:
         threads, tile = row_threads * column_threads, (row_threads * own_rows, column_threads * own_columns)
-        fetched = -(-sum(tile) * step // threads)
+        fetched = math.ceil(sum(tile) * step / threads)
         registers = words * (own_rows * own_columns + 2 * (own_rows + own_columns) + fetched) + 20
         shared = 4 * words * step * (sum(tile) + 2 * _VECTOR)
         is_least = (threads, own_rows * own_columns, step) == (1, 1, 4)
@@ -159,12 +155,13 @@ def _cheapest(groups: int, rows: int, columns: int, depth: int, words: int, targ
             continue
         # Each step costs its products, its reads of shared and of global memory, and its barriers.
         per_thread = step * (own_rows * own_columns + own_rows + own_columns) + 20 * fetched + 24
-        issued = -(-threads // target.simd_width) * target.simd_width
+        issued = math.ceil(threads / target.simd_width) * target.simd_width
         for slices in (1, 2, 4, 8):
-            steps = -(-depth // (slices * step))
-            blocks = groups * slices * -(-rows // tile[0]) * -(-columns // tile[1])
-            running = max(-(-blocks // target.compute_units) * target.compute_units * issued, busy_threads(target))
-            adding = (slices > 1) * (40 * slices * groups * rows * columns + 1500 * busy_threads(target))
+            steps = math.ceil(depth / (slices * step))
+            blocks = groups * slices * math.ceil(rows / tile[0]) * math.ceil(columns / tile[1])
+            rounds = math.ceil(blocks / target.compute_units)
+            running = max(rounds * target.compute_units * issued, busy_threads(target))
+            adding = 0 if slices == 1 else 40 * slices * groups * rows * columns + 1500 * busy_threads(target)
             config = {
                 "row_threads": row_threads,
                 "column_threads": column_threads,
@@ -174,7 +171,6 @@ def _cheapest(groups: int, rows: int, columns: int, depth: int, words: int, targ
                 "double_buffer": steps > 2 and 2 * shared <= target.shared_bytes,
                 "slices": slices,
             }
-            costs.append(
-                (running * (steps * per_thread + 8 * own_rows * own_columns / min(own_columns, 4)) + adding, config)
-            )
+            stores = 8 * own_rows * own_columns / min(own_columns, 4)
+            costs.append((running * (steps * per_thread + stores) + adding, config))
     return min(costs, key=lambda cost: cost[0])[1]

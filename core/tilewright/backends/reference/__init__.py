@@ -18,7 +18,7 @@ from tilewright.target import Target
 TILEWRIGHT_INTERFACE = 1
 
 
-class Interpreter:
+class _Interpreter:
     def __init__(self, inputs: Sequence[Tensor], counts: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         self._inputs, self._counts, self._outputs = inputs, counts, outputs
 
@@ -31,7 +31,7 @@ class Interpreter:
             np.copyto(output, value)
 
 
-def describe(options: Options) -> Target:
+def _describe(options: Options) -> Target:
     if options.variant:
         raise Error(f"target 'reference' takes no option, got '{options.variant}'")
     if options.device is not None:
@@ -44,4 +44,4 @@ def describe(options: Options) -> Target:
 @hookimpl
 def tilewright_register(registry: Registry) -> None:
     summary = "NumPy evaluation of the computes: slow, and the oracle for every other target"
-    registry.add_backend(Backend(name="reference", summary=summary, describe=describe, interpreter=Interpreter))
+    registry.add_backend(Backend(name="reference", summary=summary, describe=_describe, interpreter=_Interpreter))

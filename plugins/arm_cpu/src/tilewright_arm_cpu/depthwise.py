@@ -2,9 +2,8 @@
 
 import tilewright as tw
 from tilewright.plugin import cpu
-from tilewright.plugin.cpu import even_tile
 from tilewright.plugin.ir import ceil_div, typical, volume
-from tilewright.plugin.templates import Convolution, Knobs, expand, inline
+from tilewright.plugin.templates import Convolution, Knobs, even_tile, expand, inline
 
 _MOST_UNROLLED_TAPS = 7
 

@@ -16,9 +16,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import tilewright as tw
-from tilewright.plugin.cpu import TASKS_PER_THREAD, even_tile
+from tilewright.plugin.cpu import TASKS_PER_THREAD
 from tilewright.plugin.ir import Intrinsic, Size, ceil_div, ravel, typical, unravel, volume
-from tilewright.plugin.templates import Convolution, Knobs, expand, inline
+from tilewright.plugin.templates import Convolution, Knobs, even_tile, expand, inline
 
 Read = Callable[[tw.Index, Sequence[tw.Index], tw.Index], tw.Expr]
 """An element, given its row (or column), its tap and its channel."""

@@ -11,15 +11,15 @@ from collections.abc import Mapping
 
 import tilewright as tw
 from tilewright.plugin import gpu
-from tilewright.plugin.ir import Size, ceil_div, ravel, typical, unravel, volume
+from tilewright.plugin.ir import typical, volume
 from tilewright.plugin.templates import (
     Convolution,
     Knobs,
+    WinogradTiles,
+    channels_last,
     inline,
     require_winograd,
-    transformed_data,
-    transformed_result,
-    winograd_tiles,
+    winograd_tile_sizes,
 )
 
 
@@ -30,72 +30,54 @@ class Winograd(tw.Template, op="conv2d", target="mali", name="winograd"):
         require_winograd(work)
 
     def estimate(self, work: tw.Workload) -> float:
-        return min(_cost(work, tile) for tile in winograd_tiles(work))
+        return min(_cost(work, tile) for tile in winograd_tile_sizes(work))
 
     def layouts(self, work: tw.Workload) -> Mapping[str, str]:
-        return gpu.channels_last(work)
+        return channels_last(work)
 
     def knobs(self, work: tw.Workload) -> Knobs:
-        c, tile = Convolution(work.inputs, work.attrs), min(winograd_tiles(work), key=lambda tile: _cost(work, tile))
+        tile = min(winograd_tile_sizes(work), key=lambda tile: _cost(work, tile))
         # A transform holds a tile twice over, and should stay in registers.
         lanes = max(n for n in (1, 2, 4) if n == 1 or n * (tile + 2) ** 2 <= gpu.as_gpu(work.target).registers)
         return {
             "tile": tw.Choice(2, 4, default=tile),
             "transform_lanes": tw.Choice(1, 2, 4, default=lanes),
-            **gpu.tile_knobs(_product(c, tile, work), work.target),
+            **gpu.RegisterTiles.knobs_for(_product(work, tile), work.target),
         }
 
     def compute(self, work: tw.Workload, config: tw.Config) -> tw.Tensor:
         c, tile = Convolution(work.inputs, work.attrs), config["tile"]
-        products = gpu.tile_stages(_product(c, tile, work), config, "winograd.product")
-        whole = transformed_result(products, tile, 0)
-
-        def scatter(*at: tw.Index) -> tw.Expr:
-            image, (row, column), filter_ = c.roles(at)
-            return whole[
-                row % tile, column % tile, ravel([image, row // tile, column // tile], _grid(c, tile)), filter_
-            ]
-
-        return tw.compute(c.shape, scatter, name="winograd", axes=c.out_layout.lower(), in_bounds=True)
+        products = gpu.RegisterTiles.compute_for(_product(work, tile), config, "winograd.product")
+        return WinogradTiles(c, tile, places_first=True).result(products)
 
     def schedule(self, s: tw.Schedule, work: tw.Workload, config: tw.Config) -> None:
-        c, tile, lanes = Convolution(work.inputs, work.attrs), config["tile"], config["transform_lanes"]
+        tile, lanes = config["tile"], config["transform_lanes"]
         inline(s, "conv.pad", "winograd.result")
         thread = gpu.thread_tiles(s, s.loops(s.output), [1, tile, tile, 1], lanes, config["threads"])
         gpu.in_registers(s, "winograd.result.half", thread, lanes)
 
-        gpu.schedule_tiles(s, _product(c, tile, work), s.block("winograd.product"), config)
+        gpu.RegisterTiles.schedule_for(s, _product(work, tile), s.block("winograd.product"), config)
 
         s.compute_inline("winograd.tiles")
         thread = gpu.thread_tiles(s, s.loops("winograd.data"), [tile + 2, tile + 2, 1, 1], lanes, config["threads"])
         gpu.in_registers(s, "winograd.data.half", thread, lanes)
 
 
-def _grid(c: Convolution, tile: int) -> list[Size]:
-    return [c.batch, *(ceil_div(axis.outputs, tile) for axis in c.axes)]
-
-
 def _cost(work: tw.Workload, tile: int) -> float:
     """Multiplications, transforms and the reading of larger weights, over the multiplications of the plain way."""
     c = Convolution(work.inputs, work.attrs)
-    tiles, channels, filters = typical(volume(_grid(c, tile))), typical(c.group_channels), typical(c.filters)
+    tiles, channels, filters = typical(WinogradTiles(c, tile).count), typical(c.group_channels), typical(c.filters)
     each = (tiles + (6 if work.constant[1] else 60)) * channels * filters + 24 * tiles * (channels + filters)
     return float((tile + 2) ** 2 * each / (9 * typical(volume(c.shape)) * channels))
 
 
-def _product(c: Convolution, tile: int, work: tw.Workload) -> gpu.Product:
-    side, grid = tile + 2, _grid(c, tile)
-    c.widen([count * tile for count in grid[1:]], c.filters)
-
-    def gather(i: tw.Index, j: tw.Index, position: tw.Index, channel: tw.Index) -> tw.Expr:
-        image, row, column = unravel(position, grid)
-        return c.data(image, [row * tile, column * tile], [i, j], channel)
-
-    patches = tw.compute([side, side, volume(grid), c.group_channels], gather, name="winograd.tiles", in_bounds=True)
-    data = transformed_data(patches, tile, 0)
+def _product(work: tw.Workload, tile: int) -> gpu.Product:
+    c = Convolution(work.inputs, work.attrs)
+    tiles = WinogradTiles(c, tile, places_first=True)
+    side, data = tiles.side, tiles.data()
     taps = tw.compute([3, 3, c.group_channels, c.filters], lambda i, j, k, o: c.weight(o, [i, j], k), in_bounds=True)
     weights = tw.ops.winograd_weights(taps, tile)
-    left = gpu.Side([2], volume(grid), lambda group, position, k: data[group // side, group % side, position, k])
+    left = gpu.Side([2], tiles.count, lambda group, position, k: data[group // side, group % side, position, k])
     right = gpu.Side([3], c.filters, lambda group, o, k: weights[group // side, group % side, o, k], work.constant[1])
-    shape = [side, side, volume(grid), c.filters]
+    shape = [side, side, tiles.count, c.filters]
     return gpu.Product(shape, c.dtype, left, right, c.group_channels, side * side, [0, 1])
