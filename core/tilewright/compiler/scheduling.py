@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from tilewright import ops
 from tilewright.compiler.steps import Argument, KernelSource, Use, argument_for
 from tilewright.dispatch.knobs import Candidate, Config, Knobs, configure
-from tilewright.dispatch.registry import Registry, Verdict
+from tilewright.dispatch.registry import Catalogue, Verdict
 from tilewright.dispatch.template import Decline, Rule, Template, Workload
 from tilewright.errors import Error
 from tilewright.evaluate import evaluate
@@ -40,7 +40,7 @@ class Forced:
 
 
 class Scheduler:
-    def __init__(self, registry: Registry, target: Target, forced: Forced | None) -> None:
+    def __init__(self, registry: Catalogue, target: Target, forced: Forced | None) -> None:
         self._registry, self._target, self._forced = registry, target, forced
         self._forced_name, self._forced_used = forced.name if forced else None, False
         self._kernels: dict[Hashable, tuple[KernelSource, list[Tensor]]] = {}

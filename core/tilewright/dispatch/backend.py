@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from tilewright.errors import Error
 from tilewright.ir.kernel import FlatKernel
 from tilewright.ir.tensor import Tensor
 from tilewright.runtime.model import Executable
@@ -40,6 +41,15 @@ class Finding(NamedTuple):
     remedy: str | None = None
     """If it is missing: how to get it."""
 
+    @staticmethod
+    def of(subject: str, look: Callable[[], str]) -> "Finding":
+        """With the detail that `look` gives; or, if that raises a `tw.Error` of the form "cause; remedy", missing."""
+        try:
+            return Finding(subject, look())
+        except Error as problem:
+            cause, _, remedy = str(problem).rpartition("; ")
+            return Finding(subject, cause or "it cannot be used", remedy)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Backend:
@@ -49,9 +59,9 @@ class Backend:
     """Says what the machine is like, or raises a `tw.Error` for options that it cannot serve."""
     keys: tuple[str, ...] = ()
     """Its targets' keys, if they cannot be described without a device."""
-    claims_host: Callable[[], bool] = bool
+    claims_host: Callable[[], bool] = lambda: False
     """Whether plain `cpu` should mean this backend on this machine."""
-    diagnose: Callable[[], Iterable[Finding]] = tuple
+    diagnose: Callable[[], Iterable[Finding]] = lambda: ()
     codegen: Codegen | None = None
     interpreter: Callable[[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]], Executable] | None = None
     """In place of a code generator: given inputs, counts and outputs, it runs their computes just as they are."""

@@ -1,4 +1,4 @@
-"""The plugin hook, and the registry that the installed plugins fill. The built-in backends come in the same way."""
+"""The plugin hook, and the catalogue that the installed plugins fill. The built-in backends come in the same way."""
 
 import functools
 import importlib.metadata
@@ -7,29 +7,29 @@ from collections.abc import Iterable
 
 import pluggy
 
-from tilewright.dispatch.registry import Registry
+from tilewright.dispatch.registry import Catalogue, Registry
 from tilewright.errors import Error
 
-GROUP = "tilewright"
+_GROUP = "tilewright"
 INTERFACE = 1
 """The version of `tilewright.plugin`. It rises only with a change that can break a plugin."""
 
-hookimpl = pluggy.HookimplMarker(GROUP)
-_hookspec = pluggy.HookspecMarker(GROUP)
+hookimpl = pluggy.HookimplMarker(_GROUP)
+_hookspec = pluggy.HookspecMarker(_GROUP)
 
 
-class Hooks:
+class _Hooks:
     @_hookspec
     def tilewright_register(self, registry: Registry) -> None:
         """Add the plugin's backends, templates, rules, operators and converters. Import no driver here."""
 
 
-def load(entry_points: Iterable[importlib.metadata.EntryPoint]) -> Registry:
+def load(entry_points: Iterable[importlib.metadata.EntryPoint]) -> Catalogue:
     """Plugins load in order of name, ours first, each after those that it requires.
 
     One that fails or clashes is reported and left out whole.
     """
-    registry, loaded = Registry(), dict[str, str]()
+    catalogue, loaded = Catalogue(), dict[str, str]()
     pending = sorted(entry_points, key=lambda point: (not point.value.startswith("tilewright."), point.name))
 
     def add(point: importlib.metadata.EntryPoint) -> None:
@@ -44,16 +44,16 @@ def load(entry_points: Iterable[importlib.metadata.EntryPoint]) -> Registry:
                     add(needed)
                 if name not in loaded:
                     raise Error(f"it builds on plugin '{name}', which is left out or not installed")
-            registry.merge(_registered(module, point.name))
+            catalogue.merge(_registered(module, point.name))
             loaded[point.name] = point.value
         except (Exception, SystemExit) as problem:
             kind = "" if isinstance(problem, Error) else f"{type(problem).__name__}: "
-            registry.failures[point.name] = why = " ".join(f"{kind}{problem}".split())
+            catalogue.failures[point.name] = why = " ".join(f"{kind}{problem}".split())
             logging.getLogger("tilewright").warning("plugin '%s' is left out: %s", point.name, why)
 
     while pending:
         add(pending[0])
-    return registry
+    return catalogue
 
 
 def _require_interface(module: object) -> None:
@@ -71,19 +71,19 @@ def _requirements(module: object) -> Iterable[str]:
     return [names] if isinstance(names, str) else names
 
 
-def _registered(module: object, name: str) -> Registry:
-    manager, own = pluggy.PluginManager(GROUP), Registry(name)
-    manager.add_hookspecs(Hooks)
+def _registered(module: object, name: str) -> Catalogue:
+    manager, own = pluggy.PluginManager(_GROUP), Catalogue()
+    manager.add_hookspecs(_Hooks)
     manager.register(module, name)
     manager.check_pending()
     if not manager.hook.tilewright_register.get_hookimpls():
         raise Error("it has no tilewright_register function marked with @tw.hookimpl")
-    manager.hook.tilewright_register(registry=own)
+    manager.hook.tilewright_register(registry=Registry(own, name))
     for backend in own.backends.values():
         backend.claims_host()  # Every compile for `cpu` asks this, so one that raises must not get in.
     return own
 
 
 @functools.cache
-def installed() -> Registry:
-    return load(importlib.metadata.entry_points(group=GROUP))
+def installed() -> Catalogue:
+    return load(importlib.metadata.entry_points(group=_GROUP))

@@ -1,4 +1,4 @@
-"""The registry: backends and operators by name, and templates and rules by (op, target, name)."""
+"""What plugins register: backends and operators by name, and templates and rules by (op, target, name)."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -36,22 +36,16 @@ class Converter(NamedTuple):
 
 
 class Registry:
-    def __init__(self, plugin: str = "") -> None:
-        """`plugin` is credited with whatever is added."""
-        self.backends: dict[str, Backend] = {}
-        self.templates: dict[Key, Template | Rule] = {}
-        self.converters: dict[str, Converter] = {}
-        self.plugin_of: dict[str | Key | tuple[str, str], str] = {}
-        """Who added each backend, each template, each ("operator", name) and each ("ONNX operator", name)."""
-        self.failures: dict[str, str] = {}
-        """Why each plugin that was left out was."""
-        self._plugin = plugin
+    """What a plugin's `tilewright_register` adds to."""
+
+    def __init__(self, catalogue: "Catalogue", plugin: str) -> None:
+        self._catalogue, self._plugin = catalogue, plugin
 
     def add_backend(self, backend: Backend) -> None:
         if not isinstance(backend, Backend) or (backend.codegen is None) == (backend.interpreter is None):
             raise Error(f"add_backend takes a tw.Backend with either a codegen or an interpreter, got {backend!r}")
-        self._require_free(backend.name, self._plugin)
-        self.backends[backend.name], self.plugin_of[backend.name] = backend, self._plugin
+        self._catalogue.claim(backend.name, self._plugin)
+        self._catalogue.backends[backend.name] = backend
 
     def add_templates(self, *classes: type[Template] | type[Rule]) -> None:
         """Add templates and rules."""
@@ -60,26 +54,42 @@ class Registry:
             if not keyed or not issubclass(cls, Rule if getattr(cls, "op", None) is None else Template):
                 raise Error(f"{cls!r} must be a tw.Template with op, target and name, or a tw.Rule with the last two")
             key = (cls.op, cls.target, cls.name)
-            self._require_free(key, self._plugin)
-            self.templates[key], self.plugin_of[key] = cls(), self._plugin
+            self._catalogue.claim(key, self._plugin)
+            self._catalogue.templates[key] = cls()
 
     def add_operators(self, *operators: Callable[..., Tensor]) -> None:
         """Claim their names, so that another plugin's templates and operators are not mistaken for these."""
         for operator in operators:
             if not isinstance(name := getattr(operator, "op", None), str):
                 raise Error(f"{operator!r} must be a function that is marked with @tw.ops.operator()")
-            self._require_free(("operator", name), self._plugin)
-            self.plugin_of["operator", name] = self._plugin
+            self._catalogue.claim(("operator", name), self._plugin)
 
     def add_converters(self, *converters: Converter) -> None:
         for converter in converters:
             if not isinstance(converter, Converter):
                 raise Error(f"{converter!r} must be a function that is marked with @tilewright.plugin.onnx.converter")
-            self._require_free(key := ("ONNX operator", converter.name), self._plugin)
-            self.converters[converter.name], self.plugin_of[key] = converter, self._plugin
+            self._catalogue.claim(("ONNX operator", converter.name), self._plugin)
+            self._catalogue.converters[converter.name] = converter
 
-    def merge(self, other: "Registry") -> None:
-        """Take all that another registry holds, or on a clash none of it."""
+
+class Catalogue:
+    """All that the plugins have added, and the choice among it."""
+
+    def __init__(self) -> None:
+        self.backends: dict[str, Backend] = {}
+        self.templates: dict[Key, Template | Rule] = {}
+        self.converters: dict[str, Converter] = {}
+        self.plugin_of: dict[str | Key | tuple[str, str], str] = {}
+        """Who added each backend, each template, each ("operator", name) and each ("ONNX operator", name)."""
+        self.failures: dict[str, str] = {}
+        """Why each plugin that was left out was."""
+
+    def claim(self, key: str | Key | tuple[str, str], plugin: str) -> None:
+        self._require_free(key, plugin)
+        self.plugin_of[key] = plugin
+
+    def merge(self, other: "Catalogue") -> None:
+        """Take all that another catalogue holds, or on a clash none of it."""
         for key, plugin in other.plugin_of.items():
             self._require_free(key, plugin)
         self.backends |= other.backends

@@ -88,6 +88,9 @@ class Fused(Template, op="attention", target="cpu", name="fused"):
         def query(row: Index) -> Index:
             return index.minimum(row, as_index(queries) - 1)
 
+        def query_element(row: Index, group: Index) -> Expr:
+            return q[*unravel(group, batch), query(row), d]
+
         def score(row: Index, group: Index, column: Index) -> Expr:
             value = products[row, group, column] * work.attrs["scale"]
             for x in mask:
@@ -101,9 +104,7 @@ class Fused(Template, op="attention", target="cpu", name="fused"):
             return expr.where(is_number, value, 0) if work.attrs["zero_nans"] else value
 
         packed_k, packed_v = packed("keys", k, key_panel), packed("values", v, value_panel)
-        products = panel_sums(
-            "attention.products", rows, lambda i, g: q[*unravel(g, batch), query(i), d], packed_k, [d]
-        )
+        products = panel_sums("attention.products", rows, query_element, packed_k, [d])
         scores = stage("scores", columns, score)
         top = stage("top", 1, lambda i, g, _: largest(scores[i, g, padded_j], padded_j))
         weights = stage("weights", columns, lambda i, g, c: exp_up_to_zero(scores[i, g, c] - top[i, g, 0]))

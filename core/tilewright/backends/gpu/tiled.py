@@ -12,7 +12,6 @@ A product with too few tiles to fill the device is also cut along its depth, and
 import functools
 import itertools
 import math
-from collections.abc import Mapping
 from typing import ClassVar
 
 from tilewright.backends.gpu.product import Product, ProductTemplate, Side
@@ -111,9 +110,7 @@ class Tiled(ProductTemplate, target="gpu", name="direct"):
     def _innermost(self, s: Schedule, row: Loop, column: Loop, run: Loop) -> None:
         expand(s, row, column)
 
-    def _share(
-        self, s: Schedule, name: str, side: Side, step: Loop, threads: Mapping[str, int], config: Config
-    ) -> None:
+    def _share(self, s: Schedule, name: str, side: Side, step: Loop, threads: dict[str, int], config: Config) -> None:
         """Have the threads load an operand's tile, along whichever axis lies contiguous in memory."""
         if side.is_constant:
             block = s.cache_read("product.acc", name, "shared", step)

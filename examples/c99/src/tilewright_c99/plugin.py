@@ -10,10 +10,7 @@ TILEWRIGHT_INTERFACE = 1
 
 
 def diagnose() -> list[Finding]:
-    try:
-        return [Finding("C compiler", " ".join(toolchain.compiler()))]
-    except tw.Error:
-        return [Finding("C compiler", "not found", toolchain.REMEDY)]
+    return [Finding.of("C compiler", lambda: " ".join(toolchain.compiler()))]
 
 
 BACKEND = tw.Backend(

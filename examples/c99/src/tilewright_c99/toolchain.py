@@ -9,13 +9,11 @@ from pathlib import Path
 
 import tilewright as tw
 
-REMEDY = "install one, or set CC"
-
 
 def compiler() -> list[str]:
     command = shlex.split(os.environ.get("CC", "")) or ["cc"]
     if shutil.which(command[0]) is None:
-        raise tw.Error(f"there is no C compiler '{command[0]}'; {REMEDY}")
+        raise tw.Error(f"there is no C compiler '{command[0]}'; install one, or set CC")
     return command
 
 

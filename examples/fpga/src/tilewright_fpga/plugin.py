@@ -19,8 +19,8 @@ def _backend(name: str, vendor: str, dialect: OpenCLC, summary: str) -> tw.Backe
     return opencl_backend(typical, summary, dialect)
 
 
-AOCL = _backend("aocl_sw_emu", "Emulation", Intel(), "OpenCL for Intel FPGAs, on Intel's emulator")
-SDACCEL = _backend("sdaccel", "Xilinx", Xilinx(), "OpenCL for Xilinx FPGAs, as source for Xilinx's tools")
+_AOCL = _backend("aocl_sw_emu", "Emulation", Intel(), "OpenCL for Intel FPGAs, on Intel's emulator")
+_SDACCEL = _backend("sdaccel", "Xilinx", Xilinx(), "OpenCL for Xilinx FPGAs, as source for Xilinx's tools")
 
 
 def _describe_sdaccel(options: Options) -> tw.Target:
@@ -29,10 +29,10 @@ def _describe_sdaccel(options: Options) -> tw.Target:
             "target 'sdaccel' cannot run on a card, since Xilinx's driver builds no source; use device='emulated', "
             "or write the source for Xilinx's tools with 'tilewright export'"
         )
-    return SDACCEL.describe(options)
+    return _SDACCEL.describe(options)
 
 
 @tw.hookimpl
 def tilewright_register(registry: tw.Registry) -> None:
-    registry.add_backend(AOCL)
-    registry.add_backend(replace(SDACCEL, describe=_describe_sdaccel, diagnose=tuple))
+    registry.add_backend(_AOCL)
+    registry.add_backend(replace(_SDACCEL, describe=_describe_sdaccel, diagnose=lambda: ()))

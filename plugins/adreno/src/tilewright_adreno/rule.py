@@ -9,6 +9,7 @@ from tilewright.plugin.ir import loads, typical, walk
 from tilewright.plugin.templates import Knobs
 
 _LANES = 4
+_MOVES = ("load", "const", "select")
 
 
 class Conv2d(tw.Rule, target="adreno", name="conv2d"):
@@ -24,7 +25,7 @@ class Conv2d(tw.Rule, target="adreno", name="conv2d"):
         images, *sizes = (typical(size, 32) for size in block.tensors[0].shape[:4])
 
         def count(*tile: int) -> int:
-            return images * math.prod(-(-size // each) for size, each in zip(sizes, tile, strict=True))
+            return images * math.prod(math.ceil(size / each) for size, each in zip(sizes, tile, strict=True))
 
         def cost(chunks: int, rows: int, columns: int) -> float:
             pixels, filters = rows * columns, chunks * _LANES
@@ -45,9 +46,7 @@ class Conv2d(tw.Rule, target="adreno", name="conv2d"):
         # The reduction axis that runs through a texel of the data goes innermost.
         through = next((n for n, axis in enumerate(block.reduce_axes) if axis in data.args[-1].uses), -1)
         for producer in s.tree.producers(block):
-            is_free = all(
-                node.op in ("load", "const", "select") or node.dtype == "bool" for node in walk(producer.values)
-            )
+            is_free = all(node.op in _MOVES or node.dtype == "bool" for node in walk(producer.values))
             if is_free and producer.reducer is None and s.tree.consumers(producer) == [block]:
                 s.compute_inline(producer)
 

@@ -21,7 +21,6 @@ from tilewright import Error
 from tilewright.plugin.native import ENTRY, ZEROS_REACH, Context
 from tilewright.plugin.runtime import Array, Artifact, Outputs, Sizes, memory_bytes
 
-REMEDY = "apt-get install qemu-user lld"
 _BASE, _PAGE, _HEADER = 0x5000_0000, 1 << 16, 1 << 20
 _READ_WRITE, _SHARED_FIXED = 3, 0x11
 _CALL_SLOTS = 8
@@ -107,8 +106,8 @@ def tools(family: str) -> tuple[str, str]:
     """The paths of qemu and of the linker."""
     qemu, linker = shutil.which(f"qemu-{family}") or shutil.which(f"qemu-{family}-static"), shutil.which("ld.lld")
     if qemu is None or linker is None:
-        missing = " and ".join([f"qemu-{family}"] * (qemu is None) + ["ld.lld"] * (linker is None))
-        raise Error(f"the stand-in needs {missing} on the PATH; {REMEDY}")
+        missing = " and ".join(name for name, path in ((f"qemu-{family}", qemu), ("ld.lld", linker)) if path is None)
+        raise Error(f"the stand-in needs {missing} on the PATH; apt-get install qemu-user lld")
     return qemu, linker
 
 
@@ -138,8 +137,10 @@ def emit_driver(family: str, phases: int) -> str:
 
 def link(family: str, objects: Iterable[bytes]) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
-        names = [f"{n}.o" for n, code in enumerate(objects) if Path(folder, f"{n}.o").write_bytes(code)]
-        Path(folder, "names").write_text("\n".join(names))
+        files = {f"{n}.o": code for n, code in enumerate(objects)}
+        for name, code in files.items():
+            Path(folder, name).write_bytes(code)
+        Path(folder, "names").write_text("\n".join(files))
         command = [tools(family)[1], "-static", "@names", "-o", "program"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
         if done.returncode:
@@ -202,9 +203,8 @@ class EmulatedExecutable:
             arena, zeros = memory.add(shared + artifact.threads * each, kept), memory.add(2 * ZEROS_REACH)
             context = memory.slots([0, artifact.threads, 0, 0, arena + shared, each, zeros + ZEROS_REACH, 0])
             weights, counts_at = memory.add(artifact.weights.size, artifact.weights), memory.slots(counts)
-            data = self._execute(
-                memory, memory.header(number, [memory.slots(places), counts_at, weights, arena, context])
-            )
+            header = memory.header(number, [memory.slots(places), counts_at, weights, arena, context])
+            data = self._execute(memory, header)
 
             def read(address: int, size: int, data: Array = data) -> Array:
                 return data[address - _BASE :][:size]

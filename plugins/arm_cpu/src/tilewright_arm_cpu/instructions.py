@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 import tilewright as tw
 from tilewright.plugin.llvm import Builder, Value, VectorIntrinsic
 
-Signs = tuple[bool, bool]
+_Signs = tuple[bool, bool]
 """Whether the left operand is signed, and whether the right one is."""
 
 
-def _widening(signs: Signs, code: Builder, sums: Sequence[Value], left: Value, right: Value) -> list[Value]:
+def _widening(signs: _Signs, code: Builder, sums: Sequence[Value], left: Value, right: Value) -> list[Value]:
     """Plain NEON: `smlal` by lane, on operands widened to 16 bits. Its k is outermost, so that no lanes need moving."""
     pairs = zip((left, right), signs, strict=True)
     # LLVM would widen straight to 32 bits, and multiply at half the rate, if it could see through.
@@ -28,24 +28,24 @@ def _widening(signs: Signs, code: Builder, sums: Sequence[Value], left: Value, r
     return totals
 
 
-def _dot(signs: Signs, code: Builder, sums: Sequence[Value], left: Value, right: Value) -> list[Value]:
+def _dot(signs: _Signs, code: Builder, sums: Sequence[Value], left: Value, right: Value) -> list[Value]:
     """`sdot` by element, once for each row."""
     words = code.reinterpret(left, "i32", 4)
     rows = (code.reinterpret(code.shuffle(words, [row] * 4), "i8", 16) for row in range(4))
     return [_call(code, "dot", signs, total, right, row) for total, row in zip(sums, rows, strict=True)]
 
 
-def _matrix(signs: Signs, code: Builder, sums: Sequence[Value], left: Value, right: Value) -> list[Value]:
+def _matrix(signs: _Signs, code: Builder, sums: Sequence[Value], left: Value, right: Value) -> list[Value]:
     return [_call(code, "mmla", signs, sums[0], left, right)]
 
 
-def _call(code: Builder, name: str, signs: Signs, *arguments: Value) -> Value:
+def _call(code: Builder, name: str, signs: _Signs, *arguments: Value) -> Value:
     prefix = {(True, True): "s", (False, False): "u", (False, True): "us"}[signs]
     return code.here("i32", 4, code.call_text("<4 x i32>", f"llvm.aarch64.neon.{prefix}{name}.v4i32.v16i8", *arguments))
 
 
 _SAME = [(True, True), (False, False)]
-_KINDS: dict[str, tuple[str | None, int, int, Callable[..., list[Value]], list[Signs]]] = {
+_KINDS: dict[str, tuple[str | None, int, int, Callable[..., list[Value]], list[_Signs]]] = {
     "smmla": ("i8mm", 2, 8, _matrix, [*_SAME, (False, True)]),
     "sdot": ("dotprod", 4, 4, _dot, _SAME),
     "neon": (None, 4, 2, _widening, [*_SAME, (False, True), (True, False)]),
@@ -54,7 +54,7 @@ _KINDS: dict[str, tuple[str | None, int, int, Callable[..., list[Value]], list[S
 
 
 @functools.cache
-def _intrinsic(kind: str, signs: Signs) -> VectorIntrinsic:
+def _intrinsic(kind: str, signs: _Signs) -> VectorIntrinsic:
     _, side, depth, emit, _ = _KINDS[kind]
     left, right = (tw.DType("int8" if signed else "uint8") for signed in signs)
 

@@ -14,13 +14,15 @@ import abc
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import tilewright as tw
 from tilewright.plugin.cpu import TASKS_PER_THREAD
 from tilewright.plugin.ir import Intrinsic, Size, ceil_div, ravel, typical, unravel, volume
 from tilewright.plugin.templates import Convolution, Knobs, even_tile, expand, inline
 
-Read = Callable[[tw.Index, Sequence[tw.Index], tw.Index], tw.Expr]
+_Axis = TypeVar("_Axis")
+_Read = Callable[[tw.Index, Sequence[tw.Index], tw.Index], tw.Expr]
 """An element, given its row (or column), its tap and its channel."""
 
 
@@ -30,8 +32,8 @@ class _Operands:
     """The result's. Its last axis is the columns, and the others are the rows."""
     window: Sequence[Size]
     channels: Size
-    left: Read
-    right: Read
+    left: _Read
+    right: _Read
 
 
 class _Int8(tw.Template, target="arm_cpu", name="int8"):
@@ -74,30 +76,28 @@ class _Int8(tw.Template, target="arm_cpu", name="int8"):
         p, instruction = self.operands(work), _instructions(work)[config["instruction"]]
         (depth, side, _), rows = instruction.loops, volume(p.shape[:-1])
         steps = [*p.window, ceil_div(p.channels, depth)]
-        is_k_last = _is_k_last(instruction)
 
-        def packed(name: str, read: Read, size: Size, tile: int) -> Callable[..., tw.Expr]:
+        def packed(name: str, read: _Read, size: Size, tile: int) -> Callable[..., tw.Expr]:
             """Places past the last row repeat it, and their sums are dropped."""
 
             def pack(number: tw.Index, *at: tw.Index) -> tw.Expr:
                 *taps, step, operand = at[:-2]
-                place, k = at[-2:][:: 1 if is_k_last else -1]
+                place, k = _as_stored(instruction, *at[-2:])
                 channel = step * depth + k
                 value = read(tw.minimum(number * tile + operand * side + place, size - 1), taps, channel)
                 return tw.where(channel < p.channels, value, 0)
 
-            shape = [ceil_div(size, tile), *steps, tile // side, *[side, depth][:: 1 if is_k_last else -1]]
+            shape = [ceil_div(size, tile), *steps, tile // side, *_as_stored(instruction, side, depth)]
             tensor = tw.compute(shape, pack, name=name, in_bounds=True)
-            return lambda number, operand, place, k: tensor[
-                number, *over, operand, *[place, k][:: 1 if is_k_last else -1]
-            ].astype("int32")
+            return lambda number, operand, place: tensor[number, *over, operand, *_as_stored(instruction, place, k)]
 
         over, k = [tw.reduce_axis(size, "step") for size in steps], tw.reduce_axis(depth, "k")
         height, width = config["rows"], config["columns"]
         left, right = packed("int8.rows", p.left, rows, height), packed("int8.packed", p.right, p.shape[-1], width)
 
         def accumulate(tile: tw.Index, panel: tw.Index, i: tw.Index, j: tw.Index, *at: tw.Index) -> tw.Expr:
-            return tw.sum(left(tile, i, at[0], k) * right(panel, j, at[1], k), over=[*over, k])
+            product = left(tile, i, at[0]).astype("int32") * right(panel, j, at[1]).astype("int32")
+            return tw.sum(product, over=[*over, k])
 
         shape = [ceil_div(rows, height), ceil_div(p.shape[-1], width), height // side, width // side, side, side]
         acc = tw.compute(shape, accumulate, name="int8.acc", in_bounds=True)
@@ -126,7 +126,7 @@ class _Int8(tw.Template, target="arm_cpu", name="int8"):
         s.tensorize(k, instruction)
 
         *_, operand, outer, inner = s.compute_at("int8.rows", task)
-        place, k = (outer, inner) if _is_k_last(instruction) else (inner, outer)
+        place, k = _as_stored(instruction, outer, inner)
         s.reorder(operand, place, k)
         expand(s, operand, place, k)
         inline(s, "conv.pad")
@@ -168,8 +168,9 @@ def _instructions(work: tw.Workload) -> dict[str, Intrinsic]:
     return {each.name.partition(".")[0]: each for each in work.target.intrinsics if each.dtypes == dtypes}
 
 
-def _is_k_last(instruction: Intrinsic) -> bool:
-    return not instruction.name.startswith("neon")
+def _as_stored(instruction: Intrinsic, place: _Axis, k: _Axis) -> tuple[_Axis, _Axis]:
+    """An operand's two axes in the order of memory. Given that order, it gives them back as (place, k)."""
+    return (k, place) if instruction.name.startswith("neon") else (place, k)
 
 
 def _narrow(widened: tw.Expr, source: tw.Tensor) -> tw.Expr:

@@ -8,12 +8,12 @@
 A broadcast from memory would take a turn of the vector unit, which the multiply-adds need.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 import tilewright as tw
 from tilewright.plugin import cpu
-from tilewright.plugin.cpu import Product
 from tilewright.plugin.ir import Size, typical
 from tilewright.plugin.templates import Knobs, expand
 from tilewright_arm_cpu.target import ARMTarget
@@ -21,7 +21,7 @@ from tilewright_arm_cpu.target import ARMTarget
 _PATCH = "product.patch"
 
 
-class ByLane(Product):
+class _ByLane(cpu.Product):
     @property
     def step(self) -> int:
         """With 16 registers there is room for only half a vector for each row."""
@@ -31,11 +31,12 @@ class ByLane(Product):
     def knobs(self) -> Knobs:
         knobs = dict(super().knobs())
         if knobs["slice"].default % self.step:  # A slice is whole steps.
-            knobs["slice"] = tw.Choice(0, 32, 64, 128, default=-(-knobs["slice"].default // self.step) * self.step)
+            steps = math.ceil(knobs["slice"].default / self.step)
+            knobs["slice"] = tw.Choice(0, 32, 64, 128, default=steps * self.step)
         return knobs | {"step": tw.Choice(1, 2, 4, default=self.step)}
 
     def registers(self, rows: int, vectors: int) -> int:
-        patch = rows if self.step == 1 else -(-rows * self.step // self.target.lanes(self.dtype))
+        patch = rows if self.step == 1 else math.ceil(rows * self.step / self.target.lanes(self.dtype))
         return rows * vectors + patch + (vectors if rows > 1 else 1) + 2
 
     def step_cycles(self, rows: int, vectors: int) -> float:
@@ -59,7 +60,7 @@ class ByLane(Product):
 
 
 class _OfFloats(tw.Template, target="arm_cpu"):
-    product: ClassVar[type[Product]] = ByLane
+    product: ClassVar[type[cpu.Product]] = _ByLane
 
     def check(self, work: tw.Workload) -> None:
         super().check(work)

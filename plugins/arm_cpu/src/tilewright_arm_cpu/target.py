@@ -1,5 +1,6 @@
 """The ARM processors that can be named, and the one that this machine may have."""
 
+import functools
 import platform
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from tilewright_arm_cpu.instructions import available
 TRIPLES = {"aarch64": "aarch64-unknown-linux-gnu", "arm": "armv7-unknown-linux-gnueabihf"}
 
 
-class Processor(NamedTuple):
+class _Processor(NamedTuple):
     family: str
     features: tuple[str, ...]
     cache_kilobytes: tuple[int, int]
@@ -25,19 +26,19 @@ class Processor(NamedTuple):
 
 _DOT, _MATRIX = ("dotprod",), ("dotprod", "i8mm")
 PROCESSORS = {
-    "armv7": Processor("arm", ("neon",), (32, 128), True, "cortex-a9"),
-    "cortex-a7": Processor("arm", ("neon", "vfp4", "hwdiv-arm"), (32, 128), True, "cortex-a7"),
-    "aarch64": Processor("aarch64", (), (32, 256), False, "cortex-a53"),
-    "cortex-a53": Processor("aarch64", (), (32, 128), True, "cortex-a53"),
-    "cortex-a55": Processor("aarch64", _DOT, (32, 128), True, "cortex-a76"),
-    "cortex-a72": Processor("aarch64", (), (32, 256), False, "cortex-a72"),
-    "cortex-a76": Processor("aarch64", _DOT, (64, 512), False, "cortex-a76"),
-    "neoverse-n1": Processor("aarch64", _DOT, (64, 1024), False, "neoverse-n1"),
-    "neoverse-v1": Processor("aarch64", _MATRIX, (64, 1024), False, "max"),
-    "apple-m1": Processor("aarch64", _DOT, (128, 3072), False, "cortex-a76"),
-    "apple-m2": Processor("aarch64", _MATRIX, (128, 4096), False, "max"),
-    "apple-m3": Processor("aarch64", _MATRIX, (128, 4096), False, "max"),
-    "apple-m4": Processor("aarch64", _MATRIX, (128, 4096), False, "max"),
+    "armv7": _Processor("arm", ("neon",), (32, 128), True, "cortex-a9"),
+    "cortex-a7": _Processor("arm", ("neon", "vfp4", "hwdiv-arm"), (32, 128), True, "cortex-a7"),
+    "aarch64": _Processor("aarch64", (), (32, 256), False, "cortex-a53"),
+    "cortex-a53": _Processor("aarch64", (), (32, 128), True, "cortex-a53"),
+    "cortex-a55": _Processor("aarch64", _DOT, (32, 128), True, "cortex-a76"),
+    "cortex-a72": _Processor("aarch64", (), (32, 256), False, "cortex-a72"),
+    "cortex-a76": _Processor("aarch64", _DOT, (64, 512), False, "cortex-a76"),
+    "neoverse-n1": _Processor("aarch64", _DOT, (64, 1024), False, "neoverse-n1"),
+    "neoverse-v1": _Processor("aarch64", _MATRIX, (64, 1024), False, "max"),
+    "apple-m1": _Processor("aarch64", _DOT, (128, 3072), False, "cortex-a76"),
+    "apple-m2": _Processor("aarch64", _MATRIX, (128, 4096), False, "max"),
+    "apple-m3": _Processor("aarch64", _MATRIX, (128, 4096), False, "max"),
+    "apple-m4": _Processor("aarch64", _MATRIX, (128, 4096), False, "max"),
 }
 _ANY = {"arm": "armv7", "aarch64": "aarch64"}
 _LLVM_NAMES = {"armv7": "cortex-a9", "aarch64": "generic"}
@@ -70,14 +71,15 @@ def describe(options: Options) -> ARMTarget:
     if not options.variant and is_arm_host() and not is_emulated:
         known = PROCESSORS.get(model, PROCESSORS[_ANY[family(triple)]])
         name, processor, caches = model, known._replace(family=family(triple), features=present), cache_bytes()
-        model = model if family(triple) == "aarch64" else "cortex-a7" if "vfp4" in present else "cortex-a9"
+        if family(triple) != "aarch64":
+            model = "cortex-a7" if "vfp4" in present else "cortex-a9"
     else:
         name = options.variant or "aarch64"
         processor, model, caches = PROCESSORS[name], _LLVM_NAMES.get(name, name), None
         if is_emulated:
             emulator.tools(processor.family)
         elif not options.is_export:
-            require_runnable(name, processor.family, processor.features)
+            _require_runnable(name, processor.family, processor.features)
         if is_emulated or processor.family != family(triple):
             triple = TRIPLES[processor.family]
     return ARMTarget(
@@ -97,7 +99,7 @@ def describe(options: Options) -> ARMTarget:
     )
 
 
-def require_runnable(name: str, wanted: str, features: tuple[str, ...]) -> None:
+def _require_runnable(name: str, wanted: str, features: tuple[str, ...]) -> None:
     triple, _, present = host_processor()
     way_out = "run it on the stand-in with device='emulated', or export it with 'tilewright export'"
     if family(triple) != wanted:
@@ -114,8 +116,9 @@ def diagnose() -> list[Finding]:
         _, model, features = host_processor()
         findings.append(Finding("processor", f"{model}, with {', '.join(features) or 'plain NEON'}"))
     for wanted, name in _ANY.items():
-        try:
-            findings.append(Finding(f"stand-in for {name}", " and ".join(emulator.tools(wanted))))
-        except tw.Error as problem:
-            findings.append(Finding(f"stand-in for {name}", str(problem).partition(";")[0], emulator.REMEDY))
+        findings.append(Finding.of(f"stand-in for {name}", functools.partial(_tools_found, wanted)))
     return findings
+
+
+def _tools_found(wanted: str) -> str:
+    return " and ".join(emulator.tools(wanted))

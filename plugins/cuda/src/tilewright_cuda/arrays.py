@@ -87,9 +87,8 @@ class CUDADevice(abc.ABC):
             raise Error(f"{what} cannot be read through __cuda_array_interface__: {problem}") from None
         if not is_contiguous or interface.get("mask") is not None:
             raise Error(f"{what} is on the GPU, so it must be C-contiguous and have no mask; make a contiguous copy")
-        array = DeviceArray(
-            value, shape, dtype, address, None if address % ALIGNMENT else Pointer(address), not is_read_only
-        )
+        in_place = None if address % ALIGNMENT else Pointer(address)
+        array = DeviceArray(value, shape, dtype, address, in_place, is_writable=not is_read_only)
         if array.size:
             self.require_own(address, array.nbytes, what)
         return array

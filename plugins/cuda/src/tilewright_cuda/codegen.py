@@ -27,10 +27,9 @@ class CUDACodegen:
         texts, names = {name: text.decode() for name, text in kernels.items()}, list(kernels)
         modules = [names[n : n + _KERNELS_PER_MODULE] for n in range(0, len(names), _KERNELS_PER_MODULE)]
         sources = ["\n".join([ON_THE_GPU, PRELUDE, *(texts[name] for name in module)]) for module in modules]
+        is_emulated = target.device == "emulated" and not target.is_export
         with ThreadPoolExecutor(target.threads) as pool:
-            library = (
-                pool.submit(emulator.build, texts) if target.device == "emulated" and not target.is_export else None
-            )
+            library = pool.submit(emulator.build, texts) if is_emulated else None
             built = list(pool.map(lambda source: nvrtc.compile_cubin(source, target.architecture), sources))
         return {
             "modules": json.dumps(modules).encode(),

@@ -87,9 +87,8 @@ class EmulatedDevice(CUDADevice):
         return array
 
     def require_own(self, address: int, size: int, what: str) -> None:
-        if not any(
-            start <= address <= start + block.size - mmap.PAGESIZE - size for start, block in list(_blocks.items())
-        ):
+        spans = ((start, start + block.size - mmap.PAGESIZE) for start, block in list(_blocks.items()))
+        if not any(start <= address and address + size <= end for start, end in spans):
             raise Error(f"{what} is not in the emulator's memory; pass a NumPy array, or use a real device")
 
     def wait(self) -> None:

@@ -35,7 +35,7 @@ def load(artifact: Artifact, wanted: str | None) -> DeviceExecutable:
             f"the model was built for {artifact.target}, and {card.name} is sm_{card.architecture}; "
             f"export it again for cuda:sm_{card.architecture}"
         )
-    return DeviceExecutable(artifact, PyCUDADevice(card, artifact.code))
+    return DeviceExecutable(artifact, _PyCUDADevice(card, artifact.code))
 
 
 class _Held:
@@ -53,7 +53,7 @@ class _Held:
             release(objects)
 
 
-class PyCUDADevice(CUDADevice):
+class _PyCUDADevice(CUDADevice):
     def __init__(self, card: driver.Card, code: Mapping[str, bytes]) -> None:
         self.name, self._card, self._staged = card.name, card, 0
         with card.current() as cuda:

@@ -1,5 +1,6 @@
 """Describes an NVIDIA GPU, or an architecture that the emulator stands in for."""
 
+import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -55,7 +56,7 @@ def describe(options: Options) -> CUDATarget:
         compute_units=multiprocessors,
         subgroup_sizes=(2, 4, 8, 16, 32),
         registers=128,  # So that two blocks of 256 threads share a multiprocessor.
-        intrinsics=(DOT4, MMA_K8, *[MMA_K16] * (architecture >= 80)),
+        intrinsics=(DOT4, MMA_K8, MMA_K16) if architecture >= 80 else (DOT4, MMA_K8),
     )
 
 
@@ -70,24 +71,16 @@ def _card(options: Options) -> driver.Card:
 
 
 def diagnose() -> Iterator[Finding]:
-    def nvrtc_found() -> str:
-        return f"{nvrtc.version()}, for {nvrtc.listed_architectures()}"
-
-    def card_found(card: driver.Card) -> str:
-        nvrtc.require_architecture(card.architecture)
-        return f"{card.name}, sm_{card.architecture}, {card.multiprocessors} multiprocessors, {card.bytes >> 20:,} MB"
-
-    def checked(subject: str, look: object) -> Finding:
-        try:
-            return Finding(subject, look() if callable(look) else str(look))
-        except Error as problem:
-            return Finding(subject, *str(problem).rsplit("; ", 1))
-
-    yield checked("NVRTC", nvrtc_found)
-    yield (library := checked("driver", lambda: f"for CUDA {driver.version()}"))
-    yield (binding := checked("pycuda", driver.pycuda_version))
+    yield Finding.of("NVRTC", lambda: f"{nvrtc.version()}, for {nvrtc.listed_architectures()}")
+    yield (library := Finding.of("driver", lambda: f"for CUDA {driver.version()}"))
+    yield (binding := Finding.of("pycuda", driver.pycuda_version))
     if not library.remedy and not binding.remedy:
-        yield (cards := checked("devices", lambda: f"{len(driver.cards())} found"))
-        for number, card in enumerate([] if cards.remedy else driver.cards()):
-            yield checked(f"device {number}", lambda card=card: card_found(card))
-    yield checked("device 'emulated'", lambda: f"kernels as C++, through {emulator.compiler()}")
+        yield (cards := Finding.of("devices", lambda: f"{len(driver.cards())} found"))
+        for card in [] if cards.remedy else driver.cards():
+            yield Finding.of(f"device {card.number}", functools.partial(_summary, card))
+    yield Finding.of("device 'emulated'", lambda: f"kernels as C++, through {emulator.compiler()}")
+
+
+def _summary(card: driver.Card) -> str:
+    nvrtc.require_architecture(card.architecture)
+    return f"{card.name}, sm_{card.architecture}, {card.multiprocessors} multiprocessors, {card.bytes >> 20:,} MB"

@@ -53,7 +53,7 @@ class TensorCores(gpu.Tiled, target="cuda", name="tensor_cores"):
         """Padding to the instruction's tile wastes little of a wide product, and most of a narrow one."""
         p = self.product(work)
         sizes = (typical(p.left.size), 16), (typical(p.right.size), 8), (typical(p.depth), 16)
-        return 0.3 * math.prod(-(-size // tile) * tile / size for size, tile in sizes)
+        return 0.3 * math.prod(math.ceil(size / tile) * tile / size for size, tile in sizes)
 
     def product(self, work: tw.Workload) -> gpu.Product:
         def halved(side: gpu.Side) -> gpu.Side:
@@ -118,14 +118,14 @@ def _cheapest(groups: int, rows: int, columns: int, depth: int, target: GPUTarge
 
     def cost(row_warps: int, column_warps: int, row_tiles: int, column_tiles: int, slices: int) -> float:
         count, tile = 32 * row_warps * column_warps, (16 * row_warps * row_tiles, 8 * column_warps * column_tiles)
-        fetched = -(-sum(tile) * step // count)
+        fetched = math.ceil(sum(tile) * step / count)
         if count > gpu.most_threads(target) or fetched > 48 or 4 * sum(tile) * (step + 8) > target.shared_bytes:
             return float("inf")
         each = step // 16 * (8 * row_tiles * column_tiles + 8 * row_tiles + 4 * column_tiles) + 10 * fetched + 24
-        blocks = groups * slices * -(-rows // tile[0]) * -(-columns // tile[1])
-        running = max(-(-blocks // target.compute_units) * target.compute_units * count, gpu.busy_threads(target))
-        adding = (slices > 1) * (40 * slices * groups * rows * columns + 1500 * gpu.busy_threads(target))
-        return running * (-(-depth // (slices * step)) * each + 16 * row_tiles * column_tiles) + adding
+        blocks = groups * slices * math.ceil(rows / tile[0]) * math.ceil(columns / tile[1])
+        running = max(math.ceil(blocks / target.compute_units) * target.compute_units * count, gpu.busy_threads(target))
+        adding = 0 if slices == 1 else 40 * slices * groups * rows * columns + 1500 * gpu.busy_threads(target)
+        return running * (math.ceil(depth / (slices * step)) * each + 16 * row_tiles * column_tiles) + adding
 
     *best, slices = min(itertools.product(*[(1, 2, 4)] * 4, (1, 2, 4, 8)), key=lambda config: cost(*config))
     return (*best, step, slices)

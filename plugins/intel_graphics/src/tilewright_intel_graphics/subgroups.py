@@ -6,6 +6,8 @@ for each sub-group:                  a few rows by a vector of columns for each 
         for each k: sums += shuffle(row, k) * the lane's own columns of the right operand
 """
 
+import math
+
 import tilewright as tw
 from tilewright.plugin import gpu
 from tilewright.plugin.ir import typical
@@ -27,7 +29,8 @@ class Subgroups(gpu.ProductTemplate, target="intel_graphics", name="subgroup"):
         lanes = max(target.subgroup_sizes)
 
         def cost(rows: int, columns: int) -> float:
-            count = -(-typical(p.left.size) // rows) * -(-typical(p.right.size) // (lanes * columns)) * lanes
+            width = lanes * columns
+            count = math.ceil(typical(p.left.size) / rows) * math.ceil(typical(p.right.size) / width) * lanes
             # Each row also keeps where its pixel is, and which taps fall outside the image.
             fits = (rows * (columns + 2) + 4 * columns) * max(p.dtype.bytes // 4, 1) <= target.registers
             loads = 4 * columns + rows * (1 + 8 / lanes)

@@ -21,7 +21,7 @@ def opencl_backend(typical: OpenCLTarget, summary: str, dialect: OpenCLC | None 
         keys=typical.keys,
         describe=functools.partial(describe, typical),
         diagnose=functools.partial(diagnose, typical),
-        codegen=OpenCLCodegen(dialect),
+        codegen=_Codegen(dialect),
     )
 
 
@@ -48,13 +48,14 @@ def describe(typical: OpenCLTarget, options: Options) -> OpenCLTarget:
     )
     if options.device not in devices.STAND_INS:
         return actual
+    rows, columns = map(min, actual.image_limit, typical.image_limit)
     return replace(
         actual,
         max_threads=min(actual.max_threads, typical.max_threads),
         max_extents=typical.max_extents,
         shared_bytes=min(actual.shared_bytes, typical.shared_bytes),
         compute_units=typical.compute_units,
-        image_limit=min(actual.image_limit, typical.image_limit),
+        image_limit=(rows, columns),
     )
 
 
@@ -66,19 +67,20 @@ def diagnose(typical: OpenCLTarget) -> Iterable[Finding]:
         yield Finding("default device", f"no {typical.vendor or 'OpenCL'} {typical.kind}", devices.DRIVER_ADVICE)
     if not typical.vendor:
         yield from (Finding(f"device {n}", devices.summary(device)) for n, device in enumerate(devices.installed()))
-        for name, stand_in in devices.STAND_INS.items():
-            try:
-                yield Finding(f"device '{name}'", f"{stand_in.title}: {devices.summary(devices.find(name, '', ''))}")
-            except tw.Error as problem:
-                yield Finding(f"device '{name}'", str(problem).rpartition("; ")[0], stand_in.remedy)
+        for name in devices.STAND_INS:
+            yield Finding.of(f"device '{name}'", functools.partial(_stand_in_summary, name))
 
 
-class OpenCLCodegen:
+def _stand_in_summary(name: str) -> str:
+    return f"{devices.STAND_INS[name].title}: {devices.summary(devices.find(name, '', ''))}"
+
+
+class _Codegen:
     """All of a model's kernels are one program, which is built while compiling and stored as the driver's binary."""
 
     loader = "tilewright_opencl.runtime:load"
 
-    def __init__(self, dialect: OpenCLC | None = None) -> None:
+    def __init__(self, dialect: OpenCLC | None) -> None:
         self._dialect = dialect
 
     def compile(self, kernels: Iterable[FlatKernel], count: int, target: tw.Target) -> list[bytes]:
@@ -87,9 +89,9 @@ class OpenCLCodegen:
     def link(self, plan: Plan, kernels: dict[str, bytes], target: tw.Target) -> dict[str, bytes]:
         assert isinstance(target, OpenCLTarget)
         source = "\n".join([PRELUDE, *(text.decode() for text in kernels.values())])
+        code = {"source": source.encode(), "vendor": target.vendor.encode()}
         if target.is_export:  # A binary suits one version of one driver, so an export is built when it is loaded.
-            return {"source": source.encode(), "vendor": target.vendor.encode()}
+            return code
         device = devices.find(target.device, target.name, target.vendor)
         binary = programs.build(source, plan, device) if kernels else b""
-        identity, vendor = devices.identity(device).encode(), target.vendor.encode()
-        return {"source": source.encode(), "binary": binary, "device": identity, "vendor": vendor}
+        return code | {"binary": binary, "device": devices.identity(device).encode()}

@@ -86,14 +86,12 @@ def find(wanted: str | None, target: str, vendor: str, kind: str = "GPU") -> Dev
         matches = [device for n, device in enumerate(found) if str(n) == wanted]
     else:
         matches = [device for device in found if wanted.lower() == name(device).lower()]
-        matches = matches or [
-            d for d in found if wanted.strip() and wanted.lower() in f"{name(d)} {d.platform.name}".lower()
-        ]
+        if not matches and wanted.strip():
+            matches = [d for d in found if wanted.lower() in f"{name(d)} {d.platform.name}".lower()]
     if matches:
         return matches[0]
-    problem = (
-        f"target '{target}' finds no {vendor or 'OpenCL'} {kind}" if wanted is None else f"no device is {wanted!r}"
-    )
+    maker = vendor or "OpenCL"
+    problem = f"target '{target}' finds no {maker} {kind}" if wanted is None else f"no device is {wanted!r}"
     if not found:
         raise Error(f"{problem}, as no OpenCL driver reports a device; {DRIVER_ADVICE}")
     listed = ", ".join(f"{n} ({name(device)})" for n, device in enumerate(found))
@@ -165,6 +163,5 @@ def image_dtypes(device: Device) -> tuple[str, ...]:
         return ()
     formats = cl.get_supported_image_formats(context(device), cl.mem_flags.READ_WRITE, cl.mem_object_type.IMAGE2D)
     kinds = {form.channel_data_type for form in formats if form.channel_order == cl.channel_order.RGBA}
-    return tuple(
-        n for n, kind in (("float32", cl.channel_type.FLOAT), ("float16", cl.channel_type.HALF_FLOAT)) if kind in kinds
-    )
+    wanted = {"float32": cl.channel_type.FLOAT, "float16": cl.channel_type.HALF_FLOAT}
+    return tuple(dtype for dtype, kind in wanted.items() if kind in kinds)

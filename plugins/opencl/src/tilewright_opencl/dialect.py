@@ -70,9 +70,8 @@ class OpenCLC(Dialect):
         if axis == "lane":
             return "get_sub_group_local_id()"
         kind, dimension = "group" if axis.startswith("block") else "local", "xyz".index(axis[-1])
-        return f"get_{kind}_id({dimension})" + f" / {grid.extent('lane')}" * (
-            axis == "thread.x" and "lane" in grid.axes
-        )
+        position = f"get_{kind}_id({dimension})"
+        return f"{position} / {grid.extent('lane')}" if axis == "thread.x" and "lane" in grid.axes else position
 
     def barrier(self, is_global: bool) -> str:
         return f"barrier(CLK_LOCAL_MEM_FENCE{' | CLK_GLOBAL_MEM_FENCE' * is_global});"

@@ -43,8 +43,9 @@ def load(binary: bytes, device: devices.Device) -> Any:
 
 def _built(program: Any, device: devices.Device) -> Any:
     cl = devices.api()
-    is_exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-    options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(is_exact)]
+    options = ["-w"]
+    if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+        options.append("-cl-fp32-correctly-rounded-divide-sqrt")
     options += [option for name, option in _BY_EXTENSION.items() if name in device.extensions.split()]
     if "-DTW_KHR_DOT" in options and not device.version.startswith(("OpenCL 1", "OpenCL 2")):
         options.append("-cl-std=CL3.0")

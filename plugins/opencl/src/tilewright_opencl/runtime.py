@@ -9,8 +9,9 @@ from tilewright import DType, Error, LimitError
 from tilewright.plugin.runtime import Array, Artifact, DeviceExecutable, KernelCall, Request, Stale
 from tilewright_opencl import devices, programs
 
-Memory: TypeAlias = Any
+_Memory: TypeAlias = Any
 """A buffer or an image."""
+_LESS_MEMORY = "use smaller inputs, precision='float16' or a larger device"
 
 
 def load(artifact: Artifact, wanted: str | None) -> DeviceExecutable:
@@ -60,7 +61,7 @@ class OpenCLDevice:
                 raise Error(f"{self.name} is out of memory ({problem}); {_LESS_MEMORY}") from None
             raise Error(f"{self.name} failed ({problem}); check its driver, or use another device") from None
 
-    def allocate(self, requests: Sequence[Request], purpose: str) -> list[Memory]:
+    def allocate(self, requests: Sequence[Request], purpose: str) -> list[_Memory]:
         sizes, device = [request.bytes for request in requests], self._device
         if sum(sizes) > device.global_mem_size or max(sizes) > device.max_mem_alloc_size:
             raise Error(
@@ -71,7 +72,7 @@ class OpenCLDevice:
         with self._reporting():
             return [*map(self._memory, requests)]
 
-    def _memory(self, request: Request) -> Memory:
+    def _memory(self, request: Request) -> _Memory:
         cl = self._cl
         if request.texture is None:
             return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, max(request.bytes, 1))
@@ -81,12 +82,12 @@ class OpenCLDevice:
             self._context, cl.mem_flags.READ_WRITE, cl.ImageFormat(cl.channel_order.RGBA, kind), (columns, rows)
         )
 
-    def upload(self, memory: Memory, array: Array) -> None:
+    def upload(self, memory: _Memory, array: Array) -> None:
         place = {"origin": (0, 0), "region": memory.shape} if isinstance(memory, self._cl.Image) else {}
         with self._reporting():
             self._cl.enqueue_copy(self._queue, memory, _bytes(array), **place)
 
-    def download(self, memory: Memory, array: Array) -> None:
+    def download(self, memory: _Memory, array: Array) -> None:
         with self._reporting():
             self._cl.enqueue_copy(self._queue, _bytes(array), memory)
 
@@ -122,9 +123,6 @@ class OpenCLDevice:
                     kernel.set_arg(position, argument)
                 events.append(self._cl.enqueue_nd_range_kernel(queue, kernel, everyone, threads))
         return events
-
-
-_LESS_MEMORY = "use smaller inputs, precision='float16' or a larger device"
 
 
 def _bytes(array: Array) -> Array:
