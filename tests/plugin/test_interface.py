@@ -13,6 +13,7 @@ import tilewright as tw
 from support import ROOT, run_python
 from tilewright import plugin
 from tilewright.dispatch import plugins
+from tilewright.plugin.backend import Finding
 
 VERSION_1 = {
     "backend": "Codegen Finding GPUTarget Options",
@@ -50,6 +51,23 @@ def test_so_are_those_of_the_opencl_plugin():
     source = (ROOT / "plugins/opencl/src/tilewright_opencl/api.py").read_text()
     names = set(ast.literal_eval(source.partition("__all__ = ")[2]))
     assert names == {"OpenCLC", "OpenCLTarget", "opencl_backend"} == documented("tilewright_opencl.api")
+
+
+def test_a_registry_only_takes_additions():
+    public = {name for name in dir(tw.Registry(None, "mine")) if not name.startswith("_")}
+    assert public == {"add_backend", "add_converters", "add_operators", "add_templates"}
+
+
+@pytest.mark.parametrize(
+    ("message", "detail", "remedy"),
+    [("it failed (a; b); mend it", "it failed (a; b)", "mend it"), ("mend it", "it cannot be used", "mend it")],
+)
+def test_a_finding_of_an_error_is_missing_and_has_its_advice(message, detail, remedy):
+    def look():
+        raise tw.Error(message)
+
+    assert Finding.of("tool", look) == ("tool", detail, remedy)
+    assert Finding.of("tool", lambda: "version 2") == ("tool", "version 2", None)
 
 
 def test_no_plugin_reaches_an_internal_through_tw():

@@ -1,5 +1,6 @@
 """Choosing devices, the cache, copies and memory, and each way in which a run can fail."""
 
+import dataclasses
 import gc
 import json
 import os
@@ -15,6 +16,7 @@ import pytest
 import tilewright as tw
 from support import assert_close, random_array, run_onnxruntime, run_python, small_network
 from tilewright import ops
+from tilewright.plugin.backend import Options
 from tilewright.runtime import walker
 from tilewright_opencl import backend, devices, programs
 from tilewright_opencl.plugin import OPENCL
@@ -299,3 +301,9 @@ def test_a_forked_child_gets_an_error_and_not_a_hang(device):
         os.wait()
     """
     assert run_python(script, device).count("forked child; start processes by 'spawn'") == 2
+
+
+def test_a_stand_in_keeps_to_the_lesser_limit_on_each_side_of_an_image():
+    actual = devices.find("emulated", "", "")
+    typical = dataclasses.replace(OPENCL, image_limit=(8, 2 * actual.image2d_max_width))
+    assert backend.describe(typical, Options("opencl", 1, "emulated")).image_limit == (8, actual.image2d_max_width)
