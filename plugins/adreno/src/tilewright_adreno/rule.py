@@ -9,7 +9,6 @@ from tilewright.plugin.ir import loads, typical, walk
 from tilewright.plugin.templates import Knobs
 
 _LANES = 4
-_MOVES = ("load", "const", "select")
 
 
 class Conv2d(tw.Rule, target="adreno", name="conv2d"):
@@ -46,7 +45,9 @@ class Conv2d(tw.Rule, target="adreno", name="conv2d"):
         # The reduction axis that runs through a texel of the data goes innermost.
         through = next((n for n, axis in enumerate(block.reduce_axes) if axis in data.args[-1].uses), -1)
         for producer in s.tree.producers(block):
-            is_free = all(node.op in _MOVES or node.dtype == "bool" for node in walk(producer.values))
+            is_free = all(
+                node.op in ("load", "const", "select") or node.dtype == "bool" for node in walk(producer.values)
+            )
             if is_free and producer.reducer is None and s.tree.consumers(producer) == [block]:
                 s.compute_inline(producer)
 
