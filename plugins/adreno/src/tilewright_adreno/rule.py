@@ -24,7 +24,7 @@ class Conv2d(tw.Rule, target="adreno", name="conv2d"):
         images, *sizes = (typical(size, 32) for size in block.tensors[0].shape[:4])
 
         def count(*tile: int) -> int:
-            return images * math.prod(-(-size // each) for size, each in zip(sizes, tile, strict=True))
+            return images * math.prod(math.ceil(size / each) for size, each in zip(sizes, tile, strict=True))
 
         def cost(chunks: int, rows: int, columns: int) -> float:
             pixels, filters = rows * columns, chunks * _LANES
