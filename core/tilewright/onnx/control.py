@@ -9,6 +9,7 @@ from tilewright.errors import Error
 from tilewright.evaluate import evaluate
 from tilewright.evaluate.symbolic import DependsOnData, sizes_in
 from tilewright.graph.control import Body, Choice, Malformed, Repetition, Turn
+from tilewright.graph.graph import call_of
 from tilewright.ir import expr
 from tilewright.ir.compute import compute, require_equal
 from tilewright.ir.dtype import DType
@@ -85,6 +86,7 @@ def _scan(node: Node) -> tuple[Tensor, ...]:
     message = f"the inputs that it scans must have one length, not {[length, *others]}"
     checks = [require_equal(length, other, message) for other in others]
     count = compute([], lambda: expr.as_expr(length, DType.INT64), name="length", checks=checks)
+    call_of(count).label = node.label
     walks = list(zip(sequences, axes, listed("input_directions", scanned), strict=True))
 
     def body(number: Tensor, carried: Sequence[Tensor]) -> Turn:
