@@ -1,37 +1,28 @@
 """`tw.export`: a compiled model as a folder, for a C program or for `tw.load`."""
 
-from __future__ import annotations
-
 import os
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tilewright import __version__
-from tilewright.compiler.models import Progress, compile_afresh
+from tilewright.compiler.models import ModelLike, Progress, Shapes, compile_afresh
 from tilewright.dispatch import plugins
 from tilewright.errors import Error
 from tilewright.folders import Folder, c_name
-from tilewright.ir.index import Size
 from tilewright.ir.tensor import Array
 from tilewright.runtime.artifact import Artifact
 from tilewright.runtime.options import Options
 
-if TYPE_CHECKING:
-    import onnx
-
-    from tilewright.graph import Graph
-
 
 def export(
-    model: str | os.PathLike[str] | bytes | onnx.ModelProto | Graph,
+    model: ModelLike,
     folder: str | os.PathLike[str],
     target: str = "cpu",
     *,
     name: str | None = None,
     threads: int | None = None,
-    shapes: Mapping[str, Sequence[Size]] | None = None,
+    shapes: Shapes | None = None,
     device: str | int | None = None,
     precision: str = "float32",
     winograd: bool = True,
@@ -44,7 +35,8 @@ def export(
     to plan for, and any number may run it. The folder must be new, empty or an earlier export.
     """
     options = replace(Options.checked(target, threads, device, precision, winograd, records), is_export=True)
-    output, name = Folder(folder), _name(name, model)
+    output = Folder(folder)
+    name = _name(name, model)
     backend, described = plugins.installed().resolve(options)
     if backend.codegen is None:
         raise Error(f"target '{target}' generates no code, so it has none to export; use 'cpu'")

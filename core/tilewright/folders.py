@@ -61,10 +61,11 @@ class Folder:
             )
         listing = {file: [len(data), manifest.digest(data)] for file, data in files.items()}
         text = manifest.encode({**fields, "files": listing}, self.kind)
-        files, is_new = {**files, manifest.FILE: text}, not folder.exists()
+        files = {**files, manifest.FILE: text}
+        is_new = not folder.exists()
         try:
-            edited = [f for f in earlier if f.endswith(".c") and (folder / f).is_file()]
-            edited = [f for f in edited if manifest.digest((folder / f).read_bytes()) != earlier[f][1]]
+            examples = [f for f in earlier if f.endswith(".c") and (folder / f).is_file()]
+            edited = [f for f in examples if manifest.digest((folder / f).read_bytes()) != earlier[f][1]]
             folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=_ASIDE, dir=folder) as aside:
                 new = [file for file in files if file not in edited]

@@ -39,6 +39,16 @@ def test_each_new_value_compiles_once_and_open_sizes_stay_open(target, rng, comp
     assert compiles.call_count == 3
 
 
+def test_has_clock_says_whether_profile_works(target, rng):
+    compiled = tw.compile(reshape_and_sum(), target)
+    compiled.run(given := feeds(rng, 5, [-1, 3]))
+    if compiled.has_clock:
+        assert compiled.profile(given)
+    else:
+        with pytest.raises(tw.Error, match="has no clock"):
+            compiled.profile(given)
+
+
 def test_only_the_latest_variants_are_kept(rng, compiles, monkeypatch):
     monkeypatch.setattr(specialising, "MOST_VARIANTS", 2)
     compiled, counts = tw.compile(reshape_and_sum(), "reference"), []

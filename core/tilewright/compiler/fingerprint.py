@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import hashlib
 import importlib.metadata
 import importlib.util
+import io
 import stat
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO
 
 import llvmlite
 import xxhash
@@ -19,14 +20,12 @@ from tilewright.runtime.jit import host_processor
 from tilewright.runtime.options import Options
 from tilewright.target import host
 
-_CHUNK = 1 << 19
-
 
 def combine(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
 
 
-def reading(path: Path) -> BinaryIO:
+def reading(path: Path) -> io.BufferedReader:
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise Error(f"{path}: it is {'a folder' if path.is_dir() else 'not a regular file'}; expected an ONNX file")
@@ -38,11 +37,8 @@ def reading(path: Path) -> BinaryIO:
 def of_contents(source: Path | bytes) -> str:
     if isinstance(source, bytes):
         return xxhash.xxh3_128_hexdigest(source)
-    digest = xxhash.xxh3_128()
     with reading(source) as file:
-        while chunk := file.read(_CHUNK):
-            digest.update(chunk)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def of_settings(options: Options, shapes: Mapping[str, Sequence[Size]]) -> str:
@@ -60,11 +56,9 @@ def _of_installation() -> str:
     for package in sorted({"tilewright", *(point.module.partition(".")[0] for point in points)}):
         with contextlib.suppress(OSError, ImportError, ValueError):  # A broken plugin is reported when it is loaded.
             if spec := importlib.util.find_spec(package):
-                folders = spec.submodule_search_locations
-                files = (
-                    [path for f in folders for path in Path(f).rglob("*.py")] if folders else [Path(spec.origin or "")]
-                )
-                for path in sorted(files):
+                folders = spec.submodule_search_locations or []
+                files = [path for folder in folders for path in Path(folder).rglob("*.py")]
+                for path in sorted(files) if folders else [Path(spec.origin or "")]:
                     sources.update(path.read_bytes())
     plugins = [(point.name, point.value) for point in points]
     return combine(

@@ -13,7 +13,7 @@ from tilewright.errors import Error
 from tilewright.runtime.options import LogFile, Options
 from tilewright.target import GPUTarget, Target
 
-FORMAT_VERSION = 1
+_FORMAT_VERSION = 1
 START = '{"format"'
 """How every line that we write begins."""
 UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -42,9 +42,13 @@ class Device(NamedTuple):
         return Device(target.hardware, str(target), options.is_stand_in, threads, options.precision, options.winograd)
 
     def __str__(self) -> str:
-        parts = [f"{self.target} on {'a stand-in, ' * self.stand_in}{self.name}"]
-        parts += [f"threads={self.threads}"] * bool(self.threads) + [self.precision] * (self.precision != "float32")
-        return ", ".join(parts + ["no Winograd"] * (not self.winograd))
+        parts = [
+            f"{self.target} on {'a stand-in, ' if self.stand_in else ''}{self.name}",
+            f"threads={self.threads}" if self.threads else "",
+            "" if self.precision == "float32" else self.precision,
+            "" if self.winograd else "no Winograd",
+        ]
+        return ", ".join(filter(None, parts))
 
 
 class Record(NamedTuple):
@@ -63,7 +67,7 @@ class Record(NamedTuple):
 
     def line(self) -> str:
         fields = {
-            "format": FORMAT_VERSION,
+            "format": _FORMAT_VERSION,
             "outcome": self.outcome,
             "ratio": self.ratio and float(f"{self.ratio:.4g}"),
             "template": self.candidate.name,
@@ -85,11 +89,11 @@ def parse(log: LogFile) -> tuple[list[Record], list[str]]:
         if not (line := line.strip()):
             continue
         # When logs are joined, a last line that has no end runs into the next log's first.
-        first, *others = [line] if _decoded(line) is not None else line.replace(START, f"\n{START}").strip().split("\n")
-        for part in (first, *others):
+        parts = [line] if _decoded(line) is not None else line.replace(START, f"\n{START}").strip().split("\n")
+        for part in parts:
             if (record := _record(_decoded(part), f"{log.path}, line {number}")) is not None:
                 records.append(record)
-            elif not is_torn(part) or (number < len(lines) and part is (first, *others)[-1]):
+            elif not is_torn(part) or (number < len(lines) and part is parts[-1]):
                 damaged.append(number)
     return records, [_damage(log.path, sorted(set(damaged)))] if damaged else []
 
@@ -114,10 +118,10 @@ def _decoded(text: str) -> Any:
 
 def _record(fields: Any, where: str) -> Record | None:
     try:
-        if _typed(fields["format"], int) > FORMAT_VERSION:
+        if _typed(fields["format"], int) > _FORMAT_VERSION:
             raise Error(
                 f"{where}: the record has format version {fields['format']}, and this release reads up to "
-                f"{FORMAT_VERSION}; upgrade tilewright, or use another log"
+                f"{_FORMAT_VERSION}; upgrade tilewright, or use another log"
             )
         kinds = (str, str, bool, int, str, bool)
         device = Device(*map(_typed, map(fields["device"].__getitem__, Device._fields), kinds))

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
 
 from tilewright.compiler import fingerprint
 from tilewright.errors import Error
@@ -20,24 +20,27 @@ from tilewright.ir.tensor import as_shape
 from tilewright.runtime import cache
 from tilewright.runtime.artifact import Artifact, Stale
 from tilewright.runtime.model import Model
-from tilewright.runtime.options import Options
+from tilewright.runtime.options import Options, Values
 from tilewright.runtime.undecided import Undecided
 
 if TYPE_CHECKING:
     import onnx
 
     from tilewright.graph import Graph
+    from tilewright.graph.divide import Divided
 
+ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto | Graph"
+Shapes = Mapping[str, Sequence[Size]]
 Progress = Callable[[int, int, str], None]
 """Told how many steps are done, how many there are, and what is being worked on."""
 
 
 def compile(
-    model: str | os.PathLike[str] | bytes | onnx.ModelProto | Graph,
+    model: ModelLike,
     target: str = "cpu",
     *,
     threads: int | None = None,
-    shapes: Mapping[str, Sequence[Size]] | None = None,
+    shapes: Shapes | None = None,
     device: str | int | None = None,
     precision: str = "float32",
     winograd: bool = True,
@@ -66,20 +69,14 @@ def compile(
         return Specialising(need, functools.partial(_compile_later, kept, contents), options, shapes)
 
 
-def _compile_later(
-    source: Path | bytes, contents: str, options: Options, shapes: Mapping[str, Sequence[Size]]
-) -> Model:
+def _compile_later(source: Path | bytes, contents: str, options: Options, shapes: Shapes) -> Model:
     if isinstance(source, Path) and fingerprint.of_contents(source) != contents:
         raise Error(f"{source}: it has changed, and these inputs need a new compile of it; call tw.compile again")
     return _through_cache(source, contents, None, options, shapes)
 
 
 def _through_cache(
-    source: Path | bytes,
-    contents: str,
-    progress: Progress | None,
-    options: Options,
-    shapes: Mapping[str, Sequence[Size]],
+    source: Path | bytes, contents: str, progress: Progress | None, options: Options, shapes: Shapes
 ) -> Model:
     key = fingerprint.combine(fingerprint.of_settings(options, shapes), contents)
     artifact = cache.load(key)
@@ -97,9 +94,7 @@ def _through_cache(
     return opened(result, options)
 
 
-def compile_afresh(
-    model: Any, options: Options, shapes: Mapping[str, Sequence[Size]] | None, progress: Progress | None
-) -> Artifact | Model:
+def compile_afresh(model: Any, options: Options, shapes: Shapes | None, progress: Progress | None) -> Artifact | Model:
     """With no cache, and without loading the result."""
     from tilewright.compiler.pipeline import compile_graph
 
@@ -110,11 +105,9 @@ def compile_afresh(
         return _compile_onnx(_as_source(model), options, shapes, progress)
 
 
-def as_graph(model: Any, shapes: Mapping[str, Sequence[Size]] | None) -> Graph:
+def as_graph(model: Any, shapes: Shapes | None) -> Graph:
     """An ONNX file stays in memory, so that the graph's weights can be read at any time."""
     from tilewright.graph.divide import Divided
-    from tilewright.onnx import import_model
-    from tilewright.onnx.wire import Source
 
     shapes = _checked_shapes(shapes)
     if _is_graph(model):
@@ -122,14 +115,11 @@ def as_graph(model: Any, shapes: Mapping[str, Sequence[Size]] | None) -> Graph:
             raise Error("shapes= is for ONNX models; give a graph's placeholders the shapes that you want")
         return model  # type: ignore[no-any-return]
     source = _as_source(model)
-    origin, folder = (str(source), source.parent) if isinstance(source, Path) else ("the model", None)
-    with fingerprint.reading(source) if isinstance(source, Path) else io.BytesIO(source) as file:
-        data = memoryview(file.read())
-    graph, _ = import_model(Source(len(data), lambda at, length: data[at : at + length]), origin, folder, shapes)
+    graph, _ = _imported(source, None, shapes, ())
     if isinstance(graph, Divided):
         raise Error(
-            f"{origin}: {graph.label}: a model whose runs decide a branch or a loop cannot be inspected, tuned or "
-            f"profiled against peaks; save the subgraph as a model, and use that"
+            f"{_origin(source)}: {graph.label}: a model whose runs decide a branch or a loop cannot be inspected, "
+            f"tuned or profiled against peaks; save the subgraph as a model, and use that"
         )
     return graph
 
@@ -142,7 +132,7 @@ def _is_graph(model: object) -> bool:
     return (graphs := sys.modules.get("tilewright.graph")) is not None and isinstance(model, graphs.Graph)
 
 
-def _checked_shapes(shapes: Mapping[str, Sequence[Size]] | None) -> Mapping[str, Sequence[Size]]:
+def _checked_shapes(shapes: Shapes | None) -> Shapes:
     if not isinstance(shapes, Mapping | None):
         raise Error(f"shapes must be a dict such as {{'x': (1, 3, 224, 224)}}, got {shapes!r}")
     return {name: as_shape(shape, f"input '{name}'") for name, shape in (shapes or {}).items()}
@@ -188,29 +178,41 @@ def _digests(source: Path | bytes, files: Mapping[str, str] | set[str]) -> dict[
 
 
 def _compile_onnx(
-    source: Path | bytes, options: Options, shapes: Mapping[str, Sequence[Size]], progress: Progress | None
+    source: Path | bytes, options: Options, shapes: Shapes, progress: Progress | None
 ) -> Artifact | Model:
     from tilewright.compiler.parts import compile_parts
     from tilewright.compiler.pipeline import compile_graph
     from tilewright.dispatch import plugins
     from tilewright.graph.divide import Divided
-    from tilewright.onnx import import_model
-    from tilewright.onnx.wire import Source
 
     backend, _ = plugins.installed().resolve(options)
-    origin, folder = (str(source), source.parent) if isinstance(source, Path) else ("the model", None)
-    with fingerprint.reading(source) if isinstance(source, Path) else contextlib.nullcontext() as file:
-        if file is None or backend.interpreter is not None:  # An interpreter needs the weights at every run.
-            data = memoryview(source if isinstance(source, bytes) else source.read_bytes())
-            contents = Source(len(data), lambda start, length: data[start : start + length])
-        else:
-            contents = Source(
-                os.fstat(file.fileno()).st_size, lambda start, length: os.pread(file.fileno(), length, start)
-            )
-        graph, files = import_model(contents, origin, folder, shapes, options.values)
+    # An interpreter needs the weights at every run. Otherwise they stay in the file until they are packed.
+    is_lazy = backend.interpreter is None
+    with fingerprint.reading(source) if isinstance(source, Path) and is_lazy else contextlib.nullcontext() as file:
+        graph, files = _imported(source, file, shapes, options.values)
         sources = _digests(source, files)
         if isinstance(graph, Divided):
             result = compile_parts(graph, options, progress)
         else:
             result = compile_graph(graph, options, progress=progress)
     return replace(result, sources=sources) if isinstance(result, Artifact) else result
+
+
+def _imported(
+    source: Path | bytes, file: BinaryIO | None, shapes: Shapes, values: Values
+) -> tuple[Graph | Divided, set[str]]:
+    """The graph, and the other files that it names. It reads its weights from `file`, or else from a copy in memory."""
+    from tilewright.onnx import import_model
+    from tilewright.onnx.wire import Source
+
+    if file is None:
+        with fingerprint.reading(source) if isinstance(source, Path) else io.BytesIO(source) as whole:
+            data = memoryview(whole.read())
+        contents = Source(len(data), lambda start, length: data[start : start + length])
+    else:
+        contents = Source(os.fstat(file.fileno()).st_size, lambda start, length: os.pread(file.fileno(), length, start))
+    return import_model(contents, _origin(source), source.parent if isinstance(source, Path) else None, shapes, values)
+
+
+def _origin(source: Path | bytes) -> str:
+    return str(source) if isinstance(source, Path) else "the model"

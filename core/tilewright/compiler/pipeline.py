@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from dataclasses import replace
 
 from tilewright import ops
+from tilewright.compiler.models import Progress
 from tilewright.compiler.program import Pack, Program
 from tilewright.compiler.records import Choices
 from tilewright.compiler.report import Fused, Report
@@ -29,11 +29,7 @@ from tilewright.target import GPUTarget, Target
 
 
 def compile_graph(
-    graph: Graph,
-    options: Options,
-    *,
-    forced: Forced | None = None,
-    progress: Callable[[int, int, str], None] | None = None,
+    graph: Graph, options: Options, *, forced: Forced | None = None, progress: Progress | None = None
 ) -> Artifact | Model:
     """A target that interprets has nothing to store, so it gives a model at once."""
     backend, target = plugins.installed().resolve(options)
@@ -53,7 +49,7 @@ def compile_with_report(
     *,
     forced: Forced | None = None,
     choices: Choices | None = None,
-    progress: Callable[[int, int, str], None] | None = None,
+    progress: Progress | None = None,
     keep_results: bool = False,
     pack: Pack | None = None,
 ) -> Report:
@@ -66,12 +62,11 @@ def compile_with_report(
             return _compile(graph, backend, target, forced, choices, progress, keep_results, pack)
         except LimitError as problem:
             # A kernel's registers may leave room for fewer threads than the device has. Defaults then aim lower.
-            is_set = forced is not None and bool(forced.config)
-            if is_set or not isinstance(target, GPUTarget) or not 0 < (problem.threads or 0) < target.max_threads:
-                if choices is None or not choices.withdraw(problem):
-                    raise
-            else:
-                target = replace(target, max_threads=problem.threads or 0)
+            threads = 0 if forced is not None and forced.config else problem.threads or 0
+            if isinstance(target, GPUTarget) and 0 < threads < target.max_threads:
+                target = replace(target, max_threads=threads)
+            elif choices is None or not choices.withdraw(problem):
+                raise
 
 
 def _compile(
@@ -80,7 +75,7 @@ def _compile(
     target: Target,
     forced: Forced | None,
     choices: Choices | None,
-    progress: Callable[[int, int, str], None] | None,
+    progress: Progress | None,
     keep_results: bool,
     pack: Pack | None,
 ) -> Report:
@@ -94,7 +89,8 @@ def _compile(
     program = Program(signature, [*graph.inputs.values()])
     staging = {node for node, template in templates.items() if template.stages_input(scheduler.workload(call_of(node)))}
     pending = iter(fuse(graph, {node: template.reads_moved for node, template in templates.items()}, staging))
-    ready, steps = set(graph.inputs.values()), dict[Group, Step]()
+    ready = set(graph.inputs.values())
+    steps: dict[Group, Step] = {}
 
     def launch(group: Group) -> Step:
         template = templates[group.anchor] if group.anchor else None

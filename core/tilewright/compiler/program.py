@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tilewright.compiler.models import Progress
 from tilewright.compiler.steps import Argument, KernelSource, Packed, Step
 from tilewright.compiler.storage import choose_storage
 from tilewright.dispatch.backend import Backend
@@ -24,7 +25,7 @@ from tilewright.runtime.artifact import Artifact
 from tilewright.runtime.plan import Launch, LaunchGrid, Phase, Place, Plan, Signature, Space, TensorInfo
 from tilewright.target import Target
 
-Variant = tuple[KernelSource, tuple[Stored, ...]]
+_Variant = tuple[KernelSource, tuple[Stored, ...]]
 """A kernel, and how its arguments are stored."""
 Pack = Callable[[Mapping[Argument, Stored]], tuple[Array, dict[Packed, int]]]
 """Gives the block of weights, and where each lies in it."""
@@ -40,8 +41,8 @@ class Program:
         self._owners: dict[Tensor, Tensor] = {}
         self._homes: dict[object, Place] = {x: Place(Space.CALLER, as_index(n)) for n, x in enumerate(inputs)}
         """The tensors that live outside the arena: the inputs, the counts and the outputs."""
-        self._results = [Place(Space.CALLER, as_index(len(inputs) + n)) for n in range(len(signature.outputs))]
-        self._results[:0] = [Place(Space.SIZES, as_index(8 * signature.dims.index(d))) for d, _ in signature.counted]
+        self._results = [Place(Space.SIZES, as_index(8 * signature.dims.index(d))) for d, _ in signature.counted]
+        self._results += [Place(Space.CALLER, as_index(len(inputs) + n)) for n in range(len(signature.outputs))]
 
     def alias(self, view: Tensor, source: Tensor) -> None:
         self._owners[view] = self._owners.get(source, source)
@@ -69,26 +70,19 @@ class Program:
     def end_phase(self) -> None:
         self._phase += 1
 
-    def finish(
-        self,
-        backend: Backend,
-        target: Target,
-        progress: Callable[[int, int, str], None] | None,
-        pack: Pack | None = None,
-    ) -> Artifact:
+    def finish(self, backend: Backend, target: Target, progress: Progress | None, pack: Pack | None = None) -> Artifact:
         assert backend.codegen is not None
         stored = choose_storage(self._steps, self._homes, target)
         variants = {step: (step.kernel, tuple(stored[x] for x in step.arguments)) for step in self._steps}
-        kernels: dict[Variant, list[FlatKernel]] = {variant: [] for variant in variants.values()}
+        kernels: dict[_Variant, list[FlatKernel]] = {variant: [] for variant in variants.values()}
         report = progress or (lambda done, total, what: None)
 
         def lowered() -> Iterator[FlatKernel]:
             for number, (source, forms) in enumerate(kernels):
                 report(number, len(kernels) + 2, source.label)
+                storage = dict(zip(source.parameters, forms, strict=True))
                 try:
-                    made = lower(
-                        source.tree, target, f"kernel{number}", dict(zip(source.parameters, forms, strict=True))
-                    )
+                    made = lower(source.tree, target, f"kernel{number}", storage)
                 except LimitError as problem:
                     raise LimitError(f"{source.label}: {problem}") from None
                 kernels[source, forms] += made
@@ -140,10 +134,8 @@ class Program:
                 replace(places[owner(step, b)], bytes=_bytes(b), texture=b.texture and (b.texture, b.dtype))
                 for b in kernel.arguments
             )
-            dims, workspace = (
-                tuple(dim.index for dim in kernel.dims),
-                places[number].position if number in places else ZERO,
-            )
+            dims = tuple(dim.index for dim in kernel.dims)
+            workspace = places[number].position if number in places else ZERO
             sites = tuple(site.message for site in kernel.sites)
             grid = None if (g := kernel.grid) is None else LaunchGrid(g.blocks, g.threads, g.reach)
             phases[step.phase].append(Launch(kernel.name, arguments, dims, workspace, sites, step.label, grid))
@@ -155,7 +147,8 @@ def _pack_weights(stored: Mapping[Argument, Stored]) -> tuple[Array, dict[Packed
     total = 0
     for packed, form in stored.items():
         if isinstance(packed, Packed):
-            offsets[packed], total = total, total + room(volume(packed.recipe.shape) * form.dtype.bytes).const
+            offsets[packed] = total
+            total += room(volume(packed.recipe.shape) * form.dtype.bytes).const
     weights = memory.allocate(total, "the weights")
     for packed, offset in offsets.items():
         value, dtype = packed.value(), stored[packed].dtype.numpy

@@ -20,7 +20,7 @@ from tilewright.ops.chains import Step
 from tilewright.runtime.options import Options
 from tilewright.target import Target
 
-Built = TypeVar("Built")
+_Built = TypeVar("_Built")
 
 
 def kernel_key(group: Group) -> str:
@@ -30,7 +30,9 @@ def kernel_key(group: Group) -> str:
     for number, node in enumerate(group.nodes):
         call, names[node] = call_of(node), f"%{number}"
         arguments = [*map(names.__getitem__, call.inputs), *_attributes(call.attrs)]
-        parts.append(f"{call.op}({', '.join(arguments + [_outline(node)] * (call.op == 'compute'))})")
+        if call.op == "compute":
+            arguments.append(_outline(node))
+        parts.append(f"{call.op}({', '.join(arguments)})")
     return "; ".join(parts)
 
 
@@ -81,7 +83,7 @@ class Choices:
         records, warnings = log.parse(options.records)
         return _Logged(options.records.path, records, Device.of(options, target), options.is_export, warnings)
 
-    def build(self, group: Group, build: Callable[[Candidate | None], Built]) -> Built:
+    def build(self, group: Group, build: Callable[[Candidate | None], _Built]) -> _Built:
         return build(self.chosen.get(kernel_key(group)))
 
     def withdraw(self, problem: Error) -> bool:
@@ -106,7 +108,7 @@ class _Logged(Choices):
         kept = standing(record for record in records if record.device == self._device)
         super().__init__({key: candidates[0] for key, candidates in kept.items()})
 
-    def build(self, group: Group, build: Callable[[Candidate | None], Built]) -> Built:
+    def build(self, group: Group, build: Callable[[Candidate | None], _Built]) -> _Built:
         self._seen.add(key := kernel_key(group))
         if key in self.chosen:
             try:

@@ -41,8 +41,9 @@ class Forced:
 
 class Scheduler:
     def __init__(self, registry: Registry, target: Target, forced: Forced | None) -> None:
-        self._registry, self._target, self._forced = registry, target, forced
-        self._forced_name, self._forced_used = forced.name if forced else None, False
+        self._registry, self._target = registry, target
+        self._forced = forced or Forced(None)
+        self._forced_used = False
         self._kernels: dict[Hashable, tuple[KernelSource, list[Tensor]]] = {}
         self._literals: dict[Hashable, list[expr.Expr | None]] = {}
         """Those of the first group of each structure."""
@@ -55,13 +56,13 @@ class Scheduler:
     def choose(self, call: Call) -> tuple[Template, dict[str, str]] | None:
         """The template for a call, and the layouts that it wants."""
         work = self.workload(call)
-        template, self.verdicts[call] = self._registry.choose_template(work, self._forced_name)
+        template, self.verdicts[call] = self._registry.choose_template(work, self._forced.name)
         return None if template is None else (template, dict(template.layouts(work)))
 
     def is_forced(self, template: Template | None) -> bool:
         """Whether the user's choice is of this template; or, for none, of a rule."""
         owners = self._registry.candidates(None, self._target) if template is None else [template]
-        return any(self._forced_name in (owner.name, owner.full_name) for owner in owners)
+        return any(self._forced.name in (owner.name, owner.full_name) for owner in owners)
 
     def substitute(self, name: str, template: Template, work: Workload) -> Template:
         """The template of this full name, if it can take over from one for which the layouts have been settled."""
@@ -104,10 +105,10 @@ class Scheduler:
         return kernel, [argument_for(tensor, actual) for tensor in kernel.tree.inputs]
 
     def require_forced_was_used(self) -> None:
-        if self._forced_name is not None and not self._forced_used:
+        if self._forced.name is not None and not self._forced_used:
             names = {name for op, key, name in self._registry.templates if key in self._target.keys}
             raise Decline(
-                f"no template or rule named '{self._forced_name}' applies to this kernel; "
+                f"no template or rule named '{self._forced.name}' applies to this kernel; "
                 f"those of target '{self._target}' are {', '.join(sorted(names)) or 'none'}"
             )
 
@@ -148,7 +149,7 @@ class Scheduler:
             template.schedule(s, work, config)
         for block, loops in plain.items():
             if _is_untouched(s, block, loops):
-                rule, verdicts = self._registry.choose_rule(s, block, self._target, self._forced_name)
+                rule, verdicts = self._registry.choose_rule(s, block, self._target, self._forced.name)
                 if (own_choice := None if uses else tuned) is not None:
                     rule = self._registry.named(own_choice.name, None, s, block, self._target)
                 config = self._configure(rule, knobs := rule.knobs(s, block, self._target), own_choice)
@@ -159,17 +160,20 @@ class Scheduler:
     def _configure(self, owner: Template | Rule, knobs: Knobs, tuned: Candidate | None) -> Config:
         if tuned is not None:
             return configure(str(owner), knobs, tuned.among(knobs))
-        forced, is_forced = self._forced or Forced(None), self._forced_name in (owner.name, owner.full_name)
+        forced = self._forced
+        is_forced = forced.name in (owner.name, owner.full_name)
         self._forced_used |= is_forced
-        chosen = forced.configure(owner, knobs) if forced.configure else forced.config if is_forced else {}
-        return configure(str(owner), knobs, chosen)
+        if forced.configure is not None:
+            return configure(str(owner), knobs, forced.configure(owner, knobs))
+        return configure(str(owner), knobs, forced.config if is_forced else {})
 
 
 def _frozen(value: object) -> Hashable:
     if isinstance(value, list | tuple):
         return tuple(map(_frozen, value))
-    # Floats go by their text, which tells 0.0 from -0.0.
-    return value.hex() if isinstance(value, float) else value if isinstance(value, Hashable) else id(value)
+    if isinstance(value, float):
+        return value.hex()  # Its text tells 0.0 from -0.0.
+    return value if isinstance(value, Hashable) else id(value)
 
 
 def _literal(tensor: Tensor) -> expr.Expr:

@@ -35,9 +35,8 @@ class InferenceSession:
         **options: Any,
     ) -> None:
         first = providers[0] if providers else "CPUExecutionProvider"
-        self._provider, settings = (
-            (first, provider_options[0] if provider_options else {}) if isinstance(first, str) else first
-        )
+        settings = provider_options[0] if provider_options else {}
+        self._provider, settings = (first, settings) if isinstance(first, str) else first
         if self._provider not in _TARGETS:
             raise Error(
                 f"the first provider must be {' or '.join(_TARGETS)}, not {first!r}; choose others with target="
@@ -46,26 +45,26 @@ class InferenceSession:
             "threads": getattr(sess_options, "intra_op_num_threads", 0) or None,
             "device": settings.get("device_id"),
         }
-        self.model = compile(path_or_bytes, options.pop("target", _TARGETS[self._provider]), **implied | options)
+        self._model = compile(path_or_bytes, options.pop("target", _TARGETS[self._provider]), **implied | options)
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Array]:
         """The outputs with these names, or else all of them. An input may also be a nested list."""
-        known = [info.name for info in self.model.outputs]
+        known = [info.name for info in self._model.outputs]
         if unknown := [name for name in output_names or () if name not in known]:
             raise Error(f"the model has no output {unknown[0]!r}; its outputs are {', '.join(known)}")
         if isinstance(input_feed, Mapping):
-            lists = [info for info in self.model.inputs if isinstance(input_feed.get(info.name), list)]
+            lists = [info for info in self._model.inputs if isinstance(input_feed.get(info.name), list)]
             input_feed = {**input_feed, **{info.name: _from_list(info, input_feed[info.name]) for info in lists}}
-        outputs = self.model.run(input_feed)
+        outputs = self._model.run(input_feed)
         return [outputs[name] for name in output_names or known]
 
     def get_inputs(self) -> list[NodeArg]:
-        return [*map(_described, self.model.inputs)]
+        return [*map(_described, self._model.inputs)]
 
     def get_outputs(self) -> list[NodeArg]:
-        return [*map(_described, self.model.outputs)]
+        return [*map(_described, self._model.outputs)]
 
     def get_providers(self) -> list[str]:
         return [self._provider]

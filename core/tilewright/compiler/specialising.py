@@ -5,19 +5,21 @@ from __future__ import annotations
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, cast
 
+from tilewright.compiler.models import Shapes
 from tilewright.dispatch import plugins
 from tilewright.errors import Error
-from tilewright.ir.index import Size, dim
+from tilewright.ir.index import dim
 from tilewright.runtime.model import Executable, KernelTime, Model, Out, as_array
-from tilewright.runtime.options import Options
+from tilewright.runtime.options import Options, Values
 from tilewright.runtime.undecided import MOST_VALUES, Undecided
 
 MOST_VARIANTS = 16
-Shapes = Mapping[str, Sequence[Size]]
+_Key = tuple[Values, tuple[tuple[str, int], ...]]
+"""The inputs that a compile has the values of, and the ranks that the file leaves out."""
 
 
 class Specialising(Model):
@@ -26,19 +28,20 @@ class Specialising(Model):
     def __init__(
         self, need: Undecided, compile: Callable[[Options, Shapes], Model], options: Options, shapes: Shapes
     ) -> None:
-        target = plugins.installed().resolve(options)[1]
+        backend, target = plugins.installed().resolve(options)
         super().__init__(need.declared, cast(Executable, self), str(target), target.threads)
+        self.has_clock = backend.interpreter is None
         self._compile, self._options, self._shapes = compile, options, shapes
         self._values, self._ranks = need.values, need.ranks
-        self._variants: OrderedDict[object, Model] = OrderedDict()
+        self._variants: OrderedDict[_Key, Model] = OrderedDict()
         self._locks: dict[int, threading.Lock] = {}
         """By process, since a fork may come while one is held."""
 
     def run(self, inputs: Mapping[str, Any], out: Out = None) -> dict[str, Any]:
         return self._variant(inputs).run(inputs, out)
 
-    def profile(self, inputs: Mapping[str, Any], *others: Any, **options: Any) -> list[KernelTime]:
-        return self._variant(inputs).profile(inputs, *others, **options)
+    def profile(self, inputs: Mapping[str, Any], out: Out = None) -> list[KernelTime]:
+        return self._variant(inputs).profile(inputs, out)
 
     def _variant(self, inputs: Mapping[str, Any]) -> Model:
         self._require_names(inputs)
@@ -50,15 +53,14 @@ class Specialising(Model):
                 except Undecided as need:
                     self._values, self._ranks = self._values | need.values, self._ranks | need.ranks
                     continue
-                self._variants[key], self.outputs, self.device = model, model.outputs, model.device
+                self._variants[key] = model
+                self.outputs, self.device, self.has_clock = model.outputs, model.device, model.has_clock
                 if len(self._variants) > MOST_VARIANTS:
                     self._variants.popitem(last=False)
             self._variants.move_to_end(key)
             return self._variants[key]
 
-    def _key(
-        self, inputs: Mapping[str, Any]
-    ) -> tuple[tuple[tuple[str, tuple[int, ...], bytes], ...], tuple[tuple[str, int], ...]]:
+    def _key(self, inputs: Mapping[str, Any]) -> _Key:
         values, ranks = [], []
         for info in self.inputs:
             if info.name in self._ranks:

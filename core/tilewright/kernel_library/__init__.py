@@ -43,15 +43,18 @@ def export_kernels(
     called; by default, as the spec's file is. `threads` is how many to plan for, and any number may run a kernel. The
     folder must be new, empty or an earlier kernel library.
     """
-    options = replace(Options.checked(target, threads, None, "float32"), is_export=True)
-    places, name = read_spec(spec), c_name(name, spec, "kernels")
-    output, described = Folder(folder, manifest.KERNEL_LIBRARY), _describe(options)
+    options = replace(Options.checked(target, threads), is_export=True)
+    places = read_spec(spec)
+    name = c_name(name, spec, "kernels")
+    output = Folder(folder, manifest.KERNEL_LIBRARY)
+    described = _describe(options)
     forced = {}
     for variant, place in places.items():
         with blaming(f"{place}: key 'tiles'"):
             forced[variant] = _forced(variant, described)
 
-    report, entries = progress or (lambda done, total, what: None), []
+    report = progress or (lambda done, total, what: None)
+    entries = []
     for number, (variant, place) in enumerate(places.items()):
         report(number, len(places) + 1, variant.name)
         with blaming(f"{place}: {variant.name}"):

@@ -18,7 +18,7 @@ from tilewright.errors import Error
 from tilewright.kernel_library.variant import ACTIVATIONS, DTYPES, OPS, TILES, Variant
 
 Spec = str | os.PathLike[str] | Mapping[str, Any]
-MOST_VARIANTS = 1024
+_MOST_VARIANTS = 1024
 _EXAMPLE = 'a spec has one or more [[variant]] tables, each with at least op = "conv2d" and window = 3'
 
 
@@ -45,13 +45,12 @@ def read_spec(spec: Spec) -> dict[Variant, str]:
             raise Error(f"it lists no variants; {_EXAMPLE}")
     found: dict[Variant, str] = {}
     for number, table in enumerate(tables, start=1):
-        place = f"{source}: variant {number}" + (
-            f" ({op})" if isinstance(op := table.get("op"), str) and op in OPS else ""
-        )
+        op = table.get("op")
+        place = f"{source}: variant {number}" + (f" ({op})" if isinstance(op, str) and op in OPS else "")
         with blaming(place):
             found = dict.fromkeys(_expand(table), place) | found
-            if len(found) > MOST_VARIANTS:
-                raise Error(f"with it there are over {MOST_VARIANTS:,} kernels; split the spec into several libraries")
+            if len(found) > _MOST_VARIANTS:
+                raise Error(f"with it there are over {_MOST_VARIANTS:,} kernels; split the spec into several libraries")
     return dict(sorted(found.items(), key=lambda item: item[0].name))
 
 
@@ -75,9 +74,9 @@ def _expand(table: Mapping[str, Any]) -> Iterator[Variant]:
             choices[key] = _READERS[key](value)
     if missing := [key for key in ("op", "window") if key not in table]:
         raise Error(f"key '{missing[0]}' is missing; {_EXAMPLE}")
-    if (count := math.prod(map(len, choices.values()))) > MOST_VARIANTS:
+    if (count := math.prod(map(len, choices.values()))) > _MOST_VARIANTS:
         factors = " x ".join(f"{len(values)} '{key}'" for key, values in choices.items() if len(values) > 1)
-        raise Error(f"{factors} make {count:,} kernels, and a library holds {MOST_VARIANTS:,}; shorten the lists")
+        raise Error(f"{factors} make {count:,} kernels, and a library holds {_MOST_VARIANTS:,}; shorten the lists")
     for values in itertools.product(*choices.values()):
         fields = dict(zip(choices, values, strict=True))
         variant = Variant(**{"compute_dtype": fields.get("dtype", Variant.dtype), **fields})

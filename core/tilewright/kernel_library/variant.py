@@ -51,15 +51,18 @@ class Variant:
     @property
     def name(self) -> str:
         """Every field shows in it, or else has its default, and no two numbers touch."""
-        parts = [self.op, self.dtype]
-        parts += [
-            f"{key}{h}x{w}" for key, (h, w) in zip("ksd", (self.window, self.strides, self.dilations), strict=True)
+        parts = [
+            self.op,
+            self.dtype,
+            "k{}x{}_s{}x{}_d{}x{}".format(*self.window, *self.strides, *self.dilations),
+            "t{}l{}b{}r{}".format(*self.pads),
+            "" if self.multiplier == 1 else f"m{self.multiplier}",
+            "bias" if self.bias else "",
+            "" if self.activation == "none" else self.activation,
+            "" if self.compute_dtype == self.dtype else f"in_{self.compute_dtype}",
+            *(f"{knob}{size}" for knob, size in self.config.items()),
         ]
-        parts.append("".join(f"{side}{width}" for side, width in zip("tlbr", self.pads, strict=True)))
-        parts += [f"m{self.multiplier}"] * (self.multiplier != 1) + ["bias"] * self.bias
-        parts += [self.activation] * (self.activation != "none")
-        parts += [f"in_{self.compute_dtype}"] * (self.compute_dtype != self.dtype)
-        return "_".join([*parts, *(f"{knob}{size}" for knob, size in self.config.items())])
+        return "_".join(filter(None, parts))
 
     def graph(self, sizes: Sequence[Size] = (), weights: Tensor | None = None) -> Graph:
         """`sizes` are batch, channels, height, width and filters, or else all open. `weights` may be constant."""

@@ -68,7 +68,8 @@ class Artifact:
 
     def parts(self) -> list[Artifact]:
         """The names of a part's code start with its number and a dot."""
-        code, uploaded = [dict[str, bytes]() for _ in self.plan.parts], dict[Hashable, object]()
+        code: list[dict[str, bytes]] = [{} for _ in self.plan.parts]
+        uploaded: dict[Hashable, object] = {}
         for key, contents in self.code.items():
             number, _, name = key.partition(".")
             code[int(number)][name] = contents

@@ -10,7 +10,7 @@ from pathlib import Path
 from tilewright.errors import Error
 from tilewright.runtime.artifact import Artifact
 
-DEFAULT_LIMIT_MB = 4096
+_DEFAULT_LIMIT_MB = 4096
 _OURS = re.compile(r"[0-9a-f]{32}\.(twc|[0-9a-f]{16}\.tmp)")
 _ABANDONED_AFTER_S = 3600
 
@@ -24,7 +24,7 @@ def folder() -> Path:
 
 
 def limit_bytes() -> int:
-    text = os.environ.get("TILEWRIGHT_CACHE_MB") or str(DEFAULT_LIMIT_MB)
+    text = os.environ.get("TILEWRIGHT_CACHE_MB") or str(_DEFAULT_LIMIT_MB)
     if not text.strip().isdecimal():
         raise Error(f"TILEWRIGHT_CACHE_MB must be a whole number of megabytes (0 turns the cache off), got '{text}'")
     return int(text) << 20
@@ -90,6 +90,9 @@ def _evict(limit: int) -> None:
     for path, stat in entries():
         if path.suffix == ".twc":
             total += stat.st_size
-        if total > limit if path.suffix == ".twc" else stat.st_mtime < time.time() - _ABANDONED_AFTER_S:
+            must_go = total > limit
+        else:
+            must_go = stat.st_mtime < time.time() - _ABANDONED_AFTER_S
+        if must_go:
             with contextlib.suppress(OSError):
                 path.unlink()

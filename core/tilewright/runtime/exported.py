@@ -32,7 +32,8 @@ def load(folder: str | os.PathLike[str], *, device: str | int | None = None, thr
     if not isinstance(folder, str | os.PathLike):
         raise Error(f"load takes the path of an export's folder, got {type(folder).__name__}")
     fields = manifest.read(folder := Path(os.fsdecode(folder)))
-    options, plan = Options.checked(fields["target"], threads, device, "float32"), Plan.from_json(fields["plan"])
+    options = Options.checked(fields["target"], threads, device)
+    plan = Plan.from_json(fields["plan"])
     if "library" in fields:
         _require_architecture(folder, fields["triple"])
         if device is not None:
@@ -64,7 +65,9 @@ def _check_unused_files(folder: Path, fields: dict[str, Any]) -> None:
 
 class _Native:
     def __init__(self, folder: Path, fields: dict[str, Any], plan: Plan, threads: int) -> None:
-        self._plan, self._threads, self._handle, library = plan, threads, ctypes.c_void_p(), _library(folder, fields)
+        self._plan, self._threads = plan, threads
+        self._handle = ctypes.c_void_p()
+        library = _library(folder, fields)
         open_, self._run, close, self._message, self._free = (
             getattr(library, f"{fields['name']}_{function}") for function in ("open", "run", "close", "message", "free")
         )

@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import xxhash
 
 from tilewright.errors import Error
@@ -13,7 +12,7 @@ from tilewright.runtime import memory
 
 FILE = "manifest.json"
 EXPORT, KERNEL_LIBRARY = "export", "kernel library"
-FORMAT_VERSION = 1
+_FORMAT_VERSION = 1
 _AGAIN = "copy it again, or export it again"
 
 
@@ -22,16 +21,15 @@ def digest(data: bytes | Array) -> str:
 
 
 def encode(fields: dict[str, Any], kind: str = EXPORT) -> bytes:
-    fields = json.loads(json.dumps({"kind": f"tilewright {kind}", "format": FORMAT_VERSION, **fields}))
+    fields = json.loads(json.dumps({"kind": f"tilewright {kind}", "format": _FORMAT_VERSION, **fields}))
     lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in (fields | _checksum(fields)).items())
     return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
 
 
 def _checksum(fields: dict[str, Any]) -> dict[str, str]:
     """Of the values and not their text, so that a change of line endings is no damage."""
-    return {
-        "checksum": digest(json.dumps({k: v for k, v in fields.items() if k != "checksum"}, sort_keys=True).encode())
-    }
+    others = {key: value for key, value in fields.items() if key != "checksum"}
+    return {"checksum": digest(json.dumps(others, sort_keys=True).encode())}
 
 
 def read(folder: Path, kind: str = EXPORT) -> dict[str, Any]:
@@ -48,10 +46,10 @@ def read(folder: Path, kind: str = EXPORT) -> dict[str, Any]:
         is_ours = found in (f"tilewright {EXPORT}", f"tilewright {KERNEL_LIBRARY}")
         whose = f"that of a {found}" if is_ours else "not tilewright's"
         raise Error(f"{folder}: its {FILE} is {whose}; expected the folder of an export")
-    if fields.get("format") != FORMAT_VERSION:
+    if fields.get("format") != _FORMAT_VERSION:
         raise Error(
-            f"{folder}: it has format version {fields.get('format')}, and this release reads version {FORMAT_VERSION}; "
-            "upgrade tilewright, or export it again"
+            f"{folder}: it has format version {fields.get('format')}, and this release reads version "
+            f"{_FORMAT_VERSION}; upgrade tilewright, or export it again"
         )
     if fields | _checksum(fields) != fields:
         raise Error(f"{folder}: its {FILE} has been altered; {_AGAIN}")
@@ -71,4 +69,4 @@ def read_file(folder: Path, fields: dict[str, Any], name: str) -> Array:
         raise Error(f"{folder / name}: {problem.strerror}; {_AGAIN}") from None
     if digest(data) != checksum:
         raise Error(f"{folder / name}: it has been altered; {_AGAIN}")
-    return np.asarray(data)
+    return data

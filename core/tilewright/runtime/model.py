@@ -81,9 +81,8 @@ class Model:
             for n, shape in enumerate(sizes.output_shapes):
                 if results[n] is None and shape is not None:
                     info = self.outputs[n]
-                    results[n] = new_output(
-                        info, shape, self._device.new_array(shape, info.dtype) if stays else given.get(info.name)
-                    )
+                    buffer = self._device.new_array(shape, info.dtype) if stays else given.get(info.name)
+                    results[n] = new_output(info, shape, buffer)
             return results
 
         returned = run(arrays, self._sizes(*[array.shape for array in arrays]), outputs)
@@ -150,14 +149,12 @@ class Kernel:
         if len(arrays) != len(inputs):
             raise Error(f"the kernel takes {len(inputs)} arrays ({', '.join(map(str, inputs))}), got {len(arrays)}")
         feeds = {info.name: array for info, array in zip(inputs, arrays, strict=True)}
-        if isinstance(out, str):
-            return self._returned(self._model.run(feeds, out))  # type: ignore[arg-type]
-        buffers = [] if out is None else out if isinstance(out, tuple | list) else [out]
-        if out is not None and len(buffers) != len(outputs):
-            raise Error(f"out needs {len(outputs)} arrays ({', '.join(map(str, outputs))}), got {len(buffers)}")
-        return self._returned(self._model.run(feeds, dict(zip((info.name for info in outputs), buffers, strict=False))))
-
-    def _returned(self, results: dict[str, Any]) -> Any:
+        if out is not None and not isinstance(out, str):
+            buffers = out if isinstance(out, tuple | list) else [out]
+            if len(buffers) != len(outputs):
+                raise Error(f"out needs {len(outputs)} arrays ({', '.join(map(str, outputs))}), got {len(buffers)}")
+            out = {info.name: buffer for info, buffer in zip(outputs, buffers, strict=True)}
+        results = self._model.run(feeds, out)
         return tuple(results.values()) if self._returns_tuple else next(iter(results.values()))
 
 

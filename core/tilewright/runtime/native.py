@@ -53,24 +53,8 @@ class NativeExecutable:
         self._addresses = artifact.weights.ctypes.data, self._zeros.ctypes.data + abi.ZEROS_REACH
         self._idle: list[_Workspace] = []
 
-    def run(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs) -> None:
-        self._run(inputs, sizes, outputs, None)
-
-    def profile(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs) -> list[KernelTime]:
-        """The clock is read between the kernels of one native call, so caches and threads are as in any run."""
-        phases = self._artifact.plan.phases
-        stamps = [(ctypes.c_int64 * 2 * (len(phase.steps) + 1))() for phase in phases]
-        self._run(inputs, sizes, outputs, [*map(ctypes.addressof, stamps)])
-        times = []
-        for phase, noted in zip(phases, stamps, strict=True):
-            specs = (ctypes.cast(stamp, ctypes.POINTER(ctypes.c_long)) for stamp in noted)
-            spans = itertools.pairwise(spec[0] * 10**9 + spec[1] for spec in specs)
-            times += [
-                KernelTime(x.label, x.kernel, (b - a) / 1e9) for x, (a, b) in zip(phase.steps, spans, strict=True)
-            ]
-        return times
-
-    def _run(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs, times: list[int] | None) -> None:
+    def run(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs, times: list[int] | None = None) -> None:
+        """`times` has, for each phase, the address at which to note the clock."""
         if POOL.threads < self._artifact.threads:
             POOL.grow(self._artifact.threads, self._artifact.code[abi.POOL_OBJECT])
         try:
@@ -81,6 +65,20 @@ class NativeExecutable:
             self._run_in(space, inputs, sizes, outputs, times)
         finally:
             self._idle.append(space)
+
+    def profile(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs) -> list[KernelTime]:
+        """The clock is read between the kernels of one native call, so caches and threads are as in any run."""
+        phases = self._artifact.plan.phases
+        stamps = [(ctypes.c_int64 * 2 * (len(phase.steps) + 1))() for phase in phases]
+        self.run(inputs, sizes, outputs, [*map(ctypes.addressof, stamps)])
+        times = []
+        for phase, noted in zip(phases, stamps, strict=True):
+            specs = (ctypes.cast(stamp, ctypes.POINTER(ctypes.c_long)) for stamp in noted)
+            spans = itertools.pairwise(spec[0] * 10**9 + spec[1] for spec in specs)
+            times += [
+                KernelTime(x.label, x.kernel, (b - a) / 1e9) for x, (a, b) in zip(phase.steps, spans, strict=True)
+            ]
+        return times
 
     def _run_in(
         self, space: _Workspace, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs, times: list[int] | None
@@ -99,7 +97,9 @@ class NativeExecutable:
 
     def _prepare(self, space: _Workspace, number: int, sizes: Sizes, times: int) -> None:
         """All that a phase takes but its buffers. It serves every run of the same sizes."""
-        threads, (weights, zeros), (phase, _) = self._artifact.threads, self._addresses, self._phases[number]
+        threads = self._artifact.threads
+        weights, zeros = self._addresses
+        phase = self._artifact.plan.phases[number]
         if sizes.notes is None:
             sizes.notes = sizes[phase.arena_bytes], sizes[phase.worker_bytes]
         shared_bytes, worker_bytes = sizes.notes

@@ -14,7 +14,7 @@ from tilewright.runtime import abi
 from tilewright.target import host
 
 Values = tuple[tuple[str, tuple[int, ...], bytes], ...]
-PRECISIONS = ("float32", "float16")
+_PRECISIONS = ("float32", "float16")
 
 
 @dataclass(frozen=True)
@@ -65,9 +65,9 @@ class Options:
     @staticmethod
     def checked(
         target: str,
-        threads: int | None,
-        device: str | int | None,
-        precision: str,
+        threads: int | None = None,
+        device: str | int | None = None,
+        precision: str = "float32",
         winograd: bool = True,
         records: str | os.PathLike[str] | None = None,
     ) -> Options:
@@ -79,9 +79,10 @@ class Options:
             raise Error(f"threads must be a whole number from 1 to {abi.MAX_THREADS}, got {threads!r}")
         if isinstance(device, bool) or not (isinstance(device, str | None) or hasattr(device, "__index__")):
             raise Error(f"device must be a name, an index or 'emulated', got {device!r}")
-        if not isinstance(precision, str) or precision not in PRECISIONS:
-            raise Error(f"precision must be {' or '.join(map(repr, PRECISIONS))}, got {precision!r}")
+        if not isinstance(precision, str) or precision not in _PRECISIONS:
+            raise Error(f"precision must be {' or '.join(map(repr, _PRECISIONS))}, got {precision!r}")
         if not isinstance(winograd, bool):
             raise Error(f"winograd must be True or False, got {winograd!r}")
-        where, log = None if device is None else str(device), None if records is None else LogFile.read(records)
+        where = None if device is None else str(device)
+        log = None if records is None else LogFile.read(records)
         return Options(target, int(threads), where, str(precision), winograd, records=log)

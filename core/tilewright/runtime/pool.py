@@ -9,10 +9,10 @@ from tilewright.errors import Error
 from tilewright.runtime import abi, memory
 from tilewright.runtime.jit import Library
 
-Kept = TypeVar("Kept")
+_Kept = TypeVar("_Kept")
 
 
-class Pool:
+class _Pool:
     def __init__(self) -> None:
         self.parallel = 0
         self._reset()
@@ -41,10 +41,10 @@ class Pool:
                 self.threads += 1
 
 
-def _keep_forever(value: Kept) -> Kept:
+def _keep_forever(value: _Kept) -> _Kept:
     """Workers outlive the interpreter, so neither their code nor their state may be freed at its exit."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
     return value
 
 
-POOL = Pool()
+POOL = _Pool()

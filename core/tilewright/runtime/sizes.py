@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright.errors import Error
 from tilewright.ir import expr
-from tilewright.ir.index import Dim, Index, Size, as_index
+from tilewright.ir.index import Dim, Size, as_index
 from tilewright.ir.rewrite import Rewriter
 from tilewright.runtime.plan import Signature
 
@@ -33,9 +33,9 @@ class Sizes:
         for info, shape in zip(signature.inputs, shapes, strict=True):
             if len(shape) != len(info.shape):
                 raise Error(f"input '{info.name}' must have shape {list(info.shape)}, got {list(shape)}")
-            for axis, (size, actual) in enumerate(zip(info.shape, shape, strict=True)):
-                if isinstance(size, Index) and isinstance(dim := size.atom, Dim) and dim not in values:
-                    values[dim], origins[dim] = actual, f"axis {axis} of '{info.name}'"
+            for axis, dim in info.open_axes:
+                values.setdefault(dim, shape[axis])
+                origins.setdefault(dim, f"axis {axis} of '{info.name}'")
         sizes = Sizes(signature, values, origins)
         for info, shape in zip(signature.inputs, shapes, strict=True):
             for axis, (size, actual) in enumerate(zip(info.shape, shape, strict=True)):
