@@ -16,7 +16,7 @@ import psutil
 import tilewright as tw
 from open_sizes import burst
 from race import distance, feeds
-from tilewright.inspection.reports import config_text
+from tilewright.inspection.reports import brief, config_text
 from tilewright.tuning import Progress
 
 LEAST_RATE, MOST_LATENESS, MOST_GROWTH, NOISE = 150, 0.1, 1.2, 0.01
@@ -42,20 +42,19 @@ def measure(path: Path, log: Path, budget: float, threads: int) -> bool:
     inputs, models = feeds(path), [tw.compile(path, threads=threads, records=records) for records in (None, log)]
     error = distance(*(list(model.run(inputs).values()) for model in models))
     gain = statistics.median(burst(models[0], inputs) / burst(models[1], inputs) for _ in range(40))
-    rate = 60 * result.trials / result.seconds
+    rate = 60 * result.trials / result.elapsed_s
     print(
-        f"{path.stem}: {result.trials} trials in {result.seconds:.0f} s, {rate:.0f} a minute; "
+        f"{path.stem}: {result.trials} trials in {result.elapsed_s:.0f} s, {rate:.0f} a minute; "
         f"{early:.0f} then {late:.0f} MB; {gain:.3f}x (the tuner says {result.speedup:.3f}x); "
         f"the outputs differ by {error:.0e}; {result.outcomes}",
         flush=True,
     )
     for kernel in result.kernels:
-        if kernel.before and kernel.after and kernel.before > 1.1 * kernel.after:
-            share, speed = kernel.before / result.before, kernel.before / kernel.after
-            print(
-                f"    {speed:.2f}x on {share:.1%}: {kernel.template} {config_text(kernel.config)}: {kernel.nodes[:60]}"
-            )
-    is_on_time = abs(result.seconds / budget - 1) <= MOST_LATENESS
+        if kernel.before_s and kernel.after_s and kernel.before_s > 1.1 * kernel.after_s:
+            share, speed = kernel.before_s / result.before_s, kernel.before_s / kernel.after_s
+            nodes = brief(kernel.nodes)[:60]
+            print(f"    {speed:.2f}x on {share:.1%}: {kernel.template} {config_text(kernel.config)}: {nodes}")
+    is_on_time = abs(result.elapsed_s / budget - 1) <= MOST_LATENESS
     return rate >= LEAST_RATE and is_on_time and late <= MOST_GROWTH * early and gain >= 1 - NOISE and error < 1e-4
 
 

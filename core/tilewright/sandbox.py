@@ -31,6 +31,9 @@ class Parcel(NamedTuple):
     data: bytes
 
 
+NOTHING = Parcel("nothing", pickle.dumps([None]))
+
+
 class Job(NamedTuple):
     """Calls `function(what the parcel holds, *arguments)`. What a parcel holds stays in the child between jobs."""
 
@@ -100,13 +103,14 @@ class Sandbox:
 class _Child:
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
-        self.jobs, self.connection = 0, Connection(ours.detach())
+        self.jobs = 0
+        self.connection = Connection(ours.detach())
         self._output: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
         env = {**os.environ, "PYTHONPATH": os.pathsep.join(str(path) or os.getcwd() for path in sys.path)}
         env |= {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}  # NumPy's would spin through the timing.
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"],
+                [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve({theirs.fileno()})"],
                 stdin=subprocess.PIPE,
                 stdout=self._output,
                 stderr=self._output,
@@ -140,7 +144,7 @@ class _Child:
             pass
 
 
-def serve(descriptor: int) -> None:
+def _serve(descriptor: int) -> None:
     """The child's side."""
 
     def follow_parent() -> None:
@@ -151,7 +155,8 @@ def serve(descriptor: int) -> None:
     from tilewright.dispatch import plugins
 
     plugins.installed()
-    connection, opened = Connection(descriptor), dict[str, Any]()
+    connection = Connection(descriptor)
+    opened: dict[str, Any] = {}
     while connection.poll(_IDLE_S):
         function, digest, arguments = connection.recv()
         if digest not in opened:
@@ -165,7 +170,7 @@ def serve(descriptor: int) -> None:
             answer = function(opened[digest], *arguments), ""
         except Error as problem:
             answer = str(problem), "wrong" if isinstance(problem, Wrong) else "refused"
-        except Exception as problem:  # A third party's template may raise anything.
+        except Exception as problem:  # A third party's template or engine may raise anything.
             answer = f"{type(problem).__name__}: {problem}", "crashed"
         connection.send(answer)
     os._exit(0)

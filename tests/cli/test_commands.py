@@ -79,7 +79,7 @@ def test_a_mistake_gets_a_few_lines(line, status, message):
 
 def test_bench_makes_up_what_is_not_given():
     figures = json.loads(command("bench two.onnx --shape a=5,3 --seconds 0 --threads 1 --json"))
-    assert (figures["inputs"], figures["runs"], figures["threads"]) == ({"a": [5, 3], "b": [5, 3]}, 3, 1)
+    assert (figures["shapes"], figures["runs"], figures["threads"]) == ({"a": [5, 3], "b": [5, 3]}, 3, 1)
     assert "a [1, 3], b [1, 3]" in command("bench two.onnx a.npy --seconds 0")
 
 

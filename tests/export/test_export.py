@@ -168,7 +168,7 @@ def test_the_command_exports_and_then_runs_with_neither_llvm_nor_onnx(tmp_path, 
     command("run out inputs.npz -o y.npy", without=("llvmlite", "onnx"))
     assert_close(np.load("y.npy"), TABLE[LOOKUP["ids"]] + 1)
     figures = json.loads(command("bench out --seconds 0 --threads 3 --json", without=("llvmlite", "onnx")))
-    assert (figures["inputs"], figures["threads"]) == ({"ids": [3], "bias": [3, 5]}, 3)
+    assert (figures["shapes"], figures["threads"]) == ({"ids": [3], "bias": [3, 5]}, 3)
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def test_a_peer_is_raced_and_a_missing_one_is_named(command, monkeypatch):
     ("source", "reason"),
     [
         ("raise ValueError('no such\\n<operator>')", "ValueError: no such <operator>"),
-        ("raise SystemExit(3)", "no message"),
+        ("raise SystemExit(3)", "it left with status 3"),
     ],
 )
 def test_a_peer_that_fails_is_reported_and_the_others_go_on(command, mock_openvino, source, reason):

@@ -59,12 +59,14 @@ def layers(monkeypatch, rng, in_a_folder_with_a_network):
 
 def test_the_fused_graph(command):
     found = command("inspect layers.onnx --json")
-    assert [(k["operators"], k["reads"], k["result"]) for k in found["kernels"]] == [
-        (["dense", "tanh"], ["x"], "float32[5, 9]"),
-        (["dense"], ["#0"], "float32[5, 7]"),
-        (["dense", "add"], ["#1", "x"], "float32[5, 6]"),
+    assert [(k["operators"], k["reads"], k["dtype"], k["shape"]) for k in found["kernels"]] == [
+        (["dense", "tanh"], ["x"], "float32", [5, 9]),
+        (["dense"], ["#0"], "float32", [5, 7]),
+        (["dense", "add"], ["#1", "x"], "float32", [5, 6]),
     ]
-    assert found["outputs"] == ["y: float32[5, 6] = #2"]
+    assert found["inputs"] == [{"name": "x", "dtype": "float32", "shape": [5, 6]}]
+    assert found["outputs"] == [{"name": "y", "dtype": "float32", "shape": [5, 6], "source": "#2"}]
+    assert "y: float32[5, 6] = #2" in command("inspect layers.onnx")
     assert "/net/{one (MatMul), Tanh}" in command("inspect layers.onnx")
 
 
@@ -155,3 +157,10 @@ def test_verify_tells_a_wrong_pass_from_a_wrong_kernel(command):
 )
 def test_distance(got, want, expected):
     assert distance(np.array(got, np.float32), np.array(want, np.float32)) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("unit", [1e-200, 1e200, 3e307])
+def test_distance_holds_where_squares_overflow_or_vanish(unit):
+    want = unit * np.array([3.0, 4.0] * 50)
+    assert distance(unit * np.array([3.0, 5.0] * 50), want) == pytest.approx(0.2)
+    assert distance(np.full(100, np.nan), want) == np.inf

@@ -33,7 +33,7 @@ def wait_for(condition, seconds=120):
 def test_a_better_config_is_found_and_serves_every_size(planted, layer, log, lines, rng):
     seen = []
     result = tw.tune(layer, "planted", log=log, budget=30, sizes={"rows": [8, 20]}, threads=1, progress=seen.append)
-    (kernel,) = [kernel for kernel in result.kernels if kernel.is_tuned and "product" in kernel.nodes]
+    (kernel,) = [kernel for kernel in result.kernels if kernel.is_tuned and "node 'product' (MatMul)" in kernel.nodes]
     assert (kernel.config["repeats"], kernel.trials, result.sizes) == (1, 6, [{"rows": 8}, {"rows": 20}])
     assert seen[-1].trials == result.trials
     assert seen[-1].speedup > seen[0].speedup == 1

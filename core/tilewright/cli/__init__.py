@@ -7,10 +7,10 @@ import click
 from tilewright import __version__
 from tilewright.cli.bench import bench
 from tilewright.cli.check import check
+from tilewright.cli.exports import export, kernels
 from tilewright.cli.inspect import inspect
-from tilewright.cli.kernels import kernels
 from tilewright.cli.listings import cache, doctor, targets, templates
-from tilewright.cli.models import export, run
+from tilewright.cli.run import run
 from tilewright.cli.terminal import printable
 from tilewright.cli.tune import tune
 from tilewright.errors import Error

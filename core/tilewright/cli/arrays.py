@@ -12,6 +12,7 @@ import numpy as np
 
 from tilewright.errors import Error
 from tilewright.ir.tensor import Array
+from tilewright.runtime.plan import TensorInfo
 
 
 def parse(argument: str) -> tuple[str | None, Path]:
@@ -34,8 +35,9 @@ def read(arguments: Sequence[str]) -> list[tuple[str | None, Array]]:
     return arrays
 
 
-def as_feeds(arrays: Sequence[tuple[str | None, Array]], names: Sequence[str]) -> dict[str, Array]:
+def as_feeds(arrays: Sequence[tuple[str | None, Array]], inputs: Sequence[TensorInfo]) -> dict[str, Array]:
     """Arrays with no name go, in order, to the inputs that no other names."""
+    names = [info.name for info in inputs]
     named = [name for name, _ in arrays if name is not None]
     if twice := [name for name in named if named.count(name) > 1]:
         raise Error(f"input '{twice[0]}' is given twice")
@@ -62,9 +64,9 @@ def _load(path: Path) -> list[tuple[str | None, Array]]:
         raise Error(f"{path}: it is damaged, or holds objects and not numbers ({problem})") from None
 
 
-def check_destination(path: Path, sources: Sequence[Path]) -> None:
-    if path.suffix not in (".npy", ".npz"):
-        raise Error(f"{path}: the output file's name must end in .npy or .npz")
+def check_destination(path: Path, suffixes: Sequence[str], sources: Sequence[Path] = ()) -> None:
+    if path.suffix not in suffixes:
+        raise Error(f"{path}: the output file's name must end in {' or '.join(suffixes)}")
     if not os.path.isdir(path.parent):
         raise Error(f"{path}: the folder {path.parent} does not exist")
     if os.path.exists(path) and any(os.path.exists(source) and path.samefile(source) for source in sources):

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tilewright.cli.models import input_options, model_options, open_model
+from tilewright.cli.options import JSON, RECORDS, input_options, model_options
+from tilewright.cli.run import open_model
 from tilewright.cli.terminal import print_json, print_table, print_wide_table, progress_bar
 from tilewright.errors import Error
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @model_options
+@RECORDS
 @input_options
 @click.option(
     "--seconds", type=click.FloatRange(0, 3600), default=2.0, show_default=True, help="How long to keep timing."
@@ -34,11 +36,10 @@ if TYPE_CHECKING:
 )
 @click.option("--compare", is_flag=True, help="Also race ONNX Runtime and OpenVINO, and check the outputs.")
 @click.option("--tolerance", type=click.FloatRange(min=0), help="For --compare. By default 1e-4, or 1e-2 with halves.")
-@click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
+@JSON
 def bench(
     model: Path,
     inputs: tuple[str, ...],
-    more_inputs: tuple[str, ...],
     seconds: float,
     profile: bool,
     html: Path | None,
@@ -62,22 +63,22 @@ def bench(
     if tolerance is not None and not compare:
         raise click.UsageError("--tolerance is for --compare")
     if html is not None:
-        _check_page(html)
-    given = arrays.read(inputs + more_inputs)
+        arrays.check_destination(html, (".html", ".htm"))
+    given = arrays.read(inputs)
     start = time.perf_counter()
     report = _report(model, **options) if (profile or html) and not is_export else None
     compiled = open_model(model, options) if report is None else report.artifact.open(options["device"])
     ready = time.perf_counter() - start
-    feeds = completed(compiled.inputs, arrays.as_feeds(given, [info.name for info in compiled.inputs]))
+    feeds = completed(compiled.inputs, arrays.as_feeds(given, compiled.inputs))
     compiled.run(feeds)
     figures = {
         "model": str(model),
         "target": compiled.target,
         "threads": compiled.threads,
-        "processor": compiled.device,
+        "device": compiled.device,
         "stand_in": Options(compiled.target, 1, options["device"]).is_stand_in,
-        "inputs": {name: list(array.shape) for name, array in feeds.items()},
-        "compile_s": ready,
+        "shapes": {name: list(array.shape) for name, array in feeds.items()},
+        "ready_s": ready,
         **_time_runs(compiled, feeds, seconds),
     }
     kernels = _profile(compiled, feeds, seconds / 2, report, options) if profile or html else None
@@ -86,7 +87,7 @@ def bench(
         engines = {"engines": [*map(asdict, entrants)]} if compare else {}
         print_json(figures | (kernels.to_json() if kernels else {}) | engines)
     else:
-        print_table(["", ""], _summary(figures, kernels) + [("page", str(html))] * bool(html))
+        print_table(["", ""], _summary(figures, kernels) + ([("page", str(html))] if html else []))
         if profile and kernels:
             _print_profile(kernels)
         if compare:
@@ -112,9 +113,9 @@ def _report(model: Path, shapes: dict[str, list[int]], **options: Any) -> Report
 def _time_runs(model: Model, feeds: dict[str, Array], seconds: float) -> dict[str, float]:
     import numpy as np
 
-    from tilewright.inspection.rounds import time_calls
+    from tilewright.inspection.timing import seconds_for, turns
 
-    times = 1e3 * np.array(time_calls(lambda: model.run(feeds), seconds))
+    times = [1e3 * seconds_for(model.run, feeds) for _ in turns(seconds)]
     best, median, slow = np.quantile(times, [0, 0.5, 0.9]).tolist()
     return {"runs": len(times), "median_ms": median, "best_ms": best, "p90_ms": slow}
 
@@ -126,8 +127,8 @@ def _profile(
     from tilewright.inspection.profile import profile_model
     from tilewright.runtime.options import Options
 
-    plain = Options.checked(options["target"], model.threads, options["device"], "float32")
-    meter = None if report is None else PeakMeter(plain, report.target, plain.is_stand_in)
+    plain = Options.checked(options["target"], model.threads, options["device"])
+    meter = None if report is None else PeakMeter(plain, report.target)
     return profile_model(model, feeds, seconds, report, meter)
 
 
@@ -135,23 +136,22 @@ def _race(
     path: Path, model: Model, feeds: dict[str, Array], seconds: float, tolerance: float | None, options: dict[str, Any]
 ) -> list[Entrant]:
     from tilewright.inspection.accuracy import usual_tolerance
-    from tilewright.inspection.compare import race
-    from tilewright.inspection.rounds import Job
+    from tilewright.inspection.compare import Course, race
 
     # Whatever --shape tells our compiler, the peers are told too.
     fixed = {x.name: feeds[x.name].shape for x in model.inputs if options["shapes"] and feeds[x.name].shape == x.shape}
     plain = {x.name: feeds[x.name].astype(x.dtype.numpy, order="C") for x in model.inputs}
-    job = Job(str(path), options | {"threads": model.threads}, fixed, plain, seconds)
-    return race(job, usual_tolerance(model, options["precision"]) if tolerance is None else tolerance)
+    course = Course(str(path), options | {"threads": model.threads}, fixed, plain)
+    return race(course, seconds, usual_tolerance(model, options["precision"]) if tolerance is None else tolerance)
 
 
 def _summary(figures: dict[str, Any], profile: Profile | None) -> list[tuple[str, str]]:
     median = "{median_ms:.3f} ms over {runs} runs (best {best_ms:.3f}, 90th percentile {p90_ms:.3f})"
     rows = [
         ("model", figures["model"]),
-        ("target", "{target} on {processor}, threads: {threads}".format_map(figures)),
-        ("inputs", ", ".join(f"{name} {shape}" for name, shape in figures["inputs"].items())),
-        ("ready in", f"{figures['compile_s']:.2f} s"),
+        ("target", "{target} on {device}, threads: {threads}".format_map(figures)),
+        ("inputs", ", ".join(f"{name} {shape}" for name, shape in figures["shapes"].items())),
+        ("ready in", f"{figures['ready_s']:.2f} s"),
         ("median", median.format_map(figures)),
     ]
     if profile is not None and profile.peaks is not None:
@@ -179,13 +179,6 @@ def _print_race(entrants: list[Entrant]) -> None:
 
     click.echo()
     print_wide_table(*race_table(entrants))
-
-
-def _check_page(path: Path) -> None:
-    if path.suffix not in (".html", ".htm"):
-        raise Error(f"{path}: the page's name must end in .html")
-    if not os.path.isdir(path.parent):
-        raise Error(f"{path}: the folder {path.parent} does not exist")
 
 
 def _write_page(

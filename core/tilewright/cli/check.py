@@ -6,23 +6,23 @@ from typing import Any
 
 import click
 
+from tilewright.cli.options import DEVICE, PRECISION
 from tilewright.cli.terminal import print_table, printable, progress_bar
 
 
 @click.command()
 @click.argument("target")
-@click.option("--device", help="An index, a name or 'emulated'. See 'tilewright doctor'.")
+@DEVICE
+@PRECISION
 @click.option("-k", "--only", multiple=True, metavar="PATTERN", help="Such as op, 'op/conv*' or template/mali.")
 @click.option("--samples", type=click.IntRange(1, 10_000), default=6, show_default=True, help="For each template.")
 @click.option("--seed", type=click.IntRange(min=0), default=0, help="Draw other workloads and configs.")
-@click.option("--precision", type=click.Choice(["float32", "float16"]), default="float32", help="As in a compile.")
 @click.option("--small", is_flag=True, help="Keep workloads small, for a slow simulator.")
 @click.option("--strict", is_flag=True, help="Fail a case that can check nothing.")
 @click.option("--timeout", type=click.IntRange(1, 10**6), default=120, show_default=True, help="Seconds for each case.")
 @click.option("--list", "only_list", is_flag=True, help="Print the cases' ids, and run nothing.")
 def check(target: str, timeout: int, only_list: bool, **options: Any) -> None:
     """Check a target's operators, templates, fusion and small models against reference."""
-    from tilewright.dispatch import plugins
     from tilewright.testing import cases
     from tilewright.testing.isolation import outcomes
 
@@ -30,13 +30,12 @@ def check(target: str, timeout: int, only_list: bool, **options: Any) -> None:
     if only_list:
         click.echo("\n".join(printable(case.id) for case in listed))
         return
-    plugins.installed().resolve(listed[0].options)  # A missing device is one error, and not one for each case.
     counts, refusals = Counter[tuple[str, str]](), Counter[str]()
     with progress_bar("Checking") as report:
         results = outcomes(listed, timeout)
         for done, case in enumerate(listed):
             report(done, len(listed), case.id)
-            _, verdict, notes = next(results)
+            verdict, notes = next(results)
             counts[case.id.partition("/")[0], verdict] += 1
             if verdict == "passed":
                 refusals.update(note.partition(":")[0] for note in notes)

@@ -11,18 +11,20 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tilewright.cli.models import input_options, model_options
+from tilewright.cli.options import JSON, RECORDS, input_options, model_options
 from tilewright.cli.terminal import print_json, print_table, print_wide_table, printable, progress_bar
 from tilewright.errors import Error
 
 if TYPE_CHECKING:
     from tilewright.runtime.options import Options
+    from tilewright.runtime.plan import TensorInfo
 
 _TEXTS = {"tree": "loop tree", "lowered": "lowered kernel", "code": "code", "assembly": "assembly"}
 
 
 @click.command()
 @model_options
+@RECORDS
 @input_options
 @click.option("-k", "--kernel", "wanted", multiple=True, metavar="N|NAME", help="Only this kernel, or this node's.")
 @click.option("--why", is_flag=True, help="Say why each template and rule was chosen or declined.")
@@ -32,11 +34,10 @@ _TEXTS = {"tree": "loop tree", "lowered": "lowered kernel", "code": "code", "ass
 @click.option("--assembly", is_flag=True, help="Show the assembly, for a CPU.")
 @click.option("--verify", is_flag=True, help="Run it, and name the first kernel that differs from 'reference'.")
 @click.option("--tolerance", type=click.FloatRange(min=0), help="For --verify. By default 1e-4, or 1e-2 with halves.")
-@click.option("--json", "as_json", is_flag=True, help="Print the same as JSON.")
+@JSON
 def inspect(
     model: Path,
     inputs: tuple[str, ...],
-    more_inputs: tuple[str, ...],
     shapes: dict[str, list[int]],
     wanted: tuple[str, ...],
     verify: bool,
@@ -57,10 +58,11 @@ def inspect(
 
     if os.path.isdir(model):
         raise Error(f"{model}: it is a folder, and an export keeps no record of its compile; inspect the ONNX file")
-    if not verify and (inputs or more_inputs or tolerance is not None):
+    if not verify and (inputs or tolerance is not None):
         raise click.UsageError("inputs and --tolerance are for --verify; to fix open sizes, use --shape")
     parts = [part for part in ("why", *_TEXTS) if rest.pop(part)]
-    options, given = Options.checked(**rest), arrays.read(inputs + more_inputs)
+    options = Options.checked(**rest)
+    given = arrays.read(inputs)
     graph = as_graph(model, shapes)
     with progress_bar() as progress:
         report = reports.report_on(graph, options if verify else _without_device(options), progress, verify)
@@ -69,8 +71,8 @@ def inspect(
     found: dict[str, Any] = {
         "model": str(model),
         "target": str(report.target),
-        "inputs": [*map(str, signature.inputs)],
-        "outputs": [f"{info} = {inspector.outputs()[info.name]}" for info in signature.outputs],
+        "inputs": [_described(info) for info in signature.inputs],
+        "outputs": [_described(info) | {"source": inspector.outputs()[info.name]} for info in signature.outputs],
         "weights_bytes": report.artifact.weights.size,
         "kernels": kernels,
     }
@@ -78,13 +80,8 @@ def inspect(
     if verify:
         compiled = report.artifact.open(options.device)
         tolerance = accuracy.usual_tolerance(compiled, options.precision) if tolerance is None else tolerance
-        check = accuracy.verify(
-            graph,
-            report,
-            compiled,
-            completed(compiled.inputs, arrays.as_feeds(given, [info.name for info in compiled.inputs])),
-            tolerance,
-        )
+        feeds = completed(compiled.inputs, arrays.as_feeds(given, compiled.inputs))
+        check = accuracy.verify(graph, report, compiled, feeds, tolerance)
         found |= {"tolerance": tolerance, "output_errors": check.outputs, "fault": check.fault}
         for kernel in kernels:
             kernel["error"] = check.kernels[kernel["number"]]
@@ -100,6 +97,14 @@ def inspect(
         worst, end = max(check.kernels, default=0), max(check.outputs.values())
         why = ", as quantising spreads each tie that goes the other way" if end > found["tolerance"] else ""
         click.echo(f"\nEvery kernel matches reference, to within {worst:.1e}. The outputs are within {end:.1e}{why}.")
+
+
+def _described(info: TensorInfo) -> dict[str, Any]:
+    return {"name": info.name, "dtype": info.dtype, "shape": info.shape}
+
+
+def _type(tensor: dict[str, Any]) -> str:
+    return f"{tensor['dtype']}{list(tensor['shape'])}"
 
 
 def _without_device(options: Options) -> Options:
@@ -118,19 +123,24 @@ def _print_graph(found: dict[str, Any]) -> None:
     from tilewright.inspection.reports import brief
 
     kernels, distinct = found["kernels"], {tuple(kernel["launches"]) for kernel in found["kernels"]}
-    summary = [(key, found[key]) for key in ("model", "target")]
-    summary += [(key, ", ".join(found[key])) for key in ("inputs", "outputs")]
-    summary.append(("kernels", f"{len(kernels)}, of which {len(distinct)} are distinct"))
-    print_table(["", ""], [*summary, ("weights", f"{found['weights_bytes'] / 2**20:.1f} MB")])
+    summary = {
+        "model": found["model"],
+        "target": found["target"],
+        "inputs": ", ".join(f"{x['name']}: {_type(x)}" for x in found["inputs"]),
+        "outputs": ", ".join(f"{x['name']}: {_type(x)} = {x['source']}" for x in found["outputs"]),
+        "kernels": f"{len(kernels)}, of which {len(distinct)} are distinct",
+        "weights": f"{found['weights_bytes'] / 2**20:.1f} MB",
+    }
+    print_table(["", ""], summary.items())
     click.echo()
-    headings = ["#", *["error"] * ("tolerance" in found), "reads", "result", "template", "operators", "nodes"]
 
     def cells(kernel: dict[str, Any]) -> list[object]:
-        texts = {key: ", ".join(kernel[key]) for key in ("reads", "operators")}
-        texts |= {"#": kernel["number"], "nodes": brief(kernel["nodes"]), "error": f"{kernel.get('error', 0):.1e}"}
-        return [texts.get(key, kernel.get(key)) for key in headings]
+        error = [f"{kernel['error']:.1e}"] if "error" in kernel else []
+        reads, operators = ", ".join(kernel["reads"]), ", ".join(kernel["operators"])
+        return [kernel["number"], *error, reads, _type(kernel), kernel["template"], operators, brief(kernel["nodes"])]
 
-    print_wide_table(headings, map(cells, kernels), ["#", "error"])
+    figures = ["#", "error"] if "tolerance" in found else ["#"]
+    print_wide_table([*figures, "reads", "result", "template", "operators", "nodes"], map(cells, kernels), figures)
 
 
 def _details(kernels: list[dict[str, Any]]) -> Iterator[str]:
@@ -138,7 +148,8 @@ def _details(kernels: list[dict[str, Any]]) -> Iterator[str]:
 
     first: dict[tuple[str, ...], int] = {}
     for n, kernel in enumerate(kernels):
-        yield from [""] * bool(n)
+        if n:
+            yield ""
         yield f"kernel {kernel['number']}: {brief(kernel['nodes'])}"
         yield from (f"    {line}" for line in kernel["graph"])
         yield f"  by {kernel['template']}: {config_text(kernel['config']) or 'no knobs'}"

@@ -1,25 +1,23 @@
 """The commands that show what is installed and stored: `targets`, `templates`, `doctor` and `cache`."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
 import click
 
-from tilewright.cli.terminal import print_table
-
-_JSON = click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
+from tilewright.cli.options import JSON
+from tilewright.cli.terminal import print_json, print_table
 
 
 def _show(rows: Sequence[dict[str, Any]], keys: Sequence[str], as_json: bool) -> None:
     if as_json:
-        click.echo(json.dumps(rows, indent=2))
+        print_json(rows)
     else:
         print_table(keys, [[row[key] for key in keys] for row in rows])
 
 
 @click.command()
-@_JSON
+@JSON
 def targets(as_json: bool) -> None:
     """List the installed targets."""
     from tilewright.dispatch import plugins
@@ -35,7 +33,7 @@ def targets(as_json: bool) -> None:
 @click.command()
 @click.option("-t", "--target", help="Only those that this target can use.")
 @click.option("--op", help="Only those for this operator.")
-@_JSON
+@JSON
 def templates(target: str | None, op: str | None, as_json: bool) -> None:
     """List the registered templates, and the rules, whose operator is shown as *."""
     from tilewright.dispatch import plugins
@@ -52,7 +50,7 @@ def templates(target: str | None, op: str | None, as_json: bool) -> None:
 
 
 @click.command()
-@_JSON
+@JSON
 def doctor(as_json: bool) -> None:
     """List the plugins, their devices and their stand-ins; and what is missing, with the way to install it."""
     from tilewright.dispatch import plugins

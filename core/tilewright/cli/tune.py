@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tilewright.cli.models import input_options, target_options
+from tilewright.cli.options import JSON, input_options, model_options
 from tilewright.cli.terminal import print_json, print_table, print_wide_table, printable
 from tilewright.errors import Error
 
@@ -45,7 +45,7 @@ def _parse_time(context: click.Context, option: click.Parameter, value: str | No
 
 
 @click.command()
-@target_options
+@model_options
 @input_options
 @click.option("--log", required=True, type=click.Path(readable=False), help="The file to add to, and to resume from.")
 @click.option(
@@ -69,8 +69,8 @@ def _parse_time(context: click.Context, option: click.Parameter, value: str | No
 @click.option("--tls-ca-file", type=_FILE, help="For a tls:// address: the authority's certificate.")
 @click.option("--tls-cert", type=_FILE, help="This machine's certificate.")
 @click.option("--tls-key", type=_FILE, help="Its private key.")
-@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-def tune(model: Path, inputs: tuple[str, ...], more_inputs: tuple[str, ...], as_json: bool, **options: Any) -> None:
+@JSON
+def tune(model: Path, inputs: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Look for faster kernels on the device itself, and log them for --records.
 
     INPUTS are as for 'bench'. Ctrl-C loses only the trial in flight, and the same command goes on from there.
@@ -78,19 +78,21 @@ def tune(model: Path, inputs: tuple[str, ...], more_inputs: tuple[str, ...], as_
     from tilewright import tuning
     from tilewright.cli import arrays
     from tilewright.compiler.models import as_graph
-    from tilewright.tuning.arguments import with_extra
+    from tilewright.tuning.arguments import needing
 
     files = [options.pop(name) for name in ("tls_ca_file", "tls_cert", "tls_key")]
     if any(files) and not (options["cluster"] or "").startswith("tls://"):
         raise click.UsageError("the TLS files are for a --cluster whose address starts with tls://")
     subject: Any = model
-    if given := arrays.read(inputs + more_inputs):
+    if given := arrays.read(inputs):
         subject = as_graph(model, options.pop("shapes"))
-        options["inputs"] = arrays.as_feeds(given, [*subject.inputs])
+        options["inputs"] = arrays.as_feeds(given, subject.signature().inputs)
     try:
         with contextlib.ExitStack() as stack:
             if any(files):
-                options["cluster"] = with_extra("cluster", "cluster").connect(options["cluster"], *files)
+                with needing("cluster"):
+                    from tilewright.tuning.cluster import connect
+                options["cluster"] = connect(options["cluster"], *files)
                 stack.callback(options["cluster"].close, timeout=2)
             result = tuning.tune(subject, **options, progress=stack.enter_context(_display(options["budget"])))
     except KeyboardInterrupt:
@@ -101,7 +103,7 @@ def tune(model: Path, inputs: tuple[str, ...], more_inputs: tuple[str, ...], as_
         )
         sys.exit(130)
     if as_json:
-        print_json(asdict(result) | {"speedup": result.speedup, "trials": result.trials})
+        print_json({"model": str(model)} | asdict(result) | {"speedup": result.speedup, "trials": result.trials})
     else:
         _print(result, options["log"])
 
@@ -117,24 +119,26 @@ def _display(budget: float) -> Iterator[Callable[[Progress], None]]:
 
     from tilewright.tuning import Progress
 
-    console, start, latest = Console(stderr=True), time.monotonic(), [Progress("starting", 0, 1)]
+    console = Console(stderr=True)
+    latest = Progress("starting", 0, 1)
+    start = time.monotonic()
     next_line = start + _LINE_EVERY_S
 
     def figures() -> str:
         spent, whole = (f"{seconds // 60:.0f}:{int(seconds) % 60:02}" for seconds in (time.monotonic() - start, budget))
-        return f"{spent} of {whole}, {latest[0].trials} trials, {latest[0].speedup:.3f}x so far"
+        return f"{spent} of {whole}, {latest.trials} trials, {latest.speedup:.3f}x so far"
 
     def render() -> Table:
         row = Table.grid(
             Column(), Column(), Column(no_wrap=True), Column(no_wrap=True, ratio=1), padding=(0, 1), expand=True
         )
         bar = ProgressBar(budget or 1, time.monotonic() - start, 20)
-        row.add_row("Tuning", bar, figures(), Text(printable(latest[0].activity), "dim"))
+        row.add_row("Tuning", bar, figures(), Text(printable(latest.activity), "dim"))
         return row
 
     def report(progress: Progress) -> None:
-        nonlocal next_line
-        latest[0] = progress
+        nonlocal latest, next_line
+        latest = progress
         if console.is_terminal:
             live.refresh()  # Only between trials, so that drawing disturbs no timing.
         elif time.monotonic() >= next_line:
@@ -155,25 +159,17 @@ def _display(budget: float) -> Iterator[Callable[[Progress], None]]:
 
 
 def _print(result: Tuning, log: str) -> None:
-    from tilewright.inspection.reports import config_text
+    from tilewright.inspection.reports import brief, config_text
 
     def times(before: float | None, after: float | None) -> list[str]:
-        return (
-            [f"{1e3 * before:.3f}", f"{1e3 * after:.3f}", f"{before / after:.2f}x"] if before and after else ["-"] * 3
-        )
+        if not before or not after:
+            return ["-"] * 3
+        return [f"{1e3 * before:.3f}", f"{1e3 * after:.3f}", f"{before / after:.2f}x"]
 
-    rows = [
-        [
-            n,
-            k.uses,
-            k.trials,
-            *times(k.before, k.after),
-            k.template,
-            config_text(k.config) if k.is_tuned else "default",
-            k.nodes,
-        ]
-        for n, k in enumerate(result.kernels, 1)
-    ]
+    rows = []
+    for n, k in enumerate(result.kernels, 1):
+        config = config_text(k.config) if k.is_tuned else "default"
+        rows.append([n, k.uses, k.trials, *times(k.before_s, k.after_s), k.template, config, brief(k.nodes)])
     headings = ["#", "uses", "trials", "before ms", "after ms", "speed", "template", "config", "nodes"]
     if rows:
         print_wide_table(headings, rows, headings[:6])
@@ -181,9 +177,12 @@ def _print(result: Tuning, log: str) -> None:
     ends = ", ".join(f"{count} {outcome}" for outcome, count in sorted(result.outcomes.items()))
     sizes = "; ".join(" ".join(f"{name}={value}" for name, value in each.items()) for each in result.sizes)
     kept = sum(kernel.is_tuned for kernel in result.kernels)
-    summary = [("device", result.device), *[("sizes", sizes)] * bool(sizes)]
-    summary.append(("trials", f"{result.trials} in {result.seconds:.0f} s" + f" ({ends})" * bool(ends)))
-    summary.append(("model", "{} ms before, {} ms after: {}".format(*times(result.before, result.after))))
     advice = f"{kept} of {len(rows)} kernels have a record; apply them with --records {log}"
-    summary.append(("log", advice if kept else "nothing beat the defaults, so it changes nothing"))
-    print_table(["", ""], summary)
+    summary = {
+        "device": result.device,
+        "sizes": sizes,
+        "trials": f"{result.trials} in {result.elapsed_s:.0f} s" + (f" ({ends})" if ends else ""),
+        "model": "{} ms before, {} ms after: {}".format(*times(result.before_s, result.after_s)),
+        "log": advice if kept else "nothing beat the defaults, so it changes nothing",
+    }
+    print_table(["", ""], [(key, text) for key, text in summary.items() if text])

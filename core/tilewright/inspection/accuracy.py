@@ -24,9 +24,22 @@ def distance(got: Array, want: Array) -> float:
     """The relative L2 error. It is infinite unless the shapes agree, and so does each NaN and infinity."""
     if got.shape != want.shape:
         return math.inf
-    with np.errstate(all="ignore"):
-        gaps, want = _gaps(got, want), want.astype(float)
-        return float(np.linalg.norm(gaps) / (np.linalg.norm(want[np.isfinite(want)]) or 1))
+    gaps, want = _gaps(got, want), want.astype(float)
+    scale = root_mean_square(np.where(np.isfinite(want), want, 0))
+    return root_mean_square(gaps) / scale if scale else root_mean_square(gaps) * math.sqrt(gaps.size)
+
+
+def root_mean_square(values: Array) -> float:
+    """Of float64 values, even those whose squares would overflow or vanish."""
+    largest = float(max(values.max(initial=0), -values.min(initial=0)))
+    if not 0 < largest < math.inf:
+        return largest
+    return largest * (float(np.linalg.norm(values / largest)) / math.sqrt(values.size))
+
+
+def is_wrong(got: Array, want: Array, error: float, allowed: float) -> bool:
+    """`error` is their distance, which is too coarse for wide integers that must be equal."""
+    return error > allowed if allowed else not np.array_equal(got, want, equal_nan=True)
 
 
 def _gaps(got: Array, want: Array) -> Array:
@@ -42,7 +55,7 @@ def usual_tolerance(model: Model, precision: str) -> float:
 
 
 @dataclass(frozen=True)
-class Verification:
+class _Verification:
     kernels: Sequence[float]
     """Each one's distance from `reference`, given the very inputs that it had."""
     outputs: Mapping[str, float]
@@ -50,18 +63,18 @@ class Verification:
     fault: str | None
 
 
-def verify(graph: Graph, report: Report, model: Model, feeds: Mapping[str, Array], tolerance: float) -> Verification:
+def verify(graph: Graph, report: Report, model: Model, feeds: Mapping[str, Array], tolerance: float) -> _Verification:
     """`model` is the report's, and was compiled from `graph` to keep its kernels' results."""
     results = model.run(feeds)
-    kept = zip(report.kernels, list(results.values())[len(graph.outputs) :], strict=True)
-    known = {x: feeds[name] for name, x in graph.inputs.items()} | {k.group.result: value for k, value in kept}
-    sizes, errors, faults = reports.sizes_of(report, known), [], []
+    known = reports.tensors_of(graph, report, feeds, results)
+    sizes = reports.sizes_of(report, known)
+    errors, faults = [], []
     for kernel in report.kernels:
         group, got = kernel.group, known[kernel.group.result]
         (want,) = evaluate([group.result], {x: known[x] for x in known if x is not group.result}, sizes.values)
         errors.append(distance(got, want))
         allowed = allowed_error(group, tolerance)
-        if errors[-1] > allowed or not (allowed or np.array_equal(got, want, equal_nan=True)):
+        if is_wrong(got, want, errors[-1], allowed):
             at = np.unravel_index(np.argmax(_gaps(got, want)), got.shape)
             faults.append(
                 f"kernel {kernel.number} is the first to differ from reference, by {errors[-1]:.1e} where "
@@ -78,7 +91,7 @@ def verify(graph: Graph, report: Report, model: Model, feeds: Mapping[str, Array
         for name, error in outputs.items()
         if error > tolerance and not quantises(graph.nodes)
     ]
-    return Verification(errors, outputs, faults[0] if faults else None)
+    return _Verification(errors, outputs, faults[0] if faults else None)
 
 
 def allowed_error(group: Group, tolerance: float) -> float:

@@ -1,19 +1,39 @@
 """Races the peers that are installed on a user's model, and checks their outputs against ours."""
 
+import contextlib
 import importlib.metadata
 import importlib.util
 import math
 import statistics
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
+from tilewright.compiler.models import compile
 from tilewright.errors import Error
 from tilewright.inspection.accuracy import distance
-from tilewright.inspection.peers import PEERS
-from tilewright.inspection.rounds import OURS, Job, Round, run_round
+from tilewright.inspection.peers import PEERS, Run, Shapes
+from tilewright.inspection.timing import seconds_for, turns
+from tilewright.sandbox import NOTHING, Job, Sandbox
 
-ROUNDS = 3
+_OURS = "tilewright"
+_ROUNDS = 3
 _MOST_MESSAGE = 400
+
+
+class Course(NamedTuple):
+    """What every engine runs."""
+
+    path: str
+    options: Mapping[str, Any]
+    """For `tw.compile`. Its `threads` are every engine's."""
+    fixed: Shapes
+    feeds: Mapping[str, Any]
+
+
+class _Round(NamedTuple):
+    median_ms: float
+    outputs: list[Any]
 
 
 @dataclass(frozen=True)
@@ -30,37 +50,53 @@ class Entrant:
     detail: str = ""
 
 
-def race(job: Job, tolerance: float) -> list[Entrant]:
+def race(course: Course, seconds: float, tolerance: float) -> list[Entrant]:
     """The engines take turns, so that a busy spell on the machine slows them alike. We come first in the result."""
-    rounds: dict[str, list[Round]] = {name: [] for name in (OURS, *PEERS) if importlib.util.find_spec(name)}
+    rounds: dict[str, list[_Round]] = {name: [] for name in (_OURS, *PEERS) if importlib.util.find_spec(name)}
     failures: dict[str, str] = {}
-    for _ in range(ROUNDS if job.seconds else 1):
+    for _ in range(_ROUNDS if seconds else 1):
         for engine in [engine for engine in rounds if engine not in failures]:
-            result = run_round(engine, job._replace(seconds=job.seconds / ROUNDS))
-            if isinstance(result, Round):
-                rounds[engine].append(result)
-            elif engine == OURS:
-                raise Error(f"the race cannot go on, because our own round failed: {result}")
+            # With a process for each round, no other engine's threads can be spinning meanwhile.
+            with contextlib.closing(Sandbox()) as sandbox:
+                answer = sandbox.run(Job(_round, NOTHING, (engine, course, seconds / _ROUNDS), math.inf))
+            if not answer.failure:
+                rounds[engine].append(answer.value)
+            elif engine == _OURS:
+                raise Error(f"the race cannot go on, because our own round failed: {answer.value}")
             else:
-                failures[engine] = result[:_MOST_MESSAGE]
+                failures[engine] = " ".join(answer.value.split())[:_MOST_MESSAGE]
 
     def median_ms(engine: str) -> float:
-        return 1e3 * min(statistics.median(each.seconds) for each in rounds[engine])
+        return min(each.median_ms for each in rounds[engine])
 
-    entrants = [Entrant(OURS, "ok", _version(OURS), median_ms(OURS))]
+    entrants = [Entrant(_OURS, "ok", _version(_OURS), median_ms(_OURS))]
     for name, peer in PEERS.items():
         if name not in rounds:
             entrants.append(Entrant(peer.title, "missing", detail=f"install it with: pip install {name}"))
         elif name in failures:
             entrants.append(Entrant(peer.title, "failed", _version(name), detail=failures[name]))
         else:
-            error, ms = max(map(_error, rounds[OURS], rounds[name])), median_ms(name)
+            error, ms = max(map(_error, rounds[_OURS], rounds[name])), median_ms(name)
             status: Literal["ok", "differs"] = "ok" if error <= tolerance else "differs"
-            entrants.append(Entrant(peer.title, status, _version(name), ms, ms / median_ms(OURS), error))
+            entrants.append(Entrant(peer.title, status, _version(name), ms, ms / median_ms(_OURS), error))
     return entrants
 
 
-def _error(ours: Round, theirs: Round) -> float:
+def _round(_: None, engine: str, course: Course, seconds: float) -> _Round:
+    run = _open(engine, course)
+    run(course.feeds)
+    times = [seconds_for(run, course.feeds) for _ in turns(seconds)]
+    return _Round(1e3 * statistics.median(times), run(course.feeds))
+
+
+def _open(engine: str, course: Course) -> Run:
+    if engine != _OURS:
+        return PEERS[engine].open(course.path, course.options["threads"], course.fixed)
+    model = compile(course.path, **course.options)
+    return lambda feeds: list(model.run(feeds).values())
+
+
+def _error(ours: _Round, theirs: _Round) -> float:
     return max(map(distance, ours.outputs, theirs.outputs)) if len(ours.outputs) == len(theirs.outputs) else math.inf
 
 

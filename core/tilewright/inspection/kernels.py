@@ -60,7 +60,8 @@ class Inspector:
             "nodes": reports.nodes_of(kernel),
             "operators": [call_of(node).op for node in group.nodes],
             "reads": list(dict.fromkeys(self._name(x) for x in group.inputs if not is_constant(x))),
-            "result": _type(group.result),
+            "dtype": group.result.dtype,
+            "shape": group.result.shape,
             "template": reports.templates_of(kernel),
             "config": reports.config_of(kernel),
             "launches": [launch.name for launch in launches],
@@ -80,7 +81,7 @@ class Inspector:
             call = call_of(node)
             arguments = [own.get(x) or self._name(x) for x in call.inputs]
             arguments += [f"{key}={value}" for key, value in call.attrs.items() if value is not None]
-            lines.append(f"{name}: {_type(node)} = {call.op}({', '.join(arguments)})")
+            lines.append(f"{name}: {node.dtype}{list(node.shape)} = {call.op}({', '.join(arguments)})")
         return lines
 
     def _choices(self, kernel: Fused) -> list[dict[str, Any]]:
@@ -115,10 +116,6 @@ class Inspector:
 def _identity(call: Call) -> Hashable:
     """What stays the same while a call's layouts are settled."""
     return call.label, call.op, *(volume(x.shape) for x in call.inputs)
-
-
-def _type(tensor: Tensor) -> str:
-    return f"{tensor.dtype}{list(tensor.shape)}"
 
 
 def _choice(subject: str, verdicts: Sequence[Verdict], use: Use | None) -> dict[str, Any]:

@@ -1,13 +1,13 @@
 """Measures the most arithmetic and memory traffic that a target can do, with kernels of our own."""
 
 import itertools
-import time
 from typing import NamedTuple
 
 import numpy as np
 
 from tilewright.compiler.kernels import compile_schedule
 from tilewright.compiler.models import opened
+from tilewright.inspection.timing import turns
 from tilewright.ir import reduction
 from tilewright.ir.compute import compute
 from tilewright.ir.dtype import DType
@@ -31,7 +31,7 @@ class Peaks(NamedTuple):
 
 
 class PeakMeter:
-    def __init__(self, options: Options, target: Target, is_stand_in: bool) -> None:
+    def __init__(self, options: Options, target: Target) -> None:
         """A stand-in is slow and its times mean nothing, so it gets only a token amount of work."""
         is_gpu = isinstance(target, GPUTarget)
         if isinstance(target, GPUTarget):
@@ -43,7 +43,7 @@ class PeakMeter:
         depth, parts = 64, 1 if is_gpu else 8
         # An odd number of steps keeps the streams out of each other's sets in the cache.
         steps = min(_STREAMED_BYTES, host.memory_bytes() // 16) // (4 * parts * tasks * _STREAMS * lanes) | 1
-        if is_stand_in:
+        if options.is_stand_in:
             tasks, repeats, depth, steps = 1, 1, 8, 8
 
         x, w = placeholder((tasks, vectors, lanes), name="x"), placeholder((depth, rows), name="w")
@@ -64,14 +64,14 @@ class PeakMeter:
 
 class _Probe:
     def __init__(self, inputs: list[Tensor], s: Schedule, options: Options, work: int, parts: int = 1) -> None:
-        self._model, self._work, self._best = opened(compile_schedule(inputs, s, options), options), work, 0.0
+        self._model = opened(compile_schedule(inputs, s, options), options)
+        self._work, self._best = work, 0.0
         shapes = {x.name: [as_index(size).const for size in x.shape] for x in inputs}
         self._feeds = itertools.cycle([{x: np.ones(shapes[x], np.float32) for x in shapes} for _ in range(parts)])
 
     def measure(self) -> float:
         """The most work in a nanosecond so far."""
-        runs, end = 0, time.perf_counter() + _SECONDS
-        while (runs := runs + 1) <= 2 or time.perf_counter() < end:
+        for _ in turns(_SECONDS, least=2):
             nanoseconds = 1e9 * sum(kernel.seconds for kernel in self._model.profile(next(self._feeds)))
             self._best = max(self._best, self._work / max(nanoseconds, 1))
         return self._best

@@ -40,10 +40,10 @@ def open_openvino(path: str, threads: int, fixed: Shapes) -> Run:
     return lambda feeds: list(request.infer(feeds, share_inputs=True).to_tuple())
 
 
-class Peer(NamedTuple):
+class _Peer(NamedTuple):
     title: str
     open: Callable[[str, int, Shapes], Run]
 
 
-PEERS = {"onnxruntime": Peer("ONNX Runtime", open_onnxruntime), "openvino": Peer("OpenVINO", open_openvino)}
+PEERS = {"onnxruntime": _Peer("ONNX Runtime", open_onnxruntime), "openvino": _Peer("OpenVINO", open_openvino)}
 """By the name of the module, which is also that of the package to install."""

@@ -1,7 +1,6 @@
 """Where a model's time goes: a row for each fused kernel, with its rates against the machine's peaks."""
 
 import statistics
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +9,7 @@ from tilewright.compiler.report import Fused, Report
 from tilewright.dispatch.knobs import Config
 from tilewright.inspection import reports, work
 from tilewright.inspection.peaks import PeakMeter, Peaks
+from tilewright.inspection.timing import turns
 from tilewright.ir.tensor import Array
 from tilewright.runtime.model import KernelTime, Model
 
@@ -48,7 +48,7 @@ class Cost:
 
 
 @dataclass(frozen=True)
-class Row:
+class _Row:
     number: int
     nodes: Sequence[str]
     cost: Cost
@@ -65,7 +65,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Profile:
-    rows: Sequence[Row]
+    rows: Sequence[_Row]
     runs: int
     peaks: Peaks | None
     """None for an export, which has no record of its kernels' work."""
@@ -95,20 +95,18 @@ def profile_model(
     """Each time is a median, over as many runs as fit in `seconds`. The peaks are tried both before and after."""
     if meter is not None:
         meter.measure()
-    runs, end = list[list[KernelTime]](), time.perf_counter() + seconds
-    while len(runs) < 3 or (time.perf_counter() < end and len(runs) < _MOST_RUNS):
-        runs.append(model.profile(feeds))
+    runs = [model.profile(feeds) for _ in turns(seconds, most=_MOST_RUNS)]
     if report is None:
         launches = enumerate(zip(*runs, strict=True))
-        rows = [Row(n, [x[0].label], Cost(statistics.median(1e3 * y.seconds for y in x))) for n, x in launches]
+        rows = [_Row(n, [x[0].label], Cost(statistics.median(1e3 * y.seconds for y in x))) for n, x in launches]
         return Profile(rows, len(runs), None)
-    sizes, rows = reports.sizes_of(report, {x: feeds[name] for name, x in report.graph.inputs.items()}), []
+    sizes = reports.sizes_of(report, {x: feeds[name] for name, x in report.graph.inputs.items()})
+    rows = []
     for kernel, *times in zip(report.kernels, *(_each(report.kernels, run) for run in runs), strict=True):
         cost = Cost(1e3 * statistics.median(times), work.count_flops(kernel, sizes), work.count_bytes(kernel, sizes))
-        how = reports.templates_of(kernel), reports.config_of(kernel)
-        rows.append(
-            Row(kernel.number, reports.nodes_of(kernel), cost, *how, [sizes[n] for n in kernel.group.result.shape])
-        )
+        template, config = reports.templates_of(kernel), reports.config_of(kernel)
+        shape = [sizes[size] for size in kernel.group.result.shape]
+        rows.append(_Row(kernel.number, reports.nodes_of(kernel), cost, template, config, shape))
     return Profile(rows, len(runs), meter.measure() if meter else None)
 
 

@@ -26,6 +26,14 @@ def report_on(graph: Graph, options: Options, progress: Progress | None = None, 
     )
 
 
+def tensors_of(
+    graph: Graph, report: Report, feeds: Mapping[str, Array], results: Mapping[str, Array]
+) -> dict[Tensor, Array]:
+    """The inputs and each kernel's result, from a run of a model that was compiled from `graph` to keep those."""
+    kept = zip(report.kernels, list(results.values())[len(graph.outputs) :], strict=True)
+    return {x: feeds[name] for name, x in graph.inputs.items()} | {kernel.group.result: x for kernel, x in kept}
+
+
 def sizes_of(report: Report, known: Mapping[Tensor, Array]) -> Sizes:
     """The sizes of a run. `known` has its inputs, and any other of its tensors."""
     sizes = Sizes.of_inputs(report.artifact.plan.signature, *(known[x].shape for x in report.graph.inputs.values()))
@@ -67,7 +75,8 @@ def brief(labels: Iterable[str]) -> str:
     names = []
     for label in labels:
         match = re.fullmatch(r"node '(.*)' \((\w+)\)", label, re.DOTALL)
-        names.append(label if not match else match[1] if match[2] in match[1] else f"{match[1]} ({match[2]})")
+        name, op = match.groups() if match else (label, "")
+        names.append(name if op in name else f"{name} ({op})")
     folder = names[0].rpartition("/")[0] if len(names) > 1 else ""
     while folder and not all(name.startswith(f"{folder}/") for name in names):
         folder = folder.rpartition("/")[0]

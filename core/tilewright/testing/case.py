@@ -40,11 +40,11 @@ class Case:
     """One check. Its id and its seed decide all that it draws."""
 
     id: str
-    options: Options
-    seed: int = 0
-    small: bool = False
-    strict: bool = False
-    owner: Key | None = None
+    _options: Options
+    _seed: int
+    _small: bool
+    _strict: bool
+    _owner: Key | None
     """The template or rule that it forces."""
 
     def __str__(self) -> str:
@@ -53,25 +53,32 @@ class Case:
     @property
     def command(self) -> str:
         """What repeats it from the shell."""
-        words = ["tilewright", "check", self.options.target, "--only", self.id]
-        words += ["--device", self.options.device] if self.options.device else []
-        words += ["--precision", self.options.precision] * (self.options.precision != "float32")
-        words += ["--samples", str(self._sample + 1)] * bool(self._sample)
-        return shlex.join(words + ["--seed", str(self.seed)] * bool(self.seed) + ["--small"] * self.small)
+        words = ["tilewright", "check", self._options.target, "--only", self.id]
+        if self._options.device:
+            words += ["--device", self._options.device]
+        if self._options.precision != "float32":
+            words += ["--precision", self._options.precision]
+        if self._sample:
+            words += ["--samples", str(self._sample + 1)]
+        if self._seed:
+            words += ["--seed", str(self._seed)]
+        return shlex.join([*words, "--small"] if self._small else words)
 
     @property
     def _sample(self) -> int:
         return int(last) if (last := self.id.rpartition("/")[2]).isdecimal() else 0
 
-    def run(self, tell: Callable[[str], object] = len) -> list[str]:
-        """Raises `Failure` or `Unchecked` unless it passes. Returns the refusals that it got past by drawing again.
+    def run(self) -> list[str]:
+        """Raises `Failure` or `Unchecked` unless it passes. Returns the refusals that it got past by drawing again."""
+        __tracebackhide__ = True
+        return self._run(lambda description: None)
 
-        `tell` is given the workload and configs before each step that may crash or hang.
-        """
+    def _run(self, tell: Callable[[str], object]) -> list[str]:
+        """`tell` is given the workload and configs before each step that may crash or hang."""
         __tracebackhide__ = True
         registry = plugins.installed()
-        registry.resolve(self.options)  # A missing device is no fault of the case.
-        owner = None if self.owner is None else registry.templates[self.owner]
+        registry.resolve(self._options)  # A missing device is no fault of the case.
+        owner = None if self._owner is None else registry.templates[self._owner]
         declines, refusals, trial = Counter[str](), list[str](), None
         try:
             for trial in self._trials(owner, tell):
@@ -92,22 +99,17 @@ class Case:
                 return refusals
         except Exception as problem:  # A plugin may raise anything.
             what = str(problem) if isinstance(problem, Error) else f"{type(problem).__name__}: {problem}"
-            raise Failure(self.report(what, str(trial or ""))) from None if type(problem) is Error else problem
-        why = (
-            refusals[-1]
-            if refusals
-            else declines.most_common(1)[0][0]
-            if declines
-            else "the kit has no workload for it"
-        )
+            raise Failure(self._report(what, str(trial or ""))) from None if type(problem) is Error else problem
+        reasons = refusals[-1:] + [reason for reason, _ in declines.most_common(1)]
+        why = reasons[0] if reasons else "the kit has no workload for it"
         advice = "; a method workload(self, draw) can give it its own" if owner and not refusals else ""
-        if self.strict:
-            raise Failure(self.report(f"nothing was checked: {why}{advice}", ""))
+        if self._strict:
+            raise Failure(self._report(f"nothing was checked: {why}{advice}", ""))
         raise Unchecked(why + advice)
 
-    def report(self, what: str, description: str) -> str:
+    def _report(self, what: str, description: str) -> str:
         details = "\n".join(filter(None, [description, f"repeat: {self.command}"]))
-        return f"{self.id} on {self.options.target}: {what}\n{textwrap.indent(details, '  ')}"
+        return f"{self.id} on {self._options.target}: {what}\n{textwrap.indent(details, '  ')}"
 
     def _build(self, trial: Trial, owner: Template | Rule | None, refusals: list[str]) -> None:
         """A template's first sample, and every sixth, has its default config."""
@@ -122,17 +124,17 @@ class Case:
     def _trials(self, owner: Template | Rule | None, tell: Callable[[str], object]) -> Iterator[Trial]:
         kind, name = self.id.split("/")[:2]
         symbolic = {"op": False, "symbolic": True, "model": True}.get(kind)
-        seed = [self.seed, zlib.crc32(self.id.encode())]
+        seed = [self._seed, zlib.crc32(self.id.encode())]
         if owner is None:
             maker = OPERATORS[name] if kind in ("op", "symbolic") else GRAPHS.get(self.id, graphs.random_graph)
             makers = iter([maker] * _MOST_FOR_DTYPES)
         else:
             makers = itertools.islice(_makers(owner, Draw(seed), self._sample), _MOST_WORKLOADS)
         for attempt, maker in enumerate(makers):
-            results = maker(draw := Draw([*seed, attempt + 1], small=self.small, symbolic=symbolic))
+            results = maker(draw := Draw([*seed, attempt + 1], small=self._small, symbolic=symbolic))
             if isinstance(results, Tensor):
                 results = [with_epilogue(draw, results) if owner else results]
-            yield Trial(draw, results, self.options, tell)
+            yield Trial(draw, results, self._options, tell)
 
 
 def _makers(owner: Template | Rule, draw: Draw, sample: int) -> Iterator[Maker]:

@@ -9,7 +9,7 @@ from tilewright.ir.dtype import DTypeLike, as_dtype
 from tilewright.ir.index import Size, dim
 from tilewright.ir.tensor import Array, Tensor, constant, placeholder
 
-T = TypeVar("T")
+_T = TypeVar("_T")
 Values: TypeAlias = Callable[[Sequence[int]], Any]
 """Makes an input's elements, for any shape that it may take."""
 Maker: TypeAlias = Callable[["Draw"], Tensor | Sequence[Tensor]]
@@ -36,7 +36,7 @@ class Draw:
         """What each open size is in `arrays`."""
         self._values: list[Values] = []
 
-    def pick(self, *options: T) -> T:
+    def pick(self, *options: _T) -> _T:
         return options[self.rng.integers(len(options))]
 
     def flag(self) -> bool:

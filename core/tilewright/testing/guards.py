@@ -28,10 +28,6 @@ _MARK, _UNWRITTEN = 0xA5, 0xFF
 """The bytes of a band, and of memory that is yet to be written. As a float the second is a NaN, so it spreads."""
 
 
-class Stray(Error):
-    """Code has written where it should not."""
-
-
 def fenced(array: Any, at_start: bool = False) -> Array:
     """A copy that touches an unreadable page, so that any access past that end crashes the process."""
     array, page = np.asarray(array), mmap.PAGESIZE
@@ -105,7 +101,7 @@ def _run(
     executable.run(inputs, Sizes.of_inputs(signature, *(array.shape for array in arrays)), outputs)
     for info, before, after in zip(signature.inputs, arrays, inputs, strict=True):
         if before.tobytes() != after.tobytes():
-            raise Stray(f"it writes to its input '{info.name}'")
+            raise Error(f"it writes to its input '{info.name}'")
     return results
 
 
@@ -129,7 +125,7 @@ def _run_between_bands(executable: Executable, signature: Signature, arrays: Seq
 
 def _require_marked(band: Array, where: str) -> None:
     if (changed := np.flatnonzero(band != _MARK)).size:
-        raise Stray(f"it writes out of bounds, up to {changed[-1] + 1} bytes {where}")
+        raise Error(f"it writes out of bounds, up to {changed[-1] + 1} bytes {where}")
 
 
 def _exposed(plan: Plan) -> Plan | None:

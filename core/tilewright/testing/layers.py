@@ -62,10 +62,8 @@ def _dtypes(draw: Draw) -> tuple[str, str, str | None]:
 def _conv(draw: Draw, groups: int, channels: int, filters: int, shape: tuple[list[int], list[int], Any]) -> Tensor:
     (taps, sizes, options), (data, weights, result) = shape, _dtypes(draw)
     x, layout = image(draw, groups * channels, sizes, data)
-    is_first = layout[1] == "C"
-    w = _weights(
-        draw, [groups * filters, channels, *taps] if is_first else [*taps, channels, groups * filters], weights
-    )
+    w_shape = [groups * filters, channels, *taps] if layout[1] == "C" else [*taps, channels, groups * filters]
+    w = _weights(draw, w_shape, weights)
     return ops.conv(x, w, groups=groups, layout=layout, out_dtype=result, **options)
 
 
@@ -74,7 +72,7 @@ def conv(draw: Draw, rank: int = 2) -> Tensor:
     return _conv(draw, 1, channels, filters, window(draw, rank))
 
 
-def group_conv(draw: Draw, rank: int = 2) -> Tensor:
+def _group_conv(draw: Draw, rank: int = 2) -> Tensor:
     if draw.rng.random() < 0.25:  # Many small groups, which may share a vector.
         width = draw.size(2, 4, 8)
         return _conv(draw, draw.size(2, 4, 5, 9, 13), width, width, window(draw, rank))
@@ -91,23 +89,19 @@ def packed_depthwise(draw: Draw) -> Tensor:
     return ops.depthwise_conv2d(x, draw.weights([blocks, draw.pick(1, 2, 3), *taps, block]), **options)
 
 
-def conv_3x3(draw: Draw) -> Tensor:
+def _conv_3x3(draw: Draw) -> Tensor:
     sizes, padding = [draw.size(3, 5, 6, 13, 18) for _ in "hw"], draw.pick(0, 1, 2, [0, 0, 1, 1], [2, 0, 0, 1])
     return _conv(draw, 1, draw.size(1, 4, 6, 20, 70), draw.size(1, 5, 8, 37, 70), ([3, 3], sizes, {"padding": padding}))
 
 
 def blocked_conv(draw: Draw) -> Tensor:
-    (taps, sizes, options), chunks, lanes, dtype = (
-        window(draw, 2),
-        draw.size(1, 2, 5),
-        draw.pick(4, 4, 3),
-        draw.floats(),
-    )
+    taps, sizes, options = window(draw, 2)
+    chunks, lanes, dtype = draw.size(1, 2, 5), draw.pick(4, 4, 3), draw.floats()
     x = draw.data([draw.pick(1, 2), chunks, *sizes, lanes], dtype, [0, 2, 3])
     return ops.conv2d_nchwc(x, draw.weights([draw.size(1, 2, 3, 9), chunks, *taps, lanes, 4], dtype), **options)
 
 
-def int8_conv(draw: Draw, is_grouped: bool = False) -> Tensor:
+def _int8_conv(draw: Draw, is_grouped: bool = False) -> Tensor:
     """Channels in fours: plain or packed data, with plain or packed weights."""
     (taps, sizes, options), groups = window(draw, 2), draw.pick(2, 3) if is_grouped else 1
     x = [draw.pick(1, 2), groups * 4 * draw.size(1, 2, 3, 9), *sizes]
@@ -259,7 +253,7 @@ LAYERS: dict[str, list[Maker]] = {
     f"{kind}conv{rank}d{end}": [partial(maker, rank=rank)]
     for kind, end, maker in [
         ("", "", conv),
-        ("group_", "", group_conv),
+        ("group_", "", _group_conv),
         ("depthwise_", "", depthwise),
         ("", "_transpose", conv_transpose),
     ]
@@ -267,8 +261,8 @@ LAYERS: dict[str, list[Maker]] = {
 }
 """By the name of a template's operator, or of a rule. One that is listed twice is drawn twice as often."""
 LAYERS |= {
-    "conv2d": [*[conv] * 5, conv_3x3, int8_conv, blocked_conv],
-    "group_conv2d": [*[group_conv] * 5, partial(int8_conv, is_grouped=True)],
+    "conv2d": [*[conv] * 5, _conv_3x3, _int8_conv, blocked_conv],
+    "group_conv2d": [*[_group_conv] * 5, partial(_int8_conv, is_grouped=True)],
     "depthwise_conv2d": [depthwise, depthwise, packed_depthwise],
     "deformable_conv2d": [deformable_conv],
     "conv_chain": [conv_chain],

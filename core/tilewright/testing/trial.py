@@ -17,6 +17,7 @@ from tilewright.dispatch.knobs import Config, Knobs
 from tilewright.dispatch.template import Rule, Template
 from tilewright.errors import Error
 from tilewright.graph.graph import Graph, call_of, stages_of
+from tilewright.inspection.accuracy import root_mean_square
 from tilewright.inspection.reports import config_text
 from tilewright.ir import expr
 from tilewright.ir.dtype import DType
@@ -144,7 +145,7 @@ def _compare(name: str, got: Array, want: Array, tolerance: float) -> None:
             got, want = got.astype(float), want.astype(float)
             # A sum's rounding goes by the size of its terms. Many results show that size, and a few may not.
             telling = want[np.isfinite(want) & (want != 0)]
-            scale = max(np.sqrt(np.mean(telling**2)) if telling.size else 0, float(telling.size < 32))
+            scale = max(root_mean_square(telling), float(telling.size < 32))
             wrong = ~np.isclose(got, want, tolerance, tolerance * scale, equal_nan=True)
     if wrong.any():
         at = tuple(np.argwhere(np.atleast_1d(wrong))[0].tolist())[: want.ndim]

@@ -1,31 +1,29 @@
 """`tw.tune`: look for faster templates and configs on the device itself, and log them for `tw.compile(records=)`."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import math
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from tilewright.compiler.log import parse
+from tilewright.compiler.models import ModelLike, Shapes, as_graph
 from tilewright.errors import Error
+from tilewright.runtime.options import LogFile, Options
+from tilewright.tuning.arguments import feeds_for, needing, seconds_of
+from tilewright.tuning.journal import Journal
 from tilewright.tuning.results import Progress, TunedKernel, Tuning
-
-if TYPE_CHECKING:
-    import onnx
-
-    from tilewright.graph import Graph
-    from tilewright.ir.index import Size
+from tilewright.tuning.workers import Local, Workers
 
 __all__ = ["Progress", "TunedKernel", "Tuning", "tune"]
 
-SEARCHES = ("model", "random", "grid")
+_SEARCHES = ("model", "random", "grid")
 
 
 def tune(
-    model: str | os.PathLike[str] | bytes | onnx.ModelProto | Graph,
+    model: ModelLike,
     target: str = "cpu",
     *,
     log: str | os.PathLike[str],
@@ -40,7 +38,7 @@ def tune(
     cluster: Any = None,
     resource: str | None = None,
     threads: int | None = None,
-    shapes: Mapping[str, Sequence[Size]] | None = None,
+    shapes: Shapes | None = None,
     device: str | int | None = None,
     precision: str = "float32",
     winograd: bool = True,
@@ -56,44 +54,42 @@ def tune(
     `resource`, by default the target's name. The other arguments are those of `tw.compile`.
     """
     start = time.monotonic()
-    from tilewright.compiler import log as log_format
-    from tilewright.compiler.models import as_graph
-    from tilewright.runtime.options import LogFile, Options
-    from tilewright.tuning.arguments import feeds_for, seconds_of, with_extra
-    from tilewright.tuning.journal import Journal
-
     where = Options.checked(target, threads, device, precision, winograd).device
     settings = {"target": target, "threads": threads, "device": where, "precision": precision, "winograd": winograd}
-    seconds, limit = (
-        seconds_of(budget, "budget"),
-        None if trial_limit is None else seconds_of(trial_limit, "trial_limit"),
-    )
+    seconds = seconds_of(budget, "budget")
+    limit = None if trial_limit is None else seconds_of(trial_limit, "trial_limit")
     if limit == 0:
         raise Error("trial_limit must be more than 0")
     if trials is not None and not (hasattr(trials, "__index__") and trials >= 0):
         raise Error(f"trials must be a whole number, got {trials!r}")
-    if search not in SEARCHES:
-        raise Error(f"search must be one of {', '.join(map(repr, SEARCHES))}, got {search!r}")
+    if search not in _SEARCHES:
+        raise Error(f"search must be one of {', '.join(map(repr, _SEARCHES))}, got {search!r}")
     if resource is not None and cluster is None:
         raise Error("a resource names the workers of a cluster; give the cluster too")
-    run = with_extra("run", "tune")
-    ranking = with_extra("ranking", "tune").Ranking if search == "model" else None
+    with needing("tune"):
+        from tilewright.tuning.run import Plan, Run
+
+        if search == "model":
+            from tilewright.tuning.ranking import Ranking
     report = progress or (lambda _: None)
     with contextlib.ExitStack() as stack:
         journal = Journal(log)
         stack.push(lambda failure, *_: journal.discard_if_unused() if failure else None)
         paths = [warm_start] if isinstance(warm_start, str | os.PathLike) else warm_start
-        earlier = [(journal.records[:], journal.warnings), *(log_format.parse(LogFile.read(path)) for path in paths)]
+        earlier = [(journal.records[:], journal.warnings), *(parse(LogFile.read(path)) for path in paths)]
         for warning in (warning for _, warnings in earlier for warning in warnings):
             logging.getLogger("tilewright").warning("%s", warning)
         report(Progress("starting", 0, 1))
-        if cluster is None:
-            workers = with_extra("workers", "tune").Local(settings)
-        else:
-            workers = with_extra("cluster", "cluster").Cluster(cluster, resource or target, settings)
+        workers = Local(settings) if cluster is None else _cluster(cluster, resource or target, settings)
         stack.callback(workers.close)
         graph = as_graph(model, shapes)
         history = [record for records, _ in earlier for record in records]
-        plan = run.Plan(start, seconds, math.inf if trials is None else trials, limit, search, seed)
-        tuner = run.Run(plan, workers, journal, history, ranking and ranking(history), report)
-        return tuner.tune(graph, feeds_for(graph.signature(), sizes, inputs), settings)  # type: ignore[no-any-return]
+        plan = Plan(start, seconds, math.inf if trials is None else trials, limit, search, seed)
+        run = Run(plan, workers, journal, history, Ranking(history) if search == "model" else None, report)
+        return run.tune(graph, feeds_for(graph.signature(), sizes, inputs), settings)
+
+
+def _cluster(cluster: Any, resource: str, settings: Mapping[str, Any]) -> Workers:
+    with needing("cluster"):
+        from tilewright.tuning.cluster import Cluster
+    return Cluster(cluster, resource, settings)

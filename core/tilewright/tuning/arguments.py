@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import importlib
+import contextlib
 import itertools
 import math
 import re
-from collections.abc import Iterable, Mapping
-from types import ModuleType
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -36,10 +35,11 @@ def seconds_of(duration: object, what: str) -> float:
     return seconds
 
 
-def with_extra(module: str, extra: str) -> ModuleType:
-    """One of our modules, which imports an optional package."""
+@contextlib.contextmanager
+def needing(extra: str) -> Iterator[None]:
+    """For importing those of our modules that import an optional package."""
     try:
-        return importlib.import_module(f"tilewright.tuning.{module}")
+        yield
     except ImportError as problem:
         raise Error(
             f"tuning needs {problem.name}; install it by pip install '.[{extra}]' in tilewright's folder"

@@ -52,9 +52,14 @@ class Cluster:
         self._client: Any = connect(cluster) if self._is_ours else cluster
         if not isinstance(self._client, distributed.Client):
             raise Error(f"cluster must be a scheduler's address or a distributed.Client, got {cluster!r}")
-        self._address, self._resource, self._probe = self._client.scheduler.address, resource, identifying(settings)
-        self._workers, self._refusals = dict[str, _Worker](), dict[str, str]()
-        self._waiting, self._next_look, self._found = list[_Running](), 0.0, list[Device]()
+        self._address, self._resource = self._client.scheduler.address, resource
+        self._probe = identifying(settings)
+        self._workers: dict[str, _Worker] = {}
+        self._refusals: dict[str, str] = {}
+        self._waiting: list[_Running] = []
+        self._found: Device | None = None
+        """What the first worker to be admitted has."""
+        self._next_look = 0.0
         self._has_news = threading.Event()
         try:
             end = time.monotonic() + _JOIN_S
@@ -65,7 +70,7 @@ class Cluster:
         except BaseException:
             self.close()
             raise
-        self.device = self._found[0]
+        self.device = self._found
 
     def have_room(self) -> bool:
         return len(self._idle()) > len(self._waiting)
@@ -127,7 +132,8 @@ class Cluster:
                     _GRACE_S, self._client.scatter, [job.parcel.data], [address], direct=False, hash=False, timeout=1
                 )
         except (OSError, KeyError):  # The worker has just gone.
-            self._waiting.insert(0, running) if worker.is_admitted else None
+            if worker.is_admitted:
+                self._waiting.insert(0, running)
             del self._workers[address]
             return
         # Dask would take a tuple apart, and look for its own things in it.
@@ -156,10 +162,11 @@ class Cluster:
             self._refuse(address, answer.value)
         elif answer.value[0] != __version__:
             self._refuse(address, f"it has tilewright {answer.value[0]}, and this is {__version__}")
-        elif self._found and answer.value[1] != self._found[0]:
-            self._refuse(address, f"it has {answer.value[1]}, and this run is for {self._found[0]}")
+        elif self._found and answer.value[1] != self._found:
+            self._refuse(address, f"it has {answer.value[1]}, and this run is for {self._found}")
         else:
-            worker.is_admitted, self._found = True, [answer.value[1]]
+            worker.is_admitted = True
+            self._found = answer.value[1]
         return [] if worker.is_admitted else self._lose(address)
 
     def _refuse(self, address: str, reason: str) -> None:

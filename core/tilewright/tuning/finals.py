@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from tilewright.compiler.report import Report
 from tilewright.dispatch import plugins
 from tilewright.dispatch.knobs import Candidate
 from tilewright.inspection.accuracy import distance, quantises, usual_tolerance
+from tilewright.inspection.timing import seconds_for, turns
 from tilewright.runtime.model import KernelTime, Model
 from tilewright.runtime.options import Options
 from tilewright.sandbox import Wrong
@@ -57,13 +57,13 @@ def compare(subject: Subject, lineup: Mapping[str, Candidate], seconds: float) -
         return report, report.artifact.open(options.device)
 
     default = subject.default = subject.default or build(None)
-    tuned, result = build(Choices(lineup)) if lineup else default, Comparison([], {})
+    tuned = build(Choices(lineup)) if lineup else default
+    allowed = _ROUNDING * usual_tolerance(default[1], options.precision)
+    result = Comparison([], {})
     for feeds in subject.feeds:
         want, got = default[1].run(feeds), tuned[1].run(feeds)
-        allowed = _ROUNDING * usual_tolerance(default[1], options.precision)
-        for name in (
-            () if quantises(subject.graph.nodes) else (name for name in want if want[name].dtype.kind not in "iub")
-        ):
+        floats = [] if quantises(subject.graph.nodes) else [name for name in want if want[name].dtype.kind not in "iub"]
+        for name in floats:
             if (error := distance(got[name], want[name])) > allowed:
                 raise Wrong(f"output '{name}' differs from the default build's by {error:.1e}")
         whole, profiles = _race(default[1], tuned[1], feeds, seconds / len(subject.feeds))
@@ -78,13 +78,10 @@ def compare(subject: Subject, lineup: Mapping[str, Candidate], seconds: float) -
 def _race(default: Model, tuned: Model, feeds: Feeds, seconds: float) -> tuple[Pair, list[list[list[KernelTime]]]]:
     times: list[list[float]] = [[], []]
     profiles: list[list[list[KernelTime]]] = [[], []]
-    end = time.perf_counter() + seconds
-    while len(times[0]) < LEAST_PAIRS or time.perf_counter() < end:
-        for side, model in [*enumerate((default, tuned))][:: (-1) ** len(times[0])]:
+    for turn in turns(seconds, LEAST_PAIRS):
+        for side, model in ((1, tuned), (0, default)) if turn % 2 else ((0, default), (1, tuned)):
             model.run(feeds)  # It has the caches to itself again.
-            start = time.perf_counter()
-            model.run(feeds)
-            times[side].append(time.perf_counter() - start)
+            times[side].append(seconds_for(model.run, feeds))
             if model.has_clock and len(profiles[side]) < 500:
                 profiles[side].append(model.profile(feeds))
     return Pair.of(*times), profiles

@@ -35,7 +35,7 @@ _PARAMETERS = {
 }
 _TREES = 40
 
-Features = dict[Hashable, float]
+_Features = dict[Hashable, float]
 
 
 class Ranking:
@@ -81,7 +81,7 @@ def _grades(group: Sequence[Record]) -> list[int]:
     return [round((_GRADES - 1) * (best / trial.ratio) ** 3) if trial.ratio else 0 for trial in group]
 
 
-def _table(rows: Sequence[Features], columns: dict[Hashable, int]) -> Array:
+def _table(rows: Sequence[_Features], columns: dict[Hashable, int]) -> Array:
     table = np.full((len(rows), len(columns)), -1, np.float32)
     for line, row in zip(table, rows, strict=True):
         known = [name for name in row if name in columns]
@@ -98,9 +98,9 @@ def _size(shapes: Shapes) -> tuple[float, ...]:
 
 
 @functools.lru_cache(2048)
-def _features(candidate: Candidate, shapes: Shapes) -> Features:
+def _features(candidate: Candidate, shapes: Shapes) -> _Features:
     """Tiles act through their products, and through how evenly they cut the result."""
-    found: Features = {"template " + candidate.name: 1, **dict(enumerate(_size(shapes)))}
+    found: _Features = {"template " + candidate.name: 1, **dict(enumerate(_size(shapes)))}
     numbers = {}
     for knob, text in candidate.values:
         value = json.loads(text)

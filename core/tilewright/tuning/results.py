@@ -17,7 +17,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class TunedKernel:
-    nodes: str
+    nodes: Sequence[str]
     """Of its first use."""
     uses: int
     trials: int
@@ -26,9 +26,9 @@ class TunedKernel:
     config: Config
     is_tuned: bool
     """If not, the template and the config are the defaults."""
-    before: float | None
+    before_s: float | None
     """Seconds inside the model, for all its uses; None if the target has no clock for single kernels."""
-    after: float | None
+    after_s: float | None
 
 
 @dataclass(frozen=True)
@@ -36,17 +36,18 @@ class Tuning:
     """Times are added up over the sets of sizes."""
 
     device: str
+    """All that the records hold for: the target, its hardware and the options."""
     sizes: Sequence[Mapping[str, int]]
-    before: float
-    after: float
+    before_s: float
+    after_s: float
     kernels: Sequence[TunedKernel]
     outcomes: Mapping[str, int]
     """How many of this run's trials ended in each way."""
-    seconds: float
+    elapsed_s: float
 
     @property
     def speedup(self) -> float:
-        return self.before / self.after
+        return self.before_s / self.after_s
 
     @property
     def trials(self) -> int:

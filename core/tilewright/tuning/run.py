@@ -54,7 +54,8 @@ class Run:
     report: Callable[[Progress], None]
 
     def tune(self, graph: Graph, runs: Sequence[tuple[Feeds, Mapping[str, int]]], settings: Settings) -> Tuning:
-        plan, workers, end = self.plan, self.workers, self.plan.start + self.plan.budget
+        plan, workers = self.plan, self.workers
+        end = plan.start + plan.budget
         self.report(Progress("compiling and profiling the model", 0, 1))
         subject = pack(Subject(graph, [feeds for feeds, _ in runs], settings), graph.nodes, counts=True)
         answer = workers.run(Job(survey, subject, (), _SURVEY_LIMIT_S))
@@ -66,7 +67,8 @@ class Run:
         workers.renew()
 
         own = [record for record in self.journal.records if record.device == workers.device]
-        entries, judge = [self._entry(task, own) for task in found.tasks], Judge(workers, subject, found, plan.budget)
+        entries = [self._entry(task, own) for task in found.tasks]
+        judge = Judge(workers, subject, found, plan.budget)
         first_limit = 10 + 5 * (found.compile_seconds + 20 * found.run_seconds)
         observe = self.ranking.learn if self.ranking else lambda _: None
         session = Session(entries, workers, self.journal, first_limit, plan.trial_limit, observe)
@@ -124,5 +126,5 @@ def _summary(entry: Entry, decision: Decision) -> TunedKernel:
     before, after = map(sum, zip(*pairs, strict=True)) if pairs else (None, None)
     is_tuned = task.key in decision.kept
     return TunedKernel(
-        task.label, task.count, len(entry.search.trials), chosen.name, chosen.config, is_tuned, before, after
+        task.nodes, task.count, len(entry.search.trials), chosen.name, chosen.config, is_tuned, before, after
     )

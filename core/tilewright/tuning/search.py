@@ -11,7 +11,7 @@ from tilewright.compiler.log import Record
 from tilewright.dispatch.knobs import Candidate
 from tilewright.tuning.space import Space
 
-Ranker = Callable[[Sequence[Record], Sequence[Candidate]], Sequence[float] | None]
+_Ranker = Callable[[Sequence[Record], Sequence[Candidate]], Sequence[float] | None]
 """Given a kernel's trials, a score for each of these candidates, highest for the fastest; None if it cannot say."""
 
 _STRIKES = {"refused": 1, "crashed": 4, "wrong": 4, "timeout": 8}
@@ -30,7 +30,8 @@ class Search:
     def propose(self) -> Candidate | None:
         """None when there is nothing left to try."""
         found = next(filter(self._is_open, self._proposals), None)
-        self._taken.update([found] if found else [])
+        if found is not None:
+            self._taken.add(found)
         return found
 
     def learn(self, trial: Record) -> None:
@@ -66,7 +67,7 @@ class Grid(Search):
 class Guided(Search):
     """Has a ranking model choose among the neighbours of the best so far, and among farther and random candidates."""
 
-    def __init__(self, space: Space, seed: object, ranker: Ranker, hints: Sequence[Candidate] = ()) -> None:
+    def __init__(self, space: Space, seed: object, ranker: _Ranker, hints: Sequence[Candidate] = ()) -> None:
         """`hints` have won for the same kernel on another device, or at other sizes."""
         super().__init__(space, seed)
         self._ranker, self._hints = ranker, hints

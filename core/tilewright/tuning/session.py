@@ -41,11 +41,9 @@ class Entry:
 
     def learn(self, trial: Record) -> None:
         self.search.learn(trial)
-        others = [record for record in self.winners if record.candidate != trial.candidate]
-        is_gain = (
-            trial.outcome == "confirmed" and (trial.ratio or 1) < WORTHWHILE and trial.candidate in self.task.space
-        )
-        self.winners = sorted([*others, *[trial] * is_gain], key=lambda record: record.ratio or 1)
+        self.winners = [record for record in self.winners if record.candidate != trial.candidate]
+        if trial.outcome == "confirmed" and (trial.ratio or 1) < WORTHWHILE and trial.candidate in self.task.space:
+            self.winners = sorted([*self.winners, trial], key=lambda record: record.ratio or 1)
 
     @property
     def best(self) -> float:
@@ -66,7 +64,8 @@ class Session:
         self._entries, self._workers, self._journal, self._observe = entries, workers, journal, observe
         self._first_limit, self._fixed_limit = first_limit, fixed_limit
         self._running: dict[int, tuple[Entry, float]] = {}
-        self._current, self._turn, self._reported = entries[0] if entries else None, 0, set[tuple[str, str]]()
+        self._current, self._turn = entries[0] if entries else None, 0
+        self._reported: set[tuple[str, str]] = set()
         self._hangs = Counter[str]()
         self.outcomes = Counter[str]()
 
@@ -121,9 +120,8 @@ class Session:
             outcome, note = "confirmed" if answer.value.is_confirmed else "timed", ""
             ratio, entry.slowest = 1.0 if is_default else answer.value.ratio, max(entry.slowest or 0, answer.seconds)
         self._hangs[candidate.name] += {"timeout": 1, "timed": -1, "confirmed": -1}.get(outcome, 0)
-        trial = Record(
-            self._workers.device, entry.task.key, entry.task.shapes, candidate, outcome, ratio, time.time(), note
-        )
+        task = entry.task
+        trial = Record(self._workers.device, task.key, task.shapes, candidate, outcome, ratio, time.time(), note)
         self._journal.add([trial])
         self.outcomes[outcome] += 1
         entry.learn(trial)
@@ -133,7 +131,6 @@ class Session:
         """Once for each template and kind of fault. A refusal is no fault: not every config fits a device."""
         if outcome != "refused" and (candidate.name, outcome) not in self._reported:
             self._reported.add((candidate.name, outcome))
-            config = (
-                "its default config" if candidate == entry.task.space.defaults[candidate.name] else candidate.config
-            )
+            is_default = candidate == entry.task.space.defaults[candidate.name]
+            config = "its default config" if is_default else candidate.config
             _log.warning("'%s' fails on %s with %s: %s", candidate.name, entry.task.label, config, note)

@@ -22,7 +22,7 @@ from tilewright.evaluate import evaluate
 from tilewright.graph.fuse import Group
 from tilewright.graph.graph import Graph, call_of, is_constant, stages_of
 from tilewright.inspection import reports, work
-from tilewright.inspection.rounds import time_calls
+from tilewright.inspection.timing import seconds_for
 from tilewright.ir.tensor import Array, Tensor, placeholder
 from tilewright.runtime.model import KernelTime, Model
 from tilewright.runtime.options import Options
@@ -54,13 +54,17 @@ class Task:
     """One distinct kernel of the model."""
 
     key: str
-    label: str
+    nodes: Sequence[str]
     count: int
     share: float
     """Of the model's time, for all its uses."""
     shapes: tuple[Shapes, ...]
     space: Space
     specimen: Parcel
+
+    @property
+    def label(self) -> str:
+        return reports.brief(self.nodes)
 
 
 @dataclass(frozen=True)
@@ -82,11 +86,9 @@ def survey(subject: Subject) -> Survey:
         kernels[kernel_key(kernel.group)].append(kernel)
     runs = []
     for feeds in subject.feeds:
-        kept = list(model.run(feeds).values())[len(subject.graph.outputs) :]
-        known = {x: feeds[name] for name, x in subject.graph.inputs.items()}
-        known |= {kernel.group.result: value for kernel, value in zip(report.kernels, kept, strict=True)}
+        known = reports.tensors_of(subject.graph, report, feeds, model.run(feeds))
         runs.append((known, reports.sizes_of(report, known)))
-        run_seconds += min(time_calls(lambda feeds=feeds: model.run(feeds), 0))  # type: ignore[misc]
+        run_seconds += min(seconds_for(model.run, feeds) for _ in range(3))
         if model.has_clock:
             times = seconds_by_kernel(report, [model.profile(feeds) for _ in range(3)])
             costs = {key: float(seconds.min()) for key, seconds in times.items()}
@@ -95,19 +97,17 @@ def survey(subject: Subject) -> Survey:
         for key, cost in costs.items():
             shares[key] += cost / (sum(costs.values()) or 1) / len(subject.feeds)  # type: ignore[assignment]
 
-    footprint = report.artifact.weights.size + max(
-        sizes[report.artifact.plan.phases[-1].arena_bytes] for _, sizes in runs
-    )
+    arena_bytes = max(sizes[report.artifact.plan.phases[-1].arena_bytes] for _, sizes in runs)
+    footprint = report.artifact.weights.size + arena_bytes if len(report.kernels) > 1 else 0
     tasks, warnings = [], list[str]()
     for key, share in shares.most_common():
         if share >= _LEAST_SHARE:
             kernel = kernels[key][0]
-            specimen = _cut_out(kernel, report, runs, subject.settings, footprint * (len(report.kernels) > 1))
+            specimen = _cut_out(kernel, report, runs, subject.settings, footprint)
             if (space := _space(kernel, specimen, report, warnings)).size() > 1:
                 shapes = tuple(_shapes(kernel.group, sizes) for _, sizes in runs)
                 parcel = pack(specimen, [*specimen.copies, *specimen.group.nodes], counts=False)
-                label = reports.brief(reports.nodes_of(kernel))
-                tasks.append(Task(key, label, len(kernels[key]), share, shapes, space, parcel))
+                tasks.append(Task(key, reports.nodes_of(kernel), len(kernels[key]), share, shapes, space, parcel))
     return Survey(tasks, compile_seconds, run_seconds, list(dict.fromkeys(warnings)))
 
 
@@ -131,11 +131,7 @@ def _shapes(group: Group, sizes: Sizes) -> Shapes:
 
 
 def _cut_out(
-    kernel: Fused,
-    report: Report,
-    runs: Sequence[tuple[dict[Tensor, Array], Sizes]],
-    settings: Settings,
-    footprint: int,
+    kernel: Fused, report: Report, runs: Sequence[tuple[dict[Tensor, Array], Sizes]], settings: Settings, footprint: int
 ) -> Specimen:
     """A tensor that the model keeps as halves or in a texture passes through a copy, so that it is kept so here too."""
     group, given = kernel.group, [x for x in kernel.group.inputs if not is_constant(x)]
@@ -149,23 +145,21 @@ def _cut_out(
     )
     dims += {dim for x in inputs for size in x.shape if not isinstance(size, int) for dim in size.uses} - {*dims}  # type: ignore[arg-type]
     owner = kernel.source.uses[0].owner
+    samples = []
+    for known, sizes in runs:
+        arrays = [np.array(x, order="C") for x in evaluate(given, known, sizes.values)]
+        samples.append(Sample(arrays, {dim: sizes.values[dim] for dim in dims}))
     return Specimen(
-        Group([new[node] for node in group.nodes], group.anchor and new[group.anchor]),
-        owner.full_name if isinstance(owner, Template) else None,
-        inputs,
-        [new[x] for x in given if x in stored],
-        group.result in stored,
-        {new[x] for x, buffer in stored.items() if x in new and buffer.dtype is not x.dtype},
-        [
-            Sample(
-                [np.array(x, order="C") for x in evaluate(given, known, sizes.values)],
-                {d: sizes.values[d] for d in dims},
-            )
-            for known, sizes in runs
-        ],
-        settings,
-        report.target.max_threads if isinstance(report.target, GPUTarget) else None,
-        footprint,
+        group=Group([new[node] for node in group.nodes], group.anchor and new[group.anchor]),
+        template=owner.full_name if isinstance(owner, Template) else None,
+        inputs=inputs,
+        copies=[new[x] for x in given if x in stored],
+        is_result_copied=group.result in stored,
+        halves={new[x] for x, buffer in stored.items() if x in new and buffer.dtype is not x.dtype},
+        samples=samples,
+        settings=settings,
+        max_threads=report.target.max_threads if isinstance(report.target, GPUTarget) else None,
+        footprint=footprint,
     )
 
 

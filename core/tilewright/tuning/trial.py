@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import statistics
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -17,13 +16,13 @@ from tilewright.compiler.kernels import build
 from tilewright.compiler.program import Program
 from tilewright.compiler.scheduling import Scheduler
 from tilewright.dispatch import plugins
-from tilewright.dispatch.backend import Backend
 from tilewright.dispatch.knobs import Candidate
 from tilewright.errors import Error
 from tilewright.evaluate import evaluate
 from tilewright.graph.fuse import Group
 from tilewright.graph.graph import call_of, make_signature, stages_of
-from tilewright.inspection.accuracy import allowed_error, distance, usual_tolerance
+from tilewright.inspection.accuracy import allowed_error, distance, is_wrong, usual_tolerance
+from tilewright.inspection.timing import seconds_for, turns
 from tilewright.ir.index import Dim, as_index
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ir.tensor import Array, Tensor, placeholder
@@ -31,7 +30,7 @@ from tilewright.runtime import memory
 from tilewright.runtime.model import Model
 from tilewright.runtime.options import Options
 from tilewright.sandbox import Wrong
-from tilewright.target import GPUTarget, Target
+from tilewright.target import GPUTarget
 from tilewright.tuning.workers import Settings
 
 _GLANCE_S, _CONFIRM_S = 0.05, 0.15
@@ -45,7 +44,7 @@ class Sample(NamedTuple):
     sizes: Mapping[Dim, int]
 
 
-class Timing(NamedTuple):
+class _Timing(NamedTuple):
     ratio: float
     """The time over the default's: the geometric mean over the sets of sizes."""
     is_confirmed: bool
@@ -74,16 +73,16 @@ class Specimen:
         return _Bench(self)
 
 
-def run_trial(specimen: Specimen, candidate: Candidate, bar: float) -> Timing:
+def run_trial(specimen: Specimen, candidate: Candidate, bar: float) -> _Timing:
     bench = specimen.bench
     model = bench.build(candidate)
     for case in bench.cases:
         bench.check(model, case)
     if (ratio := bench.race(model, _GLANCE_S)) >= bar:
-        return Timing(ratio, False)
+        return _Timing(ratio, False)
     for case in bench.harder_cases:
         bench.check(model, case)
-    return Timing(bench.race(model, _CONFIRM_S), True)
+    return _Timing(bench.race(model, _CONFIRM_S), True)
 
 
 class _Case(NamedTuple):
@@ -94,11 +93,10 @@ class _Case(NamedTuple):
 class _Bench:
     def __init__(self, specimen: Specimen) -> None:
         self._specimen, self._options = specimen, Options.checked(**specimen.settings)
-        self._backend: Backend
         self._backend, target = plugins.installed().resolve(self._options)
-        self._target: Target = (
-            replace(target, max_threads=specimen.max_threads or 0) if isinstance(target, GPUTarget) else target
-        )
+        if isinstance(target, GPUTarget):
+            target = replace(target, max_threads=specimen.max_threads or 0)
+        self._target = target
         # A run finds each open size on an axis of its own, since the kernel's inputs may hold only multiples of it.
         self._rulers = [placeholder((dim.index, 0), name=f"size{n}") for n, dim in enumerate(specimen.samples[0].sizes)]
         self._default = self.build(None)
@@ -134,7 +132,7 @@ class _Bench:
         got = np.full(case.want.shape, 77).astype(case.want.dtype)  # So that no right value is there by chance.
         model.run(case.feeds, {"y": got})
         error = distance(got, case.want)
-        if error > self._allowed or not (self._allowed or np.array_equal(got, case.want)):
+        if is_wrong(got, case.want, error, self._allowed):
             raise Wrong(f"it differs from reference by {error:.1e}, where {self._allowed:g} is allowed")
 
     @functools.cached_property
@@ -162,7 +160,7 @@ class _Bench:
 
     def _ratio(self, model: Model, case: _Case, seconds: float) -> float:
         """The median over pairs of runs, so that it matters little how the machine's speed drifts."""
-        out, ratios, end = {"y": np.empty_like(case.want)}, list[float](), time.perf_counter() + seconds
+        out = {"y": np.empty_like(case.want)}
 
         def timed(this: Model, other: Model) -> float:
             # In a model, a kernel finds its data in the cache, and its weights gone. The other one brings the data.
@@ -171,26 +169,24 @@ class _Bench:
             (other if self._evict else this).run(case.feeds, out)
             if this.has_clock:
                 return sum(step.seconds for step in this.profile(case.feeds, out) if step.label == _LABEL) or 1e-9
-            start = time.perf_counter()
-            this.run(case.feeds, out)
-            return time.perf_counter() - start
+            return seconds_for(this.run, case.feeds, out)
 
-        while len(ratios) < 3 or (time.perf_counter() < end and min(ratios) < _HOPELESS):
+        ratios = []
+        for _ in turns(seconds):
             ratios.append(timed(model, self._default) / timed(self._default, model))
+            if len(ratios) >= 3 and min(ratios) >= _HOPELESS:
+                break
         return statistics.median(ratios)
 
     def _feeds(self, sample: Sample) -> dict[str, Array]:
-        rulers = (np.empty((size, 0), np.float32) for size in sample.sizes.values())
-        return {
-            x.name: array
-            for x, array in zip([*self._specimen.inputs, *self._rulers], [*sample.arrays, *rulers], strict=True)
-        }
+        names = [x.name for x in (*self._specimen.inputs, *self._rulers)]
+        rulers = [np.empty((size, 0), np.float32) for size in sample.sizes.values()]
+        return dict(zip(names, [*sample.arrays, *rulers], strict=True))
 
     def _case(self, sample: Sample) -> _Case:
         given = dict(zip(self._specimen.inputs, sample.arrays, strict=True))
-        return _Case(
-            self._feeds(sample), np.array(evaluate([self._specimen.group.result], given, sample.sizes)[0], order="C")
-        )
+        (want,) = evaluate([self._specimen.group.result], given, sample.sizes)
+        return _Case(self._feeds(sample), np.array(want, order="C"))
 
 
 def _like(array: Array, shape: Sequence[int], rng: np.random.Generator) -> Array:
@@ -209,6 +205,5 @@ def _evictor(options: Options, size: int) -> Callable[[], object]:
     data = memory.allocate(rows * 4096, "emptying the caches").view(np.float32).reshape(rows, -1)
     data[:] = 1
     x = placeholder(data.shape)
-    return functools.partial(
-        build([x], ops.sum(x, 1), options.target, threads=options.threads, device=options.device), data
-    )
+    read = build([x], ops.sum(x, 1), options.target, threads=options.threads, device=options.device)
+    return lambda: read(data)

@@ -26,12 +26,12 @@ _NO_WORSE = 1.02
 """The most ratio at any one set of sizes."""
 _log = logging.getLogger("tilewright")
 
-Lineup = dict[str, Candidate]
+_Lineup = dict[str, Candidate]
 
 
 @dataclass
 class Decision:
-    kept: Lineup
+    kept: _Lineup
     ratios: dict[tuple[str, Candidate], float]
     """The last that was measured for each that ran in the model."""
     comparison: Comparison
@@ -56,7 +56,7 @@ class Judge:
         self._workers.renew()
         heats, ratios = max(map(len, finalists.values()), default=0), dict[tuple[str, Candidate], float]()
 
-        def race(lineup: Lineup, rounds_left: int, what: str) -> Comparison | None:
+        def race(lineup: _Lineup, rounds_left: int, what: str) -> Comparison | None:
             report(what)
             share = (end - time.monotonic()) / rounds_left - self._compile_seconds
             seconds = max(min(share, 3 * self._planned), self._planned / 3)
@@ -95,7 +95,7 @@ def _ratio(pairs: Sequence[Pair]) -> float:
     return worst if worst > _NO_WORSE else statistics.geometric_mean(pair.ratio for pair in pairs)
 
 
-def _with_only(kept: Lineup, comparison: Comparison) -> Comparison:
+def _with_only(kept: _Lineup, comparison: Comparison) -> Comparison:
     """What has not changed has one time, whatever the noise made of it."""
 
     def shown(pairs: list[Pair], has_changed: bool) -> list[Pair]:

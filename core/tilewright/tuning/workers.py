@@ -1,6 +1,5 @@
 """Where jobs run. `Local` is this machine; `cluster.Cluster` is many."""
 
-import pickle
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -9,7 +8,7 @@ from tilewright.compiler.log import Device
 from tilewright.dispatch import plugins
 from tilewright.errors import Error
 from tilewright.runtime.options import Options
-from tilewright.sandbox import Answer, Job, Parcel, Sandbox
+from tilewright.sandbox import NOTHING, Answer, Job, Sandbox
 
 Settings = Mapping[str, Any]
 """The arguments of `Options.checked`. Each worker fills in its own defaults."""
@@ -40,7 +39,7 @@ class Workers(Protocol):
 
 def identifying(settings: Settings) -> Job:
     """The job whose answer is a worker's release and its `Device`."""
-    return Job(_identify, Parcel("settings", pickle.dumps([None])), (dict(settings),), 120)
+    return Job(_identify, NOTHING, (dict(settings),), 120)
 
 
 def _identify(_: None, settings: Settings) -> tuple[str, Device]:
