@@ -15,7 +15,7 @@ import xxhash
 
 from tilewright.errors import Error
 from tilewright.ir.index import Size
-from tilewright.runtime.artifact import FORMAT_VERSION
+from tilewright.runtime.cache import FORMAT_VERSION
 from tilewright.runtime.jit import host_processor
 from tilewright.runtime.options import Options
 from tilewright.target import host

@@ -4,6 +4,7 @@ import contextlib
 import importlib.metadata
 import importlib.util
 import math
+import os
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -83,6 +84,7 @@ def race(course: Course, seconds: float, tolerance: float) -> list[Entrant]:
 
 
 def _round(_: None, engine: str, course: Course, seconds: float) -> _Round:
+    os.environ["OMP_NUM_THREADS"] = str(course.options["threads"])  # The sandbox's 1 would hold back a peer.
     run = _open(engine, course)
     run(course.feeds)
     times = [seconds_for(run, course.feeds) for _ in turns(seconds)]

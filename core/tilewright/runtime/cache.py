@@ -1,14 +1,33 @@
-"""The compile cache: a folder with one artifact per key. Nothing that goes wrong in it is an error."""
+"""The compile cache: a folder with one artifact per key. Nothing that goes wrong in it is an error.
+
+An entry is:
+
+    magic (8 bytes) | format version (4) | header length (4) | checksum (16) | JSON header | code | weights
+
+The checksum is XXH3-128 of all that follows it. Numbers are little-endian.
+"""
 
 import contextlib
+import json
 import logging
 import os
 import re
+import struct
 import time
 from pathlib import Path
+from typing import BinaryIO
+
+import xxhash
 
 from tilewright.errors import Error
+from tilewright.runtime import memory
 from tilewright.runtime.artifact import Artifact
+from tilewright.runtime.plan import Plan
+
+FORMAT_VERSION = 1
+_MAGIC = b"tilewrit"
+_PREFIX = struct.Struct("<8sII16s")
+_CHUNK = 1 << 19
 
 _DEFAULT_LIMIT_MB = 4096
 _OURS = re.compile(r"[0-9a-f]{32}\.(twc|[0-9a-f]{16}\.tmp)")
@@ -36,7 +55,7 @@ def load(key: str) -> Artifact | None:
         return None
     try:
         with path.open("rb") as file:
-            artifact = Artifact.read(file)
+            artifact = _read(file)
     except (OSError, Error) as problem:
         _log.warning("compiling again, because the cache entry %s is unusable: %s", path, problem)
         return None
@@ -56,7 +75,7 @@ def store(key: str, artifact: Artifact) -> None:
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with partial.open("xb") as file:
-            artifact.write(file)
+            _write(artifact, file)
         partial.replace(path)
         _evict(limit)
     except OSError as problem:
@@ -96,3 +115,53 @@ def _evict(limit: int) -> None:
         if must_go:
             with contextlib.suppress(OSError):
                 path.unlink()
+
+
+def _write(artifact: Artifact, file: BinaryIO) -> None:
+    header = {
+        "plan": artifact.plan.to_json(),
+        "code": {name: len(code) for name, code in artifact.code.items()},
+        "weights": artifact.weights.size,
+        "target": artifact.target,
+        "threads": artifact.threads,
+        "loader": artifact.loader,
+        "sources": dict(artifact.sources),
+        "warnings": artifact.warnings,
+    }
+    parts: list[bytes | memoryview] = [json.dumps(header).encode(), *artifact.code.values(), artifact.weights.data]
+    checksum = xxhash.xxh3_128()
+    for part in parts:
+        checksum.update(part)
+    file.write(_PREFIX.pack(_MAGIC, FORMAT_VERSION, len(parts[0]), checksum.digest()))
+    file.writelines(parts)
+
+
+def _read(file: BinaryIO) -> Artifact:
+    """The weights are copied, not mapped: huge pages are faster, and a file that changes cannot reach them."""
+    prefix, size = file.read(_PREFIX.size), os.fstat(file.fileno()).st_size
+    if len(prefix) < _PREFIX.size or not prefix.startswith(_MAGIC):
+        raise Error("it is not a compiled model")
+    _, version, header_size, expected = _PREFIX.unpack(prefix)
+    if version != FORMAT_VERSION:
+        raise Error(f"it has format version {version}, and this release reads version {FORMAT_VERSION}")
+    text = file.read(min(header_size, size))
+    try:
+        header = json.loads(text)
+        whole = _PREFIX.size + header_size + sum(header["code"].values()) + header["weights"] == size
+    except (ValueError, LookupError, TypeError, AttributeError):
+        whole = False
+    if not whole:
+        raise Error("it is truncated or damaged")
+    checksum = xxhash.xxh3_128(text)
+    code = {name: file.read(length) for name, length in header["code"].items()}
+    for part in code.values():
+        checksum.update(part)
+    weights = memory.allocate(header["weights"], "the weights")
+    for start in range(0, weights.size, _CHUNK):
+        chunk = weights[start : start + _CHUNK].data
+        file.readinto(chunk)  # type: ignore[attr-defined]
+        checksum.update(chunk)
+    if checksum.digest() != expected:
+        raise Error("its checksum does not match")
+    plan = Plan.from_json(header["plan"])
+    return Artifact(plan, code, weights, *map(header.get, ("target", "threads", "loader", "sources", "warnings")))
