@@ -7,12 +7,14 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import tilewright as tw
 from support import run_python
 from tilewright import ops, testing
 from tilewright.testing.operators import OPERATORS
+from tilewright.testing.trial import _compare
 
 
 @pytest.fixture(autouse=True)
@@ -158,3 +160,10 @@ def test_the_command_survives_a_crash_and_a_hang():
 def test_a_bad_argument_is_refused(options, message):
     with pytest.raises(tw.Error, match=message):
         testing.cases(**{"target": "cpu"} | options)
+
+
+def test_values_whose_squares_overflow_are_still_compared():
+    want = np.array([1e200, 2e200])
+    _compare("y", want * (1 + 1e-9), want, 1e-7)
+    with pytest.raises(tw.Error, match=r"y\[0\] is 2e\+200 and should be 1e\+200"):
+        _compare("y", want[::-1], want, 1e-7)

@@ -45,8 +45,10 @@ def is_wrong(got: Array, want: Array, error: float, allowed: float) -> bool:
 def _gaps(got: Array, want: Array) -> Array:
     got, want = got.astype(float), want.astype(float)
     with np.errstate(all="ignore"):
-        gaps = np.where((got == want) | (np.isnan(got) & np.isnan(want)), 0, abs(got - want))
-    return np.where(np.isnan(gaps), np.inf, gaps)
+        gaps = np.asarray(abs(got - want))
+    gaps[np.isnan(gaps)] = np.inf
+    gaps[(got == want) | (np.isnan(got) & np.isnan(want))] = 0
+    return gaps
 
 
 def usual_tolerance(model: Model, precision: str) -> float:
