@@ -2,13 +2,12 @@
 
 import contextlib
 import functools
-import hashlib
 import importlib.metadata
 import importlib.util
-import io
 import stat
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import llvmlite
 import xxhash
@@ -20,12 +19,14 @@ from tilewright.runtime.jit import host_processor
 from tilewright.runtime.options import Options
 from tilewright.target import host
 
+_CHUNK = 1 << 19
+
 
 def combine(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
 
 
-def reading(path: Path) -> io.BufferedReader:
+def reading(path: Path) -> BinaryIO:
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise Error(f"{path}: it is {'a folder' if path.is_dir() else 'not a regular file'}; expected an ONNX file")
@@ -37,8 +38,11 @@ def reading(path: Path) -> io.BufferedReader:
 def of_contents(source: Path | bytes) -> str:
     if isinstance(source, bytes):
         return xxhash.xxh3_128_hexdigest(source)
+    digest = xxhash.xxh3_128()  # Not by hashlib.file_digest, whose import would slow a cache hit.
     with reading(source) as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+        while chunk := file.read(_CHUNK):
+            digest.update(chunk)
+    return digest.hexdigest()
 
 
 def of_settings(options: Options, shapes: Mapping[str, Sequence[Size]]) -> str:
