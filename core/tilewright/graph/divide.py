@@ -82,7 +82,7 @@ class _Divider:
             if outputs or counts:
                 steps.append(len(self.parts))
                 self.parts.append(self._part(items, counts, outputs))
-            known |= {*outputs, *counts} - self._fixed
+            known |= set[Item]([*outputs, *counts]) - self._fixed
             if control is not None:
                 steps.append(self._step(control, known))
                 known.update([control], control.outputs, _dims(control.outputs))

@@ -3,13 +3,13 @@
 from tilewright.ir.tensor import Array
 from tilewright.runtime.artifact import Artifact, Stale
 from tilewright.runtime.device import Device, DeviceArray, KernelCall, Request
-from tilewright.runtime.model import Executable, Outputs
+from tilewright.runtime.model import Executable, KernelTime, Outputs
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.sizes import Sizes
 from tilewright.runtime.walker import DeviceExecutable
 from tilewright.target.host import memory_bytes, processor_name
 
 __all__ = [
-    "Array", "Artifact", "Device", "DeviceArray", "DeviceExecutable", "Executable", "KernelCall", "Outputs", "Plan",
-    "Request", "Sizes", "Stale", "memory_bytes", "processor_name",
+    "Array", "Artifact", "Device", "DeviceArray", "DeviceExecutable", "Executable", "KernelCall", "KernelTime",
+    "Outputs", "Plan", "Request", "Sizes", "Stale", "memory_bytes", "processor_name",
 ]  # fmt: skip

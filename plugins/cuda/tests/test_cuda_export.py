@@ -36,6 +36,7 @@ def test_the_files_of_format_1_are_written_with_no_driver_and_no_compiler(tmp_pa
     assert fields["code"] == {key: f"model.{key}" for key in ("modules", "source", "log", "cubin0")}
     (kernel,) = json.loads((folder / "model.source").read_text())
     assert json.loads((folder / "model.modules").read_text()) == [[kernel]]
+    assert " ms" not in (folder / "model.log").read_text()  # A time would differ from one export to the next.
     assert (folder / "model.cubin0").read_bytes().startswith(b"\x7fELF")
     with pytest.raises(tw.Error, match="no NVIDIA driver"):
         tw.load(folder)

@@ -1,6 +1,7 @@
 """NVIDIA's run-time compiler, which comes from PyPI and needs neither the toolkit nor a driver."""
 
 import functools
+import re
 from typing import Any
 
 from tilewright import Error
@@ -46,7 +47,8 @@ def compile_cubin(source: str, architecture: int) -> tuple[bytes, str]:
         log = _fetched(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog, program).decode(errors="replace").strip("\0")
         if int(failure):
             raise Error(f"NVRTC {version()} failed; upgrade it, or use another target. Its log: {log[:_MOST_LOG]}")
-        return _fetched(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN, program), log
+        steady = re.sub(r".*Compile time.*\n?", "", log)  # So that an export has the same bytes each time.
+        return _fetched(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN, program), steady
     finally:
         api.nvrtcDestroyProgram(program)
 
