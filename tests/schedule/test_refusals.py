@@ -137,5 +137,6 @@ def test_inlining_may_not_lose_a_range_check():
 def test_only_computes_are_scheduled_and_only_primitives_replayed():
     with pytest.raises(tw.Error, match="only the result of a compute"):
         tw.Schedule(tw.placeholder((3,)))
-    with pytest.raises(tw.Error, match="not a step of a schedule's trace"):
-        diamond().replay([{"primitive": "__init__", "args": [], "kwargs": {}}])
+    for step in ({"primitive": "__init__", "args": [], "kwargs": {}}, {"primitive": "fuse"}, {"primitive": []}, "fuse"):
+        with pytest.raises(tw.Error, match="not a step of a schedule's trace"):
+            diamond().replay([step])

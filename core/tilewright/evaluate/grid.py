@@ -67,10 +67,8 @@ class Grid:
         if op == "load":
             return self._load(args[0], args[1:], path)
         if op == "select":
-            then, otherwise = (
-                self.value(args[1], (*path, (args[0], True))),
-                self.value(args[2], (*path, (args[0], False))),
-            )
+            then = self.value(args[1], (*path, (args[0], True)))
+            otherwise = self.value(args[2], (*path, (args[0], False)))
             return np.where(self.value(args[0], path), then, otherwise)
         if op == "bitcast":
             return np.asarray(self.value(args[0], path)).view(node.dtype.numpy)
@@ -115,9 +113,8 @@ class Grid:
             steps = [[index.coefficient(var) or 0 for index in indices] for var in self.variables]
             shape = [size if any(step) else 1 for size, step in zip(self.shape, steps, strict=True)]
             strides = [sum(a * b for a, b in zip(step, array.strides, strict=True)) for step in steps]
-            return as_strided(
-                array[tuple(slice(index.const, None) for index in indices)], shape, strides, writeable=False
-            )
+            first = array[tuple(slice(index.const, None) for index in indices)]
+            return as_strided(first, shape, strides, writeable=False)
         return self._gather(tensor, indices, path)
 
     def _gather(self, tensor: Tensor, indices: Sequence[Index], path: Path) -> Array:
@@ -125,14 +122,13 @@ class Grid:
         return np.asarray(array[places]) if array.size else np.zeros(self._unit, array.dtype)
 
     def places(self, tensor: Tensor, indices: Sequence[Index], path: Path) -> tuple[Array, ...]:
-        return tuple(
-            self._index(index, path)
-            if index.lo >= 0 and index.hi < size
-            else self._in_range(
-                self._index(index, path), size, path, f"a compute reads outside axis {axis} of {tensor}"
-            )
-            for axis, (index, size) in enumerate(zip(indices, self.arrays[tensor].shape, strict=True))
-        )
+        places = []
+        for axis, (index, size) in enumerate(zip(indices, self.arrays[tensor].shape, strict=True)):
+            positions = self._index(index, path)
+            if index.lo < 0 or index.hi >= size:
+                positions = self._in_range(positions, size, path, f"a compute reads outside axis {axis} of {tensor}")
+            places.append(positions)
+        return tuple(places)
 
 
 def _cast(values: Array, dtype: DType) -> Array:

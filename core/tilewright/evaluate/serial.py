@@ -14,10 +14,8 @@ from tilewright.ir.tensor import Array, Tensor
 
 
 def evaluate_serial(block: Serial, arrays: Mapping[Tensor, Array], sizes: Rewriter) -> Array:
-    state: dict[Tensor, Array] = {
-        array: np.array(arrays[start]) for array, start in zip(block.arrays, block.starts, strict=True)
-    }
-    runner = _Runner({**arrays, **state}, sizes)
+    copies = {array: np.array(arrays[start]) for array, start in zip(block.arrays, block.starts, strict=True)}
+    runner = _Runner(dict([*arrays.items(), *copies.items()]), sizes)
     runner.run(mapped(block.body, sizes.expr), {}, np.array(True))
     return runner.arrays[block.arrays[0]]
 
@@ -57,10 +55,8 @@ class _Runner:
         elif live.all():
             self.arrays[variable][step.places(variable, indices, ())] = value
         else:
-            *places, value = (
-                np.broadcast_to(x, live.shape)[live] for x in (*step.places(variable, indices, ()), value)
-            )
-            self.arrays[variable][tuple(places)] = value
+            places = tuple(np.broadcast_to(at, live.shape)[live] for at in step.places(variable, indices, ()))
+            self.arrays[variable][places] = np.broadcast_to(value, live.shape)[live]
 
 
 class _Step(Grid):

@@ -35,9 +35,8 @@ def evaluate_stage(stage: Compute, arrays: Mapping[Tensor, Array], sizes: Rewrit
         values = [sizes.expr(value) for value in stage.values]
         parts = {axis: _parts(axis, extent, values) for axis, extent in extents.items()}
         bind = Rewriter({axis: position for axis, (_, position) in parts.items()})
-        spatial, reducing = (
-            [var for axis in axes for var in parts[axis][0]] for axes in (stage.axes, stage.reduce_axes)
-        )
+        spatial = [var for axis in stage.axes for var in parts[axis][0]]
+        reducing = [var for axis in stage.reduce_axes for var in parts[axis][0]]
         results = _evaluate([*map(bind.expr, values)], spatial, reducing, stage.reducer, arrays)
         return [result.reshape(shape) for result in results]
     except MemoryError:
@@ -48,8 +47,9 @@ def _parts(axis: Var, extent: int, values: Sequence[Expr]) -> tuple[list[Var], I
     """Variables that span an axis. One that reads divide evenly becomes two, which turns those reads into views."""
     for load in expr.loads(values):
         for atom, _ in (term for index in load.args[1:] for term in index.terms):
-            divides = isinstance(atom, Binary) and atom.op in ("div", "mod") and atom.a is axis.index
-            if divides and isinstance(atom, Binary) and not atom.b.terms and extent % atom.b.const == 0:
+            if not isinstance(atom, Binary) or atom.op not in ("div", "mod"):
+                continue
+            if atom.a is axis.index and not atom.b.terms and extent % atom.b.const == 0:
                 outer, inner = Var(axis.name, extent // atom.b.const), Var(axis.name, atom.b.const)
                 return [outer, inner], outer.index * atom.b.const + inner.index
     whole = Var(axis.name, extent)

@@ -39,13 +39,18 @@ def sizes_in(tensor: Tensor) -> list[Size]:
     folder = _Folder()
     for stage in computes:
         if stage.dims or any(source in folder.elements for source in stage.inputs):
-            folder.fold(stage)
+            if isinstance(stage, Serial):
+                folder.fold_serial(stage)
+            else:
+                folder.fold(stage)
     return [as_size(_as_index(element)) for element in folder.elements[tensor].values()]
 
 
 def _as_index(value: Expr) -> Index:
-    if value.op == "index" or (value.op == "const" and not value.dtype.is_float):
-        return value.args[0] if value.op == "index" else as_index(int(value.args[0]))
+    if value.op == "index":
+        return as_index(value.args[0])
+    if value.op == "const" and not value.dtype.is_float:
+        return as_index(int(value.args[0]))
     raise DependsOnData(f"'{value}' is not arithmetic that sizes can do")
 
 
@@ -61,8 +66,6 @@ class _Folder(OperationRewriter):
         self.elements: dict[Tensor, dict[tuple[int, ...], Expr]] = {}
 
     def fold(self, stage: Compute) -> None:
-        if isinstance(stage, Serial):
-            return self._fold_serial(stage)
         self.elements.update({tensor: {} for tensor in stage.tensors})
         for point in _points([axis.extent for axis in stage.axes]):
             values = stage.reducer.identity if stage.reducer else ()
@@ -72,9 +75,8 @@ class _Folder(OperationRewriter):
                 values = tuple(map(self.expr, stage.reducer.combine(values, terms))) if stage.reducer else terms
             for tensor, value in zip(stage.tensors, values, strict=True):
                 self.elements[tensor][point] = value
-        return None
 
-    def _fold_serial(self, block: Serial) -> None:
+    def fold_serial(self, block: Serial) -> None:
         for array, start in zip(block.arrays, block.starts, strict=True):
             self.elements[array] = {at: self.expr(start[at]) for at in _points([*start.shape])}
         self._run(block.body, {})
@@ -101,7 +103,7 @@ class _Folder(OperationRewriter):
         op, args = node.op, node.args
         if op == "load":
             return self._element(args[0], args[1:])
-        if op in ("index", "const", "below_zero", "and", "or", "not") and (op == "index" or node.dtype == "bool"):
+        if op == "index" or (op in ("const", "below_zero", "and", "or", "not") and node.dtype == "bool"):
             return node
         if op == "select":
             flag = _flag(args[0])
@@ -145,6 +147,6 @@ def _flag(condition: Expr) -> Index:
     if condition.op == "const":
         return _as_index(condition)
     flags = [_flag(arg) for arg in condition.args]
-    return (
-        1 - flags[0] if condition.op == "not" else (index.minimum if condition.op == "and" else index.maximum)(*flags)
-    )
+    if condition.op == "not":
+        return 1 - flags[0]
+    return index.minimum(*flags) if condition.op == "and" else index.maximum(*flags)

@@ -5,7 +5,7 @@ from tilewright.ir import expr
 from tilewright.ir.expr import Expr, conjuncts
 from tilewright.ir.index import Checked, Index, Var, as_index, checked, volume
 from tilewright.ir.interval import is_negative
-from tilewright.ir.tensor import Check, Compute, Tensor
+from tilewright.ir.tensor import Check, Compute, Tensor, checked_subscript
 
 Facts = frozenset[Index]
 """Indices known to be negative, from the conditions of the enclosing `where`s."""
@@ -34,7 +34,7 @@ class ReadGuard:
         if (node, facts) not in self.done:
             if node.op == "load":
                 tensor, *indices = node.args
-                args = [tensor, *(self.subscript(tensor, axis, index, facts) for axis, index in enumerate(indices))]
+                args = [tensor, *(self._subscript(tensor, axis, index, facts) for axis, index in enumerate(indices))]
             elif node.op == "select":
                 condition, then, otherwise = node.args
                 args = [
@@ -57,7 +57,7 @@ class ReadGuard:
                 self.alone[node] = all(self._stands_alone(arg) for arg in node.args if isinstance(arg, Expr))
         return self.alone[node]
 
-    def subscript(self, tensor: Tensor, axis: int, index: Index, facts: Facts) -> Index:
+    def _subscript(self, tensor: Tensor, axis: int, index: Index, facts: Facts) -> Index:
         size = as_index(tensor.shape[axis])
         if isinstance(data := index.atom, Checked) and data.extent is size:
             result = checked(self.expr(data.value, facts), size, data.site)
@@ -69,7 +69,7 @@ class ReadGuard:
                 f"{index.hi}; shrink the shape, or guard the read with tw.where"
             )
         else:
-            result = tensor.check(expr.from_index(index), axis)
+            result = checked_subscript(tensor, axis, expr.from_index(index))
         if size.lo < 1:  # Clamping needs one element to fall back on.
             message = f"compute '{self.name}' reads from axis {axis} of '{tensor.name}', which is empty"
             self.checks.append(Check((size > 0) | (self.points < 1), message))

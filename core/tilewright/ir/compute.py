@@ -15,6 +15,7 @@ from tilewright.ir.rewrite import LoadRule, Rewriter
 from tilewright.ir.tensor import Check, Compute, Tensor, as_shape
 
 MAX_DEPTH = 100
+_ON_SIZES = ("and", "or", "not", "below_zero", "const")
 
 
 def require(condition: Expr | bool, message: str) -> Check:
@@ -22,9 +23,7 @@ def require(condition: Expr | bool, message: str) -> Check:
     condition = as_expr(condition)
     if condition is expr.FALSE:
         raise Error(message)
-    if condition is not expr.TRUE and any(
-        node.op not in ("and", "or", "not", "below_zero", "const") for node in expr.walk([condition])
-    ):
+    if condition is not expr.TRUE and any(node.op not in _ON_SIZES for node in expr.walk([condition])):
         raise Error(f"a requirement may compare only sizes, got '{condition}'")
     return Check(condition, message)
 
@@ -106,12 +105,15 @@ def compute(
             guard_reads(stage, name)
         return stage.named(stage_name)
 
+    def finish_reduction(reduction: Reduction, stage_name: str) -> tuple[Tensor, ...]:
+        return finish(Compute(variables, reduction.values, reduction.axes, reduction.reducer), stage_name)
+
     parts = [load.args[0] for load in expr.loads(values) if isinstance(load.args[0], Pending)]
     reductions = list(dict.fromkeys(part.reduction for part in parts))
     if len(reductions) == 1 and _is_whole(reductions[0], values):
-        tensors = finish(_reduction_stage(reductions[0], variables), name)
+        tensors = finish_reduction(reductions[0], name)
     else:
-        results = {r: finish(_reduction_stage(r, variables), f"{name}.{r.reducer.name}") for r in reductions}
+        results = {r: finish_reduction(r, f"{name}.{r.reducer.name}") for r in reductions}
         here = [var.index for var in variables]
         rewriter = Rewriter(loads={part: _reads(results[part.reduction][part.which], here) for part in parts})
         tensors = finish(Compute(variables, tuple(map(rewriter.expr, values))), name)
@@ -120,10 +122,6 @@ def compute(
 
 def _reads(tensor: Tensor, indices: Sequence[Index]) -> LoadRule:
     return lambda _: tensor[indices]
-
-
-def _reduction_stage(reduction: Reduction, axes: tuple[Var, ...]) -> Compute:
-    return Compute(axes, reduction.values, reduction.axes, reduction.reducer)
 
 
 def _is_whole(reduction: Reduction, values: tuple[Expr, ...]) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.errors import Error
 from tilewright.ir import index as indexing
 from tilewright.ir.dtype import DType, DTypeLike, as_dtype
-from tilewright.ir.index import Binary, Checked, Index, Site, Uses
+from tilewright.ir.index import Binary, Checked, Index, Uses
 from tilewright.ir.interning import InternTable
 
 _table: InternTable[Expr] = InternTable()
@@ -315,7 +315,7 @@ def walk(roots: Iterable[Expr]) -> Iterator[Expr]:
             yield node
             if node.op not in ("const", "load", "index", "below_zero"):
                 pending += node.args[::-1]
-            elif any(type(used) is Site for used in node.uses):
+            elif indexing.is_checked(node):
                 pending += [value for arg in node.args if isinstance(arg, Index) for value in _checked_values(arg)]
 
 

@@ -11,7 +11,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, TypeAlias
 
 from tilewright.errors import Error
@@ -158,7 +158,7 @@ class Index:
         return ordered(free, self.const), ordered(bound, 0)
 
     def astype(self, dtype: DTypeLike) -> Expr:
-        return _as_expr(self).astype(dtype)
+        return expr.from_index(self).astype(dtype)
 
     def __add__(self, other: IndexLike) -> Index:
         if isinstance(other, Index):
@@ -202,28 +202,28 @@ class Index:
     __rmul__ = __mul__
 
     def __floordiv__(self, other: IndexLike) -> Index:
-        return _division()[0](self, as_index(other))
+        return division.floordiv(self, as_index(other))
 
     def __rfloordiv__(self, other: int) -> Index:
         return as_index(other) // self
 
     def __mod__(self, other: IndexLike) -> Index:
-        return _division()[1](self, as_index(other))
+        return division.mod(self, as_index(other))
 
     def __rmod__(self, other: int) -> Index:
         return as_index(other) % self
 
     def __lt__(self, other: IndexLike | Expr) -> Expr:
-        return _as_expr(self) < other
+        return expr.from_index(self) < other
 
     def __le__(self, other: IndexLike | Expr) -> Expr:
-        return _as_expr(self) <= other
+        return expr.from_index(self) <= other
 
     def __gt__(self, other: IndexLike | Expr) -> Expr:
-        return _as_expr(self) > other
+        return expr.from_index(self) > other
 
     def __ge__(self, other: IndexLike | Expr) -> Expr:
-        return _as_expr(self) >= other
+        return expr.from_index(self) >= other
 
     def __bool__(self) -> bool:
         raise Error(f"'{self}' has no truth value while compiling; use tw.where to choose at run time")
@@ -237,24 +237,6 @@ class Index:
 IndexLike: TypeAlias = Index | int
 Size: TypeAlias = Index | int
 """An extent: a plain `int` whenever it is static."""
-
-
-def _as_expr(index: Index) -> Expr:
-    return _from_index()(index)
-
-
-@functools.cache
-def _from_index() -> Callable[[Index], Expr]:
-    from tilewright.ir.expr import from_index
-
-    return from_index
-
-
-@functools.cache
-def _division() -> tuple[Callable[[Index, Index], Index], ...]:
-    from tilewright.ir import division
-
-    return division.floordiv, division.mod
 
 
 def ordered(terms: Terms, const: int) -> Index:
@@ -317,9 +299,9 @@ def factors_of(atom: Atom) -> tuple[Atom, ...]:
 
 
 def product(factors: Iterable[Atom]) -> Atom:
-    ordered = tuple(sorted(factors, key=lambda atom: atom.serial))
-    key = tuple(atom.serial for atom in ordered)
-    return ordered[0] if len(key) == 1 else _atoms.get(key) or _atoms.add(key, Product(ordered))
+    atoms = tuple(sorted(factors, key=lambda atom: atom.serial))
+    key = tuple(atom.serial for atom in atoms)
+    return atoms[0] if len(key) == 1 else _atoms.get(key) or _atoms.add(key, Product(atoms))
 
 
 def binary(op: str, a: Index, b: Index) -> Index:
@@ -331,6 +313,11 @@ def binary(op: str, a: Index, b: Index) -> Index:
 def checked(value: Expr, extent: Index, site: Site) -> Index:
     key = ("checked", id(value), id(extent), id(site))
     return (_atoms.get(key) or _atoms.add(key, Checked(value, extent, site))).index
+
+
+def is_checked(part: Atom | Index | Expr) -> bool:
+    """Whether it holds an index that is checked at run time."""
+    return Site in map(type, part.uses)
 
 
 def _binary_bounds(op: str, a: Index, b: Index) -> tuple[float, float]:
@@ -385,3 +372,7 @@ def volume(sizes: Iterable[IndexLike]) -> Size:
     for size in sizes:
         total = total * size
     return as_size(total)
+
+
+# Index's operators call these two modules, which are built on all of the above.
+from tilewright.ir import division, expr  # noqa: E402

@@ -39,11 +39,10 @@ class InternTable(Generic[T]):
             else:
                 self._references[key] = reference
             if len(self._references) > self._sweep_at:
-                self.sweep()
+                self._sweep()
             return candidate
 
-    def sweep(self) -> None:
+    def _sweep(self) -> None:
         """Forget the keys of objects that are gone."""
-        with self._lock:
-            self._references = {key: ref for key, ref in self._references.items() if ref() is not None}
-            self._sweep_at = 2 * len(self._references) + _SWEEP_EVERY
+        self._references = {key: ref for key, ref in self._references.items() if ref() is not None}
+        self._sweep_at = 2 * len(self._references) + _SWEEP_EVERY

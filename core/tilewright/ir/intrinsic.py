@@ -43,14 +43,14 @@ class Intrinsic:
     def __post_init__(self) -> None:
         _known[self.name] = self
 
-    @staticmethod
-    def named(name: str) -> Intrinsic:
-        if name not in _known:
-            raise Error(f"there is no intrinsic '{name}'; import the plugin that defines it")
-        return _known[name]
-
     def __repr__(self) -> str:
         return f"intrinsic '{self.name}'"
+
+
+def intrinsic_named(name: str) -> Intrinsic:
+    if name not in _known:
+        raise Error(f"there is no intrinsic '{name}'; import the plugin that defines it")
+    return _known[name]
 
 
 DOT4 = Intrinsic("dot4", (DType.INT8, DType.INT8, DType.INT32), loops=(4,), width=4)

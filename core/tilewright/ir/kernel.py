@@ -10,7 +10,8 @@ from typing import NamedTuple, TypeAlias
 from tilewright.ir import expr
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr, Memory
-from tilewright.ir.index import ZERO, Dim, Index, Site, Var
+from tilewright.ir.index import ONE, ZERO, Dim, Index, Site, Var, ceil_div, minimum
+from tilewright.ir.interval import is_negative
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.rewrite import OperationRewriter, Rewriter
 from tilewright.ir.tree import LoopKind
@@ -52,6 +53,11 @@ class Buffer(Memory):
 
     def __repr__(self) -> str:
         return self.name
+
+
+def is_inside(buffer: Buffer, offset: Index) -> bool:
+    """Whether the offset is provably that of one of the buffer's elements."""
+    return offset.lo >= 0 and is_negative(offset - buffer.size)
 
 
 class Lane(Var):
@@ -147,7 +153,7 @@ class Grid:
     """If indices have 32 bits, a size that none passes. Where it is symbolic, a run checks that it fits."""
 
     def extent(self, axis: str) -> Index:
-        return self.axes[axis].extent if axis in self.axes else ZERO + 1
+        return self.axes[axis].extent if axis in self.axes else ONE
 
     @property
     def blocks(self) -> tuple[Index, ...]:
@@ -213,6 +219,25 @@ def written(body: Sequence[Statement]) -> set[Buffer]:
     return {target.args[0] for store in stores(body) for target in store.targets}
 
 
+def allocated(body: Sequence[Statement]) -> list[Buffer]:
+    allocations = (statement for statement in statements(body) if isinstance(statement, Allocate))
+    return list(dict.fromkeys(buffer for allocation in allocations for buffer in allocation.buffers))
+
+
+def expressions(body: Sequence[Statement]) -> list[Expr]:
+    """The targets and the values of every store."""
+    return [part for store in stores(body) for part in (*store.targets, *store.values)]
+
+
+def local_offsets(body: Sequence[Statement]) -> dict[Buffer, set[Index]]:
+    """Where each local buffer is read or written."""
+    offsets: dict[Buffer, set[Index]] = {buffer: set() for buffer in allocated(body) if buffer.scope == "local"}
+    for load in expr.loads(part for part in expressions(body) if not part.uses.isdisjoint(offsets)):
+        if load.args[0] in offsets:
+            offsets[load.args[0]].add(load.args[1])
+    return offsets
+
+
 def uses(body: Sequence[Statement]) -> set[object]:
     """All the variables, sizes, buffers and sites that `body` mentions."""
     found: set[object] = set()
@@ -227,6 +252,14 @@ def uses(body: Sequence[Statement]) -> set[object]:
         elif not isinstance(statement, Barrier):
             found.update((statement.extent if isinstance(statement, For) else statement.guard).uses)
     return found
+
+
+def shortened(loop: For, guard: Index) -> For | None:
+    """The loop, ending where the guard first fails; None unless the guard grows steadily with its variable."""
+    step = guard.coefficient(loop.var)
+    if step is None or step <= 0:
+        return None
+    return replace(loop, extent=minimum(loop.extent, ceil_div(loop.var.index * step - guard, step)))
 
 
 def with_bodies(statement: Statement, change: Callable[[Body], Body]) -> Statement:

@@ -1,6 +1,5 @@
 """Text for indices, expressions, loop trees and flat kernels. It reads like Python, but is only for people."""
 
-import functools
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -9,9 +8,9 @@ from tilewright.ir import expr
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import Atom, Binary, Checked, Dim, Index, Product, Var, linear
 from tilewright.ir.kernel import Allocate, Barrier, Body, FlatKernel, For, If, Prefetch
-from tilewright.ir.rewrite import Rewriter
+from tilewright.ir.rewrite import Rewriter, redirect
 from tilewright.ir.tensor import Tensor
-from tilewright.ir.tree import Block, Digit, Loop, LoopKind, LoopTree, StepBlock, blocks_in, descendants, loops_around
+from tilewright.ir.tree import Block, Digit, LoopKind, LoopTree, StepBlock, Storage, descendants, loops_around
 
 _INDENT = "    "
 _INFIX = {
@@ -27,6 +26,11 @@ def format_index(index: Index) -> str:
     parts = [(negative, name if scale == -1 else f"{name}*{-scale}") for negative, scale, name in terms]
     if index.const or not parts:
         parts.append((index.const < 0, str(abs(index.const))))
+    return format_sum(parts)
+
+
+def format_sum(parts: Iterable[tuple[bool, str]]) -> str:
+    """Of terms, each with whether it is subtracted."""
     text = "".join(f" {'-' if negative else '+'} {part}" for negative, part in parts)
     return text[3:] if text[1] == "+" else f"-{text[3:]}"
 
@@ -49,7 +53,7 @@ def _operand(index: Index) -> str:
     return str(index) if not index.terms or isinstance(index.atom, Var | Dim) else f"({index})"
 
 
-def format_guard(index: Index) -> str:
+def _format_guard(index: Index) -> str:
     """`index < 0`, with the negative terms moved across."""
     left = linear(term for term in index.terms if term[1] > 0)
     right = left - index
@@ -62,7 +66,7 @@ def format_expr(node: Expr, context: int = 0) -> str:
         symbol, binding = _INFIX[op]
         text = f"{format_expr(args[0], binding)} {symbol} {format_expr(args[1], binding + 1)}"
     elif op == "below_zero":
-        text, binding = format_guard(args[0]), 1
+        text, binding = _format_guard(args[0]), 1
     elif op == "index":
         return _operand(args[0]) if context else str(args[0])
     elif op == "const":
@@ -85,35 +89,39 @@ def _header(name: str, extent: object, kind: LoopKind, mark: str | None = None) 
 
 
 def _guarded(text: str, guards: Sequence[Index]) -> str:
-    return f"{text} if {' and '.join(map(format_guard, guards))}" if guards else text
+    return f"{text} if {' and '.join(map(_format_guard, guards))}" if guards else text
 
 
 def format_tree(tree: LoopTree) -> str:
     shown = {tensor: Tensor(name, tensor.shape, tensor.dtype) for tensor, name in tree.names.items()}
     lines = [f"kernel({_join(shown[t] for t in tree.inputs)}) -> {_join(shown[t] for t in tree.outputs)}"]
-    for tensor in dict.fromkeys(tensor for block in blocks_in(tree.body) for tensor in block.tensors):
+    for tensor in tree.results:
         if tensor not in tree.outputs:
-            storage = tree.storage_of(tensor)
-            notes = [f"in {storage.scope}"] if storage.scope else []
-            if storage.region is not None:
-                notes.append(f"tile [{_join(axis.span + 1 for axis in storage.region)}]")
-            if storage.layout is not None:
-                notes.append(f"stored as [{_join(map(_format_digit, storage.layout))}]")
-            notes += [f"gap {storage.gap}"] * bool(storage.gap) + ["double"] * storage.is_double
-            lines.append(_INDENT + _join([shown[tensor], *notes]))
-    renamer = Rewriter(loads={tensor: functools.partial(expr.load, alias) for tensor, alias in shown.items()})
+            lines.append(_INDENT + _join([shown[tensor], *_storage_notes(tree.storage_of(tensor))]))
+    renamer = redirect(shown)
     for node in descendants(tree.body):
         indent = _INDENT * (len(loops_around(node)) + 1)
-        if isinstance(node, Loop):
-            mark = node.intrinsic.name if node.intrinsic else "ordered" if node.is_ordered else node.thread
-            lines.append(indent + _header(node.name, node.extent, node.kind, mark))
-            for hint in node.prefetches:
-                lines.append(
-                    f"{indent}{_INDENT}prefetch {tree.names[hint.tensor]} for {hint.ahead.name} + {hint.distance}"
-                )
-        else:
+        if isinstance(node, Block):
             lines.append(indent + _format_block(node, renamer))
+            continue
+        mark = node.intrinsic.name if node.intrinsic else "ordered" if node.is_ordered else node.thread
+        lines.append(indent + _header(node.name, node.extent, node.kind, mark))
+        for hint in node.prefetches:
+            lines.append(f"{indent}{_INDENT}prefetch {tree.names[hint.tensor]} for {hint.ahead.name} + {hint.distance}")
     return "\n".join(lines)
+
+
+def _storage_notes(storage: Storage) -> Iterator[str]:
+    if storage.scope:
+        yield f"in {storage.scope}"
+    if storage.region is not None:
+        yield f"tile [{_join(axis.span + 1 for axis in storage.region)}]"
+    if storage.layout is not None:
+        yield f"stored as [{_join(map(_format_digit, storage.layout))}]"
+    if storage.gap:
+        yield f"gap {storage.gap}"
+    if storage.is_double:
+        yield "double"
 
 
 def _format_digit(digit: Digit) -> str:
@@ -143,7 +151,7 @@ def _kernel_lines(body: Body, indent: str) -> Iterator[str]:
             yield indent + _header(statement.var.name, statement.extent, statement.kind)
             yield from _kernel_lines(statement.body, indent + _INDENT)
         elif isinstance(statement, If):
-            yield f"{indent}if {format_guard(statement.guard)}:"
+            yield f"{indent}if {_format_guard(statement.guard)}:"
             yield from _kernel_lines(statement.body, indent + _INDENT)
             if statement.otherwise:
                 yield f"{indent}else:"

@@ -14,7 +14,7 @@ Axes: TypeAlias = Index | Sequence[Index]
 Combiner: TypeAlias = Callable[[tuple[Expr, ...], tuple[Expr, ...]], Sequence[Expr]]
 
 
-class ReduceAxis(Var):
+class _ReduceAxis(Var):
     __slots__ = ()
 
 
@@ -35,7 +35,7 @@ class Pending(Memory):
 
 def reduce_axis(extent: Size, name: str = "k") -> Index:
     """An axis to reduce over."""
-    return ReduceAxis(name, as_shape([extent], f"axis '{name}'")[0]).index
+    return _ReduceAxis(name, as_shape([extent], f"axis '{name}'")[0]).index
 
 
 def reduce(
@@ -44,7 +44,7 @@ def reduce(
     """Fold tuples of `values` over some axes. Schedules reorder the terms, so `combine` must not mind their order."""
     terms = tuple(map(as_expr, values))
     axes = [axis.atom if isinstance(axis, Index) else None for axis in (over if isinstance(over, Sequence) else [over])]
-    variables = tuple(dict.fromkeys(axis for axis in axes if isinstance(axis, ReduceAxis)))
+    variables = tuple(dict.fromkeys(axis for axis in axes if isinstance(axis, _ReduceAxis)))
     if len(variables) != len(axes):
         raise Error(f"{name}: 'over' takes distinct axes made by tw.reduce_axis, got {over}")
     if any(isinstance(used, Pending) for term in terms for used in term.uses):

@@ -1,10 +1,11 @@
 """Substitution in indices and expressions. The result is simplified again as it is rebuilt."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from tilewright.ir import division
-from tilewright.ir.expr import Expr, make
+from tilewright.ir.expr import Expr, Memory, load, make
 from tilewright.ir.index import (
     ONE,
     Atom,
@@ -12,11 +13,11 @@ from tilewright.ir.index import (
     Checked,
     Index,
     Product,
-    Site,
     Size,
     Uses,
     as_index,
     checked,
+    is_checked,
     linear,
     maximum,
     minimum,
@@ -98,7 +99,7 @@ class OperationRewriter(Rewriter):
         self._leaves = lambda uses: False
 
     def index(self, index: Index) -> Index:
-        return super().index(index) if any(isinstance(used, Site) for used in index.uses) else index
+        return super().index(index) if is_checked(index) else index
 
     def expr(self, expr: Expr) -> Expr:
         if expr.op != "const" and expr not in self._done:
@@ -107,7 +108,12 @@ class OperationRewriter(Rewriter):
         return self._done.get(expr, expr)  # type: ignore[no-any-return]
 
     def _atom(self, atom: Atom) -> Index:
-        return super()._atom(atom) if any(isinstance(used, Site) for used in atom.uses) else atom.index
+        return super()._atom(atom) if is_checked(atom) else atom.index
+
+
+def redirect(memories: Mapping[Any, Memory]) -> Rewriter:
+    """Makes the loads from each key load the same element of its value."""
+    return Rewriter(loads={old: functools.partial(load, new) for old, new in memories.items()})
 
 
 def typical(size: Size, guess: int = 128) -> int:

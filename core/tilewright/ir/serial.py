@@ -17,7 +17,7 @@ from tilewright.ir.bounds import Facts, ReadGuard, facts_of
 from tilewright.ir.compute import MAX_DEPTH, compute, require_sizes
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr, Operand, as_expr
-from tilewright.ir.index import Dim, Index, IndexLike, Size, Var, as_index, volume
+from tilewright.ir.index import Index, IndexLike, Size, Var, as_index, volume
 from tilewright.ir.reduction import Pending
 from tilewright.ir.tensor import Check, Compute, Tensor, as_shape
 
@@ -29,12 +29,12 @@ class Variable(Tensor):
 
     def __init__(self, name: str, shape: Sequence[Size], dtype: DType, owner: Steps) -> None:
         super().__init__(name, shape, dtype)
-        self.owner: Steps | None = owner
+        self._owner: Steps | None = owner
 
     def __setitem__(self, key: IndexLike | Expr | Sequence[IndexLike | Expr], value: Operand) -> None:
-        if self.owner is None:
+        if self._owner is None:
             raise Error(f"{self} belongs to steps whose result has been taken; store to it before that")
-        self.owner.store(self[key], value)
+        self._owner._store(self[key], value)
 
     @property
     def value(self) -> Expr:
@@ -74,6 +74,10 @@ def statements(body: Iterable[Statement]) -> Iterator[Statement]:
             yield from statements(statement.body)
 
 
+def stored_to(body: Iterable[Statement]) -> list[Variable]:
+    return list(dict.fromkeys(s.target.args[0] for s in statements(body) if isinstance(s, Assign)))
+
+
 def expressions(body: Iterable[Statement]) -> list[Expr]:
     parts = ((s.condition,) if isinstance(s, Repeat) else (s.target, s.value) for s in statements(body))
     return [part for each in parts for part in each]
@@ -100,12 +104,10 @@ class Serial(Compute):
         read = (load.args[0] for load in expr.loads(expressions(self.body)))
         self.inputs = tuple(dict.fromkeys((*self.starts, *(x for x in read if not isinstance(x, Variable)))))
 
-    @property
-    def dims(self) -> set[Dim]:
-        used = [part.uses for part in expressions(self.body)]
-        used += [s.var.extent.uses for s in statements(self.body) if isinstance(s, Repeat)]
-        used += [as_index(size).uses for array in self.arrays for size in array.shape]
-        return super().dims | {item for uses in used for item in uses if isinstance(item, Dim)}
+    def _parts(self) -> list[Expr | Index]:
+        turns = (s.var.extent for s in statements(self.body) if isinstance(s, Repeat))
+        sizes = (as_index(size) for array in self.arrays for size in array.shape)
+        return [*super()._parts(), *expressions(self.body), *turns, *sizes]
 
     @property
     def is_foldable(self) -> bool:
@@ -167,7 +169,7 @@ class Steps:
         scalar.value = value
         return scalar
 
-    def store(self, target: Expr, value: Operand) -> None:
+    def _store(self, target: Expr, value: Operand) -> None:
         value = as_expr(value, target.dtype)
         if value.dtype is not target.dtype:
             raise Error(f"steps '{self._name}': {target.args[0]} cannot hold {value.dtype}; convert it with .astype")
@@ -182,7 +184,9 @@ class Steps:
         self._checks += require_sizes([extent], self._name)
         self._scopes.append(scope := _Scope({var}, volume([outer.turns, extent]), outer.facts))
         try:
-            stop = expr.FALSE if until is None else until(var.index) if callable(until) else until
+            stop = until(var.index) if callable(until) else until
+            if until is None:
+                stop = expr.FALSE
             if not isinstance(stop, Expr) or stop.dtype is not DType.BOOL:
                 raise Error(f"steps '{self._name}': a condition must be a boolean expression, got {stop!r}")
             condition = self._admitted(stop.args[0] if stop.op == "not" else ~stop)
@@ -208,11 +212,8 @@ class Steps:
         """What the steps leave in one of the arrays. No more can follow."""
         if array not in self._starts or len(self._scopes) > 1:
             raise Error(f"steps '{self._name}': the result must be one of its arrays, taken outside every loop")
-        for variable in (
-            *self._starts,
-            *(x.target.args[0] for x in statements(self._scopes[0].body) if isinstance(x, Assign)),
-        ):
-            variable.owner = None  # The graph must not keep these steps, and all that they read, alive.
+        for variable in (*self._starts, *stored_to(self._scopes[0].body)):
+            variable._owner = None  # The graph must not keep these steps, and all that they read, alive.
         arrays = (array, *(other for other in self._starts if other is not array))
         axes = tuple(Var(f"i{n}", size) for n, size in enumerate(array.shape))
         block = Serial(
@@ -247,7 +248,7 @@ class Steps:
 
 def _keeps_apart(var: Var, body: Sequence[Statement], lasting: set[object]) -> bool:
     """Whether each turn has a slice of its own of every `lasting` variable that is stored to."""
-    stored = {s.target.args[0] for s in statements(body) if isinstance(s, Assign)} & lasting
+    stored = [variable for variable in stored_to(body) if variable in lasting]
     loads = expr.loads(expressions(body))
     return all(
         any(all(load.args[1 + axis] is var.index for load in loads if load.args[0] is x) for axis in range(x.ndim))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,7 +16,7 @@ from tilewright.ir.dtype import DType, DTypeLike, as_dtype
 from tilewright.ir.expr import Expr, Memory
 from tilewright.ir.index import Dim, Index, IndexLike, Site, Size, Var, as_index, as_size, checked, intern_dim
 from tilewright.ir.interval import is_size
-from tilewright.ir.rewrite import Rewriter
+from tilewright.ir.rewrite import Rewriter, redirect
 
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[Size, ...]
@@ -49,18 +48,19 @@ class Tensor(Memory):
             return as_index(index)
         if not index.dtype.is_integer:
             raise Error(f"an index into {self} must be an integer, but '{index}' is {index.dtype}")
-        return self.check(index.astype(DType.INT64), axis)
-
-    def check(self, value: Expr, axis: int) -> Index:
-        """`value` as an index on `axis`, which fails the run if it is out of range."""
-        site = Site(f"an index into axis {axis} of '{self.name}' is out of range")
-        return checked(value, as_index(self.shape[axis]), site)
+        return checked_subscript(self, axis, index.astype(DType.INT64))
 
     def __iter__(self) -> Any:
         raise Error(f"cannot iterate over {self}; put it in a list where several tensors are expected")
 
     def __repr__(self) -> str:
         return f"{self.name}: {self.dtype}{list(self.shape)}"
+
+
+def checked_subscript(tensor: Tensor, axis: int, value: Expr) -> Index:
+    """`value` as an index on `axis`, which fails the run if it is out of range."""
+    site = Site(f"an index into axis {axis} of '{tensor.name}' is out of range")
+    return checked(value, as_index(tensor.shape[axis]), site)
 
 
 @dataclass(eq=False)
@@ -121,9 +121,11 @@ class Compute:
     @property
     def dims(self) -> set[Dim]:
         """The symbolic sizes that it depends on."""
-        used = [part.uses for part in (*self.values, *(check.condition for check in self.checks))]
-        used += [axis.extent.uses for axis in (*self.axes, *self.reduce_axes)]
-        return {item for uses in used for item in uses if isinstance(item, Dim)}
+        return {item for part in self._parts() for item in part.uses if isinstance(item, Dim)}
+
+    def _parts(self) -> list[Expr | Index]:
+        extents = (axis.extent for axis in (*self.axes, *self.reduce_axes))
+        return [*self.values, *(check.condition for check in self.checks), *extents]
 
     @property
     def is_foldable(self) -> bool:
@@ -135,7 +137,7 @@ class Compute:
         return replace(self, values=tuple(map(self._reader(inputs).expr, self.values)))
 
     def _reader(self, inputs: Sequence[Tensor]) -> Rewriter:
-        return Rewriter(loads={a: functools.partial(expr.load, b) for a, b in zip(self.inputs, inputs, strict=True)})
+        return redirect(dict(zip(self.inputs, inputs, strict=True)))
 
     def named(self, name: str) -> tuple[Tensor, ...]:
         """Make the tensors that hold the results."""

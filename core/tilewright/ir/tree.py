@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tilewright.ir import expr
 from tilewright.ir.expr import Expr
@@ -215,6 +215,11 @@ def loops_around(node: Node) -> list[Loop]:
     return loops[::-1]
 
 
+def path_to(loop: Loop) -> list[Loop]:
+    """The loops around a loop, and then itself."""
+    return [*loops_around(loop), loop]
+
+
 def nest(loops: Sequence[Loop], body: Sequence[Node]) -> list[Node]:
     """Put `body` inside `loops`, outermost first."""
     nodes = list(body)
@@ -237,6 +242,11 @@ class LoopTree:
     names: dict[Tensor, str] = field(default_factory=dict)
     """A name for each tensor that no other has."""
 
+    @property
+    def results(self) -> list[Tensor]:
+        """Every tensor that a block writes."""
+        return list(dict.fromkeys(tensor for block in blocks_in(self.body) for tensor in block.tensors))
+
     def siblings(self, node: Node) -> list[Node]:
         return self.body if node.parent is None else node.parent.body
 
@@ -254,6 +264,9 @@ class LoopTree:
         """Which of the top-level nests holds `node`."""
         return self.body.index([*loops_around(node), node][0])
 
+    def in_one_nest(self, a: Node, b: Node) -> bool:
+        return self.position(a) == self.position(b)
+
     def writers(self, tensor: Tensor) -> list[Block]:
         return [block for block in blocks_in(self.body) if tensor in block.tensors]
 
@@ -269,6 +282,10 @@ class LoopTree:
 
     def storage_of(self, tensor: Tensor) -> Storage:
         return self.storage.get(tensor, Storage())
+
+    def change_storage(self, block: Block, **changes: Any) -> None:
+        for tensor in block.tensors:
+            self.storage[tensor] = replace(self.storage_of(tensor), **changes)
 
     def substitute(self, nodes: Sequence[Node], variables: Mapping[Var, Index]) -> None:
         """Replace loop variables in everything under `nodes`."""

@@ -91,9 +91,8 @@ class Buffers:
             scopes = ", ".join(("local", "arena", *self.target.scopes))
             raise Error(f"'{tile.name}' has the scope '{scope}', but target '{self.target}' has only {scopes}")
         is_tensorized = any(loop.intrinsic in self.target.intrinsics for loop in tile.inner_loops(users))
-        if (
-            scope == "local" and shape and not is_tensorized
-        ):  # Rows of whole vectors, so that each vector can be one register.
+        if scope == "local" and shape and not is_tensorized:
+            # Rows of whole vectors, so that each vector can be one register.
             vectors = (loop.var.extent.const for loop in tile.inner_loops(users) if loop.kind is LoopKind.VECTOR)
             lanes = max(vectors, default=1) or 1
             shape[-1] = ceil_div(shape[-1], lanes) * lanes if as_index(shape[-1]).const > 1 else shape[-1]

@@ -19,7 +19,7 @@ from tilewright.ir.interval import covering, is_negative
 from tilewright.ir.kernel import Allocate, Body, For, Lane, Prefetch, Statement, Store, lane, rewrite
 from tilewright.ir.rewrite import LoadRule, Rewriter, typical
 from tilewright.ir.tensor import Tensor
-from tilewright.ir.tree import Block, Loop, LoopKind, Node, PrefetchHint, StepBlock, blocks_in, loops_around, loops_in
+from tilewright.ir.tree import Block, Loop, LoopKind, Node, PrefetchHint, StepBlock, blocks_in, loops_in, path_to
 from tilewright.lower.buffers import Buffers
 from tilewright.schedule.intrinsics import instruction
 from tilewright.schedule.mirror import initialiser, mirror
@@ -114,16 +114,15 @@ class Flattener:
     def prefetches(self, hint: PrefetchHint, spread: Loop) -> list[Prefetch]:
         buffer, shape = self.buffers.of[hint.tensor], hint.tensor.shape or (1,)
         accesses = [at or (ZERO,) for block in blocks_in([hint.ahead]) for at in block.accesses(hint.tensor)]
-        running, path = {loop.var for loop in loops_in(hint.ahead.body)}, [*loops_around(spread), spread]
+        running, path = {loop.var for loop in loops_in(hint.ahead.body)}, path_to(spread)
         steps, line = path[path.index(hint.ahead) + 1 :], max(self.target.cache_line // buffer.dtype.bytes, 1)
         ahead = Rewriter({hint.ahead.var: hint.ahead.var.index + hint.distance}).index
         across = covering([at[-1] for at in accesses], running, shape[-1])
         if across.span.terms or across.span + 1 is as_index(shape[-1]):
             run = covering([ravel(at, shape) for at in accesses], running, buffer.size)
             start, share = _shared_out(ahead(run.first), run.span + 1, steps)
-            offsets = [
-                start + n for n in range(0, 1 if share.terms else min(share.const, _MOST_PREFETCHES * line), line)
-            ]
+            length = 1 if share.terms else min(share.const, _MOST_PREFETCHES * line)
+            offsets = [start + n for n in range(0, length, line)]
         else:
             rows = covering([ravel(at[:-1], shape[:-1]) for at in accesses], running, volume(shape[:-1]))
             extents = [loop.extent for loop in steps]

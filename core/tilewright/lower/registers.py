@@ -7,18 +7,12 @@ These are then two variables, which a code generator tells apart by the constant
 
 import itertools
 
-from tilewright.ir import expr
 from tilewright.ir.index import Index
-from tilewright.ir.kernel import Allocate, Body, Buffer, Lane, statements, stores
+from tilewright.ir.kernel import Body, Lane, local_offsets, stores
 
 
 def promote_registers(body: Body) -> None:
-    allocated = (b for statement in statements(body) if isinstance(statement, Allocate) for b in statement.buffers)
-    offsets: dict[Buffer, set[Index]] = {buffer: set() for buffer in allocated if buffer.scope == "local"}
-    parts = (part for store in stores(body) for part in (*store.targets, *store.values))
-    for load in expr.loads(part for part in parts if not part.uses.isdisjoint(offsets)):
-        if load.args[0] in offsets:
-            offsets[load.args[0]].add(load.args[1])
+    offsets = local_offsets(body)
     for store in stores(body):
         for target in store.targets:
             if store.lane and store.lane not in target.uses:  # A masked vector with one live lane.

@@ -10,12 +10,13 @@ A guard that a whole loop shares shortens the loop. One that cuts through a regi
 outside the reduction, and picks a full body or an edge body. In the edge body of a static shape it is a constant.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
-from tilewright.ir.index import Index, Var, as_index, ceil_div, minimum
+from tilewright.ir.index import Index, Var, as_index
 from tilewright.ir.interval import interval, is_negative
-from tilewright.ir.kernel import Body, For, If, Lane, Leaf, Statement, Store, map_stores, stores, with_bodies
+from tilewright.ir.kernel import Body, For, If, Lane, Leaf, Statement, Store, map_stores, shortened, stores, with_bodies
 from tilewright.ir.tree import LoopKind
 
 _MOST_TESTS = 2
@@ -35,7 +36,7 @@ def _body(body: Body, known: frozenset[Index], tests: int) -> Body:
             statement = _loop(statement, known, tests)
         else:
             nested = tests + (isinstance(statement, If) and bool(statement.otherwise))
-            statement = with_bodies(statement, lambda inner, nested=nested: _body(inner, known, nested))  # type: ignore[misc]
+            statement = with_bodies(statement, functools.partial(_body, known=known, tests=nested))
         result.append(statement)
     return tuple(result)
 
@@ -86,12 +87,10 @@ def _in_lowest_terms(guard: Index) -> Index:
 def _enforce(loop: For, guard: Index) -> For:
     lowest = _in_lowest_terms(guard)
     body = _replace_guards(loop.body, lambda other: as_index(-1) if _in_lowest_terms(other) is lowest else None)
+    loop = replace(loop, body=body)
     if is_negative(guard):
-        return replace(loop, body=body)
-    step = guard.coefficient(loop.var)
-    if step is None or step <= 0:
-        return replace(loop, body=(If(guard, body),))
-    return replace(loop, extent=minimum(loop.extent, ceil_div(loop.var.index * step - guard, step)), body=body)
+        return loop
+    return shortened(loop, guard) or replace(loop, body=(If(guard, body),))
 
 
 @dataclass

@@ -11,12 +11,12 @@ from tilewright.ir.kernel import Body, For, If, Leaf, Statement, rewrite, with_b
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ir.tree import LoopKind
 
-MAX_STATEMENTS = 20_000
+_MAX_STATEMENTS = 20_000
 
 
 def unroll(body: Body) -> Body:
-    if (count := _unrolled_size(body)) > MAX_STATEMENTS:
-        raise Error(f"unrolling would make {count} statements, and the limit is {MAX_STATEMENTS}; unroll fewer loops")
+    if (count := _unrolled_size(body)) > _MAX_STATEMENTS:
+        raise Error(f"unrolling would make {count} statements, and the limit is {_MAX_STATEMENTS}; unroll fewer loops")
     return _unroll(body)
 
 

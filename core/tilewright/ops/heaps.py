@@ -45,7 +45,7 @@ class Heap:
         return self._slots[*self._row[: self._axis], slot, *self._row[self._axis :]]
 
     def __setitem__(self, slot: Index | Expr | int, position: Operand) -> None:
-        self._s.store(self[slot], position)
+        self._slots[*self._row[: self._axis], slot, *self._row[self._axis :]] = position
 
     def build(self, count: Operand) -> None:
         """Put the first `count` slots in the order of a heap."""

@@ -10,10 +10,10 @@ from tilewright.errors import Error
 from tilewright.ir import expr
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import Size, Var
-from tilewright.ir.intrinsic import Intrinsic
+from tilewright.ir.intrinsic import Intrinsic, intrinsic_named
 from tilewright.ir.printer import format_tree
-from tilewright.ir.rewrite import Rewriter
-from tilewright.ir.serial import Assign, Serial, Statement, mapped, statements
+from tilewright.ir.rewrite import Rewriter, redirect
+from tilewright.ir.serial import Assign, Serial, Statement, mapped, stored_to
 from tilewright.ir.tensor import Compute, Tensor, stages
 from tilewright.ir.tree import Block, Loop, LoopTree, Node, StepBlock, Storage, blocks_in, loops_around, loops_in, nest
 
@@ -55,6 +55,13 @@ def primitive(method: Callable[Concatenate[Self, Params], Result]) -> Callable[C
     return traced
 
 
+def _is_step(step: object) -> bool:
+    match step:
+        case {"primitive": str(name), "args": [*_], "kwargs": {}}:
+            return name in _PRIMITIVES
+    return False
+
+
 class ScheduleBase:
     def __init__(self, outputs: Tensor | Sequence[Tensor], *, given: Iterable[Tensor] = ()) -> None:
         """`given` tensors are read as inputs, however they were defined."""
@@ -94,16 +101,24 @@ class ScheduleBase:
 
     def block(self, block: BlockRef) -> Block:
         """Find a block by its name or its tensor."""
-        return self._block("block", block)
+        return self._find("block", block)
 
     def loops(self, block: BlockRef) -> list[Loop]:
         """The loops around a block, outermost first."""
-        return loops_around(self._block("loops", block))
+        return loops_around(self._find("loops", block))
+
+    def producers(self, block: BlockRef) -> list[Block]:
+        """The blocks whose results a block reads."""
+        return self.tree.producers(self._find("producers", block))
+
+    def consumers(self, block: BlockRef) -> list[Block]:
+        """The blocks that read a block's results."""
+        return self.tree.consumers(self._find("consumers", block))
 
     def replay(self, trace: Iterable[Step]) -> None:
         """Apply the `trace` of another schedule of the same computes."""
         for step in trace:
-            if not isinstance(step, Mapping) or step.get("primitive") not in _PRIMITIVES:
+            if not _is_step(step):
                 raise Error(f"replay: {step!r} is not a step of a schedule's trace")
             kwargs = {name: self._decode(value) for name, value in step["kwargs"].items()}
             getattr(self, step["primitive"])(*self._decode(step["args"]), **kwargs)
@@ -115,7 +130,7 @@ class ScheduleBase:
             return {"tensor": self.tree.names[value]}
         if isinstance(value, Intrinsic):
             return {"intrinsic": value.name}
-        if isinstance(value, list | tuple):
+        if isinstance(value, list | tuple | range):
             return [self._encode(item) for item in value]
         return value
 
@@ -129,18 +144,22 @@ class ScheduleBase:
         if "tensor" in value:
             return self._tensor("replay", value["tensor"])
         if "intrinsic" in value:
-            return Intrinsic.named(value["intrinsic"])
+            return intrinsic_named(value["intrinsic"])
         loops = {loop.name: loop for loop in loops_in(self.tree.body)}
         if value.get("loop") not in loops:
             raise ScheduleError("replay", value.get("loop"), "this schedule has no such loop")
         return loops[value["loop"]]
 
     def _block(self, name: str, wanted: BlockRef) -> Block:
+        """The block that a primitive is to change."""
+        block = self._find(name, wanted)
+        self._require_pure(name, block)
+        return block
+
+    def _find(self, name: str, wanted: BlockRef) -> Block:
         blocks = self.blocks
         for block in reversed(blocks):
             if wanted is block or wanted == block.name or wanted in block.tensors:
-                if name not in ("block", "loops"):
-                    self._require_pure(name, block)
                 return block
         raise ScheduleError(name, wanted, "this schedule has no such block", blocks)
 
@@ -149,8 +168,12 @@ class ScheduleBase:
             if self.tree.is_revised(block.tensors[0]):
                 raise ScheduleError(name, block, "it is part of a serial block, of which only loops can be scheduled")
 
+    def _require_undecomposed(self, name: str, block: Block) -> None:
+        if len(self.tree.writers(block.tensors[0])) > 1:
+            raise ScheduleError(name, block, "its reduction has been decomposed; do that last")
+
     def _tensor(self, name: str, wanted: Tensor | str) -> Tensor:
-        live = [*self.tree.inputs, *(tensor for block in self.blocks for tensor in block.tensors)]
+        live = [*self.tree.inputs, *self.tree.results]
         for tensor in live:
             if wanted is tensor or wanted == self.tree.names[tensor]:
                 return tensor
@@ -195,16 +218,14 @@ class ScheduleBase:
 
     def _serial_nests(self, serial: Serial) -> list[Node]:
         """A plain nest that fills each array, and then the steps."""
-        stored = (s.target.args[0] for s in statements(serial.body) if isinstance(s, Assign))
-        tensors = {x: Tensor(x.name, x.shape, x.dtype, serial) for x in (*serial.arrays, *stored)}
+        tensors = {x: Tensor(x.name, x.shape, x.dtype, serial) for x in (*serial.arrays, *stored_to(serial.body))}
         tensors[serial.arrays[0]] = serial.tensors[0]
         self.tree.storage |= {new: Storage(region=()) for old, new in tensors.items() if old not in serial.arrays}
         nodes = []
         for array, start in zip(serial.arrays, serial.starts, strict=True):
             axes = [Var(f"i{n}", size) for n, size in enumerate(array.shape)]
             nodes += self._plain_nest(self._new_block([tensors[array]], axes, [start[[a.index for a in axes]]]))
-        renamer = Rewriter(loads={old: functools.partial(expr.load, new) for old, new in tensors.items()})
-        return nodes + self._steps(mapped(serial.body, renamer.expr), {})
+        return nodes + self._steps(mapped(serial.body, redirect(tensors).expr), {})
 
     def _steps(self, body: Iterable[Statement], around: Mapping[Var, Loop], *, exits: bool = False) -> list[Node]:
         nodes: list[Node] = []
@@ -216,7 +237,8 @@ class ScheduleBase:
                 nodes.append(block)
                 continue
             loop = self._new_loop(statement.var.name, statement.var.extent)
-            loop.is_ordered, inner, test = not statement.is_independent, {**around, statement.var: loop}, []
+            loop.is_ordered = not statement.is_independent
+            inner, test = {**around, statement.var: loop}, []
             if statement.condition is not expr.TRUE:
                 self.tree.storage[flag := Tensor("test", (), DType.BOOL)] = Storage(region=())
                 test = self._steps([Assign(flag[()], statement.condition)], inner, exits=True)
@@ -225,15 +247,14 @@ class ScheduleBase:
 
     def _own_nest(self, name: str, block: Block, *, moving: bool = True) -> Node:
         """The top of the loops that hold this block alone. Refuses a block that others depend on staying put."""
-        if len(self.tree.writers(block.tensors[0])) > 1:
-            raise ScheduleError(name, block, "its reduction has been decomposed; do that last")
+        self._require_undecomposed(name, block)
         top: Node = block
         while top.parent is not None and len(top.parent.body) == 1:
             top = top.parent
         for producer in self.tree.producers(block):
             # A block that stays put minds only a producer inside the loops of its own reduction.
             inside = any(loop in loops_around(producer) for loop in block.reduction_loops)
-            if self.tree.position(producer) == self.tree.position(block) and (moving or inside or not block.placed):
+            if self.tree.in_one_nest(producer, block) and (moving or inside or not block.placed):
                 raise ScheduleError(name, block, f"it shares loops with {producer!r}; place consumers before producers")
         if top.parent is not None and not block.placed:
             raise ScheduleError(name, block, "a consumer has been placed inside its loops")

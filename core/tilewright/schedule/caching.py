@@ -1,12 +1,10 @@
 """Primitives about memory: staged copies, scopes, stored layouts and prefetching."""
 
-import functools
 from collections.abc import Sequence
-from dataclasses import replace
 
 from tilewright.ir import expr
 from tilewright.ir.index import Var
-from tilewright.ir.rewrite import Rewriter
+from tilewright.ir.rewrite import redirect
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.tree import Block, Digit, Loop, PrefetchHint, Storage, blocks_in, loops_around
 from tilewright.schedule.base import BlockRef, ScheduleError, primitive
@@ -24,13 +22,13 @@ class CachingPrimitives(PlacementPrimitives):
         if not block.reads(tensor):
             options = [self.tree.names[read] for read in block.inputs]
             raise ScheduleError(name, block, f"it does not read '{tensor.name}'", options)
-        if any(self.tree.position(writer) == self.tree.position(block) for writer in self.tree.writers(tensor)):
+        if any(self.tree.in_one_nest(writer, block) for writer in self.tree.writers(tensor)):
             raise ScheduleError(name, block, f"it shares loops with the block that computes '{tensor.name}'")
         if at is not None:
             self._require_encloses(name, at, [block])
         cache = self._cache_of(tensor, scope)
         copy = self._copy([tensor], [cache], [f"{cache.name}.i{axis}" for axis in range(tensor.ndim)])
-        block.values = tuple(map(Rewriter(loads={tensor: functools.partial(expr.load, cache)}).expr, block.values))
+        block.values = tuple(map(redirect({tensor: cache}).expr, block.values))
         if at is None:
             self.tree.insert(self._plain_nest(copy), self.tree.body[self.tree.position(block)])
         else:
@@ -45,9 +43,8 @@ class CachingPrimitives(PlacementPrimitives):
         """
         name = "cache_write"
         block = self._block(name, block)
-        if len(self.tree.writers(block.tensors[0])) > 1:
-            raise ScheduleError(name, block, "its reduction has been decomposed; do that last")
-        if any(self.tree.position(user) == self.tree.position(block) for user in self.tree.consumers(block)):
+        self._require_undecomposed(name, block)
+        if any(self.tree.in_one_nest(user, block) for user in self.tree.consumers(block)):
             raise ScheduleError(name, block, "it shares loops with a consumer; set_scope moves such a tile")
         if at is not None:
             self._require_live(name, at)
@@ -73,8 +70,7 @@ class CachingPrimitives(PlacementPrimitives):
         """
         block = self._block("set_scope", block)
         self._require_intermediate("set_scope", block)
-        for tensor in block.tensors:
-            self.tree.storage[tensor] = replace(self.tree.storage_of(tensor), scope=scope)
+        self.tree.change_storage(block, scope=scope)
 
     @primitive
     def transform_layout(self, block: BlockRef, order: Sequence[int | Sequence[int]], *, gap: int = 0) -> None:
@@ -100,8 +96,7 @@ class CachingPrimitives(PlacementPrimitives):
             Digit(entry, sizes.get(entry, 1), None) if isinstance(entry, int) else Digit(entry[0], 1, entry[1])
             for entry in order
         )
-        for tensor in block.tensors:
-            self.tree.storage[tensor] = replace(self.tree.storage_of(tensor), layout=layout, gap=gap)
+        self.tree.change_storage(block, layout=layout, gap=gap)
 
     @primitive
     def double_buffer(self, block: BlockRef) -> None:
@@ -112,8 +107,7 @@ class CachingPrimitives(PlacementPrimitives):
             raise ScheduleError(name, block, 'it is not a tile in "shared" memory; use set_scope, then compute_at')
         if block.reducer is not None:
             raise ScheduleError(name, block, "it is a reduction")
-        for tensor in block.tensors:
-            self.tree.storage[tensor] = replace(self.tree.storage_of(tensor), is_double=True)
+        self.tree.change_storage(block, is_double=True)
 
     @primitive
     def prefetch(

@@ -43,7 +43,7 @@ def instruction(loop: Loop, intrinsic: Intrinsic) -> Store:
     if factors is None:
         raise refusal("adds products of {} and {} in {}".format(*intrinsic.dtypes))
     lanes = [outer for outer in loops_around(loop) if outer.thread == "lane" and intrinsic.lanes > 1]
-    if [outer.extent for outer in lanes] != [intrinsic.lanes] * (intrinsic.lanes > 1):
+    if intrinsic.lanes > 1 and [outer.extent for outer in lanes] != [intrinsic.lanes]:
         raise refusal(f"must be inside a loop of {intrinsic.lanes} that is bound to 'lane'")
     own = {inner.var for inner in (*loops, *lanes)}
     if any(not own.isdisjoint(guard.uses) for guard in block.conditions):

@@ -10,9 +10,9 @@ from tilewright.ir.interval import is_negative
 from tilewright.ir.tree import THREAD_AXES, VIRTUAL, Loop, LoopKind, StepBlock, blocks_in, loops_around, loops_in, nest
 from tilewright.schedule.base import ScheduleBase, ScheduleError, primitive
 
-MAX_LANES = 256
-MAX_UNROLL = 1024
-MAX_THREADS = 1 << 16
+_MAX_LANES = 256
+_MAX_UNROLL = 1024
+_MAX_THREADS = 1 << 16
 
 
 class LoopPrimitives(ScheduleBase):
@@ -99,7 +99,7 @@ class LoopPrimitives(ScheduleBase):
     def vectorize(self, loop: Loop) -> None:
         """Run a loop's iterations as the lanes of one vector. A tail becomes a mask."""
         self._require_independent("vectorize", loop)
-        self._require_constant("vectorize", loop, MAX_LANES)
+        self._require_constant("vectorize", loop, _MAX_LANES)
         self._require_none_around("vectorize", loop, (LoopKind.VECTOR,), (LoopKind.VECTOR, LoopKind.PARALLEL))
         if any(inner.may_exit for inner in loops_in([loop])):
             raise ScheduleError("vectorize", loop, "it holds a loop that each lane could leave at another time")
@@ -111,36 +111,30 @@ class LoopPrimitives(ScheduleBase):
     def unroll(self, loop: Loop) -> None:
         """Repeat a loop's body in the code. Small tiles that are indexed only by unrolled loops live in registers."""
         self._require_serial("unroll", loop)
-        self._require_constant("unroll", loop, MAX_UNROLL)
+        self._require_constant("unroll", loop, _MAX_UNROLL)
         loop.kind = LoopKind.UNROLLED
 
     @primitive
-    def bind(self, loop: Loop, thread: str) -> None:
+    def bind(self, loop: Loop, axis: str) -> None:
         """Give each iteration to one index of a GPU's axis. The target must have the axis.
 
         The axes are "block.x", "thread.x" (each with y and z), "lane" within a subgroup, and any number of "vthread"s,
         which one thread interleaves. A reduction loop on threads or lanes ends with all of them combining their parts.
         A tile that threads share may have a loop bound to their axis again, so that they fill it together.
         """
-        if thread in THREAD_AXES:
+        if axis in THREAD_AXES:
             self._require_serial("bind", loop)
-            self._require_constant("bind", loop, MAX_THREADS)
+            self._require_constant("bind", loop, _MAX_THREADS)
         else:
             self._require_independent("bind", loop)
-        if thread == VIRTUAL:
-            self._require_constant("bind", loop, MAX_UNROLL)
+        if axis == VIRTUAL:
+            self._require_constant("bind", loop, _MAX_UNROLL)
             self._require_pure("bind", *(block for block in blocks_in([loop]) if isinstance(block, StepBlock)))
-        elif thread not in THREAD_AXES and (ordered := [outer for outer in loops_around(loop) if outer.is_ordered]):
+        elif axis not in THREAD_AXES and (ordered := [outer for outer in loops_around(loop) if outer.is_ordered]):
             raise ScheduleError("bind", loop, f"blocks cannot wait for each other at each turn of {ordered[0]!r}")
         else:
-            pairs = [(other, loop) for other in loops_around(loop)] + [(loop, other) for other in loops_in(loop.body)]
-            for outer, inner in pairs:
-                other = inner if outer is loop else outer
-                if other.thread == thread and not (thread in THREAD_AXES and _may_share(outer, inner)):
-                    reason = f"{other!r} in the same nest is already bound to '{thread}'"
-                    sharing = "; only a tile that those threads share may be, with the same extent"
-                    raise ScheduleError("bind", loop, reason + sharing * (thread in THREAD_AXES))
-        loop.kind, loop.thread = LoopKind.BOUND, thread
+            _require_free(loop, axis)
+        loop.kind, loop.thread = LoopKind.BOUND, axis
 
     def _replace(self, old: Sequence[Loop], new: Sequence[Loop]) -> None:
         siblings, parent = self.tree.siblings(old[0]), old[0].parent
@@ -185,6 +179,18 @@ class LoopPrimitives(ScheduleBase):
         clashes += [other for other in loops_in(loop.body) if other.kind in inside]
         if clashes:
             raise ScheduleError(name, loop, f"{clashes[0]!r} in the same nest is already marked {clashes[0].kind}")
+
+
+def _require_free(loop: Loop, axis: str) -> None:
+    """That no other loop of the nest has the axis, unless the inner of the two fills a shared tile."""
+    pairs = [(other, loop) for other in loops_around(loop)] + [(loop, other) for other in loops_in(loop.body)]
+    for outer, inner in pairs:
+        other = inner if outer is loop else outer
+        if other.thread == axis and not (axis in THREAD_AXES and _may_share(outer, inner)):
+            reason = f"{other!r} in the same nest is already bound to '{axis}'"
+            if axis in THREAD_AXES:
+                reason += "; only a tile that those threads share may be, with the same extent"
+            raise ScheduleError("bind", loop, reason)
 
 
 def _may_share(outer: Loop, inner: Loop) -> bool:

@@ -1,13 +1,24 @@
 """Primitives that move a block next to its consumers or its producer, or dissolve it into them."""
 
 from collections.abc import Sequence, Set
-from dataclasses import replace
 
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import ONE, ZERO, Index, Site, Var, minimum
 from tilewright.ir.interval import Interval, covering, interval, is_negative, is_size
 from tilewright.ir.rewrite import LoadRule, Rewriter
-from tilewright.ir.tree import SHARERS, VIRTUAL, Block, Loop, LoopKind, Node, blocks_in, loops_around, loops_in, nest
+from tilewright.ir.tree import (
+    SHARERS,
+    VIRTUAL,
+    Block,
+    Loop,
+    LoopKind,
+    Node,
+    blocks_in,
+    loops_around,
+    loops_in,
+    nest,
+    path_to,
+)
 from tilewright.schedule.base import BlockRef, ScheduleBase, ScheduleError, primitive
 from tilewright.schedule.mirror import mirror
 
@@ -98,14 +109,14 @@ class PlacementPrimitives(ScheduleBase):
             bindings[axis] = position = part.first + new.var.index
             block.guards += [edge for edge in (-position - 1, position - axis.extent) if not is_negative(edge)]
         # An iteration in which a tail stops every consumer needs no tile. Lanes and virtual threads stay in step.
-        running |= {outer.var for outer in (*loops_around(loop), loop) if outer.thread in ("lane", VIRTUAL)}
+        running |= {outer.var for outer in path_to(loop) if outer.thread in ("lane", VIRTUAL)}
         idle = [_loosest(consumer.guards, running) for consumer in consumers]
         implied = _loosest(block.guards, {new.var for new in spatial})
         block.guards += [guard for guard in idle[0] if all(guard in each for each in idle) and guard not in implied]
         block.steps, block.placed = [Rewriter(bindings)], True
         first_user = next(child for child in loop.body if consumers[0] in blocks_in([child]))
         self.tree.insert(nest([*spatial, *reducing], [block]), first_user)
-        self._shrink(block, region)
+        self.tree.change_storage(block, region=region)
         return [*spatial, *reducing]
 
     def _follow(self, block: Block, producer: Block, loop: Loop, axes: dict[Var, Index]) -> list[Loop]:
@@ -116,18 +127,14 @@ class PlacementPrimitives(ScheduleBase):
         self.tree.insert(nodes, top, after=True)
         is_output = any(tensor in self.tree.outputs for tensor in producer.tensors)
         if not is_output and self.tree.consumers(producer) == [block]:
-            self._shrink(producer, _box(producer, [producer.written], self._running(producer, loop)))
+            self.tree.change_storage(producer, region=_box(producer, [producer.written], self._running(producer, loop)))
         return loops_in(nodes)
 
     def _running(self, block: Block, loop: Loop) -> set[Var]:
         """The loops that one tile of `block` at `loop` must serve."""
         sharers = SHARERS.get(self.tree.storage_of(block.tensors[0]).scope or "", ())
-        sharing = (outer for outer in (*loops_around(loop), loop) if outer.thread in sharers)
+        sharing = (outer for outer in path_to(loop) if outer.thread in sharers)
         return {other.var for other in (*loops_in(loop.body), *sharing)}
-
-    def _shrink(self, block: Block, region: tuple[Interval, ...]) -> None:
-        for tensor in block.tensors:
-            self.tree.storage[tensor] = replace(self.tree.storage_of(tensor), region=region)
 
     def _inlined(self, name: str, producer: Block, consumer: Block) -> tuple[Expr, ...]:
         if producer.reducer is not None:
@@ -156,7 +163,7 @@ class PlacementPrimitives(ScheduleBase):
         self._require_scalar(name, loop)
 
     def _require_scalar(self, name: str, loop: Loop) -> None:
-        path = [*loops_around(loop), loop]
+        path = path_to(loop)
         for depth, outer in enumerate(path):
             if outer.kind is LoopKind.VECTOR:
                 raise ScheduleError(name, loop, "no block can be placed inside a vector", path[:depth])

@@ -11,9 +11,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.ir.index import Binary, Index, ceil_div, minimum
+from tilewright.ir.index import Binary, Index
 from tilewright.ir.interval import is_negative, is_size
-from tilewright.ir.kernel import Allocate, Body, For, If, Statement, Store, for_all_lanes
+from tilewright.ir.kernel import Allocate, Body, For, If, Statement, Store, for_all_lanes, shortened
 
 Guarded = tuple[list[Index], Statement]
 _SHORT = 16
@@ -40,9 +40,8 @@ def _lifted(statement: Statement) -> Guarded:
     parts = _without(parts, common)
     if isinstance(statement, For) and statement.extent.hi > _SHORT:
         for guard in (guard for guard in first if all(guard in own for own, _ in parts)):
-            if (step := guard.coefficient(statement.var) or 0) > 0:
-                extent = minimum(statement.extent, ceil_div(statement.var.index * step - guard, step))
-                statement, parts = replace(statement, extent=extent), _without(parts, [guard])
+            if shorter := shortened(statement, guard):
+                statement, parts = shorter, _without(parts, [guard])
     return common, replace(statement, body=_branches(parts))
 
 

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 
 from tilewright.errors import LimitError
 from tilewright.ir import expr
+from tilewright.ir import kernel as flat
 from tilewright.ir.index import ONE, Atom, Binary, Checked, Dim, Index, Product, Var, as_index, linear, maximum, volume
 from tilewright.ir.interval import is_size
-from tilewright.ir.kernel import NARROW_LIMIT, Allocate, Body, Buffer, FlatKernel, For, statements, stores, uses
+from tilewright.ir.kernel import NARROW_LIMIT, Body, Buffer, FlatKernel, For
 from tilewright.ir.rewrite import Rewriter, typical
 from tilewright.target import GPUTarget
 
@@ -24,7 +25,7 @@ def require_room(kernel: FlatKernel, target: GPUTarget) -> None:
             f"the schedule has {math.prod(threads)} threads in a block, as {list(threads)}, and {device} allows "
             f"{target.max_threads}, within {list(target.max_extents)}; bind shorter loops"
         )
-    buffers = {b: None for s in statements(kernel.body) if isinstance(s, Allocate) for b in s.buffers}
+    buffers = flat.allocated(kernel.body)
     for scope, most in (("shared", target.shared_bytes), ("local", target.local_bytes)):
         sizes = [(b.name, -(-b.size.const * b.dtype.bytes // 16) * 16) for b in buffers if b.scope == scope]
         if (total := sum(size for _, size in sizes)) > most:
@@ -62,16 +63,16 @@ def index_reach(body: Body, axes: Mapping[str, Var]) -> Index | None:
             return a // atom.b + ONE if is_size(atom.b) else a
         return b if atom.op == "mod" else maximum(a, b)
 
-    every = stores(body)
-    for node in expr.walk(part for store in every for part in (*store.targets, *store.values)):
+    for node in expr.walk(flat.expressions(body)):
         for arg in node.args:
             if isinstance(arg, Index):
                 of_index(arg)
-    loops = (statement.extent for statement in statements(body) if isinstance(statement, For))
-    for index in (*(guard for store in every for guard in store.guards), *loops, *(var.index for var in axes.values())):
+    guards = (guard for store in flat.stores(body) for guard in store.guards)
+    loops = (statement.extent for statement in flat.statements(body) if isinstance(statement, For))
+    for index in (*guards, *loops, *(var.index for var in axes.values())):
         of_index(index)
     reach = linear(((atom, coef) for atom, coef in terms.items() if atom is not None), terms.get(None, 0))
-    sizes = [buffer.size for buffer in uses(body) if isinstance(buffer, Buffer)]
+    sizes = [buffer.size for buffer in flat.uses(body) if isinstance(buffer, Buffer)]
     for large in (None, *reach.uses):
         probe = Rewriter({dim: as_index(1 << 22 if dim is large else 32) for dim in reach.uses})
         largest = max((typical(probe.index(size)) for size in sizes), default=0) if large else 0

@@ -13,14 +13,13 @@ from tilewright.errors import Error
 from tilewright.ir import expr
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import ONE, ZERO, Index, Var, as_index, ceil_div, maximum, minimum
-from tilewright.ir.kernel import Allocate, Body, Buffer, Statement, Store, statements, with_bodies
+from tilewright.ir.kernel import Allocate, Body, Buffer, Statement, Store, allocated, with_bodies
 from tilewright.ir.rewrite import LoadRule, OperationRewriter, Rewriter
 from tilewright.ir.tree import THREAD_AXES
 
 
 def spread_over_lanes(body: Body, axes: Mapping[str, Var]) -> Body:
-    allocated = (b for statement in statements(body) if isinstance(statement, Allocate) for b in statement.buffers)
-    tiles = [buffer for buffer in allocated if buffer.scope == "subgroup"]
+    tiles = [buffer for buffer in allocated(body) if buffer.scope == "subgroup"]
     if tiles and "lane" not in axes:
         raise Error(f"'{tiles[0].name}' is in the subgroup scope, but no loop of its nest is bound to 'lane'")
     return _Spreader(tiles, axes).body(body) if tiles else body
@@ -54,10 +53,9 @@ class _Spreader:
         if not isinstance(statement, Store):
             return with_bodies(statement, self.body)
         targets = tuple(map(self.reads.expr, statement.targets))
-        if strays := [
-            old.args[0].name for old, new in zip(statement.targets, targets, strict=True) if new.op != "load"
-        ]:
-            raise Error(f"lane n must write the elements n, n + {self.lanes} and so on of '{strays[0]}'")
+        for old, new in zip(statement.targets, targets, strict=True):
+            if new.op != "load":
+                raise Error(f"lane n must write the elements n, n + {self.lanes} and so on of '{old.args[0].name}'")
         store = replace(statement, targets=targets, values=tuple(map(self.reads.expr, statement.values)))
         uniform = tuple(guard for guard in store.guards if self.threads.isdisjoint(guard.uses))
         return store if uniform == store.guards else _shuffles_first(store, uniform)

@@ -44,11 +44,11 @@ class Conv2d(tw.Rule, target="adreno", name="conv2d"):
         data = _data(block)
         # The reduction axis that runs through a texel of the data goes innermost.
         through = next((n for n, axis in enumerate(block.reduce_axes) if axis in data.args[-1].uses), -1)
-        for producer in s.tree.producers(block):
+        for producer in s.producers(block):
             is_free = all(
                 node.op in ("load", "const", "select") or node.dtype == "bool" for node in walk(producer.values)
             )
-            if is_free and producer.reducer is None and s.tree.consumers(producer) == [block]:
+            if is_free and producer.reducer is None and s.consumers(producer) == [block]:
                 s.compute_inline(producer)
 
         tile = [1, config["chunks"], config["rows"], config["columns"], 1]
