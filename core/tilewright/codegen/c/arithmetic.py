@@ -20,12 +20,20 @@ def literal(dialect: Dialect, number: float, dtype: DType) -> str:
     if dtype is DType.BOOL:
         return "true" if number else "false"
     if not dtype.is_float:
-        digits = f"{number}u" if number >= 2**31 else f"{number + 1} - 1" if number == dtype.lowest < 0 else number
-        return str(number) if dtype is DType.INT32 and number >= 0 else f"(({dialect.type(dtype)})({digits}))"
+        return _integer_literal(dialect, number, dtype)
     if not math.isfinite(number):
-        return f"(({dialect.type(dtype)}){'NAN' if math.isnan(number) else '-INFINITY' if number < 0 else 'INFINITY'})"
+        name = {math.inf: "INFINITY", -math.inf: "-INFINITY"}.get(number, "NAN")
+        return f"(({dialect.type(dtype)}){name})"
     text = repr(float(number)) if dtype is DType.FLOAT64 else f"{np.float32(number)!s}f"
     return f"({text})" if text[0] == "-" else text
+
+
+def _integer_literal(dialect: Dialect, number: float, dtype: DType) -> str:
+    if dtype is DType.INT32 and number >= 0:
+        return str(number)
+    if number == dtype.lowest < 0:  # C would negate a positive literal, which is one too large for the type.
+        return f"(({dialect.type(dtype)})({number + 1} - 1))"
+    return f"(({dialect.type(dtype)})({number}{'u' if number >= 2**31 else ''}))"
 
 
 def repeats_operands(node: Expr) -> bool:
@@ -65,7 +73,8 @@ def _integer(dialect: Dialect, op: str, dtype: DType, a: str, b: str) -> str:
     if op in ("add", "sub", "mul", "shl"):
         return f"({unsigned}{a} {_INFIX[op]} {unsigned}{b})"
     if op == "div":
-        return f"({b} == 0 ? 0 : {f'{b} == -1 ? {negated} : ' * dtype.is_signed}{a} / {b})"
+        by_minus_one = f"{b} == -1 ? {negated} : " if dtype.is_signed else ""
+        return f"({b} == 0 ? 0 : {by_minus_one}{a} / {b})"
     if op in _INFIX:
         return f"({a} {_INFIX[op]} {b})"
     return {"not": f"~{a}", "neg": negated, "abs": f"({a} < 0 ? {negated} : {a})"}[op]

@@ -42,7 +42,7 @@ class Dialect(abc.ABC):
 
     def function(self, op: str, dtype: DType) -> str:
         """The name of `abs`, `sqrt`, `floor`, `ceil`, `round`, `exp`, `log`, `tanh`, `erf` or `pow`, for floats."""
-        return {"abs": "fabs", "round": "rint"}.get(op, op) + "f" * (dtype is DType.FLOAT32)
+        return {"abs": "fabs", "round": "rint"}.get(op, op) + ("f" if dtype is DType.FLOAT32 else "")
 
     def load(self, buffer: Buffer, name: str, offset: str, width: int) -> str:
         return f"{name}[{offset}]"

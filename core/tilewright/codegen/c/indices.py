@@ -2,19 +2,13 @@
 
 from collections.abc import Callable
 
+from tilewright.codegen import no_checks
 from tilewright.codegen.c.text import Text, Value
 from tilewright.ir.dtype import DType
-from tilewright.ir.index import Atom, Binary, Checked, Index, Product, Site
+from tilewright.ir.index import Atom, Binary, Checked, Index, Product, is_checked
+from tilewright.ir.printer import format_sum
 
 Check = Callable[[Checked], str]
-
-
-def _no_checks(atom: Checked) -> str:
-    raise AssertionError("a checked index can stand only inside a store")
-
-
-def is_checked(part: Atom | Index) -> bool:
-    return any(isinstance(used, Site) for used in part.uses)
 
 
 class Indices:
@@ -24,7 +18,7 @@ class Indices:
         self.text, self.dtype, self.type = text, dtype, text.dialect.type(dtype)
         self._unsigned = text.dialect.type(DType.UINT32 if dtype is DType.INT32 else DType.UINT64)
 
-    def value(self, index: Index, check: Check = _no_checks) -> str:
+    def value(self, index: Index, check: Check = no_checks) -> str:
         """A sum, with no brackets around it."""
         if not index.terms:
             return str(index.const)
@@ -32,16 +26,14 @@ class Indices:
         if (found := self.text.known.get(moving)) is not None:
             total = found.parts[0]
         else:
-            terms = ((self._atom(atom, check), coef) for atom, coef in index.terms)
-            total = "".join(f" {'-+'[coef > 0]} {name}{f' * {abs(coef)}' * (abs(coef) != 1)}" for name, coef in terms)
-            total = total[3:] if total[1] == "+" else f"-{total[3:]}"
+            total = format_sum([(coef < 0, self._term(atom, abs(coef), check)) for atom, coef in index.terms])
             total = self._remembered(moving, total) if len(index.terms) > 1 else total
-        return total + f" {'-+'[index.const > 0]} {abs(index.const)}" * bool(index.const)
+        return format_sum([(False, total), (index.const < 0, str(abs(index.const)))]) if index.const else total
 
-    def simple(self, index: Index, check: Check = _no_checks) -> str:
+    def simple(self, index: Index, check: Check = no_checks) -> str:
         return self.text.let(self.type, self.value(index, check), "i")
 
-    def is_negative(self, index: Index, check: Check = _no_checks) -> str:
+    def is_negative(self, index: Index, check: Check = no_checks) -> str:
         if all(coef < 0 for _, coef in index.terms):
             return f"{self.value(index.const - index, check)} > {index.const}"
         return f"{self.value(index - index.const, check)} < {-index.const}"
@@ -51,6 +43,10 @@ class Indices:
         if not is_checked(key):
             self.text.known[key] = Value(self.dtype, (name,))
         return name
+
+    def _term(self, atom: Atom, scale: int, check: Check) -> str:
+        name = self._atom(atom, check)
+        return name if scale == 1 else f"{name} * {scale}"
 
     def _atom(self, atom: Atom, check: Check) -> str:
         if (found := self.text.known.get(atom)) is not None:

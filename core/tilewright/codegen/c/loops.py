@@ -1,7 +1,7 @@
 """What a dialect may ask of a loop, to choose its hints."""
 
 from tilewright.ir import expr
-from tilewright.ir.kernel import Allocate, For, statements, stores, written
+from tilewright.ir.kernel import For, allocated, statements, stores, written
 
 
 class LoopFacts:
@@ -19,8 +19,7 @@ class LoopFacts:
     @property
     def may_carry(self) -> bool:
         """Whether an iteration may read what an earlier one wrote, as a sum's does, or may end the loop."""
-        own = {buffer for each in statements(self._body) if isinstance(each, Allocate) for buffer in each.buffers}
-        lasting = written(self._body) - own
+        lasting = written(self._body).difference(allocated(self._body))
         for store in stores(self._body):
             places = {used for target in store.targets for index in target.args[1:] for used in index.uses}
             reads = places.union(load.args[0] for load in expr.loads(store.values))

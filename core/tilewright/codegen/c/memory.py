@@ -1,27 +1,22 @@
 """C for reading and writing buffers of each kind: a thread's own arrays, textures, and all others."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from tilewright.codegen.c.arithmetic import literal
-from tilewright.codegen.c.indices import Check, Indices, is_checked
+from tilewright.codegen.c.indices import Check, Indices
 from tilewright.codegen.c.text import Text, Value
-from tilewright.ir import expr
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import Index
-from tilewright.ir.kernel import Buffer, Lane, Store
+from tilewright.ir.index import Index, is_checked
+from tilewright.ir.kernel import Body, Buffer, Lane, local_offsets
 
 
 class Memory:
-    def __init__(self, text: Text, indices: Indices, stores: Sequence[Store]) -> None:
+    def __init__(self, text: Text, indices: Indices, body: Body) -> None:
         self.text, self.indices, self.dialect = text, indices, text.dialect
         self.names: dict[Buffer, str] = {}
-        offsets: dict[Buffer, list[Index]] = {}
-        for load in expr.loads(part for store in stores for part in (*store.targets, *store.values)):
-            if load.args[0].scope == "local":
-                offsets.setdefault(load.args[0], []).append(load.args[1])
-        self._widths = {buffer: self._width(buffer, used) for buffer, used in offsets.items()}
+        self._widths = {buffer: self._width(buffer, used) for buffer, used in local_offsets(body).items()}
 
     def _width(self, buffer: Buffer, offsets: Iterable[Index]) -> int:
         """A thread's array is of vectors if all its offsets are fixed. Compilers then keep it in registers."""
@@ -32,7 +27,7 @@ class Memory:
         return width if self.dialect.has_vector(buffer.dtype, width) else 1
 
     def declare(self, buffer: Buffer) -> None:
-        self.names[buffer], width = self.text.name(buffer.name), self._widths.get(buffer, 1)
+        self.names[buffer], width = self.text.name(buffer.name), self._widths[buffer]
         length = max(-(-buffer.size.const // width), 1)
         self.text.line(f"{self.dialect.type(buffer.dtype, width)} {self.names[buffer]}[{length}];")
 
@@ -56,8 +51,10 @@ class Memory:
         buffer, offset = access.args[0], access.args[-1]
         if buffer.texture is not None:
             texel = self._texel(access, check)
-            if width == 4 or not offset.terms:
-                return texel if width == 4 else self.dialect.lane(texel, offset.const % 4)
+            if width == 4:
+                return texel
+            if not offset.terms:
+                return self.dialect.lane(texel, offset.const % 4)
             which = self.indices.simple(offset, check)
             first, *others = (self.dialect.lane(texel, n) for n in range(4))
             return f"({''.join(f'{which} == {n} ? {part} : ' for n, part in enumerate(others, 1))}{first})"

@@ -7,7 +7,7 @@ from tilewright.codegen.c.dialect import Dialect
 from tilewright.codegen.c.indices import Indices
 from tilewright.codegen.c.loops import LoopFacts
 from tilewright.codegen.c.memory import Memory
-from tilewright.codegen.c.stores import Frame, StorePrinter
+from tilewright.codegen.c.stores import Frame, print_store
 from tilewright.codegen.c.text import Text, Value
 from tilewright.errors import Error
 from tilewright.ir import kernel as flat
@@ -21,7 +21,7 @@ def print_kernel(kernel: FlatKernel, dialect: Dialect) -> str:
         raise Error("print_kernel takes kernels that are launched one by one; describe the machine by a GPUTarget")
     text = Text(dialect)
     indices = Indices(text, DType.INT64 if kernel.grid.reach is None else DType.INT32)
-    memory = Memory(text, indices, flat.stores(kernel.body))
+    memory = Memory(text, indices, kernel.body)
     frame = Frame(memory, kernel.grid, kernel.sites, flat.written(kernel.body))
 
     parameters = []
@@ -33,11 +33,10 @@ def print_kernel(kernel: FlatKernel, dialect: Dialect) -> str:
         parameters.append(dialect.parameter(Buffer("status", DType.INT32, ONE, "argument"), "status", True))
         parameters.append(f"const {dialect.type(DType.INT32)} first_site")
 
-    for statement in flat.statements(kernel.body):
-        for buffer in statement.buffers if isinstance(statement, Allocate) else ():
-            if buffer.scope == "shared" and buffer not in memory.names:
-                memory.names[buffer] = text.name(buffer.name)
-                text.line(dialect.shared(buffer, memory.names[buffer]))
+    for buffer in flat.allocated(kernel.body):
+        if buffer.scope == "shared":
+            memory.names[buffer] = text.name(buffer.name)
+            text.line(dialect.shared(buffer, memory.names[buffer]))
     for axis, var in kernel.grid.axes.items():
         text.line(f"const {indices.type} {_define(indices, var, axis)} = {dialect.position(axis, kernel.grid)};")
     _print_body(frame, kernel.body)
@@ -54,7 +53,7 @@ def _print_body(frame: Frame, body: Body) -> None:
     text, indices = frame.memory.text, frame.memory.indices
     for statement in body:
         if isinstance(statement, Store):
-            StorePrinter(frame, statement).print()
+            print_store(frame, statement)
             frame.epoch += any(target.args[0].scope == "shared" for target in statement.targets)
         elif isinstance(statement, Barrier):
             text.line(text.dialect.barrier(statement.is_global))

@@ -8,14 +8,15 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from tilewright.codegen.c import arithmetic
+from tilewright.codegen.c.indices import Check
 from tilewright.codegen.c.memory import Memory, alignment
 from tilewright.codegen.c.text import Value
 from tilewright.ir import expr
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import Checked, Site, as_index
-from tilewright.ir.interval import is_negative
-from tilewright.ir.kernel import Buffer, Grid, Store, for_all_lanes
+from tilewright.ir.index import Checked, Site, as_index, is_checked
+from tilewright.ir.intrinsic import Intrinsic
+from tilewright.ir.kernel import Buffer, Grid, Store, for_all_lanes, is_inside
 from tilewright.ir.rewrite import Rewriter
 
 Guards = tuple[Expr, ...]
@@ -36,7 +37,15 @@ class Frame:
     fragile: dict[Expr, bool] = field(default_factory=dict)
 
 
-class StorePrinter:
+def print_store(frame: Frame, store: Store) -> None:
+    printer = _StorePrinter(frame, store)
+    if store.intrinsic is None:
+        printer.assign()
+    else:
+        printer.accumulate(store.intrinsic)
+
+
+class _StorePrinter:
     def __init__(self, frame: Frame, store: Store) -> None:
         self.frame, self.store, self.lane = frame, store, store.lane
         self.memory, self.text, self.dialect = frame.memory, frame.memory.text, frame.memory.dialect
@@ -45,10 +54,8 @@ class StorePrinter:
         self.done: dict[object, Value] = {}
         self.readers = Counter(arg for node in expr.walk(store.values) for arg in node.args if isinstance(arg, Expr))
 
-    def print(self) -> None:
+    def assign(self) -> None:
         store = self.store
-        if store.intrinsic is not None:
-            return self._print_intrinsic()
         masks = tuple(map(expr.below_zero, store.guards))
         values = [self.value(self._unrounded(*pair), masks) for pair in zip(store.values, store.targets, strict=True)]
         if len(values) > 1 or (not values[0].is_scalar and values[0].width == 1):
@@ -58,19 +65,15 @@ class StorePrinter:
             self._write(target, value, masks)
         if store.exits:
             self.text.line(f"if (!{self._leaf(store.targets[0], ()).parts[0]}) break;")
-        return None
 
     def _unrounded(self, value: Expr, target: Expr) -> Expr:
         """Where halves are held as floats, a store to memory rounds by itself."""
-        rounds = (
-            self.dialect.half is DType.FLOAT32 and target.dtype is DType.FLOAT16 and target.args[0].scope != "local"
-        )
-        return value.args[0] if rounds and value.op == "cast" else value
+        in_memory = target.dtype is DType.FLOAT16 and target.args[0].scope != "local"
+        return value.args[0] if in_memory and self.dialect.half is DType.FLOAT32 and value.op == "cast" else value
 
     def _snapshot(self, value: Value, target: Expr) -> Value:
-        if len(self.store.targets) == 1 and all(
-            load is target or load.args[0] is not target.args[0] for load in expr.loads(self.store.values)
-        ):
+        own_reads = (load for load in expr.loads(self.store.values) if load.args[0] is target.args[0])
+        if len(self.store.targets) == 1 and all(load is target for load in own_reads):
             return value
         type_ = self.dialect.type(value.dtype, value.width)
         return value._replace(parts=tuple(self.text.copy(type_, part) for part in value.parts))
@@ -78,9 +81,8 @@ class StorePrinter:
     def _write(self, target: Expr, value: Value, masks: Guards) -> None:
         check = functools.partial(self._checked, guards=())
         if not masks and self.memory.width(target, self.lane) == self.count:
-            self.text.line(
-                self.memory.write(self.at[0].expr(target), self.count, self.text.packed(value, self.count), check)
-            )
+            first, whole = self.at[0].expr(target), self.text.packed(value, self.count)
+            self.text.line(self.memory.write(first, self.count, whole, check))
             return
         for at, part in zip(self.at, self.text.lanes(value, self.count), strict=True):
             if (condition := expr.all_of(map(at.expr, masks))) is not expr.FALSE:
@@ -88,29 +90,36 @@ class StorePrinter:
                 check = functools.partial(self._checked, guards=expr.conjuncts(condition))
                 self.text.line(test + self.memory.write(at.expr(target), 1, part, check))
 
-    def _print_intrinsic(self) -> None:
-        assert self.store.intrinsic is not None
-        check, operands = functools.partial(self._checked, guards=()), []
-        for node in self.store.values:
-            key, found = self._key(node, ("operand",)), None
-            if key in self.text.known:
-                found = self.text.known[key].parts[0]
-            elif node.op == "load" and node.args[0].scope != "local" and len(node.args) == 2 and self.lane:
-                buffer, first = node.args[0], node.args[1] - self.lane.index
-                if self.lane not in first.uses:
-                    offset = self.memory.indices.value(first, check)
-                    found = self.dialect.word(buffer, self.memory.names[buffer], offset, alignment(first))
-                if found is not None and key is not None:
-                    self.text.known[key] = self.text.named(Value(DType.UINT32, (found,)))
-                    found = self.text.known[key].parts[0]
-            operands.append(found or self.dialect.operand(self.text.packed(self.value(node, ()), self.count)))
+    def accumulate(self, intrinsic: Intrinsic) -> None:
+        check = functools.partial(self._checked, guards=())
+        operands = [self._word(node, check) or self._operand(node) for node in self.store.values]
         sums = [self.memory.read(target, 1, check) for target in self.store.targets]
         names = [self.text.name("sum") for _ in sums]
         for name, total, target in zip(names, sums, self.store.targets, strict=True):
             self.text.line(f"{self.dialect.type(target.dtype)} {name} = {total};")
-        self.text.line(self.dialect.intrinsic(self.store.intrinsic, names, operands))
+        self.text.line(self.dialect.intrinsic(intrinsic, names, operands))
         for name, target in zip(names, self.store.targets, strict=True):
             self.text.line(self.memory.write(target, 1, name, check))
+
+    def _word(self, node: Expr, check: Check) -> str | None:
+        """An intrinsic's operand by one load of 32 bits, if it lies so in memory and the dialect has such loads."""
+        key = self._key(node, ("operand",))
+        if key in self.text.known:
+            return self.text.known[key].parts[0]
+        if node.op != "load" or node.args[0].scope == "local" or node.args[0].texture or self.lane is None:
+            return None
+        buffer, first = node.args[0], node.args[1] - self.lane.index
+        if self.lane in first.uses:
+            return None
+        offset = self.memory.indices.value(first, check)
+        word = self.dialect.word(buffer, self.memory.names[buffer], offset, alignment(first))
+        if word is None or key is None:
+            return word
+        self.text.known[key] = self.text.named(Value(DType.UINT32, (word,)))
+        return self.text.known[key].parts[0]
+
+    def _operand(self, node: Expr) -> str:
+        return self.dialect.operand(self.text.packed(self.value(node, ()), self.count))
 
     def value(self, node: Expr, guards: Guards) -> Value:
         if node.op == "const":
@@ -141,9 +150,9 @@ class StorePrinter:
             if node.op == "load" and node.args[0].texture is None:
                 buffer, offset = node.args
                 is_racy = buffer in self.frame.written and buffer.scope != "local"  # It may be another thread's.
-                is_fragile = is_racy or offset.lo < 0 or not is_negative(offset - buffer.size) or _is_checked(node)
+                is_fragile = is_racy or not is_inside(buffer, offset) or is_checked(node)
             elif node.op in ("const", "load", "index", "below_zero", "shuffle"):
-                is_fragile = node.op != "shuffle" and _is_checked(node)
+                is_fragile = node.op != "shuffle" and is_checked(node)
             else:
                 is_fragile = any(map(self._is_fragile, node.args))
             self.frame.fragile[node] = is_fragile
@@ -169,10 +178,9 @@ class StorePrinter:
         if self.dialect.vector_arithmetic and self.dialect.has_vector(node.dtype, self.count):
             chooses = op == "select" and operands[0].is_scalar
             if chooses or arithmetic.takes_vectors(node):
-                texts = [
-                    x.parts[0] if chooses and n == 0 else self.text.packed(x, self.count)
-                    for n, x in enumerate(operands)
-                ]
+                texts = [self.text.packed(operand, self.count) for operand in (operands[1:] if chooses else operands)]
+                if chooses:
+                    texts.insert(0, operands[0].parts[0])
                 if arithmetic.repeats_operands(node):
                     texts = [self.text.let(self.dialect.type(node.dtype, self.count), text) for text in texts]
                 return Value(node.dtype, (self._apply(node, *texts),), self.count)
@@ -197,10 +205,9 @@ class StorePrinter:
         width = self.memory.width(node, self.lane) if node.op == "load" else int(self.lane not in node.uses)
         if not width or any(self.lane in guard.uses for guard in guards):
             whole = expr.where(expr.all_of(guards), node, expr.const(0, node.dtype)) if is_padding else node
-            parts = (
-                self.value(at.expr(whole), () if is_padding else tuple(map(at.expr, guards))).parts[0] for at in self.at
-            )
-            return Value(node.dtype, tuple(parts))
+            kept = () if is_padding else guards
+            lanes = (self.value(at.expr(whole), tuple(map(at.expr, kept))) for at in self.at)
+            return Value(node.dtype, tuple(value.parts[0] for value in lanes))
         check, indices = functools.partial(self._checked, guards=guards), self.memory.indices
         if node.op == "index":
             return Value(node.dtype, (f"(({self.dialect.type(node.dtype)})({indices.value(node.args[0], check)}))",))
@@ -232,7 +239,7 @@ def _padded_load(node: Expr) -> tuple[Expr, Guards] | None:
     conditions: Guards = ()
     while node.op == "select" and node.args[2] is expr.const(0, node.dtype):
         conditions, node = conditions + expr.conjuncts(node.args[0]), node.args[1]
-    is_plain = node.op == "load" and node.args[0].texture is None and not _is_checked(node)
+    is_plain = node.op == "load" and node.args[0].texture is None and not is_checked(node)
     return (node, conditions) if is_plain and all(part.op == "below_zero" for part in conditions) else None
 
 
@@ -240,13 +247,9 @@ def _uniform(node: Expr) -> Expr:
     return expr.below_zero(for_all_lanes(node.args[0])) if node.op == "below_zero" else node
 
 
-def _is_checked(node: Expr) -> bool:
-    return any(isinstance(used, Site) for used in node.uses)
-
-
 def _relevant(condition: Expr, node: Expr) -> Guards:
     """Conditions on data keep no load in range, and matter only to what a checked index reports."""
     parts = expr.conjuncts(condition)
-    if _is_checked(node):
+    if is_checked(node):
         return parts
     return tuple(part for part in parts if not any(isinstance(used, Buffer) for used in part.uses))

@@ -41,7 +41,7 @@ class Text:
 
     @contextlib.contextmanager
     def block(self, header: str) -> Iterator[None]:
-        self.line(f"{header} {{".lstrip())
+        self.line(f"{header} {{")
         self._depth, count = self._depth + 1, len(self.known)
         yield
         self._depth -= 1

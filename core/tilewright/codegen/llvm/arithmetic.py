@@ -4,30 +4,20 @@ import math
 
 import numpy as np
 
-from tilewright.codegen.llvm.builder import Builder, Value, literal, register_type, vector_type
+from tilewright.codegen.llvm.builder import (
+    Builder,
+    Value,
+    literal,
+    register_type,
+    vector_type,
+)
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
 
-_FLOAT = {
-    "add": "fadd",
-    "sub": "fsub",
-    "mul": "fmul",
-    "div": "fdiv",
-    "lt": "fcmp olt",
-    "le": "fcmp ole",
-    "eq": "fcmp oeq",
-}
+_FLOAT_ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
+_FLOAT = {**_FLOAT_ARITHMETIC, "lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq"}
 _FLOAT_INTRINSIC = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round": "nearbyint"}
-_INTEGER = {
-    "add": "add",
-    "sub": "sub",
-    "mul": "mul",
-    "and": "and",
-    "or": "or",
-    "xor": "xor",
-    "shl": "shl",
-    "eq": "icmp eq",
-}
+_INTEGER = {op: op for op in ("add", "sub", "mul", "and", "or", "xor", "shl")} | {"eq": "icmp eq"}
 _SIGNED = {**_INTEGER, "lt": "icmp slt", "le": "icmp sle", "shr": "ashr"}
 _UNSIGNED = {**_INTEGER, "lt": "icmp ult", "le": "icmp ule", "shr": "lshr"}
 

@@ -7,9 +7,10 @@ operands, and is written only once. That is all the hoisting and sharing that ke
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import struct
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -65,6 +66,17 @@ def i64(number: int) -> Value:
     return Value("i64", str(number))
 
 
+def i32(number: int) -> Value:
+    return Value("i32", str(number))
+
+
+def vector_literal(scalar: str, numbers: Sequence[int]) -> Value:
+    return Value(scalar, f"<{', '.join(f'{scalar} {int(number)}' for number in numbers)}>", len(numbers))
+
+
+TRUE, FALSE, NULL = Value("i1", "1"), Value("i1", "0"), Value("ptr", "null")
+
+
 def _odds(taken: int) -> str:
     return f', !prof !{{!"branch_weights", i32 {taken}, i32 1}}'
 
@@ -80,6 +92,14 @@ class Module:
     def is_32_bit(self) -> bool:
         return self.target is not None and family(self.target.triple) == "arm"
 
+    def string_constant(self, text: str) -> Value:
+        return self.bytes_constant(text.replace("\0", "?").encode(errors="backslashreplace") + b"\0")
+
+    def bytes_constant(self, data: bytes, align: int = 1) -> Value:
+        name, escaped = f"@text{len(self.functions)}", "".join(f"\\{byte:02X}" for byte in data)
+        self.functions.append(f'{name} = private constant [{len(data)} x i8] c"{escaped}", align {align}')
+        return Value("ptr", name)
+
     def __str__(self) -> str:
         attributes = {"min-legal-vector-width": "512"}
         if self.target is not None:
@@ -88,9 +108,8 @@ class Module:
             # 32-bit ARM has no tuning apart from the processor.
             attributes["target-cpu" if self.is_32_bit else "tune-cpu"] = self.target.model
         listed = " ".join(f'"{name}"="{value}"' for name, value in attributes.items())
-        return "\n".join(
-            [*self.declarations, *self.functions, f"attributes #0 = {{ nounwind {listed} }}", "!0 = !{}\n"]
-        )
+        footer = f"attributes #0 = {{ nounwind {listed} }}\n!0 = !{{}}\n"
+        return "\n".join([*self.declarations, *self.functions, footer])
 
 
 @dataclass
@@ -115,7 +134,9 @@ class Builder:
     def depth(self) -> int:
         return len(self._scopes) - 1
 
-    def finish(self, header: str) -> None:
+    def finish(self, header: str, result: Value | None = None) -> None:
+        """Return `result`, and add the function to the module."""
+        self.line(f"ret {result or 'void'}")
         body = "\n  ".join([*self._allocas, *self._scopes[0].lines])
         self.module.functions.append(f"define {header} #0 {{\nentry:\n  {body}\n}}")
 
@@ -162,14 +183,13 @@ class Builder:
             return Value(value.scalar, f"splat ({value})", lanes)
         type_ = vector_type(value.scalar, lanes)
         first = self.pure(value.scalar, lanes, f"insertelement {type_} poison, {value}, i32 0", value)
-        return self.pure(
-            value.scalar, lanes, f"shufflevector {first}, {type_} poison, <{lanes} x i32> zeroinitializer", first
-        )
+        text = f"shufflevector {first}, {type_} poison, <{lanes} x i32> zeroinitializer"
+        return self.pure(value.scalar, lanes, text, first)
 
     def shuffle(self, value: Value, lanes: Sequence[int], other: Value | None = None) -> Value:
         """The lanes of `other` are numbered after those of `value`."""
         other = other or Value(value.scalar, "poison", value.lanes)
-        order = f"<{len(lanes)} x i32> <{', '.join(f'i32 {n}' for n in lanes)}>"
+        order = vector_literal("i32", lanes)
         return self.pure(value.scalar, len(lanes), f"shufflevector {value}, {other}, {order}", value, other)
 
     def reinterpret(self, value: Value, scalar: str, lanes: int) -> Value:
@@ -184,6 +204,9 @@ class Builder:
         a, b = self.widen(a, b)
         return self.pure("i1" if "cmp" in op else a.scalar, a.lanes, f"{op} {a}, {b.ref}", a, b)
 
+    def fold(self, op: str, values: Iterable[Value]) -> Value:
+        return functools.reduce(functools.partial(self.binary, op), values)
+
     def convert(self, op: str, value: Value, scalar: str) -> Value:
         return self.pure(scalar, value.lanes, f"{op} {value} to {vector_type(scalar, value.lanes)}", value)
 
@@ -195,6 +218,20 @@ class Builder:
     def call_text(self, result: str, name: str, *arguments: Value) -> str:
         self.module.declarations[f"declare {result} @{name}({', '.join([a.type for a in arguments])})"] = None
         return f"call {result} @{name}({', '.join(map(str, arguments))})"
+
+    def call(self, result: str, name: str, *arguments: Value) -> Value:
+        """Of a function in another module."""
+        return self.here(result, 0, self.call_text(result, name, *arguments))
+
+    def perform(self, name: str, *arguments: Value, result: str = "void") -> None:
+        """A call whose result, if it has one, is not wanted."""
+        self.line(self.call_text(result, name, *arguments))
+
+    def load(self, scalar: str, address: Value, lanes: int = 0) -> Value:
+        return self.here(scalar, lanes, f"load {vector_type(scalar, lanes)}, {address}")
+
+    def store(self, value: Value, address: Value) -> None:
+        self.line(f"store {value}, {address}")
 
     def intrinsic(self, name: str, *arguments: Value) -> Value:
         """A pure intrinsic whose operands and result all have one type."""
@@ -210,20 +247,27 @@ class Builder:
     def offset(self, pointer: Value, element: str, count: Value) -> Value:
         if count.ref == "0":
             return pointer
-        return self.pure(
-            "ptr", pointer.lanes or count.lanes, f"getelementptr {element}, {pointer}, {count}", pointer, count
-        )
+        text = f"getelementptr {element}, {pointer}, {count}"
+        return self.pure("ptr", pointer.lanes or count.lanes, text, pointer, count)
+
+    def slots(self, count: int) -> Value:
+        """An array of 8-byte slots on the stack."""
+        return self.alloca(f"[{count} x i64]", 8)
+
+    def at(self, array: Value, position: int) -> Value:
+        """The address of one of an array's slots."""
+        return self.offset(array, "i64", i64(position))
 
     def slot(self, array: Value, position: int, scalar: str) -> Value:
-        """Read from an array of 8-byte slots that does not change while this function runs."""
-        address = self.offset(array, "i64", i64(position))
+        """Read from an array of slots that does not change while this function runs."""
+        address = self.at(array, position)
         return self.pure(scalar, 0, f"load {scalar}, {address}", address)
 
     def pack(self, values: list[Value], array: Value | None = None) -> Value:
-        """Write an array of 8-byte slots."""
-        array = array or self.alloca(f"[{len(values)} x i64]", 8)
+        """Write an array of slots."""
+        array = array or self.slots(len(values))
         for position, value in enumerate(values):
-            self.line(f"store {value}, {self.offset(array, 'i64', i64(position))}")
+            self.store(value, self.at(array, position))
         return array
 
     @contextlib.contextmanager

@@ -32,7 +32,7 @@ done:
 
 
 def emit_entry(plan: Plan, *, can_be_timed: bool) -> str:
-    module = Module(functions=[_NOTE_TIME] * can_be_timed)
+    module = Module(functions=[_NOTE_TIME] if can_be_timed else [])
     for number, phase in enumerate(plan.phases):
         code, name = Builder(module), f"{abi.ENTRY}{number}"
         for first in range(0, len(phase.steps), _STEPS_PER_FUNCTION):
@@ -40,8 +40,7 @@ def emit_entry(plan: Plan, *, can_be_timed: bool) -> str:
             _emit_steps(module, plan, f"{name}.{first}", steps, first, can_be_timed)
             failed = code.here("i64", 0, f"call i64 @{name}.{first}({_PARAMETERS})")
             _return_if(code, failed, failed)
-        code.line("ret i64 0")
-        code.finish(f"i64 @{name}({_PARAMETERS})")
+        code.finish(f"i64 @{name}({_PARAMETERS})", i64(0))
     return str(module)
 
 
@@ -50,31 +49,26 @@ def _emit_steps(module: Module, plan: Plan, name: str, steps: Sequence[Launch], 
     indices, context = Indices(code), Value("ptr", "%context")
     for position, dim in enumerate(plan.signature.dims):
         code.remember(dim, code.slot(Value("ptr", "%sizes"), position, "i64"))
-    arguments = code.alloca(f"[{max(len(step.arguments) for step in steps)} x i64]", 8)
-    sizes = code.alloca(f"[{max(len(step.dims) for step in steps)} x i64]", 8)
+    arguments = code.slots(max(len(step.arguments) for step in steps))
+    sizes = code.slots(max(len(step.dims) for step in steps))
 
     def address(place: Place) -> Value:
         if place.space is Space.CALLER:
             return code.slot(Value("ptr", "%buffers"), place.position.const, "ptr")
         return code.offset(Value("ptr", f"%{place.space}"), "i8", indices.value(place.position))
 
-    def launch(step: Launch) -> None:
-        code.pack([*map(address, step.arguments)], arguments)
-        code.pack([*map(indices.value, step.dims)], sizes)
-        workspace = address(Place(Space.ARENA, step.workspace))
-        code.line(code.call_text("void", step.kernel, arguments, sizes, workspace, context))
-
     if can_be_timed and not first:
         code.line(f"call void @note_time({context}, i64 0)")
     for number, step in enumerate(steps, start=first + 1):
-        launch(step)
+        code.pack([*map(address, step.arguments)], arguments)
+        code.pack([*map(indices.value, step.dims)], sizes)
+        code.perform(step.kernel, arguments, sizes, address(Place(Space.ARENA, step.workspace)), context)
         if can_be_timed:
             code.line(f"call void @note_time({context}, i64 {number})")
         if step.sites:
-            status = code.here("i64", 0, f"load i64, {code.offset(context, 'i64', i64(abi.Context.STATUS))}")
+            status = code.load("i64", code.at(context, abi.Context.STATUS))
             _return_if(code, status, i64(number))
-    code.line("ret i64 0")
-    code.finish(f"internal i64 @{name}({_PARAMETERS})")
+    code.finish(f"internal i64 @{name}({_PARAMETERS})", i64(0))
 
 
 def _return_if(code: Builder, flag: Value, result: Value) -> None:

@@ -2,20 +2,13 @@
 
 from collections.abc import Callable
 
-from tilewright.codegen.llvm.builder import Builder, Value, i64, memory_type
-from tilewright.ir.index import Atom, Binary, Checked, Index, Product, Site, Terms
+from tilewright.codegen import no_checks
+from tilewright.codegen.llvm.builder import FALSE, TRUE, Builder, Value, i64, memory_type, vector_literal
+from tilewright.ir.index import Atom, Binary, Checked, Index, Product, Terms, is_checked
 from tilewright.ir.kernel import Buffer, Lane
 
 Check = Callable[[Checked], Value]
 _NARROW = 1 << 30
-
-
-def _no_checks(atom: Checked) -> Value:
-    raise AssertionError("a checked index can stand only inside a store")
-
-
-def _is_checked(part: Atom | Index) -> bool:
-    return any(isinstance(used, Site) for used in part.uses)
 
 
 class Indices:
@@ -24,7 +17,7 @@ class Indices:
     def __init__(self, code: Builder) -> None:
         self.code = code
 
-    def value(self, index: Index, check: Check = _no_checks) -> Value:
+    def value(self, index: Index, check: Check = no_checks) -> Value:
         total = None
         for term in self._terms(index.terms, check):
             total = term if total is None else self.code.binary("add nsw", total, term)
@@ -32,29 +25,28 @@ class Indices:
             return i64(index.const)
         return self.code.binary("add nsw", total, i64(index.const)) if index.const else total
 
-    def is_negative(self, index: Index, check: Check = _no_checks) -> Value:
+    def is_negative(self, index: Index, check: Check = no_checks) -> Value:
         if index.lo >= 0 or index.hi < 0:
-            return Value("i1", str(int(index.hi < 0)))
+            return TRUE if index.hi < 0 else FALSE
         lane = next((atom for atom, _ in index.terms if isinstance(atom, Lane)), None)
         step = None if lane is None else index.coefficient(lane)
-        if lane is None or step is None or abs(step) * lane.hi >= _NARROW or _is_checked(index):
+        if lane is None or step is None or abs(step) * lane.hi >= _NARROW or is_checked(index):
             return self.code.binary("icmp slt", self.value(index - index.const, check), i64(-index.const))
         lanes, limit = lane.extent.const, lane.index * step - index
         if not limit.terms:
-            return Value("i1", f"<{', '.join(f'i1 {int(n * step < limit.const)}' for n in range(lanes))}>", lanes)
+            return vector_literal("i1", [n * step < limit.const for n in range(lanes)])
         # With the limit clamped, one comparison of 32-bit lanes makes the mask.
-        clamped = self.code.intrinsic(
-            "smax", self.code.intrinsic("smin", self.value(limit), i64(_NARROW)), i64(-_NARROW)
-        )
-        steps = Value("i32", f"<{', '.join(f'i32 {n * step}' for n in range(lanes))}>", lanes)
+        capped = self.code.intrinsic("smin", self.value(limit), i64(_NARROW))
+        clamped = self.code.intrinsic("smax", capped, i64(-_NARROW))
+        steps = vector_literal("i32", [n * step for n in range(lanes)])
         return self.code.binary("icmp slt", steps, self.code.convert("trunc", clamped, "i32"))
 
-    def address(self, buffer: Buffer, terms: Terms, const: int, check: Check = _no_checks) -> Value:
+    def address(self, buffer: Buffer, terms: Terms, const: int, check: Check = no_checks) -> Value:
         """The address of the element at the sum of `terms` and `const`."""
         pointer = self.code.known.get((buffer, terms))
         if pointer is None:
             pointer = self.advance(self.code.known[buffer], buffer, terms, 0, check)
-            if not any(map(_is_checked, (atom for atom, _ in terms))):
+            if not any(is_checked(atom) for atom, _ in terms):
                 self.code.remember((buffer, terms), pointer)
         return self.code.offset(pointer, memory_type(buffer.dtype), i64(const))
 
@@ -72,19 +64,18 @@ class Indices:
         if value := self.code.known.get(atom):
             return value
         if isinstance(atom, Lane):
-            return Value("i64", f"<{', '.join(f'i64 {n}' for n in range(atom.extent.const))}>", atom.extent.const)
+            return vector_literal("i64", range(atom.extent.const))
         if isinstance(atom, Checked):
             return check(atom)
         if isinstance(atom, Product):
-            value, *others = sorted((self.atom(factor, check) for factor in atom.factors), key=lambda v: v.depth)
-            for other in others:
-                value = self.code.binary("mul nsw", value, other)
+            factors = sorted((self.atom(factor, check) for factor in atom.factors), key=lambda factor: factor.depth)
+            value = self.code.fold("mul nsw", factors)
         else:
             assert isinstance(atom, Binary), f"'{atom.index}' is not defined here"
             value = self._binary(atom, self.value(atom.a, check), self.value(atom.b, check))
             # Otherwise LLVM's strength reduction looks inside, and may work the value out again in the inner loop.
             value = self.code.pure("i64", value.lanes, f"freeze {value}", value)
-        return value if _is_checked(atom) else self.code.remember(atom, value)
+        return value if is_checked(atom) else self.code.remember(atom, value)
 
     def _binary(self, atom: Binary, a: Value, b: Value) -> Value:
         code = self.code

@@ -3,7 +3,14 @@
 import functools
 import itertools
 
-from tilewright.codegen.llvm.builder import Builder, Module, Value, i64, memory_type
+from tilewright.codegen.llvm.builder import (
+    Builder,
+    Module,
+    Value,
+    i32,
+    i64,
+    memory_type,
+)
 from tilewright.codegen.llvm.indices import Indices
 from tilewright.codegen.llvm.stores import Frame, emit_store
 from tilewright.ir import kernel as flat
@@ -24,7 +31,6 @@ def emit_kernel(kernel: FlatKernel, target: Target) -> str:
         code.remember(dim, code.slot(Value("ptr", "%sizes"), position, "i64"))
     frame = Frame(code, Value("ptr", "%context"), frozenset(kernel.arguments) - flat.written(kernel.body), kernel.sites)
     _FunctionEmitter(frame, {"arena": Value("ptr", "%workspace")}).body(kernel.body)
-    code.line("ret void")
     code.finish(f"void @{kernel.name}(ptr %arguments, ptr %sizes, ptr %workspace, ptr %context)")
     return str(module)
 
@@ -36,8 +42,7 @@ class _FunctionEmitter:
     def body(self, body: Body) -> None:
         for guards, run in itertools.groupby(body, _scalar_guards):
             if guards:
-                conditions = map(self.indices.is_negative, guards)
-                condition = functools.reduce(functools.partial(self.code.binary, "and"), conditions)
+                condition = self.code.fold("and", map(self.indices.is_negative, guards))
                 self.code.branch(condition, functools.partial(self._statements, tuple(run)))
             else:
                 self._statements(tuple(run))
@@ -62,9 +67,8 @@ class _FunctionEmitter:
 
     def _loop(self, loop: For, begin: Value, end: Value, may_be_empty: bool) -> None:
         is_narrow = self.code.module.is_32_bit and loop.var.hi < 2**31 - 1
-        with self.code.loop(
-            begin, end, may_be_empty=may_be_empty, is_narrow=is_narrow, trips=typical(loop.var.extent)
-        ) as position:
+        trips = typical(loop.var.extent)
+        with self.code.loop(begin, end, may_be_empty=may_be_empty, is_narrow=is_narrow, trips=trips) as position:
             self.code.remember(loop.var, position)
             self.body(loop.body)
 
@@ -79,8 +83,8 @@ class _FunctionEmitter:
 
     def _prefetch(self, statement: Prefetch) -> None:
         pointer = self.indices.address(statement.buffer, statement.offset.terms, statement.offset.const)
-        read, locality, data = (Value("i32", str(number)) for number in (0, 4 - statement.level, 1))
-        self.code.line(self.code.call_text("void", "llvm.prefetch.p0", pointer, read, locality, data))
+        read, locality, data = i32(0), i32(4 - statement.level), i32(1)
+        self.code.perform("llvm.prefetch.p0", pointer, read, locality, data)
 
     def _parallel(self, loop: For) -> None:
         """The body becomes a function of its own, and all that it uses from here travels in a closure."""
@@ -98,7 +102,6 @@ class _FunctionEmitter:
         own_slice = task.offset(task.slot(task_context, Context.WORKER_MEMORY, "ptr"), "i8", start)
         emitter = _FunctionEmitter(self.frame._replace(code=task, context=task_context), {"worker": own_slice})
         emitter._loop(loop, Value("i64", "%begin"), Value("i64", "%end"), may_be_empty=False)
-        task.line("ret void")
         name = f"@task{len(code.module.functions)}"
         task.finish(f"internal void {name}(ptr %closure, i64 %begin, i64 %end, i64 %worker)")
 

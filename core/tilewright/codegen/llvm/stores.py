@@ -12,16 +12,24 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.codegen.llvm import arithmetic
-from tilewright.codegen.llvm.builder import Builder, Value, i64, memory_type, vector_type
+from tilewright.codegen.llvm.builder import (
+    NULL,
+    TRUE,
+    Builder,
+    Value,
+    i32,
+    i64,
+    memory_type,
+    vector_type,
+)
 from tilewright.codegen.llvm.indices import Indices
 from tilewright.codegen.llvm.intrinsic import VectorIntrinsic
 from tilewright.errors import Error
 from tilewright.ir import expr
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import ONE, ZERO, Checked, Index, Site, as_index
-from tilewright.ir.interval import is_negative
-from tilewright.ir.kernel import Buffer, Store, lane
+from tilewright.ir.index import ONE, ZERO, Checked, Index, Site, as_index, is_checked
+from tilewright.ir.kernel import Buffer, Store, is_inside, lane
 from tilewright.ir.rewrite import Rewriter
 from tilewright.runtime.abi import ZEROS_REACH, Context
 
@@ -42,7 +50,6 @@ class _Guard(NamedTuple):
 
 
 Guards = tuple[_Guard, ...]
-_TRUE = Value("i1", "1")
 
 
 def emit_store(frame: Frame, store: Store, masks: list[Index]) -> None:
@@ -85,10 +92,10 @@ class _StoreEmitter:
 
     def _needs_guards(self, node: Expr) -> bool:
         if node not in self.fragile:
-            if node.op == "load" and node.args[0].scope != "register" and not _is_inside(*node.args):
+            if node.op == "load" and node.args[0].scope != "register" and not is_inside(*node.args):
                 self.fragile[node] = True
             elif node.op in ("const", "load", "index", "below_zero"):
-                self.fragile[node] = any(isinstance(used, Site) for used in node.uses)
+                self.fragile[node] = is_checked(node)
             else:
                 self.fragile[node] = any(map(self._needs_guards, node.args))
         return self.fragile[node]
@@ -117,10 +124,8 @@ class _StoreEmitter:
             if buffer.scope != "register" and (self.lane in offset.uses or self.lane not in condition.uses):
                 return self.read(buffer, offset, guards + holds, zero_if_guarded=True)
         fails = self._guards(~condition, guards) if self._needs_guards(otherwise) else ()
-        a, b = (
-            self.value(then, guards + _relevant(holds, then)),
-            self.value(otherwise, guards + _relevant(fails, otherwise)),
-        )
+        a = self.value(then, guards + _relevant(holds, then))
+        b = self.value(otherwise, guards + _relevant(fails, otherwise))
         return self.code.select(self.value(condition, guards), a, b)
 
     def _guards(self, condition: Expr, guards: Guards) -> Guards:
@@ -128,7 +133,7 @@ class _StoreEmitter:
 
     def _all(self, conditions: list[Value]) -> Value | None:
         ordered = sorted(conditions, key=lambda condition: (condition.lanes, condition.depth))
-        return functools.reduce(functools.partial(self.code.binary, "and"), ordered) if ordered else None
+        return self.code.fold("and", ordered) if ordered else None
 
     def _checked(self, atom: Checked, guards: Guards) -> Value:
         if (atom, guards) not in self.done:
@@ -136,7 +141,7 @@ class _StoreEmitter:
             outside = code.binary("icmp uge", value, self.indices.value(atom.extent))
             failed = self._all([outside, *(guard.value for guard in guards)])
             assert failed is not None
-            status = code.offset(self.frame.context, "i64", i64(Context.STATUS))
+            status = code.at(self.frame.context, Context.STATUS)
             nowhere = code.known.get("nowhere") or code.remember("nowhere", code.alloca("i64", 8))
             report = code.select(code.any_lane(failed), status, nowhere)
             code.line(f"store atomic i64 {self.frame.sites.index(atom.site) + 1}, {report} monotonic, align 8")
@@ -147,23 +152,23 @@ class _StoreEmitter:
         code, scalar = self.code, memory_type(buffer.dtype)
         lanes = self.lanes if self.lane in offset.uses else 0
         if buffer.scope == "register":
-            value = code.here(scalar, lanes, f"load {vector_type(scalar, lanes)}, {self._register(buffer, offset)}")
+            value = code.load(scalar, self._register(buffer, offset), lanes)
         elif buffer.scope == "local" and self._is_column(buffer, offset):
             value = self._column(buffer, offset)
             if zero_if_guarded and (holds := self._all([guard.value for guard in guards if guard.on_indices])):
                 value = code.select(holds, value, Value(scalar, "zeroinitializer", lanes))
-        elif any(guard.on_indices for guard in guards) and (zero_if_guarded or not _is_inside(buffer, offset)):
+        elif any(guard.on_indices for guard in guards) and (zero_if_guarded or not is_inside(buffer, offset)):
             value = self._load(buffer, offset, lanes, guards, [guard.value for guard in guards if guard.on_indices])
         elif (found := code.known.get((buffer, offset))) is not None:
             value = found
         else:
             value = self._load(buffer, offset, lanes, guards, [])
-            if buffer in self.frame.read_only and not any(isinstance(used, Site) for used in offset.uses):
+            if buffer in self.frame.read_only and not is_checked(offset):
                 code.remember((buffer, offset), value)
         return code.binary("icmp ne", value, Value("i8", "0")) if buffer.dtype is DType.BOOL else value
 
     def _load(self, buffer: Buffer, offset: Index, lanes: int, guards: Guards, conditions: list[Value]) -> Value:
-        code, align = self.code, Value("i32", str(buffer.dtype.bytes))
+        code, align = self.code, i32(buffer.dtype.bytes)
         zeros = Value(memory_type(buffer.dtype), "zeroinitializer", lanes)
         if lanes and not self._is_contiguous(offset):
             others = [condition for condition in conditions if condition not in self.leading_masks]
@@ -175,10 +180,10 @@ class _StoreEmitter:
                 return code.shuffle(load(zeros.scalar, width, text), picks)
             if not conditions and (places := self._lane_by_lane(buffer, offset)):
                 for n, at in enumerate(places):
-                    part = code.here(zeros.scalar, 0, f"load {zeros.scalar}, {at}")
+                    part = code.load(zeros.scalar, at)
                     zeros = code.here(zeros.scalar, lanes, f"insertelement {zeros}, {part}, i32 {n}")
                 return zeros
-            pointers, mask = self._pointers(buffer, offset, guards), self._all(conditions) or _TRUE
+            pointers, mask = self._pointers(buffer, offset, guards), self._all(conditions) or TRUE
             name = f"llvm.masked.gather.{zeros.suffix}.{pointers.suffix}"
             text = code.call_text(zeros.type, name, pointers, align, code.splat(mask, lanes), zeros)
         else:
@@ -193,22 +198,22 @@ class _StoreEmitter:
 
     def write(self, target: Expr, value: Value, guards: Guards) -> None:
         code, (buffer, offset) = self.code, target.args
-        align, mask = Value("i32", str(buffer.dtype.bytes)), self._all([guard.value for guard in guards])
+        align, mask = i32(buffer.dtype.bytes), self._all([guard.value for guard in guards])
         if buffer.scope == "register" and mask is not None:
             value = code.select(mask, value, self.read(buffer, offset, ()))
         if buffer.dtype is DType.BOOL:
             value = code.convert("zext", value, "i8")
         value = code.splat(value, self.lanes)
         if buffer.scope == "register":
-            code.line(f"store {value}, {self._register(buffer, offset)}")
+            code.store(value, self._register(buffer, offset))
         elif self.lanes and not self._is_contiguous(offset):
             if mask is None and (places := self._lane_by_lane(buffer, offset)):
                 for n, at in enumerate(places):
-                    code.line(f"store {code.pure(value.scalar, 0, f'extractelement {value}, i32 {n}', value)}, {at}")
+                    code.store(code.pure(value.scalar, 0, f"extractelement {value}, i32 {n}", value), at)
                 return
             pointers = self._pointers(buffer, offset, guards)
             name = f"llvm.masked.scatter.{value.suffix}.{pointers.suffix}"
-            code.line(code.call_text("void", name, value, pointers, align, code.splat(mask or _TRUE, self.lanes)))
+            code.perform(name, value, pointers, align, code.splat(mask or TRUE, self.lanes))
         elif mask is None or self.leading_lanes:
             if mask is not None:  # Masked stores are slow on many processors, and a shorter vector needs none.
                 value = code.shuffle(value, range(self.leading_lanes))
@@ -217,9 +222,9 @@ class _StoreEmitter:
             if not buffer.dtype.is_float:
                 # LLVM 22 turns a truncating store with one lane known to be on into a store of the untruncated
                 # element. So the mask takes a term that LLVM cannot know to be true.
-                mask = code.binary("and", mask, code.binary("icmp ne", self.frame.context, Value("ptr", "null")))
+                mask = code.binary("and", mask, code.binary("icmp ne", self.frame.context, NULL))
             pointer = self._pointer(buffer, offset, guards)
-            code.line(code.call_text("void", f"llvm.masked.store.{value.suffix}.p0", value, pointer, align, mask))
+            code.perform(f"llvm.masked.store.{value.suffix}.p0", value, pointer, align, mask)
 
     def accumulate(self, intrinsic: VectorIntrinsic, targets: Sequence[Expr], left: Value, right: Value) -> None:
         code, lanes, places = self.code, intrinsic.sums_per_vector, []
@@ -242,7 +247,7 @@ class _StoreEmitter:
         """Each round keeps the even or the odd lanes of pairs of rows. LLVM shares the rounds between columns."""
         code, scalar, lanes = self.code, memory_type(buffer.dtype), self.lanes
         places = (self.indices.address(buffer, (), n * lanes) for n in range(lanes))
-        rows = [code.here(scalar, lanes, f"load {vector_type(scalar, lanes)}, {at}") for at in places]
+        rows = [code.load(scalar, at, lanes) for at in places]
         for bit in range(lanes.bit_length() - 1):
             kept = range(offset.const >> bit & 1, 2 * lanes, 2)
             rows = [code.shuffle(a, kept, b) for a, b in zip(rows[::2], rows[1::2], strict=True)]
@@ -250,7 +255,7 @@ class _StoreEmitter:
 
     def _lane_by_lane(self, buffer: Buffer, offset: Index) -> list[Value]:
         """Each lane's address, where scalar accesses beat a gather or a scatter; otherwise nothing."""
-        if any(isinstance(used, Site) for used in offset.uses) or (self.lanes > 4 and buffer.scope != "local"):
+        if is_checked(offset) or (self.lanes > 4 and buffer.scope != "local"):
             return []
         offsets = (Rewriter({self.lane: as_index(n)}).index(offset) for n in range(self.lanes))
         return [self.indices.address(buffer, each.terms, each.const) for each in offsets]
@@ -298,7 +303,7 @@ class _StoreEmitter:
 
 
 def _relevant(guards: Guards, node: Expr) -> Guards:
-    return guards if any(isinstance(used, Site) for used in node.uses) else tuple(g for g in guards if g.on_indices)
+    return guards if is_checked(node) else tuple(g for g in guards if g.on_indices)
 
 
 def _is_on_indices(condition: Expr) -> bool:
@@ -309,7 +314,3 @@ def _is_on_indices(condition: Expr) -> bool:
 
 def _is_zero(value: Expr) -> bool:
     return value.op == "const" and value.args[0] == 0 and math.copysign(1, value.args[0]) > 0
-
-
-def _is_inside(buffer: Buffer, offset: Index) -> bool:
-    return offset.lo >= 0 and is_negative(offset - buffer.size)

@@ -4,11 +4,14 @@ import re
 
 from tilewright.codegen.llvm.library import objects, sources
 from tilewright.codegen.llvm.library.flow import emit_flow
+from tilewright.codegen.llvm.library.model import emit_model
 from tilewright.codegen.llvm.library.run import emit_run
-from tilewright.codegen.llvm.library.support import FUNCTIONS, Messages, emit_support
+from tilewright.codegen.llvm.library.support import Messages
 from tilewright.runtime import abi
 from tilewright.runtime.artifact import Artifact
 from tilewright.target import Target
+
+_FUNCTIONS = ("open", "run", "close", "message", "free")
 
 
 def package(artifact: Artifact, name: str, target: Target) -> dict[str, bytes]:
@@ -20,8 +23,8 @@ def package(artifact: Artifact, name: str, target: Target) -> dict[str, bytes]:
         plain = emit_flow(artifact.plan, name, messages)
         texts = ((n, code.decode()) for n, part in enumerate(artifact.parts()) for code in part.code.values())
         kernels = [*dict.fromkeys(re.sub(rf"@(?=kernel\d|{abi.ENTRY}\d)", f"@part{n}.", text) for n, text in texts)]
-    plain.append(emit_support(name, artifact.weights, messages, target))
-    code = objects.one_object(plain, kernels, {f"{name}_{function}" for function in FUNCTIONS}, target)
+    plain.append(emit_model(name, artifact.weights, messages, target))
+    code = objects.one_object(plain, kernels, {f"{name}_{function}" for function in _FUNCTIONS}, target)
     return {
         f"{name}.o": code,
         f"lib{name}.so": objects.shared_library(code, linker),

@@ -2,7 +2,7 @@
 
 import functools
 
-from tilewright.codegen.llvm.builder import Builder, Module, Value, i64, literal
+from tilewright.codegen.llvm.builder import FALSE, TRUE, Builder, Module, Value, i32, i64, literal
 from tilewright.codegen.llvm.indices import Indices
 from tilewright.codegen.llvm.library.support import Messages
 from tilewright.ir.expr import Expr
@@ -24,20 +24,14 @@ class Checking:
         self.code, self.messages = Builder(module), messages
         self.indices = Indices(self.code)
 
-    def load(self, scalar: str, address: Value) -> Value:
-        return self.code.here(scalar, 0, f"load {scalar}, {address}")
-
-    def call(self, result: str, name: str, *arguments: Value) -> Value:
-        return self.code.here(result, 0, self.code.call_text(result, name, *arguments))
-
     def fail_if(self, op: str, a: Value, b: Value, problem: str | Value) -> None:
         """`problem` is a code, its name, or a new message."""
         if isinstance(problem, str):
-            problem = Value("i32", str(self.messages.code(problem)))
+            problem = i32(self.messages.code(problem))
         self.code.branch(self.code.binary(f"icmp {op}", a, b), functools.partial(self.code.leave, problem))
 
     def pass_on(self, status: Value) -> None:
-        self.fail_if("ne", status, Value("i32", "0"), status)
+        self.fail_if("ne", status, i32(0), status)
 
     def context(self, threads: Value, arena: Value, shared: Value, each: Value) -> Value:
         """The context of a run, whose threads have `each` bytes of the arena after its first `shared`."""
@@ -48,7 +42,7 @@ class Checking:
         return code.pack([i64(0), threads, pool, parallel, workers, each, middle])
 
     def require(self, condition: Expr, problem: str) -> None:
-        self.fail_if("eq", self._holds(condition), Value("i1", "0"), problem)
+        self.fail_if("eq", self._holds(condition), FALSE, problem)
 
     def size(self, size: Size) -> Value:
         return self.indices.value(as_index(size))
@@ -59,7 +53,7 @@ class Checking:
     def bounded(self, size: Size, problem: str) -> Value:
         """A number of bytes. It is first bounded in floats, where it cannot overflow."""
         is_huge = self.code.binary("fcmp ugt", self._bound(as_index(size)), literal("double", _MOST_BYTES))
-        self.fail_if("eq", is_huge, Value("i1", "1"), problem)
+        self.fail_if("eq", is_huge, TRUE, problem)
         return self.size(size)
 
     def _bound(self, index: Index) -> Value:
@@ -72,7 +66,7 @@ class Checking:
 
     def _atom_bound(self, atom: Atom) -> Value:
         if isinstance(atom, Product):
-            return functools.reduce(functools.partial(self.code.binary, "fmul"), map(self._atom_bound, atom.factors))
+            return self.code.fold("fmul", map(self._atom_bound, atom.factors))
         if isinstance(atom, Binary):
             a, b = self._bound(atom.a), self._bound(atom.b)
             if atom.op == "div":
@@ -84,6 +78,6 @@ class Checking:
         if node.op == "below_zero":
             return self.indices.is_negative(node.args[0])
         if node.op == "const":
-            return Value("i1", str(int(node.args[0])))
-        parts = [*map(self._holds, node.args), Value("i1", "1")]
-        return self.code.binary("xor" if node.op == "not" else node.op, parts[0], parts[1])
+            return TRUE if node.args[0] else FALSE
+        parts = [*map(self._holds, node.args)]
+        return self.code.binary("xor", parts[0], TRUE) if node.op == "not" else self.code.fold(node.op, parts)

@@ -2,8 +2,7 @@
 
 import functools
 
-from tilewright.codegen.llvm.builder import Builder, Module, Value
-from tilewright.codegen.llvm.library.support import string_constant
+from tilewright.codegen.llvm.builder import NULL, TRUE, Builder, Module, Value, i32, i64
 from tilewright.target import Target, extensions
 
 _SYSTEM_SAVES = 1 << 27
@@ -20,21 +19,20 @@ def emit_check(target: Target) -> str:
     text, kept = code.alloca(f"[{room} x i8]", 8), Value("ptr", "@missing")
 
     def append(words: str, function: str = "strcat") -> None:
-        code.line(code.call_text("ptr", function, text, string_constant(module, words)))
+        code.perform(function, text, module.string_constant(words), result="ptr")
 
     def keep() -> None:  # Threads may overlap here, and all write the same.
-        code.leave(code.here("ptr", 0, code.call_text("ptr", "strcpy", kept, text)))
+        code.leave(code.call("ptr", "strcpy", kept, text))
 
     if target.features:
-        found, everything = (_ask_x86 if family == "x86_64" else _ask_arm)(code, target), Value("i1", "1")
+        found, everything = (_ask_x86 if family == "x86_64" else _ask_arm)(code, target), TRUE
         append(_BEFORE, "strcpy")
         for name, is_there in found.items():
             code.branch(is_there, lambda: None, functools.partial(append, f" {name}"))
             everything = code.binary("and", everything, is_there)
         append(after)
         code.branch(everything, lambda: None, keep)
-    code.line("ret ptr null")
-    code.finish("ptr @tw_missing()")
+    code.finish("ptr @tw_missing()", NULL)
     return str(module)
 
 
@@ -50,14 +48,14 @@ def _ask_x86(code: Builder, target: Target) -> dict[str, Value]:
         result = code.here(type_, 0, f'call {type_} asm "cpuid", "{registers}"(i32 {leaf}, i32 {subleaf})')
         return [code.here("i32", 0, f"extractvalue {result}, {n}") for n in range(4)]
 
-    saved, read = code.pack([Value("i32", "0")]), 'call i32 asm sideeffect "xgetbv", "={ax},{cx},~{dx}"(i32 0)'
+    saved, read = code.pack([i32(0)]), 'call i32 asm sideeffect "xgetbv", "={ax},{cx},~{dx}"(i32 0)'
     may_read = _has(code, cpuid(1, 0)[2], _SYSTEM_SAVES)
-    code.branch(may_read, lambda: code.line(f"store {code.here('i32', 0, read)}, {saved}"))
-    state, found = code.here("i32", 0, f"load i32, {saved}"), {}
+    code.branch(may_read, lambda: code.store(code.here("i32", 0, read), saved))
+    state, found = code.load("i32", saved), {}
     for name in target.features:
         leaf, subleaf, register, bit, registers = extensions.X86[name]
         is_set = code.binary("and", _has(code, cpuid(leaf, subleaf)[register], 1 << bit), _has(code, state, registers))
-        found[name] = code.binary("and", is_set, code.binary("icmp uge", cpuid(0, 0)[0], Value("i32", str(leaf))))
+        found[name] = code.binary("and", is_set, code.binary("icmp uge", cpuid(0, 0)[0], i32(leaf)))
     return found
 
 
@@ -68,13 +66,11 @@ def _ask_arm(code: Builder, target: Target) -> dict[str, Value]:
             found[name] = _ask_macos(code, extensions.MACOS[name])
         else:
             (entry, bit), word = extensions.ARM[family][name], "i32" if family == "arm" else "i64"
-            call = code.call_text(word, "getauxval", Value(word, str(entry)))
-            found[name] = _has(code, code.here(word, 0, call), 1 << bit)
+            found[name] = _has(code, code.call(word, "getauxval", Value(word, str(entry))), 1 << bit)
     return found
 
 
 def _ask_macos(code: Builder, key: str) -> Value:
-    answer, size = code.pack([Value("i32", "0")]), code.pack([Value("i64", "4")])
-    nothing = Value("ptr", "null"), Value("i64", "0")
-    code.line(code.call_text("i32", "sysctlbyname", string_constant(code.module, key), answer, size, *nothing))
-    return _has(code, code.here("i32", 0, f"load i32, {answer}"), 1)
+    answer, size = code.pack([i32(0)]), code.pack([i64(4)])
+    code.perform("sysctlbyname", code.module.string_constant(key), answer, size, NULL, i64(0), result="i32")
+    return _has(code, code.load("i32", answer), 1)

@@ -6,7 +6,7 @@ the outputs and the arena, and calls the phase.
 
 import functools
 
-from tilewright.codegen.llvm.builder import Module, Value, i64
+from tilewright.codegen.llvm.builder import NULL, Module, Value, i32, i64
 from tilewright.codegen.llvm.library.checking import Checking
 from tilewright.codegen.llvm.library.support import Messages
 from tilewright.ir.index import Dim, as_index
@@ -16,7 +16,6 @@ from tilewright.runtime.plan import Plan, TensorInfo
 DATA, BYTES, RANK, SHAPE = range(4)
 _WEIGHTS, _ARENA, _THREADS = range(3)
 _LARGEST_SIZE = 2**40
-NULL = Value("ptr", "null")
 _MODEL, INPUTS, _OUTPUTS, _COUNTS = (Value("ptr", f"%{name}") for name in ("model", "inputs", "outputs", "counts"))
 PARAMETERS = f"{_MODEL}, {INPUTS}, {_OUTPUTS}, {_COUNTS}"
 
@@ -35,7 +34,7 @@ class Run(Checking):
         self.plan, self.signature, self.words = plan, plan.signature, words or SHAPE + abi.tensor_rank(plan.signature)
 
     def field(self, tensors: Value, number: int, field: int) -> Value:
-        return self.code.offset(tensors, "i64", i64(number * self.words + field))
+        return self.code.at(tensors, number * self.words + field)
 
     def emit_wrapper(self, name: str) -> None:
         """Borrows the model's arena, so that runs may overlap. After a failure it frees the outputs it allocated."""
@@ -43,88 +42,74 @@ class Run(Checking):
         for pointer, is_used in ((_MODEL, True), (INPUTS, self.signature.inputs), (_OUTPUTS, count)):
             if is_used:
                 self.fail_if("eq", pointer, NULL, "BAD_ARGUMENT")
-        given = [self.load("ptr", self.field(_OUTPUTS, n, DATA)) for n in range(count)]
-        spare = code.offset(_MODEL, "i64", i64(_ARENA))
+        given = [code.load("ptr", self.field(_OUTPUTS, n, DATA)) for n in range(count)]
+        spare = code.at(_MODEL, _ARENA)
         arena = code.pack([code.here("ptr", 0, f"atomicrmw xchg {spare}, ptr null acq_rel")])
         result = code.here("i32", 0, f"call i32 @steps({PARAMETERS}, {arena})")
-        displaced = code.here("ptr", 0, f"atomicrmw xchg {spare}, {self.load('ptr', arena)} acq_rel")
-        code.line(code.call_text("void", "free", displaced))
+        displaced = code.here("ptr", 0, f"atomicrmw xchg {spare}, {code.load('ptr', arena)} acq_rel")
+        code.perform("free", displaced)
 
         def release(number: int) -> None:
-            code.line(code.call_text("void", "free", self.load("ptr", self.field(_OUTPUTS, number, DATA))))
-            code.line(f"store ptr null, {self.field(_OUTPUTS, number, DATA)}")
+            code.perform("free", code.load("ptr", self.field(_OUTPUTS, number, DATA)))
+            code.store(NULL, self.field(_OUTPUTS, number, DATA))
 
         for number, data in enumerate(given):
-            is_ours = code.binary(
-                "and", code.binary("icmp eq", data, NULL), code.binary("icmp ne", result, Value("i32", "0"))
-            )
+            is_ours = code.binary("and", code.binary("icmp eq", data, NULL), code.binary("icmp ne", result, i32(0)))
             code.branch(is_ours, functools.partial(release, number))
-        code.line(f"ret {result}")
-        code.finish(f"i32 @{name}_run({PARAMETERS})")
+        code.finish(f"i32 @{name}_run({PARAMETERS})", result)
 
     def emit_steps(self, prefix: str = "") -> None:
         code, signature = self.code, self.signature
-        sizes, buffers = (
-            code.alloca(f"[{n} x i64]", 8) for n in (len(signature.dims), len(signature.inputs + signature.outputs))
-        )
+        sizes, buffers = code.slots(len(signature.dims)), code.slots(len(signature.inputs + signature.outputs))
         self.read_inputs(buffers)
         known = [dim for dim in signature.dims if dim in code.known]
         code.pack([code.known[dim] for dim in known], sizes)
         threads, in_use = code.slot(_MODEL, _THREADS, "i64"), i64(0)
-        self.pass_on(self.call("i32", "tw_threads", threads))
+        self.pass_on(code.call("i32", "tw_threads", threads))
         checks, outputs = list(signature.checks), dict(enumerate(signature.outputs))
         for number, phase in enumerate(self.plan.phases):
             if number:
-                known.append(self.read_count(number - 1, code.offset(sizes, "i64", i64(len(known)))))
+                known.append(self.read_count(number - 1, code.at(sizes, len(known))))
             for check in [check for check in checks if check.condition.uses <= set(known)]:
                 self.require(check.condition, check.message)
                 checks.remove(check)
-            for position in [
-                n for n, info in outputs.items() if all(as_index(s).uses <= set(known) for s in info.shape)
-            ]:
-                data = self.find_room(position, outputs.pop(position))
-                code.line(f"store {data}, {code.offset(buffers, 'i64', i64(len(signature.inputs) + position))}")
+            for position, info in list(outputs.items()):
+                if all(as_index(size).uses <= set(known) for size in info.shape):
+                    data = self.find_room(position, outputs.pop(position))
+                    code.store(data, code.at(buffers, len(signature.inputs) + position))
 
             shared, each = (self.bounded(size, "NO_MEMORY") for size in (phase.arena_bytes, phase.worker_bytes))
             total = code.binary("add", shared, code.binary("mul", each, threads))
-            arena, in_use = self.call("ptr", "tw_grow", Value("ptr", "%arena"), total, in_use), shared
+            arena, in_use = code.call("ptr", "tw_grow", Value("ptr", "%arena"), total, in_use), shared
             self.fail_if("eq", arena, NULL, "NO_MEMORY")
             context = self.context(threads, arena, shared, each)
-            failed = self.call(
-                "i64",
-                f"{prefix}{abi.ENTRY}{number}",
-                buffers,
-                sizes,
-                code.slot(_MODEL, _WEIGHTS, "ptr"),
-                arena,
-                context,
-            )
-            site = code.convert("trunc", self.load("i64", context), "i32")
+            weights = code.slot(_MODEL, _WEIGHTS, "ptr")
+            failed = code.call("i64", f"{prefix}{abi.ENTRY}{number}", buffers, sizes, weights, arena, context)
+            site = code.convert("trunc", code.load("i64", context), "i32")
             for position, step in enumerate(phase.steps, start=1):
                 if codes := [self.messages.code(f"{step.label}: {message}") for message in step.sites]:
-                    self.fail_if("eq", failed, i64(position), code.binary("add", site, Value("i32", str(codes[0] - 1))))
-        code.line("ret i32 0")
-        code.finish(f"i32 @{prefix}steps({PARAMETERS}, ptr %arena)")
+                    self.fail_if("eq", failed, i64(position), code.binary("add", site, i32(codes[0] - 1)))
+        code.finish(f"i32 @{prefix}steps({PARAMETERS}, ptr %arena)", i32(0))
 
     def read_inputs(self, buffers: Value) -> None:
         code, shapes = self.code, []
         for number, info in enumerate(self.signature.inputs):
-            misfit = Value("i32", str(self.messages.code(f"input '{info.name}' must have shape {list(info.shape)}")))
-            self.fail_if("ne", self.load("i64", self.field(INPUTS, number, RANK)), i64(len(info.shape)), misfit)
+            misfit = i32(self.messages.code(f"input '{info.name}' must have shape {list(info.shape)}"))
+            self.fail_if("ne", code.load("i64", self.field(INPUTS, number, RANK)), i64(len(info.shape)), misfit)
             for axis, size in enumerate(map(as_index, info.shape)):
-                shapes.append((size, actual := self.load("i64", self.field(INPUTS, number, SHAPE + axis)), misfit))
+                shapes.append((size, actual := code.load("i64", self.field(INPUTS, number, SHAPE + axis)), misfit))
                 self.fail_if("ugt", actual, i64(_LARGEST_SIZE), misfit)
                 if isinstance(size.atom, Dim) and size.atom not in code.known:
                     code.remember(size.atom, actual)
         for size, actual, misfit in shapes:
             self.fail_if("ne", actual, self.indices.value(size), misfit)
         for number, info in enumerate(self.signature.inputs):
-            data = self.load("ptr", self.field(INPUTS, number, DATA))
-            room = self.load("i64", self.field(INPUTS, number, BYTES))
-            self.require_room(f"input '{info.name}'", info, data, room, self.bytes(info, "NO_MEMORY"))
-            code.line(f"store {data}, {code.offset(buffers, 'i64', i64(number))}")
+            data = code.load("ptr", self.field(INPUTS, number, DATA))
+            room = code.load("i64", self.field(INPUTS, number, BYTES))
+            self._require_room(f"input '{info.name}'", info, data, room, self.bytes(info, "NO_MEMORY"))
+            code.store(data, code.at(buffers, number))
 
-    def require_room(self, what: str, info: TensorInfo, data: Value, size: Value, needed: Value) -> None:
+    def _require_room(self, what: str, info: TensorInfo, data: Value, size: Value, needed: Value) -> None:
         code = self.code
         self.fail_if("slt", size, needed, f"{what} has too few bytes for {info.dtype}{list(info.shape)}")
         stray = code.binary("and", code.convert("ptrtoint", data, "i64"), i64(info.dtype.bytes - 1))
@@ -138,18 +123,18 @@ class Run(Checking):
         code.pack([i64(len(info.shape)), *map(self.size, info.shape)], self.field(_OUTPUTS, number, RANK))
 
         def allocate() -> None:
-            code.pack([data := self.call("ptr", "tw_allocate", needed), needed], data_at)
+            code.pack([data := code.call("ptr", "tw_allocate", needed), needed], data_at)
             self.fail_if("eq", data, NULL, "NO_MEMORY")
 
-        code.branch(code.binary("icmp eq", self.load("ptr", data_at), NULL), allocate)
-        data = self.load("ptr", data_at)
-        self.require_room(f"output '{info.name}'", info, data, self.load("i64", bytes_at), needed)
+        code.branch(code.binary("icmp eq", code.load("ptr", data_at), NULL), allocate)
+        data = code.load("ptr", data_at)
+        self._require_room(f"output '{info.name}'", info, data, code.load("i64", bytes_at), needed)
         return data
 
     def read_count(self, number: int, address: Value) -> Dim:
         code, (dim, message) = self.code, self.signature.counted[number]
-        self.fail_if("slt", count := code.remember(dim, self.load("i64", address)), i64(0), message)
+        self.fail_if("slt", count := code.remember(dim, code.load("i64", address)), i64(0), message)
         self.fail_if("sgt", count, i64(_LARGEST_SIZE), "NO_MEMORY")
-        slot = code.offset(_COUNTS, "i64", i64(number))
-        code.branch(code.binary("icmp ne", _COUNTS, NULL), lambda: code.line(f"store {count}, {slot}"))
+        slot = code.at(_COUNTS, number)
+        code.branch(code.binary("icmp ne", _COUNTS, NULL), lambda: code.store(count, slot))
         return dim

@@ -1,16 +1,12 @@
-"""The fixed parts of a C interface: memory, threads and messages for any library, and a model's opening and closing."""
+"""What every exported library has: memory, threads, and the messages of its codes."""
 
 import string
 from collections.abc import Mapping
 
-import numpy as np
-
-from tilewright.codegen.llvm.builder import Module, Value
-from tilewright.ir.tensor import Array
+from tilewright.codegen.llvm.builder import Module
 from tilewright.runtime import abi
 from tilewright.target import Target
 
-FUNCTIONS = ("open", "run", "close", "message", "free")
 GENERAL = {
     "OK": "no error",
     "BAD_ARGUMENT": f"a pointer is null, or the number of threads is not from 1 to {abi.MAX_THREADS}",
@@ -35,25 +31,6 @@ class Messages:
             return self.named[text]
         self.texts.append(text)
         return len(self.texts) - 1
-
-
-def string_constant(module: Module, text: str) -> Value:
-    return bytes_constant(module, text.replace("\0", "?").encode(errors="backslashreplace") + b"\0")
-
-
-def bytes_constant(module: Module, data: bytes, align: int = 1) -> Value:
-    name, escaped = f"@text{len(module.functions)}", "".join(f"\\{byte:02X}" for byte in data)
-    module.functions.append(f'{name} = private constant [{len(data)} x i8] c"{escaped}", align {align}')
-    return Value("ptr", name)
-
-
-def checksum(weights: Array) -> int:
-    """Each 64-bit word, folded, times an odd number that depends on its place; so a change of any one word shows."""
-    words, total = weights.view("<u8"), 0
-    for start in range(0, words.size, 1 << 18):
-        part = words[start : start + (1 << 18)]
-        total += int(((part ^ part >> 29) * (2 * np.arange(start, start + part.size, dtype=np.uint64) + 1)).sum())
-    return total % 2**64
 
 
 # An arena has its size in front of it.
@@ -188,130 +165,16 @@ listed:
 }
 """
 
-# A model is {weights, spare arena, threads}.
-_MODEL = """
-declare ptr @fopen(ptr, ptr)
-declare $size @fread(ptr, $size, $size, ptr)
-declare i32 @fclose(ptr)
-declare ptr @calloc($size, $size)
-
-@mode = private constant [3 x i8] c"rb\\00"
-
-define internal i1 @are_intact(ptr %weights) nounwind {
-entry:
-  br label %test
-test:
-  %n = phi i64 [0, %entry], [%next, %add]
-  %total = phi i64 [0, %entry], [%sum, %add]
-  %is_done = icmp eq i64 %n, $WORDS
-  br i1 %is_done, label %done, label %add
-add:
-  %at = getelementptr i64, ptr %weights, i64 %n
-  %word = load i64, ptr %at
-  %high = lshr i64 %word, 29
-  %folded = xor i64 %word, %high
-  %next = add i64 %n, 1
-  %odd = add i64 %n, %next
-  %term = mul i64 %folded, %odd
-  %sum = add i64 %total, %term
-  br label %test
-done:
-  %is_same = icmp eq i64 %total, $CHECKSUM
-  ret i1 %is_same
-}
-
-define i32 @${name}_open(ptr %path, i32 %threads, ptr %result) nounwind {
-entry:
-  %no_result = icmp eq ptr %result, null
-  br i1 %no_result, label %bad_argument, label %arguments
-arguments:
-  store ptr null, ptr %result
-  %no_path = icmp eq ptr %path, null
-  %others = sub i32 %threads, 1
-  %bad_threads = icmp uge i32 %others, $MAX_THREADS
-  %is_bad = or i1 %no_path, %bad_threads
-  br i1 %is_bad, label %bad_argument, label %processor
-bad_argument:
-  ret i32 $BAD_ARGUMENT
-processor:
-  %missing = call ptr @tw_missing()
-  %suits = icmp eq ptr %missing, null
-  br i1 %suits, label %open, label %wrong_processor
-wrong_processor:
-  ret i32 $WRONG_PROCESSOR
-open:
-  %file = call ptr @fopen(ptr %path, ptr @mode)
-  %no_file = icmp eq ptr %file, null
-  br i1 %no_file, label %no_weights, label %allocate
-no_weights:
-  ret i32 $NO_WEIGHTS
-allocate:
-  %weights = call ptr @tw_allocate(i64 $BYTES)
-  %model = call ptr @calloc($size 3, $size 8)
-  %no_room = icmp eq ptr %weights, null
-  %no_model = icmp eq ptr %model, null
-  %no_memory = or i1 %no_room, %no_model
-  br i1 %no_memory, label %fail, label %read
-read:
-  %length = call $size @fread(ptr %weights, $size 1, $size $ONE_MORE, ptr %file)
-  %is_whole = icmp eq $size %length, $BYTES
-  br i1 %is_whole, label %verify, label %fail
-verify:
-  %is_intact = call i1 @are_intact(ptr %weights)
-  br i1 %is_intact, label %done, label %fail
-fail:
-  %code = phi i32 [$NO_MEMORY, %allocate], [$BAD_WEIGHTS, %read], [$BAD_WEIGHTS, %verify]
-  call i32 @fclose(ptr %file)
-  call void @free(ptr %weights)
-  call void @free(ptr %model)
-  ret i32 %code
-done:
-  call i32 @fclose(ptr %file)
-  store ptr %weights, ptr %model
-  %count = zext i32 %threads to i64
-  %count.at = getelementptr i64, ptr %model, i64 2
-  store i64 %count, ptr %count.at
-  store ptr %model, ptr %result
-  ret i32 0
-}
-
-define void @${name}_close(ptr %model) nounwind {
-entry:
-  %is_null = icmp eq ptr %model, null
-  br i1 %is_null, label %done, label %release
-release:
-  %weights = load ptr, ptr %model
-  %arena.at = getelementptr i64, ptr %model, i64 1
-  %arena = load ptr, ptr %arena.at
-  call void @free(ptr %weights)
-  call void @free(ptr %arena)
-  call void @free(ptr %model)
-  br label %done
-done:
-  ret void
-}
-
-define void @${name}_free(ptr %data) nounwind {
-  call void @free(ptr %data)
-  ret void
-}
-"""
-
 
 def most_bytes(target: Target) -> int:
     """The largest block of memory that the target's addresses allow."""
     return 2**46 if "64" in target.triple.partition("-")[0] else 2**31 - 2**22
 
 
-def emit_support(name: str, weights: Array, messages: Messages, target: Target) -> str:
-    sizes = {"BYTES": weights.size, "ONE_MORE": weights.size + 1, "WORDS": weights.size // 8}
-    return with_support(_MODEL, name, messages, target, CHECKSUM=checksum(weights), **sizes)
-
-
 def with_support(source: str, name: str, messages: Messages, target: Target, **constants: object) -> str:
     """A module of the shared functions and `source`, in which `$size` is C's size_t and each code has its name."""
     module, is_wide = Module(), most_bytes(target) > 2**32
-    texts = [string_constant(module, text) for text in (*messages.texts, messages.unknown)]
+    texts = [module.string_constant(text) for text in (*messages.texts, messages.unknown)]
     module.functions.append(f"@messages = constant [{len(texts)} x ptr] [{', '.join(map(str, texts))}]")
     constants |= {
         "POOL_BYTES": (abi.MAX_THREADS + 1) * abi.POOL_RECORD_BYTES,

@@ -4,17 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tilewright.codegen.llvm.builder import Module, Value, i64
+from tilewright.codegen.llvm.builder import FALSE, NULL, Module, Value, i32, i64
 from tilewright.codegen.llvm.library import objects
 from tilewright.codegen.llvm.library.checking import Checking
-from tilewright.codegen.llvm.library.support import (
-    GENERAL,
-    Messages,
-    bytes_constant,
-    most_bytes,
-    string_constant,
-    with_support,
-)
+from tilewright.codegen.llvm.library.support import GENERAL, Messages, most_bytes, with_support
 from tilewright.lower.buffers import ALIGNMENT
 from tilewright.runtime import abi
 from tilewright.runtime.artifact import Artifact
@@ -109,7 +102,7 @@ no:
   ret i1 false
 }
 """
-_NULL, _OK, _ROW, _GIVEN = Value("ptr", "null"), Value("i32", "0"), Value("ptr", "%kernel"), Value("ptr", "%sizes")
+_OK, _ROW, _GIVEN = i32(0), Value("ptr", "%kernel"), Value("ptr", "%sizes")
 _ARENA, _SLICE, _ENTRY, _CONSTANTS, _HAS_BIAS, _STRAY_BITS = range(4, 10)
 """`i32 measure(sizes, record)` checks the sizes, and fills in the output's shape and then these."""
 
@@ -120,9 +113,9 @@ def library_object(name: str, entries: Sequence[Entry], target: Target) -> bytes
     codes: dict[str, str] = {}
     for number, (fields, artifact) in enumerate(entries):
         _add_code(codes, artifact.code, number)
-        constants = bytes_constant(module, artifact.weights.tobytes(), 64)
+        constants = module.bytes_constant(artifact.weights.tobytes(), 64)
         _Measure(module, messages).emit(number, artifact.plan, constants, most_bytes(target))
-        cells = [string_constant(module, x) if isinstance(x, str) else Value("i32", str(x)) for x in fields]
+        cells = [module.string_constant(x) if isinstance(x, str) else i32(x) for x in fields]
         rows.append([*cells, Value("ptr", f"@measure{number}")])
     row = f"{{{', '.join(cell.type for cell in rows[0])}}}"
     listed = ", ".join(f"{row} {{{', '.join(map(str, cells))}}}" for cells in rows)
@@ -167,8 +160,7 @@ class _Measure(Checking):
         code.module.declarations[f"declare i64 @entry{number}(ptr, ptr, ptr, ptr, ptr)"] = None
         fixed = Value("ptr", f"@entry{number}"), constants, i64(len(signature.inputs) - 2), i64(output.dtype.bytes - 1)
         code.pack([*map(self.size, output.shape), *scratch, *fixed], Value("ptr", "%record"))
-        code.line(f"ret {_OK}")
-        code.finish(f"i32 @measure{number}({_GIVEN}, ptr %record)")
+        code.finish(f"i32 @measure{number}({_GIVEN}, ptr %record)", _OK)
 
 
 class _Call(Checking):
@@ -176,24 +168,23 @@ class _Call(Checking):
 
     def __init__(self, module: Module, messages: Messages, measure_at: str, target: Target) -> None:
         super().__init__(module, messages)
-        self.most_bytes, self.record = most_bytes(target), self.code.alloca(f"[{_STRAY_BITS + 1} x i64]", 8)
-        self.fail_if("eq", _ROW, _NULL, "NO_KERNEL")
-        self.fail_if("eq", _GIVEN, _NULL, "BAD_ARGUMENT")
-        measure = self.load("ptr", self.code.here("ptr", 0, measure_at))
+        self.most_bytes, self.record = most_bytes(target), self.code.slots(_STRAY_BITS + 1)
+        self.fail_if("eq", _ROW, NULL, "NO_KERNEL")
+        self.fail_if("eq", _GIVEN, NULL, "BAD_ARGUMENT")
+        measure = self.code.load("ptr", self.code.here("ptr", 0, measure_at))
         self.pass_on(self.code.here("i32", 0, f"call i32 {measure.ref}({_GIVEN}, {self.record})"))
 
     def finish(self, function: str, parameters: str) -> None:
-        self.code.line(f"ret {_OK}")
-        self.code.finish(f"i32 @{function}({_ROW}, {_GIVEN}, {parameters})")
+        self.code.finish(f"i32 @{function}({_ROW}, {_GIVEN}, {parameters})", _OK)
 
     def output_shape(self, name: str) -> None:
-        self.fail_if("eq", shape := Value("ptr", "%shape"), _NULL, "BAD_ARGUMENT")
+        self.fail_if("eq", shape := Value("ptr", "%shape"), NULL, "BAD_ARGUMENT")
         self.code.pack([self.code.slot(self.record, axis, "i64") for axis in range(4)], shape)
         self.finish(f"{name}_output_shape", str(shape))
 
     def workspace(self, name: str) -> None:
-        self.fail_if("eq", result := Value("ptr", "%bytes"), _NULL, "BAD_ARGUMENT")
-        self.code.pack([self.needs()[1]], result)
+        self.fail_if("eq", result := Value("ptr", "%bytes"), NULL, "BAD_ARGUMENT")
+        self.code.store(self.needs()[1], result)
         self.finish(f"{name}_workspace", f"i32 %threads, {result}")
 
     def needs(self) -> tuple[Value, Value]:
@@ -213,27 +204,24 @@ class _Call(Checking):
         has_bias = code.binary("icmp ne", code.slot(record, _HAS_BIAS, "i64"), i64(0))
         buffers = [data, weights, code.select(has_bias, bias, output), output]
         for buffer in buffers:
-            self.fail_if("eq", buffer, _NULL, "BAD_ARGUMENT")
+            self.fail_if("eq", buffer, NULL, "BAD_ARGUMENT")
             stray = code.binary("and", code.convert("ptrtoint", buffer, "i64"), code.slot(record, _STRAY_BITS, "i64"))
             self.fail_if("ne", stray, i64(0), "BAD_ARGUMENT")
-        self.fail_if("ne", code.select(has_bias, _NULL, bias), _NULL, "UNWANTED_BIAS")
-        is_absent = code.binary("icmp eq", given, _NULL)
+        self.fail_if("ne", code.select(has_bias, NULL, bias), NULL, "UNWANTED_BIAS")
+        is_absent = code.binary("icmp eq", given, NULL)
         self.fail_if("slt", code.select(is_absent, needed, Value("i64", "%bytes")), needed, "SMALL_WORKSPACE")
-        self.fail_if("eq", self.call("i1", "tw_suits"), Value("i1", "0"), "WRONG_PROCESSOR")
-        code.branch(
-            code.binary("icmp ne", threads, i64(1)), lambda: self.pass_on(self.call("i32", "tw_threads", threads))
-        )
+        self.fail_if("eq", code.call("i1", "tw_suits"), FALSE, "WRONG_PROCESSOR")
+        has_helpers = code.binary("icmp ne", threads, i64(1))
+        code.branch(has_helpers, lambda: self.pass_on(code.call("i32", "tw_threads", threads)))
 
-        own = code.pack([_NULL])
-        code.branch(is_absent, lambda: code.line(f"store {self.call('ptr', 'tw_allocate', needed)}, {own}"))
-        memory = code.select(is_absent, allocated := self.load("ptr", own), given)
-        self.fail_if("eq", memory, _NULL, "NO_MEMORY")
-        gap = code.binary(
-            "and", code.binary("sub", i64(0), code.convert("ptrtoint", memory, "i64")), i64(ALIGNMENT - 1)
-        )
-        arena = code.offset(memory, "i8", gap)
+        own = code.pack([NULL])
+        code.branch(is_absent, lambda: code.store(code.call("ptr", "tw_allocate", needed), own))
+        memory = code.select(is_absent, allocated := code.load("ptr", own), given)
+        self.fail_if("eq", memory, NULL, "NO_MEMORY")
+        negated = code.binary("sub", i64(0), code.convert("ptrtoint", memory, "i64"))
+        arena = code.offset(memory, "i8", code.binary("and", negated, i64(ALIGNMENT - 1)))
         context = self.context(threads, arena, *(code.slot(record, field, "i64") for field in (_ARENA, _SLICE)))
         arguments = code.pack(buffers), _GIVEN, code.slot(record, _CONSTANTS, "ptr"), arena, context
         code.line(f"call i64 {code.slot(record, _ENTRY, 'ptr').ref}({', '.join(map(str, arguments))})")
-        code.line(code.call_text("void", "free", allocated))
+        code.perform("free", allocated)
         self.finish(f"{name}_run", f"{', '.join(map(str, pointers))}, i64 %bytes, i32 %threads")
