@@ -74,6 +74,16 @@ def test_what_the_target_cannot_do_is_refused_at_build(size, steps, message):
         tw.build([x], s)
 
 
+def test_checks_with_one_message_get_the_same_numbers_each_time():
+    def lowered():
+        table, ids = tw.placeholder((7,), name="table"), tw.placeholder((12,), "int64")
+        s = tw.Schedule(tw.compute((), lambda: sum(table[ids[n]] for n in range(12))))
+        return lower(s.tree, CPU)[0]
+
+    kernels = [lowered() for _ in range(4)]
+    assert len({LLVMCodegen().source(kernel, CPU) for kernel in kernels}) == 1
+
+
 def test_kernels_compile_for_arm():
     """Compiled only: nothing here runs the code."""
     arm = tw.Target(name="arm", keys=("cpu",), triple="aarch64-unknown-linux-gnu", model="cortex-a76")

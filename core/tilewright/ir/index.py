@@ -95,7 +95,7 @@ class Site:
     """A place that can fail at run time, with the message that the user then sees."""
 
     def __init__(self, message: str) -> None:
-        self.message = message
+        self.message, self.serial = message, next(_serials)
 
 
 class Checked(Atom):

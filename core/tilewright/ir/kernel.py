@@ -191,7 +191,9 @@ class FlatKernel:
 
     @property
     def sites(self) -> list[Site]:
-        return sorted((item for item in self.uses if isinstance(item, Site)), key=lambda site: site.message)
+        """In an order that is the same in every process, so that the code is too."""
+        sites = (item for item in self.uses if isinstance(item, Site))
+        return sorted(sites, key=lambda site: (site.message, site.serial))
 
     def __str__(self) -> str:
         from tilewright.ir.printer import format_kernel
