@@ -13,22 +13,22 @@ import tilewright as tw
 from support import ROOT, run_python
 from tilewright import plugin
 from tilewright.dispatch import plugins
+from tilewright.plugin.backend import Finding
 
 VERSION_1 = {
     "backend": "Codegen Finding GPUTarget Options",
     "c": "Dialect LoopFacts print_kernel",
-    "cpu": "BatchMatmul Conv Dense Depthwise Product TASKS_PER_THREAD Winograd even_tile",
+    "cpu": "BatchMatmul Conv Dense Depthwise Product TASKS_PER_THREAD Winograd",
     "gpu": """Int8 Narrow NarrowInt8 Pool Product ProductTemplate RegisterTiles SharedDepthwise Side Stencil Tiled
-        Vector as_gpu busy_threads channels_last finisher in_registers most_threads schedule_tiles staged thread_tiles
-        threads_knob tile_knobs tile_stages unroll_short""",
+        Vector as_gpu busy_threads finisher in_registers most_threads staged thread_tiles threads_knob unroll_short""",
     "ir": "Buffer DOT4 FlatKernel Grid Intrinsic Size Texture ceil_div loads ravel typical unravel volume walk",
     "llvm": "Builder LLVMCodegen Value VectorIntrinsic compile_module",
     "native": "Context ENTRY NativeExecutable POOL_OBJECT ZEROS_REACH cache_bytes family host_processor",
     "onnx": "Node converter",
     "runtime": """Array Artifact Device DeviceArray DeviceExecutable Executable KernelCall Outputs Plan Request Sizes
         Stale memory_bytes processor_name""",
-    "templates": """Convolution Knobs expand inline require_halves require_winograd transformed_data transformed_result
-        winograd_tiles""",
+    "templates": """Convolution Knobs WinogradTiles channels_last even_tile expand inline require_halves
+        require_winograd winograd_tile_sizes""",
 }
 """To take a name away is to make a new version."""
 
@@ -51,6 +51,23 @@ def test_so_are_those_of_the_opencl_plugin():
     source = (ROOT / "plugins/opencl/src/tilewright_opencl/api.py").read_text()
     names = set(ast.literal_eval(source.partition("__all__ = ")[2]))
     assert names == {"OpenCLC", "OpenCLTarget", "opencl_backend"} == documented("tilewright_opencl.api")
+
+
+def test_a_registry_only_takes_additions():
+    public = {name for name in dir(tw.Registry(None, "mine")) if not name.startswith("_")}
+    assert public == {"add_backend", "add_converters", "add_operators", "add_templates"}
+
+
+@pytest.mark.parametrize(
+    ("message", "detail", "remedy"),
+    [("it failed (a; b); mend it", "it failed (a; b)", "mend it"), ("mend it", "it cannot be used", "mend it")],
+)
+def test_a_finding_of_an_error_is_missing_and_has_its_advice(message, detail, remedy):
+    def look():
+        raise tw.Error(message)
+
+    assert Finding.of("tool", look) == ("tool", detail, remedy)
+    assert Finding.of("tool", lambda: "version 2") == ("tool", "version 2", None)
 
 
 def test_no_plugin_reaches_an_internal_through_tw():

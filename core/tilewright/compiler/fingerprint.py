@@ -14,7 +14,7 @@ import xxhash
 
 from tilewright.errors import Error
 from tilewright.ir.index import Size
-from tilewright.runtime.artifact import FORMAT_VERSION
+from tilewright.runtime.cache import FORMAT_VERSION
 from tilewright.runtime.jit import host_processor
 from tilewright.runtime.options import Options
 from tilewright.target import host
@@ -38,7 +38,7 @@ def reading(path: Path) -> BinaryIO:
 def of_contents(source: Path | bytes) -> str:
     if isinstance(source, bytes):
         return xxhash.xxh3_128_hexdigest(source)
-    digest = xxhash.xxh3_128()
+    digest = xxhash.xxh3_128()  # Not by hashlib.file_digest, whose import would slow a cache hit.
     with reading(source) as file:
         while chunk := file.read(_CHUNK):
             digest.update(chunk)
@@ -60,11 +60,9 @@ def _of_installation() -> str:
     for package in sorted({"tilewright", *(point.module.partition(".")[0] for point in points)}):
         with contextlib.suppress(OSError, ImportError, ValueError):  # A broken plugin is reported when it is loaded.
             if spec := importlib.util.find_spec(package):
-                folders = spec.submodule_search_locations
-                files = (
-                    [path for f in folders for path in Path(f).rglob("*.py")] if folders else [Path(spec.origin or "")]
-                )
-                for path in sorted(files):
+                folders = spec.submodule_search_locations or []
+                files = [path for folder in folders for path in Path(folder).rglob("*.py")]
+                for path in sorted(files) if folders else [Path(spec.origin or "")]:
                     sources.update(path.read_bytes())
     plugins = [(point.name, point.value) for point in points]
     return combine(
