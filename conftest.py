@@ -9,7 +9,7 @@ import tilewright as tw
 from tilewright import testing
 
 pytest.register_assert_rewrite("gpu_suite", "kernel_programs", "support")
-os.environ.update(OCLGRIND_DATA_RACES="1", OCLGRIND_UNIFORM_WRITES="1")
+os.environ["OCLGRIND_UNIFORM_WRITES"] = "1"
 
 
 def pytest_addoption(parser):

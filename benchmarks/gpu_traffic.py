@@ -121,7 +121,7 @@ def bytes_read(x: tw.Tensor, what: tw.Tensor | tw.Schedule, target: str) -> floa
 
 
 def main() -> None:
-    os.environ["OCLGRIND_INST_COUNTS"] = "1"
+    os.environ.update(OCLGRIND_INST_COUNTS="1", OCLGRIND_DATA_RACES="0")
     targets, short = sys.argv[1:] or ["opencl", "mali", "intel_graphics", "adreno"], []
     print(f"| layer | one thread per output | {' | '.join(targets)} |\n| --- |{' --: |' * (len(targets) + 1)}")
     for kind, *sizes in LAYERS:

@@ -48,8 +48,9 @@ def test_winograd_keeps_a_nan_in_its_image_and_can_be_turned_off(cpu, rng, winog
 
 
 @pytest.mark.parametrize("rows", [1_000_003, tw.dim("rows")], ids=str)
-def test_a_long_sum_that_is_spelled_out_keeps_its_small_terms(target, rows):
+@pytest.mark.parametrize("combine", [lambda a, b: [a[0] + b[0]], lambda a, b: [b[0] + a[0]]], ids=["a+b", "b+a"])
+def test_a_long_sum_that_is_spelled_out_keeps_its_small_terms(target, rows, combine):
     x, k = tw.placeholder((rows, 4)), tw.reduce_axis(rows)
-    y = tw.compute((4,), lambda j: tw.reduce([x[k, j]], over=k, identity=[0], combine=lambda a, b: [a[0] + b[0]]))[0]
+    y = tw.compute((4,), lambda j: tw.reduce([x[k, j]], over=k, identity=[0], combine=combine))[0]
     got = tw.build([x], y, target)(np.full((1_000_003, 4), 0.1, "float32"))
     np.testing.assert_allclose(got, 100_000.3, rtol=1e-4)

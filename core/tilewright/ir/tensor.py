@@ -83,7 +83,7 @@ class Reducer:
     @property
     def is_sum(self) -> bool:
         total, *others = self.combined
-        adds = total.op == "add" and total.args == (self.left[0][()], self.right[0][()])
+        adds = total.op == "add" and set(total.args) == {self.left[0][()], self.right[0][()]}
         return adds and not others and not self.identity[0].args[0]
 
     def combine(self, left: Sequence[Expr], right: Sequence[Expr]) -> tuple[Expr, ...]:

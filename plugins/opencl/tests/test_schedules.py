@@ -55,7 +55,7 @@ def test_oclgrind_finds_a_planted_race(monkeypatch, capfd, rng):
 def test_the_kit_fails_on_what_oclgrind_reports(monkeypatch):
     monkeypatch.setattr(gpu, "place_barriers", lambda body, doubled: body)
     with pytest.raises(testing.Failure, match=r"the device reports: .*(data race|Uninitialized)"):
-        testing.cases("opencl", device="oclgrind", only="op/conv2d_nchw", small=True)[0].run()
+        testing.cases("opencl", device="oclgrind", only="template/gpu/dense/direct", small=True)[0].run()
 
 
 @pytest.mark.parametrize("only", ["op/exp", "model/unet"])

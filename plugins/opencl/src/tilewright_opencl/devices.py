@@ -105,6 +105,8 @@ def _stand_in(which: str) -> Device:
     path = next((path for path in stand_in.libraries() if path.exists()), None)
     if path is None:
         raise Error(f"{stand_in.title} is not installed; {stand_in.remedy}")
+    if which == "oclgrind":
+        os.environ.setdefault("OCLGRIND_DATA_RACES", "1")
     try:
         lookup = ctypes.CDLL(str(path)).clGetExtensionFunctionAddress
         lookup.restype, lookup.argtypes = ctypes.c_void_p, [ctypes.c_char_p]
