@@ -9,13 +9,19 @@ from tilewright.ops.normalisation import softmax
 
 @operator(exact=["mask"])
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *, scale: float = 1.0, zero_nans: bool = False
+    q: Tensor,
+    k_transposed: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    *,
+    scale: float = 1.0,
+    zero_nans: bool = False,
 ) -> Tensor:
-    """`softmax(q @ k * scale + mask) @ v`, for q (..., I, D), k (..., D, J) and v (..., J, E). The mask broadcasts.
+    """`softmax(q @ k_transposed * scale + mask) @ v`, for the shapes (..., I, D), (..., D, J) and (..., J, E).
 
-    With `zero_nans`, weights that are NaN count as 0. Those of a row that is all masked out are.
+    The mask broadcasts. With `zero_nans`, weights that are NaN count as 0. Those of a row that is all masked out are.
     """
-    return attention_in_parts(q, k, v, mask, scale=scale, zero_nans=zero_nans)
+    return attention_in_parts(q, k_transposed, v, mask, scale=scale, zero_nans=zero_nans)
 
 
 def attention_in_parts(
