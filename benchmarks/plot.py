@@ -1,4 +1,4 @@
-"""Draws docs/speed.svg from the tables of docs/performance.md that have a speed on two threads and on one."""
+"""Draws docs/speed.svg from the first section of docs/performance.md, whose tables have speeds on two threads and one."""
 
 import re
 from pathlib import Path
@@ -10,9 +10,8 @@ COLOURS = {"two threads": "#1f5fa8", "one thread": "#9cc3e8"}
 
 
 def main() -> None:
-    rows = re.findall(
-        r"^\| ([^|]+) \|.*?([\d.]+)\xd7 \| ([\d.]+)\xd7 \|", (DOCS / "performance.md").read_text(), re.MULTILINE
-    )
+    section = (DOCS / "performance.md").read_text().split("\n## ")[1]
+    rows = re.findall(r"^\| ([^|]+) \|.*?([\d.]+)\xd7 \| ([\d.]+)\xd7 \|", section, re.MULTILINE)
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "speed", "font.size": 9})
     figure, axes = plt.subplots(figsize=(7, 0.9 + 0.26 * len(rows)), layout="constrained")
     for column, (label, colour) in enumerate(COLOURS.items()):
