@@ -1,4 +1,4 @@
-"""Draws docs/speed.svg from the first section of docs/performance.md, whose tables have speeds on two threads and one."""
+"""Draws docs/speed.svg from the tables in the first section of docs/performance.md."""
 
 import re
 from pathlib import Path
