@@ -41,11 +41,12 @@ class Dear(Forgetful, name="dear"):
 @pytest.fixture(autouse=True)
 def layers(monkeypatch, rng, in_a_folder_with_a_network):
     """Three products, and a target on which the second goes wrong."""
-    registry = plugins.load(entry_points(group="tilewright"))
+    catalogue = plugins.load(entry_points(group="tilewright"))
+    registry = tw.Registry(catalogue, "board")
     board = lambda options: replace(describe(options), name="board", keys=("board", "cpu"))  # noqa: E731
     registry.add_backend(tw.Backend(name="board", summary="", describe=board, codegen=LLVMCodegen()))
     registry.add_templates(Dear, Forgetful)
-    monkeypatch.setattr(plugins, "installed", lambda: registry)
+    monkeypatch.setattr(plugins, "installed", lambda: catalogue)
     nodes = [
         make_node("MatMul", ["x", "u"], ["a"], "/net/one"),
         make_node("Tanh", ["a"], ["b"], "/net/Tanh"),

@@ -82,7 +82,7 @@ def test_an_inference_session_answers_as_onnx_runtimes_does(rng):
     )
     for call in ("get_inputs", "get_outputs"):
         assert getattr(ours, call)() == [(arg.name, arg.type, arg.shape) for arg in getattr(theirs, call)()]
-    assert (ours.model.threads, ours.get_providers()) == (1, theirs.get_providers())
+    assert (ours._model.threads, ours.get_providers()) == (1, theirs.get_providers())
     x = random_array(rng, (3, 8, 9, 7))
     for names, feed in [(None, x), (["b", "y"], x), (["b"], x.tolist())]:
         for got, want in zip(ours.run(names, {"x": feed}), theirs.run(names, {"x": feed}), strict=True):

@@ -7,7 +7,7 @@ from onnx.helper import make_node
 import tilewright as tw
 from support import assert_gives, onnx_model, pick, random_array, run_onnxruntime
 from tilewright import ops
-from tilewright.plugin.templates import transformed_data, transformed_result
+from tilewright.ops.winograd import transformed_data, transformed_result
 
 N, H, W = tw.dim("n"), tw.dim("h"), tw.dim("w")
 IMAGES = [(1, 3, 3), (2, 23, 5), (1, 5, 19)]

@@ -25,8 +25,8 @@ VERSION_1 = {
     "llvm": "Builder LLVMCodegen Value VectorIntrinsic compile_module",
     "native": "Context ENTRY NativeExecutable POOL_OBJECT ZEROS_REACH cache_bytes family host_processor",
     "onnx": "Node converter",
-    "runtime": """Array Artifact Device DeviceArray DeviceExecutable Executable KernelCall Outputs Plan Request Sizes
-        Stale memory_bytes processor_name""",
+    "runtime": """Array Artifact Device DeviceArray DeviceExecutable Executable KernelCall KernelTime Outputs Plan
+        Request Sizes Stale memory_bytes processor_name""",
     "templates": """Convolution Knobs WinogradTiles channels_last even_tile expand inline require_halves
         require_winograd winograd_tile_sizes""",
 }

@@ -140,6 +140,7 @@ def test_a_cluster_that_cannot_serve_is_an_error(dask, layer, log, lines, monkey
         for address in (f"127.0.0.1:{silent.getsockname()[1]}", "", "pigeon://loft"):
             with pytest.raises(tw.Error, match="cannot reach a Dask scheduler"):
                 tw.tune(layer, log=log, cluster=address)
+    monkeypatch.setattr(cluster_module, "_CONNECT_S", 10)  # A scheduler that has just started may be slow to answer.
     address = dask.scheduler()
     with pytest.raises(tw.Error, match=r"has no worker with the resource 'cpu'.*--resources cpu=1"):
         tw.tune(layer, log=log, cluster=address)
