@@ -39,7 +39,8 @@ def _key(place: Place) -> Hashable:
 class DeviceExecutable:
     def __init__(self, artifact: Artifact, device: Device) -> None:
         self.device, self._plan = device, artifact.plan
-        self._lock, self._process = threading.Lock(), os.getpid()
+        self._lock = threading.RLock()  # A part of a Plan allocates its outputs on this device in the middle of a run.
+        self._process = os.getpid()
         self._memory: dict[Hashable, Memory] = {}
         self._capacity: dict[Hashable, int] = {}
         self._recordings: dict[Hashable, _Recording] = {}
