@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from control_models import decoder
 from export_cases import altered, truncated
 from networks import network
-from support import assert_close, assert_matches_reference, configs, distance, random_array, run_python
+from support import assert_close, assert_matches_reference, configs, distance, random_array, run_onnxruntime, run_python
 from tilewright import ops
 
 
@@ -42,6 +43,13 @@ class Suite:
             assert_close(model.run({"x": data})["y"], data[:, ::-1] + 1, 0)
             (kernel,) = model.profile({"x": data})
             assert kernel.label == "flip, add"
+
+    def test_an_export_runs_a_loop_whose_tensors_grow(self, device, tmp_path):
+        tw.export(model := decoder(), tmp_path / "export", self.target, device=device)
+        feeds = {"prompt": np.array([[5, 1, 4]]), "most": np.array(12)}
+        outputs = tw.load(tmp_path / "export", device=device).run(feeds).values()
+        for got, want in zip(outputs, run_onnxruntime(model, feeds), strict=True):
+            assert_close(got, want)
 
     @pytest.mark.parametrize("groups", [1, 2, 8])
     def test_constant_data_under_weights_that_vary(self, device, rng, groups):

@@ -7,6 +7,7 @@ import pytest
 
 import tilewright as tw
 from c_programs import CProgram, check
+from control_models import decoder
 from networks import network
 from quantised_models import Builder, residual_network
 from support import assert_close, configs, distance, random_array, run_onnxruntime, small_network
@@ -114,3 +115,12 @@ def test_the_command_exports_for_a_board(tmp_path):
     assert check(["qemu-aarch64", "-cpu", "cortex-a72", "a.out"], cwd=tmp_path / "out") == b"output 0: 1 10 1 1\n"
     done = subprocess.run(["tilewright", "bench", tmp_path / "out"], capture_output=True, text=True)
     assert (done.returncode, "its code is for aarch64" in done.stderr) == (1, True)
+
+
+@pytest.mark.parametrize(("name", "family", "processor"), FAMILIES[:2])
+def test_an_export_runs_a_loop_whose_tensors_grow(tmp_path, name, family, processor):
+    tw.export(model := decoder(), folder := tmp_path / "export", f"arm_cpu:{name}")
+    feeds = {"prompt": np.array([[5, 1, 4]]), "most": np.array(12)}
+    outputs = c_program(folder, family, processor).run(feeds).outputs
+    for got, want in zip(outputs, run_onnxruntime(model, feeds), strict=True):
+        assert_close(got, want)

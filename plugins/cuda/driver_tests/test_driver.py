@@ -4,6 +4,7 @@ import ctypes
 import gc
 import importlib.util
 import itertools
+import json
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from control_models import decoder
 from networks import network
 from support import (
     assert_close,
@@ -25,8 +27,7 @@ from support import (
     write_demo_model,
 )
 from tilewright import ops
-from tilewright_cuda import driver, emulator, target
-from tilewright_cuda.codegen import CUDACodegen
+from tilewright_cuda import driver, emulator, runtime, target
 
 OPEN = ("n", 8, 20, 20)
 _numbers = itertools.count()
@@ -49,20 +50,18 @@ def library(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def count(library, tmp_path, monkeypatch):
     """How often a function has been called, since this was last asked of it."""
-    link, seen = CUDACodegen.link, {}
+    load, seen = runtime._PyCUDADevice.__init__, {}
 
-    def link_for_the_mock(self, plan, kernels, target):
-        (path := tmp_path / f"{next(_numbers)}.so").write_bytes(
-            emulator.build({n: k.decode() for n, k in kernels.items()})
-        )
+    def load_on_the_mock(self, card, code):
+        (path := tmp_path / f"{next(_numbers)}.so").write_bytes(emulator.build(json.loads(code["source"])))
         library.mock_use(bytes(path))
-        return link(self, plan, kernels, target)
+        load(self, card, code)
 
     def since(name):
         before, seen[name] = seen.get(name, 0), library.mock_count(name.encode())
         return seen[name] - before
 
-    monkeypatch.setattr(CUDACodegen, "link", link_for_the_mock)
+    monkeypatch.setattr(runtime._PyCUDADevice, "__init__", load_on_the_mock)
     yield since
     gc.collect()
     assert [library.mock_bytes(), library.mock_depth(), since("no context"), since("faults")] == [0] * 4
@@ -122,6 +121,15 @@ def test_arrays_on_the_gpu_are_used_in_place(count, rng):
     on_the_host = SimpleNamespace(__cuda_array_interface__={**interface, "data": (data.ctypes.data, False)})
     with pytest.raises(tw.Error, match=r"not in the memory of device 0 \(Mock H100\); copy it there"):
         kernel(on_the_host)
+
+
+def test_a_loop_takes_and_leaves_its_tensors_on_the_gpu():
+    model, feeds = tw.compile(proto := decoder(), "cuda"), {"prompt": np.array([[5, 1, 4]]), "most": np.array(4)}
+    first = model.run(feeds, out="device")
+    again = model.run(feeds | {"prompt": first["tokens"]})
+    wants = run_onnxruntime(proto, feeds | {"prompt": first["tokens"].numpy()})
+    for got, want in zip(again.values(), wants, strict=True):
+        assert_close(got, want)
 
 
 def test_the_code_in_the_readme_runs(tmp_path, monkeypatch, capsys):
