@@ -96,7 +96,8 @@ def test_all_that_a_wheel_imports_is_declared_with_a_bound(built, name):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_core_runs_a_model_alone_and_with_a_plugin_that_can_be_removed(tmp_path, clone, built, source, plugin):
     def requirement(name):
-        url = built[name][1].as_uri() if source == "wheel" else f"git+{clone.as_uri()}#subdirectory={FOLDERS[name]}"
+        repository = clone.as_uri().replace("file://", "git+file://localhost")  # Older pips want a host.
+        url = built[name][1].as_uri() if source == "wheel" else f"{repository}#subdirectory={FOLDERS[name]}"
         return f"{project(name)['name']}{'[emulator]' * (name == 'opencl')} @ {url.removesuffix('#subdirectory=.')}"
 
     def targets():
