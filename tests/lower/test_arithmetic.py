@@ -65,6 +65,10 @@ def test_casts_truncate_and_saturate(cpu, source):
         assert_gives(tw.build([x], s, where), [values], tuple(map(expected, tw.DType)), 0)
 
 
+def flushed(values):
+    return np.where(np.abs(values) < np.finfo(values.dtype).tiny, np.copysign(0, values), values)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("name", ["exp", "log", "tanh", "erf", "sqrt", "floor", "ceil", "round"])
 def test_functions_are_within_four_ulps(cpu, rng, name, dtype):
@@ -78,6 +82,10 @@ def test_functions_are_within_four_ulps(cpu, rng, name, dtype):
     with np.errstate(all="ignore"):
         oracle = np.vectorize(math.erf, otypes=[float]) if name == "erf" else getattr(np, name)
         want = oracle(data.astype(float)).astype(dtype)
+        if dtype == "float32" and cpu in ("arm_cpu:armv7", "arm_cpu:cortex-a7"):
+            # There, vector instructions read and write subnormals as zero, and scalar ones keep them.
+            in_vectors = flushed(oracle(flushed(data).astype(float)).astype(dtype))
+            want = np.where(got == in_vectors, in_vectors, want)
         exact = ~np.isfinite(want) | (data == 0)
         np.testing.assert_array_equal(got[exact], want[exact])
         np.testing.assert_array_equal(np.signbit(got[data == 0]), np.signbit(want[data == 0]))

@@ -1,6 +1,7 @@
 """Spells `exp`, `log`, `tanh`, `erf` and `pow` out as arithmetic, so that they vectorise and call no library.
 
-Each is within 4 units in the last place, and treats NaN, infinities, signed zeros and subnormals as NumPy does.
+Each is within 4 units in the last place, and treats NaN, infinities, signed zeros and subnormals as NumPy does,
+unless the processor itself takes subnormals for zero.
 The coefficients are minimax or Chebyshev fits, lowest power first, of the function named beside them.
 """
 
