@@ -11,7 +11,8 @@ from support import CPU_TARGETS, configs, random_array, run_onnxruntime
 
 def trials(graph):
     """Feeds and their right outputs: the graph's own, and those of other sizes if it takes them."""
-    yield graph.feeds, run_onnxruntime(graph.model, graph.feeds)
+    # Taken node by node: ONNX Runtime refuses a whole graph where it infers one size for a pool and computes another.
+    yield graph.feeds, [graph.values[output.name] for output in graph.model.graph.output]
     if graph.open_axes and not graph.has_jumps:
         old = graph.feeds["x"].shape
         shape = [size + graph.number(1, 7) * (axis in graph.open_axes) for axis, size in enumerate(old)]
