@@ -28,7 +28,8 @@ def check(graph, target, **options):
     model = tw.compile(graph.model, target, **options)
     for feeds, wants in trials(graph):
         for (name, got), want in zip(model.run(feeds).items(), wants, strict=True):
-            is_right = got.shape == want.shape and np.allclose(got, want, 0, 2e-4 * np.abs(want).max(initial=1))
+            scale = np.abs(want[np.isfinite(want)]).max(initial=1)
+            is_right = got.shape == want.shape and np.allclose(got, want, 0, 2e-4 * scale)
             assert is_right, f"{name} on {target} at {feeds['x'].shape}:\n{onnx.printer.to_text(graph.model)[-3000:]}"
 
 
