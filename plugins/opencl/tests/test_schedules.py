@@ -12,6 +12,7 @@ from tilewright import ops, testing
 from tilewright.compiler import scheduling
 from tilewright.dispatch import plugins
 from tilewright.lower import gpu
+from tilewright_opencl import devices, dialect, programs
 
 
 @pytest.fixture(params=["chosen", "oclgrind"])
@@ -44,6 +45,23 @@ def test_random_schedules(seed, capfd):
     kernel, s, arrays, want = random_schedule(seed, "opencl", "oclgrind")
     assert_gives(kernel, arrays, want, message=str(s), rounds=1)
     assert capfd.readouterr().err[:2000] == "", str(s)
+
+
+@pytest.mark.parametrize("guard", ["a * 544 - a * b * c * 2 + i < 0", "a * b - a * c * 2 + i < 3", "i < b * c"])
+def test_the_guard_of_a_last_block_holds(device, guard):
+    """Left to itself, Intel's CPU runtime lets the whole block past the first two."""
+    source = f"""{dialect.PRELUDE}
+    TW_KERNEL __attribute__((reqd_work_group_size(32, 1, 1))) void fill(__global float* y, int a, int b, int c) {{
+      const int block = get_group_id(0), thread = get_local_id(0);
+      if ({guard.replace("i", "block * 32 + thread")}) vstore4((float4)(1), 0, y + (block * 128 + thread * 4));
+    }}"""
+    cl, sizes, got = devices.api(), {"a": 1, "b": 15, "c": 46}, np.zeros((864, 4), "f")
+    context = devices.context(found := devices.find(device, "opencl", ""))
+    queue, buffer = cl.CommandQueue(context), cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=got)
+    kernel = cl.Kernel(programs._built(cl.Program(context, source), found), "fill")
+    kernel(queue, (len(got),), (32,), buffer, *map(np.int32, sizes.values()))
+    cl.enqueue_copy(queue, got, buffer)
+    np.testing.assert_array_equal(got[:, 0], eval(guard, sizes | {"i": np.arange(len(got))}))
 
 
 def test_oclgrind_finds_a_planted_race(monkeypatch, capfd, rng):

@@ -15,6 +15,13 @@ PRELUDE = """\
 #else
 #define TW_KERNEL __kernel
 #endif
+#ifdef TW_HIDDEN_IDS
+size_t tw_local_id(uint dimension) {
+  volatile size_t id = get_local_id(dimension);
+  return id;
+}
+#define get_local_id tw_local_id
+#endif
 #ifdef __IMAGE_SUPPORT__
 __constant sampler_t tw_sampler = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_CLAMP | CLK_FILTER_NEAREST;
 #endif

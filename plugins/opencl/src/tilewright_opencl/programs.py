@@ -14,7 +14,8 @@ _BY_EXTENSION = {
     "cl_arm_integer_dot_product_int8": "-DTW_ARM_DOT",
     "cl_khr_integer_dot_product": "-DTW_KHR_DOT",
     # Intel's CPU runtime takes three times as long to vectorise work-items, and `restrict` can crash its compiler.
-    "cl_intel_vec_len_hint": "-DTW_NO_VECTORISER -Drestrict=",
+    # It also drops some guards on a local id that it can see, so that a last block writes past the end of its buffer.
+    "cl_intel_vec_len_hint": "-DTW_NO_VECTORISER -Drestrict= -DTW_HIDDEN_IDS",
 }
 """Some compilers define the macro of an extension that their device lacks, so these go by the device's own list."""
 
