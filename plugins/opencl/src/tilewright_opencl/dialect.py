@@ -17,8 +17,7 @@ PRELUDE = """\
 #endif
 #ifdef TW_HIDDEN_IDS
 size_t tw_local_id(uint dimension) {
-  volatile size_t id = get_local_id(dimension);
-  return id;
+  return get_local_id(dimension) ^ get_global_offset(dimension);  // No launch has an offset.
 }
 #define get_local_id tw_local_id
 #endif

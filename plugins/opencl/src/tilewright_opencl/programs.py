@@ -15,6 +15,7 @@ _BY_EXTENSION = {
     "cl_khr_integer_dot_product": "-DTW_KHR_DOT",
     # Intel's CPU runtime takes three times as long to vectorise work-items, and `restrict` can crash its compiler.
     # It also drops some guards on a local id that it can see, so that a last block writes past the end of its buffer.
+    # A `volatile` is no way to hide one: the runtime then gets some kernels with barriers wrong.
     "cl_intel_vec_len_hint": "-DTW_NO_VECTORISER -Drestrict= -DTW_HIDDEN_IDS",
 }
 """Some compilers define the macro of an extension that their device lacks, so these go by the device's own list."""
