@@ -13,7 +13,7 @@ import zipfile
 import pytest
 from projects import FOLDERS, PLUGINS, ROOT, project, requirements
 
-ON_OPENCL = ("opencl", "mali", "intel_graphics", "adreno")
+ON_OPENCL = ("mali", "intel_graphics", "adreno")
 PROVIDERS = {"cuda": "cuda_bindings", "google": "protobuf"}
 """The distributions that are not named as their modules are."""
 
@@ -112,12 +112,13 @@ def test_the_core_runs_a_model_alone_and_with_a_plugin_that_can_be_removed(tmp_p
     assert "median" in run(scripts / "tilewright", "bench", "model.onnx", "--seconds", "0", **bare)
     assert targets() == {"cpu", "reference"}
 
-    needed = {plugin, *["opencl"] * (plugin in ON_OPENCL)}
+    # In the READMEs' order: pip 23.2 finds a requirement with an extra only if it comes before those that need it.
+    needed = ["opencl", plugin] if plugin in ON_OPENCL else [plugin]
     run(scripts / "pip", "install", "--quiet", *map(requirement, needed))
     assert targets() == {"cpu", "reference", *needed}
     with_tools = bare | {"env": bare["env"] | {"PATH": f"{scripts}:{os.environ['PATH']}"}}  # For the stand-ins.
     run(scripts / "python", "-c", SMALL_MODEL, "arm_cpu:cortex-a53" if plugin == "arm_cpu" else plugin, **with_tools)
 
     run(scripts / "pip", "uninstall", "--quiet", "--yes", project(plugin)["name"])
-    assert targets() == {"cpu", "reference", *needed - {plugin}}
+    assert targets() == {"cpu", "reference", *needed[:-1]}
     shutil.rmtree(tmp_path / "env")
