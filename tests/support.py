@@ -128,8 +128,13 @@ def small_network(shape=(1, 8, 20, 20), seed=0):
 
 
 def run_onnxruntime(model, feeds):
+    """ONNX's own evaluator answers for MatMulInteger: without VNNI, ONNX Runtime saturates sums of uint8 times int8."""
     import onnxruntime
 
+    if any(node.op_type == "MatMulInteger" for node in model.graph.node):
+        from onnx.reference import ReferenceEvaluator
+
+        return ReferenceEvaluator(model).run(None, feeds)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
