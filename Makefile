@@ -3,20 +3,26 @@ PYTHON ?= python3
 BIN := .venv/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 MODELS ?= resnet18 resnet50 mobilenetv2 minilm vit
-TESTS := core,opencl,mali,intel_graphics,adreno,cuda,arm_cpu
-EXAMPLES := c99,fpga
+PLUGINS := cuda,opencl,arm_cpu,intel_graphics,mali,adreno
+EXAMPLES := fpga,c99
+# An environment for each processor, so that one's install overlaps another's tests. The longest are named first.
+SIDE_BY_SIDE := PYTEST_XDIST_AUTO_NUM_WORKERS=1 $(BIN)/tox run-parallel --parallel-no-spinner
 
 .PHONY: demo test test-full bench bench-families bench-published bench-tune bench-gpu bench-arm test-cuda bench-cuda checkers clean
 
 demo: .venv/.tilewright
 	$(BIN)/python examples/resnet18.py build/resnet18.onnx
 
+# The tests import few of the modules that pip would byte-compile.
+test test-full: export PIP_COMPILE = 0
+
 test: .venv/.tox checkers
-	$(BIN)/tox run -e lint,types,package,$(TESTS),$(EXAMPLES)
+	$(SIDE_BY_SIDE) -e $(PLUGINS),package,$(EXAMPLES),types,lint
+	$(BIN)/tox run -e core
 
 test-full: .venv/.tox checkers
 	$(BIN)/tox run -e lint,types,cuda-driver,oldest,$(EXAMPLES)
-	$(BIN)/tox run -e package,$(TESTS) -- --full
+	$(BIN)/tox run -e package,core,$(PLUGINS) -- --full
 
 bench: .venv/.tox
 	$(BIN)/tox run -e models -- $(MODELS)

@@ -13,7 +13,7 @@ os.environ["OCLGRIND_UNIFORM_WRITES"] = "1"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="run the long seeded sweeps")
+    parser.addoption("--full", action="store_true", help="run the long tests and seeded sweeps")
     parser.addoption("--seeds", type=int, help="how many seeds to give each seeded test")
     parser.addoption("--update-golden", action="store_true", help="rewrite the golden files")
     parser.addoption("--device", default="emulated", help="where GPU code runs: an index, a name or 'emulated'")
@@ -23,16 +23,19 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "long: runs only with --full")
     config.addinivalue_line("markers", "seeds(quick, full): how many seeds to give the `seed` argument")
     config.addinivalue_line("markers", "conformance(*targets, **options): gives `case` the cases of the kit")
 
 
 def pytest_collection_modifyitems(config, items):
-    """With --on, only those of the core's tests remain that take a target; without --full, a fixed fifth of them."""
+    """With --on, only those of the core's tests remain that take a target; without --full, a fixed ninth of them."""
+    is_full = config.getoption("--full")
+    items[:] = [item for item in items if is_full or not item.get_closest_marker("long")]
     if config.getoption("--on"):
         own = [item for item in items if item.nodeid.startswith("plugins/")]
         portable = [item for item in items if item not in own and {"target", "cpu"} & set(item.fixturenames)]
-        items[:] = own + portable[:: 1 if config.getoption("--full") else 5]
+        items[:] = own + portable[:: 1 if is_full else 9]
 
 
 def conformance(config, *targets, samples=(1, 1), every=1, **options):

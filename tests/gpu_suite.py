@@ -18,14 +18,13 @@ class Suite:
     variant = ""
     """What the target's name needs after it, to say enough with no device present."""
     models = {}
-    """For each network, templates that it must go through."""
+    """For each network, templates that it must go through. A quick run takes only the last."""
 
     def pytest_generate_tests(self, metafunc):
         if "name" in metafunc.fixturenames:
-            halves = self.models if metafunc.config.getoption("--full") else list(self.models)[-1:]
-            pairs = [(name, "float32") for name in self.models] + [(name, "float16") for name in halves]
-            metafunc.parametrize(("name", "precision"), pairs)
+            metafunc.parametrize("name", list(self.models)[0 if metafunc.config.getoption("--full") else -1 :])
 
+    @pytest.mark.parametrize("precision", ["float32", "float16"])
     def test_network(self, name, precision, device):
         source, pairs = network(name)
         with configs() as used:

@@ -8,8 +8,9 @@ from support import CPU_TARGETS, assert_close, assert_matches_reference, configs
 from tilewright import ops
 
 
-@pytest.mark.conformance(*CPU_TARGETS, only="template", samples=(3, 50), device=None)
-@pytest.mark.conformance(*CPU_TARGETS, only=["op", "symbolic", "fusion", "model"], samples=(3, 9), every=3, device=None)
+@pytest.mark.conformance("cpu", only="template", samples=(3, 50), device=None)
+@pytest.mark.conformance(*CPU_TARGETS[1:], only="template", samples=(3, 50), every=3, device=None)
+@pytest.mark.conformance(*CPU_TARGETS, only=["op", "symbolic", "fusion", "model"], samples=(3, 9), every=7, device=None)
 def test_conformance(case):
     case.run()
 

@@ -168,7 +168,7 @@ def random_node(rng, tensors):
     )()
 
 
-@pytest.mark.seeds(60, 1000)
+@pytest.mark.seeds(30, 1000)
 def test_random_graphs_keep_values(seed):
     rng = np.random.default_rng(seed)
     shape = (pick(rng, 1, 2), pick(rng, 3, 9), pick(rng, 1, 5, 9), pick(rng, 5, 9))

@@ -26,7 +26,7 @@ def runner():
         return BackendTest(backend, __name__, {test.name: {"atol": ATOL} for test in node_tests()}).tests()
 
 
-@pytest.mark.seeds(6, SHARDS)
+@pytest.mark.seeds(3, SHARDS)
 def test_node_tests_are_right_or_refused_by_name(runner, seed, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_CACHE_MB", "0")
     tests, refused = [*filter(has_plain_tensors, node_tests())][seed::SHARDS], {}

@@ -104,7 +104,7 @@ def with_a_wrong_number(whole, rng):
     return model
 
 
-@pytest.mark.seeds(5, 40)
+@pytest.mark.seeds(2, 40)
 def test_a_corrupted_file_runs_or_is_refused(seed):
     whole, rng, refused = [*small_models()][seed % 5], np.random.default_rng(seed), 0
     feeds = {"x": random_array(rng, (1, 3, 4, 4))}

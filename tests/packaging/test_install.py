@@ -43,7 +43,9 @@ def run(*command, **options):
 def clone(tmp_path_factory):
     """A repository that holds the working tree."""
     copy = tmp_path_factory.mktemp("clone") / "source"
-    ignored = shutil.ignore_patterns(".git", ".tox", ".venv", ".*_cache", "__pycache__", "build", "models")
+    ignored = shutil.ignore_patterns(
+        ".git", ".tox", ".venv", ".*_cache", "pytest-cache-*", "__pycache__", "build", "models"
+    )
     shutil.copytree(ROOT, copy, ignore=ignored)
     for arguments in (["init"], ["add", "."], ["commit", "-m", "copy"]):
         run("git", "-c", "user.name=test", "-c", "user.email=test@example.com", *arguments, cwd=copy)

@@ -10,7 +10,7 @@ from programs import PROGRAMS, random_step
 from support import CPU_TARGETS, assert_gives, pick, random_array
 
 
-@pytest.mark.seeds(240, 4000)
+@pytest.mark.seeds(120, 4000)
 def test_random_schedules_keep_values(seed):
     rng = np.random.default_rng(seed)
     sizes = {tw.dim(name): pick(rng, 1, 2, 5, 7, 8, 12, 17) for name in "mnp"}

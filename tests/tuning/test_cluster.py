@@ -102,6 +102,7 @@ def test_workers_may_join_and_die_while_it_runs(dask, layer, log, lines, tmp_pat
     }
 
 
+@pytest.mark.long
 def test_a_crash_on_a_worker_costs_one_trial(dask, layer, log):
     address, worker = dask.scheduler(), dask.registered("board")
     options = {"budget": 200, "sizes": {"rows": 8}, "threads": 1, "trial_limit": 8}

@@ -68,7 +68,7 @@ def test_templates_that_are_wrong_crash_or_hang_never_win_or_stop_the_run(plante
     assert not psutil.Process().children()
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("stop", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.long)])
 def test_a_run_that_is_stopped_resumes(planted, layer, log, lines, stop, caplog):
     command = [*COMMAND, layer, "-t", "slow", "--log", log, "--threads", "1", "--search", "random", "--size", "rows=8"]
     process = subprocess.Popen(

@@ -28,8 +28,8 @@ def c_program(folder, family, processor, shared=False):
     [
         ("mobilenetv2", "cortex-a53", ["conv2d/spatial_pack", "depthwise_conv2d/direct", "dense/pack"]),
         ("mobilenetv2", "cortex-a7", ["conv2d/spatial_pack", "depthwise_conv2d/direct", "dense/pack"]),
-        ("minilm", "cortex-a76", ["dense/pack"]),
-        ("resnet18", "neoverse-n1", ["conv2d/winograd"]),
+        pytest.param("minilm", "cortex-a76", ["dense/pack"], marks=pytest.mark.long),
+        pytest.param("resnet18", "neoverse-n1", ["conv2d/winograd"], marks=pytest.mark.long),
     ],
 )
 def test_network(name, processor, templates):

@@ -108,7 +108,7 @@ def spilled(log):
     return [each for each in sizes if each != ("0", "0", "0")]
 
 
-@pytest.mark.seeds(3, 18)
+@pytest.mark.seeds(1, 18)
 def test_default_kernels_compile_with_no_spills(seed, monkeypatch):
     """Compiled only: nothing here runs the code."""
     name, architecture = ["resnet50", "mobilenetv2", "minilm"][seed % 3], [75, 80, 90][(seed + seed // 3) % 3]
