@@ -6,8 +6,9 @@ outputs of the first and the last two calls are checked against ONNX Runtime's. 
 runs from importing the engine to its first output: cold in the first round (an empty compile
 cache), cached after it. Race an installed, byte-compiled package.
 
-A quantised model is named NAME_int8.onnx. If NAME.onnx lies beside it, each engine's distance from
-that model's outputs is reported too.
+A quantised model is named NAME_int8.onnx. Its outputs are checked against an untimed run of ONNX
+Runtime with exact sums, which by default saturate on an x86 without VNNI. If NAME.onnx lies beside
+it, each engine's distance from that model's outputs is reported too.
 """
 
 import argparse
@@ -101,6 +102,18 @@ def distance(got: Sequence[Any], want: Sequence[Any]) -> float:
     return np.inf if np.isnan(errors).any() else float(max(errors))
 
 
+def with_exact_sums(path: Path, pair: Sequence[Feeds]) -> list[Any]:
+    """What ONNX Runtime makes of the three calls that a round keeps."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return [y for turn in (0, 0, 1) for y in session.run(None, pair[turn])]
+
+
 def race(path: Path, engines: Sequence[str], args: argparse.Namespace, scratch: Path) -> dict[str, Figures]:
     pair = [feeds(path, args.seq, args.batch, seed) for seed in (0, 1)]
     (scratch / "feeds").write_bytes(pickle.dumps(pair))
@@ -114,19 +127,20 @@ def race(path: Path, engines: Sequence[str], args: argparse.Namespace, scratch: 
                 sys.exit(f"{path.stem}: {engine} failed: {(done.stderr.strip().splitlines() or ['no message'])[-1]}")
             rounds[engine].append(pickle.loads((scratch / "result").read_bytes()))
             (scratch / "result").unlink()
+    is_quantised = path.stem.endswith(QUANTISED)
+    want = with_exact_sums(path, pair) if is_quantised else rounds["ort"][0]["outputs"]
     figures = {
         engine: {
             "ms": min(r["ms"] for r in seen),
             "cold": seen[0]["first"],
             "cached": min(r["first"] for r in seen[1:]),
             "mb": max(r["mb"] for r in seen),
-            "error": max(float(distance(r["outputs"], rounds["ort"][0]["outputs"])) for r in seen),
+            "error": max(float(distance(r["outputs"], want)) for r in seen),
         }
         for engine, seen in rounds.items()
     }
-    if path.stem.endswith(QUANTISED) and (original := path.with_stem(path.stem.removesuffix(QUANTISED))).exists():
-        run = open_engine("ort", str(original), 1)
-        want = [y for turn in (0, 0, 1) for y in run(pair[turn])]
+    if is_quantised and (original := path.with_stem(path.stem.removesuffix(QUANTISED))).exists():
+        want = with_exact_sums(original, pair)
         for engine, seen in rounds.items():
             figures[engine]["from float"] = max(distance(r["outputs"], want) for r in seen)
     return figures
