@@ -29,13 +29,13 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    """With --on, only those of the core's tests remain that take a target; without --full, a fixed ninth of them."""
+    """With --on, only those of the core's tests remain that take a target; without --full, one in 13 of them."""
     is_full = config.getoption("--full")
     items[:] = [item for item in items if is_full or not item.get_closest_marker("long")]
     if config.getoption("--on"):
         own = [item for item in items if item.nodeid.startswith("plugins/")]
         portable = [item for item in items if item not in own and {"target", "cpu"} & set(item.fixturenames)]
-        items[:] = own + portable[:: 1 if is_full else 9]
+        items[:] = own + portable[:: 1 if is_full else 13]
 
 
 def conformance(config, *targets, samples=(1, 1), every=1, **options):

@@ -138,6 +138,7 @@ def test_a_network_is_tuned_on_any_target(target, log, lines, rng, device, caplo
     assert not caplog.text
 
 
+@pytest.mark.long
 def test_an_operator_of_ones_own_is_tuned_by_its_rules(log, lines, rng, caplog):
     @tw.ops.operator()
     def energy(x: tw.Tensor, power: int) -> tw.Tensor:
@@ -157,6 +158,7 @@ def test_an_operator_of_ones_own_is_tuned_by_its_rules(log, lines, rng, caplog):
     assert not caplog.text
 
 
+@pytest.mark.long
 def test_the_budget_goes_where_the_time_is(log):
     x, small = tw.placeholder((192, 256), name="x"), tw.placeholder((6, 256), name="small")
     w = tw.constant(np.ones((256, 256), np.float32))

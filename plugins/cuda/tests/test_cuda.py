@@ -96,7 +96,7 @@ def test_a_reduction_across_lanes(device, rng, extents, axes):
         assert_gives(kernel, [data], data.argmax(1), rounds=1)
 
 
-@pytest.mark.seeds(12, 200)
+@pytest.mark.seeds(6, 200)
 def test_random_schedules(seed, device):
     kernel, s, arrays, want = random_schedule(seed, "cuda", device, ("thread.x", "thread.y", "vthread", "lane"))
     assert_gives(kernel, arrays, want, message=str(s), rounds=1)

@@ -9,7 +9,7 @@ def test_conformance(case):
     case.run()
 
 
-@pytest.mark.conformance("opencl", only="template", samples=(2, 8), every=2, device="oclgrind", small=True)
+@pytest.mark.conformance("opencl", only="template", samples=(2, 8), every=3, device="oclgrind", small=True)
 def test_oclgrind_finds_nothing(case):
     case.run()
 

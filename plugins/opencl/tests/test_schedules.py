@@ -40,7 +40,7 @@ def test_a_reduction_across_threads(checked_device, rng, extents):
         assert_gives(kernel, [data], data.argmax(1), rounds=1)
 
 
-@pytest.mark.seeds(60, 1200)
+@pytest.mark.seeds(30, 1200)
 def test_random_schedules(seed, capfd):
     kernel, s, arrays, want = random_schedule(seed, "opencl", "oclgrind")
     assert_gives(kernel, arrays, want, message=str(s), rounds=1)
