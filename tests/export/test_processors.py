@@ -56,7 +56,8 @@ def test_each_level_runs_on_the_oldest_processor_that_has_it(tmp_path, rng, leve
     assert_close(program.run(feeds).outputs[0], run_onnxruntime(model("net"), feeds)[0])
 
 
-def test_load_names_what_an_older_processor_lacks():
+def test_load_names_what_an_older_processor_lacks(monkeypatch):
+    monkeypatch.setenv("OPENBLAS_CORETYPE", "Nehalem")  # A choice made for the host would fault in NumPy's import.
     script = "import sys, tilewright as tw\ntry: tw.load(sys.argv[1])\nexcept tw.Error as problem: print(problem)"
     message = check([*qemu("Nehalem"), sys.executable, "-c", script, exported("net", "cpu:x86-64-v3")]).decode()
     assert re.search("this processor lacks.* avx2", message)
