@@ -44,6 +44,7 @@ class Expr:
 
     Integers wrap. Their division rounds toward zero, and gives 0 for a zero divisor. A float cast to an integer is
     truncated and saturated, and NaN becomes 0. An operation on 16-bit floats is done in float32 and then rounded.
+    An `add` of a `mul` may round just once, as a multiply-add, unless a cast to their own dtype stands between them.
     """
 
     __slots__ = ("__weakref__", "args", "depth", "dtype", "op", "uses")
@@ -294,6 +295,22 @@ def function(op: str, x: Operand) -> Expr:
     if not x.dtype.is_float:
         raise Error(f"{op} needs a float, got {x.dtype}; convert it with .astype")
     return make(op, x.dtype, x)
+
+
+def rounded(x: Expr) -> Expr:
+    """The same value, in a form that does not merge into a multiply-add with whatever is later added to it."""
+    return _rounded(x, {}) if x.dtype in (DType.FLOAT32, DType.FLOAT64) else x
+
+
+def _rounded(x: Expr, done: dict[Expr, Expr]) -> Expr:
+    """A compiler may fold a negation or a choice away, so the products behind those are rounded too."""
+    if x.op == "mul":
+        return make("cast", x.dtype, x)
+    if x.op not in ("neg", "select"):
+        return x
+    if x not in done:
+        done[x] = make(x.op, x.dtype, *(_rounded(arg, done) if arg.dtype is x.dtype else arg for arg in x.args))
+    return done[x]
 
 
 def whole_power(x: Expr, exponent: int) -> Expr:

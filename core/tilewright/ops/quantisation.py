@@ -50,7 +50,7 @@ def add_dequantised(a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_sca
 
     def element(*parts: Expr) -> Expr:
         first, second = (_centred(x, zero).astype(DType.FLOAT32) * scale for x, scale, zero in (parts[:3], parts[3:]))
-        return first + second
+        return expr.rounded(first) + expr.rounded(second)
 
     return map_elements("add_dequantised", element, a, a_scale, a_zero, b, b_scale, b_zero)
 

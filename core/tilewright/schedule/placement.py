@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence, Set
 
-from tilewright.ir.expr import Expr
+from tilewright.ir.expr import Expr, rounded
 from tilewright.ir.index import ONE, ZERO, Index, Site, Var, minimum
 from tilewright.ir.interval import Interval, covering, interval, is_negative, is_size
 from tilewright.ir.rewrite import LoadRule, Rewriter
@@ -143,7 +143,8 @@ class PlacementPrimitives(ScheduleBase):
         def rule(value: Expr) -> LoadRule:
             return lambda indices: Rewriter(dict(zip(producer.axes, indices, strict=True))).expr(value)
 
-        rewriter = Rewriter(loads=dict(zip(producer.tensors, map(rule, producer.values), strict=True)))
+        rules = (rule(rounded(value)) for value in producer.values)  # They round as they would if they were stored.
+        rewriter = Rewriter(loads=dict(zip(producer.tensors, rules, strict=True)))
         values = tuple(map(rewriter.expr, consumer.values))
         if not _sites(consumer.values) <= _sites(values):
             raise ScheduleError(name, producer, f"the range check on an index in {consumer!r} would be lost")

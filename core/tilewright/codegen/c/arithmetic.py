@@ -24,8 +24,7 @@ def literal(dialect: Dialect, number: float, dtype: DType) -> str:
     if not math.isfinite(number):
         name = {math.inf: "INFINITY", -math.inf: "-INFINITY"}.get(number, "NAN")
         return f"(({dialect.type(dtype)}){name})"
-    text = repr(float(number)) if dtype is DType.FLOAT64 else f"{np.float32(number)!s}f"
-    return f"({text})" if text[0] == "-" else text
+    return dialect.float_literal(number, dtype)
 
 
 def _integer_literal(dialect: Dialect, number: float, dtype: DType) -> str:
@@ -40,13 +39,21 @@ def repeats_operands(node: Expr) -> bool:
     return node.op in ("min", "max") or (node.op in ("abs", "div", "cast") and node.dtype.is_integer)
 
 
+def is_rounded_product(node: Expr) -> bool:
+    """Whether it is a product that must not merge into a multiply-add. `apply` then takes the product's operands."""
+    return node.op == "cast" and node.args[0].op == "mul" and node.args[0].dtype is node.dtype
+
+
 def takes_vectors(node: Expr) -> bool:
     """Whether its text, for vectors of floats, is what it is for one."""
-    return node.dtype in (DType.FLOAT32, DType.FLOAT64) and node.op not in ("cast", "bitcast", "select", "shuffle")
+    is_arithmetic = node.op not in ("cast", "bitcast", "select", "shuffle") or is_rounded_product(node)
+    return node.dtype in (DType.FLOAT32, DType.FLOAT64) and is_arithmetic
 
 
 def apply(dialect: Dialect, node: Expr, *operands: str) -> str:
     op, source, a, b = node.op, node.args[0].dtype, operands[0], operands[-1]
+    if is_rounded_product(node):
+        return dialect.rounded_product(a, b, source)
     if op == "cast":
         return _cast(dialect, a, source, node.dtype)
     if op == "bitcast":
@@ -64,7 +71,7 @@ def apply(dialect: Dialect, node: Expr, *operands: str) -> str:
         return f"(({dialect.type(source)}){_integer(dialect, op, source, a, b)})"
     if op in _INFIX:
         return f"({a} {_INFIX[op]} {b})"
-    return f"(-{a})" if op == "neg" else f"{dialect.function(op, source)}({', '.join(operands)})"
+    return dialect.negated(a) if op == "neg" else f"{dialect.function(op, source)}({', '.join(operands)})"
 
 
 def _integer(dialect: Dialect, op: str, dtype: DType, a: str, b: str) -> str:

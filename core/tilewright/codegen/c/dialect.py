@@ -4,6 +4,8 @@ import abc
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
+import numpy as np
+
 from tilewright.codegen.c.loops import LoopFacts
 from tilewright.errors import Error
 from tilewright.ir.dtype import DType
@@ -31,7 +33,11 @@ class Dialect(abc.ABC):
 
     @abc.abstractmethod
     def parameter(self, buffer: Buffer, name: str, is_written: bool) -> str:
-        """A buffer of booleans has a byte for each, and any but 0 is true."""
+        """A buffer of booleans has a byte for each, and any but 0 is true.
+
+        Where there are threads, a buffer that `is_written` must not be `restrict`. Other threads reach it by their own
+        pointers, and the compiler could move a read of it across a barrier.
+        """
 
     @abc.abstractmethod
     def report(self, status: str, code: str) -> str:
@@ -43,6 +49,22 @@ class Dialect(abc.ABC):
     def function(self, op: str, dtype: DType) -> str:
         """The name of `abs`, `sqrt`, `floor`, `ceil`, `round`, `exp`, `log`, `tanh`, `erf` or `pow`, for floats."""
         return {"abs": "fabs", "round": "rint"}.get(op, op) + ("f" if dtype is DType.FLOAT32 else "")
+
+    def float_literal(self, number: float, dtype: DType) -> str:
+        """A finite number, as a double if `dtype` is float64 and otherwise as a float."""
+        text = repr(float(number)) if dtype is DType.FLOAT64 else f"{np.float32(number)!s}f"
+        return f"({text})" if text[0] == "-" else text
+
+    def negated(self, value: str) -> str:
+        """A float with the other sign."""
+        return f"(-{value})"
+
+    def rounded_product(self, a: str, b: str, dtype: DType) -> str:
+        """A product of floats that must not merge into a multiply-add.
+
+        It is put in a statement of its own, which is enough unless the compiler contracts across statements.
+        """
+        return f"({a} * {b})"
 
     def load(self, buffer: Buffer, name: str, offset: str, width: int) -> str:
         return f"{name}[{offset}]"

@@ -52,12 +52,15 @@ class _StorePrinter:
         self.count = store.lane.extent.const if store.lane else 1
         self.at = [Rewriter({store.lane: as_index(n)}) for n in range(self.count)]
         self.done: dict[object, Value] = {}
-        self.readers = Counter(arg for node in expr.walk(store.values) for arg in node.args if isinstance(arg, Expr))
+        self.stored = [*map(expr.rounded, store.values)]
+        """A compiler can see through a variable, and would merge a product into the sum of a later store."""
+        self.readers = Counter(arg for node in expr.walk(self.stored) for arg in node.args if isinstance(arg, Expr))
 
     def assign(self) -> None:
         store = self.store
         masks = tuple(map(expr.below_zero, store.guards))
-        values = [self.value(self._unrounded(*pair), masks) for pair in zip(store.values, store.targets, strict=True)]
+        pairs = zip(self.stored, store.targets, strict=True)
+        values = [self.value(self._unrounded(*pair), masks) for pair in pairs]
         if len(values) > 1 or (not values[0].is_scalar and values[0].width == 1):
             # A later write must not be given what an earlier one has changed.
             values = [self._snapshot(value, target) for value, target in zip(values, store.targets, strict=True)]
@@ -166,17 +169,22 @@ class _StorePrinter:
             return self.value(args[0], guards)._replace(dtype=node.dtype)
         if op == "select" and all(guard.op == "below_zero" for guard in guards) and (padded := _padded_load(node)):
             return self._leaf(padded[0], tuple(dict.fromkeys(guards + padded[1])), is_padding=True)
+        if arithmetic.is_rounded_product(node):  # It gets a statement of its own: C contracts only within one.
+            return self.text.named(self._operation(node, [self.value(arg, guards) for arg in args[0].args]))
         if op == "select":
             sides = (args[1], args[0]), (args[2], ~args[0])
             operands = [self.value(args[0], guards), *(self.value(x, guards + _relevant(on, x)) for x, on in sides)]
-        else:
-            operands = [self.value(arg, guards) for arg in args]
+        else:  # As on a CPU, a product merges only into a sum, and not into a difference.
+            operands = [self.value(expr.rounded(arg) if op == "sub" else arg, guards) for arg in args]
+        return self._operation(node, operands)
+
+    def _operation(self, node: Expr, operands: list[Value]) -> Value:
         if arithmetic.repeats_operands(node):
             operands = [*map(self.text.named, operands)]
         if all(operand.is_scalar for operand in operands):
             return Value(node.dtype, (self._apply(node, *(operand.parts[0] for operand in operands)),))
         if self.dialect.vector_arithmetic and self.dialect.has_vector(node.dtype, self.count):
-            chooses = op == "select" and operands[0].is_scalar
+            chooses = node.op == "select" and operands[0].is_scalar
             if chooses or arithmetic.takes_vectors(node):
                 texts = [self.text.packed(operand, self.count) for operand in (operands[1:] if chooses else operands)]
                 if chooses:

@@ -81,7 +81,8 @@ class CUDAC(Dialect):
         return f'extern "C" __global__ void {bounds}\n{kernel.name}({", ".join(parameters)})'
 
     def parameter(self, buffer: Buffer, name: str, is_written: bool) -> str:
-        return f"{'const ' * (not is_written)}{self._stored(buffer)}* __restrict__ {name}"
+        element = self._stored(buffer)
+        return f"{element}* {name}" if is_written else f"const {element}* __restrict__ {name}"
 
     def shared(self, buffer: Buffer, name: str) -> str:
         return f"__shared__ __align__({ALIGNMENT}) {self._stored(buffer)} {name}[{max(buffer.size.const, 1)}];"
@@ -120,6 +121,9 @@ class CUDAC(Dialect):
 
     def store(self, buffer: Buffer, name: str, offset: str, width: int, value: str) -> str:
         return f"{name}[{offset}] = {value};" if width == 1 else f"tw_store({name} + ({offset}), {value});"
+
+    def rounded_product(self, a: str, b: str, dtype: DType) -> str:
+        return f"__{'d' if dtype is DType.FLOAT64 else 'f'}mul_rn({a}, {b})"
 
     def bitcast(self, value: str, source: DType, result: DType) -> str:
         return f"tw_bitcast<{self.type(result)}, {self.type(source)}>({value})"

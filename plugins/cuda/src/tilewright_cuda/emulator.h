@@ -143,6 +143,9 @@ template <class T> __attribute__((noinline)) static T __shfl_sync(unsigned, T va
 
 static int atomicCAS(int* at, int expected, int value) { return __sync_val_compare_and_swap(at, expected, value); }
 
+static inline float __fmul_rn(float a, float b) { return a * b; }
+static inline double __dmul_rn(double a, double b) { return a * b; }
+
 static inline int __dp4a(int a, int b, int sum) {
   unsigned total = sum;
   for (int shift = 0; shift < 32; shift += 8) total += (signed char)(a >> shift) * (signed char)(b >> shift);

@@ -21,6 +21,15 @@ size_t tw_local_id(uint dimension) {
 }
 #define get_local_id tw_local_id
 #endif
+#ifdef TW_HIDDEN_SIGNS
+#define TW_MINUS_ONE as_float(0xbf800000u ^ (uint)get_global_offset(0))
+#define TW_MINUS_ZERO as_float(0x80000000u ^ (uint)get_global_offset(0))
+#define TW_NEGATED(x) ((x) * TW_MINUS_ONE)
+#else
+#define TW_MINUS_ONE (-1.0f)
+#define TW_MINUS_ZERO (-0.0f)
+#define TW_NEGATED(x) (-(x))
+#endif
 #ifdef __IMAGE_SUPPORT__
 __constant sampler_t tw_sampler = CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_CLAMP | CLK_FILTER_NEAREST;
 #endif
@@ -64,7 +73,8 @@ class OpenCLC(Dialect):
     def parameter(self, buffer: Buffer, name: str, is_written: bool) -> str:
         if buffer.texture is not None:
             return f"{'__write_only' if is_written else '__read_only'} image2d_t {name}"
-        return f"__global {'const ' * (not is_written)}{self._stored(buffer)}* restrict {name}"
+        element = self._stored(buffer)
+        return f"__global {element}* {name}" if is_written else f"__global const {element}* restrict {name}"
 
     def shared(self, buffer: Buffer, name: str) -> str:
         return f"__local {self._stored(buffer)} {name}[{max(buffer.size.const, 1)}] __attribute__((aligned(16)));"
@@ -109,6 +119,14 @@ class OpenCLC(Dialect):
 
     def function(self, op: str, dtype: DType) -> str:
         return {"abs": "fabs", "round": "rint"}.get(op, op)
+
+    def float_literal(self, number: float, dtype: DType) -> str:
+        """A compiler turns `x * -1` and `-0.0 - x` into negations, so those two numbers can be hidden from it."""
+        name = {"-1.0": "TW_MINUS_ONE", "-0.0": "TW_MINUS_ZERO"}.get(repr(float(number)))
+        return super().float_literal(number, dtype) if name is None else f"(({self.type(dtype)}){name})"
+
+    def negated(self, value: str) -> str:
+        return f"TW_NEGATED({value})"
 
     def bitcast(self, value: str, source: DType, result: DType) -> str:
         return f"as_{self.type(result)}(({self.type(source)}){value})"

@@ -16,7 +16,8 @@ _BY_EXTENSION = {
     # Intel's CPU runtime takes three times as long to vectorise work-items, and `restrict` can crash its compiler.
     # It also drops some guards on a local id that it can see, so that a last block writes past the end of its buffer.
     # A `volatile` is no way to hide one: the runtime then gets some kernels with barriers wrong.
-    "cl_intel_vec_len_hint": "-DTW_NO_VECTORISER -Drestrict= -DTW_HIDDEN_IDS",
+    # And past a barrier it gives all work-items the last one's value of a negated float, so it must see no negation.
+    "cl_intel_vec_len_hint": "-DTW_NO_VECTORISER -Drestrict= -DTW_HIDDEN_IDS -DTW_HIDDEN_SIGNS",
 }
 """Some compilers define the macro of an extension that their device lacks, so these go by the device's own list."""
 
