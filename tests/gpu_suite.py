@@ -7,6 +7,7 @@ import pytest
 
 import tilewright as tw
 from control_models import decoder
+from exactness import check_products_that_cancel
 from export_cases import altered, truncated
 from networks import network
 from support import assert_close, assert_matches_reference, configs, distance, random_array, run_onnxruntime, run_python
@@ -69,13 +70,29 @@ class Suite:
         assert_close(kernel(np.full(x.shape, 300, "float32")), np.full(y.shape, 720_000, "float32"), 0)
 
     @pytest.mark.parametrize("groups", [1, 16])
-    def test_a_nan_stays_in_its_image_and_near_its_place(self, device, rng, groups):
+    def test_a_nan_stays_in_the_windows_that_hold_it(self, device, rng, groups):
         x, data = tw.placeholder((2, 16, 13, 13)), random_array(rng, (2, 16, 13, 13))
         data[1, :, 12, 0] = np.nan
         y = ops.relu(ops.conv(x, tw.constant(random_array(rng, (16, 16 // groups, 3, 3))), padding=1, groups=groups))
         spoiled = np.isnan(tw.build([x], y, self.target, device=device)(data))
         assert spoiled[1, :, 11:, :2].all()
-        assert spoiled.sum() == spoiled[1, :, 8:, :4].sum()
+        assert spoiled.sum() == spoiled[1, :, 11:, :2].sum()
+
+    @pytest.mark.parametrize(
+        "before",
+        [lambda x: ops.multiply(x, 2), ops.negative, lambda x: ops.multiply(x, -1), lambda x: ops.subtract(-0.0, x)],
+        ids=["doubled", "negated", "times minus one", "from minus zero"],
+    )
+    def test_each_row_keeps_its_own_statistics_past_a_barrier(self, device, rng, before):
+        """Intel's CPU runtime gives all of a block the same value of a float that was negated before a barrier."""
+        x = tw.placeholder((4, 32))
+        shifted = ops.add(x, before(ops.max(x, 1, keepdims=True)))
+        results = ops.softmax(before(x)), ops.divide(shifted, ops.sum(ops.abs(shifted), 1, keepdims=True))
+        assert_matches_reference([x], results, [random_array(rng, x.shape)], self.target, device=device)
+
+    @pytest.mark.parametrize("dtype", ["float32", "float64"])
+    def test_products_round_before_another_node_adds_them(self, device, rng, dtype):
+        check_products_that_cancel(rng, dtype, self.target, device=device)
 
     @pytest.mark.parametrize(("has_device", "storage"), [(False, "float32"), (False, "float16"), (True, "float32")])
     def test_an_export_loads_with_neither_llvm_nor_onnx(self, device, rng, tmp_path, has_device, storage):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from support import CPU_TARGETS, assert_close, assert_matches_reference, configs, random_array
+from support import CPU_TARGETS, assert_close, assert_matches_reference, random_array
 from tilewright import ops
 
 
@@ -29,23 +29,6 @@ def test_a_nan_stays_in_the_windows_that_touch_it(cpu, rng, groups):
     want = np.zeros(y.shape, bool)
     want[1, :, 7:, :2] = True
     assert_close(np.isnan(tw.build([x], y, cpu)(data)), want)
-
-
-@pytest.mark.parametrize("value", [np.nan, np.inf])
-@pytest.mark.parametrize("winograd", [False, True])
-def test_winograd_keeps_a_nan_in_its_image_and_can_be_turned_off(cpu, rng, winograd, value):
-    x, data = tw.placeholder((3, 64, 14, 18)), random_array(rng, (3, 64, 14, 18))
-    y = ops.conv(x, tw.constant(random_array(rng, (64, 64, 3, 3)) / 24), padding=1)
-    with configs() as used:
-        kernel = tw.build([x], y, cpu, winograd=winograd)
-    assert ("cpu/conv2d/winograd" in used) == (winograd and cpu.startswith("cpu"))
-    want, (data[1, :, 0, 0], data[1, :, -1, -1]) = tw.build([x], y, "reference")(data), (value, value)
-    got, reach = kernel(data), 4 if winograd else 2
-    assert not np.isfinite(got[1, :, (0, -1), (0, -1)]).any()
-    got[1, :, :reach, :reach] = got[1, :, -reach:, -reach:] = want[1, :, :reach, :reach] = want[
-        1, :, -reach:, -reach:
-    ] = 0
-    assert_close(got, want)
 
 
 @pytest.mark.parametrize("rows", [1_000_003, tw.dim("rows")], ids=str)

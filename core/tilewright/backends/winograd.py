@@ -10,6 +10,7 @@ from tilewright.ir.index import Index, ceil_div, volume
 from tilewright.ir.tensor import Tensor
 from tilewright.ops.convolution import Convolution
 from tilewright.ops.winograd import transformed_data, transformed_result
+from tilewright.ops.winograd_guard import WinogradGuard
 
 _Axis = TypeVar("_Axis")
 
@@ -55,14 +56,16 @@ class WinogradTiles:
         return transformed_data(patches, tile, names.index("i"))
 
     def result(self, products: Tensor) -> Tensor:
-        """The stages `winograd.result.half` and `winograd.result`, and from them the convolution's result."""
+        """The stages `winograd.result.half` and `winograd.result`, those of `WinogradGuard`, and the result."""
         c, tile = self._c, self._tile
+        guard = WinogradGuard(c, tile, self._grid)
         squares = transformed_result(products, tile, 0 if self._places_first else 1)
 
         def scatter(*at: Index) -> Expr:
             image, (row, column), filter_ = c.roles(at)
             number = ravel([image, row // tile, column // tile], self._grid)
-            return squares[self._ordered(number, row % tile, column % tile, filter_)]
+            transformed = squares[self._ordered(number, row % tile, column % tile, filter_)]
+            return guard.output(image, row, column, filter_, transformed)
 
         return compute(c.shape, scatter, name="winograd", axes=c.out_layout.lower(), in_bounds=True)
 

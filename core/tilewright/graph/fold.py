@@ -4,14 +4,20 @@ import functools
 import re
 from collections.abc import Collection, Sequence
 
+import numpy as np
+
 from tilewright import ops
 from tilewright.evaluate import evaluate
 from tilewright.graph.graph import Graph, call_of, is_constant, is_node, made_by, reapply, stages_of
 from tilewright.ir.index import volume
-from tilewright.ir.tensor import Array, Call, Constant, Tensor
+from tilewright.ir.tensor import Array, Call, Constant, Tensor, stages
 from tilewright.ops.movement import transposed_order
-from tilewright.ops.normalisation import batch_norm_terms
+from tilewright.ops.normalisation import BatchNormTerms
 from tilewright.ops.windows import default_layout, pad_widths, spatial_letters
+
+_MOST_DEVIATIONS = 16
+"""A folded batch norm rounds its sums before their mean is taken off. A mean this far out costs about 1e-6."""
+_ORDINARY_FACTORS = (1e-20, 1e9)
 
 
 def fold_constants(graph: Graph, keep: Collection[str] = ()) -> Graph:
@@ -45,7 +51,7 @@ def number_in(tensor: Tensor) -> float | None:
 
 
 def fold_batch_norm(graph: Graph) -> Graph:
-    """`batch_norm(conv(x, w) + b)` becomes `conv(x, w * factor) + shift`. Any other becomes a multiply and an add."""
+    """`batch_norm(conv(x, w) + b)` becomes `conv(x, w * factor) + shift`. Any other becomes its elementwise steps."""
     readers = graph.readers()
 
     def is_private(tensor: Tensor) -> bool:
@@ -55,17 +61,28 @@ def fold_batch_norm(graph: Graph) -> Graph:
         call = call_of(node)
         if call.op != "batch_norm":
             return None
-        factor, shift = batch_norm_terms(*inputs, **call.attrs)
+        terms = BatchNormTerms(*inputs, **call.attrs)
         old, product, bias = call.inputs[0], inputs[0], None
         if is_private(old) and call_of(old).op == "add" and is_constant(call_of(product).inputs[-1]):
             old, product, bias = call_of(old).inputs[0], call_of(product).inputs[0], call_of(product).inputs[-1]
         if is_private(old) and product.shape == node.shape and all(map(is_constant, inputs[1:])):
-            scaled = _scale_filters(product, factor)
-            if scaled is not None:
-                return ops.add(scaled, shift if bias is None else ops.add(ops.multiply(bias, factor), shift))
-        return ops.add(ops.multiply(inputs[0], factor), shift)
+            scaled = _scale_filters(product, terms.factor)
+            offset = ops.negative(terms.mean) if bias is None else ops.subtract(bias, terms.mean)
+            if scaled is not None and _folds_accurately(terms, offset):
+                return ops.add(scaled, ops.add(ops.multiply(offset, terms.factor), terms.bias))
+        return terms.applied_to(inputs[0])
 
     return graph.rewritten(fold)
+
+
+def _folds_accurately(terms: BatchNormTerms, offset: Tensor) -> bool:
+    """Whether the scaled weights stay in range, and their sums need not cancel a large `offset`."""
+    if any(stage.dims for stage in stages([offset, terms.factor])):
+        return False
+    offsets, deviations, factors = map(np.abs, evaluate([offset, terms.deviation, terms.factor]))
+    least, most = _ORDINARY_FACTORS
+    is_ordinary = (factors == 0) | ((factors > least) & (factors < most))
+    return bool(is_ordinary.all() and (offsets / _MOST_DEVIATIONS <= deviations).all())
 
 
 def _scale_filters(product: Tensor, factor: Tensor) -> Tensor | None:
@@ -73,7 +90,7 @@ def _scale_filters(product: Tensor, factor: Tensor) -> Tensor | None:
     call = call_of(product)
     if "weight_layout" not in call.attrs or not is_constant(call.inputs[1]) or call.inputs[1].dtype is not factor.dtype:
         return None
-    if call.attrs["out_layout"][-factor.ndim] != "C":
+    if product.dtype is not factor.dtype or call.attrs["out_layout"][-factor.ndim] != "C":
         return None
     per_filter = [factor.shape[0] if letter == "O" else 1 for letter in call.attrs["weight_layout"]]
     return call.apply([call.inputs[0], ops.multiply(call.inputs[1], ops.reshape(factor, per_filter))])

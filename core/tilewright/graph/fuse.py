@@ -128,7 +128,7 @@ def _may_join(
     head = group.nodes[0]
     if group.anchor is not None and any(reader in _feeding(group) for reader in readers):
         if not is_staging or not all(reader in _feeding(group) for reader in readers):
-            return anchors[group.anchor] and _only_moves(node)
+            return anchors[group.anchor] and (_only_moves(node) or _scales_for_attention(node, group.anchor))
         head, *others = call_of(group.anchor).inputs
         if group.anchor in readers:
             return node is head and node not in others and not _is_view(node) and not _transposes(node)
@@ -187,6 +187,13 @@ def _reads_in_place(node: Tensor, source: Tensor) -> bool:
 def _only_moves(node: Tensor) -> bool:
     stage = _single_stage(node)
     return stage is not None and len(stage.values) == 1 and stage.values[0].op == "load"
+
+
+def _scales_for_attention(node: Tensor, anchor: Tensor) -> bool:
+    """Whether it scales an operand of an attention by a number, as PyTorch does to the queries and the keys."""
+    call = call_of(node)
+    is_scaling = call.op in ("multiply", "divide") and all(volume(x.shape) == 1 for x in call.inputs[1:])
+    return is_scaling and call_of(anchor).op == "attention"
 
 
 def _only_picks(node: Tensor) -> bool:

@@ -36,7 +36,7 @@ class Expr:
     | cast, bitcast, neg, abs, not           | an `Expr`                                              |
     | sqrt, floor, ceil, round               | a float `Expr`; `round` sends ties to even             |
     | exp, log, tanh, erf                    | a float `Expr`                                         |
-    | pow                                    | a float `Expr`, and a finite constant                  |
+    | pow                                    | a float32 and a constant; or two float64, the first >= 0 |
     | add, sub, mul, div, min, max           | two of one dtype; `min` and `max` keep a NaN           |
     | lt, le, eq, and, or, xor, shl, shr     | two of one dtype                                       |
     | select                                 | a condition and two values; only the one chosen is read |

@@ -10,6 +10,7 @@ from tilewright.lower.flatten import Flattener
 from tilewright.lower.functions import expand_functions
 from tilewright.lower.gpu import lower_launches
 from tilewright.lower.halves import widen_halves
+from tilewright.lower.power import expand_float64_powers
 from tilewright.lower.registers import promote_registers
 from tilewright.lower.tails import place_tails
 from tilewright.lower.unroll import unroll
@@ -30,6 +31,7 @@ def lower(
     buffers = Buffers(tree, target, stored)
     body = Flattener(buffers).whole()
     body = widen_halves(body, target)
+    body = expand_float64_powers(body)
     body = expand_functions(body)
     body = place_tails(body)
     body = unroll(body)

@@ -4,8 +4,8 @@
         for k in range(5):          ->     for k in range(5):
             c[i] += a[k, i]                    c[lane8] = c[lane8] + a[k*8 + lane8]
 
-Reductions get their identity, vector loops become lanes, loops of one iteration vanish, and prefetch hints become
-statements.
+Reductions get their identity, vector loops become lanes, loops of one iteration vanish, prefetch hints become
+statements, and a sum that is not wanted is skipped.
 """
 
 from collections.abc import Sequence
@@ -14,13 +14,15 @@ from dataclasses import dataclass, field, replace
 from tilewright.errors import Error
 from tilewright.ir import expr
 from tilewright.ir.division import ravel
+from tilewright.ir.dtype import DType
 from tilewright.ir.index import ONE, ZERO, Index, Var, as_index, ceil_div, maximum, volume
 from tilewright.ir.interval import covering, is_negative
-from tilewright.ir.kernel import Allocate, Body, For, Lane, Prefetch, Statement, Store, lane, rewrite
+from tilewright.ir.kernel import Allocate, Body, Buffer, For, Lane, Prefetch, Statement, Store, lane, rewrite
 from tilewright.ir.rewrite import LoadRule, Rewriter, typical
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.tree import Block, Loop, LoopKind, Node, PrefetchHint, StepBlock, blocks_in, loops_in, path_to
 from tilewright.lower.buffers import Buffers
+from tilewright.lower.skips import Skip, skip_for
 from tilewright.schedule.intrinsics import instruction
 from tilewright.schedule.mirror import initialiser, mirror
 
@@ -49,6 +51,8 @@ class Flattener:
             if block.reducer is not None and block.initialises:
                 top: Node = next(iter(block.reduction_loops), block)
                 self.before[top] = mirror(block, top, initialiser(block, block.name))
+        self._skips = {block: skip for block in blocks_in(self.tree.body) if (skip := skip_for(block))}
+        self._skipped_loops = {block.reduction_loops[0]: skip for block, skip in self._skips.items()}
 
     def _reads(self, tensor: Tensor) -> LoadRule:
         return lambda indices: self.buffers.element(tensor, indices).astype(tensor.dtype)
@@ -74,7 +78,8 @@ class Flattener:
             return self.store(Store((target,), (value,), node.conditions, context.lane, exits=node.exits), context)
         if isinstance(node, Block):
             targets = tuple(expr.load(tensor, node.written) for tensor in node.tensors)
-            values = tuple(map(node.bind_expr, node.values))
+            terms = (self._skips[node].term,) if node in self._skips else node.values
+            values = tuple(map(node.bind_expr, terms))
             if node.reducer is not None:
                 values = node.reducer.combine(targets, values)
             return self.store(Store(targets, values, node.conditions, context.lane), context)
@@ -82,7 +87,14 @@ class Flattener:
             raise Error(f"{node!r} is bound to '{node.thread}', but '{self.target}' is no GPU; use parallel instead")
         if node.intrinsic in self.target.intrinsics and node.intrinsic is not None and context.lane is None:
             return self.store(instruction(node, node.intrinsic), context)
-        return self.loop(node, context) if node.var.extent.hi > 0 else ()
+        body = self.loop(node, context) if node.var.extent.hi > 0 else ()
+        return self._skipping(self._skipped_loops[node], body, context) if node in self._skipped_loops else body
+
+    def _skipping(self, skip: Skip, body: Body, context: Context) -> Body:
+        """The body, in a loop of one iteration that ends at once unless the condition holds."""
+        flag = Buffer("test", DType.BOOL, ONE, "local")
+        test = self.store(Store((expr.load(flag, [ZERO]),), (skip.condition,), skip.guards, exits=True), context)
+        return (Allocate((flag,), (For(Var("once", 1), ONE, LoopKind.SERIAL, test + body),)),)
 
     def loop(self, loop: Loop, context: Context) -> Body:
         if loop.var.extent is ONE and not loop.may_exit:

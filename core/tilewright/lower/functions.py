@@ -13,6 +13,10 @@ from tilewright.ir import expr
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr, const, extreme, make, where
 from tilewright.ir.kernel import Body, map_operations
+from tilewright.ops.functions import polynomial
+
+LN2 = (0.6931471803691238, 1.9082149292705877e-10)
+"""ln 2 in two float64 parts, as `_Format.ln2` describes."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ _FORMATS = {
         (0.6666668503957586, 0.3998878056602198, 0.2957994939197279),
     ),
     DType.FLOAT64: _Format(
-        DType.INT64, 52, 1023, (0.6931471803691238, 1.9082149292705877e-10),
+        DType.INT64, 52, 1023, LN2,
         (0.5, 0.1666666666666667, 0.04166666666666667, 0.008333333333326141, 0.0013888888888883752,
          0.00019841269874800493, 2.4801587325533363e-05, 2.7557255425746435e-06, 2.7557273661348637e-07,
          2.510520637395701e-08, 2.0914679376583935e-09),
@@ -71,13 +75,6 @@ def expand_functions(body: Body) -> Body:
     return map_operations(body, lambda node: _FUNCTIONS[node.op](*node.args) if node.op in _FUNCTIONS else node)
 
 
-def _polynomial(x: Expr, coefficients: tuple[float, ...]) -> Expr:
-    total = const(coefficients[-1], x.dtype)
-    for coefficient in coefficients[-2::-1]:
-        total = total * x + coefficient
-    return total
-
-
 def _bits(x: Expr) -> Expr:
     return make("bitcast", _FORMATS[x.dtype].bits, x)
 
@@ -97,7 +94,7 @@ def _reduced_exp(x: Expr) -> tuple[Expr, Expr]:
     shifted = x * (1 / math.log(2)) + shift
     n = shifted - shift
     r = n * -form.ln2[1] + (n * -form.ln2[0] + x)
-    return _bits(shifted) - _bits(shift), r * r * _polynomial(r, form.exp) + r
+    return _bits(shifted) - _bits(shift), r * r * polynomial(r, form.exp) + r
 
 
 def _exp(x: Expr) -> Expr:
@@ -105,8 +102,13 @@ def _exp(x: Expr) -> Expr:
     # Lanes that underflow are kept out of the arithmetic, where subnormals are slow.
     vanishes = x < -(form.bias + form.mantissa) * math.log(2)
     n, q = _reduced_exp(where(vanishes, 0, extreme("min", x, (form.bias + 2) * math.log(2))))
-    half = expr.bitwise("shr", n, 1)  # Two steps reach the subnormals and infinity.
-    return where(vanishes, 0, (q + 1) * _power_of_two(half, x.dtype) * _power_of_two(n - half, x.dtype))
+    return where(vanishes, 0, times_power_of_two(q + 1, n))
+
+
+def times_power_of_two(x: Expr, n: Expr) -> Expr:
+    """`x * 2**n`, for an integer as wide as x. It takes two steps, which reach the subnormals and infinity."""
+    half = expr.bitwise("shr", n, 1)
+    return x * _power_of_two(half, x.dtype) * _power_of_two(n - half, x.dtype)
 
 
 def _tanh(x: Expr) -> Expr:
@@ -116,16 +118,23 @@ def _tanh(x: Expr) -> Expr:
     return _with_sign(grown / (grown + 2), x)
 
 
-def _log(x: Expr) -> Expr:
+def split_exponent(x: Expr) -> tuple[Expr, Expr]:
+    """For a positive x, the whole number n and the m within a factor of sqrt(2) of 1 for which `x = 2**n * m`."""
     form = _FORMATS[x.dtype]
     subnormal = x < 2.0 ** (1 - form.bias)
     root_half = _bits(const(math.sqrt(0.5), x.dtype))
     above = _bits(where(subnormal, x * 2.0**form.mantissa, x)) - root_half
     exponent = expr.bitwise("shr", above, form.mantissa).astype(DType.INT32).astype(x.dtype)
     exponent = where(subnormal, exponent - form.mantissa, exponent)
-    f = make("bitcast", x.dtype, (above & (2**form.mantissa - 1)) + root_half) - 1
+    return exponent, make("bitcast", x.dtype, (above & (2**form.mantissa - 1)) + root_half)
+
+
+def _log(x: Expr) -> Expr:
+    form = _FORMATS[x.dtype]
+    exponent, mantissa = split_exponent(x)
+    f = mantissa - 1
     s = f / (f + 2)
-    finite = exponent * form.ln2[0] + (exponent * form.ln2[1] + (s * (s * s * _polynomial(s * s, form.log) - f) + f))
+    finite = exponent * form.ln2[0] + (exponent * form.ln2[1] + (s * (s * s * polynomial(s * s, form.log) - f) + f))
     return where(x > 0, where(x < math.inf, finite, x), where(expr.equal(x, 0), const(-math.inf, x.dtype), math.nan))
 
 
@@ -141,20 +150,21 @@ def exp_up_to_zero(x: Expr) -> Expr:
     if x.dtype is not DType.FLOAT32:
         return expr.function("exp", x)
     power, r = _split_power(extreme("max", x, -88), 1 / math.log(2))
-    return _polynomial(r, (1, *_ROUGH_GROWTH)) * power
+    return polynomial(r, (1, *_ROUGH_GROWTH)) * power
 
 
 def _erf(x: Expr) -> Expr:
     if x.dtype is DType.FLOAT32:
         size = extreme("min", abs(x), 4)
-        power, r = _split_power(size, _polynomial(size, _LOG_ERFC))
-        return _with_sign(_polynomial(r, tuple(-c for c in _GROWTH)) * (r * power) + (1 - power), x)
+        power, r = _split_power(size, polynomial(size, _LOG_ERFC))
+        return _with_sign(polynomial(r, tuple(-c for c in _GROWTH)) * (r * power) + (1 - power), x)
     far = extreme("max", extreme("min", abs(x), 6), 1)
-    erfc = _exp(-far * far) * _polynomial(1 / far - 7 / 12, _SCALED_ERFC)
-    return where(abs(x) < 1, x * _polynomial(x * x, _ERF), _with_sign(1 - erfc, x))
+    erfc = _exp(-far * far) * polynomial(1 / far - 7 / 12, _SCALED_ERFC)
+    return where(abs(x) < 1, x * polynomial(x * x, _ERF), _with_sign(1 - erfc, x))
 
 
 def _pow(x: Expr, exponent: Expr) -> Expr:
+    """Of float32. The spare digits of float64 absorb the error; `power.py` has the powers of float64 itself."""
     wide, number = x.astype(DType.FLOAT64), exponent.args[0]
     if number.is_integer():
         return expr.whole_power(wide, int(number)).astype(x.dtype)

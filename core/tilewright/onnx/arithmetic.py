@@ -54,8 +54,8 @@ def _variadic(node: Node) -> Tensor:
 
 @converts("Mean")
 def _mean(node: Node) -> Tensor:
-    terms = [converted(x, x.dtype.widened) for x in node.all_inputs()]
-    return converted(ops.divide(functools.reduce(ops.add, terms), len(terms)), node[0].dtype)
+    terms = node.all_inputs()
+    return ops.divide(functools.reduce(ops.add, terms), len(terms))
 
 
 @converts("Mod")

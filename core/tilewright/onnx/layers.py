@@ -40,17 +40,23 @@ def _require_window(node: Node, w: Tensor) -> None:
 
 
 def convolve(node: Node, x: Tensor, w: Tensor) -> Tensor:
+    """The sums, which for 16-bit floats are float32."""
     _require_window(node, w)
-    return ops.conv(x, w, groups=node.attribute("group", int, 1), **_window(node))
+    return ops.conv(x, w, groups=node.attribute("group", int, 1), out_dtype=_sum_dtype(x, w), **_window(node))
 
 
 def with_bias(x: Tensor, bias: Tensor | None) -> Tensor:
-    return x if bias is None else ops.bias_add(x, bias)
+    return x if bias is None else ops.bias_add(x, converted(bias, bias.dtype.widened))
+
+
+def _sum_dtype(x: Tensor, w: Tensor) -> DType | None:
+    """What a product stays in until its bias is added. None leaves operands that differ for the operator to refuse."""
+    return x.dtype.widened if x.dtype is w.dtype else None
 
 
 @converts("Conv")
 def _conv(node: Node) -> Tensor:
-    return with_bias(convolve(node, node[0], node[1]), node.optional(2))
+    return converted(with_bias(convolve(node, node[0], node[1]), node.optional(2)), node[0].dtype)
 
 
 @converts("DeformConv")
@@ -60,8 +66,10 @@ def _deform_conv(node: Node) -> Tensor:
         raise Error(f"only two spatial axes are supported, and its data is {list(x.shape)}")
     _require_window(node, w)
     groups, sharing = node.attribute("group", int, 1), node.attribute("offset_group", int, 1)
-    result = ops.deformable_conv2d(x, offset, w, mask, groups=groups, deformable_groups=sharing, **_window(node))
-    return with_bias(result, bias)
+    sums = ops.deformable_conv2d(
+        x, offset, w, mask, groups=groups, deformable_groups=sharing, out_dtype=_sum_dtype(x, w), **_window(node)
+    )
+    return converted(with_bias(sums, bias), x.dtype)
 
 
 @converts("MaxPool", "AveragePool", "LpPool")
@@ -114,8 +122,13 @@ def _gemm(node: Node) -> Tensor:
         a = ops.transpose(a, [*range(a.ndim - 2), -1, -2])
     b = b if node.attribute("transB", int, 0) else ops.transpose(b)
     alpha, beta = node.attribute("alpha", float, 1.0), node.attribute("beta", float, 1.0)
-    result = ops.dense(a, b) if alpha == 1 else ops.multiply(ops.dense(a, b), alpha)
-    return result if c is None or beta == 0 else ops.add(result, c if beta == 1 else ops.multiply(c, beta))
+    result = ops.dense(a, b, out_dtype=_sum_dtype(a, b))
+    if alpha != 1:
+        result = ops.multiply(result, alpha)
+    if c is not None and beta != 0:
+        c = converted(c, c.dtype.widened)
+        result = ops.add(result, c if beta == 1 else ops.multiply(c, beta))
+    return converted(result, a.dtype)
 
 
 @converts("MatMul")
@@ -157,7 +170,8 @@ def _conv_transpose(node: Node) -> Tensor:
             raise Error(f"its auto_pad or output_shape amounts to pads of {excess} in all; give it pads instead")
         before = [(total + (auto_pad != "SAME")) // 2 for total in totals]
         pads = [*before, *(total - first for total, first in zip(totals, before, strict=True))]
-    return with_bias(ops.conv_transpose(x, w, padding=pads, **options), bias)
+    sums = ops.conv_transpose(x, w, padding=pads, out_dtype=_sum_dtype(x, w), **options)
+    return converted(with_bias(sums, bias), x.dtype)
 
 
 @converts("Col2Im")

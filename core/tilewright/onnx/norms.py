@@ -12,18 +12,7 @@ from tilewright.onnx.tensors import dtype_of
 from tilewright.ops.definition import normalise_axis
 from tilewright.ops.elementwise import as_vector, converted
 
-
-def _probabilities(x: Tensor, axis: int) -> Tensor:
-    """In float16 each step rounds, as in ONNX's definition; but a sum that would overflow is kept."""
-    if x.dtype != "float16":
-        return ops.softmax(x, axis)
-    weights = ops.cast(ops.exp(ops.subtract(x, ops.max(x, axis, keepdims=True))), "float32")
-    total = ops.sum(weights, axis, keepdims=True)
-    rounded = ops.cast(ops.cast(total, x.dtype), "float32")
-    return ops.cast(ops.divide(weights, ops.where(ops.less(rounded, math.inf), rounded, total)), x.dtype)
-
-
-_ALONG_AN_AXIS = {"Softmax": _probabilities, "LogSoftmax": ops.log_softmax, "Hardmax": mark_largest}
+_ALONG_AN_AXIS = {"Softmax": ops.softmax, "LogSoftmax": ops.log_softmax, "Hardmax": mark_largest}
 
 
 @converts("LayerNormalization")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -25,6 +26,7 @@ from tilewright.onnx.limits import MOST_AXES, MOST_FOLDED, MOST_NODES, NEWEST_OP
 from tilewright.onnx.node import CONVERTERS, Node, name_of
 from tilewright.onnx.protos import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto
 from tilewright.onnx.tensors import Weights
+from tilewright.onnx.widening import rounding_once
 
 
 @dataclass
@@ -110,10 +112,15 @@ class Scope:
         opset = self.opsets.get("", 0)
         if opset > NEWEST_OPSET:
             raise Error(f"it is in opset {opset}, and opsets {OLDEST_OPSET} to {NEWEST_OPSET} are supported")
+        return rounding_once(op_name(proto), inputs, functools.partial(self._converted, proto, attributes, label))
+
+    def _converted(
+        self, proto: NodeProto, attributes: dict[str, AttributeProto], label: str, inputs: Sequence[Tensor | None]
+    ) -> Sequence[Tensor | None]:
         op, node = op_name(proto), Node(proto, inputs, attributes, self, label)
         if op in CONVERTERS:
-            if opset < OLDEST_OPSET:
-                require_unchanged(proto.op_type, opset)
+            if node.opset < OLDEST_OPSET:
+                require_unchanged(proto.op_type, node.opset)
             made = CONVERTERS[op](node)
         elif op in EXPANDED:
             return self._call(standard_body(proto, attributes, inputs, self.opsets), proto, inputs, attributes, label)

@@ -1,8 +1,8 @@
 """Scaled dot-product attention."""
 
 from tilewright.ir.tensor import Tensor
-from tilewright.ops.definition import operator
-from tilewright.ops.elementwise import add, multiply, not_equal, where
+from tilewright.ops.definition import operator, require_same_dtype
+from tilewright.ops.elementwise import add, converted, multiply, not_equal, where
 from tilewright.ops.linear import batch_matmul
 from tilewright.ops.normalisation import softmax
 
@@ -27,8 +27,11 @@ def attention(
 def attention_in_parts(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *, scale: float, zero_nans: bool
 ) -> Tensor:
-    scores = multiply(batch_matmul(q, k, transpose_b=False), scale)
-    weights = softmax(scores if mask is None else add(scores, mask))
+    """16-bit floats are worked on in float32."""
+    require_same_dtype("attention", q, k, v, *([] if mask is None else [mask]))
+    wide = q.dtype.widened
+    scores = multiply(batch_matmul(q, k, transpose_b=False, out_dtype=wide), scale)
+    weights = softmax(scores if mask is None else add(scores, converted(mask, wide)))
     if zero_nans:
         weights = where(not_equal(weights, weights), 0, weights)
-    return batch_matmul(weights, v, transpose_b=False)
+    return converted(batch_matmul(weights, converted(v, wide), transpose_b=False), q.dtype)

@@ -142,18 +142,24 @@ def batch_norm(
     x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *, epsilon: float = 1e-5, axis: int = 1
 ) -> Tensor:
     """`(x - mean) / sqrt(variance + epsilon) * scale + bias`, where the statistics are vectors along `axis`."""
-    factor, shift = batch_norm_terms(x, scale, bias, mean, variance, epsilon=epsilon, axis=axis)
-    return add(multiply(x, factor), shift)
+    return BatchNormTerms(x, scale, bias, mean, variance, epsilon=epsilon, axis=axis).applied_to(x)
 
 
-def batch_norm_terms(
-    x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *, epsilon: float, axis: int
-) -> tuple[Tensor, Tensor]:
-    """The factor and the shift that `batch_norm` amounts to, shaped to broadcast against `x`."""
-    along = normalise_axis("batch_norm", axis, x.ndim)
-    scale, bias, mean, variance = (
-        as_vector(_wide("batch_norm", vector), x.shape[along], x.ndim - along)
-        for vector in (scale, bias, mean, variance)
-    )
-    factor = divide(scale, sqrt(add(variance, epsilon)))
-    return converted(factor, x.dtype), converted(subtract(bias, multiply(mean, factor)), x.dtype)
+class BatchNormTerms:
+    """The vectors of one `batch_norm`, in the type that it works in, and shaped to broadcast against `x`."""
+
+    def __init__(self, x: Tensor, *vectors: Tensor, epsilon: float, axis: int) -> None:
+        along = normalise_axis("batch_norm", axis, x.ndim)
+        for operand in (x, *vectors):
+            require_floats("batch_norm", operand)
+        widest = max((operand.dtype.widened for operand in (x, *vectors)), key=lambda dtype: dtype.bytes)
+        scale, self.bias, self.mean, variance = (
+            as_vector(converted(vector, widest), x.shape[along], x.ndim - along) for vector in vectors
+        )
+        self.deviation = sqrt(add(variance, epsilon))
+        self.factor = divide(scale, self.deviation)
+
+    def applied_to(self, x: Tensor) -> Tensor:
+        """The mean is taken off first, since `x * factor - mean * factor` cancels where it is large."""
+        distance = subtract(converted(x, self.mean.dtype), self.mean)
+        return converted(add(multiply(distance, self.factor), self.bias), x.dtype)

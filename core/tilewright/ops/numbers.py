@@ -112,11 +112,13 @@ def power(x: Tensor, exponent: Value) -> Tensor:
         raise Error(f"power: {x.dtype} cannot be raised to {exponent}")
 
     def raised(value: Expr) -> Expr:
-        if exponent == 0.5:
-            return expr.function("sqrt", value)
-        if exponent != 2 and value.dtype.is_float:
-            return make("pow", value.dtype, value, const(exponent, value.dtype))
-        return expr.whole_power(value, int(exponent))
+        if exponent == 0.5:  # The two differ at -0.0 and at minus infinity.
+            return where(equal(value, -math.inf), math.inf, abs(expr.function("sqrt", value)))
+        if not value.dtype.is_float or exponent in (0, 1, 2) or (value.dtype is _WIDE and exponent == 3):
+            return expr.whole_power(value, int(exponent))
+        if value.dtype is _WIDE:
+            return _float_power(value, const(exponent, _WIDE))
+        return make("pow", value.dtype, value, const(exponent, value.dtype))
 
     return map_elements("power", lambda value: raised(value.astype(x.dtype.widened)).astype(x.dtype), x)
 
@@ -130,16 +132,21 @@ def _to_powers(x: Tensor, exponent: Tensor) -> Tensor:
         count = where(count < 64, count, (count & 1) + 62)  # Past that, only 0, 1 and -1 have powers that fit.
         return where((power < 0) & ~equal(abs(base), 1), 0, _by_squaring(base, count.astype(DType.INT32)))
 
-    def of_floats(base: Expr, power: Expr) -> Expr:
-        base, power = base.astype(_WIDE), power.astype(_WIDE)
-        is_whole, half = equal(expr.function("floor", power), power), power * 0.5
-        size = where(equal(abs(base), 1), 1, expr.function("exp", expr.function("log", abs(base)) * power))
-        flips = (make("bitcast", _WORD, base) < 0) & is_whole & ~equal(expr.function("floor", half), half)
-        result = where((base < 0) & (base > -math.inf) & ~is_whole, math.nan, where(flips, -size, size))
-        is_small = is_whole & (power >= 0) & (power < 64)
-        return where(is_small, _by_squaring(base, power.astype(DType.INT32)), result).astype(x.dtype)
+    is_float = x.dtype.is_float or exponent.dtype.is_float
+    return map_elements("power", _float_power if is_float else of_integers, x, exponent)
 
-    return map_elements("power", of_floats if x.dtype.is_float or exponent.dtype.is_float else of_integers, x, exponent)
+
+def _float_power(x: Expr, exponent: Expr) -> Expr:
+    """As C's `pow` of two doubles, in the dtype of `x`."""
+    base, power = x.astype(_WIDE), exponent.astype(_WIDE)
+    is_whole, half = equal(expr.function("floor", power), power), power * 0.5
+    if x.dtype.widened is DType.FLOAT32:  # The error of the quicker way lies in digits that the result drops.
+        size = expr.function("exp", expr.function("log", abs(base)) * power)
+    else:
+        size = make("pow", _WIDE, abs(base), power)
+    size = where(equal(abs(base), 1) | equal(power, 0), 1, size)
+    flips = (make("bitcast", _WORD, base) < 0) & is_whole & ~equal(expr.function("floor", half), half)
+    return where((base < 0) & (base > -math.inf) & ~is_whole, math.nan, where(flips, -size, size)).astype(x.dtype)
 
 
 def _by_squaring(base: Expr, count: Expr) -> Expr:

@@ -19,6 +19,7 @@ from tilewright.ir.index import Index
 from tilewright.ir.serial import Steps, Variable
 from tilewright.ir.tensor import Tensor
 from tilewright.ops.definition import normalise_axis, operator, require_indices, require_same_dtype
+from tilewright.ops.elementwise import converted
 from tilewright.ops.indexing import checked_position, require_elements, require_fit
 
 _Update: TypeAlias = tuple[Sequence[Index], Expr]
@@ -52,7 +53,7 @@ def scatter_along_axis(
             at = (*row[:along], i, *row[along:])
             yield (*row[:along], checked_position(indices[at], x.shape[along], message), *row[along:]), updates[at]
 
-    return s.result(_updated(s, x, each_update, reduction), checks=checks)
+    return converted(s.result(_updated(s, x, each_update, reduction), checks=checks), x.dtype)
 
 
 @operator()
@@ -72,16 +73,17 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str | 
             place = [checked_position(indices[*row, n], x.shape[n], message) for n, message in enumerate(messages)]
             yield (*place, *within), updates[*row, *within]
 
-    return s.result(_updated(s, x, each_update, reduction), checks=checks)
+    return converted(s.result(_updated(s, x, each_update, reduction), checks=checks), x.dtype)
 
 
 def _updated(s: Steps, x: Tensor, each_update: _EachUpdate, reduction: str | None) -> Variable:
-    result = s.array(x)
+    """Sums and products of 16-bit floats are kept in float32."""
+    result = s.array(converted(x, x.dtype.widened) if reduction in ("add", "mul") else x)
     if reduction == "mean":
         _average(s, result, each_update)
     else:
         with each_update() as (place, value):
-            result[place] = _REDUCTIONS[reduction](result[place], value)
+            result[place] = _REDUCTIONS[reduction](result[place], value.astype(result.dtype))
     return result
 
 

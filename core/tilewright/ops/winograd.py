@@ -7,17 +7,18 @@ import numpy as np
 
 from tilewright.errors import Error
 from tilewright.ir import expr, reduction
-from tilewright.ir.compute import compute, require_equal
+from tilewright.ir.compute import compute
 from tilewright.ir.division import ravel, unravel
 from tilewright.ir.dtype import DType, DTypeLike, as_dtype
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import Index, as_index, ceil_div, volume
+from tilewright.ir.index import Index, ceil_div, volume
 from tilewright.ir.tensor import Array, Tensor, constant
+from tilewright.ops.convolution import Convolution
 from tilewright.ops.definition import require_tensors
 from tilewright.ops.elementwise import converted
 from tilewright.ops.linear import batch_matmul
-from tilewright.ops.movement import padded
-from tilewright.ops.windows import Padding, sizes_by_letter, window_axes
+from tilewright.ops.windows import Padding
+from tilewright.ops.winograd_guard import WinogradGuard
 
 _OP = "conv2d_winograd_nhwc"
 _POINTS = [Fraction(text) for text in ["0", "-1", "1", "1/2", "-2", "2", "-1/2", "-1/4", "4"]]
@@ -134,37 +135,39 @@ def conv2d_winograd_nhwc(
 ) -> Tensor:
     """`conv2d_nhwc` for a 3x3 window at stride 1, with fewer multiplications.
 
-    `w` is HWIO, or if `pre_transformed` the result of `winograd_weights`. Rounding error grows with `tile`, and a NaN
-    or an infinity spoils every tile that touches it.
+    `w` is HWIO, or if `pre_transformed` the result of `winograd_weights`. Rounding error grows with `tile`. A tile
+    whose cells differ too much in size is convolved directly.
     """
     require_tensors(_OP, x=x, w=w)
     result = as_dtype(out_dtype or x.dtype)
     dtype, side = _checked_dtype(tile, result), tile + 2
+    taps = w
     if not pre_transformed:
         w = winograd_weights(w, tile, out_dtype=dtype)
     if w.ndim != 4 or w.shape[:2] != (side, side):
         raise Error(f"{_OP}: weights for a tile of {tile} must be ({side}, {side}, O, C), got {list(w.shape)}")
-    data = sizes_by_letter(_OP, x, "NHWC", "NHWC")
-    axes = window_axes(_OP, data, [3, 3], 1, padding, 1)
-    checks = [axis.check for axis in axes]
-    message = f"{_OP}: the data has {data['C']} channels, the weights {w.shape[3]}"
-    checks.append(require_equal(data["C"], w.shape[3], message))
-    tiles = [data["N"], *(ceil_div(axis.outputs, tile) for axis in axes)]
-    widths = [(a.before, as_index(n) * tile + 2 - a.before - a.size) for a, n in zip(axes, tiles[1:], strict=True)]
-    source = padded(x, [(0, 0), *widths, (0, 0)], 0, "winograd.pad")
+    if pre_transformed:
+        taps = _transform(converted(w, dtype), np.linalg.pinv(matrices(tile)[1]), "winograd.taps")
+    layouts = {"layout": "NHWC", "weight_layout": "HWOI" if pre_transformed else "HWIO", "out_layout": "NHWC"}
+    c = Convolution(
+        (x, taps), {"stride": 1, "padding": padding, "dilation": 1, "groups": 1, "out_dtype": dtype} | layouts
+    )
+    tiles = [c.batch, *(ceil_div(axis.outputs, tile) for axis in c.axes)]
+    c.widen([count * tile for count in tiles[1:]], c.filters)
+    guard = WinogradGuard(c, tile, tiles)
 
     def gather(i: Index, j: Index, position: Index, channel: Index) -> Expr:
         image, row, column = unravel(position, tiles)
-        return source[image, row * tile + i, column * tile + j, channel].astype(dtype)
+        return c.data(image, [row * tile, column * tile], [i, j], channel)
 
-    patches = compute(
-        [side, side, volume(tiles), data["C"]], gather, name="winograd.tiles", checks=checks, in_bounds=True
-    )
+    shape = [side, side, volume(tiles), c.group_channels]
+    patches = compute(shape, gather, name="winograd.tiles", checks=c.checks, in_bounds=True)
     transformed = _transform(patches, matrices(tile)[0], "winograd.data")
     product = batch_matmul(transformed, converted(w, dtype))
     blocks = _transform(product, matrices(tile)[2], "winograd.result")
 
     def scatter(n: Index, row: Index, column: Index, o: Index) -> Expr:
-        return blocks[row % tile, column % tile, ravel([n, row // tile, column // tile], tiles), o].astype(result)
+        block = blocks[row % tile, column % tile, ravel([n, row // tile, column // tile], tiles), o]
+        return guard.output(n, row, column, o, block).astype(result)
 
-    return compute([data["N"], *(axis.outputs for axis in axes), w.shape[2]], scatter, name="winograd", in_bounds=True)
+    return compute(c.shape, scatter, name="winograd", in_bounds=True)

@@ -1,8 +1,8 @@
-import numpy as np
 import pytest
 
 import gpu_suite
 import tilewright as tw
+from exactness import check_marked_cells
 from support import assert_matches_reference, compiled, random_array
 from tilewright import ops
 
@@ -45,13 +45,11 @@ def test_winograd_extends_the_input_for_a_partial_last_tile(device, rng, tile, h
     assert_matches_reference([x], y, [random_array(rng, x.shape)], "mali", 5e-4, **options)
 
 
-def test_winograd_keeps_an_infinity_in_its_tile(device, rng):
-    x, data = tw.placeholder((1, 8, 14, 14)), random_array(rng, (1, 8, 14, 14))
-    data[0, 0, 0, 0] = data[0, -1, -1, -1] = np.inf
-    y = ops.conv(x, tw.constant(random_array(rng, (8, 8, 3, 3))), padding=1)
-    finite = np.isfinite(tw.build([x], y, "mali", template="winograd", device=device)(data))
-    assert not finite[0, :, 0, 0].any()
-    assert finite[0, :, 4:12].all()
+@pytest.mark.parametrize("tile", [2, 4])
+def test_winograd_keeps_a_marked_cell_in_the_windows_that_hold_it(device, rng, tile):
+    x, w = tw.placeholder((2, 9, tw.dim("height"), 13)), random_array(rng, (10, 9, 3, 3)) / 9
+    options = {"template": "winograd", "config": {"tile": tile}, "device": device}
+    check_marked_cells(rng, tw.build([x], ops.conv(x, tw.constant(w), padding=1), "mali", **options), (2, 9, 11, 13), w)
 
 
 def test_winograd_declines_a_stride(device):

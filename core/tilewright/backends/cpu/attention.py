@@ -24,6 +24,7 @@ from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir import expr, index, reduction
 from tilewright.ir.compute import compute
 from tilewright.ir.division import ravel, unravel
+from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import Index, Size, as_index, volume
 from tilewright.ir.rewrite import typical
@@ -76,9 +77,13 @@ class Fused(Template, op="attention", target="cpu", name="fused"):
         d, j = reduction.reduce_axis(depth, "d"), reduction.reduce_axis(keys, "j")
         padded_j = reduction.reduce_axis(columns, "j")
 
-        def packed(name: str, x: Tensor, panel: int) -> Tensor:
+        # The weights are divided by their sum only after the blend, which would overflow for values near the limit.
+        headroom = _power_of_two_above(keys, q.dtype)
+
+        def packed(name: str, x: Tensor, panel: int, factor: Expr | None = None) -> Tensor:
             def element(group: Index, at: Sequence[Index], column: Index) -> Expr:
-                return x[*unravel(group, batch), *at, column]
+                value = x[*unravel(group, batch), *at, column]
+                return value if factor is None else value * factor
 
             return pack_panels(f"attention.{name}", groups, x.shape[-2:-1], x.shape[-1], panel, element)
 
@@ -92,7 +97,7 @@ class Fused(Template, op="attention", target="cpu", name="fused"):
             return q[*unravel(group, batch), query(row), d]
 
         def score(row: Index, group: Index, column: Index) -> Expr:
-            value = products[row, group, column] * work.attrs["scale"]
+            value = expr.rounded(products[row, group, column] * work.attrs["scale"])
             for x in mask:
                 at = [*unravel(group, batch), query(row), column]
                 value += x[broadcast_positions(x.shape, (*batch, queries, keys), at)]
@@ -103,14 +108,14 @@ class Fused(Template, op="attention", target="cpu", name="fused"):
             is_number = expr.equal(total[row, group, 0], total[row, group, 0])
             return expr.where(is_number, value, 0) if work.attrs["zero_nans"] else value
 
-        packed_k, packed_v = packed("keys", k, key_panel), packed("values", v, value_panel)
+        packed_k, packed_v = packed("keys", k, key_panel), packed("values", v, value_panel, 1 / headroom)
         products = panel_sums("attention.products", rows, query_element, packed_k, [d])
         scores = stage("scores", columns, score)
         top = stage("top", 1, lambda i, g, _: largest(scores[i, g, padded_j], padded_j))
         weights = stage("weights", columns, lambda i, g, c: exp_up_to_zero(scores[i, g, c] - top[i, g, 0]))
         total = stage("total", 1, lambda i, g, _: reduction.sum(weights[i, g, padded_j], over=padded_j))
         # The total is under 1 only with no keys.
-        share = stage("share", 1, lambda i, g, _: unless_nan(i, g, 1 / expr.extreme("max", total[i, g, 0], 1)))
+        share = stage("share", 1, lambda i, g, _: unless_nan(i, g, headroom / expr.extreme("max", total[i, g, 0], 1)))
         kept = weights
         if work.attrs["zero_nans"]:
             kept = stage("kept", columns, lambda i, g, c: unless_nan(i, g, weights[i, g, c]))
@@ -148,3 +153,9 @@ class Fused(Template, op="attention", target="cpu", name="fused"):
             fold_lanes(s, s.block(name), lanes, 1)
         for name in ("attention.keys", "attention.values"):
             vectorize_copy(s, s.block(name), s.compute_at(name, task), lanes)
+
+
+def _power_of_two_above(count: Size, dtype: DType) -> Expr:
+    """It is at most four times the count, and scaling by it rounds nothing."""
+    bits = expr.make("bitcast", DType.INT32, as_index(2 * count + 1).astype(DType.FLOAT32))
+    return expr.make("bitcast", DType.FLOAT32, bits & 0x7F800000).astype(dtype)

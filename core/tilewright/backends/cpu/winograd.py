@@ -1,13 +1,14 @@
 """3x3 convolution by Winograd's F(m x m, 3 x 3), with its transforms fused into the products of a block of tiles.
 
-    for each task, in parallel:                 a block of tiles by a block of panels
-        transform the block's tiles             or, where tasks would repeat that, all the tiles beforehand
-        for each panel of filters:
-            for each of the (m + 2)**2 places in a tile:
-                products = tiles @ weights      in register tiles, while the next place's weights are prefetched
-            transform each tile's products back, and apply the epilogue
-
-A tile never spans two images, so a NaN or an infinity spoils only the outputs within four cells of it.
+measure each cell of the image, in parallel
+for each task, in parallel:                 a block of tiles by a block of panels
+    transform the block's tiles             or, where tasks would repeat that, all the tiles beforehand
+    for each panel of filters:
+        for each of the (m + 2)**2 places in a tile:
+            products = tiles @ weights      in register tiles, while the next place's weights are prefetched
+        for each tile:
+            convolve it directly if its cells differ too much in size, which is rare
+            transform its products back, and apply the epilogue
 """
 
 import math
@@ -29,7 +30,7 @@ from tilewright.ir.expr import Expr
 from tilewright.ir.index import Index
 from tilewright.ir.rewrite import typical
 from tilewright.ir.tensor import Tensor, constant
-from tilewright.ir.tree import Block
+from tilewright.ir.tree import Block, Loop
 from tilewright.ops.convolution import Convolution
 from tilewright.ops.winograd import matrices
 from tilewright.schedule import Schedule
@@ -112,6 +113,7 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
         _, i, j, lane = s.compute_at("winograd.result.half", vector)
         s.reorder(j, i)
         expand(s, j, i, lane)
+        _schedule_guard(s, task, vector, lanes_for(product.depth, product.dtype, work.target))
 
         number, i, j, column = s.compute_at("winograd.products", panel)
         row_tile, row = s.split(number, [None, config["rows"]])
@@ -140,6 +142,26 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
         c = Convolution(work.inputs, work.attrs)
         rows, channels = WinogradTiles(c, tile).count, c.group_channels
         return self.product(rows, c.filters, channels, channels, 1, c.dtype, work.target)
+
+
+def _schedule_guard(s: Schedule, task: Loop, vector: Loop, lanes: int) -> None:
+    """`vector` is the output's loop over a tile's vectors of filters, and `lanes` are for vectors of channels."""
+    number, i, j, lane, *depth = s.compute_at("winograd.direct", vector)
+    s.reorder(number, *depth, i, j, lane)
+    expand(s, i, j, lane)
+    s.unroll(s.compute_at("winograd.range", task)[-1])
+
+    # Each cell's channels are folded to one vector. A square of those is transposed, to fold a run of cells at once.
+    image, row, _, channel = s.loops("winograd.cells")
+    s.parallel(s.fuse(image, row))
+    vectors = s.rfactor(s.split(channel, [None, lanes])[1])
+    *_, column, part = s.loops("winograd.cells")
+    run, cell = s.split(column, [None, lanes])
+    s.reorder(part, cell)
+    expand(s, part, cell)
+    *_, lane, step = s.compute_at(vectors, run, clamp=True)
+    s.reorder(step, lane)
+    s.vectorize(lane)
 
 
 def _packed_weights(c: Convolution, tile: int, width: int) -> Tensor:

@@ -14,6 +14,7 @@ from tilewright.lower.gpu.memory import GPUBuffers
 from tilewright.lower.gpu.subgroups import spread_over_lanes
 from tilewright.lower.gpu.threads import ThreadFlattener
 from tilewright.lower.halves import widen_halves
+from tilewright.lower.power import expand_float64_powers
 from tilewright.lower.unroll import unroll
 from tilewright.target import GPUTarget
 
@@ -25,6 +26,7 @@ def lower_launches(tree: LoopTree, target: GPUTarget, name: str, stored: Mapping
         body = spread_over_lanes(body, axes)
         body = body if is_apart else place_barriers(body, buffers.doubled)
         body = widen_halves(body, target)
+        body = expand_float64_powers(body)
         grid = Grid(axes, index_reach(body, axes))
         body = hoist_guards(unroll(body))
         used = flat.uses(body)

@@ -1,10 +1,11 @@
-"""3x3 convolution by Winograd's F(m x m, 3 x 3), in three kernels.
+"""3x3 convolution by Winograd's F(m x m, 3 x 3), in five kernels.
 
-    winograd.data       a thread takes a tile of the input, a vector of channels deep, through both transforms
-    winograd.product    (m + 2)**2 matrix products over the channels
-    the result          a thread transforms a tile of products back, and applies the epilogue
-
-A NaN or an infinity spoils only the tiles that hold it.
+winograd.cells      the size of each cell of the image
+winograd.range      the smallest and the largest in each tile
+winograd.data       a thread takes a tile of the input, a vector of channels deep, through both transforms
+winograd.product    (m + 2)**2 matrix products over the channels
+the result          a thread transforms a tile of products back, and applies the epilogue; if the tile's cells
+                    differ too much in size, it convolves the tile directly
 """
 
 from collections.abc import Mapping
@@ -54,6 +55,7 @@ class Winograd(tw.Template, op="conv2d", target="mali", name="winograd"):
         tile, lanes = config["tile"], config["transform_lanes"]
         inline(s, "conv.pad", "winograd.result")
         thread = gpu.thread_tiles(s, s.loops(s.output), [1, tile, tile, 1], lanes, config["threads"])
+        gpu.in_registers(s, "winograd.direct", thread, lanes)
         gpu.in_registers(s, "winograd.result.half", thread, lanes)
 
         gpu.RegisterTiles.schedule_for(s, _product(work, tile), s.block("winograd.product"), config)
