@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, NoReturn, Protocol, Self
 
 import numpy as np
 
@@ -132,6 +132,20 @@ class Model:
                 raise Error(f"out['{name}'] overlaps an input or another output; give it memory of its own")
             given[name] = array
         return given
+
+    def __copy__(self) -> Self:
+        """A model's answers never change and any thread may run it, so it serves as its own copy."""
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise Error(
+            "a compiled model or kernel cannot be pickled, because it holds machine code that is loaded in this "
+            "process. Make it again in the other process, where the cache makes tw.compile quick; or save it with "
+            "tw.export, and open it with tw.load. On a CPU, a forked child may use its parent's"
+        )
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, infos)) for infos in (self.inputs, self.outputs))
