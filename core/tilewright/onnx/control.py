@@ -53,7 +53,7 @@ def _loop(node: Node) -> tuple[Tensor, ...]:
     graph, initial = node.attribute("body", GraphProto), [node[n] for n in range(2, len(node.inputs))]
     if len(graph.output) <= len(initial):
         raise Error(f"its body must give a condition and {len(initial)} carried values")
-    passed = _passed_on(graph, 2, 1, len(initial))
+    passed = _passed_on(node, graph, 2, 1, len(initial))
 
     def body(number: Tensor, changing: Sequence[Tensor]) -> Turn:
         again, *results = node.scope.subgraph(graph, [number, constant(True), *_merged(initial, passed, changing)])
@@ -110,10 +110,10 @@ def _item(x: Tensor, axis: int, position: Tensor) -> Tensor:
     return ops.take(x, position, axis) if x.shape[axis] != 0 else _zeros(x.shape[:axis] + x.shape[axis + 1 :], x.dtype)
 
 
-def _passed_on(graph: GraphProto, first_input: int, first_output: int, count: int) -> set[int]:
+def _passed_on(node: Node, graph: GraphProto, first_input: int, first_output: int, count: int) -> set[int]:
     """The carried values that a body gives back untouched. TensorFlow carries even its weights that way."""
     origins: dict[str, str] = {}
-    for proto in graph.node:
+    for _, proto in node.scope.shared.orders.of(graph):
         if proto.op_type == "Identity" and not proto.domain and proto.input and proto.output:
             origins[proto.output[0]] = origins.get(proto.input[0], proto.input[0])
     pairs = zip(graph.input[first_input:], graph.output[first_output:][:count], strict=False)

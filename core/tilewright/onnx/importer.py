@@ -77,7 +77,7 @@ def _convert(
     try:
         if rankless := [name for name, x in inputs.items() if x.shape == _ANY_RANK and name not in shapes]:
             raise Undecided(f"input '{rankless[0]}' has no shape; give it one with shapes= (or --shape)", (), rankless)
-        scope.convert(graph.node)
+        scope.convert(graph)
     except Undecided as need:
         need.declared = Signature(infos_of(inputs), tuple(map(_declared, graph.output)))
         raise

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tilewright.errors import Error
@@ -24,6 +24,7 @@ from tilewright.onnx.functions import (
 )
 from tilewright.onnx.limits import MOST_AXES, MOST_FOLDED, MOST_NODES, NEWEST_OPSET, OLDEST_OPSET
 from tilewright.onnx.node import CONVERTERS, Node, name_of
+from tilewright.onnx.order import Orders
 from tilewright.onnx.protos import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto
 from tilewright.onnx.tensors import Weights
 from tilewright.onnx.widening import rounding_once
@@ -40,6 +41,7 @@ class Shared:
     """The sizes that a run reads from each tensor."""
     is_fixed: dict[Tensor, bool] = field(default_factory=dict)
     """For each result so far, whether it will be folded."""
+    orders: Orders = field(default_factory=Orders)
     folded: int = 0
     controls: int = 0
     """How many subgraphs have been read for a run to decide on."""
@@ -66,8 +68,7 @@ class Scope:
         if name in self.tensors or not name:
             return self.tensors.get(name)
         if self.outer is None or name in self.withheld:
-            cycle = "; a node must come after those that it reads, so there can be no cycle"
-            unknown = f"'{name}' is not an input, a weight or the result of an earlier node{cycle}"
+            unknown = f"'{name}' is not an input, a weight or the result of another node; export the model again"
             raise Error(self.withheld.get(name, unknown))
         return self.outer.find(name)
 
@@ -86,11 +87,11 @@ class Scope:
             raise Malformed(f"reading the model's subgraphs takes over {MOST_NODES:,} nodes; nest fewer loops")
         tensors: dict[str, Tensor | None] = {info.name: x for info, x in zip(graph.input, inputs, strict=False)}
         inner = replace(self, tensors=tensors, stored=stored, outer=self, withheld={})
-        inner.convert(graph.node)
+        inner.convert(graph)
         return [inner.output(info.name) for info in graph.output]
 
-    def convert(self, nodes: Iterable[NodeProto]) -> None:
-        for position, proto in enumerate(nodes):
+    def convert(self, body: GraphProto | FunctionProto) -> None:
+        for position, proto in self.shared.orders.of(body):
             label = f"{name_of(proto, position)} ({proto.op_type})"
             try:
                 names = [name for name in proto.output if name]
@@ -157,7 +158,7 @@ class Scope:
         given = {default.name: default for default in body.attribute_proto} | dict(attributes)
         opsets = {**self.opsets, **opsets_in(body.opset_import)}
         inner = Scope(self.shared, opsets, tensors, attributes=given, label=label)
-        inner.convert(body.node)
+        inner.convert(body)
         return [inner.output(name) if used else None for name, used in zip(body.output, proto.output, strict=False)]
 
     def admit(self, results: Sequence[Tensor], label: str) -> None:
