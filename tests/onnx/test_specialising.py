@@ -4,7 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
-import onnx
 import pytest
 from onnx.helper import make_node
 
@@ -76,16 +75,6 @@ def test_bad_values_fail_one_run(rng):
         with pytest.raises(tw.Error, match=message):
             compiled.run(good | change)
     assert compiled.run(good)["y"].shape == (1, 3)
-
-
-def test_a_file_that_changes_before_a_new_variant_is_refused(tmp_path, rng):
-    onnx.save(reshape_and_sum(), path := tmp_path / "m.onnx")
-    compiled = tw.compile(path)
-    compiled.run(feeds(rng, 5, [-1, 3]))
-    path.write_bytes(b"other")
-    assert compiled.run(feeds(rng, 2, [-1, 3]))["y"].shape == (1, 3)
-    with pytest.raises(tw.Error, match=r"m\.onnx: it has changed"):
-        compiled.run(feeds(rng, 5, [-1, 2]))
 
 
 def test_an_export_is_refused(tmp_path):

@@ -85,3 +85,67 @@ def test_the_least_recently_used_go_first_and_strangers_stay(cache_dir, monkeypa
     assert len(cache.entries()) == 2
     cache.clear()
     assert [path.name for path in cache_dir.iterdir()] == ["notes.txt"]
+
+
+def adding(value):
+    return onnx_model([make_node("Add", ["x", "w"], ["y"])], {"x": (3,)}, weights={"w": np.full(3, value, "f")})
+
+
+def mode_of(path):
+    return path.stat().st_mode & 0o777
+
+
+def test_an_entry_is_private_from_its_first_moment(cache_dir, monkeypatch):
+    cache_dir.mkdir()
+    cache_dir.chmod(0o755)
+    modes = []
+    write = cache._write
+
+    def watched(*arguments):
+        modes.extend(map(mode_of, cache_dir.iterdir()))
+        write(*arguments)
+
+    monkeypatch.setattr(cache, "_write", watched)
+    umask = os.umask(0)
+    try:
+        tw.compile(adding(1))
+    finally:
+        os.umask(umask)
+    assert [*modes, *map(mode_of, cache_dir.iterdir())] == [0o600, 0o600]
+    assert mode_of(cache_dir) == 0o755
+
+
+def test_the_next_write_closes_earlier_entries_and_touches_nothing_else(cache_dir, tmp_path):
+    cache_dir.mkdir()
+    readable = cache_dir / f"{'a' * 32}.twc"
+    partial = cache_dir / f"{'b' * 32}.{'c' * 16}.tmp"
+    writable = cache_dir / f"{'d' * 32}.twc"
+    notes = cache_dir / "notes.txt"
+    linked = tmp_path / "linked"
+    for path in (readable, partial, writable, notes, linked):
+        path.write_bytes(b"weights")
+        path.chmod(0o664 if path == writable else 0o644)
+    (cache_dir / f"{'e' * 32}.twc").symlink_to(linked)
+    tw.compile(adding(1))
+    assert [*map(mode_of, (readable, partial, notes, linked))] == [0o600, 0o600, 0o644, 0o644]
+    assert not writable.exists()
+
+
+@pytest.mark.parametrize("doubt", ["writable", "another user's", "renamed"])
+def test_an_entry_that_another_user_could_have_put_there_is_not_run(cache_dir, doubt, monkeypatch, caplog):
+    tw.compile(adding(1))
+    (entry,) = cache_dir.iterdir()
+    if doubt == "writable":
+        entry.chmod(0o666)
+    elif doubt == "renamed":
+        tw.compile(adding(2))
+        (other,) = set(cache_dir.iterdir()) - {entry}
+        other.replace(entry)
+    elif os.geteuid() == 0:
+        os.chown(entry, 12345, -1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: 12345)
+    model, missed = compiled(adding(1))
+    assert missed
+    assert model.run({"x": np.zeros(3, "f")})["y"].tolist() == [1, 1, 1]
+    assert ("renamed" if doubt == "renamed" else "another user could have written it") in caplog.text

@@ -5,15 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-import io
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tilewright.compiler import fingerprint
+from tilewright.compiler.files import ModelFiles
 from tilewright.errors import Error
 from tilewright.ir.index import Size
 from tilewright.ir.tensor import as_shape
@@ -58,37 +58,27 @@ def compile(
     shapes = _checked_shapes(shapes)
     if _is_graph(model):
         return opened(compile_afresh(model, options, shapes, progress), options)
-    source = _as_source(model)
-    contents = fingerprint.of_contents(source)
-    try:
-        return _through_cache(source, contents, progress, options, shapes)
-    except Undecided as need:
-        from tilewright.compiler.specialising import Specialising
+    with _opening(model) as files:
+        try:
+            return _through_cache(files, progress, options, shapes)
+        except Undecided as need:
+            from tilewright.compiler.specialising import Specialising
 
-        kept = source.absolute() if isinstance(source, Path) else source
-        return Specialising(need, functools.partial(_compile_later, kept, contents), options, shapes)
-
-
-def _compile_later(source: Path | bytes, contents: str, options: Options, shapes: Shapes) -> Model:
-    if isinstance(source, Path) and fingerprint.of_contents(source) != contents:
-        raise Error(f"{source}: it has changed, and these inputs need a new compile of it; call tw.compile again")
-    return _through_cache(source, contents, None, options, shapes)
+            files.hold()
+            return Specialising(need, functools.partial(_through_cache, files, None), options, shapes)
 
 
-def _through_cache(
-    source: Path | bytes, contents: str, progress: Progress | None, options: Options, shapes: Shapes
-) -> Model:
-    key = fingerprint.combine(fingerprint.of_settings(options, shapes), contents)
-    artifact = cache.load(key)
-    if artifact is not None and artifact.sources == _digests(source, artifact.sources):
+def _through_cache(files: ModelFiles, progress: Progress | None, options: Options, shapes: Shapes) -> Model:
+    key = fingerprint.combine(fingerprint.of_settings(options, shapes), files.model.digest)
+    artifact = cache.load(key, files.digests)
+    if artifact is not None:
         with contextlib.suppress(Stale):
             cached = artifact.open(options.device)
             artifact.warn()
             return cached
     del artifact
-    result = compile_afresh(source, options, shapes, progress)
-    if isinstance(source, Path) and fingerprint.of_contents(source) != contents:
-        raise Error(f"{source}: it changed while it was being compiled; compile it again")
+    with _collecting_afterwards():
+        result = _compile_onnx(files, options, shapes, progress)
     if isinstance(result, Artifact):
         cache.store(key, result)
     return opened(result, options)
@@ -101,12 +91,12 @@ def compile_afresh(model: Any, options: Options, shapes: Shapes | None, progress
     shapes = _checked_shapes(shapes)
     if _is_graph(model):
         return compile_graph(as_graph(model, shapes), options, progress=progress)
-    with _collecting_afterwards():
-        return _compile_onnx(_as_source(model), options, shapes, progress)
+    with _opening(model) as files, _collecting_afterwards():
+        return _compile_onnx(files, options, shapes, progress)
 
 
 def as_graph(model: Any, shapes: Shapes | None) -> Graph:
-    """An ONNX file stays in memory, so that the graph's weights can be read at any time."""
+    """An ONNX model's files stay in memory, so that the graph's weights can be read at any time."""
     from tilewright.graph.divide import Divided
 
     shapes = _checked_shapes(shapes)
@@ -114,11 +104,12 @@ def as_graph(model: Any, shapes: Shapes | None) -> Graph:
         if shapes:
             raise Error("shapes= is for ONNX models; give a graph's placeholders the shapes that you want")
         return model  # type: ignore[no-any-return]
-    source = _as_source(model)
-    graph, _ = _imported(source, None, shapes, ())
+    with _opening(model) as files:
+        graph, _ = _imported(files, shapes, ())
+        files.hold()
     if isinstance(graph, Divided):
         raise Error(
-            f"{_origin(source)}: {graph.label}: a model whose runs decide a branch or a loop cannot be inspected, "
+            f"{files.origin}: {graph.label}: a model whose runs decide a branch or a loop cannot be inspected, "
             f"tuned or profiled against peaks; save the subgraph as a model, and use that"
         )
     return graph
@@ -157,6 +148,10 @@ _paused: list[bool] = []
 os.register_at_fork(after_in_child=lambda: gc.enable() if any(_paused) else None)
 
 
+def _opening(model: Any) -> contextlib.closing[ModelFiles]:
+    return contextlib.closing(ModelFiles(_as_source(model)))
+
+
 def _as_source(model: Any) -> Path | bytes:
     if isinstance(model, str | os.PathLike):
         return Path(os.fsdecode(model))
@@ -170,49 +165,34 @@ def _as_source(model: Any) -> Path | bytes:
     raise Error(f"compile takes an ONNX path, bytes, an onnx.ModelProto or a tw.Graph, got {type(model).__name__}")
 
 
-def _digests(source: Path | bytes, files: Mapping[str, str] | set[str]) -> dict[str, str]:
-    if not isinstance(source, Path):
-        return {}
-    paths = {name: source.parent / name for name in files}
-    return {name: fingerprint.of_contents(path) for name, path in paths.items() if path.is_file()}
-
-
-def _compile_onnx(
-    source: Path | bytes, options: Options, shapes: Shapes, progress: Progress | None
-) -> Artifact | Model:
+def _compile_onnx(files: ModelFiles, options: Options, shapes: Shapes, progress: Progress | None) -> Artifact | Model:
     from tilewright.compiler.parts import compile_parts
     from tilewright.compiler.pipeline import compile_graph
     from tilewright.dispatch import plugins
     from tilewright.graph.divide import Divided
 
     backend, _ = plugins.installed().resolve(options)
-    # An interpreter needs the weights at every run. Otherwise they stay in the file until they are packed.
-    is_lazy = backend.interpreter is None
-    with fingerprint.reading(source) if isinstance(source, Path) and is_lazy else contextlib.nullcontext() as file:
-        graph, files = _imported(source, file, shapes, options.values)
-        sources = _digests(source, files)
+    try:
+        graph, locations = _imported(files, shapes, options.values)
+        # An interpreter needs the weights at every run. Otherwise they stay in the file until they are packed.
+        if backend.interpreter is not None:
+            files.hold()
         if isinstance(graph, Divided):
             result = compile_parts(graph, options, progress)
         else:
             result = compile_graph(graph, options, progress=progress)
-    return replace(result, sources=sources) if isinstance(result, Artifact) else result
+    finally:
+        files.require_unchanged()
+    return replace(result, sources=files.digests(locations)) if isinstance(result, Artifact) else result
 
 
-def _imported(
-    source: Path | bytes, file: BinaryIO | None, shapes: Shapes, values: Values
-) -> tuple[Graph | Divided, set[str]]:
-    """The graph, and the other files that it names. It reads its weights from `file`, or else from a copy in memory."""
+def _imported(files: ModelFiles, shapes: Shapes, values: Values) -> tuple[Graph | Divided, set[str]]:
+    """The graph, whose constants read from `files`, and the locations of the external files that the model names."""
     from tilewright.onnx import import_model
     from tilewright.onnx.wire import Source
 
-    if file is None:
-        with fingerprint.reading(source) if isinstance(source, Path) else io.BytesIO(source) as whole:
-            data = memoryview(whole.read())
-        contents = Source(len(data), lambda start, length: data[start : start + length])
-    else:
-        contents = Source(os.fstat(file.fileno()).st_size, lambda start, length: os.pread(file.fileno(), length, start))
-    return import_model(contents, _origin(source), source.parent if isinstance(source, Path) else None, shapes, values)
+    def external(locations: set[str]) -> dict[str, Source | str]:
+        found = files.external(locations)
+        return {name: file if isinstance(file, str) else Source(file.size, file.read) for name, file in found.items()}
 
-
-def _origin(source: Path | bytes) -> str:
-    return str(source) if isinstance(source, Path) else "the model"
+    return import_model(Source(files.model.size, files.model.read), files.origin, external, shapes, values)

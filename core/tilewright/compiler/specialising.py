@@ -29,7 +29,7 @@ class Specialising(Model):
         self, need: Undecided, compile: Callable[[Options, Shapes], Model], options: Options, shapes: Shapes
     ) -> None:
         backend, target = plugins.installed().resolve(options)
-        super().__init__(need.declared, cast(Executable, self), str(target), target.threads)
+        super().__init__(need.declared, cast(Executable, None), str(target), target.threads)
         self.has_clock = backend.interpreter is None
         self._compile, self._options, self._shapes = compile, options, shapes
         self._values, self._ranks = need.values, need.ranks

@@ -1,8 +1,7 @@
 """From the bytes of an ONNX model to a graph."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,52 +12,58 @@ from tilewright.graph.divide import Divided, divide
 from tilewright.graph.graph import Graph, infos_of
 from tilewright.ir.index import Size, dim
 from tilewright.ir.tensor import Tensor, as_shape, constant, placeholder
+from tilewright.onnx.foreign import identify
 from tilewright.onnx.functions import domain_of, opsets_in
 from tilewright.onnx.limits import MOST_AXES
 from tilewright.onnx.protos import ModelProto, ValueInfoProto
 from tilewright.onnx.scope import Scope, Shared
 from tilewright.onnx.survey import survey
-from tilewright.onnx.tensors import Weights, dtype_of
+from tilewright.onnx.tensors import Weights, dtype_of, external_locations
 from tilewright.onnx.wire import Source, without_weights
 from tilewright.runtime.options import Values
 from tilewright.runtime.plan import Signature, TensorInfo
 from tilewright.runtime.undecided import Undecided
 
-_LFS_POINTER = b"version https://git-lfs"
 _ANY_RANK = (dim("..."),)
 
 
 def import_model(
-    source: Source, origin: str, folder: Path | None, shapes: Mapping[str, Sequence[Size]], values: Values = ()
+    source: Source,
+    origin: str,
+    external: Callable[[set[str]], Mapping[str, Source | str]] | None,
+    shapes: Mapping[str, Sequence[Size]],
+    values: Values = (),
 ) -> tuple[Graph | Divided, set[str]]:
-    """The graph, and the external files that it reads. `origin` is what errors call the model.
+    """The graph, and the locations of all the external files that it names. `origin` is what errors call the model.
 
-    The graph's constants read from `source` whenever their values are needed. Inputs that are in `values` are taken
-    to hold those.
+    `external` opens those files, or says for each why it cannot. The graph's constants read from them and from `source`
+    whenever their values are needed. Inputs that are in `values` are taken to hold those.
     """
     try:
-        model, spans = _parse(source)
-        weights = Weights(source, origin, folder)
-        return _convert(model, spans, weights, shapes, values), weights.files
+        model, spans = _parse(source, origin)
+        locations = external_locations(model)
+        weights = Weights(source, origin, {} if external is None else external(locations))
+        return _convert(model, spans, weights, shapes, values), locations
     except Error as problem:
         problem.args = (f"{origin}: {str(problem).removeprefix(f'{origin}: ')}",)
         raise problem from None
 
 
-def _parse(source: Source) -> tuple[ModelProto, list[range | None]]:
+def _parse(source: Source, origin: str) -> tuple[ModelProto, list[range | None]]:
     if not source.size:
         raise Error("it is empty; expected an ONNX model")
-    if source.read(0, len(_LFS_POINTER)) == _LFS_POINTER:
-        raise Error("it is a Git LFS pointer, not an ONNX model; fetch the model with 'git lfs pull'")
     try:
         data, spans = without_weights(source)
         model: ModelProto = ModelProto.FromString(data)
     except (ValueError, DecodeError):
-        raise Error("it is not an ONNX model, or it is truncated or damaged; export or download it again") from None
+        damaged = "it is not an ONNX model, or it is truncated or damaged; export or download it again"
+        raise Error(identify(source, origin) or damaged) from None
     if any(isinstance(info.name, bytes) for info in (*model.graph.input, *model.graph.output)):
         raise Error("it is damaged: the name of an input or an output is not valid text")
     if not model.graph.output:
-        raise Error("it is not an ONNX model, or it is truncated: it has no graph with outputs")
+        raise Error(
+            identify(source, origin) or "it is not an ONNX model, or it is truncated: it has no graph with outputs"
+        )
     if not model.opset_import:
         raise Error("it names no ONNX opset, so it may be truncated; export or download it again")
     return model, spans

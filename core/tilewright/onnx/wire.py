@@ -10,6 +10,7 @@ from dataclasses import dataclass
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
 _VARINT, _BYTES = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
+_READ_AHEAD = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Source:
 def without_weights(source: Source) -> tuple[bytes, list[range | None]]:
     """The model less its initializers' raw data, and where each one's lies. Raises `ValueError` if it is malformed."""
     spans: list[range | None] = []
+    source = _reading_ahead(source)
 
     def copy(span: range, path: tuple[int, ...]) -> bytes:
         parts = []
@@ -37,6 +39,21 @@ def without_weights(source: Source) -> tuple[bytes, list[range | None]]:
         return b"".join(parts)
 
     return copy(range(source.size), (_GRAPH, _INITIALIZER, _RAW_DATA)), spans
+
+
+def _reading_ahead(source: Source) -> Source:
+    """The same bytes, for a caller that reads them a few at a time."""
+    offset = 0
+    window: bytes | memoryview = b""
+
+    def read(start: int, length: int) -> bytes | memoryview:
+        nonlocal offset, window
+        if start < offset or start + length > offset + len(window):
+            offset = start
+            window = source.read(start, max(length, _READ_AHEAD))
+        return window[start - offset : start - offset + length]
+
+    return Source(source.size, read)
 
 
 def _fields(source: Source, message: range) -> Iterator[tuple[int, range, range | None]]:

@@ -27,7 +27,7 @@ class Artifact:
     loader: str
     """ "module:function", which takes the artifact and a device and returns an `Executable`."""
     sources: Mapping[str, str] = field(default_factory=dict)
-    """Digests of the other files that the model was read from, by path relative to it."""
+    """Digests of the external files that the model names, by their locations."""
     warnings: Sequence[str] = ()
     """What the compile had to say. A cache hit says it again."""
     uploaded: dict[Hashable, object] | None = None

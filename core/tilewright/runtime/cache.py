@@ -1,6 +1,8 @@
 """The compile cache: a folder with one artifact per key. Nothing that goes wrong in it is an error.
 
-An entry is:
+An entry is named KEY.twc, or KEY-DIGEST.twc if the model has external files, so that models which differ only in those
+each have their own. It holds weights, so only its owner may read it; and machine code, so it is used only if no other
+user could have written it. It is:
 
     magic (8 bytes) | format version (4) | header length (4) | checksum (16) | JSON header | code | weights
 
@@ -12,10 +14,12 @@ import json
 import logging
 import os
 import re
+import stat
 import struct
 import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import xxhash
 
@@ -30,8 +34,10 @@ _PREFIX = struct.Struct("<8sII16s")
 _CHUNK = 1 << 19
 
 _DEFAULT_LIMIT_MB = 4096
-_OURS = re.compile(r"[0-9a-f]{32}\.(twc|[0-9a-f]{16}\.tmp)")
+_OURS = re.compile(r"[0-9a-f]{32}(-[0-9a-f]{32})?\.(twc|[0-9a-f]{16}\.tmp)")
 _ABANDONED_AFTER_S = 3600
+_OTHERS_ACCESS = stat.S_IRWXG | stat.S_IRWXO
+_OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
 
 _log = logging.getLogger("tilewright")
 
@@ -49,13 +55,18 @@ def limit_bytes() -> int:
     return int(text) << 20
 
 
-def load(key: str) -> Artifact | None:
-    path = folder() / f"{key}.twc"
-    if not limit_bytes() or not os.path.isfile(path):
+def load(key: str, digests: Callable[[Iterable[str]], Mapping[str, str]]) -> Artifact | None:
+    """`digests` takes the locations of the model's external files, and gives what `Artifact.sources` must be."""
+    if not limit_bytes():
         return None
+    path = _path(key, {})
+    if not os.path.isfile(path):
+        path = _path(key, digests(_locations(key)))
+        if not os.path.isfile(path):
+            return None
     try:
-        with path.open("rb") as file:
-            artifact = _read(file)
+        with _open(path) as file:
+            artifact = _read(file, path.name)
     except (OSError, Error) as problem:
         _log.warning("compiling again, because the cache entry %s is unusable: %s", path, problem)
         return None
@@ -70,12 +81,15 @@ def store(key: str, artifact: Artifact) -> None:
         if limit:
             _log.warning("the model is not cached, because it is larger than TILEWRIGHT_CACHE_MB allows")
         return
-    path = folder() / f"{key}.twc"
+    path = _path(key, artifact.sources)
     partial = path.with_suffix(f".{os.urandom(8).hex()}.tmp")
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with partial.open("xb") as file:
-            _write(artifact, file)
+        _make_private()
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            if os.fstat(file.fileno()).st_mode & _OTHERS_ACCESS:
+                raise OSError(f"the file system of {path.parent} cannot keep a file private")
+            _write(artifact, file, path.name)
         partial.replace(path)
         _evict(limit)
     except OSError as problem:
@@ -104,21 +118,62 @@ def clear() -> None:
             raise Error(f"cannot remove {path}: {problem.strerror}") from None
 
 
+def _path(key: str, sources: Mapping[str, str]) -> Path:
+    if not sources:
+        return folder() / f"{key}.twc"
+    return folder() / f"{key}-{xxhash.xxh3_128_hexdigest(json.dumps(sorted(sources.items())).encode())}.twc"
+
+
+def _locations(key: str) -> list[str]:
+    """The external files that a model names. Any entry for its key tells, so the model need not be parsed."""
+    with contextlib.suppress(OSError):
+        for path in folder().glob(f"{key}-*.twc"):
+            with contextlib.suppress(OSError, Error, LookupError, AttributeError), _open(path) as file:
+                sources = _read_header(file)[0]["sources"]
+                if _path(key, sources) == path:
+                    return list(sources)
+    return []
+
+
+@contextlib.contextmanager
+def _open(path: Path) -> Iterator[BinaryIO]:
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK | os.O_NOFOLLOW)) as file:
+        status = os.fstat(file.fileno())
+        if not stat.S_ISREG(status.st_mode):
+            raise Error("it is not a regular file")
+        if status.st_uid not in (os.geteuid(), 0) or status.st_mode & _OTHERS_WRITE:
+            raise Error("another user could have written it; TILEWRIGHT_CACHE_DIR chooses a folder of your own")
+        yield file
+
+
+def _make_private() -> None:
+    """Close this user's files to others. One that others could write is removed, or it would then be trusted."""
+    for path, status in entries():
+        if status.st_uid == os.geteuid() and status.st_mode & _OTHERS_ACCESS:
+            with contextlib.suppress(OSError):
+                if status.st_mode & _OTHERS_WRITE:
+                    path.unlink()
+                    continue
+                with _open(path) as file:
+                    os.fchmod(file.fileno(), 0o600)
+
+
 def _evict(limit: int) -> None:
     total = 0
-    for path, stat in entries():
+    for path, status in entries():
         if path.suffix == ".twc":
-            total += stat.st_size
+            total += status.st_size
             must_go = total > limit
         else:
-            must_go = stat.st_mtime < time.time() - _ABANDONED_AFTER_S
+            must_go = status.st_mtime < time.time() - _ABANDONED_AFTER_S
         if must_go:
             with contextlib.suppress(OSError):
                 path.unlink()
 
 
-def _write(artifact: Artifact, file: BinaryIO) -> None:
+def _write(artifact: Artifact, file: BinaryIO, name: str) -> None:
     header = {
+        "name": name,
         "plan": artifact.plan.to_json(),
         "code": {name: len(code) for name, code in artifact.code.items()},
         "weights": artifact.weights.size,
@@ -136,8 +191,8 @@ def _write(artifact: Artifact, file: BinaryIO) -> None:
     file.writelines(parts)
 
 
-def _read(file: BinaryIO) -> Artifact:
-    """The weights are copied, not mapped: huge pages are faster, and a file that changes cannot reach them."""
+def _read_header(file: BinaryIO) -> tuple[dict[str, Any], bytes, bytes]:
+    """The header, its text, and the checksum that the entry should have."""
     prefix, size = file.read(_PREFIX.size), os.fstat(file.fileno()).st_size
     if len(prefix) < _PREFIX.size or not prefix.startswith(_MAGIC):
         raise Error("it is not a compiled model")
@@ -152,6 +207,12 @@ def _read(file: BinaryIO) -> Artifact:
         whole = False
     if not whole:
         raise Error("it is truncated or damaged")
+    return header, text, expected
+
+
+def _read(file: BinaryIO, entry: str) -> Artifact:
+    """The weights are copied, not mapped: huge pages are faster, and a file that changes cannot reach them."""
+    header, text, expected = _read_header(file)
     checksum = xxhash.xxh3_128(text)
     code = {name: file.read(length) for name, length in header["code"].items()}
     for part in code.values():
@@ -163,5 +224,8 @@ def _read(file: BinaryIO) -> Artifact:
         checksum.update(chunk)
     if checksum.digest() != expected:
         raise Error("its checksum does not match")
+    if header.get("name") != entry:
+        raise Error("it was renamed, and holds another model")
     plan = Plan.from_json(header["plan"])
-    return Artifact(plan, code, weights, *map(header.get, ("target", "threads", "loader", "sources", "warnings")))
+    fields = {name: header[name] for name in ("target", "threads", "loader", "sources", "warnings")}
+    return Artifact(plan, code, weights, **fields)
