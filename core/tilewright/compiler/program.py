@@ -41,7 +41,8 @@ class Program:
         self._owners: dict[Tensor, Tensor] = {}
         self._homes: dict[object, Place] = {x: Place(Space.CALLER, as_index(n)) for n, x in enumerate(inputs)}
         """The tensors that live outside the arena: the inputs, the counts and the outputs."""
-        self._results = [Place(Space.SIZES, as_index(8 * signature.dims.index(d))) for d, _ in signature.counted]
+        dims = len(signature.dims)
+        self._results = [Place(Space.SIZES, as_index(8 * n)) for n in range(dims - len(signature.counted), dims)]
         self._results += [Place(Space.CALLER, as_index(len(inputs) + n)) for n in range(len(signature.outputs))]
 
     def alias(self, view: Tensor, source: Tensor) -> None:

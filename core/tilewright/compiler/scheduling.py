@@ -27,6 +27,8 @@ from tilewright.target import Target
 
 _FREE = ("load", "const", "index", "select", "cast")
 _FUNCTIONS = {"exp": 1, "log": 1, "tanh": 1, "erf": 1, "pow": 3}
+_MOST_READS = 40
+_MOST_INDEX_WEIGHT = 96
 
 
 @dataclass
@@ -201,7 +203,7 @@ def _inline_all(s: Schedule, keep: Sequence[Compute]) -> None:
         if block.reducer is None and block.tensors[0].source not in keep and not _is_serial(block):
             is_free = all(node.op in _FREE or node.dtype == "bool" for node in expr.walk(block.values))
             depth = _depth(block) + max(map(_depth, s.tree.consumers(block)))
-            if depth <= MAX_DEPTH and (is_free or _is_read_once(s, block)):
+            if depth <= MAX_DEPTH and (is_free or _is_read_once(s, block)) and not _has_compounded(s, block):
                 with contextlib.suppress(ScheduleError):  # It then stays a stage, which is just as right.
                     s.compute_inline(block)
 
@@ -221,6 +223,20 @@ def _is_read_once(s: Schedule, block: Block) -> bool:
     reads = {load.args[1:] for load in consumer.loads if load.args[0] in block.tensors}
     visits = typical(volume(axis.extent for axis in (*consumer.axes, *consumer.reduce_axes)))
     return not others and len(reads) == 1 and visits < 2 * typical(volume(block.tensors[0].shape))
+
+
+def _has_compounded(s: Schedule, block: Block) -> bool:
+    """Whether inlining has already made the reads of a block so many, or their indices so long, that it must stop.
+
+    Each stage that is inlined may multiply both, so a chain of them would grow exponentially.
+    """
+    for consumer in s.tree.consumers(block):
+        reads = [load.args[1:] for load in expr.loads(consumer.values) if load.args[0] in block.tensors]
+        if len(reads) > _MOST_READS and len(expr.loads(block.values)) > 1:
+            return True
+        if any(sum(index.weight for index in indices) > _MOST_INDEX_WEIGHT for indices in reads):
+            return True
+    return False
 
 
 def _is_untouched(s: Schedule, block: Block, loops: Sequence[object]) -> bool:

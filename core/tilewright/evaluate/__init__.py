@@ -7,8 +7,8 @@ import numpy as np
 
 from tilewright.errors import Error
 from tilewright.evaluate.stage import evaluate_stage
-from tilewright.ir.index import Dim, as_index
-from tilewright.ir.rewrite import Rewriter
+from tilewright.ir.index import Dim
+from tilewright.ir.rewrite import SizeRewriter
 from tilewright.ir.tensor import Array, Constant, Tensor, stages
 
 __all__ = ["evaluate"]
@@ -18,7 +18,7 @@ def evaluate(
     tensors: Sequence[Tensor], given: Mapping[Tensor, Array] = {}, sizes: Mapping[Dim, int] = {}
 ) -> list[Array]:
     """The values of `tensors`. They may be read-only views of `given` arrays or of constants."""
-    values, known = dict(given), Rewriter({dim: as_index(size) for dim, size in sizes.items()})
+    values, known = dict(given), SizeRewriter(sizes)
     order = stages(tensors, given)
     readers = Counter([*tensors, *(tensor for stage in order for tensor in stage.inputs)])
 

@@ -1,18 +1,23 @@
 """Reads a small integer tensor as symbolic sizes, by following its computes back to shapes and constants."""
 
 import itertools
+import weakref
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from tilewright.errors import Error
-from tilewright.evaluate import evaluate
+from tilewright.evaluate.origins import MOST_ELEMENTS, Origin, constant_value, inputs_of, origin_of
 from tilewright.ir import expr, index
+from tilewright.ir.comparing import is_nonnegative
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import Checked, Index, Size, Var, as_index, as_size, volume
+from tilewright.ir.index import INT64_LIMIT, Checked, Index, Size, Var, abbreviated, as_index, as_size, volume
 from tilewright.ir.rewrite import OperationRewriter, Rewriter
 from tilewright.ir.serial import Assign, Serial, Statement
-from tilewright.ir.tensor import Compute, Tensor, stages
+from tilewright.ir.tensor import Compute, Tensor, postorder
 
-MOST_ELEMENTS = 4096
+_MOST_LENGTHS = 16
+_DEEPEST_CONDITION = 4
+"""A deeper one becomes a comparison of one size, which can be given a name."""
 
 _ARITHMETIC: dict[str, Callable[..., Index]] = {
     "add": Index.__add__,
@@ -29,21 +34,43 @@ class DependsOnData(Error):
     """The values are known only at run time."""
 
 
+_Elements = dict[tuple[int, ...], Expr]
+
+
+class _Folded(NamedTuple):
+    elements: _Elements
+    lengths: tuple[Index, ...]
+    """Lengths of axes that went into it. None is negative in a run that succeeds, whatever its bounds say."""
+
+
+_folded: weakref.WeakKeyDictionary[Tensor, _Folded | str] = weakref.WeakKeyDictionary()
+"""Each tensor is folded once, however many others read it. A string says why it does not fold."""
+
+
 def sizes_in(tensor: Tensor) -> list[Size]:
     """The elements in row-major order. Raises `DependsOnData` unless they follow from shapes and constants alone."""
-    computes = stages([tensor])
-    if any(source.source is None for source in (tensor, *(x for stage in computes for x in stage.inputs))):
+    if origin_of(tensor) > Origin.SIZES:
         raise DependsOnData("it depends on the values of the model's inputs")
-    if not any(stage.dims for stage in computes):
-        return [int(value) for value in evaluate([tensor])[0].flat]
-    folder = _Folder()
-    for stage in computes:
-        if stage.dims or any(source in folder.elements for source in stage.inputs):
-            if isinstance(stage, Serial):
-                folder.fold_serial(stage)
-            else:
-                folder.fold(stage)
-    return [as_size(_as_index(element)) for element in folder.elements[tensor].values()]
+    if origin_of(tensor) is Origin.CONSTANTS:
+        return [int(value) for value in constant_value(tensor).flat]
+    for x in postorder([tensor], lambda x: () if x in _folded else _symbolic_inputs(x)):
+        if x not in _folded:
+            assert isinstance(x.source, Compute)
+            try:
+                _folded.update(_Folder(x.source).results())
+            except DependsOnData as problem:
+                _folded[x] = str(problem)
+    return [as_size(_as_index(element)) for element in _result_for(tensor).elements.values()]
+
+
+def _symbolic_inputs(tensor: Tensor) -> list[Tensor]:
+    return [x for x in inputs_of(tensor) if origin_of(x) is Origin.SIZES]
+
+
+def _result_for(tensor: Tensor) -> _Folded:
+    if isinstance(result := _folded[tensor], str):
+        raise DependsOnData(result)
+    return result
 
 
 def _as_index(value: Expr) -> Index:
@@ -61,11 +88,26 @@ def _points(sizes: list[Size]) -> list[tuple[int, ...]]:
 
 
 class _Folder(OperationRewriter):
-    def __init__(self) -> None:
-        super().__init__(self._simplify)
-        self.elements: dict[Tensor, dict[tuple[int, ...], Expr]] = {}
+    """Folds one stage, whose inputs have been folded or are constant."""
 
-    def fold(self, stage: Compute) -> None:
+    def __init__(self, stage: Compute) -> None:
+        super().__init__(self._simplify)
+        self._stage = stage
+        inputs = {x: _result_for(x) for x in _symbolic_inputs(stage.tensors[0])}
+        self.elements = {x: result.elements for x, result in inputs.items()}
+        lengths = [length for result in inputs.values() for length in result.lengths]
+        if not stage.inputs:  # A shape requires that `length >= 0`, which is `-length - 1 < 0`.
+            lengths += [-check.condition.args[0] - 1 for check in stage.checks if check.condition.op == "below_zero"]
+        self._lengths = tuple(dict.fromkeys(lengths))[:_MOST_LENGTHS]
+
+    def results(self) -> dict[Tensor, _Folded]:
+        if isinstance(self._stage, Serial):
+            self._fold_serial(self._stage)
+        else:
+            self._fold(self._stage)
+        return {x: _Folded(self.elements[x], self._lengths) for x in self._stage.tensors}
+
+    def _fold(self, stage: Compute) -> None:
         self.elements.update({tensor: {} for tensor in stage.tensors})
         for point in _points([axis.extent for axis in stage.axes]):
             values = stage.reducer.identity if stage.reducer else ()
@@ -76,7 +118,7 @@ class _Folder(OperationRewriter):
             for tensor, value in zip(stage.tensors, values, strict=True):
                 self.elements[tensor][point] = value
 
-    def fold_serial(self, block: Serial) -> None:
+    def _fold_serial(self, block: Serial) -> None:
         for array, start in zip(block.arrays, block.starts, strict=True):
             self.elements[array] = {at: self.expr(start[at]) for at in _points([*start.shape])}
         self._run(block.body, {})
@@ -103,28 +145,58 @@ class _Folder(OperationRewriter):
         op, args = node.op, node.args
         if op == "load":
             return self._element(args[0], args[1:])
-        if op == "index" or (op in ("const", "below_zero", "and", "or", "not") and node.dtype == "bool"):
+        if op == "index":
             return node
+        if op in ("const", "below_zero", "and", "or", "not") and node.dtype == "bool":
+            return node if node.depth <= _DEEPEST_CONDITION else expr.below_zero(-_flag(node))
         if op == "select":
-            flag = _flag(args[0])
-            return expr.from_index(flag * _as_index(args[1]) + (1 - flag) * _as_index(args[2]))
+            return _size(_select(args[0], _as_index(args[1]), _as_index(args[2])))
         if op == "cast" and node.dtype.is_integer:
             value = _flag(args[0]) if args[0].dtype == "bool" else _as_index(args[0])
             if (value.lo >= node.dtype.lowest and value.hi <= node.dtype.highest) or node.dtype in ("int32", "int64"):
                 return expr.from_index(value)
         if op in ("lt", "le", "eq"):
-            return expr.compare(op, *(expr.from_index(_as_index(arg)) for arg in args))
-        if op == "div" and _as_index(args[1]).lo >= 0 and _as_index(args[1]).hi > 0:
             a, b = map(_as_index, args)
-            return expr.from_index(index.maximum(a, 0) // b - index.maximum(-a, 0) // b)
+            if op == "eq":
+                return self._at_most(a, b) & self._at_most(b, a)
+            return self._at_most(a + 1 if op == "lt" else a, b)
+        if op == "div" and self._is_nonnegative(_as_index(args[1])) and _as_index(args[1]).hi > 0:
+            a, b = map(_as_index, args)
+            return _size(a // b if self._is_nonnegative(a) else index.maximum(a, 0) // b - index.maximum(-a, 0) // b)
         if op not in _ARITHMETIC:
             raise DependsOnData(f"'{node}' is not arithmetic that sizes can do")
-        return expr.from_index(_ARITHMETIC[op](*map(_as_index, args)))
+        return _size(_ARITHMETIC[op](*map(_as_index, args)))
+
+    def _is_nonnegative(self, size: Index) -> bool:
+        return is_nonnegative(size) or any((size - length).lo >= 0 for length in self._lengths)
+
+    def _at_most(self, a: Index, b: Index) -> Expr:
+        if self._is_nonnegative(b - a):
+            return expr.TRUE
+        return expr.FALSE if self._is_nonnegative(a - b - 1) else expr.below_zero(a - b - 1)
 
     def _element(self, tensor: Tensor, indices: tuple[Index, ...]) -> Expr:
         if tensor in self.elements:
             return self.elements[tensor][_point(indices)]
-        return expr.const(evaluate([tensor])[0][_point(indices)].item(), tensor.dtype)
+        return expr.const(constant_value(tensor)[_point(indices)].item(), tensor.dtype)
+
+
+def _size(value: Index) -> Expr:
+    """The result of arithmetic. One that would wrap is left for a kernel to work out."""
+    if any(not -INT64_LIMIT <= number < INT64_LIMIT for number in (value.const, *(coef for _, coef in value.terms))):
+        raise DependsOnData("its arithmetic overflows")
+    return expr.from_index(as_index(abbreviated(value)))
+
+
+def _select(condition: Expr, then: Index, otherwise: Index) -> Index:
+    """A choice of the smaller or the larger of two sizes is their minimum or their maximum."""
+    if condition.op == "below_zero":
+        gap = then - otherwise
+        if condition.args[0] in (gap, gap - 1):
+            return index.minimum(then, otherwise)
+        if condition.args[0] in (-gap, -gap - 1):
+            return index.maximum(then, otherwise)
+    return otherwise + _flag(condition) * (then - otherwise)
 
 
 def _point(indices: Iterable[Index]) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from tilewright import ops
 from tilewright.errors import Error
 from tilewright.graph.graph import call_of, is_node, stages_of
 from tilewright.ir.dtype import DType
-from tilewright.ir.index import Dim, Index, Size, as_index
+from tilewright.ir.index import Dim, Index, Named, Size, as_index
 from tilewright.ir.tensor import Counted, Tensor, postorder, size_from
 from tilewright.ops.sized import sizes
 
@@ -46,6 +46,8 @@ class Control:
             return self._is_outer(item.control)
         if isinstance(item, Tensor):
             return item in self._outer
+        if isinstance(item, Named):
+            return item.newest < self._serial
         return (item.serial if isinstance(item, Dim) else item._serial) < self._serial
 
     def _is_settled(self, size: Size) -> bool:
@@ -64,6 +66,8 @@ def sources(item: Item) -> list[Item]:
     """What must be worked out first."""
     if isinstance(item, Control):
         return [*item.operands, *item.captured]
+    if isinstance(item, Named):
+        return [*_in_order(item.definition.uses)]
     if isinstance(item, Dim):
         return [item.count] if isinstance(item, Counted) else []
     if isinstance(item, Outcome):
@@ -71,7 +75,11 @@ def sources(item: Item) -> list[Item]:
     if not is_node(item):
         return []
     dims = {dim for stage in stages_of(item) for dim in stage.dims}
-    return [*call_of(item).inputs, *sorted(dims, key=lambda dim: dim.serial)]
+    return [*call_of(item).inputs, *_in_order(dims)]
+
+
+def _in_order(uses: Iterable[object]) -> list[Dim]:
+    return sorted((used for used in uses if isinstance(used, Dim)), key=lambda dim: dim.serial)
 
 
 def _require_alike(a: Tensor, b: Tensor, what: str) -> None:

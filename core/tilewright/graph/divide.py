@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from tilewright.graph.control import Choice, Control, Item, Repetition, sources
 from tilewright.graph.graph import Graph, call_of, is_constant, is_node, make_signature, reapply, stages_of
-from tilewright.ir.index import Dim, Size, as_index
+from tilewright.ir.index import Dim, Size, as_index, given_dims
 from tilewright.ir.tensor import Counted, Tensor, constant, placeholder, postorder
 from tilewright.runtime.plan import SIZE_INPUT, Block, Branch, Loop, Signature, Step, TensorInfo
 
@@ -41,7 +41,7 @@ def _dims(tensors: Iterable[Tensor]) -> set[Dim]:
 
 
 def _dims_in(sizes: Iterable[Size]) -> set[Dim]:
-    return {dim for size in sizes for dim in as_index(size).uses if isinstance(dim, Dim)}
+    return given_dims(used for size in sizes for used in as_index(size).uses)
 
 
 class _Divider:
@@ -118,7 +118,7 @@ class _Divider:
         for node in (x for x in items if isinstance(x, Tensor) and is_node(x)):
             new[node] = reapply(node, [*map(inside, call_of(node).inputs)])
         found, given = {dim: inside(dim.count) for dim in counts}, {self.name(x): inside(x) for x in outputs}
-        used = _dims(inputs.values()) | {x for item in items for x in self.sources(item) if isinstance(x, Dim)}
+        used = _dims(inputs.values()) | given_dims(x for item in items for x in self.sources(item))
         axes: set[Size] = {size for x in inputs.values() for size in x.shape}
         for dim in sorted(used - found.keys(), key=lambda dim: dim.serial):
             if dim.index not in axes:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright.errors import Error
-from tilewright.ir.index import Dim, as_index
+from tilewright.ir.index import Dim, as_index, given_dims
 from tilewright.ir.tensor import Call, Check, Compute, Constant, Counted, Tensor, postorder, stages
 from tilewright.runtime.plan import Signature, TensorInfo
 
@@ -30,7 +30,7 @@ class Graph:
         while True:
             self._link()
             used = (dim for node in self.nodes for stage in stages_of(node) for dim in stage.dims)
-            counted = {dim for dim in used if isinstance(dim, Counted)}
+            counted = {dim for dim in given_dims(used) if isinstance(dim, Counted)}
             if counted <= self.counts.keys():
                 break
             self.counts = {dim: dim.count for dim in sorted(counted, key=lambda dim: dim.serial)}
@@ -139,7 +139,7 @@ def make_signature(
         if math.prod(filter(None, static)) >= 1 << 56:
             raise Error(f"{compute.tensors[0]} is too large for any machine")
     needed.update(*(as_index(size).uses for tensor in inputs.values() for size in tensor.shape))  # type: ignore[arg-type]
-    if unknown := sorted(dim.name for dim in needed - set(signature.dims)):
+    if unknown := sorted(dim.name for dim in given_dims(needed) - set(signature.dims)):
         raise Error(f"a run cannot tell the size '{unknown[0]}', because no axis of any input has exactly that size")
     return signature
 

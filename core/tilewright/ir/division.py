@@ -25,6 +25,9 @@ from tilewright.ir.index import (
     product,
 )
 
+_MOST_MERGED_DIVISOR = 2**40
+"""Divisions in a row become one only up to this divisor, so that a long chain's constants still fit 64 bits."""
+
 
 def floordiv(x: Index, divisor: Index) -> Index:
     quotient, rest = _take_multiples(x, divisor)
@@ -39,9 +42,9 @@ def floordiv(x: Index, divisor: Index) -> Index:
         step, high, _ = coarse
         return quotient + high // (d // step)
     if len(rest.terms) == 1 and rest.terms[0][1] == 1 and (inner := _by_constant(rest.terms[0][0])):
-        if inner.op == "div":
+        if inner.op == "div" and inner.b.const * d <= _MOST_MERGED_DIVISOR:
             return quotient + (inner.a + rest.const * inner.b.const) // (inner.b.const * d)
-        if not rest.const and inner.b.const % d == 0:
+        if inner.op == "mod" and not rest.const and inner.b.const % d == 0:
             return quotient + inner.a // d % (inner.b.const // d)
     return quotient + binary("div", rest, divisor)
 

@@ -2,7 +2,10 @@
 
 An `Index` is `const + c1*a1 + c2*a2 + ...` over opaque atoms: loop variables, symbolic sizes, products,
 floor divisions, remainders, minima, maxima and checked values. Equal forms are one object, so `is` compares them.
-Each caches its numeric bounds. The simplifying `//` and `%` are in `division`.
+Each caches its numeric bounds. The simplifying `//` and `%` are in `division`, and `comparing` orders sizes.
+
+A size that grows complex is replaced by a `Named` one. So however deep a model is, each of its sizes is a small
+expression that can be walked as a tree, and only `definitions` follows a name to the names before it.
 """
 
 from __future__ import annotations
@@ -11,7 +14,8 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterable
+import zlib
+from collections.abc import Container, Iterable
 from typing import TYPE_CHECKING, TypeAlias
 
 from tilewright.errors import Error
@@ -24,19 +28,31 @@ if TYPE_CHECKING:
 Uses: TypeAlias = frozenset[object]
 """All that an expression depends on: variables, symbolic sizes, the memory it loads and its check sites."""
 
+_MOST_BINARY_WEIGHT = 16
+"""A quotient, a remainder, a minimum or a maximum of sizes gets a name if it has more atoms than this."""
+_MOST_SUM_WEIGHT = 40
+"""The same for any other size that an operator gives an axis. A name hides terms that might have cancelled."""
+_MOST_PRODUCT_WEIGHT = 512
+"""Two sizes are named before they are multiplied, if their product would have more atoms than this."""
+INT64_LIMIT = 2**63
+
 _serials = itertools.count()
 _atoms: InternTable[Atom] = InternTable()
 _indices: InternTable[Index] = InternTable()
 
 
 class Atom:
-    """A term that addition cannot see into. `lo` and `hi` are inclusive bounds, infinite where unknown."""
+    """A term that addition cannot see into. `lo` and `hi` are inclusive bounds, infinite where unknown.
 
-    __slots__ = ("__weakref__", "hi", "lo", "serial", "uses")
+    `weight` is the number of atoms that it takes to write this one out in full.
+    """
 
-    def __init__(self, lo: float, hi: float, uses: Uses) -> None:
+    __slots__ = ("__weakref__", "hi", "lo", "serial", "uses", "weight")
+
+    def __init__(self, lo: float, hi: float, uses: Uses, weight: int = 1) -> None:
         self.serial = next(_serials)
         self.lo, self.hi, self.uses = lo, hi, uses
+        self.weight = weight
 
     @property
     def index(self) -> Index:
@@ -66,6 +82,26 @@ class Dim(Atom):
         super().__init__(0, math.inf, frozenset((self,)))
 
 
+class Named(Dim):
+    """A complex size under a short name. A kernel takes it as an argument, and a run works it out once.
+
+    Its `uses` hold only itself. Unlike the size of an input's axis, it may be negative.
+    """
+
+    __slots__ = ("definition", "guesses", "newest")
+
+    def __init__(self, name: str, definition: Index) -> None:
+        super().__init__(name)
+        self.definition = definition
+        self.lo = min(definition.lo, INT64_LIMIT) if definition.lo > -INT64_LIMIT else -math.inf
+        self.hi = max(definition.hi, -INT64_LIMIT) if definition.hi < INT64_LIMIT else math.inf
+        dims = (used for used in definition.uses if isinstance(used, Dim))
+        self.newest: int = max(dim.newest if isinstance(dim, Named) else dim.serial for dim in dims)
+        """The highest serial number among the sizes that a run must be given for it."""
+        self.guesses: dict[int, int] = {}
+        """Its value if every open size were the key, as far as `typical` has asked."""
+
+
 class Product(Atom):
     """Two or more atoms multiplied."""
 
@@ -78,7 +114,8 @@ class Product(Atom):
         for factor in factors:
             corners = [a * b if a and b else 0 for a in (lo, hi) for b in (factor.lo, factor.hi)]
             lo, hi = min(corners), max(corners)
-        super().__init__(lo, hi, frozenset().union(*(factor.uses for factor in factors)))
+        uses: Uses = frozenset().union(*(factor.uses for factor in factors))
+        super().__init__(lo, hi, uses, sum(factor.weight for factor in factors))
 
 
 class Binary(Atom):
@@ -88,7 +125,7 @@ class Binary(Atom):
 
     def __init__(self, op: str, a: Index, b: Index) -> None:
         self.op, self.a, self.b = op, a, b
-        super().__init__(*_binary_bounds(op, a, b), a.uses | b.uses)
+        super().__init__(*_binary_bounds(op, a, b), a.uses | b.uses, 1 + a.weight + b.weight)
 
 
 class Site:
@@ -134,6 +171,11 @@ class Index:
         if len(self.terms) == 1 and not self.const and self.terms[0][1] == 1:
             return self.terms[0][0]
         return None
+
+    @property
+    def weight(self) -> int:
+        """The number of atoms that it takes to write it out in full."""
+        return sum([atom.weight for atom, _ in self.terms])
 
     @property
     def stride(self) -> int:
@@ -192,6 +234,10 @@ class Index:
             self, other = other, self
         if other is ONE:
             return self
+        if other.terms and is_size(self) and is_size(other):
+            expanded = self.weight * (len(other.terms) + 1) + other.weight * (len(self.terms) + 1)
+            if expanded > _MOST_PRODUCT_WEIGHT:
+                self, other = _with_named_terms(self), _with_named_terms(other)
         scale = other.const
         scaled = tuple((atom, coef * scale) for atom, coef in self.terms) if scale else ()
         if not other.terms:
@@ -294,6 +340,62 @@ def intern_dim(new: Dim) -> Index:
     return _atoms.add(new.name, new).index
 
 
+def is_size(index: Index) -> bool:
+    """Whether the index depends on nothing but symbolic sizes."""
+    return all(isinstance(used, Dim) for used in index.uses)
+
+
+def named(definition: Index, name: str = "") -> Index:
+    """The one `Named` size with this definition. By default its name is a checksum of the definition's text."""
+    key = ("named", id(definition))
+    found = _atoms.get(key)
+    if found is None:
+        name = name or f"size_{zlib.crc32(ascii(definition).encode()):08x}"
+        found = _atoms.add(key, Named(name, definition))
+    return found.index
+
+
+def abbreviated(size: IndexLike) -> Size:
+    """The size, with a name in place of its terms if they are many. Operators that add sizes end with this."""
+    index = as_index(size)
+    return as_size(_with_named_terms(index) if index.weight > _MOST_SUM_WEIGHT else index)
+
+
+def _with_named_terms(size: Index) -> Index:
+    """The constant and the common factor stay outside the name, so that divisibility still shows."""
+    if size.weight == 1:
+        return size
+    stride = size.stride
+    terms = tuple((atom, coef // stride) for atom, coef in size.terms)
+    return named(ordered(terms, 0)) * stride + size.const
+
+
+def definitions(uses: Iterable[object], known: Container[object] = ()) -> list[Named]:
+    """The named sizes that `uses` need, short of the `known` ones. Each comes after those in its own definition."""
+    found: set[Named] = set()
+    pending = list(uses)
+    while pending:
+        item = pending.pop()
+        if isinstance(item, Named) and item not in found and item not in known:
+            found.add(item)
+            pending += item.definition.uses
+    return sorted(found, key=lambda size: size.serial)
+
+
+def given_dims(uses: Iterable[object]) -> set[Dim]:
+    """The sizes that a run must take from its inputs or its data, to work out all those among `uses`."""
+    reached = set(uses)
+    reached.update(*(size.definition.uses for size in definitions(reached)))
+    return {item for item in reached if isinstance(item, Dim) and not isinstance(item, Named)}
+
+
+def binary_of(atom: Atom | None) -> Binary | None:
+    """The quotient, remainder, minimum or maximum that the atom is, or that it is the name of."""
+    if isinstance(atom, Named):
+        atom = atom.definition.atom
+    return atom if isinstance(atom, Binary) else None
+
+
 def factors_of(atom: Atom) -> tuple[Atom, ...]:
     return atom.factors if isinstance(atom, Product) else (atom,)
 
@@ -305,7 +407,13 @@ def product(factors: Iterable[Atom]) -> Atom:
 
 
 def binary(op: str, a: Index, b: Index) -> Index:
-    """The atom `op(a, b)` as it stands, with no simplification."""
+    """The atom `op(a, b)` with no simplification; or its name, if it is a complex size."""
+    result = plain_binary(op, a, b)
+    return named(result) if result.terms[0][0].weight > _MOST_BINARY_WEIGHT and is_size(result) else result
+
+
+def plain_binary(op: str, a: Index, b: Index) -> Index:
+    """The atom `op(a, b)` as it stands."""
     key = (op, id(a), id(b))
     return (_atoms.get(key) or _atoms.add(key, Binary(op, a, b))).index
 
@@ -337,8 +445,9 @@ def tight_bounds(x: Index) -> tuple[float, float]:
     lo, hi = x.lo, x.hi
     if math.isinf(lo) and math.isinf(hi):
         for atom, coef in x.terms:
-            if isinstance(atom, Binary) and atom.op == "div" and not atom.b.terms and coef % atom.b.const == 0:
-                x += (atom.a - atom.a % atom.b) * (coef // atom.b.const) - atom.index * coef
+            inner = binary_of(atom)
+            if inner and inner.op == "div" and not inner.b.terms and coef % inner.b.const == 0:
+                x += (inner.a - inner.a % inner.b) * (coef // inner.b.const) - atom.index * coef
     return max(lo, x.lo), min(hi, x.hi)
 
 
@@ -349,8 +458,10 @@ def _extreme(op: str, a: IndexLike, b: IndexLike) -> Index:
     if hi <= 0 or lo >= 0:
         return a if (hi <= 0) == (op == "min") else b
     for this, other in ((a, b), (b, a)):
-        if isinstance(inner := this.atom, Binary) and inner.op == op and (other is inner.a or other is inner.b):
+        if (inner := binary_of(this.atom)) and inner.op == op and (other is inner.a or other is inner.b):
             return this
+    if is_size(a) and is_size(b) and (simpler := comparing.simpler_extreme(op, a, b)) is not None:
+        return simpler
     return binary(op, a, b) if gap.terms[0][1] > 0 else binary(op, b, a)
 
 
@@ -374,5 +485,5 @@ def volume(sizes: Iterable[IndexLike]) -> Size:
     return as_size(total)
 
 
-# Index's operators call these two modules, which are built on all of the above.
-from tilewright.ir import division, expr  # noqa: E402
+# Index's operators call these modules, which are built on all of the above.
+from tilewright.ir import comparing, division, expr  # noqa: E402

@@ -17,6 +17,7 @@ from tilewright.ir.index import (
     Product,
     Var,
     as_index,
+    is_size,
     maximum,
     minimum,
     tight_bounds,
@@ -33,11 +34,6 @@ class Interval:
     @property
     def last(self) -> Index:
         return self.first + self.span
-
-
-def is_size(index: Index) -> bool:
-    """Whether the index depends on nothing but symbolic sizes."""
-    return all(isinstance(used, Dim) for used in index.uses)
 
 
 def interval(index: Index, running: Set[object]) -> Interval | None:

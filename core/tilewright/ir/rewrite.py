@@ -4,19 +4,24 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from tilewright.errors import Error
 from tilewright.ir import division
 from tilewright.ir.expr import Expr, Memory, load, make
 from tilewright.ir.index import (
+    INT64_LIMIT,
     ONE,
     Atom,
     Binary,
     Checked,
+    Dim,
     Index,
+    Named,
     Product,
     Size,
     Uses,
     as_index,
     checked,
+    definitions,
     is_checked,
     linear,
     maximum,
@@ -111,6 +116,24 @@ class OperationRewriter(Rewriter):
         return super()._atom(atom) if is_checked(atom) else atom.index
 
 
+class SizeRewriter(Rewriter):
+    """Replaces symbolic sizes by their values, and so every named size that follows from those."""
+
+    def __init__(self, values: Mapping[Dim, int]) -> None:
+        super().__init__({dim: as_index(value) for dim, value in values.items()})
+        lacks_values = self._leaves
+        self._leaves = lambda uses: lacks_values(uses) and Named not in map(type, uses)
+
+    def _atom(self, atom: Atom) -> Index:
+        if isinstance(atom, Named) and atom not in self._done:
+            for size in definitions([atom], self._done):
+                value = self.index(size.definition)
+                if not value.terms and not -INT64_LIMIT <= value.const < INT64_LIMIT:
+                    raise Error(f"these sizes are too large for any machine: {size.definition} would be {value}")
+                self._done[size] = size.index if value.terms else value
+        return super()._atom(atom)
+
+
 def redirect(memories: Mapping[Any, Memory]) -> Rewriter:
     """Makes the loads from each key load the same element of its value."""
     return Rewriter(loads={old: functools.partial(load, new) for old, new in memories.items()})
@@ -120,4 +143,18 @@ def typical(size: Size, guess: int = 128) -> int:
     """The size with a guess for whatever in it is symbolic, and at least 1. It guides choices that suit any size."""
     if isinstance(size, int):
         return max(size, 1)
-    return max(Rewriter(dict.fromkeys(size.uses, as_index(guess))).index(size).const, 1)
+    pending = [used for used in size.uses if isinstance(used, Named)]
+    while pending:
+        last = pending[-1]
+        unknown = [used for used in last.definition.uses if isinstance(used, Named) and guess not in used.guesses]
+        if unknown:
+            pending += unknown
+        elif guess not in pending.pop().guesses:
+            last.guesses[guess] = max(min(_guessed(last.definition, guess), INT64_LIMIT), -INT64_LIMIT)
+    return max(_guessed(size, guess), 1)
+
+
+def _guessed(size: Index, guess: int) -> int:
+    """Its named sizes must have their guesses already."""
+    values = {used: as_index(used.guesses[guess] if isinstance(used, Named) else guess) for used in size.uses}
+    return Rewriter(values).index(size).const

@@ -14,8 +14,7 @@ from tilewright.errors import Error
 from tilewright.ir import expr
 from tilewright.ir.dtype import DType, DTypeLike, as_dtype
 from tilewright.ir.expr import Expr, Memory
-from tilewright.ir.index import Dim, Index, IndexLike, Site, Size, Var, as_index, as_size, checked, intern_dim
-from tilewright.ir.interval import is_size
+from tilewright.ir.index import Dim, Index, IndexLike, Site, Size, Var, as_index, as_size, checked, intern_dim, is_size
 from tilewright.ir.rewrite import Rewriter, redirect
 
 Array: TypeAlias = NDArray[Any]

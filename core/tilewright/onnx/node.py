@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from tilewright.errors import Error
-from tilewright.evaluate import evaluate
-from tilewright.evaluate.symbolic import MOST_ELEMENTS
+from tilewright.evaluate.origins import MOST_ELEMENTS, Origin, constant_value, origin_of
 from tilewright.ir.index import as_index, volume
 from tilewright.ir.tensor import Array, Tensor, stages
 from tilewright.onnx.protos import AttributeProto, GraphProto, NodeProto, TensorProto
@@ -82,7 +81,7 @@ class Node:
         tensor = self[position]
         if not self.scope.shared.is_fixed.get(tensor, tensor.source is not None):
             return False
-        return not any(stage.dims for stage in stages([tensor]))
+        return origin_of(tensor) is Origin.CONSTANTS
 
     def values(self, position: int) -> Array:
         """A small input that must be known while compiling."""
@@ -92,7 +91,7 @@ class Node:
                 f"its input {position} must be constant, but it depends on data, or on sizes that shapes= would fix"
             )
         require_list(self[position], position)
-        return evaluate([self[position]])[0]
+        return constant_value(self[position])
 
     @overload
     def attribute(self, name: str, kind: type[T]) -> T: ...
@@ -132,6 +131,8 @@ def require_list(tensor: Tensor, position: int) -> None:
 
 def specialise(node: Node, tensor: Tensor) -> None:
     """Ask for the values of the model's inputs that a tensor follows from, if they are all small."""
+    if origin_of(tensor) is not Origin.LISTS:
+        return
     leaves = {x for x in (tensor, *(x for stage in stages([tensor]) for x in stage.inputs)) if x.source is None}
     names = [name for name, x in node.scope.shared.inputs.items() if x in leaves and _is_small(x)]
     if names and len(names) == len(leaves):

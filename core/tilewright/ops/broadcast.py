@@ -1,16 +1,21 @@
 """NumPy's broadcasting, for symbolic sizes too."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 from tilewright.errors import Error
 from tilewright.ir import expr, index
 from tilewright.ir.compute import compute, require
 from tilewright.ir.expr import Operand
-from tilewright.ir.index import ZERO, Binary, Index, Size, as_index, as_size
+from tilewright.ir.index import ZERO, Index, Named, Size, abbreviated, as_index, binary_of, factors_of
 from tilewright.ir.tensor import Check, Shape, Tensor, as_shape
 from tilewright.ops.definition import operator
 
 Value = Tensor | float
+_PLAIN_WEIGHT = 7
+"""That of two plain sizes broadcast. Anything longer is hard to read, and gets a name."""
+_MOST_RECALLED = 16
+"""How many earlier broadcasts are searched for a size that is being broadcast again."""
 
 
 def broadcast_shapes(op: str, shapes: Sequence[Shape]) -> tuple[Shape, list[Check]]:
@@ -34,9 +39,42 @@ def broadcast_shapes(op: str, shapes: Sequence[Shape]) -> tuple[Shape, list[Chec
             checks.append(require(expr.equal(size, other) | expr.equal(size, 1) | expr.equal(other, 1), message))
             if isinstance(size, int):
                 result[axis] = size
-            elif not isinstance(other, int):  # The one that is not 1, even if that is 0.
-                result[axis] = as_size(index.maximum(size, other) * index.minimum(index.minimum(size, other), 1))
+            elif not isinstance(other, int) and not _includes(other, size):
+                result[axis] = size if _includes(size, other) else _whichever_is_not_one(size, other)
     return tuple(result), checks
+
+
+def _whichever_is_not_one(a: Index, b: Index) -> Size:
+    """Of two sizes that broadcast, the one that is not 1, even if that is 0."""
+    size = index.maximum(a, b) * index.minimum(index.minimum(a, b), 1)
+    is_long = size.weight > _PLAIN_WEIGHT and size.atom is not None and size not in (a, b)
+    return index.named(size) if is_long else abbreviated(size)
+
+
+def _includes(size: Index, part: Index) -> bool:
+    """Whether `size` came from broadcasting all the sizes that `part` came from. It is then 1 only if `part` is."""
+    members = _members(size)
+    pair = _broadcast_pair(part)
+    return part in members or (pair is not None and all(member in members for member in pair))
+
+
+def _members(size: Index) -> list[Index]:
+    """The size itself, the two that were broadcast to make it, those that made them, and so on."""
+    members = [size]
+    for member in itertools.islice(members, _MOST_RECALLED):
+        members += _broadcast_pair(member) or ()
+    return members
+
+
+def _broadcast_pair(size: Index) -> tuple[Index, Index] | None:
+    """The two sizes that were broadcast to make this one, if its form shows them."""
+    atom = size.atom
+    if isinstance(atom, Named):
+        atom = atom.definition.atom
+    for factor in map(binary_of, () if atom is None else factors_of(atom)):
+        if factor and factor.op == "max" and _whichever_is_not_one(factor.a, factor.b) is size:
+            return factor.a, factor.b
+    return None
 
 
 def _is_unit(size: Size, other: Size) -> bool:
@@ -46,8 +84,8 @@ def _is_unit(size: Size, other: Size) -> bool:
 
 def _cap(size: Size, other: Size) -> int:
     """If `size` is `min(other, cap)` for a cap above 1, as a table's slice is, the two broadcast only if equal."""
-    atom = as_index(size).atom
-    if isinstance(atom, Binary) and atom.op == "min" and other in (atom.a, atom.b):
+    atom = binary_of(as_index(size).atom)
+    if atom and atom.op == "min" and other in (atom.a, atom.b):
         cap = atom.b if other is atom.a else atom.a
         return cap.const if not cap.terms and cap.const > 1 else 0
     return 0

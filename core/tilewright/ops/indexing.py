@@ -7,7 +7,7 @@ from tilewright.ir import expr, index
 from tilewright.ir.compute import compute, require, require_equal
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import Index, Site, Size, as_index, ceil_div, checked, volume
+from tilewright.ir.index import ZERO, Index, Site, Size, abbreviated, as_index, ceil_div, checked, volume
 from tilewright.ir.tensor import Check, Tensor
 from tilewright.ops.definition import Axes, normalise_axes, normalise_axis, operator, require_indices, require_tensors
 
@@ -38,7 +38,8 @@ def slice(
         begin, end = (low, high) if stride > 0 else (high, low)
         begin = begin if first is None else _bound(first, size, low, high, checks)
         end = end if last is None else _bound(last, size, low, high, checks)
-        shape[n] = index.maximum(ceil_div((end - begin) * sign, pace), 0)
+        length = as_index(ceil_div((end - begin) * sign, pace))
+        shape[n] = size if length is size else abbreviated(index.maximum(length, 0))
         walks[n] = begin, pace * sign
 
     def element(*at: Index) -> Expr:
@@ -54,6 +55,10 @@ def _bound(bound: Size, size: Index, low: Index, high: Index, checks: list[Check
     if isinstance(bound, int) and bound < 0:  # In this form, the length of `x[-k:]` comes out as `min(size, k)`.
         return size - index.minimum(size - low, min(-bound, _LONGEST))
     bound = as_index(bound)
+    if bound is size:
+        return high
+    if size.terms and bound is -size:  # If the size is 0, the bound does not count from the end, but the axis is empty.
+        return ZERO if high is size else index.minimum(high, 0)
     is_negative = index.minimum(index.maximum(-bound, 0), 1)
     return index.minimum(index.maximum(bound + is_negative * size, low), high)
 
@@ -69,7 +74,9 @@ def split(x: Tensor, sizes: Sequence[Size], axis: int = 0) -> tuple[Tensor, ...]
 @operator("split")
 def _part(x: Tensor, sizes: Sequence[Size], number: int, axis: int) -> Tensor:
     along, start = normalise_axis("split", axis, x.ndim), sum(sizes[:number])
-    fits = expr.all_of([expr.equal(sum(sizes), x.shape[along]), *(as_index(size) >= 0 for size in sizes)])
+    fits = expr.all_of(
+        [expr.equal(sum(sizes), x.shape[along]), *(as_index(size) >= 0 for size in dict.fromkeys(sizes))]
+    )
     check = require(fits, f"split: axis {along} of {list(x.shape)} cannot be cut into parts of {list(sizes)}")
     shape = [*x.shape[:along], sizes[number], *x.shape[along + 1 :]]
 

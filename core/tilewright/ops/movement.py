@@ -7,7 +7,7 @@ from tilewright.ir import expr, index
 from tilewright.ir.compute import compute, require, require_equal
 from tilewright.ir.division import ravel, unravel
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import ZERO, Index, Size, as_index, volume
+from tilewright.ir.index import ZERO, Index, Size, abbreviated, as_index, volume
 from tilewright.ir.tensor import Tensor
 from tilewright.ops.definition import (
     Axes,
@@ -26,11 +26,23 @@ def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
     known = volume(size for size in shape if size != -1)
     if list(shape).count(-1) > 1 or (-1 in shape and known == 0):
         raise Error(f"reshape: the size for -1 in {list(shape)} is ambiguous")
-    sizes = [as_index(volume(x.shape)) // known if size == -1 else size for size in shape]
+    sizes = [_remaining(x.shape, shape) if size == -1 else size for size in shape]
     check = require_equal(volume(sizes), volume(x.shape), message)
     return compute(
         sizes, lambda *at: x[unravel(ravel(at, sizes), x.shape)], name="reshape", checks=[check], in_bounds=True
     )
+
+
+def _remaining(old: Sequence[Size], new: Sequence[Size]) -> Size:
+    """The size for the -1 in `new`. Symbolic sizes that both shapes have cancel before any are multiplied out."""
+    numerator = list(old)
+    denominator = []
+    for size in new:
+        if isinstance(size, Index) and size in numerator:
+            numerator.remove(size)
+        elif size != -1:
+            denominator.append(size)
+    return abbreviated(as_index(volume(numerator)) // volume(denominator))
 
 
 def reshape_like(x: Tensor, like: Tensor) -> Tensor:
@@ -94,14 +106,13 @@ def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
         raise Error("concat: it needs a list of one or more tensors")
     require_same_dtype("concat", *tensors)
     first, along = tensors[0], normalise_axis("concat", axis, tensors[0].ndim)
-    message = f"concat: the shapes {', '.join(str(list(t.shape)) for t in tensors)} may differ only on axis {along}"
-    checks = [require(all(tensor.ndim == first.ndim for tensor in tensors), message)]
-    checks += [
-        require_equal(t.shape[n], size, message) for t in tensors for n, size in enumerate(first.shape) if n != along
-    ]
+    checks = []
     starts = [ZERO]
     for tensor in tensors:
-        starts.append(starts[-1] + tensor.shape[along])
+        message = f"concat: the shapes {list(first.shape)}, {list(tensor.shape)} may differ only on axis {along}"
+        checks.append(require(tensor.ndim == first.ndim, message))
+        checks += [require_equal(tensor.shape[n], size, message) for n, size in enumerate(first.shape) if n != along]
+        starts.append(as_index(abbreviated(starts[-1] + tensor.shape[along])))
 
     def element(at: Sequence[Index], begin: int, end: int) -> Expr:
         if end - begin == 1:
@@ -123,7 +134,8 @@ def tile(x: Tensor, repeats: Sequence[Size]) -> Tensor:
         axes = zip(at, x.shape, repeats, strict=True)
         return x[[i if count == 1 or size == 0 else i % size for i, size, count in axes]]
 
-    return compute([a * b for a, b in zip(x.shape, repeats, strict=True)], element, name="tile", in_bounds=True)
+    shape = [abbreviated(size * count) for size, count in zip(x.shape, repeats, strict=True)]
+    return compute(shape, element, name="tile", in_bounds=True)
 
 
 @operator()
@@ -148,7 +160,7 @@ def _extended(x: Tensor, widths: Sequence[tuple[Size, Size]], mode: str) -> Tens
             least = index.maximum(index.maximum(before, after), 0) if mode == "reflect" else ZERO
             message = f"pad: axis {n} of {list(x.shape)} is too short for {mode} {widths[n]}"
             checks.append(require(kept > least, message))
-            shape[n], spans[n] = x.shape[n] + before + after, (first, kept, before + first)
+            shape[n], spans[n] = abbreviated(x.shape[n] + before + after), (first, kept, before + first)
 
     def source(at: Index, first: Index, kept: Index, added: Index) -> Index:
         at -= added
@@ -164,7 +176,7 @@ def _extended(x: Tensor, widths: Sequence[tuple[Size, Size]], mode: str) -> Tens
 
 def padded(x: Tensor, widths: Sequence[tuple[Size, Size]], value: float, name: str) -> Tensor:
     """`pad` as a stage of another operator."""
-    shape = [as_index(size) + before + after for size, (before, after) in zip(x.shape, widths, strict=True)]
+    shape = [abbreviated(size + before + after) for size, (before, after) in zip(x.shape, widths, strict=True)]
     checks = [require(size >= 0, f"pad: {list(widths)} crops more than {list(x.shape)} has") for size in shape]
 
     def element(*at: Index) -> Expr:

@@ -12,7 +12,8 @@ from tilewright.runtime import memory
 
 FILE = "manifest.json"
 EXPORT, KERNEL_LIBRARY = "export", "kernel library"
-_FORMAT_VERSION = 1
+_FORMAT_VERSIONS = (1, 2)
+"""Version 2 adds named sizes to the Plan. A manifest has the lowest version that can hold it."""
 _AGAIN = "copy it again, or export it again"
 
 
@@ -21,7 +22,8 @@ def digest(data: bytes | Array) -> str:
 
 
 def encode(fields: dict[str, Any], kind: str = EXPORT) -> bytes:
-    fields = json.loads(json.dumps({"kind": f"tilewright {kind}", "format": _FORMAT_VERSION, **fields}))
+    version = 2 if "named" in fields.get("plan", ()) else 1
+    fields = json.loads(json.dumps({"kind": f"tilewright {kind}", "format": version, **fields}))
     lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in (fields | _checksum(fields)).items())
     return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
 
@@ -46,10 +48,10 @@ def read(folder: Path, kind: str = EXPORT) -> dict[str, Any]:
         is_ours = found in (f"tilewright {EXPORT}", f"tilewright {KERNEL_LIBRARY}")
         whose = f"that of a {found}" if is_ours else "not tilewright's"
         raise Error(f"{folder}: its {FILE} is {whose}; expected the folder of an export")
-    if fields.get("format") != _FORMAT_VERSION:
+    if fields.get("format") not in _FORMAT_VERSIONS:
         raise Error(
-            f"{folder}: it has format version {fields.get('format')}, and this release reads version "
-            f"{_FORMAT_VERSION}; upgrade tilewright, or export it again"
+            f"{folder}: it has format version {fields.get('format')}, and this release reads versions up to "
+            f"{_FORMAT_VERSIONS[-1]}; upgrade tilewright, or export it again"
         )
     if fields | _checksum(fields) != fields:
         raise Error(f"{folder}: its {FILE} has been altered; {_AGAIN}")

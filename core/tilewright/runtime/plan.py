@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import enum
 import functools
-import json
 from dataclasses import dataclass, fields
 from typing import Any, cast
 
-from tilewright.ir import expr, index
+from tilewright.ir import index
 from tilewright.ir.dtype import DType
-from tilewright.ir.expr import Expr
-from tilewright.ir.index import ZERO, Atom, Binary, Dim, Index, Product, as_index, as_size
+from tilewright.ir.index import ZERO, Dim, Index, Named, Uses, as_index, as_size
 from tilewright.ir.kernel import Texture
 from tilewright.ir.tensor import Check, Shape
+from tilewright.runtime.size_json import SizeReader, SizeWriter
 
 
 @dataclass(frozen=True)
@@ -29,8 +28,9 @@ class TensorInfo:
 
     @functools.cached_property
     def open_axes(self) -> list[tuple[int, Dim]]:
-        """The axes that are a symbolic size and nothing more."""
-        return [(axis, dim) for axis, size in enumerate(self.shape) if isinstance(dim := as_index(size).atom, Dim)]
+        """The axes that give a symbolic size its value, since they are that size and nothing more."""
+        atoms = enumerate(as_index(size).atom for size in self.shape)
+        return [(axis, atom) for axis, atom in atoms if isinstance(atom, Dim) and not isinstance(atom, Named)]
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,17 @@ class Signature:
         given = dict.fromkeys(dim for info in self.inputs for _, dim in info.open_axes)
         return [*given, *(dim for dim, _ in self.counted)]
 
+    def phase_of(self, uses: Uses) -> int:
+        """The first phase in which a run knows all of these sizes."""
+        phases = self._phases
+        for size in index.definitions(uses, phases):
+            phases[size] = max(phases.get(used, 0) for used in size.definition.uses)
+        return max((phases.get(used, 0) for used in uses), default=0)
+
+    @functools.cached_property
+    def _phases(self) -> dict[object, int]:
+        return {dim: number for number, (dim, _) in enumerate(self.counted, start=1)}
+
 
 class Space(enum.StrEnum):
     CALLER = "caller"
@@ -66,13 +77,15 @@ class Place:
     bytes: Index = ZERO
     texture: tuple[Texture, DType] | None = None
 
-    def to_json(self) -> list[Any]:
-        return [self.space, _write(self.position), _write(self.bytes), self.texture]
+    def to_json(self, sizes: SizeWriter) -> list[Any]:
+        return [self.space, sizes.size(self.position), sizes.size(self.bytes), self.texture]
 
     @staticmethod
-    def from_json(data: list[Any]) -> Place:
+    def from_json(data: list[Any], sizes: SizeReader) -> Place:
         space, position, size, texture = data
-        return Place(Space(space), _read(position), _read(size), texture and (Texture(*texture[0]), DType(texture[1])))
+        return Place(
+            Space(space), sizes.size(position), sizes.size(size), texture and (Texture(*texture[0]), DType(texture[1]))
+        )
 
 
 @dataclass(frozen=True)
@@ -83,13 +96,13 @@ class LaunchGrid:
     threads: tuple[int, ...]
     reach: Index | None
 
-    def to_json(self) -> list[Any]:
-        return [[*map(_write, self.blocks)], self.threads, None if self.reach is None else _write(self.reach)]
+    def to_json(self, sizes: SizeWriter) -> list[Any]:
+        return [[*map(sizes.size, self.blocks)], self.threads, None if self.reach is None else sizes.size(self.reach)]
 
     @staticmethod
-    def from_json(data: list[Any]) -> LaunchGrid:
+    def from_json(data: list[Any], sizes: SizeReader) -> LaunchGrid:
         blocks, threads, reach = data
-        return LaunchGrid(tuple(map(_read, blocks)), tuple(threads), None if reach is None else _read(reach))
+        return LaunchGrid(tuple(map(sizes.size, blocks)), tuple(threads), None if reach is None else sizes.size(reach))
 
 
 @dataclass(frozen=True)
@@ -115,36 +128,40 @@ class Phase:
     worker_bytes: Index
     """Each thread's own slice, which follows the rest of the arena."""
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self, sizes: SizeWriter) -> dict[str, Any]:
         steps = [
             {
                 "kernel": step.kernel,
-                "arguments": [place.to_json() for place in step.arguments],
-                "dims": [*map(_write, step.dims)],
-                "workspace": _write(step.workspace),
+                "arguments": [place.to_json(sizes) for place in step.arguments],
+                "dims": [*map(sizes.size, step.dims)],
+                "workspace": sizes.size(step.workspace),
                 "sites": step.sites,
                 "label": step.label,
-                "grid": step.grid and step.grid.to_json(),
+                "grid": step.grid and step.grid.to_json(sizes),
             }
             for step in self.steps
         ]
-        return {"steps": steps, "arena_bytes": _write(self.arena_bytes), "worker_bytes": _write(self.worker_bytes)}
+        return {
+            "steps": steps,
+            "arena_bytes": sizes.size(self.arena_bytes),
+            "worker_bytes": sizes.size(self.worker_bytes),
+        }
 
     @staticmethod
-    def from_json(data: dict[str, Any]) -> Phase:
+    def from_json(data: dict[str, Any], sizes: SizeReader) -> Phase:
         steps = tuple(
             Launch(
                 step["kernel"],
-                tuple(map(Place.from_json, step["arguments"])),
-                tuple(map(_read, step["dims"])),
-                _read(step["workspace"]),
+                tuple(Place.from_json(place, sizes) for place in step["arguments"]),
+                tuple(map(sizes.size, step["dims"])),
+                sizes.size(step["workspace"]),
                 tuple(step["sites"]),
                 step["label"],
-                step["grid"] and LaunchGrid.from_json(step["grid"]),
+                step["grid"] and LaunchGrid.from_json(step["grid"], sizes),
             )
             for step in data["steps"]
         )
-        return Phase(steps, _read(data["arena_bytes"]), _read(data["worker_bytes"]))
+        return Phase(steps, sizes.size(data["arena_bytes"]), sizes.size(data["worker_bytes"]))
 
 
 DISPUTED_STOP = "its body says to stop, which runtimes disagree on unless the loop has a condition input"
@@ -206,94 +223,63 @@ class Plan:
     main: Block | None = None
 
     def to_json(self) -> dict[str, Any]:
-        def infos(infos: tuple[TensorInfo, ...]) -> list[Any]:
-            return [[info.name, info.dtype, [_write(as_index(size)) for size in info.shape]] for info in infos]
+        """It has the key "named" only if some size has a name. The parts share that one table."""
+        sizes = SizeWriter()
+        data = self._to_json(sizes)
+        return {"named": sizes.table, **data} if sizes.table else data
 
-        return {
+    def _to_json(self, sizes: SizeWriter) -> dict[str, Any]:
+        def infos(infos: tuple[TensorInfo, ...]) -> list[Any]:
+            return [[info.name, info.dtype, [sizes.size(as_index(size)) for size in info.shape]] for info in infos]
+
+        data = {
             "inputs": infos(self.signature.inputs),
             "outputs": infos(self.signature.outputs),
-            "checks": [[_write_condition(check.condition), check.message] for check in self.signature.checks],
+            "checks": [[sizes.condition(check.condition), check.message] for check in self.signature.checks],
             "counted": [[dim.name, message] for dim, message in self.signature.counted],
-            "phases": [phase.to_json() for phase in self.phases],
-            **({"parts": [part.to_json() for part in self.parts], "main": _write_flow(self.main)} if self.main else {}),
+            "phases": [phase.to_json(sizes) for phase in self.phases],
         }
+        if self.main:
+            data["parts"] = [part._to_json(sizes) for part in self.parts]
+            data["main"] = _write_flow(self.main, sizes)
+        return data
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> Plan:
-        def infos(items: list[Any]) -> tuple[TensorInfo, ...]:
-            return tuple(TensorInfo(n, DType(t), tuple(as_size(_read(s)) for s in shape)) for n, t, shape in items)
+        return Plan._from_json(data, SizeReader(data.get("named", ())))
 
-        checks = tuple(Check(_read_condition(condition), message) for condition, message in data["checks"])
+    @staticmethod
+    def _from_json(data: dict[str, Any], sizes: SizeReader) -> Plan:
+        def infos(items: list[Any]) -> tuple[TensorInfo, ...]:
+            return tuple(TensorInfo(n, DType(t), tuple(as_size(sizes.size(s)) for s in shape)) for n, t, shape in items)
+
+        checks = tuple(Check(sizes.condition(condition), message) for condition, message in data["checks"])
         counted = tuple((cast(Dim, index.dim(name).atom), message) for name, message in data["counted"])
         signature = Signature(infos(data["inputs"]), infos(data["outputs"]), checks, counted)
-        parts = tuple(map(Plan.from_json, data.get("parts", ())))
-        return Plan(signature, tuple(map(Phase.from_json, data["phases"])), parts, _read_flow(data.get("main")))
+        parts = tuple(Plan._from_json(part, sizes) for part in data.get("parts", ()))
+        phases = tuple(Phase.from_json(phase, sizes) for phase in data["phases"])
+        return Plan(signature, phases, parts, _read_flow(data.get("main"), sizes))
 
 
 _FLOW_KINDS: dict[str, Any] = {"tensor": TensorInfo, "block": Block, "if": Branch, "loop": Loop}
 
 
-def _write_flow(value: Any) -> Any:
+def _write_flow(value: Any, sizes: SizeWriter) -> Any:
     """A tuple is a list, and a size, a type or one of `_FLOW_KINDS` is `{kind: contents}`."""
     if isinstance(value, tuple):
-        return [*map(_write_flow, value)]
+        return [_write_flow(item, sizes) for item in value]
     if isinstance(value, Index | DType):
-        return {"size": _write(value)} if isinstance(value, Index) else {"dtype": value}
+        return {"size": sizes.size(value)} if isinstance(value, Index) else {"dtype": value}
     for kind, made_by in _FLOW_KINDS.items():
         if isinstance(value, made_by):
-            return {kind: {field.name: _write_flow(getattr(value, field.name)) for field in fields(value)}}
+            return {kind: {field.name: _write_flow(getattr(value, field.name), sizes) for field in fields(value)}}
     return value
 
 
-def _read_flow(data: Any) -> Any:
+def _read_flow(data: Any, sizes: SizeReader) -> Any:
     if not isinstance(data, dict):
-        return tuple(map(_read_flow, data)) if isinstance(data, list) else data
+        return tuple(_read_flow(item, sizes) for item in data) if isinstance(data, list) else data
     ((kind, contents),) = data.items()
     if kind in _FLOW_KINDS:
-        return _FLOW_KINDS[kind](**{name: _read_flow(value) for name, value in contents.items()})
-    return _read(contents) if kind == "size" else DType(contents)
-
-
-def _write(size: Index) -> Any:
-    """A number, or `[const, [atom, coef], ...]`."""
-    return [size.const, *([_write_atom(atom), coef] for atom, coef in size.terms)] if size.terms else size.const
-
-
-def _write_atom(atom: Atom) -> Any:
-    if isinstance(atom, Product):
-        return ["mul", *map(_write_atom, atom.factors)]
-    if isinstance(atom, Binary):
-        return [atom.op, _write(atom.a), _write(atom.b)]
-    assert isinstance(atom, Dim)
-    return atom.name
-
-
-def _read(data: Any) -> Index:
-    return as_index(data) if isinstance(data, int) else _read_text(json.dumps(data))
-
-
-@functools.lru_cache(256)
-def _read_text(text: str) -> Index:
-    """A plan has the same few offsets in step after step."""
-    data = json.loads(text)
-    return sum((_read_atom(atom) * coef for atom, coef in data[1:]), as_index(data[0]))
-
-
-def _read_atom(data: Any) -> Index:
-    if isinstance(data, str):
-        return index.dim(data)
-    if data[0] == "mul":
-        return as_index(index.volume(map(_read_atom, data[1:])))
-    return index.binary(data[0], _read(data[1]), _read(data[2]))
-
-
-def _write_condition(condition: Expr) -> Any:
-    if condition.op == "below_zero":
-        return [condition.op, _write(condition.args[0])]
-    return [condition.op, *map(_write_condition, condition.args)]
-
-
-def _read_condition(data: Any) -> Expr:
-    if data[0] == "below_zero":
-        return expr.below_zero(_read(data[1]))
-    return expr.make(data[0], DType.BOOL, *map(_read_condition, data[1:]))
+        return _FLOW_KINDS[kind](**{name: _read_flow(value, sizes) for name, value in contents.items()})
+    return sizes.size(contents) if kind == "size" else DType(contents)

@@ -7,9 +7,12 @@ from typing import Any
 
 from tilewright.errors import Error
 from tilewright.ir import expr
-from tilewright.ir.index import Dim, Size, as_index
-from tilewright.ir.rewrite import Rewriter
+from tilewright.ir.index import Dim, Named, Size, as_index, given_dims
+from tilewright.ir.rewrite import SizeRewriter
 from tilewright.runtime.plan import Signature
+
+_MOST_EXPLAINED = 12
+"""How many of the sizes that led to a failure its message lists."""
 
 
 class Sizes:
@@ -17,7 +20,7 @@ class Sizes:
 
     def __init__(self, signature: Signature, values: Mapping[Dim, int], origins: Mapping[Dim, str]) -> None:
         self._signature, self.values, self._origins = signature, values, origins
-        self._known = Rewriter({dim: as_index(size) for dim, size in values.items()})
+        self._known = SizeRewriter(values)
         shapes = ([self._known.index(as_index(size)) for size in info.shape] for info in signature.outputs)
         self.output_shapes = [
             None if any(s.terms for s in shape) else tuple(s.const for s in shape) for shape in shapes
@@ -65,7 +68,12 @@ class Sizes:
         return self
 
     def _explain(self, uses: frozenset[object]) -> str:
-        parts = [
-            f"{dim.name} = {self.values[dim]} from {origin}" for dim, origin in self._origins.items() if dim in uses
-        ]
+        """The values of the named sizes among `uses`, and of the sizes that they all follow from."""
+        named = {used.name: self._known.index(used.index) for used in uses if isinstance(used, Named)}
+        parts = [f"{name} = {value}" for name, value in sorted(named.items()) if not value.terms]
+        given = given_dims(uses)
+        origins = sorted((pair for pair in self._origins.items() if pair[0] in given), key=lambda p: p[0] not in uses)
+        parts += [f"{dim.name} = {self.values[dim]} from {origin}" for dim, origin in origins[:_MOST_EXPLAINED]]
+        if len(origins) > _MOST_EXPLAINED:
+            parts.append(f"and {len(origins) - _MOST_EXPLAINED} more")
         return f" ({', '.join(parts)})" if parts else ""

@@ -3,8 +3,8 @@
 from collections.abc import Sequence, Set
 
 from tilewright.ir.expr import Expr, rounded
-from tilewright.ir.index import ONE, ZERO, Index, Site, Var, minimum
-from tilewright.ir.interval import Interval, covering, interval, is_negative, is_size
+from tilewright.ir.index import ONE, ZERO, Index, Site, Var, is_size, minimum
+from tilewright.ir.interval import Interval, covering, interval, is_negative
 from tilewright.ir.rewrite import LoadRule, Rewriter
 from tilewright.ir.tree import (
     SHARERS,

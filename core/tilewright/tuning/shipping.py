@@ -12,8 +12,8 @@ from tilewright.graph.graph import stages_of
 from tilewright.ir import expr, index
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import Atom, Binary, Checked, Dim, Index, Product, Var
-from tilewright.ir.tensor import Array, Constant, Counted, Tensor
+from tilewright.ir.index import Atom, Binary, Checked, Dim, Index, Named, Product, Var
+from tilewright.ir.tensor import Array, Compute, Constant, Counted, Tensor
 from tilewright.sandbox import Parcel
 
 
@@ -21,11 +21,12 @@ def pack(subject: object, nodes: Iterable[Tensor], *, counts: bool) -> Parcel:
     """`nodes` are the subject's, in order. Without `counts`, a size from data arrives as any other open size."""
     # With each part after those that it refers to, pickle does not recurse deeply.
     parts = [part for node in nodes for stage in stages_of(node) for part in (*_inside_out(stage.values), stage)]
+    named = index.definitions(dim for part in parts if isinstance(part, Compute) for dim in part.dims)
     file = io.BytesIO()
     pickler = _Pickler(file)
     pickler.counts = counts
     try:
-        pickler.dump([*parts, subject])
+        pickler.dump([*named, *parts, subject])
     except (TypeError, cloudpickle.pickle.PicklingError) as problem:
         raise Error(f"the graph cannot be sent to a worker ({problem}); give its operators plain attributes") from None
     return Parcel(xxhash.xxh3_128_hexdigest(file.getbuffer()), file.getvalue())
@@ -47,6 +48,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return type(value), (value.name, value.extent)
         if isinstance(value, Counted) and self.counts:
             return _counted, (value.name,), (None, {"count": value.count, "message": value.message})
+        if isinstance(value, Named):
+            return _named, (value.definition, value.name)
         if isinstance(value, Dim):
             return _dim, (value.name,)
         if isinstance(value, Constant):
@@ -79,6 +82,11 @@ def _expression(op: str, dtype: DType, args: tuple[Any, ...]) -> Expr:
 
 def _dim(name: str) -> Atom | None:
     return index.dim(name).atom
+
+
+def _named(definition: Index, name: str) -> Atom | None:
+    """A definition that is one complex minimum, or the like, has been given its name on the way."""
+    return definition.atom if isinstance(definition.atom, Named) else index.named(definition, name).atom
 
 
 def _counted(name: str) -> Atom | None:

@@ -23,6 +23,7 @@ from tilewright.graph.fuse import Group
 from tilewright.graph.graph import Graph, call_of, is_constant, stages_of
 from tilewright.inspection import reports, work
 from tilewright.inspection.timing import seconds_for
+from tilewright.ir.index import as_index, given_dims
 from tilewright.ir.tensor import Array, Tensor, placeholder
 from tilewright.runtime.model import KernelTime, Model
 from tilewright.runtime.options import Options
@@ -140,10 +141,9 @@ def _cut_out(
     new = {x: ops.copy(own) if x in stored else own for x, own in zip(given, inputs, strict=True)}
     for node in group.nodes:
         new[node] = call_of(node).apply([new.get(x, x) for x in call_of(node).inputs])
-    dims = sorted(
-        {dim for node in group.nodes for stage in stages_of(node) for dim in stage.dims}, key=lambda d: d.name
-    )
-    dims += {dim for x in inputs for size in x.shape if not isinstance(size, int) for dim in size.uses} - {*dims}  # type: ignore[arg-type]
+    used = (dim for node in group.nodes for stage in stages_of(node) for dim in stage.dims)
+    dims = sorted(given_dims(used), key=lambda dim: dim.name)
+    dims += given_dims(dim for x in inputs for size in x.shape for dim in as_index(size).uses) - {*dims}
     owner = kernel.source.uses[0].owner
     samples = []
     for known, sizes in runs:

@@ -24,7 +24,7 @@ from tilewright.graph.graph import call_of, make_signature, stages_of
 from tilewright.inspection.accuracy import allowed_error, distance, is_wrong, usual_tolerance
 from tilewright.inspection.timing import seconds_for, turns
 from tilewright.ir.index import Dim, as_index
-from tilewright.ir.rewrite import Rewriter
+from tilewright.ir.rewrite import SizeRewriter
 from tilewright.ir.tensor import Array, Tensor, placeholder
 from tilewright.runtime import memory
 from tilewright.runtime.model import Model
@@ -146,7 +146,7 @@ class _Bench:
         cases = []
         for sizes in dict.fromkeys(tuple(map(change, first.sizes.values())) for change in changes):
             values = dict(zip(first.sizes, sizes, strict=True))
-            known = Rewriter({dim: as_index(size) for dim, size in values.items()})
+            known = SizeRewriter(values)
             shapes = [[known.index(as_index(size)).const for size in x.shape] for x in self._specimen.inputs]
             with contextlib.suppress(Error, ValueError, IndexError):
                 arrays = [_like(array, shape, rng) for array, shape in zip(first.arrays, shapes, strict=True)]

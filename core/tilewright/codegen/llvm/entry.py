@@ -1,15 +1,18 @@
 """Each phase of the Plan as one native function, which calls kernels in turn until one reports a failure."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from tilewright.codegen.llvm.builder import Builder, Module, Value, i64
 from tilewright.codegen.llvm.indices import Indices
+from tilewright.ir.index import Dim, Index, Named, definitions
 from tilewright.runtime import abi
 from tilewright.runtime.plan import Launch, Place, Plan, Space
 
 _STEPS_PER_FUNCTION = 64
 """LLVM's time grows faster than the length of a function."""
+_NAMED_PER_FUNCTION = 16
 _PARAMETERS = "ptr %buffers, ptr %sizes, ptr %weights, ptr %arena, ptr %context"
 _NOTE_TIME = f"""
 define internal void @note_time(ptr %context, i64 %number) nounwind {{
@@ -29,26 +32,64 @@ done:
   ret void
 }}
 """
+_NAMED = Value("ptr", "%named")
+
+
+class _Slots(NamedTuple):
+    """Where each size is kept: in the run's array, or in the phase's own array of named sizes."""
+
+    given: Mapping[Dim, int]
+    named: Mapping[Named, int]
+
+    def load(self, code: Builder, sizes: Iterable[Index], computed: Container[Named] = ()) -> None:
+        """Make known all that these sizes use, but for the named sizes that this function works out."""
+        dims = {used for size in sizes for used in size.uses if isinstance(used, Dim) and used not in computed}
+        for dim in sorted(dims, key=lambda dim: dim.name):
+            if isinstance(dim, Named):
+                code.remember(dim, code.slot(_NAMED, self.named[dim], "i64"))
+            else:
+                code.remember(dim, code.slot(Value("ptr", "%sizes"), self.given[dim], "i64"))
 
 
 def emit_entry(plan: Plan, *, can_be_timed: bool) -> str:
     module = Module(functions=[_NOTE_TIME] if can_be_timed else [])
+    positions = {dim: position for position, dim in enumerate(plan.signature.dims)}
     for number, phase in enumerate(plan.phases):
         code, name = Builder(module), f"{abi.ENTRY}{number}"
+        named = definitions(used for size in _sizes_of(phase.steps) for used in size.uses)
+        slots = _Slots(positions, {size: position for position, size in enumerate(named)})
+        arguments = f"{_PARAMETERS}, {code.slots(len(named))}"
+        for first in range(0, len(named), _NAMED_PER_FUNCTION):
+            _emit_named(module, slots, f"{name}.named{first}", named[first : first + _NAMED_PER_FUNCTION])
+            code.line(f"call void @{name}.named{first}({arguments})")
         for first in range(0, len(phase.steps), _STEPS_PER_FUNCTION):
             steps = phase.steps[first : first + _STEPS_PER_FUNCTION]
-            _emit_steps(module, plan, f"{name}.{first}", steps, first, can_be_timed)
-            failed = code.here("i64", 0, f"call i64 @{name}.{first}({_PARAMETERS})")
+            _emit_steps(module, slots, f"{name}.{first}", steps, first, can_be_timed)
+            failed = code.here("i64", 0, f"call i64 @{name}.{first}({arguments})")
             _return_if(code, failed, failed)
         code.finish(f"i64 @{name}({_PARAMETERS})", i64(0))
     return str(module)
 
 
-def _emit_steps(module: Module, plan: Plan, name: str, steps: Sequence[Launch], first: int, can_be_timed: bool) -> None:
+def _sizes_of(steps: Iterable[Launch]) -> Iterator[Index]:
+    for step in steps:
+        yield from (*step.dims, step.workspace, *(place.position for place in step.arguments))
+
+
+def _emit_named(module: Module, slots: _Slots, name: str, sizes: Sequence[Named]) -> None:
+    code = Builder(module)
+    slots.load(code, (size.definition for size in sizes), computed=sizes)
+    for size in sizes:
+        code.store(Indices(code).value(size.index), code.at(_NAMED, slots.named[size]))
+    code.finish(f"internal void @{name}({_PARAMETERS}, {_NAMED})")
+
+
+def _emit_steps(
+    module: Module, slots: _Slots, name: str, steps: Sequence[Launch], first: int, can_be_timed: bool
+) -> None:
     code = Builder(module)
     indices, context = Indices(code), Value("ptr", "%context")
-    for position, dim in enumerate(plan.signature.dims):
-        code.remember(dim, code.slot(Value("ptr", "%sizes"), position, "i64"))
+    slots.load(code, _sizes_of(steps))
     arguments = code.slots(max(len(step.arguments) for step in steps))
     sizes = code.slots(max(len(step.dims) for step in steps))
 
@@ -68,7 +109,7 @@ def _emit_steps(module: Module, plan: Plan, name: str, steps: Sequence[Launch], 
         if step.sites:
             status = code.load("i64", code.at(context, abi.Context.STATUS))
             _return_if(code, status, i64(number))
-    code.finish(f"internal i64 @{name}({_PARAMETERS})", i64(0))
+    code.finish(f"internal i64 @{name}({_PARAMETERS}, {_NAMED})", i64(0))
 
 
 def _return_if(code: Builder, flag: Value, result: Value) -> None:

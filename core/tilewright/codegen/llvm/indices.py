@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from tilewright.codegen import no_checks
 from tilewright.codegen.llvm.builder import FALSE, TRUE, Builder, Value, i64, memory_type, vector_literal
-from tilewright.ir.index import Atom, Binary, Checked, Index, Product, Terms, is_checked
+from tilewright.ir.index import Atom, Binary, Checked, Index, Named, Product, Terms, definitions, is_checked
 from tilewright.ir.kernel import Buffer, Lane
 
 Check = Callable[[Checked], Value]
@@ -67,6 +67,10 @@ class Indices:
             return vector_literal("i64", range(atom.extent.const))
         if isinstance(atom, Checked):
             return check(atom)
+        if isinstance(atom, Named):
+            for size in definitions([atom], self.code.known):
+                self.code.remember(size, self.value(size.definition))
+            return self.code.known[atom]
         if isinstance(atom, Product):
             factors = sorted((self.atom(factor, check) for factor in atom.factors), key=lambda factor: factor.depth)
             value = self.code.fold("mul nsw", factors)

@@ -11,8 +11,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.ir.index import Binary, Index
-from tilewright.ir.interval import is_negative, is_size
+from tilewright.ir.index import Binary, Index, is_size
+from tilewright.ir.interval import is_negative
 from tilewright.ir.kernel import Allocate, Body, For, If, Statement, Store, for_all_lanes, shortened
 
 Guarded = tuple[list[Index], Statement]

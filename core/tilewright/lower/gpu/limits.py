@@ -7,8 +7,21 @@ from collections.abc import Mapping
 from tilewright.errors import LimitError
 from tilewright.ir import expr
 from tilewright.ir import kernel as flat
-from tilewright.ir.index import ONE, Atom, Binary, Checked, Dim, Index, Product, Var, as_index, linear, maximum, volume
-from tilewright.ir.interval import is_size
+from tilewright.ir.index import (
+    ONE,
+    Atom,
+    Binary,
+    Checked,
+    Dim,
+    Index,
+    Product,
+    Var,
+    as_index,
+    is_size,
+    linear,
+    maximum,
+    volume,
+)
 from tilewright.ir.kernel import NARROW_LIMIT, Body, Buffer, FlatKernel, For
 from tilewright.ir.rewrite import Rewriter, typical
 from tilewright.target import GPUTarget
@@ -50,7 +63,7 @@ def index_reach(body: Body, axes: Mapping[str, Var]) -> Index | None:
     @functools.cache
     def of_atom(atom: Atom) -> Index:
         if isinstance(atom, Dim):
-            return atom.index
+            return maximum(atom.index, -atom.index)
         if isinstance(atom, Var | Checked):
             return of_index(atom.extent)
         if isinstance(atom, Product):

@@ -1,17 +1,20 @@
 """A function of a C interface: it checks sizes before it calls kernels, and returns a code at the first failure."""
 
 import functools
+import math
 
 from tilewright.codegen.llvm.builder import FALSE, TRUE, Builder, Module, Value, i32, i64, literal
 from tilewright.codegen.llvm.indices import Indices
 from tilewright.codegen.llvm.library.support import Messages
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import Atom, Binary, Index, Product, Size, as_index, volume
+from tilewright.ir.index import Atom, Binary, Index, Named, Product, Size, as_index, definitions, volume
 from tilewright.runtime import abi
 from tilewright.runtime.plan import TensorInfo
 
 _MOST_BYTES = 2**52
 """Even times the most threads, it fits 64 bits."""
+_MOST_EXACT = 2**62
+"""Arithmetic whose bound is no more than this has not overflowed."""
 _POOL = (
     "@tw_pool = external global i8",
     "@zeros = external global i8",
@@ -23,6 +26,7 @@ class Checking:
     def __init__(self, module: Module, messages: Messages) -> None:
         self.code, self.messages = Builder(module), messages
         self.indices = Indices(self.code)
+        self._named_bounds: dict[Named, Value] = {}
 
     def fail_if(self, op: str, a: Value, b: Value, problem: str | Value) -> None:
         """`problem` is a code, its name, or a new message."""
@@ -68,11 +72,19 @@ class Checking:
         if isinstance(atom, Product):
             return self.code.fold("fmul", map(self._atom_bound, atom.factors))
         if isinstance(atom, Binary):
-            a, b = self._bound(atom.a), self._bound(atom.b)
-            if atom.op == "div":
-                return a if atom.b.terms else self.code.binary("fdiv", self.code.binary("fadd", a, b), b)
-            return self.code.select(self.code.binary("fcmp ogt", a, b), a, b)
+            return self._magnitude(atom, self.code.binary("fadd", self._bound(atom.a), self._bound(atom.b)))
+        if isinstance(atom, Named):
+            for size in definitions([atom], self._named_bounds):
+                self._named_bounds[size] = self._magnitude(size, self._bound(size.definition))
+            return self._named_bounds[atom]
         return self.code.convert("uitofp", self.code.known[atom], "double")
+
+    def _magnitude(self, atom: Atom, operands: Value) -> Value:
+        """The atom's own magnitude, so that bounds do not compound; or infinity if it may have overflowed."""
+        code = self.code
+        exact = code.intrinsic("fabs", code.convert("sitofp", self.size(atom.index), "double"))
+        fits = code.binary("fcmp ole", operands, literal("double", _MOST_EXACT))
+        return code.select(fits, exact, literal("double", math.inf))
 
     def _holds(self, node: Expr) -> Value:
         if node.op == "below_zero":

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from tilewright.codegen.llvm.builder import FALSE, NULL, TRUE, Module, Value, i32, i64
 from tilewright.codegen.llvm.library.run import BYTES, DATA, INPUTS, PARAMETERS, RANK, SHAPE, Run
 from tilewright.codegen.llvm.library.support import Messages
-from tilewright.ir.index import as_index
+from tilewright.ir.index import as_index, given_dims
 from tilewright.ir.tensor import Shape
 from tilewright.runtime.plan import DISPUTED_STOP, SIZE_INPUT, Block, Branch, Loop, Plan, TensorInfo
 
@@ -198,7 +198,8 @@ class _Flow(Run):
         self._own(record, data, self.code.at(data, 1))
 
     def _set_shape(self, record: Value, shape: Shape) -> None:
-        for dim in dict.fromkeys(dim for size in shape for dim in as_index(size).uses if dim not in self.code.known):
+        dims = given_dims(used for size in shape for used in as_index(size).uses)
+        for dim in sorted(dims - self.code.known.keys(), key=lambda dim: dim.name):
             self.code.remember(dim, self.code.load("i64", self._dims[dim]))
         self.code.pack([i64(len(shape)), *map(self.size, shape)], self.code.at(record, RANK))
 

@@ -9,7 +9,8 @@ import functools
 from tilewright.codegen.llvm.builder import NULL, Module, Value, i32, i64
 from tilewright.codegen.llvm.library.checking import Checking
 from tilewright.codegen.llvm.library.support import Messages
-from tilewright.ir.index import Dim, as_index
+from tilewright.ir.index import Dim, Named, as_index
+from tilewright.ir.tensor import Check
 from tilewright.runtime import abi
 from tilewright.runtime.plan import Plan, TensorInfo
 
@@ -66,15 +67,17 @@ class Run(Checking):
         code.pack([code.known[dim] for dim in known], sizes)
         threads, in_use = code.slot(_MODEL, _THREADS, "i64"), i64(0)
         self.pass_on(code.call("i32", "tw_threads", threads))
-        checks, outputs = list(signature.checks), dict(enumerate(signature.outputs))
+        checks: list[list[Check]] = [[] for _ in self.plan.phases]
+        for check in signature.checks:
+            checks[signature.phase_of(check.condition.uses)].append(check)
+        outputs = dict(enumerate(signature.outputs))
         for number, phase in enumerate(self.plan.phases):
             if number:
                 known.append(self.read_count(number - 1, code.at(sizes, len(known))))
-            for check in [check for check in checks if check.condition.uses <= set(known)]:
+            for check in checks[number]:
                 self.require(check.condition, check.message)
-                checks.remove(check)
             for position, info in list(outputs.items()):
-                if all(as_index(size).uses <= set(known) for size in info.shape):
+                if all(signature.phase_of(as_index(size).uses) <= number for size in info.shape):
                     data = self.find_room(position, outputs.pop(position))
                     code.store(data, code.at(buffers, len(signature.inputs) + position))
 
@@ -99,7 +102,7 @@ class Run(Checking):
             for axis, size in enumerate(map(as_index, info.shape)):
                 shapes.append((size, actual := code.load("i64", self.field(INPUTS, number, SHAPE + axis)), misfit))
                 self.fail_if("ugt", actual, i64(_LARGEST_SIZE), misfit)
-                if isinstance(size.atom, Dim) and size.atom not in code.known:
+                if isinstance(size.atom, Dim) and not isinstance(size.atom, Named) and size.atom not in code.known:
                     code.remember(size.atom, actual)
         for size, actual, misfit in shapes:
             self.fail_if("ne", actual, self.indices.value(size), misfit)
