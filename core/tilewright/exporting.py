@@ -32,11 +32,12 @@ def export(
     """Compile a model into a folder, and return the paths of its files. The arguments are those of `tw.compile`.
 
     `name` is what the files and the C functions are called; by default, as the model's file is. `threads` is how many
-    to plan for, and any number may run it. The folder must be new, empty or an earlier export.
+    to plan for, and any number may run it. The folder must be new, empty or an earlier export of the same name.
     """
     options = replace(Options.checked(target, threads, device, precision, winograd, records), is_export=True)
-    output = Folder(folder)
+    is_named = name is not None
     name = _name(name, model)
+    output = Folder(folder, name)
     backend, described = plugins.installed().resolve(options)
     if backend.codegen is None:
         raise Error(f"target '{target}' generates no code, so it has none to export; use 'cpu'")
@@ -51,7 +52,8 @@ def export(
     else:
         fields |= {"loader": artifact.loader, "code": {key: f"{name}.{key}" for key in artifact.code}}
         files |= {f"{name}.{key}": code for key, code in artifact.code.items()}
-    return output.write(files, fields | {"weights": f"{name}.weights", "plan": artifact.plan.to_json()})
+    fields |= {"weights": f"{name}.weights", "plan": artifact.plan.to_json()}
+    return output.write(files, fields, must_match=not is_named)  # Many a model's file is called model.onnx.
 
 
 def _name(name: str | None, model: object) -> str:

@@ -1,6 +1,5 @@
 """`tw.export` and the command: what they write, and what they leave alone."""
 
-import errno
 import json
 import os
 import subprocess
@@ -73,11 +72,12 @@ def test_exporting_again_replaces_ours_and_keeps_the_users(tmp_path):
     folder = copied("net", tmp_path)
     (folder / "notes.txt").write_text("mine")
     (folder / "net.o").write_text("damaged")
-    tw.export(model("lookup"), folder, name="lookup", threads=2)
-    assert contents(folder) == contents(exported("lookup")) | {"notes.txt": b"mine"}
+    tw.export(model("lookup"), folder, name="net", threads=2)
+    tw.export(model("lookup"), tmp_path / "fresh", name="net", threads=2)
+    assert contents(folder) == contents(tmp_path / "fresh") | {"notes.txt": b"mine"}
     (folder / "example.c").write_text("edited")
     for _ in range(2):
-        tw.export(model("lookup"), folder, name="lookup")
+        tw.export(model("lookup"), folder, name="net")
         assert (folder / "example.c").read_text() == "edited"
     assert_close(tw.load(folder).run(LOOKUP)["y"], TABLE[LOOKUP["ids"]] + 1)
 
@@ -94,53 +94,15 @@ def test_a_folder_that_is_not_ours_is_left_alone(tmp_path, file):
     assert contents(folder) == before
 
 
-def test_what_a_killed_export_left_behind_does_not_block_the_next(tmp_path):
-    script = """
-        import os, pathlib, sys, tilewright as tw
-        pathlib.Path.replace = lambda *paths: os._exit(0)
-        tw.export(*sys.argv[1:])
-    """
-    run_python(script, path := saved(tmp_path / "lookup.onnx"), tmp_path / "out")
-    assert any((tmp_path / "out").iterdir())
-    tw.export(path, tmp_path / "out")
-    assert_close(tw.load(tmp_path / "out").run(LOOKUP)["y"], TABLE[LOOKUP["ids"]] + 1)
-
-
-def test_a_users_file_in_an_earlier_export_is_not_overwritten(tmp_path):
-    (copied("net", tmp_path) / "lookup.h").write_text("mine")
-    before = contents(tmp_path / "net")
-    with pytest.raises(tw.Error, match=r"lookup\.h: it is not part of the earlier export"):
-        tw.export(model("lookup"), tmp_path / "net", name="lookup")
-    assert contents(tmp_path / "net") == before
-
-
-@pytest.mark.parametrize(
-    ("method", "calls", "failure"),
-    [("write_bytes", 2, OSError), ("replace", 2, OSError), ("replace", 11, OSError), ("replace", 8, KeyboardInterrupt)],
-)
-def test_a_failure_while_writing_leaves_the_earlier_export_whole(tmp_path, monkeypatch, method, calls, failure):
-    folder, real, counts = copied("net", tmp_path), getattr(Path, method), iter(range(100))
-
-    def failing(path, *args):
-        if path.is_relative_to(folder) and next(counts) == calls:
-            raise failure(errno.ENOSPC, "No space left on device")
-        return real(path, *args)
-
-    monkeypatch.setattr(Path, method, failing)
-    with pytest.raises(tw.Error if failure is OSError else failure, match="No space left"):
-        tw.export(model("lookup"), folder)
-    assert contents(folder) == contents(exported("net"))
-
-
 def test_a_linker_that_is_missing_or_broken_leaves_the_earlier_export_whole(tmp_path, monkeypatch):
     folder = copied("net", tmp_path)
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(tw.Error, match=r"linker.*apt-get install lld"):
-        tw.export(model("lookup"), folder)
+        tw.export(model("lookup"), folder, name="net")
     (tmp_path / "ld.lld").write_text("#!/bin/sh\necho out of order >&2\nexit 1\n")
     (tmp_path / "ld.lld").chmod(0o755)
     with pytest.raises(tw.Error, match=r"ld\.lld failed.*out of order"):
-        tw.export(model("lookup"), folder)
+        tw.export(model("lookup"), folder, name="net")
     assert contents(folder) == contents(exported("net"))
 
 

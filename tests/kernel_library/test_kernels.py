@@ -136,8 +136,9 @@ def test_a_failed_build_leaves_the_earlier_one_whole(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         tw.export_kernels({"variant": {"op": "depthwise_conv2d", "window": 2}}, folder, progress=interrupt)
     assert contents(folder) == before
-    tw.export_kernels(SMALL, folder, name="renamed")
-    assert contents(folder).keys() == {"librenamed.a", "renamed.h", "manifest.json"}
+    with pytest.raises(tw.Error, match=r"holds the kernel library 'kernels'.*a folder of its own"):
+        tw.export_kernels(SMALL, folder, name="other", progress=interrupt)
+    assert contents(folder) == before
 
 
 def test_a_folder_of_another_kind_is_not_overwritten(tmp_path):

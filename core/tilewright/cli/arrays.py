@@ -1,6 +1,5 @@
 """Reads and writes the .npy and .npz files of the command line."""
 
-import contextlib
 import os
 import zipfile
 import zlib
@@ -10,6 +9,7 @@ from tokenize import TokenError
 
 import numpy as np
 
+from tilewright.durable import replacing
 from tilewright.errors import Error
 from tilewright.ir.tensor import Array
 from tilewright.runtime.plan import TensorInfo
@@ -64,7 +64,11 @@ def _load(path: Path) -> list[tuple[str | None, Array]]:
         raise Error(f"{path}: it is damaged, or holds objects and not numbers ({problem})") from None
 
 
-def check_destination(path: Path, suffixes: Sequence[str], sources: Sequence[Path] = ()) -> None:
+def check_destination(
+    path: Path, suffixes: Sequence[str], model: Path, inputs: Sequence[str], records: str | None
+) -> None:
+    """Refuse, before any work, an output file that cannot be written or is one of the command's other arguments."""
+    sources = [model, *(parse(text)[1] for text in inputs), *([Path(records)] if records else [])]
     if path.suffix not in suffixes:
         raise Error(f"{path}: the output file's name must end in {' or '.join(suffixes)}")
     if not os.path.isdir(path.parent):
@@ -75,9 +79,8 @@ def check_destination(path: Path, suffixes: Sequence[str], sources: Sequence[Pat
 
 def write(path: Path, arrays: Mapping[str, Array]) -> None:
     """An earlier file at `path` stays whole unless the new one is."""
-    partial = path.with_name(f".{os.urandom(8).hex()}.tmp")
     try:
-        with partial.open("xb") as file:
+        with replacing(path) as file:
             if path.suffix == ".npy":
                 np.save(file, next(iter(arrays.values())))
             else:  # Not numpy.savez, which mistakes some names for its own arguments.
@@ -85,9 +88,5 @@ def write(path: Path, arrays: Mapping[str, Array]) -> None:
                     for name, array in arrays.items():
                         with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                             np.save(member, array)
-        partial.replace(path)
     except OSError as problem:
         raise Error(f"{path}: cannot write it: {problem.strerror}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()

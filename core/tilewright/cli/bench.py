@@ -63,7 +63,7 @@ def bench(
     if tolerance is not None and not compare:
         raise click.UsageError("--tolerance is for --compare")
     if html is not None:
-        arrays.check_destination(html, (".html", ".htm"))
+        arrays.check_destination(html, (".html", ".htm"), model, inputs, options["records"])
     given = arrays.read(inputs)
     start = time.perf_counter()
     report = _report(model, **options) if (profile or html) and not is_export else None
@@ -184,9 +184,11 @@ def _print_race(entrants: list[Entrant]) -> None:
 def _write_page(
     path: Path, title: str, summary: list[tuple[str, str]], profile: Profile, entrants: list[Entrant]
 ) -> None:
+    from tilewright.durable import replacing
     from tilewright.inspection.page import page
 
     try:
-        path.write_text(page(title, summary, profile, entrants), "utf-8", errors="backslashreplace")
+        with replacing(path) as file:
+            file.write(page(title, summary, profile, entrants).encode(errors="backslashreplace"))
     except OSError as problem:
         raise Error(f"{path}: cannot write it: {problem.strerror}") from None

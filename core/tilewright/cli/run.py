@@ -45,7 +45,7 @@ def run(model: Path, inputs: tuple[str, ...], output: Path | None, **options: An
     from tilewright.cli import arrays
 
     if output is not None:
-        arrays.check_destination(output, (".npy", ".npz"), [model, *(arrays.parse(text)[1] for text in inputs)])
+        arrays.check_destination(output, (".npy", ".npz"), model, inputs, options["records"])
     given = arrays.read(inputs)
     compiled = open_model(model, options)
     if output is not None and output.suffix == ".npy" and len(compiled.outputs) != 1:

@@ -41,12 +41,12 @@ def export_kernels(
 
     `spec` is the path of a TOML file, or a dict of the same form. `name` is what the files and the C functions are
     called; by default, as the spec's file is. `threads` is how many to plan for, and any number may run a kernel. The
-    folder must be new, empty or an earlier kernel library.
+    folder must be new, empty or an earlier kernel library of the same name.
     """
     options = replace(Options.checked(target, threads), is_export=True)
     places = read_spec(spec)
     name = c_name(name, spec, "kernels")
-    output = Folder(folder, manifest.KERNEL_LIBRARY)
+    output = Folder(folder, name, manifest.KERNEL_LIBRARY)
     described = _describe(options)
     forced = {}
     for variant, place in places.items():

@@ -70,11 +70,15 @@ int ${name}_workspace(const ${name}_kernel* kernel, const ${name}_sizes* sizes, 
 
 /* Runs a kernel. Tensors are aligned as their elements are, and neither the output nor the workspace overlaps anything.
  * `bias` is NULL if the kernel has none. The workspace needs no alignment and keeps nothing between runs; if it is
- * NULL, one is allocated and freed. `threads` counts the caller's. The others are started once for the process, and
+ * NULL, one is allocated and freed. `threads` counts the caller's. The others are started when first needed, and
  * sleep when idle; with 1, none is. Several threads may run kernels at once, each with a workspace of its own. */
 int ${name}_run(const ${name}_kernel* kernel, const ${name}_sizes* sizes,
     const void* input, const void* weights, const void* bias, void* output,
     void* workspace, int64_t workspace_bytes, int threads);
+
+/* Ends the library's threads and waits for them, unless a kernel is using them. A later run starts new ones.
+ * Unloading a shared library that holds the kernels does this too. */
+void ${name}_stop(void);
 
 /* A sentence on the cause of a code. Do not free it. */
 const char* ${name}_message(int code);

@@ -5,6 +5,7 @@
     void tw_parallel(ptr pool, ptr task, ptr closure, i64 count, i64 threads)
     void task(ptr closure, i64 begin, i64 end, i64 worker)
     i32  tw_pool_start(ptr pool, i64 worker)
+    i1   tw_pool_stop(ptr pool, i64 threads)
 
 Every array is of 8-byte slots. A phase returns 0, or 1 + the step that failed; `tw_pool_start` returns 0 or an errno.
 """

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import importlib.util
 import os
 import platform
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,15 +24,23 @@ from tilewright.runtime.sizes import Sizes
 from tilewright.target import host
 from tilewright.target.extensions import family
 
-_libraries: dict[str, ctypes.CDLL] = {}
-"""By checksum. One stays loaded for good, since its threads do."""
+_libraries: weakref.WeakValueDictionary[str, _Library] = weakref.WeakValueDictionary()
+"""Those that models are using, by checksum. Models of one library share its threads."""
+_permanent: list[_Library] = []
+"""Those of release 0.1.0, whose threads never end. They cannot be unloaded, and are kept to be used again."""
+_NO_WEIGHTS = 2
+_DLCLOSE = ctypes.CDLL(None).dlclose
 
 
 def load(folder: str | os.PathLike[str], *, device: str | int | None = None, threads: int | None = None) -> Model:
     """The model in a folder that `tw.export` wrote. It holds machine code, so load only what you would run."""
     if not isinstance(folder, str | os.PathLike):
         raise Error(f"load takes the path of an export's folder, got {type(folder).__name__}")
-    fields = manifest.read(folder := Path(os.fsdecode(folder)))
+    path = Path(os.fsdecode(folder))
+    return manifest.consistently(path, lambda fields: _load(path, fields, device, threads))
+
+
+def _load(folder: Path, fields: dict[str, Any], device: str | int | None, threads: int | None) -> Model:
     options = Options.checked(fields["target"], threads, device)
     plan = Plan.from_json(fields["plan"])
     if "library" in fields:
@@ -69,16 +78,17 @@ class _Native:
         self._handle = ctypes.c_void_p()
         library = _library(folder, fields)
         open_, self._run, close, self._message, self._free = (
-            getattr(library, f"{fields['name']}_{function}") for function in ("open", "run", "close", "message", "free")
+            library.functions[f"{fields['name']}_{name}"] for name in ("open", "run", "close", "message", "free")
         )
         self._message.restype = ctypes.c_char_p
-        shape = ctypes.c_int64 * abi.tensor_rank(plan.signature)
-        members = [("data", ctypes.c_void_p), ("bytes", ctypes.c_int64), ("rank", ctypes.c_int64), ("shape", shape)]
-        self._tensor: Any = type("Tensor", (ctypes.Structure,), {"_fields_": members})
-        if code := open_(os.fsencode(folder / fields["weights"]), threads, ctypes.byref(self._handle)):
+        self._tensor = _tensor_type(abi.tensor_rank(plan.signature))
+        for place in manifest.places(folder, fields["weights"]):  # The library refuses any weights but its own.
+            if (code := open_(os.fsencode(place), threads, ctypes.byref(self._handle))) != _NO_WEIGHTS:
+                break
+        if code:
             manifest.read_file(folder, fields, fields["weights"])  # If they are the cause, this says more of it.
             raise Error(f"{folder}: {self._message(code).decode()}")
-        weakref.finalize(self, close, self._handle).atexit = False
+        weakref.finalize(self, _close, close, self._handle, library).atexit = False
 
     def _tensors(self, arrays: Sequence[Array | None]) -> Any:
         described = (() if x is None else (x.ctypes.data or 1, x.nbytes, x.ndim, x.shape) for x in arrays)
@@ -108,16 +118,38 @@ class _Native:
                     self._free(ctypes.c_void_p(result.data))
 
 
-def _library(folder: Path, fields: dict[str, Any]) -> ctypes.CDLL:
-    """From a copy, so that a later export to the same folder neither changes this one nor is mistaken for it."""
+@functools.cache
+def _tensor_type(rank: int) -> Any:
+    members = {"data": ctypes.c_void_p, "bytes": ctypes.c_int64, "rank": ctypes.c_int64, "shape": ctypes.c_int64 * rank}
+    return type("Tensor", (ctypes.Structure,), {"_fields_": list(members.items())})
+
+
+def _close(close: Callable[..., object], model: ctypes.c_void_p, library: _Library) -> None:
+    """`library` is an argument so that it stays loaded until its model is closed."""
+    close(model)
+
+
+class _Library:
+    """A shared library that is unloaded with this object."""
+
+    def __init__(self, code: Array) -> None:
+        """From a copy, so that a later export to the same folder neither changes this one nor is mistaken for it."""
+        with tempfile.NamedTemporaryFile(suffix=".so") as file:
+            file.write(code.data)
+            file.flush()
+            self.functions = ctypes.CDLL(file.name)
+        weakref.finalize(self, _DLCLOSE, ctypes.c_void_p(self.functions._handle)).atexit = False
+
+
+def _library(folder: Path, fields: dict[str, Any]) -> _Library:
     code = manifest.read_file(folder, fields, fields["library"])
-    if (checksum := manifest.digest(code)) not in _libraries:
+    checksum = manifest.digest(code)
+    if (library := _libraries.get(checksum)) is None:
         try:
-            with tempfile.NamedTemporaryFile(suffix=".so") as file:
-                file.write(code.data)
-                file.flush()
-                _libraries[checksum] = ctypes.CDLL(file.name)
+            library = _libraries[checksum] = _Library(code)
         except OSError as problem:
             advice = "set TMPDIR to a folder for programs"
             raise Error(f"{folder}: its library does not load ({problem}); {advice}") from None
-    return _libraries[checksum]
+        if b"pthread_join\0" not in code.tobytes():
+            _permanent.append(library)
+    return library

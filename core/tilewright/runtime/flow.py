@@ -15,6 +15,7 @@ from tilewright.ir.tensor import Array, Shape
 from tilewright.runtime.model import Executable, KernelTime, Outputs
 from tilewright.runtime.plan import DISPUTED_STOP, SIZE_INPUT, Block, Branch, Loop, Plan, Signature, TensorInfo
 from tilewright.runtime.sizes import Sizes
+from tilewright.runtime.spares import Spares
 from tilewright.runtime.stores import DeviceStore, HostStore
 from tilewright.runtime.walker import DeviceExecutable
 
@@ -45,11 +46,22 @@ class FlowExecutable:
             if isinstance(size, Index)
         }
         self._parts = [_Part(part.signature, each, origins) for part, each in zip(plan.parts, executables, strict=True)]
-        self._store = DeviceStore(first) if isinstance(first, DeviceExecutable) and first.shares else HostStore()
+        self._spares = Spares()
+        for executable in executables:
+            if hasattr(executable, "become_part"):
+                executable.become_part(self._spares)
+        self._store = HostStore()
+        if isinstance(first, DeviceExecutable) and first.shares:
+            self._store = DeviceStore(first, self._spares)
         if hasattr(first, "device") and (isinstance(self._store, DeviceStore) or not hasattr(first.device, "adopt")):
             self.device = first.device
-        if hasattr(first, "profile"):
-            self.profile = self._profile
+
+    @property
+    def profile(self) -> Callable[..., list[KernelTime]]:
+        """It is there only if the parts have it. As a stored method it would keep a dropped model alive."""
+        if not hasattr(self._parts[0].executable, "profile"):
+            raise AttributeError("profile")
+        return self._profile
 
     def run(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs) -> None:
         self._run(inputs, outputs, lambda executable, *arguments: executable.run(*arguments))
@@ -68,9 +80,12 @@ class FlowExecutable:
 
     def _run(self, inputs: Sequence[Array], outputs: Outputs, execute: Callable[..., None]) -> None:
         run = _Run(self._parts, self._store, execute)
-        results = run.block(self._main, map(self._store.taken, inputs))
-        for output, result in zip(outputs(Sizes(self._signature, run.dims, {})), results, strict=True):
-            self._store.copy(result, output)
+        try:
+            results = run.block(self._main, map(self._store.taken, inputs))
+            for output, result in zip(outputs(Sizes(self._signature, run.dims, {})), results, strict=True):
+                self._store.copy(result, output)
+        finally:
+            self._spares.count(1)
 
 
 class _Run:

@@ -1,8 +1,11 @@
 """An export's `manifest.json`: its format version, its Plan, and the size and checksum of each of its files."""
 
+import contextlib
 import json
+import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, TypeVar
 
 import xxhash
 
@@ -11,10 +14,13 @@ from tilewright.ir.tensor import Array
 from tilewright.runtime import memory
 
 FILE = "manifest.json"
+PENDING = "tilewright-pending"
+"""The subfolder that holds those files of the latest export that have not yet been moved into place."""
 EXPORT, KERNEL_LIBRARY = "export", "kernel library"
 _FORMAT_VERSIONS = (1, 2)
 """Version 2 adds named sizes to the Plan. A manifest has the lowest version that can hold it."""
 _AGAIN = "copy it again, or export it again"
+_Result = TypeVar("_Result")
 
 
 def digest(data: bytes | Array) -> str:
@@ -34,13 +40,52 @@ def _checksum(fields: dict[str, Any]) -> dict[str, str]:
     return {"checksum": digest(json.dumps(others, sort_keys=True).encode())}
 
 
-def read(folder: Path, kind: str = EXPORT) -> dict[str, Any]:
+def places(folder: Path, name: str) -> tuple[Path, Path]:
+    """Where to look for a file, in order. It only ever moves from the first place to the second."""
+    return folder / PENDING / name, folder / name
+
+
+def open_file(folder: Path, name: str) -> BinaryIO:
+    pending, final = places(folder, name)
     try:
-        fields = json.loads((folder / FILE).read_bytes())
-    except OSError as problem:
-        raise Error(
-            f"{folder}: its {FILE} cannot be read ({problem.strerror}); expected the folder of an export"
-        ) from None
+        return pending.open("rb")
+    except (FileNotFoundError, NotADirectoryError):
+        return final.open("rb")
+
+
+def read(folder: Path, kind: str = EXPORT) -> dict[str, Any]:
+    return consistently(folder, lambda fields: fields, kind)
+
+
+def consistently(folder: Path, use: Callable[[dict[str, Any]], _Result], kind: str = EXPORT) -> _Result:
+    """Call `use` with the manifest. If it fails and a new export has come meanwhile, start again with that one."""
+    while True:
+        with contextlib.ExitStack() as stack:
+            try:
+                file = stack.enter_context(open_file(folder, FILE))
+                text = file.read()
+            except OSError as problem:
+                raise Error(
+                    f"{folder}: its {FILE} cannot be read ({problem.strerror}); expected the folder of an export"
+                ) from None
+            try:
+                return use(decode(text, folder, kind))
+            except Error:
+                if _is_current(file, folder):
+                    raise
+
+
+def _is_current(manifest: BinaryIO, folder: Path) -> bool:
+    try:
+        with open_file(folder, FILE) as current:
+            return os.path.sameopenfile(manifest.fileno(), current.fileno())
+    except OSError:
+        return False
+
+
+def decode(text: bytes, folder: Path, kind: str) -> dict[str, Any]:
+    try:
+        fields = json.loads(text)
     except (ValueError, RecursionError):
         raise Error(f"{folder}: its {FILE} is truncated or damaged; {_AGAIN}") from None
     found = fields.get("kind") if isinstance(fields, dict) else None
@@ -62,11 +107,11 @@ def read_file(folder: Path, fields: dict[str, Any], name: str) -> Array:
     """One of the export's files, if it is just as it was written."""
     size, checksum = fields["files"][name]
     try:
-        if (actual := (folder / name).stat().st_size) != size:
-            raise Error(f"{folder / name}: it has {actual:,} bytes, and should have {size:,}; {_AGAIN}")
-        data = memory.allocate(size, name)
-        with (folder / name).open("rb") as file:
-            file.readinto(data.data)
+        with open_file(folder, name) as file:
+            if (actual := os.fstat(file.fileno()).st_size) != size:
+                raise Error(f"{folder / name}: it has {actual:,} bytes, and should have {size:,}; {_AGAIN}")
+            data = memory.allocate(size, name)
+            file.readinto(data.data)  # type: ignore[attr-defined]
     except OSError as problem:
         raise Error(f"{folder / name}: {problem.strerror}; {_AGAIN}") from None
     if digest(data) != checksum:

@@ -11,12 +11,13 @@ from tilewright.ir.tensor import Array
 from tilewright.target import host
 
 _HUGE_PAGE = 2 << 20
+_HEADER_BYTES = object.__basicsize__
 _pointer_at = ctypes.c_size_t.from_address
 
 
 def address(array: Array | None) -> int:
     """Five times as quick as `array.ctypes.data`. By NumPy's C interface, it follows the object's header."""
-    return 0 if array is None else _pointer_at(id(array) + object.__basicsize__).value
+    return 0 if array is None else _pointer_at(id(array) + _HEADER_BYTES).value
 
 
 def allocate(size: int, purpose: str) -> Array:

@@ -13,31 +13,27 @@ from tilewright.runtime.abi import Context
 from tilewright.runtime.artifact import Artifact
 from tilewright.runtime.jit import Library
 from tilewright.runtime.model import KernelTime, Outputs
-from tilewright.runtime.plan import Signature
+from tilewright.runtime.plan import Phase, Signature
 from tilewright.runtime.pool import POOL
 from tilewright.runtime.sizes import Sizes
+from tilewright.runtime.spares import Block, Spares
 
 _ENTRY_TYPE = ctypes.CFUNCTYPE(ctypes.c_int64)
 """Its five pointers are left undeclared, since ctypes would take a microsecond to check them."""
 _CLOCK = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0
 
 
-class _Workspace:
+class _Workspace(Block):
     """What one run writes to besides its outputs. Concurrent runs each have their own."""
 
-    def __init__(self, signature: Signature) -> None:
+    def __init__(self, signature: Signature, kind: object, size: int) -> None:
+        super().__init__(kind, size)
         self.buffers = (ctypes.c_void_p * (len(signature.inputs) + len(signature.outputs)))()
         self.sizes = (ctypes.c_int64 * len(signature.dims))()
         self.context = (ctypes.c_int64 * len(Context))()
-        self.arena = memory.allocate(0, "nothing")
-        self.in_use = 0
+        self.arena = memory.allocate(size, "the model's intermediate tensors")
         self.arguments: tuple[object, ...] = ()
         self.ready_for: object = None
-
-    def grow(self, size: int, keep: int) -> None:
-        """Only ever as large as the largest run so far."""
-        old, self.arena = self.arena, memory.allocate(size, "the model's intermediate tensors")
-        self.arena[:keep] = old[:keep]
 
 
 class NativeExecutable:
@@ -45,26 +41,52 @@ class NativeExecutable:
         self._artifact = artifact
         self._library = Library(code for name, code in artifact.code.items() if name != abi.POOL_OBJECT)
         self._phases = [
-            (phase, _ENTRY_TYPE(self._library.address(f"{abi.ENTRY}{n}")))
+            (n, phase, _ENTRY_TYPE(self._library.address(f"{abi.ENTRY}{n}")))
             for n, phase in enumerate(artifact.plan.phases)
         ]
         self._zeros = memory.allocate(2 * abi.ZEROS_REACH, "padding")
         self._zeros[:: mmap.PAGESIZE].sum()  # A masked load does not map a page, and is very slow on an unmapped one.
         self._addresses = artifact.weights.ctypes.data, self._zeros.ctypes.data + abi.ZEROS_REACH
-        self._idle: list[_Workspace] = []
+        self._spares = Spares()
+        self._kind = object()
+        self._runs_per_call = 1
+
+    def become_part(self, spares: Spares) -> None:
+        """Keep memory with the other parts of a model, which counts the runs."""
+        self._spares = spares
+        self._runs_per_call = 0
 
     def run(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs, times: list[int] | None = None) -> None:
         """`times` has, for each phase, the address at which to note the clock."""
         if POOL.threads < self._artifact.threads:
             POOL.grow(self._artifact.threads, self._artifact.code[abi.POOL_OBJECT])
+        space = None
+        used = kept = 0
         try:
-            space = self._idle.pop()
-        except IndexError:
-            space = _Workspace(self._artifact.plan.signature)
-        try:
-            self._run_in(space, inputs, sizes, outputs, times)
+            for number, phase, entry in self._phases:
+                if space is not None:
+                    sizes = sizes.counted(space.sizes[len(sizes.values)])
+                shared_bytes, total_bytes = sizes.notes or self._measure(phase, sizes)
+                if space is None:
+                    space = self._spares.take(self._kind, total_bytes) or self._new_workspace(total_bytes)
+                elif space.size < total_bytes:
+                    larger = self._spares.take(self._kind, total_bytes) or self._new_workspace(total_bytes)
+                    larger.arena[:kept] = space.arena[:kept]
+                    larger.sizes[:] = space.sizes[:]
+                    space = larger
+                kept = shared_bytes
+                used = total_bytes if total_bytes > used else used
+                was_for, space.ready_for = space.ready_for, None  # Until the status word is known to be clear.
+                if was_for != (wanted := (sizes, POOL.address, times)):
+                    self._prepare(space, sizes, times[number] if times else 0)
+                space.buffers[:] = [*map(memory.address, inputs), *map(memory.address, outputs(sizes))]
+                if failed := entry(*space.arguments):
+                    step = phase.steps[failed - 1]
+                    raise Error(f"{step.label}: {step.sites[space.context[Context.STATUS] - 1]}")
+                space.ready_for = wanted
         finally:
-            self._idle.append(space)
+            if space is not None:
+                self._spares.give(space, used, self._runs_per_call)
 
     def profile(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs) -> list[KernelTime]:
         """The clock is read between the kernels of one native call, so caches and threads are as in any run."""
@@ -80,32 +102,24 @@ class NativeExecutable:
             ]
         return times
 
-    def _run_in(
-        self, space: _Workspace, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs, times: list[int] | None
-    ) -> None:
-        for number, (phase, entry) in enumerate(self._phases):
-            if number:
-                sizes = sizes.counted(space.sizes[len(sizes.values)])
-            was_for, space.ready_for = space.ready_for, None  # Until the status word is known to be clear.
-            if was_for != (wanted := (sizes, POOL.address, times)):
-                self._prepare(space, number, sizes, times[number] if times else 0)
-            space.buffers[:] = [*map(memory.address, inputs), *map(memory.address, outputs(sizes))]
-            if failed := entry(*space.arguments):
-                step = phase.steps[failed - 1]
-                raise Error(f"{step.label}: {step.sites[space.context[Context.STATUS] - 1]}")
-            space.ready_for = wanted
+    def _measure(self, phase: Phase, sizes: Sizes) -> tuple[int, int]:
+        """The bytes of the arena that the threads share, and those of all of it."""
+        shared_bytes = sizes[phase.arena_bytes]
+        sizes.notes = shared_bytes, shared_bytes + self._artifact.threads * sizes[phase.worker_bytes]
+        return sizes.notes  # type: ignore[no-any-return]
 
-    def _prepare(self, space: _Workspace, number: int, sizes: Sizes, times: int) -> None:
+    def _new_workspace(self, size: int) -> _Workspace:
+        space = _Workspace(self._artifact.plan.signature, self._kind, size)
+        self._spares.note(space)
+        return space
+
+    def _prepare(self, space: _Workspace, sizes: Sizes, times: int) -> None:
         """All that a phase takes but its buffers. It serves every run of the same sizes."""
         threads = self._artifact.threads
         weights, zeros = self._addresses
-        phase = self._artifact.plan.phases[number]
-        if sizes.notes is None:
-            sizes.notes = sizes[phase.arena_bytes], sizes[phase.worker_bytes]
-        shared_bytes, worker_bytes = sizes.notes
-        if space.arena.size < shared_bytes + threads * worker_bytes:
-            space.grow(shared_bytes + threads * worker_bytes, space.in_use if number else 0)
-        arena, space.in_use = space.arena.ctypes.data, shared_bytes
+        shared_bytes, total_bytes = sizes.notes
+        worker_bytes = (total_bytes - shared_bytes) // threads
+        arena = memory.address(space.arena)
         space.sizes[: len(sizes.values)] = list(sizes.values.values())
         timing = times, _CLOCK, time.CLOCK_MONOTONIC
         space.context[:] = [0, threads, POOL.address, POOL.parallel, arena + shared_bytes, worker_bytes, zeros, *timing]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import math
 import weakref
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from tilewright.ir.tensor import Array
 from tilewright.runtime.device import DeviceArray, Memory, Request
 from tilewright.runtime.model import new_output
 from tilewright.runtime.plan import TensorInfo
+from tilewright.runtime.spares import Block, Spares
 from tilewright.runtime.walker import DeviceExecutable
 
 
@@ -36,22 +36,32 @@ class HostStore:
         np.copyto(output, array)
 
 
+class _Buffer(Block):
+    """Its size is a power of two, and it serves only tensors that round up to that."""
+
+    def __init__(self, size: int, memory: Memory) -> None:
+        super().__init__(size, size)
+        self.memory = memory
+
+
 class DeviceStore(HostStore):
     """Memory is used again once its tensor is dropped, so a loop's launches soon repeat and are recorded only once."""
 
-    def __init__(self, executable: DeviceExecutable) -> None:
+    def __init__(self, executable: DeviceExecutable, spares: Spares) -> None:
         self._executable = executable
-        self._spare: dict[int, list[Memory]] = collections.defaultdict(list)
+        self._spares = spares
 
     def new(self, info: TensorInfo, shape: tuple[int, ...]) -> DeviceArray:
         return self._new(shape, info.dtype.numpy)
 
     def _new(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceArray:
-        spare = self._spare[room := 1 << max(math.prod(shape) * dtype.itemsize - 1, 255).bit_length()]
+        room = 1 << max(math.prod(shape) * dtype.itemsize - 1, 255).bit_length()
         with self._executable.exclusively() as device:
-            memory = spare.pop() if spare else device.allocate([Request(room)], f"a tensor of shape {list(shape)}")[0]
-        array = DeviceArray(None, shape, dtype, id(memory), memory)
-        weakref.finalize(array, spare.append, memory).atexit = False
+            if (buffer := self._spares.take(room, room)) is None:
+                buffer = _Buffer(room, *device.allocate([Request(room)], f"a tensor of shape {list(shape)}"))
+                self._spares.note(buffer)
+        array = DeviceArray(None, shape, dtype, id(buffer.memory), buffer.memory)
+        weakref.finalize(array, self._spares.give, buffer, room).atexit = False
         return array
 
     def _uploaded(self, array: Any) -> DeviceArray:

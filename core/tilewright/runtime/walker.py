@@ -1,6 +1,6 @@
 """Runs a Plan on a `Device`. Weights go there once, and a run copies only its inputs and outputs.
 
-Memory is as large as the largest run so far. Launches are worked out once for each set of sizes.
+The rest of its memory is kept between runs as `spares` says. Launches are worked out once for each set of sizes.
 """
 
 import contextlib
@@ -21,6 +21,7 @@ from tilewright.runtime.device import Device, DeviceArray, KernelCall, Memory, R
 from tilewright.runtime.model import KernelTime, Outputs
 from tilewright.runtime.plan import Launch, Place, Space
 from tilewright.runtime.sizes import Sizes
+from tilewright.runtime.spares import Block, Spares
 
 _MOST_RECORDINGS = 32
 
@@ -30,6 +31,29 @@ class _Recording:
     steps: list[Launch]
     calls: list[KernelCall]
     play: Callable[[], None]
+    bytes: int
+    """How much memory the phase needs, besides that of the phases before it."""
+
+
+class _Workspace(Block):
+    """The memory of a run's tensors, and the recordings that refer to it."""
+
+    def __init__(self, kind: object) -> None:
+        super().__init__(kind, 0)
+        self.memory: dict[Hashable, Memory] = {}
+        self.capacity: dict[Hashable, int] = {}
+        self.recordings: dict[Hashable, _Recording] = {}
+        self.used = 0
+        """The bytes that the current run has needed so far."""
+
+    def caller(self, position: int) -> Memory:
+        return self.memory.get((Space.CALLER, as_index(position), None))
+
+    def clear(self) -> None:
+        self.memory.clear()
+        self.capacity.clear()
+        self.recordings.clear()
+        self.size = 0
 
 
 def _key(place: Place) -> Hashable:
@@ -41,9 +65,9 @@ class DeviceExecutable:
         self.device, self._plan = device, artifact.plan
         self._lock = threading.RLock()  # A part of a Plan allocates its outputs on this device in the middle of a run.
         self._process = os.getpid()
-        self._memory: dict[Hashable, Memory] = {}
-        self._capacity: dict[Hashable, int] = {}
-        self._recordings: dict[Hashable, _Recording] = {}
+        self._spares = Spares()
+        self._kind = object()
+        self._runs_per_call = 1
         self._sites = [
             f"{step.label}: {site}" for phase in self._plan.phases for step in phase.steps for site in step.sites
         ]
@@ -71,8 +95,13 @@ class DeviceExecutable:
             self._upload(memory, artifact.weights[place.position.const :][: place.bytes.const])
         if self.shares:
             device.wait()  # type: ignore[attr-defined]
-        self._memory |= {key: uploaded[key] for key in weights}
+        self._weights = {key: uploaded[key] for key in weights}
         self._is_clear = False
+
+    def become_part(self, spares: Spares) -> None:
+        """Keep memory with the other parts of a model, which counts the runs."""
+        self._spares = spares
+        self._runs_per_call = 0
 
     @contextlib.contextmanager
     def exclusively(self) -> Iterator[Any]:
@@ -100,20 +129,21 @@ class DeviceExecutable:
     def _walk(
         self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs, play: Callable[[_Recording], None]
     ) -> None:
-        with self.exclusively(), self._starting_afresh_on_failure():
+        with self.exclusively(), self._workspace() as space:
             for number, phase in enumerate(self._plan.phases):
                 if number:
                     count = np.empty(1, np.int64)
-                    self.device.download(self._memory[Space.SIZES, as_index(8 * len(sizes.values)), None], count)
+                    self.device.download(space.memory[Space.SIZES, as_index(8 * len(sizes.values)), None], count)
                     sizes = sizes.counted(int(count[0]))
                 arrays = [*inputs, *outputs(sizes)]
                 theirs = {n: array for n, array in enumerate(arrays) if isinstance(array, DeviceArray)}
                 in_place = {n: array for n, array in theirs.items() if array.memory is not None}
-                recording = self._recording(number, sizes, in_place)
+                recording = self._recording(space, number, sizes, in_place)
+                space.used += recording.bytes
                 if theirs and not number:  # Whatever makes them may still be running.
                     self.device.wait()  # type: ignore[attr-defined]
                 for position in self._uploads[number] - in_place.keys():
-                    self._upload(self._caller(position), inputs[position])
+                    self._upload(space.caller(position), inputs[position])
                 can_fail = any(step.sites for step in phase.steps)
                 if can_fail and not self._is_clear:
                     self.device.upload(self._status, np.zeros(1, np.int32))
@@ -123,22 +153,21 @@ class DeviceExecutable:
                     self._require_success()
             for position, result in enumerate(arrays[len(inputs) :], len(inputs)):
                 if result.size and position not in in_place:
-                    self.device.download(self._caller(position), result)
+                    self.device.download(space.caller(position), result)
             if theirs:
                 self.device.wait()  # type: ignore[attr-defined]
 
     @contextlib.contextmanager
-    def _starting_afresh_on_failure(self) -> Iterator[None]:
-        """A driver may find only at a launch that it has no room. The next run must then not ask for as much."""
+    def _workspace(self) -> Iterator[_Workspace]:
+        space = self._spares.take(self._kind, 0) or _Workspace(self._kind)
+        space.used = 0
         try:
-            yield
-        except Error:
-            self._capacity.clear()
-            self._recordings.clear()
+            yield space
+        except Error:  # A driver may find only at a launch that it has no room. The next run must not ask for as much.
+            space.clear()
             raise
-
-    def _caller(self, position: int) -> Memory:
-        return self._memory.get((Space.CALLER, as_index(position), None))
+        finally:
+            self._spares.give(space, space.used, self._runs_per_call)
 
     def _upload(self, memory: Memory, array: Array) -> None:
         if array.size:
@@ -151,37 +180,45 @@ class DeviceExecutable:
             raise Error(self._sites[status[0] - 1])
         self._is_clear = True
 
-    def _recording(self, number: int, sizes: Sizes, in_place: Mapping[int, DeviceArray]) -> _Recording:
+    def _recording(
+        self, space: _Workspace, number: int, sizes: Sizes, in_place: Mapping[int, DeviceArray]
+    ) -> _Recording:
         key = (number, *sizes.values.values(), *((n, array.address) for n, array in in_place.items()))
-        if (recording := self._recordings.pop(key, None)) is None:
-            self._make_room(self._places[number], sizes)
+        if (recording := space.recordings.pop(key, None)) is None:
+            needed = self._make_room(space, self._places[number], sizes)
             first_site = 1 + sum(len(step.sites) for phase in self._plan.phases[:number] for step in phase.steps)
-            memory = self._memory | {(Space.CALLER, as_index(n), None): array.memory for n, array in in_place.items()}
+            memory = self._weights | space.memory
+            memory |= {(Space.CALLER, as_index(n), None): array.memory for n, array in in_place.items()}
             steps, calls = [], []
             for step in self._plan.phases[number].steps:
                 if (call := self._call(step, sizes, memory, first_site)) is not None:
                     steps.append(step)
                     calls.append(call)
                 first_site += len(step.sites)
-            recording = _Recording(steps, calls, self.device.record(calls))
-            if len(self._recordings) >= _MOST_RECORDINGS:
-                del self._recordings[next(iter(self._recordings))]
-        self._recordings[key] = recording
+            recording = _Recording(steps, calls, self.device.record(calls), needed)
+            if len(space.recordings) >= _MOST_RECORDINGS:
+                del space.recordings[next(iter(space.recordings))]
+        space.recordings[key] = recording
         return recording
 
-    def _make_room(self, places: Sequence[Place], sizes: Sizes) -> None:
+    def _make_room(self, space: _Workspace, places: Sequence[Place], sizes: Sizes) -> int:
+        """Have memory for these places, and return how many bytes they need."""
+        needs: dict[Hashable, int] = {}
         wanted: dict[Hashable, Request] = {}
         for place in places:
             key = _key(place)
-            size = max(sizes[place.bytes], wanted[key].bytes if key in wanted else self._capacity.get(key, 0))
-            wanted[key] = Request(size, place.texture)
-        if any(request.bytes > self._capacity.get(key, -1) for key, request in wanted.items()):
-            self._recordings.clear()
+            needs[key] = max(sizes[place.bytes], needs.get(key, 0))
+            wanted[key] = Request(max(needs[key], space.capacity.get(key, 0)), place.texture)
+        if any(size > space.capacity.get(key, -1) for key, size in needs.items()):
+            space.recordings.clear()
             for key in wanted:  # The old memory goes first, so that the two need not fit together.
-                self._memory.pop(key, None)
-                self._capacity.pop(key, None)
-            self._memory.update(zip(wanted, self.device.allocate([*wanted.values()], "a run's tensors"), strict=True))
-            self._capacity.update({key: request.bytes for key, request in wanted.items()})
+                space.memory.pop(key, None)
+                space.capacity.pop(key, None)
+            space.memory.update(zip(wanted, self.device.allocate([*wanted.values()], "a run's tensors"), strict=True))
+            space.capacity.update({key: request.bytes for key, request in wanted.items()})
+            space.size = sum(space.capacity.values())
+            self._spares.note(space)
+        return sum(needs.values())
 
     def _call(
         self, step: Launch, sizes: Sizes, memory: Mapping[Hashable, Memory], first_site: int

@@ -47,10 +47,16 @@ def assembly_of(text: str, triple: str) -> str:
 
 def optimise_module(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
     """The emitter has already vectorised, unrolled, hoisted and shared, so LLVM's optimiser only makes SSA values."""
+    _passes().run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+
+
+@functools.cache
+def _passes() -> llvm.ModulePassManager:
+    """One serves every module, since llvmlite never frees a pass manager."""
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return passes
 
 
 def send(stream: IO[bytes], message: bytes) -> None:

@@ -5,6 +5,7 @@ wrote in the kernel before. A thread that runs out takes chunks from the others'
 
     IDLE -> POSTED    the caller has a job            POSTED -> RUNNING -> IDLE    the worker takes it, and finishes
     POSTED -> IDLE    the caller finished it first    IDLE -> ASLEEP               the worker has spun long enough
+    IDLE or ASLEEP -> QUIT    the pool is being stopped
 
 So the caller never waits for a worker that has not started, and busy cores slow a run only gently. The pool serves one
 parallel loop at a time; a caller that finds it taken runs its own loop alone.
@@ -17,11 +18,11 @@ from tilewright.target import Target
 from tilewright.target.extensions import family
 
 _CONSTANTS = {
-    "IDLE": 0, "POSTED": 1, "RUNNING": 2, "ASLEEP": 3,
+    "IDLE": 0, "POSTED": 1, "RUNNING": 2, "ASLEEP": 3, "QUIT": 4,
     # Offsets in the pool's own record, whose first word says that it is taken.
     "task": 128, "closure": 136, "threads": 144, "chunk": 152,
     # Offsets in a thread's record, whose first word is its mailbox.
-    "next": 128, "end": 136, "mutex": 256, "wake": 384, "pool": 496, "id": 504,
+    "next": 128, "end": 136, "mutex": 256, "wake": 384, "thread": 488, "pool": 496, "id": 504,
     "RECORD": abi.POOL_RECORD_BYTES,
     "CHUNKS_PER_THREAD": 64,
     # A waiting thread yields its core once in YIELD_MASK + 1 spins, and an idle one sleeps after SPINS: 0.3 to 1 ms.
@@ -38,6 +39,8 @@ _SOURCE = string.Template("""
 $declare_pause
 declare i32 @sched_yield()
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
+declare i32 @pthread_join(ptr, ptr)
+declare i32 @pthread_cond_destroy(ptr)
 declare i32 @pthread_mutex_init(ptr, ptr)
 declare i32 @pthread_mutex_lock(ptr)
 declare i32 @pthread_mutex_unlock(ptr)
@@ -114,8 +117,9 @@ entry:
 poll:
   %spins = phi i64 [0, %entry], [0, %run], [0, %claim], [0, %woken], [%spins.next, %wait]
   %state = load atomic i64, ptr %record monotonic, align 8
-  %posted = icmp eq i64 %state, $POSTED
-  br i1 %posted, label %claim, label %wait
+  switch i64 %state, label %wait [i64 $POSTED, label %claim  i64 $QUIT, label %quit]
+quit:
+  ret ptr null
 claim:
   %claim.result = cmpxchg ptr %record, i64 $POSTED, i64 $RUNNING acquire monotonic
   %claimed = extractvalue {i64, i1} %claim.result, 1
@@ -146,8 +150,8 @@ woken:
 }
 
 define i32 @tw_pool_start(ptr %pool, i64 %id) nounwind {
-  %thread = alloca i64
   %record = call ptr @record(ptr %pool, i64 %id)
+  %thread = getelementptr i8, ptr %record, i64 $thread
   %pool.at = getelementptr i8, ptr %record, i64 $pool
   %id.at = getelementptr i8, ptr %record, i64 $id
   %mutex = getelementptr i8, ptr %record, i64 $mutex
@@ -158,6 +162,41 @@ define i32 @tw_pool_start(ptr %pool, i64 %id) nounwind {
   call i32 @pthread_cond_init(ptr %wake, ptr null)
   %errno = call i32 @pthread_create(ptr %thread, ptr null, ptr @work, ptr %record)
   ret i32 %errno
+}
+
+; Ends the workers below `threads`, and waits for them. It returns false, and does nothing, if a loop has the pool.
+define i1 @tw_pool_stop(ptr %pool, i64 %threads) nounwind {
+entry:
+  %was = atomicrmw xchg ptr %pool, i64 1 acquire
+  %free = icmp eq i64 %was, 0
+  br i1 %free, label %next, label %done
+next:
+  %last = phi i64 [0, %entry], [%id, %join], [%id, %clear]
+  %id = add i64 %last, 1
+  %more = icmp slt i64 %id, %threads
+  br i1 %more, label %join, label %release
+join:
+  %record = call ptr @record(ptr %pool, i64 %id)
+  %mutex = getelementptr i8, ptr %record, i64 $mutex
+  %wake = getelementptr i8, ptr %record, i64 $wake
+  %thread.at = getelementptr i8, ptr %record, i64 $thread
+  call i32 @pthread_mutex_lock(ptr %mutex)
+  store atomic i64 $QUIT, ptr %record release, align 8
+  call i32 @pthread_mutex_unlock(ptr %mutex)
+  call i32 @pthread_cond_signal(ptr %wake)
+  %thread = load ptr, ptr %thread.at
+  %errno = call i32 @pthread_join(ptr %thread, ptr null)
+  %joined = icmp eq i32 %errno, 0  ; Not so if this very worker is ending the process, from a signal's handler.
+  br i1 %joined, label %clear, label %next
+clear:
+  call i32 @pthread_cond_destroy(ptr %wake)
+  store atomic i64 $IDLE, ptr %record release, align 8
+  br label %next
+release:
+  store atomic i64 0, ptr %pool release, align 8
+  br label %done
+done:
+  ret i1 %free
 }
 
 define void @tw_parallel(ptr %pool, ptr %task, ptr %closure, i64 %count, i64 %most) nounwind {

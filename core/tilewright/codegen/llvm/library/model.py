@@ -2,17 +2,19 @@
 
 import numpy as np
 
+from tilewright.codegen.llvm.library import arenas
 from tilewright.codegen.llvm.library.support import Messages, with_support
 from tilewright.ir.tensor import Array
 from tilewright.target import Target
 
-# A model is {weights, spare arena, threads}.
+# A model is {weights, threads}.
 _MODEL = """
 declare ptr @fopen(ptr, ptr)
 declare $size @fread(ptr, $size, $size, ptr)
 declare i32 @fclose(ptr)
 declare ptr @calloc($size, $size)
 
+@open.models = global i64 0
 @mode = private constant [3 x i8] c"rb\\00"
 
 define internal i1 @are_intact(ptr %weights) nounwind {
@@ -65,7 +67,7 @@ no_weights:
   ret i32 $NO_WEIGHTS
 allocate:
   %weights = call ptr @tw_allocate(i64 $BYTES)
-  %model = call ptr @calloc($size 3, $size 8)
+  %model = call ptr @calloc($size 2, $size 8)
   %no_room = icmp eq ptr %weights, null
   %no_model = icmp eq ptr %model, null
   %no_memory = or i1 %no_room, %no_model
@@ -87,9 +89,14 @@ done:
   call i32 @fclose(ptr %file)
   store ptr %weights, ptr %model
   %count = zext i32 %threads to i64
-  %count.at = getelementptr i64, ptr %model, i64 2
+  %count.at = getelementptr i64, ptr %model, i64 1
   store i64 %count, ptr %count.at
   store ptr %model, ptr %result
+  call i32 @lock(i64 $FOR_EVER)
+  %models = load i64, ptr @open.models
+  %more = add i64 %models, 1
+  store i64 %more, ptr @open.models
+  call void @unlock()
   ret i32 0
 }
 
@@ -99,11 +106,19 @@ entry:
   br i1 %is_null, label %done, label %release
 release:
   %weights = load ptr, ptr %model
-  %arena.at = getelementptr i64, ptr %model, i64 1
-  %arena = load ptr, ptr %arena.at
-  call void @free(ptr %weights)
-  call void @free(ptr %arena)
+  call void @discard(ptr %weights, i64 $BYTES)
   call void @free(ptr %model)
+  %self = call i32 @lock(i64 $FOR_EVER)
+  %models = load i64, ptr @open.models
+  %fewer = sub i64 %models, 1
+  store i64 %fewer, ptr @open.models
+  %was_last = icmp eq i64 %fewer, 0
+  br i1 %was_last, label %shut_down, label %unlock
+shut_down:
+  call void @shut_down(i32 %self)
+  br label %unlock
+unlock:
+  call void @unlock()
   br label %done
 done:
   ret void
@@ -118,7 +133,8 @@ define void @${name}_free(ptr %data) nounwind {
 
 def emit_model(name: str, weights: Array, messages: Messages, target: Target) -> str:
     sizes = {"BYTES": weights.size, "ONE_MORE": weights.size + 1, "WORDS": weights.size // 8}
-    return with_support(_MODEL, name, messages, target, CHECKSUM=_checksum(weights), **sizes)
+    constants = sizes | arenas.CONSTANTS | {"CHECKSUM": _checksum(weights)}
+    return with_support(arenas.SOURCE + _MODEL, name, messages, target, **constants)
 
 
 def _checksum(weights: Array) -> int:

@@ -29,7 +29,7 @@ def one_object(plain: Iterable[str], kernels: Iterable[str], public: Collection[
         for text in (*plain, *kernels, emit_builtins(target)):
             module.link_in(parse(text, machine, context))
         for value in (*module.functions, *module.global_variables):
-            if not value.is_declaration and value.name not in public:
+            if not value.is_declaration and value.name not in (*public, "llvm.global_dtors"):
                 value.linkage = "internal"
         module.verify()
         optimise_module(module, machine)
@@ -47,8 +47,8 @@ def find_linker(target: Target) -> str:
 
 
 def shared_library(code: bytes, linker: str) -> bytes:
-    """It can never be unloaded, since its threads never end. It names no C library, so an older one serves."""
-    flags = ["-nostdlib", "-Wl,-z,nodelete"] if linker.endswith("/cc") else ["-z", "nodelete"]
+    """It names no C library, so an older one serves."""
+    flags = ["-nostdlib"] if linker.endswith("/cc") else []
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "model.o").write_bytes(code)
         command = [linker, "-shared", *flags, "model.o", "-o", "model.so"]

@@ -15,7 +15,7 @@ from tilewright.runtime import abi
 from tilewright.runtime.plan import Plan, TensorInfo
 
 DATA, BYTES, RANK, SHAPE = range(4)
-_WEIGHTS, _ARENA, _THREADS = range(3)
+_WEIGHTS, _THREADS = range(2)
 _LARGEST_SIZE = 2**40
 _MODEL, INPUTS, _OUTPUTS, _COUNTS = (Value("ptr", f"%{name}") for name in ("model", "inputs", "outputs", "counts"))
 PARAMETERS = f"{_MODEL}, {INPUTS}, {_OUTPUTS}, {_COUNTS}"
@@ -38,17 +38,15 @@ class Run(Checking):
         return self.code.at(tensors, number * self.words + field)
 
     def emit_wrapper(self, name: str) -> None:
-        """Borrows the model's arena, so that runs may overlap. After a failure it frees the outputs it allocated."""
+        """Each run has its own arena, so that runs may overlap. After a failure it frees the outputs it allocated."""
         code, count = self.code, len(self.signature.outputs)
         for pointer, is_used in ((_MODEL, True), (INPUTS, self.signature.inputs), (_OUTPUTS, count)):
             if is_used:
                 self.fail_if("eq", pointer, NULL, "BAD_ARGUMENT")
         given = [code.load("ptr", self.field(_OUTPUTS, n, DATA)) for n in range(count)]
-        spare = code.at(_MODEL, _ARENA)
-        arena = code.pack([code.here("ptr", 0, f"atomicrmw xchg {spare}, ptr null acq_rel")])
+        arena = code.pack([NULL])
         result = code.here("i32", 0, f"call i32 @steps({PARAMETERS}, {arena})")
-        displaced = code.here("ptr", 0, f"atomicrmw xchg {spare}, {code.load('ptr', arena)} acq_rel")
-        code.perform("free", displaced)
+        code.perform("tw_give", code.load("ptr", arena))
 
         def release(number: int) -> None:
             code.perform("free", code.load("ptr", self.field(_OUTPUTS, number, DATA)))
@@ -83,7 +81,7 @@ class Run(Checking):
 
             shared, each = (self.bounded(size, "NO_MEMORY") for size in (phase.arena_bytes, phase.worker_bytes))
             total = code.binary("add", shared, code.binary("mul", each, threads))
-            arena, in_use = code.call("ptr", "tw_grow", Value("ptr", "%arena"), total, in_use), shared
+            arena, in_use = code.call("ptr", "tw_reserve", Value("ptr", "%arena"), total, in_use), shared
             self.fail_if("eq", arena, NULL, "NO_MEMORY")
             context = self.context(threads, arena, shared, each)
             weights = code.slot(_MODEL, _WEIGHTS, "ptr")

@@ -50,7 +50,7 @@ typedef struct {
 } ${name}_tensor;
 
 /* Checks the processor, then reads and checks the weights. A run will use `threads` threads, the caller's included:
- * one for each physical core is best. The first run starts them. They sleep when idle, and last as long as the process.
+ * one for each physical core is best. The first run starts them. They sleep when idle.
  * On failure `*model` is NULL. */
 int ${name}_open(const char* weights_path, int threads, ${name}_model** model);
 
@@ -63,7 +63,8 @@ int ${name}_run(${name}_model* model, const ${name}_tensor* inputs, ${name}_tens
 
 void ${name}_free(void* data);
 
-/* Frees the model, on which no run may still be going. NULL is allowed. */
+/* Frees the model, on which no run may still be going. NULL is allowed.
+ * Closing the last open model also ends the threads and waits for them, so that the library can be unloaded. */
 void ${name}_close(${name}_model* model);
 
 /* A sentence on the cause of a code. Do not free it. */

@@ -33,7 +33,7 @@ class Messages:
         return len(self.texts) - 1
 
 
-# An arena has its size in front of it.
+# An arena has its size in front of it. The source that follows this must define `void @shut_down(i32 process)`.
 _SHARED = """
 declare i32 @posix_memalign(ptr, $size, $size)
 declare i32 @madvise(ptr, $size, i32)
@@ -44,12 +44,14 @@ declare i32 @getpid()
 declare i32 @sched_yield()
 declare ptr @tw_missing()
 declare i32 @tw_pool_start(ptr, i64)
+declare i1 @tw_pool_stop(ptr, i64)
 
 @tw_pool = global [$POOL_BYTES x i8] zeroinitializer, align 128
 @zeros = global [$ZEROS x i8] zeroinitializer, align 64
 @started = global i64 1
-@starter = global i32 0
+@holder = global i32 0
 @process = global i32 0
+@llvm.global_dtors = appending global [1 x {i32, ptr, ptr}] [{i32, ptr, ptr} {i32 65535, ptr @unload, ptr null}]
 
 ; Large blocks ask for huge pages.
 define ptr @tw_allocate(i64 %bytes) nounwind {
@@ -72,6 +74,21 @@ advise:
   ret ptr %block
 none:
   ret ptr null
+}
+
+; Frees a block from `tw_allocate`. The C library might keep a large one's pages, so they go to the system first.
+define internal void @discard(ptr %block, i64 %bytes) nounwind {
+entry:
+  %is_large = icmp uge i64 %bytes, 1048576
+  br i1 %is_large, label %advise, label %free
+advise:
+  %whole_pages = and i64 %bytes, -65536
+  %length = $narrow i64 %whole_pages to $size
+  call i32 @madvise(ptr %block, $size %length, i32 $DONT_NEED)
+  br label %free
+free:
+  call void @free(ptr %block)
+  ret void
 }
 
 ; Makes the arena in `slot` hold `bytes`, and keeps the first `keep` of them. Returns its memory, or null.
@@ -103,22 +120,28 @@ none:
   ret ptr null
 }
 
-; Has at least this many threads in the pool. A forked child starts over, whatever its parent's threads were doing.
-define i32 @tw_threads(i64 %wanted) nounwind {
+; Takes the library's lock, and returns the id of the process; or 0, if that many attempts fail.
+; A forked child starts over with no workers, whatever its parent's threads were doing.
+define internal i32 @lock(i64 %attempts) nounwind {
 entry:
   %self = call i32 @getpid()
-  br label %lock
-lock:
-  %holder = atomicrmw xchg ptr @starter, i32 %self acquire
+  br label %try
+try:
+  %left = phi i64 [%attempts, %entry], [%fewer, %wait]
+  %holder = atomicrmw xchg ptr @holder, i32 %self acquire
   %is_taken = icmp eq i32 %holder, %self
   br i1 %is_taken, label %wait, label %locked
 wait:
   call i32 @sched_yield()
-  br label %lock
+  %fewer = sub i64 %left, 1
+  %is_last = icmp eq i64 %fewer, 0
+  br i1 %is_last, label %failed, label %try
+failed:
+  ret i32 0
 locked:
   %owner = load i32, ptr @process
   %is_ours = icmp eq i32 %owner, %self
-  br i1 %is_ours, label %count, label %reset
+  br i1 %is_ours, label %done, label %reset
 reset:
   %used = load i64, ptr @started
   %records = mul i64 %used, $RECORD
@@ -127,6 +150,43 @@ reset:
   call ptr @memset(ptr @tw_pool, i32 0, $size %cleared)
   store i64 1, ptr @started
   store i32 %self, ptr @process
+  br label %done
+done:
+  ret i32 %self
+}
+
+define internal void @unlock() nounwind {
+  store atomic i32 0, ptr @holder release, align 4
+  ret void
+}
+
+; Runs at dlclose and at exit. The lock may never come free, if it is a signal's handler that exits.
+define internal void @unload() nounwind {
+entry:
+  %self = call i32 @lock(i64 1000000)
+  %failed = icmp eq i32 %self, 0
+  br i1 %failed, label %done, label %locked
+locked:
+  call void @shut_down(i32 %self)
+  call void @unlock()
+  br label %done
+done:
+  ret void
+}
+
+; The caller has the lock.
+define internal void @stop_workers() nounwind {
+  %started = load i64, ptr @started
+  %are_stopped = call i1 @tw_pool_stop(ptr @tw_pool, i64 %started)
+  %left = select i1 %are_stopped, i64 1, i64 %started
+  store i64 %left, ptr @started
+  ret void
+}
+
+; Has at least this many threads in the pool.
+define i32 @tw_threads(i64 %wanted) nounwind {
+entry:
+  call i32 @lock(i64 $FOR_EVER)
   br label %count
 count:
   %started = load i64, ptr @started
@@ -142,7 +202,7 @@ more:
   br label %count
 done:
   %code = phi i32 [0, %count], [$NO_THREADS, %start]
-  store atomic i32 0, ptr @starter release, align 4
+  call void @unlock()
   ret i32 %code
 }
 
@@ -182,6 +242,9 @@ def with_support(source: str, name: str, messages: Messages, target: Target, **c
         "MAX_THREADS": abi.MAX_THREADS,
         "MOST_BYTES": most_bytes(target),
         "HUGE_PAGES": 14 if "linux" in target.triple else 0,
+        "DONT_NEED": 4,
+        "POINTER_BYTES": 8 if is_wide else 4,
+        "FOR_EVER": -1,
         "ZEROS": 2 * abi.ZEROS_REACH,
         "MESSAGES": len(messages.texts),
     }

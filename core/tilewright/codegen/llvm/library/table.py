@@ -14,7 +14,7 @@ from tilewright.runtime.artifact import Artifact
 from tilewright.runtime.plan import Plan
 from tilewright.target import Target
 
-FUNCTIONS = ("find", "at", "output_shape", "workspace", "run", "message")
+FUNCTIONS = ("find", "at", "output_shape", "workspace", "run", "stop", "message")
 PROBLEMS = {
     "OK": GENERAL["OK"],
     "NO_KERNEL": "the kernel is null; the library has only the variants that its header lists",
@@ -81,6 +81,18 @@ found:
   ret ptr %row
 absent:
   ret ptr null
+}
+
+define internal void @shut_down(i32 %self) nounwind {
+  call void @stop_workers()
+  ret void
+}
+
+define void @${name}_stop() nounwind {
+  call i32 @lock(i64 $FOR_EVER)
+  call void @stop_workers()
+  call void @unlock()
+  ret void
 }
 
 ; Asking the processor is slow, so a good answer is kept.
