@@ -1,4 +1,7 @@
-"""Families of ONNX graphs that can be made with any number of layers. Each once took far more than linear time."""
+"""Families of ONNX graphs that can be made with any number of layers.
+
+The first few are ordinary networks. In the others, a size or an index that is written out in full grows with each layer.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +19,7 @@ class Builder:
         self.nodes: list[NodeProto] = []
         self.inputs: list[ValueInfoProto] = []
         self.constants: list[TensorProto] = []
+        self._rng = np.random.default_rng(0)
 
     def input(self, *shape: int | str | None) -> str:
         name = f"x{len(self.inputs)}"
@@ -30,6 +34,9 @@ class Builder:
     def _constant(self, value: Any) -> str:
         self.constants.append(numpy_helper.from_array(np.asarray(value), f"c{len(self.constants)}"))
         return self.constants[-1].name
+
+    def weights(self, *shape: int) -> Any:
+        return self._rng.standard_normal(shape, np.float32) / 4
 
     def size(self, x: str, axis: int) -> str:
         return self("Gather", self("Shape", x), [axis])
@@ -74,6 +81,29 @@ def chain(*shape: int | str) -> Callable[[Callable[[Builder, str], str]], None]:
 
 def _filter(shape: Sequence[int]) -> Any:
     return np.full(shape, 1 / np.prod(shape[1:]), np.float32)
+
+
+@chain("n", 8)
+def elementwise(g: Builder, x: str) -> str:
+    return g("Tanh", g("Add", x, g.weights(8)))
+
+
+@chain("n", 8)
+def residual(g: Builder, x: str) -> str:
+    hidden = g("Relu", g("Gemm", x, g.weights(8, 16), g.weights(16)))
+    return g("Tanh", g("Add", x, g("MatMul", hidden, g.weights(16, 8))))
+
+
+@chain("b", "n", 8)
+def transformer(g: Builder, x: str) -> str:
+    def heads(perm: Sequence[int]) -> str:
+        split = g("Reshape", g("MatMul", x, g.weights(8, 8)), g.join(g.size(x, 0), [-1, 2, 4]))
+        return g("Transpose", split, perm=perm)
+
+    scores = g("Softmax", g("MatMul", heads([0, 2, 1, 3]), heads([0, 2, 3, 1])))
+    mixed = g("Transpose", g("MatMul", scores, heads([0, 2, 1, 3])), perm=[0, 2, 1, 3])
+    mixed = g("Reshape", mixed, g.join(g.size(x, 0), [-1, 8]))
+    return g("LayerNormalization", g("Add", x, mixed), 1 + g.weights(8))
 
 
 @family
