@@ -1,6 +1,7 @@
 """What our GPU targets take besides the kit: real networks against ONNX Runtime, exports, and extreme values."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -10,7 +11,16 @@ from control_models import decoder
 from exactness import check_products_that_cancel
 from export_cases import altered, truncated
 from networks import network
-from support import assert_close, assert_matches_reference, configs, distance, random_array, run_onnxruntime, run_python
+from support import (
+    assert_close,
+    assert_matches_reference,
+    compiled,
+    configs,
+    distance,
+    random_array,
+    run_onnxruntime,
+    run_python,
+)
 from tilewright import ops
 
 
@@ -93,6 +103,20 @@ class Suite:
     @pytest.mark.parametrize("dtype", ["float32", "float64"])
     def test_products_round_before_another_node_adds_them(self, device, rng, dtype):
         check_products_that_cancel(rng, dtype, self.target, device=device)
+
+    def test_only_a_buffer_that_no_thread_writes_is_restrict(self, device):
+        """With that claim on the pivot, NVRTC lets a thread keep the old one past a barrier."""
+        x, steps = tw.placeholder((64,), name="x"), tw.Steps()
+        row, pivot = steps.array(x), steps.filled((1,), 1.0)
+        with steps.loop(3) as column:
+            pivot[0] = row[column]
+            with steps.loop(64) as i:
+                row[i] = row[i] / pivot[0] + 1
+        y = steps.result(row)
+        assert_matches_reference([x], y, [np.arange(2, 66, dtype="f")], self.target, device=device)
+        source = compiled([x], y, self.target, device).code["source"].decode()
+        pointers = re.findall(r"(const )?float\* (\w*restrict\w* )?\w+[,)]", source)
+        assert {(bool(is_const), bool(claim)) for is_const, claim in pointers} == {(True, True), (False, False)}
 
     @pytest.mark.parametrize(("has_device", "storage"), [(False, "float32"), (False, "float16"), (True, "float32")])
     def test_an_export_loads_with_neither_llvm_nor_onnx(self, device, rng, tmp_path, has_device, storage):

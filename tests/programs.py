@@ -56,6 +56,14 @@ def reshaped(m, n, p):
     return [x], [y], lambda x: [np.abs(x).transpose(2, 0, 1).reshape(x.shape[1], -1).T]
 
 
+def products_of_wanted_rows(m, n, p):
+    """Lowering skips the sums of the other rows."""
+    a, b, k = tw.placeholder((m, p)), tw.placeholder((p, n)), tw.reduce_axis(p)
+    top = tw.ops.max(a, 1)
+    c = tw.compute((m, n), lambda i, j: tw.sum(tw.where(top[i] > 1, a[i, k] * b[k, j], 0), over=k), name="c")
+    return [a, b], [tw.ops.negative(c)], lambda a, b: [-np.where(a.max(1, keepdims=True) > 1, a @ b, 0)]
+
+
 PROGRAMS = [
     matmul_bias_relu,
     padded_strided_stencil,
@@ -63,6 +71,7 @@ PROGRAMS = [
     argmax_with_ties,
     centred_with_two_outputs,
     reshaped,
+    products_of_wanted_rows,
 ]
 
 

@@ -41,6 +41,17 @@ def test_accumulators_live_in_registers():
     assert [b.scope for s in statements if isinstance(s, flat.Allocate) for b in s.buffers] == ["register"]
 
 
+def test_a_sum_whose_terms_share_a_condition_tests_it_once(rng):
+    a, wanted, k = tw.placeholder((7, 9), name="a"), tw.placeholder((7,), "bool", "wanted"), tw.reduce_axis(9)
+    s = tw.Schedule(tw.compute((7,), lambda i: tw.sum(tw.where(wanted[i], a[i, k], 0), over=k), name="y"))
+    s.split(s.loops("y")[0], [None, 4])
+    stores = flat.stores(lower(s.tree, CPU)[0].body)
+    assert [store.exits for store in stores if "wanted" in str(store.values)] == [True]
+    x, rows = random_array(rng, a.shape), np.arange(7) % 3 == 0
+    x[~rows] = np.nan
+    assert_gives(tw.build([a, wanted], s), [x, rows], np.where(rows, x.sum(1), 0))
+
+
 def two_stages(size):
     x = tw.placeholder((8, size), name="x")
     t = tw.compute(x.shape, lambda i, j: x[i, j] * 2, name="t")

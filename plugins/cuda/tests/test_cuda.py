@@ -1,9 +1,11 @@
 """The templates. Every kernel here is compiled by NVRTC, and then run on the emulator, or with --device on a GPU."""
 
+import json
 import re
 
 import numpy as np
 import pytest
+from cuda.bindings import nvrtc
 from onnx.helper import make_node
 from onnx.reference import ReferenceEvaluator
 
@@ -15,6 +17,7 @@ from support import assert_close, assert_gives, compiled, configs, onnx_model, r
 from tilewright import ops
 from tilewright.runtime.artifact import Artifact
 from tilewright_cuda import emulator
+from tilewright_cuda.dialect import ON_THE_GPU, PRELUDE
 
 OWN = ["template/cuda", "template/gpu/max_pool", "template/gpu/reduction", "template/gpu/rows"]
 
@@ -41,6 +44,26 @@ def test_rows_reduce_by_warp_shuffles(device, op):
     x = tw.placeholder((5000, 384))
     source, steps = source_of([x], op(x), device)
     assert ("__shfl_sync" in source, "__syncthreads" in source, len(steps)) == (True, False, 1)
+
+
+def ptx_of(inputs, y, device):
+    """What NVRTC makes of a graph's kernels."""
+    kernels = json.loads(source_of(inputs, y, device)[0]).values()
+    _, program = nvrtc.nvrtcCreateProgram("\n".join([ON_THE_GPU, PRELUDE, *kernels]).encode(), b"k.cu", 0, [], [])
+    nvrtc.nvrtcCompileProgram(program, 2, [b"--gpu-architecture=compute_90", b"--no-cache"])
+    text = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
+    nvrtc.nvrtcGetPTX(program, text)
+    return text.decode()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_nvrtc_makes_a_multiply_add_only_within_one_compute(device, dtype):
+    """Compiled only. The assembler may fuse any product that is not marked `.rn`."""
+    x, y = (tw.placeholder((3, 37), dtype) for _ in range(2))
+    two_nodes = ptx_of([x, y], ops.add(ops.multiply(x, 0.3), ops.multiply(y, -0.3)), device)
+    one_compute = ptx_of([x, y], tw.compute(x.shape, lambda i, j: x[i, j] * 0.3 + y[i, j]), device)
+    assert set(re.findall(r"\b((?:mul|fma)[.a-z]*)\.f\d\d", two_nodes)) == {"mul.rn"}
+    assert "fma.rn" in one_compute
 
 
 def test_int8_is_dp4a_on_words_from_shared_memory(device):
