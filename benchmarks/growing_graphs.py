@@ -146,6 +146,18 @@ def wide_concat(g: Builder, layers: int) -> str:
 
 
 @family
+def wide_fixed_concat(g: Builder, layers: int) -> str:
+    x = g.input(5, 3)
+    return g.join(*(g("Add", x, g.weights(3)) for _ in range(layers + 1)), axis=1)
+
+
+@family
+def wide_sum(g: Builder, layers: int) -> str:
+    x = g.input("n", 3)
+    return g("Sum", *(g("Mul", x, g.weights(3)) for _ in range(layers + 1)))
+
+
+@family
 def unet(g: Builder, layers: int) -> str:
     """On the way up, each level is padded to the size of its skip by shape arithmetic."""
     x = g.input(1, 2, "n")

@@ -48,8 +48,9 @@ def _own_origin(tensor: Tensor) -> Origin:
 def constant_value(tensor: Tensor) -> Array:
     """The values of a tensor that follows from constants alone. They are read-only."""
     reached = postorder([tensor], lambda x: () if x in _values else inputs_of(x))
-    (value,) = evaluate([tensor], {x: _values[x] for x in reached if x in _values})
-    if value.size <= MOST_ELEMENTS and tensor not in _values:
-        _values[tensor] = value = value.copy()  # A view would keep all of a larger array.
-        value.flags.writeable = False
-    return value
+    lists = [x for x in reached if x not in _values and as_index(volume(x.shape)).hi <= MOST_ELEMENTS]
+    value, *found = evaluate([tensor, *lists], {x: _values[x] for x in reached if x in _values})
+    for x, array in zip(lists, found, strict=True):
+        _values[x] = kept = array.copy()  # A view would keep all of a larger array.
+        kept.flags.writeable = False
+    return _values.get(tensor, value)

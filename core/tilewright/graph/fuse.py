@@ -22,6 +22,8 @@ from tilewright.ir.tensor import Compute, Tensor, postorder
 
 _MOST_NODES = 24
 """Bounds the depth of a kernel's expressions."""
+MOST_INPUTS = 64
+"""No node brings more inputs to a kernel that would then have more than this. LLVM's time grows with their square."""
 
 
 @dataclass(eq=False)
@@ -124,6 +126,8 @@ def _may_join(
     node: Tensor, group: Group, readers: list[Tensor | None], anchors: Mapping[Tensor, bool], is_staging: bool
 ) -> bool:
     if len(group.nodes) >= _MOST_NODES or group.is_serial:
+        return False
+    if len(brought := set(call_of(node).inputs)) > 1 and len(brought.union(group.inputs)) - 1 > MOST_INPUTS:
         return False
     head = group.nodes[0]
     if group.anchor is not None and any(reader in _feeding(group) for reader in readers):

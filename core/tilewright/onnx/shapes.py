@@ -6,6 +6,7 @@ from typing import Any
 from tilewright import ops
 from tilewright.errors import Error
 from tilewright.evaluate.symbolic import DependsOnData, sizes_in
+from tilewright.graph.fuse import MOST_INPUTS
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import as_index, ceil_div, maximum, volume
 from tilewright.ir.tensor import Tensor, constant
@@ -77,7 +78,10 @@ def _unsqueeze(node: Node) -> Tensor:
 
 @converts("Concat")
 def _concat(node: Node) -> Tensor:
-    return ops.concat(node.all_inputs(), node.attribute("axis", int))
+    parts, axis = node.all_inputs(), node.attribute("axis", int)
+    while len(parts) > MOST_INPUTS:
+        parts = [ops.concat(parts[first : first + MOST_INPUTS], axis) for first in range(0, len(parts), MOST_INPUTS)]
+    return ops.concat(parts, axis)
 
 
 @converts("Split")

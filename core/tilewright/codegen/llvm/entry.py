@@ -39,7 +39,7 @@ class _Slots(NamedTuple):
     """Where each size is kept: in the run's array, or in the phase's own array of named sizes."""
 
     given: Mapping[Dim, int]
-    named: Mapping[Named, int]
+    named: dict[Named, int]
 
     def load(self, code: Builder, sizes: Iterable[Index], computed: Container[Named] = ()) -> None:
         """Make known all that these sizes use, but for the named sizes that this function works out."""
@@ -53,15 +53,15 @@ class _Slots(NamedTuple):
 
 def emit_entry(plan: Plan, *, can_be_timed: bool) -> str:
     module = Module(functions=[_NOTE_TIME] if can_be_timed else [])
-    positions = {dim: position for position, dim in enumerate(plan.signature.dims)}
+    slots = _Slots({dim: position for position, dim in enumerate(plan.signature.dims)}, {})
     for number, phase in enumerate(plan.phases):
         code, name = Builder(module), f"{abi.ENTRY}{number}"
-        named = definitions(used for size in _sizes_of(phase.steps) for used in size.uses)
-        slots = _Slots(positions, {size: position for position, size in enumerate(named)})
-        arguments = f"{_PARAMETERS}, {code.slots(len(named))}"
+        named = definitions((used for size in _sizes_of(phase.steps) for used in size.uses), slots.named)
         for first in range(0, len(named), _NAMED_PER_FUNCTION):
-            _emit_named(module, slots, f"{name}.named{first}", named[first : first + _NAMED_PER_FUNCTION])
-            code.line(f"call void @{name}.named{first}({arguments})")
+            _emit_named(module, slots, named[first : first + _NAMED_PER_FUNCTION])
+        arguments = f"{_PARAMETERS}, {code.slots(len(slots.named))}"
+        if slots.named:
+            code.line(f"call void @named{len(slots.named)}({arguments})")
         for first in range(0, len(phase.steps), _STEPS_PER_FUNCTION):
             steps = phase.steps[first : first + _STEPS_PER_FUNCTION]
             _emit_steps(module, slots, f"{name}.{first}", steps, first, can_be_timed)
@@ -76,12 +76,16 @@ def _sizes_of(steps: Iterable[Launch]) -> Iterator[Index]:
         yield from (*step.dims, step.workspace, *(place.position for place in step.arguments))
 
 
-def _emit_named(module: Module, slots: _Slots, name: str, sizes: Sequence[Named]) -> None:
+def _emit_named(module: Module, slots: _Slots, sizes: Sequence[Named]) -> None:
+    """Give slots to more named sizes. The function `namedN` fills the first N slots, for whichever phase calls it."""
     code = Builder(module)
+    if slots.named:
+        code.line(f"call void @named{len(slots.named)}({_PARAMETERS}, {_NAMED})")
     slots.load(code, (size.definition for size in sizes), computed=sizes)
     for size in sizes:
+        slots.named[size] = len(slots.named)
         code.store(Indices(code).value(size.index), code.at(_NAMED, slots.named[size]))
-    code.finish(f"internal void @{name}({_PARAMETERS}, {_NAMED})")
+    code.finish(f"internal void @named{len(slots.named)}({_PARAMETERS}, {_NAMED})")
 
 
 def _emit_steps(
