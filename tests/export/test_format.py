@@ -1,7 +1,7 @@
-"""Format version 1 is a promise: every later release opens it.
+"""Each format version is a promise: every later release opens it.
 
-Never write `format1/manifest.json` again. If a test here fails, either undo the change, or give exports a new version
-and keep a reader for this one.
+Never write the samples in `format1` and `format2` again. If a test here fails, either undo the change, or give exports a
+new version and keep a reader for these.
 """
 
 import json
@@ -59,6 +59,28 @@ def test_the_manifest_and_the_plan_are_read_as_they_were():
         return replace(plan.signature, checks=()), checks, plan.phases
 
     assert parts(every_construct()) == parts(Plan.from_json(manifest.read(FORMAT1)["plan"]))
+
+
+def with_named_sizes():
+    n, zero = tw.dim("rows of format 2"), index.ZERO
+    half = index.named(n // 2 + 1, "size_half")
+    rest = index.named(tw.maximum(half * 3, 4), "size_rest")
+    signature = Signature(
+        (TensorInfo("x", tw.DType.FLOAT32, (n,)),),
+        (TensorInfo("y", tw.DType.FLOAT32, (rest,)),),
+        (Check(expr.below_zero(half - 100), "the sizes do not suit"),),
+        (),
+    )
+    launch = Launch("copy_0", (Place(Space.ARENA, half * 64, rest * 4),), (n, rest), zero, (), "copy")
+    return Plan(signature, (Phase((launch,), rest * 128, zero),))
+
+
+def test_version_2_holds_named_sizes():
+    stored, plan = manifest.read(FORMAT1.with_name("format2")), with_named_sizes()
+    found = Plan.from_json(stored["plan"])
+    assert (found.signature.outputs, found.phases) == (plan.signature.outputs, plan.phases)
+    assert found.signature.checks[0].condition is plan.signature.checks[0].condition
+    assert json.loads(manifest.encode({"plan": plan.to_json()})) == stored
 
 
 def test_an_export_has_the_same_fields():
