@@ -1,6 +1,6 @@
 """Families of ONNX graphs that can be made with any number of layers.
 
-The first few are ordinary networks. In the others, a size or an index that is written out in full grows with each layer.
+The first few are ordinary networks. In the others, a size or an index grows with each layer if it is written out.
 """
 
 from collections.abc import Callable, Sequence

@@ -23,12 +23,14 @@ def test_a_marked_cell_stays_in_the_windows_that_hold_it(cpu, rng, winograd):
     x, w = tw.placeholder((3, 64, 14, 18)), weights(rng, 64, 64)
     with configs() as used:
         kernel = tw.build([x], ops.conv(x, tw.constant(w), padding=1), cpu, winograd=winograd)
-    assert ("cpu/conv2d/winograd" in used) == (winograd and cpu.startswith("cpu"))
+    assert ("cpu/conv2d/winograd" in used) == (winograd and "cpu" in cpu)
     check_marked_cells(rng, kernel, x.shape, w)
 
 
 @pytest.mark.parametrize(("tile", "fused", "padding"), [(2, False, 1), (2, True, 3), (4, False, 0), (4, True, 1)])
 def test_marked_cells_at_open_sizes(cpu, rng, tile, fused, padding):
+    if "cpu" not in cpu:
+        pytest.skip("only processors have this template")
     x, w = tw.placeholder((tw.dim("n"), 19, tw.dim("h"), tw.dim("w"))), weights(rng, 21, 19)
     kernel = by_winograd(x, w, cpu, padding, tile=tile, fused=fused)
     for shape in [(2, 19, 11, 21), (1, 19, 3, 3)]:

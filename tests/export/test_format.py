@@ -1,7 +1,7 @@
 """Each format version is a promise: every later release opens it.
 
-Never write the samples in `format1` and `format2` again. If a test here fails, either undo the change, or give exports a
-new version and keep a reader for these.
+Never write the samples in `format1` and `format2` again. If a test here fails, either undo the change, or give exports
+a new version and keep a reader for these.
 """
 
 import json

@@ -153,7 +153,10 @@ def test_the_files_for_c_may_be_left_out_and_the_text_of_the_manifest_may_change
         ("[]", "is not tilewright's"),
         ("", "truncated or damaged"),
         ("[" * 100_000, "truncated or damaged"),
-        ('{"kind": "tilewright export", "format": 2}', "format version 2, and this release reads version 1; upgrade"),
+        (
+            '{"kind": "tilewright export", "format": 3}',
+            "format version 3, and this release reads versions up to 2; upgrade",
+        ),
         ('{"kind": "tilewright export", "format": 1}', "has been altered"),
     ],
     ids=range(6),

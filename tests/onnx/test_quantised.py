@@ -118,6 +118,16 @@ def test_with_any_scales_only_a_rare_tie_goes_the_other_way(rng):
     assert abs(got - want).max() < 2**-6
 
 
+@pytest.mark.parametrize("scale", [6, 110])
+def test_an_exact_tie_goes_to_the_even_number_whatever_the_scale(cpu, rng, scale):
+    b, one = Builder(rng), np.float32(1)
+    x, w = rng.integers(-9, 10, (201, 64)).astype("f"), rng.integers(-30, 31, (64, 70), np.int8)
+    product = b("MatMul", b.pair("x", one, np.int8(0)), b("DequantizeLinear", w, one))
+    y = b("QuantizeLinear", b("Add", product, np.full(70, 7, "f")), np.float32(scale), np.int8(0))
+    want = np.rint((x.astype(float) @ w + 7) / scale).clip(-128, 127).astype("int8")
+    assert_close(tw.compile(b.model({"x": x}, y), cpu).run({"x": x})[y], want)
+
+
 def test_pairs_and_residual_adds_have_no_kernels_of_their_own(rng):
     between = kernels(residual_network(Builder(rng), "int8"))[1:-1]
     assert all("Conv" in label or "MaxPool" in label or label == "pad" for label in between)

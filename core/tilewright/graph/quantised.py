@@ -31,6 +31,7 @@ _WIDENING = ("dequantise", "centre")
 _MOVES = ("reshape", "squeeze", "expand_dims", "slice", "transpose")
 _DEEPEST = 2**31 // 255**2
 """The most terms whose sum is sure to fit int32."""
+_SHORT_BITS = 14
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,7 @@ class _Narrower:
         source = self._quantised.get(x) or self._pooled(x)
         if is_plain and source and _same(source.scale, scale) and _same(self._as(source, self._dtype).zero, own):
             result = self._as(source, self._dtype).values
-        elif is_plain and scale and x in self._rescalers:
+        elif is_plain and scale and x in self._rescalers and not _needs_division(scale):
             self._rounded.add(result := quantise(self._rescalers[x](scale), None, own))
         else:
             result = quantise(x, scale, own)
@@ -271,6 +272,15 @@ def _is_zero(x: Tensor) -> bool:
 
 def _is_ordinary(scale: Tensor) -> bool:
     return is_constant(scale) and bool(1e-18 < value_of(scale) < 1e18)
+
+
+def _needs_division(scale: Tensor) -> bool:
+    """Whether it is a short number, as 6 or 0.75 is. Quotients by it can be exact ties, which its inverse would miss.
+
+    The inverse of a power of two is exact, and with a calibrated scale the model's own products round already.
+    """
+    digits = math.frexp(value_of(scale).item())[0] * 2**_SHORT_BITS
+    return digits.is_integer() and digits != 2 ** (_SHORT_BITS - 1)
 
 
 def _same(a: Tensor | None, b: Tensor | None) -> bool:

@@ -39,7 +39,7 @@ class Target:
     precision: str = "float32"
     """With "float16", weights and the tensors between kernels are stored as halves."""
     allows_winograd: bool = True
-    """Whether a template may trade the plain sum's rounding, and its keeping of a NaN to one window, for speed."""
+    """Whether a template may use Winograd's method, which rounds differently from the plain sum."""
     is_export: bool = False
 
     def lanes(self, dtype: DType) -> int:
