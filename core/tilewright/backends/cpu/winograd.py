@@ -151,15 +151,19 @@ def _schedule_guard(s: Schedule, task: Loop, vector: Loop, lanes: int) -> None:
     expand(s, i, j, lane)
     s.unroll(s.compute_at("winograd.range", task)[-1])
 
-    # Each cell's channels are folded to one vector. A square of those is transposed, to fold a run of cells at once.
+    # Each cell's channels are folded to a vector, and that to four lanes. Those of a run of cells are folded at once.
     image, row, _, channel = s.loops("winograd.cells")
     s.parallel(s.fuse(image, row))
     vectors = s.rfactor(s.split(channel, [None, lanes])[1])
+    quads = s.rfactor(s.split(s.loops("winograd.cells")[-1], [None, min(lanes, 4)])[1])
     *_, column, part = s.loops("winograd.cells")
-    run, cell = s.split(column, [None, lanes])
+    run, cell = s.split(column, [None, min(lanes, 8)])
     s.reorder(part, cell)
     expand(s, part, cell)
-    *_, lane, step = s.compute_at(vectors, run, clamp=True)
+    *_, cell, lane, step = s.compute_at(quads, run, clamp=True)
+    s.reorder(step, lane)
+    expand(s, step, lane)
+    *_, lane, step = s.compute_at(vectors, cell)
     s.reorder(step, lane)
     s.vectorize(lane)
 
