@@ -166,7 +166,7 @@ def unet(g: Builder, layers: int) -> str:
         skips.append(x)
         x = g("MaxPool", x, kernel_shape=[3], strides=[2], pads=[1, 1])
     for skip in reversed(skips):
-        x = g("Resize", x, "", np.float32([1, 1, 2]))
+        x = g("Resize", x, "", np.array([1, 1, 2], np.float32))
         missing = g("Sub", g.size(skip, 2), g.size(x, 2))
         half = g("Div", missing, [2])
         x = g("Add", skip, g("Pad", x, g.join([0, 0], half, [0, 0], g("Sub", missing, half))))
@@ -224,7 +224,7 @@ def strided_convolutions(g: Builder, x: str) -> str:
 @chain(1, 2, "h", "w")
 def pool_and_resize(g: Builder, x: str) -> str:
     pooled = g("AveragePool", x, kernel_shape=[3, 3], strides=[3, 3], pads=[1] * 4)
-    return g("Resize", pooled, "", np.float32([1, 1, 2.5, 3.5]), mode="linear")
+    return g("Resize", pooled, "", np.array([1, 1, 2.5, 3.5], np.float32), mode="linear")
 
 
 @chain("n", "m")
@@ -254,7 +254,7 @@ def expand(g: Builder, x: str) -> str:
 @chain("n")
 def ranges(g: Builder, x: str) -> str:
     picked = g("Gather", x, g("Range", 0, g("Squeeze", g.size(x, 0)), 3))
-    return g.join(picked, g("Slice", x, [0], [END], [0], [2]), np.float32([1]))
+    return g.join(picked, g("Slice", x, [0], [END], [0], [2]), np.array([1], np.float32))
 
 
 @chain("n", 3)

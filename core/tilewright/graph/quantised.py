@@ -279,8 +279,8 @@ def _needs_division(scale: Tensor) -> bool:
 
     The inverse of a power of two is exact, and with a calibrated scale the model's own products round already.
     """
-    digits = math.frexp(value_of(scale).item())[0] * 2**_SHORT_BITS
-    return digits.is_integer() and digits != 2 ** (_SHORT_BITS - 1)
+    digits = math.ldexp(math.frexp(value_of(scale).item())[0], _SHORT_BITS)
+    return digits.is_integer() and digits != 1 << (_SHORT_BITS - 1)
 
 
 def _same(a: Tensor | None, b: Tensor | None) -> bool:
