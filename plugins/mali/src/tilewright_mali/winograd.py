@@ -64,6 +64,10 @@ class Winograd(tw.Template, op="conv2d", target="mali", name="winograd"):
         thread = gpu.thread_tiles(s, s.loops("winograd.data"), [tile + 2, tile + 2, 1, 1], lanes, config["threads"])
         gpu.in_registers(s, "winograd.data.half", thread, lanes)
 
+        for measure in "winograd.range", "winograd.cells":
+            kept = [loop for loop in s.loops(measure) if not loop.is_reduction]
+            gpu.thread_tiles(s, kept, [1] * len(kept), 1, config["threads"])
+
 
 def _cost(work: tw.Workload, tile: int) -> float:
     """Multiplications, transforms and the reading of larger weights, over the multiplications of the plain way."""

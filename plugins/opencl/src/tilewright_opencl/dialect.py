@@ -24,7 +24,8 @@ size_t tw_local_id(uint dimension) {
 #ifdef TW_HIDDEN_SIGNS
 #define TW_MINUS_ONE as_float(0xbf800000u ^ (uint)get_global_offset(0))
 #define TW_MINUS_ZERO as_float(0x80000000u ^ (uint)get_global_offset(0))
-#define TW_NEGATED(x) ((x) * TW_MINUS_ONE)
+// A bare product would merge into a multiply-add with a difference, which negates its other operand.
+#define TW_NEGATED(x) ((x) * TW_MINUS_ONE + TW_MINUS_ZERO)
 #else
 #define TW_MINUS_ONE (-1.0f)
 #define TW_MINUS_ZERO (-0.0f)
