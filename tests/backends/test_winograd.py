@@ -23,7 +23,7 @@ def test_a_marked_cell_stays_in_the_windows_that_hold_it(cpu, rng, winograd):
     x, w = tw.placeholder((3, 64, 14, 18)), weights(rng, 64, 64)
     with configs() as used:
         kernel = tw.build([x], ops.conv(x, tw.constant(w), padding=1), cpu, winograd=winograd)
-    assert ("cpu/conv2d/winograd" in used) == (winograd and "cpu" in cpu)
+    assert ("cpu/conv2d/winograd" in used) == (winograd and cpu.startswith("cpu"))
     check_marked_cells(rng, kernel, x.shape, w)
 
 

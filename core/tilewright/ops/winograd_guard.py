@@ -26,7 +26,7 @@ _PANEL = 16
 
 
 class WinogradGuard:
-    """The stages `winograd.gain`, `winograd.cells`, `winograd.range` and `winograd.direct`.
+    """The stages `winograd.gain`, `winograd.cells`, `winograd.range`, `winograd.unsafe` and `winograd.direct`.
 
     `grid` has the numbers of images, and of tiles down and across. `c.data` must serve all those tiles whole.
     """
@@ -34,14 +34,14 @@ class WinogradGuard:
     def __init__(self, c: Convolution, tile: int, grid: Sequence[Size]) -> None:
         self._c, self._tile, self._grid = c, tile, grid
         self._bits = DType.INT64 if c.dtype is DType.FLOAT64 else DType.INT32
-        self._smallest, self._largest = self._ranges(self._cells())
+        self._is_unsafe = self._unsafe_tiles(*self._ranges(self._cells()))
         self._direct = self._direct_sums()
 
     def output(self, image: Index, row: Index, column: Index, filter_: Index, transformed: Expr) -> Expr:
         """An element of the convolution, given what the transforms make of it."""
         number = ravel([image, row // self._tile, column // self._tile], self._grid)
         direct = self._direct[number, row % self._tile, column % self._tile, filter_]
-        return expr.where(self._is_unsafe(number), direct, transformed)
+        return expr.where(self._is_unsafe[number], direct, transformed)
 
     def _cells(self) -> Tensor:
         """Each cell's size: the most that one of its channels can add to an output. Padding repeats the image's edge.
@@ -84,11 +84,15 @@ class WinogradGuard:
 
         return compute([volume(self._grid)], ends, name="winograd.range", in_bounds=True)
 
-    def _is_unsafe(self, number: Index) -> Expr:
-        """A float's bits grow by the same step each time that it doubles."""
-        smallest, largest = self._smallest[number], self._largest[number]
+    def _unsafe_tiles(self, smallest: Tensor, largest: Tensor) -> Tensor:
+        """A float's bits grow by the same step each time that it doubles. One comparison tests both limits."""
         allowed = self._bits_of(_WIDEST_RANGE) - self._bits_of(1)
-        return (largest - smallest > allowed) | (largest > self._bits_of(_LARGEST_CELL))
+
+        def is_unsafe(number: Index) -> Expr:
+            floor = expr.extreme("min", smallest[number], self._bits_of(_LARGEST_CELL) - allowed)
+            return largest[number] - floor > allowed
+
+        return compute(largest.shape, is_unsafe, name="winograd.unsafe")
 
     def _direct_sums(self) -> Tensor:
         """As (tile, row, column, filter), and 0 for a safe tile, whose loops lowering then skips."""
@@ -99,7 +103,7 @@ class WinogradGuard:
             image, row, column = unravel(number, self._grid)
             data = c.data(image, [row * tile + i, column * tile + j], taps, channel)
             term = data * weights[o // _PANEL, *taps, channel, o % _PANEL]
-            return reduction.sum(expr.where(self._is_unsafe(number), term, 0), over=[*taps, channel])
+            return reduction.sum(expr.where(self._is_unsafe[number], term, 0), over=[*taps, channel])
 
         def weight(panel: Index, i: Index, j: Index, k: Index, o: Index) -> Expr:
             filter_ = panel * _PANEL + o

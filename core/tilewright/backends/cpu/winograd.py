@@ -113,7 +113,13 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
         _, i, j, lane = s.compute_at("winograd.result.half", vector)
         s.reorder(j, i)
         expand(s, j, i, lane)
-        _schedule_guard(s, task, vector, lanes_for(product.depth, product.dtype, work.target))
+        lanes = lanes_for(product.depth, product.dtype, work.target)
+        _schedule_direct_sums(s, number, product.lanes)
+        # Tasks that share their tiles would each find the same ranges, and a fixed number of such tiles is small.
+        if config["fused"] or not isinstance(s.loops("winograd.range")[0].extent, int):
+            s.compute_at("winograd.range", task)
+        s.unroll(s.loops("winograd.range")[-1])
+        _schedule_cells(s, lanes)
 
         number, i, j, column = s.compute_at("winograd.products", panel)
         row_tile, row = s.split(number, [None, config["rows"]])
@@ -125,7 +131,6 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
         if config["prefetch"] == "weights" and is_packed(s, "winograd.packed"):
             s.prefetch("winograd.packed", place, spread=step, level=2)
 
-        lanes = lanes_for(product.depth, product.dtype, work.target)
         number, i, j, channel = s.compute_at("winograd.data", task) if config["fused"] else s.loops("winograd.data")
         vector, lane = s.split(channel, [None, lanes])
         s.reorder(vector, i, j)
@@ -144,14 +149,20 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
         return self.product(rows, c.filters, channels, channels, 1, c.dtype, work.target)
 
 
-def _schedule_guard(s: Schedule, task: Loop, vector: Loop, lanes: int) -> None:
-    """`vector` is the output's loop over a tile's vectors of filters, and `lanes` are for vectors of channels."""
+def _schedule_direct_sums(s: Schedule, tile: Loop, lanes: int) -> None:
+    """They get a loop over vectors of their own, so that they take no registers from the transform of a safe tile."""
+    *_, i, j, filter_ = s.loops(s.cache_read(s.output, "winograd.direct", at=tile))
+    vector, lane = s.split(filter_, [None, lanes])
+    s.reorder(vector, i, j)
+    expand(s, i, j, lane)
     number, i, j, lane, *depth = s.compute_at("winograd.direct", vector)
     s.reorder(number, *depth, i, j, lane)
     expand(s, i, j, lane)
-    s.unroll(s.compute_at("winograd.range", task)[-1])
+    s.compute_at("winograd.unsafe", tile)
 
-    # Each cell's channels are folded to a vector, and that to four lanes. Those of a run of cells are folded at once.
+
+def _schedule_cells(s: Schedule, lanes: int) -> None:
+    """A cell's channels are folded to a vector, and that to four lanes. Those of a run of cells are folded at once."""
     image, row, _, channel = s.loops("winograd.cells")
     s.parallel(s.fuse(image, row))
     vectors = s.rfactor(s.split(channel, [None, lanes])[1])

@@ -57,6 +57,7 @@ class Winograd(tw.Template, op="conv2d", target="mali", name="winograd"):
         thread = gpu.thread_tiles(s, s.loops(s.output), [1, tile, tile, 1], lanes, config["threads"])
         gpu.in_registers(s, "winograd.direct", thread, lanes)
         gpu.in_registers(s, "winograd.result.half", thread, lanes)
+        s.compute_at("winograd.unsafe", thread)
 
         gpu.RegisterTiles.schedule_for(s, _product(work, tile), s.block("winograd.product"), config)
 
