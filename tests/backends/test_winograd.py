@@ -7,6 +7,8 @@ import tilewright as tw
 from exactness import assert_as_exact_as_direct_sums, check_marked_cells, convolved
 from support import configs, random_array
 from tilewright import ops
+from tilewright.lower import flatten
+from tilewright.lower.skips import skip_for
 
 
 def weights(rng, filters, channels, dtype="float32"):
@@ -86,3 +88,13 @@ def test_the_winograd_operator_is_guarded_too(target, rng, ahead):
     data[0, 1, 2, 3] = np.nan
     data[1, 4, 6, 8] = 1e8
     np.testing.assert_allclose(kernel(data), convolved(data, w), 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize(("tile", "fused"), [(2, True), (4, False)])
+@pytest.mark.parametrize("is_open", [False, True])
+def test_the_direct_sums_of_a_safe_tile_are_skipped(rng, monkeypatch, tile, fused, is_open):
+    skips = {}
+    monkeypatch.setattr(flatten, "skip_for", lambda block: skips.setdefault(block.name, skip_for(block)))
+    x = tw.placeholder((tw.dim("n"), 19, tw.dim("h"), tw.dim("w")) if is_open else (2, 19, 11, 21))
+    by_winograd(x, weights(rng, 21, 19), tile=tile, fused=fused)
+    assert [name for name, skip in skips.items() if skip] == ["winograd.direct"]

@@ -1,5 +1,6 @@
 """What Winograd's F(m x m, 3 x 3) is on any machine: all but the products between its two transforms."""
 
+import functools
 from typing import TypeVar
 
 from tilewright.dispatch.template import Decline, Workload
@@ -43,8 +44,7 @@ class WinogradTiles:
 
     def data(self) -> Tensor:
         """The stages `conv.pad`, `winograd.tiles`, `winograd.data.half` and `winograd.data`."""
-        c, tile, names = self._c, self._tile, self._ordered("number", "i", "j", "channel")
-        c.widen([count * tile for count in self._grid[1:]], c.filters)
+        c, tile, names = self._widened, self._tile, self._ordered("number", "i", "j", "channel")
 
         def gather(*indices: Index) -> Expr:
             at = dict(zip(names, indices, strict=True))
@@ -57,7 +57,7 @@ class WinogradTiles:
 
     def result(self, products: Tensor) -> Tensor:
         """The stages `winograd.result.half` and `winograd.result`, those of `WinogradGuard`, and the result."""
-        c, tile = self._c, self._tile
+        c, tile = self._widened, self._tile
         guard = WinogradGuard(c, tile, self._grid)
         squares = transformed_result(products, tile, 0 if self._places_first else 1)
 
@@ -68,6 +68,12 @@ class WinogradTiles:
             return guard.output(image, row, column, filter_, transformed)
 
         return compute(c.shape, scatter, name="winograd", axes=c.out_layout.lower(), in_bounds=True)
+
+    @functools.cached_property
+    def _widened(self) -> Convolution:
+        """The convolution, with its data padded to whole tiles."""
+        self._c.widen([count * self._tile for count in self._grid[1:]], self._c.filters)
+        return self._c
 
     def _ordered(self, number: _Axis, i: _Axis, j: _Axis, channel: _Axis) -> list[_Axis]:
         return [i, j, number, channel] if self._places_first else [number, i, j, channel]

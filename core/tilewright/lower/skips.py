@@ -10,8 +10,9 @@ A sum that is seldom wanted then costs next to nothing.
 from typing import NamedTuple
 
 from tilewright.ir.expr import Expr, const
-from tilewright.ir.index import Index, is_checked
+from tilewright.ir.index import ZERO, Index, is_checked
 from tilewright.ir.interval import interval
+from tilewright.ir.rewrite import Rewriter
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.tree import VIRTUAL, Block, LoopKind, blocks_in, loops_around, loops_in
 
@@ -36,7 +37,8 @@ def skip_for(block: Block) -> Skip | None:
     inner = loops_in([top])
     shares_work = any(loop.kind in (LoopKind.BOUND, LoopKind.PARALLEL) or loop.intrinsic for loop in inner)
     is_interleaved = any(loop.kind is LoopKind.VECTOR or loop.thread == VIRTUAL for loop in loops_around(top))
-    condition = block.bind_expr(value.args[0])
+    single_turns = Rewriter({loop.var: ZERO for loop in inner if loop.extent == 1})
+    condition = single_turns.expr(block.bind_expr(value.args[0]))
     running = {loop.var for loop in inner}
     is_on_data = any(isinstance(used, Tensor) for used in condition.uses) and not is_checked(condition)
     if shares_work or is_interleaved or not is_on_data or not running.isdisjoint(condition.uses):

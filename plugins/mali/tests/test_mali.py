@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 import gpu_suite
@@ -50,6 +52,15 @@ def test_winograd_keeps_a_marked_cell_in_the_windows_that_hold_it(device, rng, t
     x, w = tw.placeholder((2, 9, tw.dim("height"), 13)), random_array(rng, (10, 9, 3, 3)) / 9
     options = {"template": "winograd", "config": {"tile": tile}, "device": device}
     check_marked_cells(rng, tw.build([x], ops.conv(x, tw.constant(w), padding=1), "mali", **options), (2, 9, 11, 13), w)
+
+
+@pytest.mark.parametrize("height", [27, tw.dim("height")], ids=str)
+def test_winograd_skips_the_direct_sums_of_a_safe_tile(device, rng, height):
+    x = tw.placeholder((1, height, 29, 64))
+    y = ops.conv(x, tw.constant(random_array(rng, (64, 64, 3, 3))), padding=1, layout="NHWC", weight_layout="OIHW")
+    kernels = compiled([x], y, "mali", device).code["source"].split(b"void kernel")[1:]
+    assert len(kernels) == 5
+    assert re.search(rb"break;\s+for \(int kh", kernels[-1])
 
 
 def test_winograd_declines_a_stride(device):

@@ -43,13 +43,12 @@ class Winograd(tw.Template, op="conv2d", target="mali", name="winograd"):
         return {
             "tile": tw.Choice(2, 4, default=tile),
             "transform_lanes": tw.Choice(1, 2, 4, default=lanes),
-            **gpu.RegisterTiles.knobs_for(_product(work, tile), work.target),
+            **gpu.RegisterTiles.knobs_for(_product(work, _tiles(work, tile)), work.target),
         }
 
     def compute(self, work: tw.Workload, config: tw.Config) -> tw.Tensor:
-        c, tile = Convolution(work.inputs, work.attrs), config["tile"]
-        products = gpu.RegisterTiles.compute_for(_product(work, tile), config, "winograd.product")
-        return WinogradTiles(c, tile, places_first=True).result(products)
+        tiles = _tiles(work, config["tile"])
+        return tiles.result(gpu.RegisterTiles.compute_for(_product(work, tiles), config, "winograd.product"))
 
     def schedule(self, s: tw.Schedule, work: tw.Workload, config: tw.Config) -> None:
         tile, lanes = config["tile"], config["transform_lanes"]
@@ -59,7 +58,7 @@ class Winograd(tw.Template, op="conv2d", target="mali", name="winograd"):
         gpu.in_registers(s, "winograd.result.half", thread, lanes)
         s.compute_at("winograd.unsafe", thread)
 
-        gpu.RegisterTiles.schedule_for(s, _product(work, tile), s.block("winograd.product"), config)
+        gpu.RegisterTiles.schedule_for(s, _product(work, _tiles(work, tile)), s.block("winograd.product"), config)
 
         s.compute_inline("winograd.tiles")
         thread = gpu.thread_tiles(s, s.loops("winograd.data"), [tile + 2, tile + 2, 1, 1], lanes, config["threads"])
@@ -73,17 +72,19 @@ class Winograd(tw.Template, op="conv2d", target="mali", name="winograd"):
 def _cost(work: tw.Workload, tile: int) -> float:
     """Multiplications, transforms and the reading of larger weights, over the multiplications of the plain way."""
     c = Convolution(work.inputs, work.attrs)
-    tiles, channels, filters = typical(WinogradTiles(c, tile).count), typical(c.group_channels), typical(c.filters)
+    tiles, channels, filters = typical(_tiles(work, tile).count), typical(c.group_channels), typical(c.filters)
     each = (tiles + (6 if work.constant[1] else 60)) * channels * filters + 24 * tiles * (channels + filters)
     return float((tile + 2) ** 2 * each / (9 * typical(volume(c.shape)) * channels))
 
 
-def _product(work: tw.Workload, tile: int) -> gpu.Product:
-    c = Convolution(work.inputs, work.attrs)
-    tiles = WinogradTiles(c, tile, places_first=True)
-    side, data = tiles.side, tiles.data()
+def _tiles(work: tw.Workload, tile: int) -> WinogradTiles:
+    return WinogradTiles(Convolution(work.inputs, work.attrs), tile, places_first=True)
+
+
+def _product(work: tw.Workload, tiles: WinogradTiles) -> gpu.Product:
+    c, side, data = Convolution(work.inputs, work.attrs), tiles.side, tiles.data()
     taps = tw.compute([3, 3, c.group_channels, c.filters], lambda i, j, k, o: c.weight(o, [i, j], k), in_bounds=True)
-    weights = tw.ops.winograd_weights(taps, tile)
+    weights = tw.ops.winograd_weights(taps, side - 2)
     left = gpu.Side([2], tiles.count, lambda group, position, k: data[group // side, group % side, position, k])
     right = gpu.Side([3], c.filters, lambda group, o, k: weights[group // side, group % side, o, k], work.constant[1])
     shape = [side, side, tiles.count, c.filters]
