@@ -85,7 +85,10 @@ class WinogradGuard:
         return compute([volume(self._grid)], ends, name="winograd.range", in_bounds=True)
 
     def _unsafe_tiles(self, smallest: Tensor, largest: Tensor) -> Tensor:
-        """A float's bits grow by the same step each time that it doubles. One comparison tests both limits."""
+        """Whether each tile's cells span too wide a range, or one of them is too large. One comparison tests both.
+
+        A float's bits grow by the same step each time that it doubles, so a ratio of sizes is a difference of bits.
+        """
         allowed = self._bits_of(_WIDEST_RANGE) - self._bits_of(1)
 
         def is_unsafe(number: Index) -> Expr:

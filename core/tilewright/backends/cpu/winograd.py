@@ -150,7 +150,10 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
 
 
 def _schedule_direct_sums(s: Schedule, tile: Loop, lanes: int) -> None:
-    """They get a loop over vectors of their own, so that they take no registers from the transform of a safe tile."""
+    """Compute an unsafe tile's direct sums at `tile`, the output's loop over tiles.
+
+    They are summed in registers and copied out, in a loop of their own, so a safe tile's transform keeps its registers.
+    """
     *_, i, j, filter_ = s.loops(s.cache_read(s.output, "winograd.direct", at=tile))
     vector, lane = s.split(filter_, [None, lanes])
     s.reorder(vector, i, j)
