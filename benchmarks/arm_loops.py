@@ -19,7 +19,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 import tilewright as tw
-from tilewright.codegen.llvm import machine
+from tilewright.backends.cpu.llvm import machine
 from tilewright.compiler.pipeline import compile_graph
 from tilewright.runtime.artifact import Artifact
 from tilewright.runtime.options import Options

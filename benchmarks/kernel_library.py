@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 
 import tilewright as tw
-from tilewright.kernel_library import read_spec
+from tilewright.tools.kernel_library import read_spec
 
 SPEC = {"variant": [{"op": "conv2d", "window": 3, "pads": 1, "bias": True, "activation": "relu"}]}
 SIZES = [(1, 3, 224, 224, 32), (1, 64, 56, 56, 64), (1, 128, 28, 28, 128), (1, 256, 14, 14, 256), (1, 512, 7, 7, 512)]

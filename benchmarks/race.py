@@ -57,7 +57,7 @@ def feeds(path: Path, seq: int = 128, batch: int = 1, seed: int = 0) -> Feeds:
 def open_engine(engine: str, path: str, threads: int) -> Callable[[Feeds], list[Any]]:
     """Return a function from feeds to the list of outputs."""
     if engine != "tw":
-        from tilewright.inspection import peers
+        from tilewright.tools.inspection import peers
 
         return (peers.open_onnxruntime if engine == "ort" else peers.open_openvino)(path, threads, {})
     import tilewright as tw

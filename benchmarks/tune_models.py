@@ -16,8 +16,8 @@ import psutil
 import tilewright as tw
 from open_sizes import burst
 from race import distance, feeds
-from tilewright.inspection.reports import brief, config_text
-from tilewright.tuning import Progress
+from tilewright.tools.inspection.reports import brief, config_text
+from tilewright.tools.tuning import Progress
 
 LEAST_RATE, MOST_LATENESS, MOST_GROWTH, NOISE = 150, 0.1, 1.2, 0.01
 

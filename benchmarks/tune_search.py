@@ -19,15 +19,15 @@ import numpy as np
 import tilewright as tw
 from tilewright.compiler.log import Device, Record, Shapes
 from tilewright.dispatch.knobs import Candidate
-from tilewright.sandbox import Job
-from tilewright.tuning.arguments import feeds_for
-from tilewright.tuning.ranking import Ranking
-from tilewright.tuning.search import Grid, Guided, Search
-from tilewright.tuning.shipping import pack
-from tilewright.tuning.space import Space
-from tilewright.tuning.survey import Subject, survey
-from tilewright.tuning.trial import run_trial
-from tilewright.tuning.workers import Local
+from tilewright.tools.sandbox import Job
+from tilewright.tools.tuning.arguments import feeds_for
+from tilewright.tools.tuning.ranking import Ranking
+from tilewright.tools.tuning.search import Grid, Guided, Search
+from tilewright.tools.tuning.shipping import pack
+from tilewright.tools.tuning.space import Space
+from tilewright.tools.tuning.survey import Subject, survey
+from tilewright.tools.tuning.trial import run_trial
+from tilewright.tools.tuning.workers import Local
 
 SETTINGS = {"target": "cpu", "threads": 2, "device": None, "precision": "float32"}
 TRIALS, SEEDS, CLOSE = 100, 20, 1.05

@@ -9,7 +9,7 @@ import numpy as np
 import tilewright as tw
 from programs import PROGRAMS, random_step
 from support import pick, random_array
-from tilewright.backends.gpu.threads import fill_together
+from tilewright.backends.gpu.templates.threads import fill_together
 from tilewright.dispatch import plugins
 from tilewright.ir.index import volume
 from tilewright.ir.kernel import stores

@@ -8,7 +8,7 @@ import pytest
 
 import tilewright as tw
 from support import ROOT, python_blocks, run_python, write_demo_model
-from tilewright.cli import command
+from tilewright.tools.cli import command
 
 PAGES = sorted(
     str(path.relative_to(ROOT)) for files in ("README.md", "docs/*.md", "*/*/README.md") for path in ROOT.glob(files)

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from tilewright.dispatch.knobs import Choice, Config
     from tilewright.dispatch.plugins import hookimpl
     from tilewright.dispatch.registry import Registry
+    from tilewright.dispatch.stages import Stages
     from tilewright.dispatch.template import Decline, Rule, Template, Workload
-    from tilewright.exporting import export
     from tilewright.graph import Graph
     from tilewright.ir.compute import compute, require, require_equal
     from tilewright.ir.dtype import DType
@@ -29,22 +29,23 @@ if TYPE_CHECKING:
     from tilewright.ir.serial import Steps
     from tilewright.ir.tensor import Tensor, constant, placeholder, size_from
     from tilewright.ir.tree import Block, Loop
-    from tilewright.kernel_library import export_kernels
     from tilewright.runtime.exported import load
     from tilewright.runtime.model import Kernel, Model
     from tilewright.schedule import Schedule, ScheduleError
     from tilewright.target import Target
-    from tilewright.tuning import tune
+    from tilewright.tools.exporting import export
+    from tilewright.tools.kernel_library import export_kernels
+    from tilewright.tools.tuning import tune
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Backend", "Block", "Choice", "Config", "DType", "Decline", "Error", "Expr", "Graph", "Index", "InferenceSession",
-    "Kernel", "LimitError", "Loop", "Model", "Registry", "Rule", "Schedule", "ScheduleError", "Steps", "Target",
-    "Template", "Tensor", "Workload", "build", "ceil", "compile", "compute", "const", "constant", "dim", "equal", "erf",
-    "exp", "export", "export_kernels", "floor", "hookimpl", "load", "log", "max", "maximum", "min", "minimum", "ops",
-    "placeholder", "prod", "reduce", "reduce_axis", "require", "require_equal", "round", "size_from", "sqrt", "sum",
-    "tanh", "tune", "where",
+    "Kernel", "LimitError", "Loop", "Model", "Registry", "Rule", "Schedule", "ScheduleError", "Stages", "Steps",
+    "Target", "Template", "Tensor", "Workload", "build", "ceil", "compile", "compute", "const", "constant", "dim",
+    "equal", "erf", "exp", "export", "export_kernels", "floor", "hookimpl", "load", "log", "max", "maximum", "min",
+    "minimum", "ops", "placeholder", "prod", "reduce", "reduce_axis", "require", "require_equal", "round", "size_from",
+    "sqrt", "sum", "tanh", "tune", "where",
 ]  # fmt: skip
 
 _MODULES = {
@@ -55,8 +56,9 @@ _MODULES = {
     "dispatch.knobs": "Choice Config",
     "dispatch.plugins": "hookimpl",
     "dispatch.registry": "Registry",
+    "dispatch.stages": "Stages",
     "dispatch.template": "Decline Rule Template Workload",
-    "exporting": "export",
+    "tools.exporting": "export",
     "graph": "Graph",
     "ir.compute": "compute require require_equal",
     "ir.dtype": "DType",
@@ -67,12 +69,12 @@ _MODULES = {
     "ir.serial": "Steps",
     "ir.tensor": "Tensor constant placeholder size_from",
     "ir.tree": "Block Loop",
-    "kernel_library": "export_kernels",
+    "tools.kernel_library": "export_kernels",
     "runtime.exported": "load",
     "runtime.model": "Kernel Model",
     "schedule": "Schedule ScheduleError",
     "target": "Target",
-    "tuning": "tune",
+    "tools.tuning": "tune",
 }
 
 if not TYPE_CHECKING:

@@ -12,7 +12,7 @@ import tilewright as tw
 from support import assert_gives, configs, pick
 from tilewright import ops
 from tilewright.backends.cpu import instructions
-from tilewright.codegen.llvm import machine, statements
+from tilewright.backends.cpu.llvm import machine, statements
 from tilewright.dispatch import plugins
 from tilewright.runtime.jit import host_processor
 
@@ -139,7 +139,7 @@ def test_vpdpbusd_on_256_bits(with_features, rng, left, right):
 def test_each_processor_gets_its_best_instruction(with_features, monkeypatch, rng, features, wanted):
     with_features(features, features)
     texts, emit = [], statements.emit_kernel
-    monkeypatch.setattr("tilewright.codegen.llvm.emit_kernel", lambda *a: texts.append(emit(*a)) or texts[-1])
+    monkeypatch.setattr("tilewright.backends.cpu.llvm.emit_kernel", lambda *a: texts.append(emit(*a)) or texts[-1])
     build_dense((4, 64), "uint8", random_bytes(rng, (16, 64), "int8"), "cpu")
     llvm = machine.plain_machine(host_processor()[0])
     assert re.search(wanted, llvm.emit_assembly(machine.parse(texts[0], llvm, machine.llvm.create_context())))

@@ -5,7 +5,7 @@ import pytest
 import tilewright as tw
 from support import assert_close, random_array, small_network
 from tilewright.backends.cpu import processors
-from tilewright.codegen.llvm import workers
+from tilewright.backends.cpu.llvm import workers
 from tilewright.runtime.jit import host_processor
 from tilewright.runtime.options import Options
 

@@ -119,7 +119,7 @@ def test_a_terminal_sees_a_progress_bar_until_the_model_is_cached():
     ("statement", "allowed"),
     [
         ("import tilewright", set()),
-        ("import tilewright.cli; tilewright.cli.command(['--help'], standalone_mode=False)", {"click"}),
+        ("import tilewright.tools.cli; tilewright.tools.cli.command(['--help'], standalone_mode=False)", {"click"}),
     ],
 )
 def test_starting_imports_no_library_no_plugin_and_none_of_the_compiler(statement, allowed):

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from onnx.helper import make_node
 
 from support import onnx_model
-from tilewright.cli import command
+from tilewright.tools.cli import command
 
 COMMANDS = {"y.npy": "run model.onnx x.npy -o", "page.html": "bench model.onnx --seconds 0 --html"}
 

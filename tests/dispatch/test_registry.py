@@ -9,8 +9,8 @@ import pytest
 
 import tilewright as tw
 from support import assert_close, random_array
+from tilewright.backends.cpu.llvm import LLVMCodegen
 from tilewright.backends.cpu.processors import describe
-from tilewright.codegen.llvm import LLVMCodegen
 from tilewright.dispatch import plugins
 
 USED = []

@@ -115,7 +115,7 @@ def test_a_bare_linker_serves(tmp_path, monkeypatch, linker):
 
 
 def command(line, status=0, without=()):
-    start = f"import sys; sys.modules.update(dict.fromkeys({without})); from tilewright.cli import main; main()"
+    start = f"import sys; sys.modules.update(dict.fromkeys({without})); from tilewright.tools.cli import main; main()"
     done = subprocess.run([sys.executable, "-c", start, *line.split()], capture_output=True, text=True)
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr

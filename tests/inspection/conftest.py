@@ -5,8 +5,8 @@ import pytest
 from click.testing import CliRunner
 
 from support import small_network
-from tilewright.cli import command as group
-from tilewright.inspection import peaks
+from tilewright.tools.cli import command as group
+from tilewright.tools.inspection import peaks
 
 
 @pytest.fixture(autouse=True)

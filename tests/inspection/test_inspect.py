@@ -8,11 +8,11 @@ from onnx.helper import make_node
 
 import tilewright as tw
 from support import onnx_model, random_array
+from tilewright.backends.cpu.llvm import LLVMCodegen
 from tilewright.backends.cpu.processors import describe
-from tilewright.codegen.llvm import LLVMCodegen
 from tilewright.compiler import pipeline
 from tilewright.dispatch import plugins
-from tilewright.inspection.accuracy import distance
+from tilewright.tools.inspection.accuracy import distance
 
 
 class Forgetful(tw.Template, op="dense", target="board", name="forgetful"):

@@ -9,8 +9,8 @@ import pytest
 
 import tilewright as tw
 from kernel_programs import OPS, random_variant
-from tilewright.kernel_library import read_spec
-from tilewright.kernel_library.variant import Variant
+from tilewright.tools.kernel_library import read_spec
+from tilewright.tools.kernel_library.variant import Variant
 
 BASE = {"op": "conv2d", "window": 3}
 TEXT = """# Für die Kamera

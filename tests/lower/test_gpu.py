@@ -6,10 +6,10 @@ import pytest
 
 import tilewright as tw
 from gpu_schedules import across_threads, matmul, shared_tiles
+from tilewright.backends.gpu.target import GPUTarget
 from tilewright.ir import kernel as flat
 from tilewright.ir.intrinsic import DOT4
 from tilewright.lower import lower
-from tilewright.target import GPUTarget
 
 GPU = GPUTarget(name="board", keys=("gpu",), subgroup_sizes=(8,))
 

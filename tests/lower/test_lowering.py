@@ -3,7 +3,7 @@ import pytest
 
 import tilewright as tw
 from support import assert_gives, random_array
-from tilewright.codegen.llvm import LLVMCodegen
+from tilewright.backends.cpu.llvm import LLVMCodegen
 from tilewright.ir import kernel as flat
 from tilewright.lower import lower
 

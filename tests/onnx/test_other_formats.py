@@ -17,7 +17,7 @@ from onnx.helper import make_node
 
 import tilewright as tw
 from support import onnx_model
-from tilewright.cli import command
+from tilewright.tools.cli import command
 
 MODEL = onnx_model([make_node("Add", ["x", "w"], ["y"])], {"x": (3,)}, weights={"w": np.float32([1, 2, 3])})
 TORCH_MAGIC = 0x1950A86A20F9469CFC6C

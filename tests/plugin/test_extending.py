@@ -91,7 +91,7 @@ def test_a_new_operator_goes_from_a_file_to_the_right_answer(install_plugin, fil
 
 def test_its_template_is_chosen_and_passes_the_kit(install_plugin, file):
     install_plugin("mine", MINE)
-    assert "by_row" in run_python("from tilewright.cli import main; main()", "inspect", file, "--json")
+    assert "by_row" in run_python("from tilewright.tools.cli import main; main()", "inspect", file, "--json")
     for case in testing.cases("cpu", only="template/cpu/mine.distance", samples=3, strict=True):
         case.run()
 

@@ -85,7 +85,7 @@ def test_a_plugin_loads_after_those_that_it_builds_on_or_not_at_all(install_plug
 def test_two_plugins_cannot_share_a_name(install_plugin):
     install_plugin("first", GOOD)
     registry = plugins.load([*entry_points(group="tilewright"), EntryPoint("cpu", "first", "tilewright")])
-    assert registry.failures == {"cpu": "both tilewright.backends.cpu and first have that name; uninstall one"}
+    assert registry.failures == {"cpu": "both tilewright.backends.cpu.plugin and first have that name; uninstall one"}
     assert registry.plugin_of["cpu"] == "cpu"
 
 

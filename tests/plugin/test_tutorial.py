@@ -9,7 +9,7 @@ from click.testing import CliRunner
 import tilewright as tw
 from networks import network
 from support import ROOT, distance, python_blocks, run_python, small_network
-from tilewright.cli import command
+from tilewright.tools.cli import command
 
 EXAMPLE = ROOT / "examples/c99"
 SOURCES = {str(path.relative_to(EXAMPLE)): path.read_text() for path in EXAMPLE.glob("src/*/*.py")}
@@ -45,7 +45,7 @@ def example(install_plugin):
 
 
 def test_its_commands_work_on_a_device_with_one_thread(example, tmp_path, monkeypatch):
-    monkeypatch.setattr("tilewright.inspection.peaks._STREAMED_BYTES", 1 << 20)
+    monkeypatch.setattr("tilewright.tools.inspection.peaks._STREAMED_BYTES", 1 << 20)
     (file := tmp_path / "model.onnx").write_bytes(small_network().SerializeToString())
     for line, shown in [("inspect --code", "void kernel0"), ("bench --profile --seconds 0", "second (Conv)")]:
         result = CliRunner().invoke(command, [*line.split(), str(file), "--target", "c99"])

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import tilewright as tw
 from support import overrunning
+from tilewright.backends.cpu.llvm import LLVMCodegen
 from tilewright.backends.cpu.processors import describe
-from tilewright.backends.cpu.rules import Elementwise, Reduction
-from tilewright.codegen.llvm import LLVMCodegen
+from tilewright.backends.cpu.templates.rules import Elementwise, Reduction
 
 TILEWRIGHT_INTERFACE = 1
 

@@ -6,8 +6,8 @@ import time
 from dataclasses import replace
 
 import tilewright as tw
+from tilewright.backends.cpu.llvm import LLVMCodegen
 from tilewright.backends.cpu.processors import describe
-from tilewright.codegen.llvm import LLVMCodegen
 
 
 class Wasteful(tw.Template, op="dense", target="planted", name="wasteful"):
@@ -116,7 +116,7 @@ TILEWRIGHT_INTERFACE = 1
 
 @tw.hookimpl
 def tilewright_register(registry):
-    from tilewright.backends.cpu.rules import Elementwise, Reduction
+    from tilewright.backends.cpu.templates.rules import Elementwise, Reduction
 
     for name in ("planted", "faulty", "slow"):
         registry.add_backend(backend(name))

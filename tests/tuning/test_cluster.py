@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import tilewright as tw
-from tilewright.tuning import cluster as cluster_module
+from tilewright.tools.tuning import cluster as cluster_module
 
 DASK = [sys.executable, "-m", "dask"]
 QUIET = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]

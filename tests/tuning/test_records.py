@@ -14,7 +14,7 @@ from tilewright.compiler import log as log_format
 from tilewright.compiler.records import standing
 from tilewright.dispatch import plugins
 from tilewright.runtime.options import LogFile, Options
-from tilewright.tuning.journal import Journal
+from tilewright.tools.tuning.journal import Journal
 
 KERNEL = "x0: float32[~1000,37]; w1: float32[45,37]; w2: float32[45]; dense(x0, w1, out_dtype=float32); add(%0, w2)"
 

@@ -10,13 +10,13 @@ import pytest
 import tilewright as tw
 from tilewright.compiler.log import Device, Record
 from tilewright.dispatch.knobs import Candidate
-from tilewright.sandbox import Answer
-from tilewright.tuning.finals import Comparison, Pair
-from tilewright.tuning.ranking import Ranking
-from tilewright.tuning.search import Grid, Guided, Search
-from tilewright.tuning.space import Space
-from tilewright.tuning.survey import Survey
-from tilewright.tuning.verdicts import Judge
+from tilewright.tools.sandbox import Answer
+from tilewright.tools.tuning.finals import Comparison, Pair
+from tilewright.tools.tuning.ranking import Ranking
+from tilewright.tools.tuning.search import Grid, Guided, Search
+from tilewright.tools.tuning.space import Space
+from tilewright.tools.tuning.survey import Survey
+from tilewright.tools.tuning.verdicts import Judge
 
 DEVICE, SHAPES = Device("made up", "cpu", False, 1, "float32", True), ((64, 64), (64, 64))
 KNOBS = {

@@ -232,6 +232,6 @@ def test_a_missing_extra_is_named(layer, log, package, extra):
     ("text", "seconds"), [("90", 90), ("5m", 300), (" 1H30M ", 5400), ("1.5 min", 90), ("2m 5s", 125), (0, 0)]
 )
 def test_budgets_are_read_as_people_write_them(text, seconds):
-    from tilewright.tuning.arguments import seconds_of
+    from tilewright.tools.tuning.arguments import seconds_of
 
     assert seconds_of(text, "budget") == seconds

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tilewright.dispatch.knobs import Candidate
 from tilewright.errors import Error
 from tilewright.runtime.options import LogFile, Options
-from tilewright.target import GPUTarget, Target
+from tilewright.target import Target
 
 _FORMAT_VERSION = 1
 START = '{"format"'
@@ -38,7 +38,7 @@ class Device(NamedTuple):
 
     @staticmethod
     def of(options: Options, target: Target) -> Device:
-        threads = 0 if isinstance(target, GPUTarget) else target.threads
+        threads = target.host_threads
         return Device(target.hardware, str(target), options.is_stand_in, threads, options.precision, options.winograd)
 
     def __str__(self) -> str:

@@ -22,10 +22,11 @@ from tilewright.graph.graph import Graph, call_of, is_node
 from tilewright.graph.layout import settle_layouts
 from tilewright.graph.patterns import gather_attention
 from tilewright.graph.quantised import narrow_products
+from tilewright.lower import lowering_for
 from tilewright.runtime.artifact import Artifact
 from tilewright.runtime.model import Model
 from tilewright.runtime.options import Options
-from tilewright.target import GPUTarget, Target
+from tilewright.target import Target
 
 
 def compile_graph(
@@ -61,10 +62,9 @@ def compile_with_report(
         try:
             return _compile(graph, backend, target, forced, choices, progress, keep_results, pack)
         except LimitError as problem:
-            # A kernel's registers may leave room for fewer threads than the device has. Defaults then aim lower.
-            threads = 0 if forced is not None and forced.config else problem.threads or 0
-            if isinstance(target, GPUTarget) and 0 < threads < target.max_threads:
-                target = replace(target, max_threads=threads)
+            knobs_are_forced = forced is not None and forced.config
+            if not knobs_are_forced and (narrower := lowering_for(target).target_within(problem)):
+                target = narrower
             elif choices is None or not choices.withdraw(problem):
                 raise
 

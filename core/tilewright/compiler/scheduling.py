@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tilewright import ops
 from tilewright.compiler.steps import Argument, KernelSource, Use, argument_for
 from tilewright.dispatch.knobs import Candidate, Config, Knobs, configure
 from tilewright.dispatch.registry import Catalogue, Verdict
+from tilewright.dispatch.stages import Stages
 from tilewright.dispatch.template import Decline, Rule, Template, Workload
 from tilewright.errors import Error
 from tilewright.evaluate import evaluate
@@ -131,7 +132,9 @@ class Scheduler:
                 work = Workload(call, inputs, tuple(map(is_constant, call.inputs)), self._target)
                 template = template if tuned is None else self.substitute(tuned.name, template, work)
                 config = self._configure(template, knobs := template.knobs(work), tuned)
-                tensors[node] = template.compute(work, config)
+                computed = template.compute(work, config)
+                work = replace(work, computed=computed if isinstance(computed, Stages) else Stages(computed))
+                tensors[node] = work.stages.result
                 if (tensors[node].shape, tensors[node].dtype) != (node.shape, node.dtype):
                     raise Error(f"{template} computed {tensors[node]}, but the operator's result is {node}")
                 own = stages([tensors[node]], inputs)[:-1]

@@ -10,10 +10,9 @@ from tilewright.ir.index import volume
 from tilewright.ir.rewrite import typical
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.tree import StepBlock
-from tilewright.lower import Stored
-from tilewright.lower.gpu.memory import suits_texture, texture_for
+from tilewright.lower import Stored, lowering_for
 from tilewright.lower.halves import fits_half
-from tilewright.target import GPUTarget, Target
+from tilewright.target import Target
 
 _LARGE = 4096
 
@@ -24,6 +23,7 @@ def choose_storage(steps: Sequence[Step], visible: Container[object], target: Ta
     for step in steps:
         for argument, tensor in zip(step.arguments, step.kernel.parameters, strict=True):
             users.setdefault(argument, []).append((step, tensor))
+    lowering = lowering_for(target)
     result = {}
     for argument, uses in users.items():
         whole = argument.recipe if isinstance(argument, Packed) else argument
@@ -31,9 +31,7 @@ def choose_storage(steps: Sequence[Step], visible: Container[object], target: Ta
         if argument not in visible:
             if target.precision == "float16" and whole.dtype is DType.FLOAT32 and _may_be_half(argument, uses):
                 stored = Stored(DType.FLOAT16)
-            texture = texture_for(whole, stored, target) if isinstance(target, GPUTarget) else None
-            if texture and suits_texture([(step.kernel.tree, tensor) for step, tensor in uses]):
-                stored = Stored(stored.dtype, texture)
+            stored = lowering.storage(whole, stored.dtype, [(step.kernel.tree, tensor) for step, tensor in uses])
         result[argument] = stored
     return result
 

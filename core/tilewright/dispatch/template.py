@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from tilewright.dispatch.knobs import Config, Knobs
+from tilewright.dispatch.stages import Stages
 from tilewright.errors import Error
 from tilewright.ir.tensor import Call, Tensor
 from tilewright.ir.tree import Block
@@ -28,6 +29,15 @@ class Workload:
     constant: tuple[bool, ...]
     """Which inputs are known while compiling."""
     target: Target
+    computed: Stages | None = None
+    """What the template's `compute` returned. Only the workload that `schedule` gets has it."""
+
+    @property
+    def stages(self) -> Stages:
+        """The stages that the template's `compute` returned, for its `schedule`."""
+        if self.computed is None:
+            raise Error("work.stages is what a template's compute returned, so only its schedule can use it")
+        return self.computed
 
     @property
     def op(self) -> str:
@@ -96,8 +106,11 @@ class Template(_Keyed):
         """The defaults must be fast, so work them out from `work.target`."""
         return {}
 
-    def compute(self, work: Workload, config: Config) -> Tensor:
-        """The operator's result, by any stages. Those that read only constants (packing) run while compiling."""
+    def compute(self, work: Workload, config: Config) -> Tensor | Stages:
+        """The operator's result, by any stages. Those that read only constants (packing) run while compiling.
+
+        To name stages for `schedule`, return them in a `Stages` record.
+        """
         return work.call.apply(work.inputs)
 
     @abc.abstractmethod

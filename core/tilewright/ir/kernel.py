@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, NoReturn, TypeAlias
 
 from tilewright.ir import expr
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr, Memory
-from tilewright.ir.index import ONE, ZERO, Dim, Index, Site, Var, ceil_div, minimum
+from tilewright.ir.index import ONE, ZERO, Checked, Dim, Index, Site, Var, ceil_div, minimum
 from tilewright.ir.interval import is_negative
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.rewrite import OperationRewriter, Rewriter
@@ -313,3 +313,8 @@ def rewrite(body: Body, rewriter: Rewriter) -> Body:
             else:
                 result.append(replace(statement, body=inner))
     return tuple(result)
+
+
+def no_checks(atom: Checked) -> NoReturn:
+    """For a code generator: stands for the code of a range check, where an index can have none."""
+    raise AssertionError("a checked index can stand only inside a store")

@@ -1,39 +1,64 @@
 """From a scheduled loop tree to flat kernels."""
 
-from collections.abc import Mapping
+import pkgutil
+from collections.abc import Mapping, Sequence
+from typing import Generic, TypeVar
 
+from tilewright.errors import LimitError
+from tilewright.ir.dtype import DType
 from tilewright.ir.kernel import FlatKernel
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.tree import LoopTree
 from tilewright.lower.buffers import Buffers, Stored
 from tilewright.lower.flatten import Flattener
 from tilewright.lower.functions import expand_functions
-from tilewright.lower.gpu import lower_launches
 from tilewright.lower.halves import widen_halves
 from tilewright.lower.power import expand_float64_powers
 from tilewright.lower.registers import promote_registers
 from tilewright.lower.tails import place_tails
 from tilewright.lower.unroll import unroll
-from tilewright.target import GPUTarget, Target
+from tilewright.target import Target
 
-__all__ = ["Stored", "lower"]
+__all__ = ["Lowering", "Stored", "lower", "lowering_for"]
+
+Machine = TypeVar("Machine", bound=Target)
+
+
+class Lowering(Generic[Machine]):
+    """How kernels are lowered for a processor. Another kind of machine names a subclass in `Target.lowering`."""
+
+    def __init__(self, target: Machine) -> None:
+        self.target = target
+
+    def lower(self, tree: LoopTree, name: str, stored: Mapping[Tensor, Stored]) -> list[FlatKernel]:
+        """Make one kernel, whose arguments are the tree's inputs and then its outputs."""
+        buffers = Buffers(tree, self.target, stored)
+        body = Flattener(buffers).whole()
+        body = widen_halves(body, self.target)
+        body = expand_float64_powers(body)
+        body = expand_functions(body)
+        body = place_tails(body)
+        body = unroll(body)
+        promote_registers(body)
+        return [FlatKernel(name, buffers.arguments, body, buffers.bytes["arena"], buffers.bytes["worker"])]
+
+    def storage(self, tensor: Tensor, dtype: DType, uses: Sequence[tuple[LoopTree, Tensor]]) -> Stored:
+        """Say how to store a weight or an intermediate as `dtype`. `uses` has each kernel's own parameter for it."""
+        return Stored(dtype)
+
+    def target_within(self, limit: LimitError) -> Machine | None:
+        """Describe the machine again, so that defaults stay within a limit that a kernel broke. None if none would."""
+        return None
+
+
+def lowering_for(target: Machine) -> Lowering[Machine]:
+    """The lowering that a target names."""
+    lowering: Lowering[Machine] = pkgutil.resolve_name(target.lowering)(target)
+    return lowering
 
 
 def lower(
     tree: LoopTree, target: Target, name: str = "kernel", stored: Mapping[Tensor, Stored] = {}
 ) -> list[FlatKernel]:
-    """One kernel, whose arguments are the tree's inputs and then its outputs; on a GPU, one for each nest.
-
-    The tree is left as it was.
-    """
-    if isinstance(target, GPUTarget):
-        return lower_launches(tree, target, name, stored)
-    buffers = Buffers(tree, target, stored)
-    body = Flattener(buffers).whole()
-    body = widen_halves(body, target)
-    body = expand_float64_powers(body)
-    body = expand_functions(body)
-    body = place_tails(body)
-    body = unroll(body)
-    promote_registers(body)
-    return [FlatKernel(name, buffers.arguments, body, buffers.bytes["arena"], buffers.bytes["worker"])]
+    """Make the flat kernels that run a loop tree on a target. The tree is left as it was."""
+    return lowering_for(target).lower(tree, name, stored)

@@ -1,5 +1,5 @@
 """For a code generator whose language is of the C family."""
 
-from tilewright.codegen.c import Dialect, LoopFacts, print_kernel
+from tilewright.backends.gpu.c import Dialect, LoopFacts, print_kernel
 
 __all__ = ["Dialect", "LoopFacts", "print_kernel"]

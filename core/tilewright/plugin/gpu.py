@@ -1,12 +1,12 @@
 """The templates for GPUs that a plugin can subclass, and the steps that they are made of."""
 
-from tilewright.backends.gpu.depthwise import SharedDepthwise
-from tilewright.backends.gpu.int8 import Int8, NarrowInt8
-from tilewright.backends.gpu.pool import Pool
-from tilewright.backends.gpu.product import Product, ProductTemplate, Side
-from tilewright.backends.gpu.registers import RegisterTiles
-from tilewright.backends.gpu.stencil import Narrow, Stencil
-from tilewright.backends.gpu.threads import (
+from tilewright.backends.contraction import Product, ProductTemplate, Side
+from tilewright.backends.gpu.templates.depthwise import SharedDepthwise
+from tilewright.backends.gpu.templates.int8 import Int8, NarrowInt8
+from tilewright.backends.gpu.templates.pool import Pool
+from tilewright.backends.gpu.templates.registers import RegisterTiles
+from tilewright.backends.gpu.templates.stencil import Narrow, Stencil
+from tilewright.backends.gpu.templates.threads import (
     as_gpu,
     busy_threads,
     finisher,
@@ -17,8 +17,8 @@ from tilewright.backends.gpu.threads import (
     threads_knob,
     unroll_short,
 )
-from tilewright.backends.gpu.tiled import Tiled
-from tilewright.backends.gpu.vector import Vector
+from tilewright.backends.gpu.templates.tiled import Tiled
+from tilewright.backends.gpu.templates.vector import Vector
 
 __all__ = [
     "Int8", "Narrow", "NarrowInt8", "Pool", "Product", "ProductTemplate", "RegisterTiles", "SharedDepthwise", "Side",

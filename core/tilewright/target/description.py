@@ -1,6 +1,7 @@
 """The description of a target, from which templates work out their defaults."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from tilewright.ir.dtype import DType
 from tilewright.ir.intrinsic import Intrinsic
@@ -9,6 +10,9 @@ from tilewright.ir.intrinsic import Intrinsic
 @dataclass(frozen=True, kw_only=True)
 class Target:
     """A machine to compile for. A plugin may subclass it to describe more."""
+
+    lowering: ClassVar[str] = "tilewright.lower:Lowering"
+    """The class that lowers kernels for this kind of machine, as "module:name". It is imported only to compile."""
 
     name: str
     keys: tuple[str, ...]
@@ -41,6 +45,11 @@ class Target:
     allows_winograd: bool = True
     """Whether a template may use Winograd's method, which rounds differently from the plain sum."""
     is_export: bool = False
+
+    @property
+    def host_threads(self) -> int:
+        """How many of the host's threads run the kernels. It is 0 where a device runs them."""
+        return self.threads
 
     def lanes(self, dtype: DType) -> int:
         """How many elements fill a vector register."""

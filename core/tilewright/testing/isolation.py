@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tilewright.dispatch import plugins
-from tilewright.sandbox import NOTHING, Job, Sandbox, Wrong
 from tilewright.testing.case import Case, Failure, Unchecked
+from tilewright.tools.sandbox import NOTHING, Job, Sandbox, Wrong
 
 
 class _Outcome(NamedTuple):

@@ -17,8 +17,6 @@ from tilewright.dispatch.knobs import Config, Knobs
 from tilewright.dispatch.template import Rule, Template
 from tilewright.errors import Error
 from tilewright.graph.graph import Graph, call_of, stages_of
-from tilewright.inspection.accuracy import root_mean_square
-from tilewright.inspection.reports import config_text
 from tilewright.ir import expr
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import Size
@@ -28,6 +26,8 @@ from tilewright.runtime.options import Options
 from tilewright.runtime.sizes import Sizes
 from tilewright.testing.draw import Draw
 from tilewright.testing.guards import Guarded, Relinking
+from tilewright.tools.inspection.accuracy import root_mean_square
+from tilewright.tools.inspection.reports import config_text
 
 _TOLERANCES = {2: 1e-2, 4: 1e-4, 8: 1e-7}
 """By the bytes of a workload's narrowest float."""

@@ -11,7 +11,7 @@ import tilewright as tw
 from gpu_schedules import shared_tiles
 from support import assert_close, random_array, run_python, small_network
 from tilewright import ops
-from tilewright.lower import gpu
+from tilewright.backends.gpu import lower as gpu
 from tilewright_cuda import codegen, driver, nvrtc, target
 from tilewright_cuda.dialect import CUDAC
 

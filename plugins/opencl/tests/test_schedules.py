@@ -9,9 +9,9 @@ import tilewright as tw
 from gpu_schedules import across_threads, random_schedule, shared_tiles
 from support import assert_gives, compiled, configs, overrunning, python_blocks, random_array, write_demo_model
 from tilewright import ops, testing
+from tilewright.backends.gpu import lower as gpu
 from tilewright.compiler import scheduling
 from tilewright.dispatch import plugins
-from tilewright.lower import gpu
 from tilewright_opencl import devices, dialect, programs
 
 

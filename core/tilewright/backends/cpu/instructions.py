@@ -7,8 +7,8 @@ The left operand is one word, which every sum shares. The right one is (columns,
 import functools
 from collections.abc import Sequence
 
-from tilewright.codegen.llvm.builder import Builder, Value
-from tilewright.codegen.llvm.intrinsic import VectorIntrinsic
+from tilewright.backends.cpu.llvm.builder import Builder, Value
+from tilewright.backends.cpu.llvm.intrinsic import VectorIntrinsic
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import ZERO
 

@@ -1,0 +1,48 @@
+"""Machine code for CPUs, by way of LLVM IR written as text."""
+
+from collections.abc import Iterable
+
+from tilewright.backends.cpu.llvm.builtins import emit_builtins
+from tilewright.backends.cpu.llvm.entry import emit_entry
+from tilewright.backends.cpu.llvm.machine import assembly_of, compile_module
+from tilewright.backends.cpu.llvm.pool import emit_pool
+from tilewright.backends.cpu.llvm.statements import emit_kernel
+from tilewright.backends.cpu.llvm.workers import compile_modules
+from tilewright.ir.kernel import FlatKernel
+from tilewright.runtime import abi
+from tilewright.runtime.artifact import Artifact
+from tilewright.runtime.plan import Plan
+from tilewright.target import Target
+from tilewright.target.extensions import family
+
+__all__ = ["LLVMCodegen"]
+
+
+class LLVMCodegen:
+    loader = "tilewright.runtime.native:NativeExecutable"
+
+    def compile(self, kernels: Iterable[FlatKernel], count: int, target: Target) -> list[bytes]:
+        texts = (emit_kernel(kernel, target) for kernel in kernels)
+        if target.is_export:  # They will be compiled together, by `package`.
+            return [text.encode() for text in texts]
+        return compile_modules(texts, count, target.triple, target.threads)
+
+    def link(self, plan: Plan, kernels: dict[str, bytes], target: Target) -> dict[str, bytes]:
+        texts = {abi.ENTRY: emit_entry(plan, can_be_timed=not target.is_export), abi.POOL_OBJECT: emit_pool(target)}
+        if target.is_export:
+            return kernels | {name: text.encode() for name, text in texts.items()}
+        code = kernels | {name: compile_module(text, target.triple, optimise=False) for name, text in texts.items()}
+        if family(target.triple) == "arm":
+            code["builtins"] = compile_module(emit_builtins(target), target.triple)
+        return code
+
+    def source(self, kernel: FlatKernel, target: Target) -> str:
+        return emit_kernel(kernel, target)
+
+    def assembly(self, kernel: FlatKernel, target: Target) -> str:
+        return assembly_of(emit_kernel(kernel, target), target.triple)
+
+    def package(self, artifact: Artifact, name: str, target: Target) -> dict[str, bytes]:
+        from tilewright.backends.cpu.llvm.library import package
+
+        return package(artifact, name, target)

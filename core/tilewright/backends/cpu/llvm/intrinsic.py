@@ -1,0 +1,16 @@
+"""An intrinsic that LLVM can emit."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tilewright.backends.cpu.llvm.builder import Builder, Value
+from tilewright.ir.intrinsic import Intrinsic
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class VectorIntrinsic(Intrinsic):
+    """Its sums are held in vectors, so each run of `sums_per_vector` of them must lie together in memory."""
+
+    sums_per_vector: int
+    emit: Callable[[Builder, Sequence[Value], Value, Value], Sequence[Value]]
+    """Given the vectors of sums and the two operands, gives the new sums."""

@@ -1,0 +1,69 @@
+"""Runs LLVM in child processes while this one writes the next kernels. Threads would not overlap, as LLVM is locked.
+
+The children are only a help. Whatever they have not compiled when the writing ends, or fail on, is compiled here.
+"""
+
+import contextlib
+import json
+import os
+import queue
+import subprocess
+import sys
+import threading
+from collections.abc import Iterable
+
+from tilewright.backends.cpu.llvm import machine
+from tilewright.target import host
+
+_MOST_WORKERS = 2
+"""LLVM takes about as long over a kernel as we do, so more would stand idle."""
+_MODULES_PER_WORKER = 6
+
+
+def compile_modules(texts: Iterable[str], count: int, triple: str, threads: int) -> list[bytes]:
+    """`texts` yields `count` modules, and may take its time."""
+    sources: list[str] = []
+    objects: dict[int, bytes] = {}
+    waiting: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+
+    def feed(child: subprocess.Popen[bytes]) -> None:
+        assert child.stdin
+        assert child.stdout
+        with contextlib.suppress(OSError, EOFError):
+            while (number := waiting.get()) is not None:
+                machine.send(child.stdin, json.dumps([sources[number], triple]).encode())
+                objects[number] = machine.receive(child.stdout)
+
+    children = _start(min(min(threads, host.default_threads()) - 1, count // _MODULES_PER_WORKER, _MOST_WORKERS))
+    feeders = [threading.Thread(target=feed, args=[child], daemon=True) for child in children]
+    try:
+        for feeder in feeders:
+            feeder.start()
+        for text in texts:
+            sources.append(text)
+            waiting.put(len(sources) - 1)
+        for number in reversed(range(len(sources))):  # From the far end, until we meet the children.
+            if number not in objects:
+                objects[number] = machine.compile_module(sources[number], triple)
+    finally:
+        for child in children:
+            waiting.put(None)
+            child.kill()
+        for child, feeder in zip(children, feeders, strict=True):
+            if feeder.is_alive():
+                feeder.join()
+            with contextlib.suppress(OSError), child:
+                pass
+    return [objects[number] for number in range(len(sources))]
+
+
+def _start(count: int) -> list[subprocess.Popen[bytes]]:
+    children = []
+    if os.path.basename(sys.executable or "").startswith("python"):  # A host that embeds Python must not be rerun.
+        command = [sys.executable, "-P", "-S", machine.__file__]
+        env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))}
+        pipe, null = subprocess.PIPE, subprocess.DEVNULL
+        with contextlib.suppress(OSError):
+            for _ in range(count):
+                children.append(subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=null, env=env))
+    return children

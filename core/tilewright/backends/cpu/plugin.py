@@ -1,0 +1,44 @@
+"""The `cpu` target, and the templates and rules that any CPU can use."""
+
+from tilewright.backends.cpu.llvm import LLVMCodegen
+from tilewright.backends.cpu.processors import describe, diagnose
+from tilewright.backends.cpu.templates import (
+    attention,
+    chain,
+    conv,
+    dense,
+    depthwise,
+    int8,
+    narrow,
+    norm,
+    planar,
+    pool,
+    rows,
+    rules,
+    steps,
+    transposed,
+    winograd,
+)
+from tilewright.dispatch.backend import Backend
+from tilewright.dispatch.plugins import hookimpl
+from tilewright.dispatch.registry import Registry
+
+TILEWRIGHT_INTERFACE = 1
+
+
+@hookimpl
+def tilewright_register(registry: Registry) -> None:
+    summary = "this machine's processor, through LLVM; cpu:x86-64-v3 and the like name an older one"
+    registry.add_backend(
+        Backend(name="cpu", summary=summary, describe=describe, diagnose=diagnose, codegen=LLVMCodegen())
+    )
+    plain, grouped, per_channel = ([f"{kind}conv{n}d" for n in (1, 2, 3)] for kind in ("", "group_", "depthwise_"))
+    registry.add_templates(*conv.Conv.for_ops(*plain, *grouped), *depthwise.Depthwise.for_ops(*per_channel))
+    registry.add_templates(planar.Conv, planar.Depthwise, chain.Bands)
+    for template in (transposed.Direct, transposed.Dot, transposed.Depthwise):
+        registry.add_templates(*template.for_ops(*(f"{op}_transpose" for op in plain)))
+    registry.add_templates(*pool.Pool.for_ops("max_pool", "avg_pool"))
+    registry.add_templates(dense.Dense, dense.NoPack, dense.BatchMatmul, attention.Fused, winograd.Winograd)
+    registry.add_templates(int8.Dense, *int8.Conv.for_ops(*plain, "group_conv1d", "group_conv2d"))
+    registry.add_templates(*narrow.Strip.for_ops(*plain, *grouped), *narrow.Dot.for_ops(*plain), norm.Pieces)
+    registry.add_templates(rules.Elementwise, rules.Reduction, rows.Rows, steps.Steps)

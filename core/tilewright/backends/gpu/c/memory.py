@@ -1,0 +1,99 @@
+"""C for reading and writing buffers of each kind: a thread's own arrays, textures, and all others."""
+
+import math
+from collections.abc import Iterable
+
+from tilewright.backends.gpu.c.arithmetic import literal
+from tilewright.backends.gpu.c.indices import Check, Indices
+from tilewright.backends.gpu.c.text import Text, Value
+from tilewright.ir.dtype import DType
+from tilewright.ir.expr import Expr
+from tilewright.ir.index import Index, is_checked
+from tilewright.ir.kernel import Body, Buffer, Lane, local_offsets
+
+
+class Memory:
+    def __init__(self, text: Text, indices: Indices, body: Body) -> None:
+        self.text, self.indices, self.dialect = text, indices, text.dialect
+        self.names: dict[Buffer, str] = {}
+        self._widths = {buffer: self._width(buffer, used) for buffer, used in local_offsets(body).items()}
+
+    def _width(self, buffer: Buffer, offsets: Iterable[Index]) -> int:
+        """A thread's array is of vectors if all its offsets are fixed. Compilers then keep it in registers."""
+        atoms = {atom for offset in offsets for atom, _ in offset.terms}
+        if not atoms or not all(isinstance(atom, Lane) for atom in atoms):
+            return 1
+        width = int(max(atom.hi for atom in atoms)) + 1
+        return width if self.dialect.has_vector(buffer.dtype, width) else 1
+
+    def declare(self, buffer: Buffer) -> None:
+        self.names[buffer], width = self.text.name(buffer.name), self._widths[buffer]
+        length = max(-(-buffer.size.const // width), 1)
+        self.text.line(f"{self.dialect.type(buffer.dtype, width)} {self.names[buffer]}[{length}];")
+
+    def width(self, access: Expr, lane: Lane | None) -> int:
+        """How many lanes one instruction can move: all, or else 0 if they must go one by one."""
+        buffer, *outer, offset = access.args
+        if lane is None or lane not in access.uses:
+            return 1
+        width, first = lane.extent.const, offset - lane.index
+        if any(lane in index.uses for index in (*outer, first)):
+            return 0
+        if buffer.texture is not None:
+            return width if width == 4 and offset is lane.index else 0
+        if buffer.scope == "local":
+            whole = self._widths[buffer] == width and first.const % width == 0 and 0 <= first.const < buffer.size.const
+            return width if whole else 0
+        return width if self.dialect.can_move(buffer, width, alignment(first)) else 0
+
+    def read(self, access: Expr, width: int, check: Check) -> str:
+        """Of `width` elements, from the one that `access` loads."""
+        buffer, offset = access.args[0], access.args[-1]
+        if buffer.texture is not None:
+            texel = self._texel(access, check)
+            if width == 4:
+                return texel
+            if not offset.terms:
+                return self.dialect.lane(texel, offset.const % 4)
+            which = self.indices.simple(offset, check)
+            first, *others = (self.dialect.lane(texel, n) for n in range(4))
+            return f"({''.join(f'{which} == {n} ? {part} : ' for n, part in enumerate(others, 1))}{first})"
+        if buffer.scope == "local":
+            return self._variable(buffer, offset, width, check) or literal(self.dialect, 0, buffer.dtype)
+        value = self.dialect.load(buffer, self.names[buffer], self.indices.value(offset, check), width)
+        return f"({value} != 0)" if buffer.dtype is DType.BOOL else value
+
+    def write(self, access: Expr, width: int, value: str, check: Check) -> str:
+        buffer, *at = access.args
+        if buffer.scope == "local":
+            variable = self._variable(buffer, at[0], width, check)
+            return f"{variable} = {value};" if variable else ";"
+        places = [self.indices.value(index, check) for index in at]
+        if buffer.texture is not None:
+            assert width == 4
+            return self.dialect.write_texel(self.names[buffer], places[0], places[1], value)
+        return self.dialect.store(buffer, self.names[buffer], places[0], width, value)
+
+    def _variable(self, buffer: Buffer, offset: Index, width: int, check: Check) -> str | None:
+        """None for a fixed place outside the array, which only code that cannot run asks for."""
+        name, stored = self.names[buffer], self._widths[buffer]
+        if offset.terms:
+            return f"{name}[{self.indices.value(offset, check)}]"
+        if not 0 <= offset.const < buffer.size.const:
+            return None
+        whole = f"{name}[{offset.const // stored}]"
+        return whole if width == stored else self.dialect.lane(whole, offset.const % stored)
+
+    def _texel(self, access: Expr, check: Check) -> str:
+        key = buffer, row, column = access.args[:3]
+        if (found := self.text.known.get(key)) is None:
+            at = (self.indices.value(index, check) for index in (row, column))
+            found = self.text.named(Value(DType.FLOAT32, (self.dialect.read_texel(self.names[buffer], *at),), 4))
+            if not is_checked(row) and not is_checked(column):
+                self.text.known[key] = found
+        return found.parts[0]
+
+
+def alignment(offset: Index) -> int:
+    """A number that the offset is always a multiple of."""
+    return math.gcd(offset.stride, offset.const, 1 << 10)

@@ -1,0 +1,76 @@
+"""The lines of one function, and the values that have been given names in it."""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+from tilewright.backends.gpu.c.dialect import Dialect
+from tilewright.ir.dtype import DType
+
+_SIMPLE = re.compile(r"\w+(\[\d+\])?(\.\w+)?|[\d.]+(e[-+]\d+)?f?")
+
+
+class Value(NamedTuple):
+    dtype: DType
+    parts: tuple[str, ...]
+    """One expression, or one for each lane."""
+    width: int = 1
+    """If the one expression is a vector: its lanes."""
+
+    @property
+    def is_scalar(self) -> bool:
+        return len(self.parts) == self.width == 1
+
+
+class Text:
+    def __init__(self, dialect: Dialect) -> None:
+        self.dialect = dialect
+        self.lines: list[str] = []
+        self.known: dict[Hashable, Value] = {}
+        """Values that are in scope, and that nothing can change."""
+        self._numbers, self._depth = itertools.count(), 1
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " * self._depth + text)
+
+    def name(self, hint: str) -> str:
+        """A new identifier. The hint may come from a user's file, so only its letters and digits are kept."""
+        return f"{'_'.join(re.findall('[a-z][a-z0-9]*', hint.lower()))[:24] or 'v'}_{next(self._numbers)}"
+
+    @contextlib.contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(f"{header} {{")
+        self._depth, count = self._depth + 1, len(self.known)
+        yield
+        self._depth -= 1
+        while len(self.known) > count:
+            self.known.popitem()
+        self.line("}")
+
+    def let(self, type_: str, text: str, hint: str = "v") -> str:
+        """An expression that is cheap to repeat."""
+        return text if _SIMPLE.fullmatch(text) else self.copy(type_, text, hint)
+
+    def copy(self, type_: str, text: str, hint: str = "v") -> str:
+        self.line(f"const {type_} {(name := self.name(hint))} = {text};")
+        return name
+
+    def named(self, value: Value) -> Value:
+        type_ = self.dialect.type(value.dtype, value.width)
+        return value._replace(parts=tuple(self.let(type_, part) for part in value.parts))
+
+    def lanes(self, value: Value, count: int) -> list[str]:
+        """An expression for each lane."""
+        if len(value.parts) == count and value.width == 1:
+            return list(value.parts)
+        (text,) = self.named(value).parts
+        return [text if value.is_scalar else self.dialect.lane(text, n) for n in range(count)]
+
+    def packed(self, value: Value, width: int) -> str:
+        """One expression for all the lanes."""
+        if value.width == width and len(value.parts) == 1:
+            return value.parts[0]
+        repeats = value.is_scalar and self.dialect.vector_arithmetic
+        return self.dialect.vector(value.dtype, width, value.parts if repeats else self.lanes(value, width))

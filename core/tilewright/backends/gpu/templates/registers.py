@@ -1,0 +1,76 @@
+"""A matrix product with no shared memory, for GPUs whose caches serve as well."""
+
+import math
+
+from tilewright.backends.contraction import Product, ProductTemplate
+from tilewright.backends.gpu.templates.threads import (
+    as_gpu,
+    busy_threads,
+    in_registers,
+    staged,
+    thread_tiles,
+    threads_knob,
+)
+from tilewright.backends.nests import inline
+from tilewright.dispatch.knobs import Choice, Config, Knobs
+from tilewright.dispatch.template import Workload
+from tilewright.ir.rewrite import typical
+from tilewright.ir.tensor import Tensor
+from tilewright.ir.tree import Block
+from tilewright.schedule import Schedule
+from tilewright.target import Target
+
+_QUAD = 4
+
+
+class RegisterTiles(ProductTemplate):
+    """Each thread sums a few rows by a few vectors of columns, and loads its rows four elements at a time.
+
+    Its static methods do the same for a product inside a larger template.
+    """
+
+    def knobs(self, work: Workload) -> Knobs:
+        return self.knobs_for(self.product(work), work.target)
+
+    def compute(self, work: Workload, config: Config) -> Tensor:
+        return self.compute_for(self.product(work), config)
+
+    def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
+        self.schedule_for(s, self.product(work), s.output, config)
+
+    @staticmethod
+    def knobs_for(p: Product, target: Target) -> Knobs:
+        def threads(rows: int, vectors: int) -> int:
+            across = math.ceil(typical(p.right.size) / (_QUAD * vectors))
+            return typical(p.groups, 4) * math.ceil(typical(p.left.size) / rows) * across
+
+        def cost(rows: int, vectors: int) -> float:
+            columns = _QUAD * vectors
+            spills = max(rows * (columns + _QUAD) + columns + 8 - as_gpu(target).registers, 0)
+            each = rows * columns + 4 * (rows + columns) + 8 * spills
+            return max(threads(rows, vectors), busy_threads(target) // 4) * each
+
+        best = min(((rows, vectors) for rows in (1, 2, 4, 8) for vectors in (1, 2)), key=lambda tile: cost(*tile))
+        return {
+            "rows": Choice(1, 2, 4, 8, default=best[0]),
+            "vectors": Choice(1, 2, 4, default=best[1]),
+            "step": Choice(4, 8, default=_QUAD),
+            "threads": threads_knob(target, threads(*best)),
+        }
+
+    @staticmethod
+    def compute_for(p: Product, config: Config, name: str = "product") -> Tensor:
+        return p.stages(config["rows"], _QUAD * config["vectors"], config["step"], name=name)
+
+    @staticmethod
+    def schedule_for(s: Schedule, p: Product, result: Block, config: Config) -> None:
+        inline(s, "conv.pad")
+        groups, row, column = p.loops(s, result)
+        tile = [1] * len(groups) + [config["rows"], config["vectors"]]
+        thread = thread_tiles(s, [*groups, row, column], tile, _QUAD, config["threads"])
+        (k,) = in_registers(s, "product.acc", thread, _QUAD)
+        step, k = s.split(k, [None, config["step"]])
+        s.unroll(k)
+        for name, side in (("product.left", p.left), ("product.right", p.right)):
+            if not side.is_constant:
+                in_registers(s, staged(s, name, "product.acc"), step, _QUAD)

@@ -1,0 +1,108 @@
+"""How far results are from each other, and which kernel is the first to stray from `reference`."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.compiler.models import opened
+from tilewright.compiler.pipeline import compile_graph
+from tilewright.compiler.report import Report
+from tilewright.evaluate import evaluate
+from tilewright.graph.fuse import Group
+from tilewright.graph.graph import Graph, call_of
+from tilewright.ir.tensor import Array, Tensor
+from tilewright.runtime.model import Model
+from tilewright.runtime.options import Options
+from tilewright.tools.inspection import reports
+
+_TIGHT, _LOOSE = 1e-4, 1e-2
+
+
+def distance(got: Array, want: Array) -> float:
+    """The relative L2 error. It is infinite unless the shapes agree, and so does each NaN and infinity."""
+    if got.shape != want.shape:
+        return math.inf
+    gaps, want = _gaps(got, want), want.astype(float)
+    scale = root_mean_square(np.where(np.isfinite(want), want, 0))
+    return root_mean_square(gaps) / scale if scale else root_mean_square(gaps) * math.sqrt(gaps.size)
+
+
+def root_mean_square(values: Array) -> float:
+    """Of float64 values, even those whose squares would overflow or vanish."""
+    largest = float(max(values.max(initial=0), -values.min(initial=0)))
+    if not 0 < largest < math.inf:
+        return largest
+    return largest * (float(np.linalg.norm(values / largest)) / math.sqrt(values.size))
+
+
+def is_wrong(got: Array, want: Array, error: float, allowed: float) -> bool:
+    """`error` is their distance, which is too coarse for wide integers that must be equal."""
+    return error > allowed if allowed else not np.array_equal(got, want, equal_nan=True)
+
+
+def _gaps(got: Array, want: Array) -> Array:
+    got, want = got.astype(float), want.astype(float)
+    with np.errstate(all="ignore"):
+        gaps = np.asarray(abs(got - want))
+    gaps[np.isnan(gaps)] = np.inf
+    gaps[(got == want) | (np.isnan(got) & np.isnan(want))] = 0
+    return gaps
+
+
+def usual_tolerance(model: Model, precision: str) -> float:
+    has_halves = any(info.dtype.is_float and info.dtype.bytes == 2 for info in (*model.inputs, *model.outputs))
+    return _LOOSE if has_halves or precision == "float16" else _TIGHT
+
+
+@dataclass(frozen=True)
+class _Verification:
+    kernels: Sequence[float]
+    """Each one's distance from `reference`, given the very inputs that it had."""
+    outputs: Mapping[str, float]
+    """Each one's distance from `reference`, which ran the model as it was before any pass."""
+    fault: str | None
+
+
+def verify(graph: Graph, report: Report, model: Model, feeds: Mapping[str, Array], tolerance: float) -> _Verification:
+    """`model` is the report's, and was compiled from `graph` to keep its kernels' results."""
+    results = model.run(feeds)
+    known = reports.tensors_of(graph, report, feeds, results)
+    sizes = reports.sizes_of(report, known)
+    errors, faults = [], []
+    for kernel in report.kernels:
+        group, got = kernel.group, known[kernel.group.result]
+        (want,) = evaluate([group.result], {x: known[x] for x in known if x is not group.result}, sizes.values)
+        errors.append(distance(got, want))
+        allowed = allowed_error(group, tolerance)
+        if is_wrong(got, want, errors[-1], allowed):
+            at = np.unravel_index(np.argmax(_gaps(got, want)), got.shape)
+            faults.append(
+                f"kernel {kernel.number} is the first to differ from reference, by {errors[-1]:.1e} where "
+                f"{allowed:g} is allowed: element {[*map(int, at)]} is {got[at]!s} and should be "
+                f"{want[at]!s}. It computes {', '.join(reports.nodes_of(kernel))} by {reports.templates_of(kernel)}; "
+                f"see it with --kernel {kernel.number} --tree"
+            )
+    plain = Options("reference", 1)
+    wanted = opened(compile_graph(graph, plain), plain).run(feeds)
+    outputs = {name: distance(results[name], want) for name, want in wanted.items()}
+    faults += [
+        f"every kernel matches reference, but output '{name}' differs by {error:.1e} where {tolerance:g} is allowed. "
+        f"Either rounding adds up in this model (raise --tolerance), or a pass has changed the graph's meaning"
+        for name, error in outputs.items()
+        if error > tolerance and not quantises(graph.nodes)
+    ]
+    return _Verification(errors, outputs, faults[0] if faults else None)
+
+
+def allowed_error(group: Group, tolerance: float) -> float:
+    if not any(x.dtype.is_float for x in (*group.inputs, *group.nodes)):
+        return 0
+    return max(tolerance, _LOOSE) if quantises(group.nodes) else tolerance
+
+
+def quantises(nodes: Sequence[Tensor]) -> bool:
+    """Whether floats become short integers. A value near a tie then goes either way, and later layers spread that."""
+    short = (node for node in nodes if node.dtype.is_integer and node.dtype.bytes <= 2)
+    return any(x.dtype.is_float for node in short for x in call_of(node).inputs)

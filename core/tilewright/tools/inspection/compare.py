@@ -1,0 +1,110 @@
+"""Races the peers that are installed on a user's model, and checks their outputs against ours."""
+
+import contextlib
+import importlib.metadata
+import importlib.util
+import math
+import os
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from tilewright.compiler.models import compile
+from tilewright.errors import Error
+from tilewright.tools.inspection.accuracy import distance
+from tilewright.tools.inspection.peers import PEERS, Run, Shapes
+from tilewright.tools.inspection.timing import seconds_for, turns
+from tilewright.tools.sandbox import NOTHING, Job, Sandbox
+
+_OURS = "tilewright"
+_ROUNDS = 3
+_MOST_MESSAGE = 400
+
+
+class Course(NamedTuple):
+    """What every engine runs."""
+
+    path: str
+    options: Mapping[str, Any]
+    """For `tw.compile`. Its `threads` are every engine's."""
+    fixed: Shapes
+    feeds: Mapping[str, Any]
+
+
+class _Round(NamedTuple):
+    median_ms: float
+    outputs: list[Any]
+
+
+@dataclass(frozen=True)
+class Entrant:
+    engine: str
+    status: Literal["ok", "differs", "failed", "missing"]
+    version: str = ""
+    median_ms: float | None = None
+    """Of its best round."""
+    our_speed: float | None = None
+    """Its time over ours."""
+    error: float | None = None
+    """The worst distance between one of our outputs and its own."""
+    detail: str = ""
+
+
+def race(course: Course, seconds: float, tolerance: float) -> list[Entrant]:
+    """The engines take turns, so that a busy spell on the machine slows them alike. We come first in the result."""
+    rounds: dict[str, list[_Round]] = {name: [] for name in (_OURS, *PEERS) if importlib.util.find_spec(name)}
+    failures: dict[str, str] = {}
+    for _ in range(_ROUNDS if seconds else 1):
+        for engine in [engine for engine in rounds if engine not in failures]:
+            # With a process for each round, no other engine's threads can be spinning meanwhile.
+            with contextlib.closing(Sandbox()) as sandbox:
+                answer = sandbox.run(Job(_round, NOTHING, (engine, course, seconds / _ROUNDS), math.inf))
+            if not answer.failure:
+                rounds[engine].append(answer.value)
+            elif engine == _OURS:
+                raise Error(f"the race cannot go on, because our own round failed: {answer.value}")
+            else:
+                failures[engine] = " ".join(answer.value.split())[:_MOST_MESSAGE]
+
+    def median_ms(engine: str) -> float:
+        return min(each.median_ms for each in rounds[engine])
+
+    entrants = [Entrant(_OURS, "ok", _version(_OURS), median_ms(_OURS))]
+    for name, peer in PEERS.items():
+        if name not in rounds:
+            entrants.append(Entrant(peer.title, "missing", detail=f"install it with: pip install {name}"))
+        elif name in failures:
+            entrants.append(Entrant(peer.title, "failed", _version(name), detail=failures[name]))
+        else:
+            error, ms = max(map(_error, rounds[_OURS], rounds[name])), median_ms(name)
+            status: Literal["ok", "differs"] = "ok" if error <= tolerance else "differs"
+            entrants.append(Entrant(peer.title, status, _version(name), ms, ms / median_ms(_OURS), error))
+    return entrants
+
+
+def _round(_: None, engine: str, course: Course, seconds: float) -> _Round:
+    os.environ["OMP_NUM_THREADS"] = str(course.options["threads"])  # The sandbox's 1 would hold back a peer.
+    run = _open(engine, course)
+    run(course.feeds)
+    times = [seconds_for(run, course.feeds) for _ in turns(seconds)]
+    return _Round(1e3 * statistics.median(times), run(course.feeds))
+
+
+def _open(engine: str, course: Course) -> Run:
+    if engine != _OURS:
+        return PEERS[engine].open(course.path, course.options["threads"], course.fixed)
+    model = compile(course.path, **course.options)
+    return lambda feeds: list(model.run(feeds).values())
+
+
+def _error(ours: _Round, theirs: _Round) -> float:
+    return max(map(distance, ours.outputs, theirs.outputs)) if len(ours.outputs) == len(theirs.outputs) else math.inf
+
+
+def _version(module: str) -> str:
+    """It may have come in a package of another name, such as onnxruntime-gpu."""
+    try:
+        return importlib.metadata.version(module)
+    except importlib.metadata.PackageNotFoundError:
+        return ""

@@ -1,0 +1,209 @@
+"""A trial: build one candidate for a kernel, check it against `reference`, and time it in turns with the default."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright import ops
+from tilewright.backends.gpu.target import GPUTarget
+from tilewright.compiler.kernels import build
+from tilewright.compiler.program import Program
+from tilewright.compiler.scheduling import Scheduler
+from tilewright.dispatch import plugins
+from tilewright.dispatch.knobs import Candidate
+from tilewright.errors import Error
+from tilewright.evaluate import evaluate
+from tilewright.graph.fuse import Group
+from tilewright.graph.graph import call_of, make_signature, stages_of
+from tilewright.ir.index import Dim, as_index
+from tilewright.ir.rewrite import SizeRewriter
+from tilewright.ir.tensor import Array, Tensor, placeholder
+from tilewright.runtime import memory
+from tilewright.runtime.model import Model
+from tilewright.runtime.options import Options
+from tilewright.tools.inspection.accuracy import allowed_error, distance, is_wrong, usual_tolerance
+from tilewright.tools.inspection.timing import seconds_for, turns
+from tilewright.tools.sandbox import Wrong
+from tilewright.tools.tuning.workers import Settings
+
+_GLANCE_S, _CONFIRM_S = 0.05, 0.15
+_HOPELESS = 1.3
+_MOST_EVICTED = 32 << 20
+_LABEL = "the kernel on trial"
+
+
+class Sample(NamedTuple):
+    arrays: Sequence[Array]
+    sizes: Mapping[Dim, int]
+
+
+class _Timing(NamedTuple):
+    ratio: float
+    """The time over the default's: the geometric mean over the sets of sizes."""
+    is_confirmed: bool
+    """Whether it passed the bar, was then right on other data and sizes too, and was timed afresh and for longer."""
+
+
+@dataclass
+class Specimen:
+    """A fused kernel that has been cut out of its model, with the inputs that it had there."""
+
+    group: Group
+    template: str | None
+    inputs: Sequence[Tensor]
+    copies: Sequence[Tensor]
+    """Of the inputs that the model stores in another form than the caller's."""
+    is_result_copied: bool
+    halves: set[Tensor]
+    samples: Sequence[Sample]
+    settings: Settings
+    max_threads: int | None
+    footprint: int
+    """The bytes that the model goes through between two uses of the kernel's weights."""
+
+    @functools.cached_property
+    def bench(self) -> _Bench:
+        return _Bench(self)
+
+
+def run_trial(specimen: Specimen, candidate: Candidate, bar: float) -> _Timing:
+    bench = specimen.bench
+    model = bench.build(candidate)
+    for case in bench.cases:
+        bench.check(model, case)
+    if (ratio := bench.race(model, _GLANCE_S)) >= bar:
+        return _Timing(ratio, False)
+    for case in bench.harder_cases:
+        bench.check(model, case)
+    return _Timing(bench.race(model, _CONFIRM_S), True)
+
+
+class _Case(NamedTuple):
+    feeds: dict[str, Array]
+    want: Array
+
+
+class _Bench:
+    def __init__(self, specimen: Specimen) -> None:
+        self._specimen, self._options = specimen, Options.checked(**specimen.settings)
+        self._backend, target = plugins.installed().resolve(self._options)
+        if isinstance(target, GPUTarget):
+            target = replace(target, max_threads=specimen.max_threads or 0)
+        self._target = target
+        # A run finds each open size on an axis of its own, since the kernel's inputs may hold only multiples of it.
+        self._rulers = [placeholder((dim.index, 0), name=f"size{n}") for n, dim in enumerate(specimen.samples[0].sizes)]
+        self._default = self.build(None)
+        self._allowed = allowed_error(specimen.group, usual_tolerance(self._default, self._options.precision))
+        self.cases = [*map(self._case, specimen.samples)]
+        is_plain_cpu = not isinstance(target, GPUTarget) and not self._options.is_stand_in and bool(target.triple)
+        is_cold = is_plain_cpu and specimen.footprint > target.threads * target.cache_bytes[1]
+        self._evict = _evictor(self._options, min(specimen.footprint, _MOST_EVICTED)) if is_cold else None
+
+    def build(self, candidate: Candidate | None) -> Model:
+        specimen, registry, group = self._specimen, plugins.installed(), self._specimen.group
+        scheduler, inputs = Scheduler(registry, self._target, None), [*specimen.inputs, *self._rulers]
+        result = ops.copy(group.result) if specimen.is_result_copied else group.result
+        checks = [check for node in group.nodes for stage in stages_of(node) for check in stage.checks]
+        program = Program(make_signature({x.name: x for x in inputs}, {"y": result}, checks, []), inputs)
+
+        def copy(node: Tensor, stored: Tensor) -> None:
+            kernel, arguments = scheduler.kernel_for(Group([node]), None)
+            operands = frozenset(kernel.parameters if stored in specimen.halves else ())
+            program.launch(replace(kernel, operands=operands), arguments, [node], "a copy")
+
+        for node in specimen.copies:
+            copy(node, node)
+        candidates = registry.candidates(call_of(group.anchor).op, self._target) if group.anchor else []
+        template = next((each for each in candidates if each.full_name == specimen.template), None)
+        program.launch(*scheduler.kernel_for(group, template, candidate), [group.result], _LABEL)
+        if specimen.is_result_copied:
+            copy(result, group.result)
+        program.claim(result, 0)
+        return program.finish(self._backend, self._target, None).open(self._options.device)
+
+    def check(self, model: Model, case: _Case) -> None:
+        got = np.full(case.want.shape, 77).astype(case.want.dtype)  # So that no right value is there by chance.
+        model.run(case.feeds, {"y": got})
+        error = distance(got, case.want)
+        if is_wrong(got, case.want, error, self._allowed):
+            raise Wrong(f"it differs from reference by {error:.1e}, where {self._allowed:g} is allowed")
+
+    @functools.cached_property
+    def harder_cases(self) -> list[_Case]:
+        """Random data, as a model's own may be mostly zeros; at other sizes too, since one build serves them all.
+
+        Only those count that suit the operators, which shows in that the default gets them right.
+        """
+        rng, (first, *_) = np.random.default_rng(0), self._specimen.samples
+        changes: list[Callable[[int], int]] = [lambda n: n, lambda n: 1, lambda n: n // 3 + 2, lambda n: n + 1]
+        cases = []
+        for sizes in dict.fromkeys(tuple(map(change, first.sizes.values())) for change in changes):
+            values = dict(zip(first.sizes, sizes, strict=True))
+            known = SizeRewriter(values)
+            shapes = [[known.index(as_index(size)).const for size in x.shape] for x in self._specimen.inputs]
+            with contextlib.suppress(Error, ValueError, IndexError):
+                arrays = [_like(array, shape, rng) for array, shape in zip(first.arrays, shapes, strict=True)]
+                self._default.run(self._feeds(Sample(arrays, values)))
+                self.check(self._default, case := self._case(Sample(arrays, values)))
+                cases.append(case)
+        return cases
+
+    def race(self, model: Model, seconds: float) -> float:
+        return statistics.geometric_mean(self._ratio(model, case, seconds / len(self.cases)) for case in self.cases)
+
+    def _ratio(self, model: Model, case: _Case, seconds: float) -> float:
+        """The median over pairs of runs, so that it matters little how the machine's speed drifts."""
+        out = {"y": np.empty_like(case.want)}
+
+        def timed(this: Model, other: Model) -> float:
+            # In a model, a kernel finds its data in the cache, and its weights gone. The other one brings the data.
+            if self._evict:
+                self._evict()
+            (other if self._evict else this).run(case.feeds, out)
+            if this.has_clock:
+                return sum(step.seconds for step in this.profile(case.feeds, out) if step.label == _LABEL) or 1e-9
+            return seconds_for(this.run, case.feeds, out)
+
+        ratios = []
+        for _ in turns(seconds):
+            ratios.append(timed(model, self._default) / timed(self._default, model))
+            if len(ratios) >= 3 and min(ratios) >= _HOPELESS:
+                break
+        return statistics.median(ratios)
+
+    def _feeds(self, sample: Sample) -> dict[str, Array]:
+        names = [x.name for x in (*self._specimen.inputs, *self._rulers)]
+        rulers = [np.empty((size, 0), np.float32) for size in sample.sizes.values()]
+        return dict(zip(names, [*sample.arrays, *rulers], strict=True))
+
+    def _case(self, sample: Sample) -> _Case:
+        given = dict(zip(self._specimen.inputs, sample.arrays, strict=True))
+        (want,) = evaluate([self._specimen.group.result], given, sample.sizes)
+        return _Case(self._feeds(sample), np.array(want, order="C"))
+
+
+def _like(array: Array, shape: Sequence[int], rng: np.random.Generator) -> Array:
+    """Wide integers may be indices, and single numbers scales, so those keep their values."""
+    if array.size == 1 or (array.dtype.kind in "iu" and array.dtype.itemsize > 1):
+        return np.resize(array, shape)
+    if array.dtype.kind in "iub":
+        return rng.integers(0, 2 if array.dtype == bool else 256, shape).astype(array.dtype)
+    return np.asarray(rng.standard_normal(shape)).astype(array.dtype)
+
+
+@functools.cache
+def _evictor(options: Options, size: int) -> Callable[[], object]:
+    """Has every thread read its share of so many bytes."""
+    rows = size // 4096
+    data = memory.allocate(rows * 4096, "emptying the caches").view(np.float32).reshape(rows, -1)
+    data[:] = 1
+    x = placeholder(data.shape)
+    read = build([x], ops.sum(x, 1), options.target, threads=options.threads, device=options.device)
+    return lambda: read(data)
