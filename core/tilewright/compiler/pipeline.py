@@ -15,13 +15,9 @@ from tilewright.compiler.steps import Step
 from tilewright.dispatch import plugins
 from tilewright.dispatch.backend import Backend
 from tilewright.errors import LimitError
-from tilewright.graph.chains import gather_chains
-from tilewright.graph.fold import fold_batch_norm, fold_constants, fold_moves
-from tilewright.graph.fuse import Group, fuse
-from tilewright.graph.graph import Graph, call_of, is_node
-from tilewright.graph.layout import settle_layouts
-from tilewright.graph.patterns import gather_attention
-from tilewright.graph.quantised import narrow_products
+from tilewright.graph.fuse import Group
+from tilewright.graph.graph import Graph, is_node
+from tilewright.graph.passes import optimise
 from tilewright.lower import lowering_for
 from tilewright.runtime.artifact import Artifact
 from tilewright.runtime.model import Model
@@ -81,19 +77,14 @@ def _compile(
 ) -> Report:
     signature = graph.signature()
     scheduler = Scheduler(plugins.installed(), target, forced)
-    graph = narrow_products(graph, target, scheduler.choose)
-    graph = fold_constants(fold_moves(fold_batch_norm(fold_constants(graph))))
-    graph = fold_constants(gather_attention(graph, lambda call: scheduler.choose(call) is not None))
-    graph, templates = settle_layouts(graph, scheduler.choose)
-    graph, templates = gather_chains(graph, templates, target, scheduler.choose)
+    graph, groups = optimise(graph, target, scheduler)
     program = Program(signature, [*graph.inputs.values()])
-    staging = {node for node, template in templates.items() if template.stages_input(scheduler.workload(call_of(node)))}
-    pending = iter(fuse(graph, {node: template.reads_moved for node, template in templates.items()}, staging))
+    pending = iter(groups)
     ready = set(graph.inputs.values())
     steps: dict[Group, Step] = {}
 
     def launch(group: Group) -> Step:
-        template = templates[group.anchor] if group.anchor else None
+        template = group.template
         build = functools.partial(scheduler.kernel_for, group, template)
         kernel = build(None) if choices is None or scheduler.is_forced(template) else choices.build(group, build)
         return program.launch(*kernel, [group.result], group.label)

@@ -12,6 +12,7 @@ import heapq
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+from tilewright.dispatch.template import Template
 from tilewright.graph.graph import Graph, call_of, joined_labels, stages_of
 from tilewright.ir import expr
 from tilewright.ir.division import ravel
@@ -33,6 +34,7 @@ class Group:
     anchor: Tensor | None = None
     """The node that has a template."""
     is_serial: bool = False
+    template: Template | None = None
 
     @property
     def result(self) -> Tensor:
