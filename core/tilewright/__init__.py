@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from tilewright.errors import Error, LimitError
+from tilewright.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from tilewright import ops
@@ -37,7 +38,6 @@ if TYPE_CHECKING:
     from tilewright.tools.kernel_library import export_kernels
     from tilewright.tools.tuning import tune
 
-__version__ = "0.1.0"
 
 __all__ = [
     "Backend", "Block", "Choice", "Config", "DType", "Decline", "Error", "Expr", "Graph", "Index", "InferenceSession",

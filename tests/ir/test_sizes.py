@@ -9,7 +9,7 @@ import pytest
 
 import tilewright as tw
 from tilewright.ir import index
-from tilewright.ir.comparing import is_nonnegative
+from tilewright.ir.index import is_nonnegative
 from tilewright.ir.rewrite import SizeRewriter
 from tilewright.runtime.size_json import SizeReader, SizeWriter
 

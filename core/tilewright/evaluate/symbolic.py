@@ -8,9 +8,19 @@ from typing import NamedTuple
 from tilewright.errors import Error
 from tilewright.evaluate.origins import MOST_ELEMENTS, Origin, constant_value, inputs_of, origin_of
 from tilewright.ir import expr, index
-from tilewright.ir.comparing import is_nonnegative
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import INT64_LIMIT, Checked, Index, Size, Var, abbreviated, as_index, as_size, volume
+from tilewright.ir.index import (
+    INT64_LIMIT,
+    Checked,
+    Index,
+    Size,
+    Var,
+    abbreviated,
+    as_index,
+    as_size,
+    is_nonnegative,
+    volume,
+)
 from tilewright.ir.rewrite import OperationRewriter, Rewriter
 from tilewright.ir.serial import Assign, Serial, Statement
 from tilewright.ir.tensor import Compute, Tensor, postorder

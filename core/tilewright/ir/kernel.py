@@ -8,11 +8,13 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, NoReturn, TypeAlias
 
 from tilewright.ir import expr
+from tilewright.ir.algebra import format_guard
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr, Memory
 from tilewright.ir.index import ONE, ZERO, Checked, Dim, Index, Site, Var, ceil_div, minimum
 from tilewright.ir.interval import is_negative
 from tilewright.ir.intrinsic import Intrinsic
+from tilewright.ir.printer import INDENT, comma_separated, loop_header, with_guards
 from tilewright.ir.rewrite import OperationRewriter, Rewriter
 from tilewright.ir.tree import LoopKind
 
@@ -196,9 +198,7 @@ class FlatKernel:
         return sorted(sites, key=lambda site: (site.message, site.serial))
 
     def __str__(self) -> str:
-        from tilewright.ir.printer import format_kernel
-
-        return format_kernel(self)
+        return _format_kernel(self)
 
 
 def statements(body: Sequence[Statement]) -> Iterator[Statement]:
@@ -318,3 +318,34 @@ def rewrite(body: Body, rewriter: Rewriter) -> Body:
 def no_checks(atom: Checked) -> NoReturn:
     """For a code generator: stands for the code of a range check, where an index can have none."""
     raise AssertionError("a checked index can stand only inside a store")
+
+
+def _format_kernel(kernel: FlatKernel) -> str:
+    arguments = comma_separated(f"{buffer.name}: {buffer.dtype}[{buffer.size}]" for buffer in kernel.arguments)
+    axes = [f"{INDENT}{axis} < {var.extent}" for axis, var in (kernel.grid.axes if kernel.grid else {}).items()]
+    return "\n".join([f"kernel {kernel.name}({arguments})", *axes, *_kernel_lines(kernel.body, INDENT)])
+
+
+def _kernel_lines(body: Body, indent: str) -> Iterator[str]:
+    for statement in body:
+        if isinstance(statement, For):
+            yield indent + loop_header(statement.var.name, statement.extent, statement.kind)
+            yield from _kernel_lines(statement.body, indent + INDENT)
+        elif isinstance(statement, If):
+            yield f"{indent}if {format_guard(statement.guard)}:"
+            yield from _kernel_lines(statement.body, indent + INDENT)
+            if statement.otherwise:
+                yield f"{indent}else:"
+                yield from _kernel_lines(statement.otherwise, indent + INDENT)
+        elif isinstance(statement, Allocate):
+            yield from (f"{indent}{b.name}: {b.dtype}[{b.size}] in {b.scope}" for b in statement.buffers)
+            yield from _kernel_lines(statement.body, indent)
+        elif isinstance(statement, Prefetch):
+            yield f"{indent}prefetch {statement.buffer.name}[{statement.offset}]"
+        elif isinstance(statement, Barrier):
+            yield f"{indent}barrier"
+        else:
+            values = comma_separated(statement.values)
+            assigned = f"+= {statement.intrinsic.name}({values})" if statement.intrinsic else f"= {values}"
+            text = f"break unless {values}" if statement.exits else f"{comma_separated(statement.targets)} {assigned}"
+            yield indent + with_guards(text, statement.guards)

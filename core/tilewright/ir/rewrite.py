@@ -1,6 +1,7 @@
 """Substitution in indices and expressions. The result is simplified again as it is rebuilt."""
 
 import functools
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,16 +23,21 @@ from tilewright.ir.index import (
     as_index,
     checked,
     definitions,
+    from_sorted_terms,
     is_checked,
     linear,
     maximum,
     minimum,
-    ordered,
 )
 
 LoadRule = Callable[[tuple[Index, ...]], Expr]
 
-_BINARY = {"div": division.floordiv, "mod": division.mod, "min": minimum, "max": maximum}
+_BINARY: dict[str, Callable[[Index, Index], Index]] = {
+    "div": operator.floordiv,
+    "mod": operator.mod,
+    "min": minimum,
+    "max": maximum,
+}
 
 
 class Rewriter:
@@ -57,7 +63,7 @@ class Rewriter:
                     terms += [(inner, coef * scale) for inner, scale in part.terms]
                     const, is_same = const + coef * part.const, is_same and not part.terms
             # Unrolling only drops terms, and then those that remain are in order as they are.
-            result = ordered(tuple(terms), const) if is_same else division.recombine(linear(terms, const))
+            result = from_sorted_terms(tuple(terms), const) if is_same else division.recombine(linear(terms, const))
             self._done[index] = result
         return result
 

@@ -16,7 +16,8 @@ from tilewright.onnx.foreign import identify
 from tilewright.onnx.functions import domain_of, opsets_in
 from tilewright.onnx.limits import MOST_AXES
 from tilewright.onnx.protos import ModelProto, ValueInfoProto
-from tilewright.onnx.scope import Scope, Shared
+from tilewright.onnx.scope import Scope
+from tilewright.onnx.shared import Shared
 from tilewright.onnx.survey import survey
 from tilewright.onnx.tensors import Weights, dtype_of, external_locations
 from tilewright.onnx.wire import Source, without_weights

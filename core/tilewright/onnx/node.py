@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar, overload
 
 from tilewright.errors import Error
 from tilewright.evaluate.origins import MOST_ELEMENTS, Origin, constant_value, origin_of
 from tilewright.ir.index import as_index, volume
 from tilewright.ir.tensor import Array, Tensor, stages
 from tilewright.onnx.protos import AttributeProto, GraphProto, NodeProto, TensorProto
+from tilewright.onnx.shared import Shared
 from tilewright.runtime.undecided import MOST_VALUES, Undecided
-
-if TYPE_CHECKING:
-    from tilewright.onnx.scope import Scope
 
 T = TypeVar("T")
 Converter = Callable[["Node"], Tensor | tuple[Tensor, ...]]
@@ -42,8 +40,17 @@ def converts(*op_types: str) -> Callable[[Converter], Converter]:
     return register
 
 
-def name_of(node: NodeProto, position: int) -> str:
-    return f"node '{node.name}'" if node.name else f"node {position}"
+class NodeScope(Protocol):
+    """What a converter may ask of the graph or function that its node is in. `scope.Scope` provides it."""
+
+    shared: Shared
+    opsets: Mapping[str, int]
+
+    def subgraph(self, graph: GraphProto, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Convert a graph that is an attribute of the node, and return its outputs."""
+
+    def admit(self, results: Sequence[Tensor], label: str) -> None:
+        """Label the tensors that a converter has made, and check them against the importer's limits."""
 
 
 class Node:
@@ -57,7 +64,7 @@ class Node:
         proto: NodeProto,
         inputs: Sequence[Tensor | None],
         unread: dict[str, AttributeProto],
-        scope: Scope,
+        scope: NodeScope,
         label: str,
     ) -> None:
         self.op_type, self.opset = proto.op_type, scope.opsets.get("", 0)

@@ -2,8 +2,12 @@
 
 from tilewright.errors import Error
 from tilewright.ir.tensor import postorder
-from tilewright.onnx.node import name_of
 from tilewright.onnx.protos import FunctionProto, GraphProto, NodeProto
+
+
+def name_of(node: NodeProto, position: int) -> str:
+    """How an error message refers to a node: by its name, or else by its position in the file."""
+    return f"node '{node.name}'" if node.name else f"node {position}"
 
 
 class Orders:

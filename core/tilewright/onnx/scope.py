@@ -9,12 +9,11 @@ from dataclasses import dataclass, field, replace
 
 from tilewright.errors import Error
 from tilewright.graph.control import Malformed
-from tilewright.ir.index import Size, as_index
+from tilewright.ir.index import as_index
 from tilewright.ir.tensor import Compute, Constant, Tensor, postorder
 from tilewright.onnx.extensions import convert_added, is_added
 from tilewright.onnx.functions import (
     EXPANDED,
-    Key,
     domain_of,
     key_of,
     op_name,
@@ -23,29 +22,11 @@ from tilewright.onnx.functions import (
     standard_body,
 )
 from tilewright.onnx.limits import MOST_AXES, MOST_FOLDED, MOST_NODES, NEWEST_OPSET, OLDEST_OPSET
-from tilewright.onnx.node import CONVERTERS, Node, name_of
-from tilewright.onnx.order import Orders
+from tilewright.onnx.node import CONVERTERS, Node
+from tilewright.onnx.order import name_of
 from tilewright.onnx.protos import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto
-from tilewright.onnx.tensors import Weights
+from tilewright.onnx.shared import Shared
 from tilewright.onnx.widening import rounding_once
-
-
-@dataclass
-class Shared:
-    """What all the scopes of one model share."""
-
-    weights: Weights
-    functions: Mapping[Key, FunctionProto]
-    inputs: Mapping[str, Tensor]
-    counted: dict[Tensor, list[Size]] = field(default_factory=dict)
-    """The sizes that a run reads from each tensor."""
-    is_fixed: dict[Tensor, bool] = field(default_factory=dict)
-    """For each result so far, whether it will be folded."""
-    orders: Orders = field(default_factory=Orders)
-    folded: int = 0
-    controls: int = 0
-    """How many subgraphs have been read for a run to decide on."""
-    subgraph_nodes: int = 0
 
 
 @dataclass

@@ -7,7 +7,8 @@ from tilewright.errors import Error
 from tilewright.onnx.extensions import is_added
 from tilewright.onnx.functions import EXPANDED, Key, key_of, op_name
 from tilewright.onnx.limits import MOST_NESTING, MOST_NODES
-from tilewright.onnx.node import CONVERTERS, name_of
+from tilewright.onnx.node import CONVERTERS
+from tilewright.onnx.order import name_of
 from tilewright.onnx.protos import FunctionProto, GraphProto, NodeProto
 
 

@@ -4,7 +4,6 @@ import sys
 
 import click
 
-from tilewright import __version__
 from tilewright.errors import Error
 from tilewright.tools.cli.bench import bench
 from tilewright.tools.cli.check import check
@@ -14,6 +13,7 @@ from tilewright.tools.cli.listings import cache, doctor, targets, templates
 from tilewright.tools.cli.run import run
 from tilewright.tools.cli.terminal import printable
 from tilewright.tools.cli.tune import tune
+from tilewright.version import __version__
 
 
 @click.group(

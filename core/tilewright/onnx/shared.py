@@ -1,0 +1,29 @@
+"""The state that all the graphs, subgraphs and functions of one model share while it is imported."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tilewright.ir.index import Size
+from tilewright.ir.tensor import Tensor
+from tilewright.onnx.functions import Key
+from tilewright.onnx.order import Orders
+from tilewright.onnx.protos import FunctionProto
+from tilewright.onnx.tensors import Weights
+
+
+@dataclass
+class Shared:
+    """What all the scopes of one model share."""
+
+    weights: Weights
+    functions: Mapping[Key, FunctionProto]
+    inputs: Mapping[str, Tensor]
+    counted: dict[Tensor, list[Size]] = field(default_factory=dict)
+    """The sizes that a run reads from each tensor."""
+    is_fixed: dict[Tensor, bool] = field(default_factory=dict)
+    """For each result so far, whether it will be folded."""
+    orders: Orders = field(default_factory=Orders)
+    folded: int = 0
+    controls: int = 0
+    """How many subgraphs have been read for a run to decide on."""
+    subgraph_nodes: int = 0
