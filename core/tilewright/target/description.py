@@ -1,10 +1,12 @@
 """The description of a target, from which templates work out their defaults."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 from tilewright.ir.dtype import DType
 from tilewright.ir.intrinsic import Intrinsic
+from tilewright.target.micro_kernel import MicroKernel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +42,8 @@ class Target:
     """What a loop can be bound to."""
     intrinsics: tuple[Intrinsic, ...] = ()
     """Those that the code generator can emit."""
+    micro_kernels: tuple[MicroKernel, ...] = ()
+    """Those of the registered micro-kernels that run on it."""
     precision: str = "float32"
     """With "float16", weights and the tensors between kernels are stored as halves."""
     allows_winograd: bool = True
@@ -54,6 +58,12 @@ class Target:
     def lanes(self, dtype: DType) -> int:
         """How many elements fill a vector register."""
         return max(self.vector_bytes // dtype.bytes, 1)
+
+    def with_micro_kernels(self, kernels: Iterable[MicroKernel]) -> Self:
+        """Give a CPU those of these micro-kernels that run on it, and their instructions."""
+        own = tuple(kernel for kernel in kernels if "cpu" in self.keys and kernel.runs_on(self))
+        instructions = (kernel.instruction for kernel in own if kernel.instruction is not None)
+        return replace(self, micro_kernels=own, intrinsics=tuple(dict.fromkeys([*self.intrinsics, *instructions])))
 
     def __str__(self) -> str:
         return f"{self.name}:{self.model}" if self.model else self.name
