@@ -171,7 +171,7 @@ def test_an_embedding_table_stays_in_bytes(rng, axis):
     feeds = {"x": rng.integers(-3000, 3000, (2, 7))}
     model = b.model(feeds, b("Gather", b.stored((3000, 40), "uint8", axis, is_centred=False), "x"))
     check(model, "cpu", feeds)
-    assert len(artifact(model).weights) < 3000 * 40 * 1.2
+    assert artifact(model).weights.size < 3000 * 40 * 1.2
 
 
 def test_attention_fuses_between_products_that_share_their_bytes(rng):

@@ -82,7 +82,7 @@ def test_the_least_recently_used_go_first_and_strangers_stay(cache_dir, monkeypa
     for path, _ in cache.entries():
         os.utime(path, (1, 1))
     assert [compiled(models[n])[1] for n in (0, 2, 0, 1)] == [False, True, False, True]
-    assert len(cache.entries()) == 2
+    assert len(list(cache_dir.glob("*.tww"))) == 2
     cache.clear()
     assert [path.name for path in cache_dir.iterdir()] == ["notes.txt"]
 
@@ -99,13 +99,13 @@ def test_an_entry_is_private_from_its_first_moment(cache_dir, monkeypatch):
     cache_dir.mkdir()
     cache_dir.chmod(0o755)
     modes = []
-    write = cache._write
+    list_contents = cache._entry_contents
 
     def watched(*arguments):
         modes.extend(map(mode_of, cache_dir.iterdir()))
-        write(*arguments)
+        yield from list_contents(*arguments)
 
-    monkeypatch.setattr(cache, "_write", watched)
+    monkeypatch.setattr(cache, "_entry_contents", watched)
     umask = os.umask(0)
     try:
         tw.compile(adding(1))

@@ -7,13 +7,14 @@ import functools
 import gc
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tilewright.compiler import fingerprint
 from tilewright.compiler.files import ModelFiles
+from tilewright.compiler.progress import Progress
 from tilewright.errors import Error
 from tilewright.ir.index import Size
 from tilewright.ir.tensor import as_shape
@@ -31,8 +32,6 @@ if TYPE_CHECKING:
 
 ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto | Graph"
 Shapes = Mapping[str, Sequence[Size]]
-Progress = Callable[[int, int, str], None]
-"""Told how many steps are done, how many there are, and what is being worked on."""
 
 
 def compile(

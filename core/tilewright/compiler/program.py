@@ -3,32 +3,28 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
-
-from tilewright.compiler.models import Progress
+from tilewright.compiler.progress import Progress
 from tilewright.compiler.steps import Argument, KernelSource, Packed, Step
 from tilewright.compiler.storage import choose_storage
+from tilewright.compiler.weights import WeightPacker, room
 from tilewright.dispatch.backend import Backend
 from tilewright.errors import LimitError
 from tilewright.graph.graph import is_constant
 from tilewright.graph.memory import Lifetime, plan_arena
-from tilewright.ir.index import ZERO, Index, Size, as_index, maximum, volume
+from tilewright.ir.index import ZERO, Index, as_index, maximum
 from tilewright.ir.kernel import Buffer, FlatKernel
-from tilewright.ir.tensor import Array, Tensor
+from tilewright.ir.tensor import Tensor
 from tilewright.lower import Stored, lower
-from tilewright.lower.buffers import aligned
-from tilewright.runtime import memory
 from tilewright.runtime.artifact import Artifact
 from tilewright.runtime.plan import Launch, LaunchGrid, Phase, Place, Plan, Signature, Space, TensorInfo
 from tilewright.target import Target
 
 _Variant = tuple[KernelSource, tuple[Stored, ...]]
 """A kernel, and how its arguments are stored."""
-Pack = Callable[[Mapping[Argument, Stored]], tuple[Array, dict[Packed, int]]]
-"""Gives the block of weights, and where each lies in it."""
+Pack = WeightPacker
 
 
 class Program:
@@ -71,10 +67,11 @@ class Program:
     def end_phase(self) -> None:
         self._phase += 1
 
-    def finish(self, backend: Backend, target: Target, progress: Progress | None, pack: Pack | None = None) -> Artifact:
+    def finish(self, backend: Backend, target: Target, progress: Progress | None, pack: Pack | None) -> Artifact:
+        packer = pack or WeightPacker()
         assert backend.codegen is not None
-        stored = choose_storage(self._steps, self._homes, target)
-        variants = {step: (step.kernel, tuple(stored[x] for x in step.arguments)) for step in self._steps}
+        self._storage = choose_storage(self._steps, self._homes, target)
+        variants = {step: (step.kernel, self._storage.forms(step)) for step in self._steps}
         kernels: dict[_Variant, list[FlatKernel]] = {variant: [] for variant in variants.values()}
         report = progress or (lambda done, total, what: None)
 
@@ -91,26 +88,27 @@ class Program:
             report(len(kernels), len(kernels) + 2, "weights")
             packed()  # While the code generator's workers catch up.
 
-        packed = functools.cache(functools.partial(pack or _pack_weights, stored))
+        packed = functools.cache(functools.partial(packer.add, self._storage.weights))
         objects = backend.codegen.compile(lowered(), len(kernels), target)
-        weights, offsets = packed()
+        offsets = packed()
         self.lowered = {step: kernels[variant] for step, variant in variants.items()}
         plan = self._plan([(step, kernel) for step, made in self.lowered.items() for kernel in made], offsets)
         report(len(kernels) + 1, len(kernels) + 2, "linking")
         names = (kernel.name for made in kernels.values() for kernel in made)
         code = backend.codegen.link(plan, dict(zip(names, objects, strict=True)), target)
         report(len(kernels) + 2, len(kernels) + 2, "done")
-        return Artifact(plan, code, weights, str(target), target.threads, backend.codegen.loader)
+        return Artifact(plan, code, packer.weights(), str(target), target.threads, backend.codegen.loader)
 
     def buffers(self, step: Step, tensors: Sequence[Tensor]) -> dict[Tensor, Buffer]:
         """Once the program is finished: the buffers by which a step is given these tensors."""
         given = (buffer for kernel in self.lowered[step] for buffer in kernel.arguments)
-        found = {step.arguments[buffer.position]: buffer for buffer in given if buffer.position is not None}
+        arguments = self._storage.arguments(step)
+        found = {arguments[buffer.position]: buffer for buffer in given if buffer.position is not None}
         return {x: found[owner] for x in tensors if (owner := self._owners.get(x, x)) in found}
 
     def _plan(self, launches: Sequence[tuple[Step, FlatKernel]], weights: Mapping[Packed, int]) -> Plan:
         def owner(step: Step, buffer: Buffer) -> object:
-            return (step, buffer) if buffer.position is None else step.arguments[buffer.position]
+            return (step, buffer) if buffer.position is None else self._storage.arguments(step)[buffer.position]
 
         places = dict(self._homes)
         places.update((packed, Place(Space.WEIGHTS, as_index(offset))) for packed, offset in weights.items())
@@ -141,25 +139,6 @@ class Program:
             grid = None if (g := kernel.grid) is None else LaunchGrid(g.blocks, g.threads, g.reach)
             phases[step.phase].append(Launch(kernel.name, arguments, dims, workspace, sites, step.label, grid))
         return Plan(self._signature, tuple(map(Phase, map(tuple, phases), arena_bytes, worker_bytes)))
-
-
-def _pack_weights(stored: Mapping[Argument, Stored]) -> tuple[Array, dict[Packed, int]]:
-    offsets: dict[Packed, int] = {}
-    total = 0
-    for packed, form in stored.items():
-        if isinstance(packed, Packed):
-            offsets[packed] = total
-            total += room(volume(packed.recipe.shape) * form.dtype.bytes).const
-    weights = memory.allocate(total, "the weights")
-    for packed, offset in offsets.items():
-        value, dtype = packed.value(), stored[packed].dtype.numpy
-        np.copyto(weights[offset : offset + value.size * dtype.itemsize].view(dtype).reshape(value.shape), value)
-    return weights, offsets
-
-
-def room(size: Size) -> Index:
-    """Even an empty buffer has a place of its own, since a GPU's runtime tells buffers apart by their places."""
-    return aligned(size if as_index(size).hi > 0 else 1)
 
 
 def _bytes(buffer: Buffer) -> Index:

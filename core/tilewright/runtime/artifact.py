@@ -8,9 +8,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tilewright.errors import Error
-from tilewright.ir.tensor import Array
 from tilewright.runtime.model import Executable, Model
 from tilewright.runtime.plan import Plan
+from tilewright.runtime.weights import Weights
 
 
 class Stale(Error):
@@ -21,7 +21,7 @@ class Stale(Error):
 class Artifact:
     plan: Plan
     code: Mapping[str, bytes]
-    weights: Array
+    weights: Weights
     target: str
     threads: int
     loader: str

@@ -1,12 +1,13 @@
-"""The compile cache: a folder with one artifact per key. Nothing that goes wrong in it is an error.
+"""The compile cache: a folder with one entry for each key. Nothing that goes wrong in it is an error.
 
 An entry is named KEY.twc, or KEY-DIGEST.twc if the model has external files, so that models which differ only in those
 each have their own. It holds weights, so only its owner may read it; and machine code, so it is used only if no other
 user could have written it. It is:
 
-    magic (8 bytes) | format version (4) | header length (4) | checksum (16) | JSON header | code | weights
+    magic (8 bytes) | format version (4) | header length (4) | checksum (16) | JSON header | code | small weights
 
-The checksum is XXH3-128 of all that follows it. Numbers are little-endian.
+The checksum is XXH3-128 of the header and the code, and the header has the digest of each weight. Numbers are
+little-endian. A large weight is in a file of its own, DIGEST.tww, which every entry that has this weight shares.
 """
 
 import contextlib
@@ -24,17 +25,21 @@ from typing import Any, BinaryIO
 import xxhash
 
 from tilewright.errors import Error
-from tilewright.runtime import memory
+from tilewright.ir.tensor import Array
+from tilewright.runtime import weights
 from tilewright.runtime.artifact import Artifact
 from tilewright.runtime.plan import Plan
+from tilewright.runtime.weights import Weight, WeightAllocator, Weights
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MAGIC = b"tilewrit"
 _PREFIX = struct.Struct("<8sII16s")
 _CHUNK = 1 << 19
+_SHARED_FROM_BYTES = 128 << 10
+"""A weight of this size has a file of its own. Opening one for a smaller weight would cost more than it saves."""
 
 _DEFAULT_LIMIT_MB = 4096
-_OURS = re.compile(r"[0-9a-f]{32}(-[0-9a-f]{32})?\.(twc|[0-9a-f]{16}\.tmp)")
+_OURS = re.compile(r"[0-9a-f]{32}(-[0-9a-f]{32})?\.(twc|tww|[0-9a-f]{16}\.tmp)")
 _ABANDONED_AFTER_S = 3600
 _OTHERS_ACCESS = stat.S_IRWXG | stat.S_IRWXO
 _OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
@@ -67,11 +72,12 @@ def load(key: str, digests: Callable[[Iterable[str]], Mapping[str, str]]) -> Art
     try:
         with _open(path) as file:
             artifact = _read(file, path.name)
+    except FileNotFoundError:  # It was evicted, or one of its weights was.
+        return None
     except (OSError, Error) as problem:
         _log.warning("compiling again, because the cache entry %s is unusable: %s", path, problem)
         return None
-    with contextlib.suppress(OSError):
-        os.utime(path)  # Eviction goes by this time.
+    _mark_used(path, artifact)
     return artifact
 
 
@@ -82,21 +88,17 @@ def store(key: str, artifact: Artifact) -> None:
             _log.warning("the model is not cached, because it is larger than TILEWRIGHT_CACHE_MB allows")
         return
     path = _path(key, artifact.sources)
-    partial = path.with_suffix(f".{os.urandom(8).hex()}.tmp")
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         _make_private()
-        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            if os.fstat(file.fileno()).st_mode & _OTHERS_ACCESS:
-                raise OSError(f"the file system of {path.parent} cannot keep a file private")
-            _write(artifact, file, path.name)
-        partial.replace(path)
+        for weight in _shared_weights(artifact):
+            if not _is_stored(weight):
+                _write_file(_weight_path(weight.digest), [weight.data.data])
+        _write_file(path, _entry_contents(artifact, path.name))
+        _mark_used(path, artifact)
         _evict(limit)
     except OSError as problem:
         _log.warning("the model is not cached (%s); TILEWRIGHT_CACHE_DIR chooses another folder", problem)
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
 
 
 def entries() -> list[tuple[Path, os.stat_result]]:
@@ -107,7 +109,7 @@ def entries() -> list[tuple[Path, os.stat_result]]:
             with contextlib.suppress(OSError):  # Another process may be evicting.
                 if _OURS.fullmatch(path.name):
                     found.append((path, path.stat()))
-    return sorted(found, key=lambda entry: entry[1].st_mtime_ns, reverse=True)
+    return sorted(found, key=lambda entry: (entry[1].st_mtime_ns, entry[0].suffix == ".tww"), reverse=True)
 
 
 def clear() -> None:
@@ -122,6 +124,22 @@ def _path(key: str, sources: Mapping[str, str]) -> Path:
     if not sources:
         return folder() / f"{key}.twc"
     return folder() / f"{key}-{xxhash.xxh3_128_hexdigest(json.dumps(sorted(sources.items())).encode())}.twc"
+
+
+def _weight_path(digest: str) -> Path:
+    return folder() / f"{digest}.tww"
+
+
+def _shared_weights(artifact: Artifact) -> list[Weight]:
+    return [weight for weight in artifact.weights.items if weight.data.size >= _SHARED_FROM_BYTES]
+
+
+def _mark_used(path: Path, artifact: Artifact) -> None:
+    """Eviction goes by these times. The weights come last, so that none is evicted before an entry that needs it."""
+    with contextlib.suppress(OSError):
+        os.utime(path)
+        for weight in _shared_weights(artifact):
+            os.utime(_weight_path(weight.digest))
 
 
 def _locations(key: str) -> list[str]:
@@ -161,7 +179,7 @@ def _make_private() -> None:
 def _evict(limit: int) -> None:
     total = 0
     for path, status in entries():
-        if path.suffix == ".twc":
+        if path.suffix != ".tmp":
             total += status.st_size
             must_go = total > limit
         else:
@@ -171,24 +189,47 @@ def _evict(limit: int) -> None:
                 path.unlink()
 
 
-def _write(artifact: Artifact, file: BinaryIO, name: str) -> None:
+def _write_file(path: Path, contents: Iterable[bytes | memoryview]) -> None:
+    """Write a private file, which appears whole or not at all."""
+    partial = path.with_suffix(f".{os.urandom(8).hex()}.tmp")
+    try:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            if os.fstat(file.fileno()).st_mode & _OTHERS_ACCESS:
+                raise OSError(f"the file system of {path.parent} cannot keep a file private")
+            file.writelines(contents)
+        partial.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def _is_stored(weight: Weight) -> bool:
+    """Whether the cache has an intact file of this weight."""
+    checksum = xxhash.xxh3_128()
+    with contextlib.suppress(OSError, Error), _open(_weight_path(weight.digest)) as file:
+        while chunk := file.read(_CHUNK):
+            checksum.update(chunk)
+    return checksum.hexdigest() == weight.digest
+
+
+def _entry_contents(artifact: Artifact, name: str) -> list[bytes | memoryview]:
     header = {
         "name": name,
         "plan": artifact.plan.to_json(),
         "code": {name: len(code) for name, code in artifact.code.items()},
-        "weights": artifact.weights.size,
+        "weights": [(weight.digest, weight.data.size) for weight in artifact.weights.items],
         "target": artifact.target,
         "threads": artifact.threads,
         "loader": artifact.loader,
         "sources": dict(artifact.sources),
         "warnings": artifact.warnings,
     }
-    parts: list[bytes | memoryview] = [json.dumps(header).encode(), *artifact.code.values(), artifact.weights.data]
+    parts = [json.dumps(header).encode(), *artifact.code.values()]
     checksum = xxhash.xxh3_128()
     for part in parts:
         checksum.update(part)
-    file.write(_PREFIX.pack(_MAGIC, FORMAT_VERSION, len(parts[0]), checksum.digest()))
-    file.writelines(parts)
+    small_weights = (array.data for array in artifact.weights.arrays if array.size < _SHARED_FROM_BYTES)
+    return [_PREFIX.pack(_MAGIC, FORMAT_VERSION, len(parts[0]), checksum.digest()), *parts, *small_weights]
 
 
 def _read_header(file: BinaryIO) -> tuple[dict[str, Any], bytes, bytes]:
@@ -202,7 +243,8 @@ def _read_header(file: BinaryIO) -> tuple[dict[str, Any], bytes, bytes]:
     text = file.read(min(header_size, size))
     try:
         header = json.loads(text)
-        whole = _PREFIX.size + header_size + sum(header["code"].values()) + header["weights"] == size
+        small_weights = sum(length for _, length in header["weights"] if length < _SHARED_FROM_BYTES)
+        whole = _PREFIX.size + header_size + sum(header["code"].values()) + small_weights == size
     except (ValueError, LookupError, TypeError, AttributeError):
         whole = False
     if not whole:
@@ -211,21 +253,44 @@ def _read_header(file: BinaryIO) -> tuple[dict[str, Any], bytes, bytes]:
 
 
 def _read(file: BinaryIO, entry: str) -> Artifact:
-    """The weights are copied, not mapped: huge pages are faster, and a file that changes cannot reach them."""
     header, text, expected = _read_header(file)
     checksum = xxhash.xxh3_128(text)
     code = {name: file.read(length) for name, length in header["code"].items()}
     for part in code.values():
         checksum.update(part)
-    weights = memory.allocate(header["weights"], "the weights")
-    for start in range(0, weights.size, _CHUNK):
-        chunk = weights[start : start + _CHUNK].data
-        file.readinto(chunk)  # type: ignore[attr-defined]
-        checksum.update(chunk)
     if checksum.digest() != expected:
         raise Error("its checksum does not match")
     if header.get("name") != entry:
         raise Error("it was renamed, and holds another model")
     plan = Plan.from_json(header["plan"])
     fields = {name: header[name] for name in ("target", "threads", "loader", "sources", "warnings")}
-    return Artifact(plan, code, weights, **fields)
+    return Artifact(plan, code, _read_weights(file, header["weights"]), **fields)
+
+
+def _read_weights(entry: BinaryIO, listed: list[tuple[str, int]]) -> Weights:
+    """The weights are copied, not mapped: huge pages are faster, and a file that changes cannot reach them."""
+    allocator = WeightAllocator(sum(size for _, size in listed))
+    found = []
+    for digest, size in listed:
+        if size < _SHARED_FROM_BYTES:
+            _read_checked(entry, allocator.reserve(size), digest)
+            found.append(allocator.commit(digest))
+        elif (weight := weights.held(digest)) is not None:
+            found.append(weight)
+        else:
+            with _open(_weight_path(digest)) as file:
+                _read_checked(file, allocator.reserve(size), digest)
+            found.append(allocator.commit(digest))
+    allocator.close()
+    return Weights(found)
+
+
+def _read_checked(file: BinaryIO, data: Array, digest: str) -> None:
+    """Fill `data` from a file. Each chunk is hashed while it is still in the processor's cache."""
+    checksum = xxhash.xxh3_128()
+    for start in range(0, data.size, _CHUNK):
+        chunk = data[start : start + _CHUNK].data
+        count = file.readinto(chunk)  # type: ignore[attr-defined]
+        checksum.update(chunk[:count])
+    if checksum.hexdigest() != digest:
+        raise Error("the checksum of one of its weights does not match")

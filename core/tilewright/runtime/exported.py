@@ -21,6 +21,7 @@ from tilewright.runtime.model import Model, Outputs
 from tilewright.runtime.options import Options
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.sizes import Sizes
+from tilewright.runtime.weights import Weights
 from tilewright.target import host
 from tilewright.target.extensions import family
 
@@ -53,7 +54,7 @@ def _load(folder: Path, fields: dict[str, Any], device: str | int | None, thread
     if importlib.util.find_spec(package := fields["loader"].partition(".")[0]) is None:
         raise Error(f"{folder}: it is for target '{options.target}'; install the plugin {package.replace('_', '-')}")
     code = {key: manifest.read_file(folder, fields, name).tobytes() for key, name in fields["code"].items()}
-    weights = manifest.read_file(folder, fields, fields["weights"])
+    weights = Weights.of_block(manifest.read_file(folder, fields, fields["weights"]))
     return Artifact(plan, code, weights, options.target, options.threads, fields["loader"]).open(options.device)
 
 

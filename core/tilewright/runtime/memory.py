@@ -13,6 +13,7 @@ from tilewright.target import host
 _HUGE_PAGE = 2 << 20
 _HEADER_BYTES = object.__basicsize__
 _pointer_at = ctypes.c_size_t.from_address
+_madvise = ctypes.CDLL(None).madvise
 
 
 def address(array: Array | None) -> int:
@@ -36,3 +37,11 @@ def allocate(size: int, purpose: str) -> Array:
         block.madvise(mmap.MADV_HUGEPAGE)
     start = -whole.ctypes.data % _HUGE_PAGE
     return whole[start : start + size]
+
+
+def release(part: Array) -> None:
+    """Give the system the pages that lie wholly inside part of a block from `allocate`. Their contents are lost."""
+    start = address(part) + -address(part) % mmap.PAGESIZE
+    length = (address(part) + part.size - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if length > 0:
+        _madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)

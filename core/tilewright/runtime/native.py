@@ -46,7 +46,9 @@ class NativeExecutable:
         ]
         self._zeros = memory.allocate(2 * abi.ZEROS_REACH, "padding")
         self._zeros[:: mmap.PAGESIZE].sum()  # A masked load does not map a page, and is very slow on an unmapped one.
-        self._addresses = artifact.weights.ctypes.data, self._zeros.ctypes.data + abi.ZEROS_REACH
+        addresses = [memory.address(artifact.weights.at(offset)) for offset in artifact.plan.weight_offsets()]
+        self._weights = (ctypes.c_int64 * len(addresses))(*addresses)
+        self._addresses = ctypes.addressof(self._weights), self._zeros.ctypes.data + abi.ZEROS_REACH
         self._spares = Spares()
         self._kind = object()
         self._runs_per_call = 1

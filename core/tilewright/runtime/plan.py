@@ -222,6 +222,11 @@ class Plan:
     parts: tuple[Plan, ...] = ()
     main: Block | None = None
 
+    def weight_offsets(self) -> list[int]:
+        """The offsets of the weights that the launches read, in ascending order."""
+        places = (place for phase in self.phases for step in phase.steps for place in step.arguments)
+        return sorted({place.position.const for place in places if place.space is Space.WEIGHTS})
+
     def to_json(self) -> dict[str, Any]:
         """It has the key "named" only if some size has a name. The parts share that one table."""
         sizes = SizeWriter()

@@ -92,7 +92,7 @@ class DeviceExecutable:
         *memories, self._status = device.allocate([*requests, Request(4)], "the weights")
         for (key, place), memory in zip(new.items(), memories, strict=True):
             uploaded[key] = memory
-            self._upload(memory, artifact.weights[place.position.const :][: place.bytes.const])
+            self._upload(memory, artifact.weights.at(place.position.const)[: place.bytes.const])
         if self.shares:
             device.wait()  # type: ignore[attr-defined]
         self._weights = {key: uploaded[key] for key in weights}

@@ -45,7 +45,7 @@ def export(
     assert isinstance(artifact, Artifact)
 
     fields: dict[str, Any] = {"tilewright": __version__, "name": name, "target": artifact.target}
-    files: dict[str, bytes | Array] = {f"{name}.weights": artifact.weights}
+    files: dict[str, bytes | Array] = {f"{name}.weights": artifact.weights.joined()}
     if hasattr(backend.codegen, "package"):
         files |= backend.codegen.package(artifact, name, described)
         fields |= {"triple": described.triple, "library": f"lib{name}.so"}

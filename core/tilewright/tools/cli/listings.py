@@ -95,11 +95,12 @@ def cache(action: str) -> None:
     from tilewright.runtime import cache as store
 
     sizes = [stat.st_size for _, stat in store.entries()]
+    models = sum(path.suffix == ".twc" for path, _ in store.entries())
     if action == "dir":
         click.echo(store.folder())
     elif action == "clear":
         store.clear()
-        click.echo(f"removed {len(sizes)} compiled models, {sum(sizes) / 2**20:.1f} MB")
+        click.echo(f"removed {models} compiled models, {sum(sizes) / 2**20:.1f} MB")
     else:
         size = f"{sum(sizes) / 2**20:.1f} MB of {store.limit_bytes() >> 20} MB"
-        print_table(["", ""], [("folder", store.folder()), ("models", len(sizes)), ("size", size)])
+        print_table(["", ""], [("folder", store.folder()), ("models", models), ("size", size)])

@@ -202,7 +202,9 @@ class EmulatedExecutable:
             shared, each = sizes[phase.arena_bytes], sizes[phase.worker_bytes]
             arena, zeros = memory.add(shared + artifact.threads * each, kept), memory.add(2 * ZEROS_REACH)
             context = memory.slots([0, artifact.threads, 0, 0, arena + shared, each, zeros + ZEROS_REACH, 0])
-            weights, counts_at = memory.add(artifact.weights.size, artifact.weights), memory.slots(counts)
+            block = memory.add(artifact.weights.size, artifact.weights.joined())
+            weights = memory.slots([block + offset for offset in artifact.plan.weight_offsets()])
+            counts_at = memory.slots(counts)
             header = memory.header(number, [memory.slots(places), counts_at, weights, arena, context])
             data = self._execute(memory, header)
 

@@ -28,7 +28,7 @@ class LLVMCodegen:
         return compile_modules(texts, count, target.triple, target.threads)
 
     def link(self, plan: Plan, kernels: dict[str, bytes], target: Target) -> dict[str, bytes]:
-        texts = {abi.ENTRY: emit_entry(plan, can_be_timed=not target.is_export), abi.POOL_OBJECT: emit_pool(target)}
+        texts = {abi.ENTRY: emit_entry(plan, is_export=target.is_export), abi.POOL_OBJECT: emit_pool(target)}
         if target.is_export:
             return kernels | {name: text.encode() for name, text in texts.items()}
         code = kernels | {name: compile_module(text, target.triple, optimise=False) for name, text in texts.items()}

@@ -40,6 +40,8 @@ class _Slots(NamedTuple):
 
     given: Mapping[Dim, int]
     named: dict[Named, int]
+    weights: Mapping[int, int] | None
+    """The slot that has each weight's address, by its offset. None for an export, whose weights are one block."""
 
     def load(self, code: Builder, sizes: Iterable[Index], computed: Container[Named] = ()) -> None:
         """Make known all that these sizes use, but for the named sizes that this function works out."""
@@ -51,9 +53,11 @@ class _Slots(NamedTuple):
                 code.remember(dim, code.slot(Value("ptr", "%sizes"), self.given[dim], "i64"))
 
 
-def emit_entry(plan: Plan, *, can_be_timed: bool) -> str:
+def emit_entry(plan: Plan, *, is_export: bool) -> str:
+    can_be_timed = not is_export
+    weights = None if is_export else {offset: slot for slot, offset in enumerate(plan.weight_offsets())}
     module = Module(functions=[_NOTE_TIME] if can_be_timed else [])
-    slots = _Slots({dim: position for position, dim in enumerate(plan.signature.dims)}, {})
+    slots = _Slots({dim: position for position, dim in enumerate(plan.signature.dims)}, {}, weights)
     for number, phase in enumerate(plan.phases):
         code, name = Builder(module), f"{abi.ENTRY}{number}"
         named = definitions((used for size in _sizes_of(phase.steps) for used in size.uses), slots.named)
@@ -100,6 +104,8 @@ def _emit_steps(
     def address(place: Place) -> Value:
         if place.space is Space.CALLER:
             return code.slot(Value("ptr", "%buffers"), place.position.const, "ptr")
+        if place.space is Space.WEIGHTS and slots.weights is not None:
+            return code.slot(Value("ptr", "%weights"), slots.weights[place.position.const], "ptr")
         return code.offset(Value("ptr", f"%{place.space}"), "i8", indices.value(place.position))
 
     if can_be_timed and not first:

@@ -23,7 +23,7 @@ def package(artifact: Artifact, name: str, target: Target) -> dict[str, bytes]:
         plain = emit_flow(artifact.plan, name, messages)
         texts = ((n, code.decode()) for n, part in enumerate(artifact.parts()) for code in part.code.values())
         kernels = [*dict.fromkeys(re.sub(rf"@(?=kernel\d|{abi.ENTRY}\d)", f"@part{n}.", text) for n, text in texts)]
-    plain.append(emit_model(name, artifact.weights, messages, target))
+    plain.append(emit_model(name, artifact.weights.joined(), messages, target))
     code = objects.one_object(plain, kernels, {f"{name}_{function}" for function in _FUNCTIONS}, target)
     return {
         f"{name}.o": code,

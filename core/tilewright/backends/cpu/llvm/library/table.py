@@ -125,7 +125,7 @@ def library_object(name: str, entries: Sequence[Entry], target: Target) -> bytes
     codes: dict[str, str] = {}
     for number, (fields, artifact) in enumerate(entries):
         _add_code(codes, artifact.code, number)
-        constants = module.bytes_constant(artifact.weights.tobytes(), 64)
+        constants = module.bytes_constant(artifact.weights.joined().tobytes(), 64)
         _Measure(module, messages).emit(number, artifact.plan, constants, most_bytes(target))
         cells = [module.string_constant(x) if isinstance(x, str) else i32(x) for x in fields]
         rows.append([*cells, Value("ptr", f"@measure{number}")])
