@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from tilewright.dispatch.plugins import hookimpl
     from tilewright.dispatch.registry import Registry
     from tilewright.dispatch.stages import Stages
-    from tilewright.dispatch.template import Decline, Rule, Template, Workload
+    from tilewright.dispatch.template import Decline, Rule, Template, Variant, Workload
     from tilewright.graph import Graph
     from tilewright.ir.compute import compute, require, require_equal
     from tilewright.ir.dtype import DType
@@ -42,10 +42,10 @@ if TYPE_CHECKING:
 __all__ = [
     "Backend", "Block", "Choice", "Config", "DType", "Decline", "Error", "Expr", "Graph", "Index", "InferenceSession",
     "Kernel", "LimitError", "Loop", "Model", "Registry", "Rule", "Schedule", "ScheduleError", "Stages", "Steps",
-    "Target", "Template", "Tensor", "Workload", "build", "ceil", "compile", "compute", "const", "constant", "dim",
-    "equal", "erf", "exp", "export", "export_kernels", "floor", "hookimpl", "load", "log", "max", "maximum", "min",
-    "minimum", "ops", "placeholder", "prod", "reduce", "reduce_axis", "require", "require_equal", "round", "size_from",
-    "sqrt", "sum", "tanh", "tune", "where",
+    "Target", "Template", "Tensor", "Variant", "Workload", "build", "ceil", "compile", "compute", "const", "constant",
+    "dim", "equal", "erf", "exp", "export", "export_kernels", "floor", "hookimpl", "load", "log", "max", "maximum",
+    "min", "minimum", "ops", "placeholder", "prod", "reduce", "reduce_axis", "require", "require_equal", "round",
+    "size_from", "sqrt", "sum", "tanh", "tune", "where",
 ]  # fmt: skip
 
 _MODULES = {
@@ -57,7 +57,7 @@ _MODULES = {
     "dispatch.plugins": "hookimpl",
     "dispatch.registry": "Registry",
     "dispatch.stages": "Stages",
-    "dispatch.template": "Decline Rule Template Workload",
+    "dispatch.template": "Decline Rule Template Variant Workload",
     "tools.exporting": "export",
     "graph": "Graph",
     "ir.compute": "compute require require_equal",

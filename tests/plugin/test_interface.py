@@ -55,7 +55,10 @@ def test_so_are_those_of_the_opencl_plugin():
 
 def test_a_registry_only_takes_additions():
     public = {name for name in dir(tw.Registry(None, "mine")) if not name.startswith("_")}
-    assert public == {"add_backend", "add_converters", "add_operators", "add_templates"}
+    assert public == {
+        "add_backend", "add_converters", "add_former_names", "add_micro_kernels", "add_operators", "add_rewrites",
+        "add_templates",
+    }  # fmt: skip
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,31 @@ class Choice:
         self.default = default
 
     def __repr__(self) -> str:
-        return f"Choice({', '.join(map(repr, self.values))}, default={self.default!r})"
+        return f"{type(self).__name__}({', '.join(map(repr, self.values))}, default={self.default!r})"
+
+    def accepts(self, value: Any) -> bool:
+        return value in self.values
+
+    def describe(self) -> str:
+        """What it accepts, in words for an error."""
+        return f"one of {list(self.values)}"
+
+    def read(self, text: str) -> Any:
+        """The value that `as_text` writes as `text`; or the text itself, if it stands for none of this knob's."""
+        return next((value for value in self.values if as_text(value) == text), text)
+
+
+class Count(Choice):
+    """A knob that takes any positive whole number. Its `values` are only those that the tuner tries."""
+
+    def accepts(self, value: Any) -> bool:
+        return value in self.values or (type(value) is int and value > 0)
+
+    def describe(self) -> str:
+        return "a positive whole number"
+
+    def read(self, text: str) -> Any:
+        return int(text) if text.isdecimal() else super().read(text)
 
 
 Knobs: TypeAlias = Mapping[str, Choice]
@@ -29,8 +53,8 @@ def configure(owner: str, knobs: Knobs, chosen: Config) -> Config:
     for name, value in chosen.items():
         if name not in knobs:
             raise Error(f"{owner} has no knob '{name}'; its knobs are {', '.join(knobs) or 'none'}")
-        if value not in knobs[name].values:
-            raise Error(f"knob '{name}' of {owner} must be one of {list(knobs[name].values)}, got {value!r}")
+        if not knobs[name].accepts(value):
+            raise Error(f"knob '{name}' of {owner} must be {knobs[name].describe()}, got {value!r}")
     return {name: chosen.get(name, knob.default) for name, knob in knobs.items()}
 
 
@@ -56,5 +80,4 @@ class Candidate(NamedTuple):
 
     def among(self, knobs: Knobs) -> Config:
         """The knobs' own values, where they have ones that read the same."""
-        own = {(name, as_text(value)): value for name, knob in knobs.items() for value in knob.values}
-        return {knob: own.get((knob, text), text) for knob, text in self.values}
+        return {name: knobs[name].read(text) if name in knobs else text for name, text in self.values}

@@ -1,10 +1,11 @@
 """What plugins register: backends and operators by name, and templates and rules by (op, target, name)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tilewright.dispatch.backend import Backend
+from tilewright.dispatch.rewrites import Rewrite
 from tilewright.dispatch.template import Decline, Rule, Template, Workload
 from tilewright.errors import Error
 from tilewright.ir.tensor import Tensor
@@ -12,6 +13,7 @@ from tilewright.ir.tree import Block, StepBlock
 from tilewright.runtime.options import Options
 from tilewright.schedule import Schedule
 from tilewright.target import Target, host
+from tilewright.target.micro_kernel import MicroKernel
 
 Key = tuple[str | None, str, str]
 """(op, target key, name). A rule has no op."""
@@ -71,6 +73,32 @@ class Registry:
             self._catalogue.claim(("ONNX operator", converter.name), self._plugin)
             self._catalogue.converters[converter.name] = converter
 
+    def add_rewrites(self, *rewrites: Rewrite) -> None:
+        """Add rewrites of the model graph. Those of one phase are tried in the order in which they were added."""
+        for rewrite in rewrites:
+            if not isinstance(rewrite, Rewrite):
+                raise Error(f"{rewrite!r} must be a function that is marked with @rewrite(name, pattern)")
+            self._catalogue.claim(("rewrite", rewrite.name), self._plugin)
+            self._catalogue.rewrites[rewrite.name] = rewrite
+
+    def add_micro_kernels(self, *kernels: MicroKernel) -> None:
+        """Add micro-kernels for the CPU's matrix product."""
+        for kernel in kernels:
+            if not isinstance(kernel, MicroKernel):
+                raise Error(f"add_micro_kernels takes instances of MicroKernel, got {kernel!r}")
+            self._catalogue.micro_kernels.append(kernel)
+
+    def add_former_names(self, names: Mapping[str, str]) -> None:
+        """Map the full name that a template once had to the full name of the one that now does its work.
+
+        Tuning logs and `template=` may then go on using the former name.
+        """
+        for former, current in names.items():
+            if not all(isinstance(name, str) and name.count("/") in (1, 2) for name in (former, current)):
+                raise Error(f"{former!r} and {current!r} must both be full names, such as 'gpu/conv2d/direct'")
+            self._catalogue.claim(("former name", former), self._plugin)
+            self._catalogue.former_names[former] = current
+
 
 class Catalogue:
     """All that the plugins have added, and the choice among it."""
@@ -79,6 +107,9 @@ class Catalogue:
         self.backends: dict[str, Backend] = {}
         self.templates: dict[Key, Template | Rule] = {}
         self.converters: dict[str, Converter] = {}
+        self.rewrites: dict[str, Rewrite] = {}
+        self.micro_kernels: list[MicroKernel] = []
+        self.former_names: dict[str, str] = {}
         self.plugin_of: dict[str | Key | tuple[str, str], str] = {}
         """Who added each backend, each template, each ("operator", name) and each ("ONNX operator", name)."""
         self.failures: dict[str, str] = {}
@@ -95,6 +126,9 @@ class Catalogue:
         self.backends |= other.backends
         self.templates |= other.templates
         self.converters |= other.converters
+        self.rewrites |= other.rewrites
+        self.micro_kernels += other.micro_kernels
+        self.former_names |= other.former_names
         self.plugin_of |= other.plugin_of
 
     def backend(self, target: str) -> Backend:
@@ -115,7 +149,7 @@ class Catalogue:
         backend = self.backend(options.target)
         if options.target == "cpu":
             backend = next((other for other in self.backends.values() if other.claims_host()), backend)
-        target = backend.describe(replace(options, records=None))
+        target = backend.describe(replace(options, records=None)).with_micro_kernels(self.micro_kernels)
         place = "" if options.device is None or options.is_stand_in else f", device {options.device}"
         return backend, replace(
             target,
@@ -129,10 +163,18 @@ class Catalogue:
         """The templates for an operator (the rules, for None) on a target, from its most specific key on."""
         return [found for key in target.keys for (o, t, _), found in self.templates.items() if (o, t) == (op, key)]
 
+    def is_called(self, owner: Template | Rule, name: str | None, target: Target) -> bool:
+        """Whether `name` is a template's or a rule's name or full name, or one that it had on this target before."""
+        if name is None:
+            return False
+        formerly = [former for former, current in self.former_names.items() if current == owner.full_name]
+        full_names = [owner.full_name, *(former for former in formerly if former.partition("/")[0] in target.keys)]
+        return any(name in (full_name, full_name.rpartition("/")[2]) for full_name in full_names)
+
     def choose_template(self, work: Workload, forced: str | None = None) -> tuple[Template | None, list[Verdict]]:
         """None if every template declines, which leaves the operator to the rules. A forced one may not decline."""
         candidates = self.candidates(work.op, work.target)
-        named = [template for template in candidates if forced in (template.name, template.full_name)]
+        named = [template for template in candidates if self.is_called(template, forced, work.target)]
         template, verdicts = _cheapest(named or candidates, work)
         if named and template is None:
             raise Decline(_reasons(verdicts))
@@ -141,7 +183,8 @@ class Catalogue:
     def named(self, name: str, op: str | None, *subject: Any) -> Any:
         """The template (the rule, for no `op`) with this full name, which must accept what its `check` is given."""
         target = subject[-1] if op is None else subject[0].target
-        found = [candidate for candidate in self.candidates(op, target) if candidate.full_name == name]
+        current = self.former_names.get(name, name)
+        found = [candidate for candidate in self.candidates(op, target) if candidate.full_name == current]
         if not found or (op is None and found[0].is_for_steps != isinstance(subject[1], StepBlock)):
             raise Error(f"target '{target}' has no {'rule' if op is None else 'template'} '{name}' for this kernel")
         accepting, verdicts = _cheapest(found, *subject)
@@ -154,7 +197,7 @@ class Catalogue:
     ) -> tuple[Rule, list[Verdict]]:
         is_step = isinstance(block, StepBlock)
         candidates = [rule for rule in self.candidates(None, target) if rule.is_for_steps == is_step]
-        named = [rule for rule in candidates if preferred in (rule.name, rule.full_name)]
+        named = [rule for rule in candidates if self.is_called(rule, preferred, target)]
         rule, verdicts = _cheapest(named, s, block, target)
         if rule is None:
             rule, verdicts = _cheapest(candidates, s, block, target)

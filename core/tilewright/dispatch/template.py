@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from tilewright.dispatch.knobs import Config, Knobs
 from tilewright.dispatch.stages import Stages
 from tilewright.errors import Error
+from tilewright.ir.index import Size
 from tilewright.ir.tensor import Call, Tensor
 from tilewright.ir.tree import Block
 from tilewright.schedule import Schedule
@@ -46,6 +47,17 @@ class Workload:
     @property
     def attrs(self) -> Mapping[str, Any]:
         return self.call.attrs
+
+
+class Variant(NamedTuple):
+    """Other values of some knobs, for the runs in which an open size is at most a limit.
+
+    They reach `schedule` alone, so every variant shares the template's compute and its packed weights.
+    """
+
+    size: Size
+    at_most: int
+    config: Config
 
 
 class _Keyed(abc.ABC):
@@ -105,6 +117,14 @@ class Template(_Keyed):
     def knobs(self, work: Workload) -> Knobs:
         """The defaults must be fast, so work them out from `work.target`."""
         return {}
+
+    def variants(self, work: Workload, config: Config) -> Sequence[Variant]:
+        """The variants that suit small values of an open size better than `config` does, the smallest limit first."""
+        return ()
+
+    def upgrade(self, work: Workload, config: Config) -> Config:
+        """Translate a logged or forced config, which may have an earlier release's knobs, to today's knobs."""
+        return config
 
     def compute(self, work: Workload, config: Config) -> Tensor | Stages:
         """The operator's result, by any stages. Those that read only constants (packing) run while compiling.
