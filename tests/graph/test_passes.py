@@ -6,7 +6,7 @@ import pytest
 import tilewright as tw
 from support import CPU_TARGETS, assert_matches_reference, compiled, pick, random_array
 from tilewright import ops
-from tilewright.graph.fold import fold_moves
+from tilewright.graph.simplify import fold_moves
 
 
 def plan_of(inputs, outputs):

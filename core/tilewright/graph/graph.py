@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -184,3 +184,17 @@ def reapply(node: Tensor, inputs: Sequence[Tensor]) -> Tensor:
 
 def stages_of(node: Tensor) -> list[Compute]:
     return stages([node], call_of(node).inputs)
+
+
+def operation_of(node: Tensor) -> Hashable:
+    """Equal for two nodes only if they would compute the same from the same inputs."""
+    call = call_of(node)
+    return call.function, _frozen([*call.attrs.items()])
+
+
+def _frozen(value: object) -> Hashable:
+    if isinstance(value, list | tuple):
+        return tuple(map(_frozen, value))
+    if isinstance(value, float):
+        return value.hex()  # Its text tells 0.0 from -0.0.
+    return value if isinstance(value, Hashable) else id(value)
