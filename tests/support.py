@@ -16,7 +16,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 import tilewright as tw
-from tilewright.compiler import scheduling
+from tilewright.compiler import choosing
 from tilewright.compiler.pipeline import compile_graph
 from tilewright.ir import expr
 from tilewright.ir.kernel import Store
@@ -62,14 +62,14 @@ def pick(rng, *options):
 @contextlib.contextmanager
 def configs(rng=None):
     """Collects the config of each template and rule that is used, by its name. With `rng`, they are drawn at random."""
-    used, configure = {}, scheduling.configure
+    used, configure = {}, choosing.configure
 
     def draw(owner, knobs, chosen):
         drawn = {} if rng is None else {name: pick(rng, *knob.values) for name, knob in knobs.items()}
         used[owner.split("'")[1]] = config = configure(owner, knobs, {**drawn, **chosen})
         return config
 
-    with mock.patch.object(scheduling, "configure", draw):
+    with mock.patch.object(choosing, "configure", draw):
         yield used
 
 

@@ -1,78 +1,59 @@
-"""From a fused group to a schedule: its template's, and the rules' for whatever that leaves."""
+"""Builds a fused group's kernel: its template's schedule, and the rules' for whatever that leaves."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 
 from tilewright import ops
+from tilewright.compiler.choosing import Forced, TemplateChooser
+from tilewright.compiler.inlining import inline_cheap_stages
 from tilewright.compiler.steps import Argument, KernelSource, Use, argument_for
-from tilewright.dispatch.knobs import Candidate, Config, Knobs, configure
-from tilewright.dispatch.registry import Catalogue, Verdict
+from tilewright.dispatch.knobs import Candidate, Config
+from tilewright.dispatch.registry import Catalogue
 from tilewright.dispatch.stages import Stages
-from tilewright.dispatch.template import Decline, Rule, Template, Workload
+from tilewright.dispatch.template import Rule, Template, Workload
 from tilewright.errors import Error
 from tilewright.evaluate import evaluate
 from tilewright.graph.fuse import Group
 from tilewright.graph.graph import call_of, is_constant
 from tilewright.ir import expr
-from tilewright.ir.compute import MAX_DEPTH, compute
-from tilewright.ir.index import volume
-from tilewright.ir.rewrite import typical
-from tilewright.ir.serial import Serial
-from tilewright.ir.tensor import Call, Compute, Tensor, placeholder, stages
+from tilewright.ir.compute import compute
+from tilewright.ir.index import as_index, volume
+from tilewright.ir.tensor import Compute, Tensor, placeholder, stages
 from tilewright.ir.tree import Block, LoopKind, LoopTree, StepBlock, blocks_in, loops_in
-from tilewright.schedule import Schedule, ScheduleError
+from tilewright.schedule import Schedule
 from tilewright.target import Target
 
-_FREE = ("load", "const", "index", "select", "cast")
-_FUNCTIONS = {"exp": 1, "log": 1, "tanh": 1, "erf": 1, "pow": 3}
-_MOST_READS = 40
-_MOST_INDEX_WEIGHT = 96
+__all__ = ["Forced", "Scheduler"]
 
 
-@dataclass
-class Forced:
-    """A user's choice of template (or rule) by name or full name, and of its knobs."""
+@dataclass(frozen=True)
+class _Anchor:
+    """The part of a kernel that a template has computed."""
 
-    name: str | None
-    config: Config = field(default_factory=dict)
-    configure: Callable[[Template | Rule, Knobs], Config] | None = None
-    """In place of `config`: it sets the knobs of every template and rule that is used."""
+    template: Template
+    work: Workload
+    use: Use
+
+    @property
+    def own_stages(self) -> list[Compute]:
+        """The stages before the template's result, which are left for it to schedule."""
+        return stages([self.work.stages.result], self.work.inputs)[:-1]
+
+    @property
+    def has_default_config(self) -> bool:
+        return all(self.use.config[name] == knob.default for name, knob in self.use.knobs.items())
 
 
-class Scheduler:
+class Scheduler(TemplateChooser):
+    """Builds the kernels of one compile. Groups of the same structure share a kernel."""
+
     def __init__(self, registry: Catalogue, target: Target, forced: Forced | None) -> None:
-        self._registry, self._target = registry, target
-        self._forced = forced or Forced(None)
-        self._forced_used = False
+        super().__init__(registry, target, forced)
         self._kernels: dict[Hashable, tuple[KernelSource, list[Tensor]]] = {}
         self._literals: dict[Hashable, list[expr.Expr | None]] = {}
-        """Those of the first group of each structure."""
-        self.verdicts: dict[Call, list[Verdict]] = {}
-        """On the templates for each call that `choose` was asked about."""
-
-    def workload(self, call: Call) -> Workload:
-        return Workload(call, call.inputs, tuple(map(is_constant, call.inputs)), self._target)
-
-    def choose(self, call: Call) -> tuple[Template, dict[str, str]] | None:
-        """The template for a call, and the layouts that it wants."""
-        work = self.workload(call)
-        template, self.verdicts[call] = self._registry.choose_template(work, self._forced.name)
-        return None if template is None else (template, dict(template.layouts(work)))
-
-    def is_forced(self, template: Template | None) -> bool:
-        """Whether the user's choice is of this template; or, for none, of a rule."""
-        owners = self._registry.candidates(None, self._target) if template is None else [template]
-        return any(self._forced.name in (owner.name, owner.full_name) for owner in owners)
-
-    def substitute(self, name: str, template: Template, work: Workload) -> Template:
-        """The template of this full name, if it can take over from one for which the layouts have been settled."""
-        other: Template = template if name == template.full_name else self._registry.named(name, work.op, work)
-        if other is not template and any(work.attrs.get(key) != want for key, want in other.layouts(work).items()):
-            raise Error(f"{other} wants other layouts than {template} does")
-        return other
+        """For each structure, the value of each input of its first group that is a single number."""
 
     def kernel_for(
         self, group: Group, template: Template | None, tuned: Candidate | None = None
@@ -98,79 +79,78 @@ class Scheduler:
         }
         key = structure, *map(literals.get, inputs)
         if key not in self._kernels:
-            stand_ins = [_stand_in(x, literals.get(x)) for x in inputs]
-            tree, uses = self._schedule(group, template, tuned, stand_ins, literals)
-            read = {stand_in for stand_in, x in zip(stand_ins, inputs, strict=True) if x in group.operands}
+            placeholders = [_placeholder_for(x, literals.get(x)) for x in inputs]
+            tree, uses = self._schedule(group, template, tuned, placeholders, literals)
+            read = {own for own, x in zip(placeholders, inputs, strict=True) if x in group.operands}
             operands = (x for x in tree.inputs if x in read or any(read.intersection(s.inputs) for s in stages([x])))
-            self._kernels[key] = KernelSource(tree, group.label, frozenset(operands), uses), stand_ins
-        kernel, stand_ins = self._kernels[key]
-        actual = {stand_in: x for stand_in, x in zip(stand_ins, inputs, strict=True) if x not in literals}
+            self._kernels[key] = KernelSource(tree, group.label, frozenset(operands), uses), placeholders
+        kernel, placeholders = self._kernels[key]
+        actual = {own: x for own, x in zip(placeholders, inputs, strict=True) if x not in literals}
         return kernel, [argument_for(tensor, actual) for tensor in kernel.tree.inputs]
-
-    def require_forced_was_used(self) -> None:
-        if self._forced.name is not None and not self._forced_used:
-            names = {name for op, key, name in self._registry.templates if key in self._target.keys}
-            raise Decline(
-                f"no template or rule named '{self._forced.name}' applies to this kernel; "
-                f"those of target '{self._target}' are {', '.join(sorted(names)) or 'none'}"
-            )
 
     def _schedule(
         self,
         group: Group,
         template: Template | None,
         tuned: Candidate | None,
-        stand_ins: list[Tensor],
+        placeholders: list[Tensor],
         literals: dict[Tensor, expr.Expr],
     ) -> tuple[LoopTree, list[Use]]:
-        tensors = dict(zip(group.inputs, stand_ins, strict=True))
-        own: list[Compute] = []
+        """Compute the group on placeholders, and schedule that once for each of its template's variants."""
+        tensors = dict(zip(group.inputs, placeholders, strict=True))
+        anchor = None
         for node in group.nodes:
             call = call_of(node)
             inputs = tuple(tensors[x] for x in call.inputs)
             if template is not None and node is group.anchor:
-                work = Workload(call, inputs, tuple(map(is_constant, call.inputs)), self._target)
-                template = template if tuned is None else self.substitute(tuned.name, template, work)
-                config = self._configure(template, knobs := template.knobs(work), tuned)
-                computed = template.compute(work, config)
-                work = replace(work, computed=computed if isinstance(computed, Stages) else Stages(computed))
-                tensors[node] = work.stages.result
-                if (tensors[node].shape, tensors[node].dtype) != (node.shape, node.dtype):
-                    raise Error(f"{template} computed {tensors[node]}, but the operator's result is {node}")
-                own = stages([tensors[node]], inputs)[:-1]
+                anchor = self._compute_anchor(node, template, replace(self.workload(call), inputs=inputs), tuned)
+                tensors[node] = anchor.work.stages.result
             else:
                 tensors[node] = call.apply(inputs)
         result = tensors[group.result]
         assert isinstance(result.source, Compute)
-        if len(result.source.tensors) > 1 or (template is not None and result.source.reducer is not None):
+        if len(result.source.tensors) > 1 or (anchor is not None and result.source.reducer is not None):
             result = ops.copy(result)
         constants = [tensors[x] for x in group.inputs if is_constant(x) and x not in literals]
-        s = Schedule(result, given=_known_ahead(result, constants))
-        _inline_all(s, keep=own)
-        plain = {block: s.loops(block) for block in s.blocks}
-        uses = []
-        if template is not None:
-            uses.append(Use(template, knobs, config, is_tuned=tuned is not None))
-            template.schedule(s, work, config)
-        for block, loops in plain.items():
-            if _is_untouched(s, block, loops):
-                rule, verdicts = self._registry.choose_rule(s, block, self._target, self._forced.name)
-                if (own_choice := None if uses else tuned) is not None:
-                    rule = self._registry.named(own_choice.name, None, s, block, self._target)
-                config = self._configure(rule, knobs := rule.knobs(s, block, self._target), own_choice)
-                uses.append(Use(rule, knobs, config, block.name, verdicts, own_choice is not None))
-                rule.schedule(s, block, self._target, config)
+        given = _known_ahead(result, constants)
+
+        s = Schedule(result, given=given)
+        if anchor is None:
+            return s.tree, self._apply(s, None, {}, tuned)
+        uses = [anchor.use, *self._apply(s, anchor, anchor.use.config, None)]
+        # A config that was tuned or forced was chosen for every size.
+        for variant in anchor.template.variants(anchor.work, anchor.use.config) if anchor.has_default_config else ():
+            if unknown := variant.config.keys() - anchor.use.knobs.keys():
+                raise Error(f"a variant of {anchor.template} sets '{min(unknown)}', which is not one of its knobs")
+            other = Schedule(result, given=given)
+            self._apply(other, anchor, {**anchor.use.config, **variant.config}, None)
+            s.tree.variants.append((as_index(variant.size) - variant.at_most - 1, other.tree))
         return s.tree, uses
 
-    def _configure(self, owner: Template | Rule, knobs: Knobs, tuned: Candidate | None) -> Config:
-        if tuned is not None:
-            return configure(str(owner), knobs, tuned.among(knobs))
-        forced = self._forced
-        is_forced = forced.name in (owner.name, owner.full_name)
-        self._forced_used |= is_forced
-        if forced.configure is not None:
-            return configure(str(owner), knobs, forced.configure(owner, knobs))
-        return configure(str(owner), knobs, forced.config if is_forced else {})
+    def _compute_anchor(self, node: Tensor, template: Template, work: Workload, tuned: Candidate | None) -> _Anchor:
+        use = self.use_template(template, work, tuned)
+        assert isinstance(use.owner, Template)
+        computed = use.owner.compute(work, use.config)
+        work = replace(work, computed=computed if isinstance(computed, Stages) else Stages(computed))
+        result = work.stages.result
+        if (result.shape, result.dtype) != (node.shape, node.dtype):
+            raise Error(f"{use.owner} computed {result}, but the operator's result is {node}")
+        return _Anchor(use.owner, work, use)
+
+    def _apply(self, s: Schedule, anchor: _Anchor | None, config: Config, tuned: Candidate | None) -> list[Use]:
+        """Apply the template with this config, and then rules to the blocks that it left. `tuned` is the first rule."""
+        inline_cheap_stages(s, keep=anchor.own_stages if anchor else ())
+        plain = {block: s.loops(block) for block in s.blocks}
+        if anchor is not None:
+            anchor.template.schedule(s, anchor.work, config)
+        uses: list[Use] = []
+        for block, loops in plain.items():
+            if _is_untouched(s, block, loops):
+                use = self.use_rule(s, block, None if uses else tuned)
+                assert isinstance(use.owner, Rule)
+                use.owner.schedule(s, block, self._target, use.config)
+                uses.append(use)
+        return uses
 
 
 def _frozen(value: object) -> Hashable:
@@ -185,7 +165,7 @@ def _literal(tensor: Tensor) -> expr.Expr:
     return expr.const(evaluate([tensor])[0].item(), tensor.dtype)
 
 
-def _stand_in(tensor: Tensor, literal: expr.Expr | None) -> Tensor:
+def _placeholder_for(tensor: Tensor, literal: expr.Expr | None) -> Tensor:
     if literal is None:
         return placeholder(tensor.shape, tensor.dtype, "weights" if is_constant(tensor) else "data")
     return compute(tensor.shape, lambda *_: literal, name="literal")
@@ -198,48 +178,6 @@ def _known_ahead(result: Tensor, constants: Sequence[Tensor]) -> set[Tensor]:
         if stage.inputs and all(x in known or is_constant(x) for x in stage.inputs) and stage.is_foldable:
             known.update(stage.tensors)
     return known
-
-
-def _inline_all(s: Schedule, keep: Sequence[Compute]) -> None:
-    """Inline every stage that has no arithmetic, or whose arithmetic would not be repeated."""
-    for block in reversed(s.blocks[:-1]):
-        if block.reducer is None and block.tensors[0].source not in keep and not _is_serial(block):
-            is_free = all(node.op in _FREE or node.dtype == "bool" for node in expr.walk(block.values))
-            depth = _depth(block) + max(map(_depth, s.tree.consumers(block)))
-            if depth <= MAX_DEPTH and (is_free or _is_read_once(s, block)) and not _has_compounded(s, block):
-                with contextlib.suppress(ScheduleError):  # It then stays a stage, which is just as right.
-                    s.compute_inline(block)
-
-
-def _is_serial(block: Block) -> bool:
-    return isinstance(block, StepBlock) or isinstance(block.tensors[0].source, Serial)
-
-
-def _depth(block: Block) -> int:
-    """A function counts for what lowering expands it to."""
-    functions = sum(_FUNCTIONS.get(node.op, 0) for node in expr.walk(block.values))
-    return max(value.depth for value in block.values) + 20 * functions
-
-
-def _is_read_once(s: Schedule, block: Block) -> bool:
-    consumer, *others = s.tree.consumers(block)
-    reads = {load.args[1:] for load in consumer.loads if load.args[0] in block.tensors}
-    visits = typical(volume(axis.extent for axis in (*consumer.axes, *consumer.reduce_axes)))
-    return not others and len(reads) == 1 and visits < 2 * typical(volume(block.tensors[0].shape))
-
-
-def _has_compounded(s: Schedule, block: Block) -> bool:
-    """Whether inlining has already made the reads of a block so many, or their indices so long, that it must stop.
-
-    Each stage that is inlined may multiply both, so a chain of them would grow exponentially.
-    """
-    for consumer in s.tree.consumers(block):
-        reads = [load.args[1:] for load in expr.loads(consumer.values) if load.args[0] in block.tensors]
-        if len(reads) > _MOST_READS and len(expr.loads(block.values)) > 1:
-            return True
-        if any(sum(index.weight for index in indices) > _MOST_INDEX_WEIGHT for indices in reads):
-            return True
-    return False
 
 
 def _is_untouched(s: Schedule, block: Block, loops: Sequence[object]) -> bool:

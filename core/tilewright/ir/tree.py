@@ -241,6 +241,9 @@ class LoopTree:
     storage: dict[Tensor, Storage] = field(default_factory=dict)
     names: dict[Tensor, str] = field(default_factory=dict)
     """A name for each tensor that no other has."""
+    variants: list[tuple[Index, LoopTree]] = field(default_factory=list)
+    """Other schedules of the same computes, each with a guard on sizes. The first whose guard is negative may run in
+    this one's place. This one serves every size, so a lowering is free to leave them out."""
 
     @property
     def results(self) -> list[Tensor]:

@@ -6,7 +6,8 @@ from typing import Generic, TypeVar
 
 from tilewright.errors import LimitError
 from tilewright.ir.dtype import DType
-from tilewright.ir.kernel import FlatKernel
+from tilewright.ir.index import maximum
+from tilewright.ir.kernel import Body, FlatKernel, If
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.tree import LoopTree
 from tilewright.lower.buffers import Buffers, Stored
@@ -31,8 +32,18 @@ class Lowering(Generic[Machine]):
         self.target = target
 
     def lower(self, tree: LoopTree, name: str, stored: Mapping[Tensor, Stored]) -> list[FlatKernel]:
-        """Make one kernel, whose arguments are the tree's inputs and then its outputs."""
+        """Make one kernel, whose arguments are the tree's inputs and then its outputs. It branches to any variants."""
         buffers = Buffers(tree, self.target, stored)
+        body = self._lower_body(buffers)
+        scratch = dict(buffers.bytes)
+        for guard, variant in reversed(tree.variants):
+            own = Buffers(variant, self.target, stored, buffers.arguments)
+            body = (If(guard, self._lower_body(own), body),)
+            scratch = {scope: maximum(size, own.bytes[scope]) for scope, size in scratch.items()}
+        return [FlatKernel(name, buffers.arguments, body, scratch["arena"], scratch["worker"])]
+
+    def _lower_body(self, buffers: Buffers) -> Body:
+        """The passes, in order."""
         body = Flattener(buffers).whole()
         body = widen_halves(body, self.target)
         body = expand_float64_powers(body)
@@ -40,7 +51,7 @@ class Lowering(Generic[Machine]):
         body = place_tails(body)
         body = unroll(body)
         promote_registers(body)
-        return [FlatKernel(name, buffers.arguments, body, buffers.bytes["arena"], buffers.bytes["worker"])]
+        return body
 
     def storage(self, tensor: Tensor, dtype: DType, uses: Sequence[tuple[LoopTree, Tensor]]) -> Stored:
         """Say how to store a weight or an intermediate as `dtype`. `uses` has each kernel's own parameter for it."""

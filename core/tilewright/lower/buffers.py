@@ -46,7 +46,10 @@ class Tile:
 
 
 class Buffers:
-    def __init__(self, tree: LoopTree, target: Target, stored: Mapping[Tensor, Stored]) -> None:
+    def __init__(
+        self, tree: LoopTree, target: Target, stored: Mapping[Tensor, Stored], arguments: Sequence[Buffer] = ()
+    ) -> None:
+        """A variant of a kernel is given that kernel's `arguments`, to use as its own."""
         self.tree, self.target = tree, target
         self._shapes: dict[Tensor, Sequence[Size]] = {}
         self._copies: dict[Tensor, list[Index]] = {}
@@ -57,6 +60,8 @@ class Buffers:
             self._shapes[tensor], form = tensor.shape, stored.get(tensor, Stored(tensor.dtype))
             size = as_index(volume(tensor.shape))
             self.of[tensor] = Buffer(tree.names[tensor], form.dtype, size, "argument", None, form.texture, position)
+        if arguments:
+            self.of = dict(zip(self.of, arguments, strict=True))
         self.arguments = tuple(self.of.values())
         blocks = blocks_in(tree.body)
         for block in blocks:

@@ -10,7 +10,7 @@ from gpu_schedules import across_threads, random_schedule, shared_tiles
 from support import assert_gives, compiled, configs, overrunning, python_blocks, random_array, write_demo_model
 from tilewright import ops, testing
 from tilewright.backends.gpu import lower as gpu
-from tilewright.compiler import scheduling
+from tilewright.compiler import choosing
 from tilewright.dispatch import plugins
 from tilewright_opencl import devices, dialect, programs
 
@@ -102,8 +102,8 @@ def test_each_knob_shapes_the_loop_that_it_names(device, monkeypatch, knob, thre
     """Three groups of 48 pixels by 20 filters, under a 1x7 window."""
     x, w = tw.placeholder((1, 6, 14, 15)), tw.placeholder((1, 7, 5, 60))
     ones = dict.fromkeys(["row_threads", "column_threads", "rows", "columns", "slices"], 1)
-    configure = scheduling.configure
-    monkeypatch.setattr(scheduling, "configure", lambda owner, knobs, _: configure(owner, knobs, ones | {knob: 4}))
+    configure = choosing.configure
+    monkeypatch.setattr(choosing, "configure", lambda owner, knobs, _: configure(owner, knobs, ones | {knob: 4}))
     ((step,),) = (
         phase.steps for phase in compiled([x, w], ops.conv(x, w, groups=3, layout="NHWC"), "opencl", device).plan.phases
     )

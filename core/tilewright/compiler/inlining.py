@@ -1,0 +1,61 @@
+"""Inlines the stages of a fused kernel that are not worth storing, before a template or a rule schedules it."""
+
+import contextlib
+from collections.abc import Sequence
+
+from tilewright.ir import expr
+from tilewright.ir.compute import MAX_DEPTH
+from tilewright.ir.index import volume
+from tilewright.ir.rewrite import typical
+from tilewright.ir.serial import Serial
+from tilewright.ir.tensor import Compute
+from tilewright.ir.tree import Block, StepBlock
+from tilewright.schedule import Schedule, ScheduleError
+
+_FREE_OPERATIONS = ("load", "const", "index", "select", "cast")
+_FUNCTION_SIZES = {"exp": 1, "log": 1, "tanh": 1, "erf": 1, "pow": 3}
+"""How many polynomials lowering expands each function to."""
+_MOST_READS = 40
+_MOST_INDEX_WEIGHT = 96
+
+
+def inline_cheap_stages(s: Schedule, keep: Sequence[Compute]) -> None:
+    """Inline every stage that has no arithmetic, or whose arithmetic would not be repeated."""
+    for block in reversed(s.blocks[:-1]):
+        if block.reducer is None and block.tensors[0].source not in keep and not _is_serial(block):
+            is_free = all(node.op in _FREE_OPERATIONS or node.dtype == "bool" for node in expr.walk(block.values))
+            depth = _depth(block) + max(map(_depth, s.tree.consumers(block)))
+            if depth <= MAX_DEPTH and (is_free or _is_read_once(s, block)) and not _has_compounded(s, block):
+                with contextlib.suppress(ScheduleError):  # It then stays a stage, which is just as right.
+                    s.compute_inline(block)
+
+
+def _is_serial(block: Block) -> bool:
+    return isinstance(block, StepBlock) or isinstance(block.tensors[0].source, Serial)
+
+
+def _depth(block: Block) -> int:
+    """A function counts for what lowering expands it to."""
+    functions = sum(_FUNCTION_SIZES.get(node.op, 0) for node in expr.walk(block.values))
+    return max(value.depth for value in block.values) + 20 * functions
+
+
+def _is_read_once(s: Schedule, block: Block) -> bool:
+    consumer, *others = s.tree.consumers(block)
+    reads = {load.args[1:] for load in consumer.loads if load.args[0] in block.tensors}
+    visits = typical(volume(axis.extent for axis in (*consumer.axes, *consumer.reduce_axes)))
+    return not others and len(reads) == 1 and visits < 2 * typical(volume(block.tensors[0].shape))
+
+
+def _has_compounded(s: Schedule, block: Block) -> bool:
+    """Whether inlining has already made the reads of a block so many, or their indices so long, that it must stop.
+
+    Each stage that is inlined may multiply both, so a chain of them would grow exponentially.
+    """
+    for consumer in s.tree.consumers(block):
+        reads = [load.args[1:] for load in expr.loads(consumer.values) if load.args[0] in block.tensors]
+        if len(reads) > _MOST_READS and len(expr.loads(block.values)) > 1:
+            return True
+        if any(sum(index.weight for index in indices) > _MOST_INDEX_WEIGHT for indices in reads):
+            return True
+    return False
