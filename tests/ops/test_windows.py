@@ -134,9 +134,9 @@ def test_winograd_on_tall_wide_and_partial_tiles(target, rng, tile, padding):
 def test_the_winograd_transforms_for_templates_convolve_at_every_tile(rng, tile):
     data, w = rng.standard_normal((1, 1, tile + 2, tile + 2)), rng.standard_normal((3, 3))
     x, weights = tw.placeholder(data.shape, "float64"), ops.winograd_weights(tw.constant(w[:, :, None, None]), tile)
-    products = ops.multiply(transformed_data(x, tile, 2), ops.transpose(weights, (2, 3, 0, 1)))
+    products = ops.multiply(transformed_data(x, tile, 2)[1], ops.transpose(weights, (2, 3, 0, 1)))
     want = (np.lib.stride_tricks.sliding_window_view(data, (3, 3), (2, 3)) * w).sum((-2, -1))
-    assert_gives(tw.build([x], transformed_result(products, tile, 2), "reference"), [data], want)
+    assert_gives(tw.build([x], transformed_result(products, tile, 2)[1], "reference"), [data], want)
 
 
 @pytest.mark.seeds(12, 120)

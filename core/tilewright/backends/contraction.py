@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.backends.sizes import round_up
 from tilewright.backends.workloads import channels_last
+from tilewright.dispatch.stages import Stages
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir import expr, reduction
 from tilewright.ir.compute import compute
@@ -37,7 +38,7 @@ class Side:
 
 
 @dataclass(frozen=True)
-class Product:
+class Contraction:
     """For each of `groups`: `result[row, column] = sum(left[row, k] * right[column, k])`."""
 
     shape: Sequence[Size]
@@ -48,9 +49,11 @@ class Product:
     groups: Size = 1
     batch_axes: Sequence[int] = ()
     """The result's axes that run over groups alone."""
+    image: Callable[[], Tensor | None] = lambda: None
+    """Gives the stage that a convolution's operand is read from, if it has one: the padded or the sampled image."""
 
-    def stages(self, rows: int, columns: int, step: int, run: int = 1, name: str = "product") -> Tensor:
-        """The stages `product.left`, `.right` and `.acc`, all padded with zeros to whole tiles, and the result.
+    def tiled(self, rows: int, columns: int, step: int, run: int = 1, name: str = "product") -> Stages:
+        """The result, with the stages `image`, `left`, `right` and `sums`. The last three are padded to whole tiles.
 
         An operand has the axes (group, position, k). A constant one is packed ahead, and so is an input of the kernel,
         with the axes (group, k // run, position * run + k % run).
@@ -68,8 +71,13 @@ class Product:
             return reduction.sum(factor(left, self.left, group, row) * factor(right, self.right, group, column), over=k)
 
         shape = [self.groups, round_up(self.left.size, rows), round_up(self.right.size, columns)]
-        acc = compute(shape, accumulate, name="product.acc", in_bounds=True)
-        return compute(self.shape, lambda *at: acc[self._locate(at)].astype(self.dtype), name=name, in_bounds=True)
+        sums = compute(shape, accumulate, name="product.acc", in_bounds=True)
+        result = compute(self.shape, lambda *at: sums[self._locate(at)].astype(self.dtype), name=name, in_bounds=True)
+        return Stages(result, image=self.image(), left=left, right=right, sums=sums)
+
+    def stages(self, rows: int, columns: int, step: int, run: int = 1, name: str = "product") -> Tensor:
+        """The result of `tiled` alone, for a schedule that finds `product.left`, `.right` and `.acc` by name."""
+        return self.tiled(rows, columns, step, run, name).result
 
     def _operand(self, name: str, side: Side, tile: int, depth: Size, run: int) -> Tensor:
         size = round_up(side.size, tile)
@@ -113,7 +121,7 @@ class Product:
         s.reorder(*groups, row, column)
         return groups, row, column
 
-    def sliced(self, slices: int, step: int) -> Product:
+    def sliced(self, slices: int, step: int) -> Contraction:
         """With the depth cut into slices, whose partial sums are a new, first axis of the result."""
         share = round_up(ceil_div(self.depth, slices), step)
 
@@ -126,11 +134,12 @@ class Product:
 
         batch_axes = [0, *(n + 1 for n in self.batch_axes)]
         shape, dtype = [slices, *self.shape], self.dtype.widened
-        return Product(shape, dtype, cut(self.left), cut(self.right), share, slices * self.groups, batch_axes)
+        left, right = cut(self.left), cut(self.right)
+        return Contraction(shape, dtype, left, right, share, slices * self.groups, batch_axes, self.image)
 
 
 class ProductTemplate(Template):
-    """The base of templates that tile a `Product`. It takes any of the operators that are one."""
+    """The base of templates that tile a `Contraction`. It takes any of the operators that are one."""
 
     reads_moved = True
 
@@ -144,7 +153,7 @@ class ProductTemplate(Template):
     def layouts(self, work: Workload) -> Mapping[str, str]:
         return channels_last(work) if "layout" in work.attrs else {}
 
-    def product(self, work: Workload) -> Product:
+    def product(self, work: Workload) -> Contraction:
         kinds = {"dense": _dense, "batch_matmul": _batch, "deformable_conv2d": _deformable}
         return kinds.get(work.op, _convolution)(work)
 
@@ -155,23 +164,23 @@ def or_zero(inside: Expr, value: Expr) -> Expr:
     return expr.where(inside, narrow, expr.const(0, narrow.dtype))
 
 
-def _dense(work: Workload) -> Product:
+def _dense(work: Workload) -> Contraction:
     (x, w), dtype = work.inputs, work.attrs["out_dtype"]
     rows = x.shape[:-1]
     left = Side(range(len(rows)), volume(rows), lambda _, row, k: x[*unravel(row, rows), k])
     right = Side([len(rows)], w.shape[0], lambda _, column, k: w[column, k], work.constant[1])
-    return Product([*rows, w.shape[0]], dtype, left, right, w.shape[1])
+    return Contraction([*rows, w.shape[0]], dtype, left, right, w.shape[1])
 
 
-def _batch(work: Workload) -> Product:
+def _batch(work: Workload) -> Contraction:
     p = BatchProduct(work.inputs, work.attrs)
     rank = len(p.batch)
     left = Side([rank], p.rows, lambda group, row, k: p.left(unravel(group, p.batch), row, k))
     right = Side([rank + 1], p.columns, lambda group, column, k: p.right(unravel(group, p.batch), k, column))
-    return Product(p.shape, p.dtype, left, right, p.depth, volume(p.batch), range(rank))
+    return Contraction(p.shape, p.dtype, left, right, p.depth, volume(p.batch), range(rank))
 
 
-def _convolution(work: Workload) -> Product:
+def _convolution(work: Workload) -> Contraction:
     c = Convolution(work.inputs, work.attrs)
     pixels, depth = [c.batch, *(axis.outputs for axis in c.axes)], [*(axis.window for axis in c.axes), c.group_channels]
 
@@ -187,11 +196,11 @@ def _convolution(work: Workload) -> Product:
     left = Side([letters.index(letter) for letter in f"N{c.spatial}"], volume(pixels), data)
     channels = [n for n, letter in enumerate(letters) if letter in "Cc"]
     right = Side(channels, c.group_filters, weight, work.constant[1], c.groups != 1)
-    return Product(c.shape, c.dtype, left, right, volume(depth), c.groups)
+    return Contraction(c.shape, c.dtype, left, right, volume(depth), c.groups, image=c.padding_stage)
 
 
-def _deformable(work: Workload) -> Product:
-    """The result is NCHW, so the pixels are the columns. The template must inline `conv.samples`."""
+def _deformable(work: Workload) -> Contraction:
+    """The result is NCHW, so the pixels are the columns. The template must inline the stage `image`."""
     result, w, groups = work.call.apply(work.inputs), work.inputs[2], work.attrs["groups"]
     samples = stages([result], work.inputs)[0].tensors[0]
     pixels, depth = [result.shape[0], *result.shape[2:]], [*w.shape[2:], w.shape[1]]
@@ -206,4 +215,5 @@ def _deformable(work: Workload) -> Product:
         return samples[image, group * w.shape[1] + channel, *taps, *outputs]
 
     left = Side([1], filters, weight, work.constant[2], groups != 1)
-    return Product(result.shape, result.dtype, left, Side([0, 2, 3], volume(pixels), sample), volume(depth), groups)
+    right = Side([0, 2, 3], volume(pixels), sample)
+    return Contraction(result.shape, result.dtype, left, right, volume(depth), groups, image=lambda: samples)

@@ -5,34 +5,67 @@ from collections.abc import Sequence
 from tilewright.dispatch.template import Decline
 from tilewright.ir.division import ravel
 from tilewright.ir.index import ZERO
+from tilewright.ir.tensor import Tensor
 from tilewright.ir.tree import Block, Loop, StepBlock, loops_in
-from tilewright.schedule import Schedule
+from tilewright.schedule import Schedule, ScheduleError
+from tilewright.schedule.base import BlockRef
 
 PIECE = 256
 """At most so many floats go into one running total, which would otherwise stop taking in small terms."""
+_OPTIONAL_STAGES: tuple[str, ...] = (
+    "conv.pad",
+    "conv.patch",
+    "conv.samples",
+    "pool.pad",
+    "product.left",
+    "product.right",
+)
+_OPTIONAL_STAGES += ("int8.pad", "int8.data")
+"""The names of the built-in stages that only some workloads have."""
 
 
-def expand(s: Schedule, *loops: Loop) -> None:
+def unroll_and_vectorize(s: Schedule, *loops: Loop) -> None:
     """Make the last loop a vector, and unroll the others."""
     for loop in loops[:-1]:
         s.unroll(loop)
     s.vectorize(loops[-1])
 
 
-def inline(s: Schedule, *names: str) -> None:
-    """Inline those of these blocks that are there."""
+expand = unroll_and_vectorize
+
+
+def inline(s: Schedule, *stages: Tensor | str | None) -> None:
+    """Inline each of these stages that the kernel computes. One that is None, or ran while compiling, is left alone.
+
+    A stage may also be given by its name. A name that no stage of the kernel has is an error.
+    """
+    for stage in stages:
+        if isinstance(stage, str):
+            _require_stage_named(s, stage)
+        elif not isinstance(stage, Tensor | Block | None):
+            raise ScheduleError("inline", stage, "expected a stage from work.stages, or the name of one")
     for block in s.blocks:
-        if block.name in names:
+        if any(_computes(block, stage) for stage in stages):
             s.compute_inline(block)
 
 
-def has_block(s: Schedule, name: str) -> bool:
-    return any(block.name == name for block in s.blocks)
+def _require_stage_named(s: Schedule, name: str) -> None:
+    if name not in (*_OPTIONAL_STAGES, *s.tree.names.values(), *(block.name for block in s.blocks)):
+        raise ScheduleError("inline", name, "this kernel has no such stage", s.blocks)
 
 
-def is_packed(s: Schedule, name: str) -> bool:
-    """Whether the stage of this name ran while compiling, and so is an input of the kernel."""
-    return any(tensor.name == name for tensor in s.tree.inputs)
+def _computes(block: Block, stage: BlockRef | None) -> bool:
+    return stage is block or stage == block.name or stage in block.tensors
+
+
+def has_block(s: Schedule, stage: BlockRef | None) -> bool:
+    """Whether the kernel computes this stage in a block of its own."""
+    return any(_computes(block, stage) for block in s.blocks)
+
+
+def is_packed(s: Schedule, stage: Tensor | str | None) -> bool:
+    """Whether this stage ran while compiling, and so is an input of the kernel."""
+    return any(stage is tensor or stage == tensor.name for tensor in s.tree.inputs)
 
 
 def kept_and_reduced(s: Schedule, block: Block) -> tuple[list[Loop], list[Loop]]:

@@ -3,6 +3,7 @@
 import functools
 from typing import TypeVar
 
+from tilewright.dispatch.stages import Stages
 from tilewright.dispatch.template import Decline, Workload
 from tilewright.ir.compute import compute
 from tilewright.ir.division import ravel, unravel
@@ -27,7 +28,7 @@ def require_winograd(work: Workload) -> None:
 
 
 def winograd_tile_sizes(work: Workload) -> tuple[int, ...]:
-    """The larger tile magnifies the rounding of weights too much for halves."""
+    """The larger tile magnifies the rounding of weights too much for float16."""
     return (2,) if work.target.precision == "float16" else (2, 4)
 
 
@@ -38,28 +39,33 @@ class WinogradTiles:
     """
 
     def __init__(self, c: Convolution, tile: int, *, places_first: bool = False) -> None:
-        self._c, self._tile, self._places_first = c, tile, places_first
+        self._c = c
+        self._tile = tile
+        self._places_first = places_first
         self._grid = [c.batch, *(ceil_div(axis.outputs, tile) for axis in c.axes)]
-        self.count, self.side = volume(self._grid), tile + 2
+        self.count = volume(self._grid)
+        self.side = tile + 2
 
     def data(self) -> Tensor:
-        """The stages `conv.pad`, `winograd.tiles`, `winograd.data.half` and `winograd.data`."""
-        c, tile, names = self._widened, self._tile, self._ordered("number", "i", "j", "channel")
+        """The transformed tiles of the input."""
+        return self._data_stages.result
 
-        def gather(*indices: Index) -> Expr:
-            at = dict(zip(names, indices, strict=True))
-            image, row, column = unravel(at["number"], self._grid)
-            return c.data(image, [row * tile, column * tile], [at["i"], at["j"]], at["channel"])
+    def result(self, products: Tensor | Stages) -> Stages:
+        """Transform the products of `data()` and the weights back. Returns the result and all of the method's stages.
 
-        shape = self._ordered(self.count, self.side, self.side, c.group_channels)
-        patches = compute(shape, gather, name="winograd.tiles", axes=names, in_bounds=True)
-        return transformed_data(patches, tile, names.index("i"))
-
-    def result(self, products: Tensor) -> Tensor:
-        """The stages `winograd.result.half` and `winograd.result`, those of `WinogradGuard`, and the result."""
-        c, tile = self._widened, self._tile
+        image                the padded input, or None
+        tiles                the input, cut into tiles
+        data_half, data      the tiles, transformed along one axis and along both
+        products             the argument, be it a tensor or a record
+        result_half, squares the products, transformed back along one axis and along both
+        cells, ranges        the size of each cell of the input, and the smallest and largest in each tile
+        unsafe, direct       whether a tile's cells differ too much in size, and the direct sums for such tiles
+        """
+        c = self._widened
+        tile = self._tile
         guard = WinogradGuard(c, tile, self._grid)
-        squares = transformed_result(products, tile, 0 if self._places_first else 1)
+        sums = products.result if isinstance(products, Stages) else products
+        half, squares = transformed_result(sums, tile, 0 if self._places_first else 1)
 
         def scatter(*at: Index) -> Expr:
             image, (row, column), filter_ = c.roles(at)
@@ -67,7 +73,32 @@ class WinogradTiles:
             transformed = squares[self._ordered(number, row % tile, column % tile, filter_)]
             return guard.output(image, row, column, filter_, transformed)
 
-        return compute(c.shape, scatter, name="winograd", axes=c.out_layout.lower(), in_bounds=True)
+        return self._data_stages.extended(
+            compute(c.shape, scatter, name="winograd", axes=c.out_layout.lower(), in_bounds=True),
+            data=self.data(),
+            products=products,
+            result_half=half,
+            squares=squares,
+            cells=guard.cells,
+            ranges=guard.ranges[0],
+            unsafe=guard.unsafe,
+            direct=guard.direct,
+        )
+
+    @functools.cached_property
+    def _data_stages(self) -> Stages:
+        c = self._widened
+        names = self._ordered("number", "i", "j", "channel")
+
+        def gather(*indices: Index) -> Expr:
+            at = dict(zip(names, indices, strict=True))
+            image, row, column = unravel(at["number"], self._grid)
+            return c.data(image, [row * self._tile, column * self._tile], [at["i"], at["j"]], at["channel"])
+
+        shape = self._ordered(self.count, self.side, self.side, c.group_channels)
+        tiles = compute(shape, gather, name="winograd.tiles", axes=names, in_bounds=True)
+        half, data = transformed_data(tiles, self._tile, names.index("i"))
+        return Stages(data, image=c.padding_stage(), tiles=tiles, data_half=half)
 
     @functools.cached_property
     def _widened(self) -> Convolution:

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from tilewright.dispatch.knobs import Config
+from tilewright.dispatch.stages import Stages
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir.index import volume
 from tilewright.ir.rewrite import typical
@@ -30,7 +32,7 @@ def require_static_groups(c: Convolution) -> None:
         raise Decline("the number of groups, and of filters in each, must be static")
 
 
-def require_halves(work: Workload) -> None:
+def require_float16(work: Workload) -> None:
     """Decline unless the operands are float16, or may be rounded to it."""
     allowed = ("float16", "float32") if work.target.precision == "float16" else ("float16",)
     if any(x.dtype not in allowed for x in work.inputs):
@@ -52,7 +54,14 @@ class PoolTemplate(Template):
             if stage.reducer and stage.reducer.is_sum and cells > _LONG_SUM:
                 raise Decline(f"its window has over {_LONG_SUM} cells")
 
+    def compute(self, work: Workload, config: Config) -> Stages:
+        """The operator's own stages: `padded`, which is None with no padding, and `windows`, which reduces each one."""
+        result = work.call.apply(work.inputs)
+        windows = next(stage for stage in stages([result], work.inputs) if stage.reducer is not None)
+        padded = next((x for x in windows.inputs if x not in work.inputs), None)
+        return Stages(result, padded=padded, windows=windows.tensors[0])
+
     def layouts(self, work: Workload) -> Mapping[str, str]:
-        """A block of channels serves as it is."""
+        """The channels go last. A layout that ends in a block of channels serves as it is."""
         layout = work.attrs["layout"] or default_layout(work.op, work.inputs[0])
         return {"layout": f"N{spatial_letters(layout)}C"} if layout.isalpha() else {}

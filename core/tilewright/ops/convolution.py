@@ -80,6 +80,10 @@ class Convolution:
         self._padded = self._padded or pad_for(self.x, self.source.letters, self.axes, 0, "conv.pad")
         return self._padded
 
+    def padding_stage(self) -> Tensor | None:
+        """The stage that pads the data, or None if `data` reads the input as it is."""
+        return None if self.padded() is self.x else self.padded()
+
     def data(self, image: Index, outputs: Sequence[Index], taps: Sequence[Index], channel: Index) -> Expr:
         positions = {axis.letter: axis.position(*at) for axis, *at in zip(self.axes, outputs, taps, strict=True)}
         return self.padded()[self.source.split({"N": image, "C": channel, **positions})].astype(self.dtype)

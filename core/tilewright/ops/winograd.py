@@ -60,19 +60,19 @@ def _transform(x: Tensor, matrix: Array, name: str) -> Tensor:
     return along(along(x, 0), 1)
 
 
-def transformed_data(tiles: Tensor, tile: int, axis: int) -> Tensor:
-    """The data's transform of two neighbouring axes, as the stages `winograd.data.half` and `winograd.data`."""
+def transformed_data(tiles: Tensor, tile: int, axis: int) -> tuple[Tensor, Tensor]:
+    """Transform the data along two neighbouring axes. Returns the stage after the first axis, and that after both."""
     groups = [range(0, tile + 2, 2), range(1, tile + 2, 2)]
     half = _written_out(tiles, matrices(tile)[0], groups, axis, "winograd.data.half")
-    return _written_out(half, matrices(tile)[0], groups, axis + 1, "winograd.data")
+    return half, _written_out(half, matrices(tile)[0], groups, axis + 1, "winograd.data")
 
 
-def transformed_result(products: Tensor, tile: int, axis: int) -> Tensor:
-    """The transform back, as the stages `winograd.result.half` and `winograd.result`."""
+def transformed_result(products: Tensor, tile: int, axis: int) -> tuple[Tensor, Tensor]:
+    """Transform the products back. Returns the stage after the first axis, and that after both."""
     pairs = (range(n, min(n + 2, tile + 1)) for n in range(1, tile + 1, 2))
     groups = [range(1), *pairs, range(tile + 1, tile + 2)]
     half = _written_out(products, matrices(tile)[2], groups, axis, "winograd.result.half")
-    return _written_out(half, matrices(tile)[2], groups, axis + 1, "winograd.result")
+    return half, _written_out(half, matrices(tile)[2], groups, axis + 1, "winograd.result")
 
 
 def _written_out(x: Tensor, matrix: Array, groups: list[range], axis: int, name: str) -> Tensor:

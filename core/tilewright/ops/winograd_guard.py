@@ -26,7 +26,7 @@ _PANEL = 16
 
 
 class WinogradGuard:
-    """The stages `winograd.gain`, `winograd.cells`, `winograd.range`, `winograd.unsafe` and `winograd.direct`.
+    """The stages that measure the input, `cells` and `ranges`, and those that redo some tiles, `unsafe` and `direct`.
 
     `grid` has the numbers of images, and of tiles down and across. `c.data` must serve all those tiles whole.
     """
@@ -34,14 +34,16 @@ class WinogradGuard:
     def __init__(self, c: Convolution, tile: int, grid: Sequence[Size]) -> None:
         self._c, self._tile, self._grid = c, tile, grid
         self._bits = DType.INT64 if c.dtype is DType.FLOAT64 else DType.INT32
-        self._is_unsafe = self._unsafe_tiles(*self._ranges(self._cells()))
-        self._direct = self._direct_sums()
+        self.cells = self._cells()
+        self.ranges = self._ranges(self.cells)
+        self.unsafe = self._unsafe_tiles(*self.ranges)
+        self.direct = self._direct_sums()
 
     def output(self, image: Index, row: Index, column: Index, filter_: Index, transformed: Expr) -> Expr:
         """An element of the convolution, given what the transforms make of it."""
         number = ravel([image, row // self._tile, column // self._tile], self._grid)
-        direct = self._direct[number, row % self._tile, column % self._tile, filter_]
-        return expr.where(self._is_unsafe[number], direct, transformed)
+        direct = self.direct[number, row % self._tile, column % self._tile, filter_]
+        return expr.where(self.unsafe[number], direct, transformed)
 
     def _cells(self) -> Tensor:
         """Each cell's size: the most that one of its channels can add to an output. Padding repeats the image's edge.
@@ -106,7 +108,7 @@ class WinogradGuard:
             image, row, column = unravel(number, self._grid)
             data = c.data(image, [row * tile + i, column * tile + j], taps, channel)
             term = data * weights[o // _PANEL, *taps, channel, o % _PANEL]
-            return reduction.sum(expr.where(self._is_unsafe[number], term, 0), over=[*taps, channel])
+            return reduction.sum(expr.where(self.unsafe[number], term, 0), over=[*taps, channel])
 
         def weight(panel: Index, i: Index, j: Index, k: Index, o: Index) -> Expr:
             filter_ = panel * _PANEL + o

@@ -3,7 +3,7 @@
 import tilewright as tw
 from tilewright.plugin import cpu
 from tilewright.plugin.ir import ceil_div, typical, volume
-from tilewright.plugin.templates import Convolution, Knobs, even_tile, expand, inline
+from tilewright.plugin.templates import Convolution, Knobs, even_tile, inline, unroll_and_vectorize
 
 _MOST_UNROLLED_TAPS = 7
 
@@ -47,10 +47,14 @@ class SpatialPack(tw.Template, op="depthwise_conv2d", target="arm_cpu", name="co
             "unroll_window": tw.Choice(False, True, default=typical(volume(axis.window for axis in c.axes)) <= 9),
         }
 
-    def compute(self, work: tw.Workload, config: tw.Config) -> tw.Tensor:
-        c, width = Convolution(work.inputs, work.attrs), config["channels"]
-        source, taps, each = c.padded(), c.taps(), c.group_filters
-        sizes, channels = c.source.totals(source.shape), ceil_div(c.groups, width) * width
+    def compute(self, work: tw.Workload, config: tw.Config) -> tw.Stages:
+        c = Convolution(work.inputs, work.attrs)
+        width = config["channels"]
+        source = c.padded()
+        taps = c.taps()
+        each = c.group_filters
+        sizes = c.source.totals(source.shape)
+        channels = ceil_div(c.groups, width) * width
 
         def pack(block: tw.Index, m: tw.Index, i: tw.Index, j: tw.Index, lane: tw.Index) -> tw.Expr:
             channel = block * width + lane
@@ -69,13 +73,14 @@ class SpatialPack(tw.Template, op="depthwise_conv2d", target="arm_cpu", name="co
             return tw.sum(patch[image, y, x, channel] * packed[channel // width, m, *taps, channel % width], over=taps)
 
         shape = [c.batch, each, *(axis.outputs for axis in c.axes), channels]
-        acc = tw.compute(shape, accumulate, name="conv.acc", in_bounds=True)
+        sums = tw.compute(shape, accumulate, name="conv.acc", in_bounds=True)
 
         def unpack(*at: tw.Index) -> tw.Expr:
             image, position, filter_ = c.roles(at)
-            return acc[image, filter_ % each, *position, filter_ // each]
+            return sums[image, filter_ % each, *position, filter_ // each]
 
-        return tw.compute(c.shape, unpack, name="conv", axes=c.out_layout.lower(), in_bounds=True)
+        result = tw.compute(c.shape, unpack, name="conv", axes=c.out_layout.lower(), in_bounds=True)
+        return tw.Stages(result, image=c.padding_stage(), patch=patch, sums=sums)
 
     def schedule(self, s: tw.Schedule, work: tw.Workload, config: tw.Config) -> None:
         c = Convolution(work.inputs, work.attrs)
@@ -87,13 +92,13 @@ class SpatialPack(tw.Template, op="depthwise_conv2d", target="arm_cpu", name="co
         s.reorder(loops["N"], block, band, m, tile, *inner)
         task = s.fuse(loops["N"], block, band)
         s.parallel(task)
-        expand(s, *inner)
+        unroll_and_vectorize(s, *inner)
 
-        *_, row, column, channel, i, j = s.compute_at("conv.acc", tile)
+        *_, row, column, channel, i, j = s.compute_at(work.stages.sums, tile)
         s.reorder(i, j, row, column, channel)
-        expand(s, row, column, channel)
+        unroll_and_vectorize(s, row, column, channel)
         for tap in (i, j) if config["unroll_window"] else (j,):
             if typical(tap.extent) <= _MOST_UNROLLED_TAPS:
                 s.unroll(tap)
-        s.vectorize(s.compute_at("conv.patch", task)[-1])
-        inline(s, "conv.pad")
+        s.vectorize(s.compute_at(work.stages.patch, task)[-1])
+        inline(s, work.stages.image)

@@ -14,7 +14,7 @@ import tilewright as tw
 from tilewright.plugin import gpu
 from tilewright.plugin.backend import GPUTarget
 from tilewright.plugin.ir import Intrinsic, typical
-from tilewright.plugin.templates import Knobs, expand, require_halves
+from tilewright.plugin.templates import Knobs, require_float16, unroll_and_vectorize
 
 _HALF = tw.DType.FLOAT16
 
@@ -42,7 +42,7 @@ class TensorCores(gpu.Tiled, target="cuda", name="tensor_cores"):
     run = 2
 
     def check(self, work: tw.Workload) -> None:
-        require_halves(work)
+        require_float16(work)
         if work.attrs["out_dtype"] != "float32":
             raise tw.Decline("it takes float16 operands, and sums them in float32")
         super().check(work)
@@ -55,7 +55,7 @@ class TensorCores(gpu.Tiled, target="cuda", name="tensor_cores"):
         sizes = (typical(p.left.size), 16), (typical(p.right.size), 8), (typical(p.depth), 16)
         return 0.3 * math.prod(math.ceil(size / tile) * tile / size for size, tile in sizes)
 
-    def product(self, work: tw.Workload) -> gpu.Product:
+    def product(self, work: tw.Workload) -> gpu.Contraction:
         def halved(side: gpu.Side) -> gpu.Side:
             return replace(side, read=lambda *at: _as_half(side.read(*at)))
 
@@ -83,7 +83,14 @@ class TensorCores(gpu.Tiled, target="cuda", name="tensor_cores"):
         return 16 * rows, 8 * columns, config["step"]
 
     def multiply(
-        self, s: tw.Schedule, p: gpu.Product, groups: list[tw.Loop], row: tw.Loop, column: tw.Loop, config: tw.Config
+        self,
+        s: tw.Schedule,
+        p: gpu.Contraction,
+        sums: tw.Tensor,
+        groups: list[tw.Loop],
+        row: tw.Loop,
+        column: tw.Loop,
+        config: tw.Config,
     ) -> tuple[tw.Loop, dict[str, int]]:
         rows = s.split(row, [None, config["row_warps"], config["row_tiles"], 8, 2])
         columns = s.split(column, [None, config["column_warps"], config["column_tiles"], 4, 2])
@@ -93,9 +100,9 @@ class TensorCores(gpu.Tiled, target="cuda", name="tensor_cores"):
         s.bind(rows[2], "vthread")
         s.bind(columns[2], "vthread")
         s.bind(lane := s.fuse(rows[3], columns[3]), "lane")
-        expand(s, rows[4], columns[4])
+        unroll_and_vectorize(s, rows[4], columns[4])
 
-        group, row, column, k = s.compute_at("product.acc", lane)
+        group, row, column, k = s.compute_at(sums, lane)
         step, part, k = s.split(k, [None, config["step"] // config["depth"], config["depth"]])
         s.reorder(group, step, part, k, row, column)
         s.unroll(part)

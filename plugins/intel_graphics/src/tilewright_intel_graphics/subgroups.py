@@ -11,7 +11,7 @@ import math
 import tilewright as tw
 from tilewright.plugin import gpu
 from tilewright.plugin.ir import typical
-from tilewright.plugin.templates import Knobs, expand, inline
+from tilewright.plugin.templates import Knobs, inline, unroll_and_vectorize
 
 
 class Subgroups(gpu.ProductTemplate, target="intel_graphics", name="subgroup"):
@@ -24,8 +24,12 @@ class Subgroups(gpu.ProductTemplate, target="intel_graphics", name="subgroup"):
             raise tw.Decline("integers do better with a four-byte dot product")
         super().check(work)
 
+    def estimate(self, work: tw.Workload) -> float:
+        return gpu.estimate_for_any_rows(work)
+
     def knobs(self, work: tw.Workload) -> Knobs:
-        p, target = self.product(work), gpu.as_gpu(work.target)
+        p = self.product(work)
+        target = gpu.as_gpu(work.target)
         lanes = max(target.subgroup_sizes)
 
         def cost(rows: int, columns: int) -> float:
@@ -43,23 +47,24 @@ class Subgroups(gpu.ProductTemplate, target="intel_graphics", name="subgroup"):
             "columns": tw.Choice(1, 2, 4, default=best[1]),
         }
 
-    def compute(self, work: tw.Workload, config: tw.Config) -> tw.Tensor:
-        return self.product(work).stages(config["rows"], config["lanes"] * config["columns"], config["lanes"])
+    def compute(self, work: tw.Workload, config: tw.Config) -> tw.Stages:
+        return self.product(work).tiled(config["rows"], config["lanes"] * config["columns"], config["lanes"])
 
     def schedule(self, s: tw.Schedule, work: tw.Workload, config: tw.Config) -> None:
-        inline(s, "conv.pad", "product.right")
+        stages = work.stages
+        inline(s, stages.image, stages.right)
         _, row, column = self.product(work).loops(s, s.output)
         rows, row = s.split(row, [None, config["rows"]])
         columns, lane, column = s.split(column, [None, config["lanes"], config["columns"]])
         s.reorder(rows, columns, lane, row, column)
         s.bind(s.fuse(rows, columns), "block.x")
         s.bind(lane, "lane")
-        expand(s, row, column)
+        unroll_and_vectorize(s, row, column)
 
-        (k,) = gpu.in_registers(s, "product.acc", lane, config["columns"])
+        (k,) = gpu.in_registers(s, stages.sums, lane, config["columns"])
         step, k = s.split(k, [None, config["lanes"]])
         s.unroll(k)  # A shuffle from a fixed lane costs nothing: the multiply reads that register directly.
-        s.set_scope(left := gpu.staged(s, "product.left", "product.acc"), "subgroup")
+        s.set_scope(left := gpu.staged(s, stages.left, stages.sums), "subgroup")
         _, row, k = s.compute_at(left, step)
         s.unroll(row)
         s.bind(k, "lane")

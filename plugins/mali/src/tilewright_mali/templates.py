@@ -33,5 +33,5 @@ class SpatialPack(Stencil, op="conv2d", target="mali", name="spatial_pack"):
 
     def schedule(self, s: tw.Schedule, work: tw.Workload, config: tw.Config) -> None:
         if not config["pack_data"]:
-            inline(s, "conv.pad")
-        self.sum_in_registers(s, Convolution(work.inputs, work.attrs), config)
+            inline(s, work.stages.image)
+        self.sum_in_registers(s, work, config)

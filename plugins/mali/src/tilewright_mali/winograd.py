@@ -46,25 +46,28 @@ class Winograd(tw.Template, op="conv2d", target="mali", name="winograd"):
             **gpu.RegisterTiles.knobs_for(_product(work, _tiles(work, tile)), work.target),
         }
 
-    def compute(self, work: tw.Workload, config: tw.Config) -> tw.Tensor:
+    def compute(self, work: tw.Workload, config: tw.Config) -> tw.Stages:
         tiles = _tiles(work, config["tile"])
         return tiles.result(gpu.RegisterTiles.compute_for(_product(work, tiles), config, "winograd.product"))
 
     def schedule(self, s: tw.Schedule, work: tw.Workload, config: tw.Config) -> None:
-        tile, lanes = config["tile"], config["transform_lanes"]
-        inline(s, "conv.pad", "winograd.result")
+        stages = work.stages
+        tile = config["tile"]
+        lanes = config["transform_lanes"]
+        inline(s, stages.image, stages.squares)
         thread = gpu.thread_tiles(s, s.loops(s.output), [1, tile, tile, 1], lanes, config["threads"])
-        gpu.in_registers(s, "winograd.direct", thread, lanes)
-        gpu.in_registers(s, "winograd.result.half", thread, lanes)
-        s.compute_at("winograd.unsafe", thread)
+        gpu.in_registers(s, stages.direct, thread, lanes)
+        gpu.in_registers(s, stages.result_half, thread, lanes)
+        s.compute_at(stages.unsafe, thread)
 
-        gpu.RegisterTiles.schedule_for(s, _product(work, _tiles(work, tile)), s.block("winograd.product"), config)
+        product = _product(work, _tiles(work, tile))
+        gpu.RegisterTiles.schedule_for(s, product, stages.products, s.block(stages.products.result), config)
 
-        s.compute_inline("winograd.tiles")
-        thread = gpu.thread_tiles(s, s.loops("winograd.data"), [tile + 2, tile + 2, 1, 1], lanes, config["threads"])
-        gpu.in_registers(s, "winograd.data.half", thread, lanes)
+        s.compute_inline(stages.tiles)
+        thread = gpu.thread_tiles(s, s.loops(stages.data), [tile + 2, tile + 2, 1, 1], lanes, config["threads"])
+        gpu.in_registers(s, stages.data_half, thread, lanes)
 
-        for measure in "winograd.range", "winograd.cells":
+        for measure in stages.ranges, stages.cells:
             kept = [loop for loop in s.loops(measure) if not loop.is_reduction]
             gpu.thread_tiles(s, kept, [1] * len(kept), 1, config["threads"])
 
@@ -81,11 +84,13 @@ def _tiles(work: tw.Workload, tile: int) -> WinogradTiles:
     return WinogradTiles(Convolution(work.inputs, work.attrs), tile, places_first=True)
 
 
-def _product(work: tw.Workload, tiles: WinogradTiles) -> gpu.Product:
-    c, side, data = Convolution(work.inputs, work.attrs), tiles.side, tiles.data()
+def _product(work: tw.Workload, tiles: WinogradTiles) -> gpu.Contraction:
+    c = Convolution(work.inputs, work.attrs)
+    side = tiles.side
+    data = tiles.data()
     taps = tw.compute([3, 3, c.group_channels, c.filters], lambda i, j, k, o: c.weight(o, [i, j], k), in_bounds=True)
     weights = tw.ops.winograd_weights(taps, side - 2)
     left = gpu.Side([2], tiles.count, lambda group, position, k: data[group // side, group % side, position, k])
     right = gpu.Side([3], c.filters, lambda group, o, k: weights[group // side, group % side, o, k], work.constant[1])
     shape = [side, side, tiles.count, c.filters]
-    return gpu.Product(shape, c.dtype, left, right, c.group_channels, side * side, [0, 1])
+    return gpu.Contraction(shape, c.dtype, left, right, c.group_channels, side * side, [0, 1])

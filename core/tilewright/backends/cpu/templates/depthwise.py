@@ -6,12 +6,12 @@ from tilewright.backends.cpu.templates import stencil
 from tilewright.backends.cpu.templates.product import pack_panels
 from tilewright.backends.cpu.templates.tiles import lanes_for
 from tilewright.dispatch.knobs import Config, Knobs
+from tilewright.dispatch.stages import Stages
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir import reduction
 from tilewright.ir.compute import compute
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import ZERO, Index, volume
-from tilewright.ir.tensor import Tensor
 from tilewright.ops.convolution import Convolution
 from tilewright.schedule import Schedule
 
@@ -29,9 +29,10 @@ class Depthwise(Template, target="cpu", name="direct"):
     def knobs(self, work: Workload) -> Knobs:
         return stencil.knobs(Convolution(work.inputs, work.attrs).axes[-1].outputs)
 
-    def compute(self, work: Workload, config: Config) -> Tensor:
+    def compute(self, work: Workload, config: Config) -> Stages:
         c = Convolution(work.inputs, work.attrs)
-        lanes, taps = lanes_for(c.filters, c.dtype, work.target), c.taps()
+        lanes = lanes_for(c.filters, c.dtype, work.target)
+        taps = c.taps()
         window = [axis.window for axis in c.axes]
         packed = pack_panels("conv.packed", 1, window, c.filters, lanes, lambda _, at, o: c.weight(o, at, ZERO))
 
@@ -40,7 +41,8 @@ class Depthwise(Template, target="cpu", name="direct"):
             data = c.data(image, outputs, taps, c.group_of(filter_))
             return reduction.sum(data * packed[0, filter_ // lanes, *taps, filter_ % lanes], over=taps)
 
-        return compute(c.shape, accumulate, name="conv.acc", axes=c.out_layout.lower(), in_bounds=True)
+        sums = compute(c.shape, accumulate, name="conv.acc", axes=c.out_layout.lower(), in_bounds=True)
+        return Stages(sums, image=c.padding_stage(), packed=packed, sums=sums)
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
-        stencil.schedule(s, config, "conv.acc", "conv.pad", work.attrs["out_dtype"], work.target)
+        stencil.schedule(s, config, work.stages.sums, work.stages.image, work.attrs["out_dtype"], work.target)

@@ -7,9 +7,10 @@ distances from its own first value, and their squares. The pieces' sums are then
 from collections.abc import Callable, Mapping
 
 from tilewright.backends.cpu.templates.tiles import lanes_for
-from tilewright.backends.nests import expand
+from tilewright.backends.nests import unroll_and_vectorize
 from tilewright.backends.sizes import even_tile
 from tilewright.dispatch.knobs import Choice, Config, Knobs
+from tilewright.dispatch.stages import Stages
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir import expr, index, reduction
 from tilewright.ir.compute import compute
@@ -17,7 +18,6 @@ from tilewright.ir.division import unravel
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import Index, as_index, ceil_div, volume
 from tilewright.ir.rewrite import typical
-from tilewright.ir.tensor import Tensor
 from tilewright.ops.normalisation import Grouping
 from tilewright.schedule import Schedule
 
@@ -37,7 +37,7 @@ class Pieces(Template, op="group_norm", target="cpu", name="pieces"):
         needed = ceil_div(typical(channels), work.target.lanes(work.inputs[0].dtype.widened))
         return {"piece": Choice(16, 32, 64, default=32), "vectors": Choice(1, 2, 4, default=even_tile(needed, 4))}
 
-    def compute(self, work: Workload, config: Config) -> Tensor:
+    def compute(self, work: Workload, config: Config) -> Stages:
         g, length = Grouping(work.inputs[0], work.attrs), config["piece"]
         pixels = as_index(volume(g.sides))
         pieces, k = ceil_div(pixels, length), reduction.reduce_axis(length)
@@ -81,15 +81,15 @@ class Pieces(Template, op="group_norm", target="cpu", name="pieces"):
         mean = compute([g.batch, g.channels], level, name="norm.mean", in_bounds=True)
         variance = average("norm.squares", moved_squares)
         factor = compute(mean.shape, lambda n, c: g.factor(variance(n, c)), name="norm.factor", in_bounds=True)
-        return g.result(lambda n, c: mean[n, c], lambda n, c: factor[n, c])
+        return Stages(g.result(lambda n, c: mean[n, c], lambda n, c: factor[n, c]), pieces=sums)
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
-        """The other stages are left to the rules."""
-        block = next(block for block in s.blocks if len(block.tensors) == 2)
+        """Schedule the pass over the pieces. The other stages are left to the rules."""
+        block = s.block(work.stages.pieces)
         image, piece, channel, k = s.loops(block)
         lanes = lanes_for(channel.extent, block.tensors[0].dtype, work.target)
         chunk, vector, lane = s.split(channel, [None, config["vectors"], lanes])
         s.reorder(k, vector, lane)
-        expand(s, vector, lane)
+        unroll_and_vectorize(s, vector, lane)
         s.parallel(s.fuse(image, piece))
         s.cache_write(block, at=chunk)

@@ -6,9 +6,10 @@ row; those few sums are dropped when the rows are written out.
 """
 
 from tilewright.backends.cpu.templates.tiles import vectorize_by
-from tilewright.backends.nests import expand
+from tilewright.backends.nests import unroll_and_vectorize
 from tilewright.backends.sizes import even_tile, round_up
 from tilewright.dispatch.knobs import Choice, Config, Knobs
+from tilewright.dispatch.stages import Stages
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir import expr, reduction
 from tilewright.ir.compute import compute
@@ -16,7 +17,6 @@ from tilewright.ir.division import unravel
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import Index, as_index, ceil_div, minimum, volume
 from tilewright.ir.rewrite import typical
-from tilewright.ir.tensor import Tensor
 from tilewright.ir.tree import Loop
 from tilewright.ops.convolution import Convolution
 from tilewright.schedule import Schedule
@@ -36,7 +36,8 @@ class _Planar(Template, target="cpu", name="planar"):
         """Constant weights cost nothing to pack, and their neighbours in a model are channels-last."""
         return 2.0 if work.constant[1] else 0.7
 
-    def compute(self, work: Workload, config: Config) -> Tensor:
+    def compute(self, work: Workload, config: Config) -> Stages:
+        """The stages are the padded `planes`, the `sums` of a register tile, and `flat`, which holds a task's sums."""
         c = Convolution(work.inputs, work.attrs)
         width = config.get("vectors", config.get("strip")) * work.target.lanes(c.dtype)
         tall = config.get("rows", 1)
@@ -65,13 +66,13 @@ class _Planar(Template, target="cpu", name="planar"):
 
         # The last tile of filters repeats the last one, so that no register tile has an edge.
         shape = [c.batch, round_up(c.filters, tall), tiles, width]
-        acc = compute(shape, accumulate, name="conv.acc", in_bounds=True)
-        sums = compute(shape, lambda *at: acc[at], name="conv.sums", in_bounds=True)
+        sums = compute(shape, accumulate, name="conv.acc", in_bounds=True)
+        flat = compute(shape, lambda *at: sums[at], name="conv.sums", in_bounds=True)
 
         def unpack(n: Index, o: Index, h: Index, w: Index) -> Expr:
-            return sums[n, o, (h * pitch + w) // width, (h * pitch + w) % width]
+            return flat[n, o, (h * pitch + w) // width, (h * pitch + w) % width]
 
-        return compute(c.shape, unpack, name="conv", in_bounds=True)
+        return Stages(compute(c.shape, unpack, name="conv", in_bounds=True), planes=planes, sums=sums, flat=flat)
 
 
 class Conv(_Planar, op="conv2d"):
@@ -89,12 +90,13 @@ class Conv(_Planar, op="conv2d"):
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
         lanes = work.target.lanes(Convolution(work.inputs, work.attrs).dtype)
         image, filter_, row, column = s.loops(s.output)
-        (block, filter_), (band, row) = s.split(filter_, [None, config["rows"]]), s.split(row, [None, config["band"]])
+        block, filter_ = s.split(filter_, [None, config["rows"]])
+        band, row = s.split(row, [None, config["band"]])
         s.reorder(band, block, filter_, row)
         s.parallel(task := s.fuse(image, band, block))
         vectorize_by(s, column, lanes)
-        _sum_tiles(s, task, lanes)
-        *planes, _, column = s.loops("conv.planes")
+        _sum_tiles(s, work.stages, task, lanes)
+        *planes, _, column = s.loops(work.stages.planes)
         vectorize_by(s, column, lanes)
         s.parallel(s.fuse(*planes[:2]))
 
@@ -111,22 +113,22 @@ class Depthwise(_Planar, op="depthwise_conv2d"):
         band, row = s.split(row, [None, config["band"]])
         s.parallel(task := s.fuse(image, filter_, band))
         vectorize_by(s, column, lanes)
-        taps = _sum_tiles(s, task, lanes)
+        taps = _sum_tiles(s, work.stages, task, lanes)
         while taps and typical(volume(tap.extent for tap in taps)) > _MOST_UNROLLED_TAPS:
             taps.pop(0)
         for tap in taps:
             s.unroll(tap)
-        vectorize_by(s, s.compute_at("conv.planes", task)[-1], lanes)
-        s.set_scope("conv.planes", "arena")  # Small planes run slower from the stack.
+        vectorize_by(s, s.compute_at(work.stages.planes, task)[-1], lanes)
+        s.set_scope(work.stages.planes, "arena")  # Small planes run slower from the stack.
 
 
-def _sum_tiles(s: Schedule, task: Loop, lanes: int) -> list[Loop]:
+def _sum_tiles(s: Schedule, stages: Stages, task: Loop, lanes: int) -> list[Loop]:
     """Sum each tile of a task in registers. Returns the loops of the taps."""
-    _, filter_, tile, pixel = s.compute_at("conv.sums", task)
+    _, filter_, tile, pixel = s.compute_at(stages.flat, task)
     s.reorder(tile, filter_)
-    expand(s, filter_, *s.split(pixel, [None, lanes]))
-    _, filter_, one, pixel, channel, *taps = s.compute_at("conv.acc", tile)
+    unroll_and_vectorize(s, filter_, *s.split(pixel, [None, lanes]))
+    _, filter_, one, pixel, channel, *taps = s.compute_at(stages.sums, tile)
     vector, lane = s.split(pixel, [None, lanes])
     s.reorder(one, channel, *taps, filter_, vector, lane)
-    expand(s, filter_, vector, lane)
+    unroll_and_vectorize(s, filter_, vector, lane)
     return taps

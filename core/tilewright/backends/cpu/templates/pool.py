@@ -24,5 +24,5 @@ class Pool(PoolTemplate, target="cpu", name="direct"):
         return stencil.knobs(1 if 3 * typical(width) < 2 * typical(work.inputs[0].shape[-2]) else width)
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
-        acc = next(block for block in s.blocks if block.reducer is not None)
-        stencil.schedule(s, config, acc.name, "pool.pad", work.inputs[0].dtype, work.target)
+        stages = work.stages
+        stencil.schedule(s, config, stages.windows, stages.padded, work.inputs[0].dtype, work.target)

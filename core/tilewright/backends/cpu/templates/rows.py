@@ -1,7 +1,7 @@
 """The rule for kernels that work a row at a time, such as softmax and the norms."""
 
 from tilewright.backends.cpu.templates.tiles import lanes_for, parallel_knob, vectorize_by
-from tilewright.backends.nests import expand, require_rows
+from tilewright.backends.nests import require_rows, unroll_and_vectorize
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Rule
 from tilewright.ir.tree import Block, Loop
@@ -10,7 +10,7 @@ from tilewright.target import Target
 
 
 class Rows(Rule, target="cpu", name="rows"):
-    """Every stage runs for one row before any runs for the next, so that only the result leaves level 1."""
+    """Every stage runs for one row before any runs for the next, so that only the result leaves the L1 cache."""
 
     def check(self, s: Schedule, block: Block, target: Target) -> None:
         require_rows(s, block)
@@ -50,10 +50,10 @@ def fold_lanes(s: Schedule, stage: Block, lanes: int, vectors: int) -> None:
     for row in rows:
         s.unroll(row)
     s.rfactor(part)
-    expand(s, *s.split(part, [None, lanes]))
+    unroll_and_vectorize(s, *s.split(part, [None, lanes]))
     while width > 4:
         width = lanes if width > lanes else width // 4
         step, part = s.split(s.loops(stage)[-1], [None, width])
         s.rfactor(part)
-        expand(s, step, part)
+        unroll_and_vectorize(s, step, part)
     s.unroll(s.loops(stage)[-1])

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from tilewright.backends.cpu.templates.tiles import lanes_for, parallel_knob
-from tilewright.backends.nests import PIECE, cut_reduction, expand, gathers, kept_and_reduced, sums_floats
+from tilewright.backends.nests import PIECE, cut_reduction, gathers, kept_and_reduced, sums_floats, unroll_and_vectorize
 from tilewright.backends.sizes import even_tile
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Rule
@@ -42,7 +42,7 @@ class Elementwise(Rule, target="cpu", name="elementwise"):
         if across is not None:  # A tile uses up each line that it gathers from, while that is still in the cache.
             outer[outer.index(across)], within = s.split(across, [None, 64])
             s.reorder(*outer, chunk, within, step)
-        expand(s, vector, lane)
+        unroll_and_vectorize(s, vector, lane)
         if config["parallel"]:
             s.parallel(s.fuse(*outer, chunk))
 
@@ -103,7 +103,7 @@ def _along_kept(s: Schedule, block: Block, target: Target, config: Config) -> Lo
 
 def _vectors_inside(s: Schedule, reduced: Sequence[Loop], vector: Loop, lane: Loop) -> None:
     s.reorder(*reduced, vector, lane)
-    expand(s, vector, lane)
+    unroll_and_vectorize(s, vector, lane)
 
 
 def _in_pieces(s: Schedule, block: Block) -> Block | None:

@@ -1,14 +1,16 @@
 """The schedule under depthwise convolution and pooling: a vector of channels by a strip of one output row."""
 
 from tilewright.backends.cpu.templates.tiles import lanes_for
-from tilewright.backends.nests import expand, inline, kept_and_reduced
+from tilewright.backends.nests import inline, kept_and_reduced, unroll_and_vectorize
 from tilewright.backends.sizes import even_tile
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import Size, volume
 from tilewright.ir.rewrite import typical
+from tilewright.ir.tensor import Tensor
 from tilewright.ir.tree import Loop
 from tilewright.schedule import Schedule
+from tilewright.schedule.base import BlockRef
 from tilewright.target import Target
 
 _MOST_UNROLLED_TAPS = 7
@@ -24,15 +26,18 @@ def knobs(width: Size) -> Knobs:
     }
 
 
-def schedule(s: Schedule, config: Config, acc: str, pad: str, dtype: DType, target: Target) -> None:
+def schedule(
+    s: Schedule, config: Config, sums: BlockRef, padded: Tensor | str | None, dtype: DType, target: Target
+) -> None:
+    """Share the rows among threads, reduce each strip's windows in registers, and inline the padding."""
     *rows, column, channel = s.loops(s.output)
     strip, vector = strips(s, config, column, channel, lanes_for(channel.extent, dtype, target))
     if typical(volume(row.extent for row in rows)) < 2 * target.threads:  # Whole rows would leave threads idle.
         block, vector = s.split(vector, [None, _TASK_VECTORS])
         rows += strip, block
     s.parallel(s.fuse(*rows))
-    sum_strips(s, config, acc, vector)
-    inline(s, pad)
+    sum_strips(s, config, sums, vector)
+    inline(s, padded)
 
 
 def strips(s: Schedule, config: Config, column: Loop, channel: Loop, lanes: int) -> tuple[Loop, Loop]:
@@ -40,13 +45,14 @@ def strips(s: Schedule, config: Config, column: Loop, channel: Loop, lanes: int)
     strip, column = s.split(column, [None, config["strip"]])
     vector, lane = s.split(channel, [None, lanes])
     s.reorder(vector, column)
-    expand(s, column, lane)
+    unroll_and_vectorize(s, column, lane)
     return strip, vector
 
 
-def sum_strips(s: Schedule, config: Config, acc: str, vector: Loop) -> None:
-    s.compute_at(acc, vector)
-    (*_, column, lane), taps = kept_and_reduced(s, s.block(acc))
+def sum_strips(s: Schedule, config: Config, sums: BlockRef, vector: Loop) -> None:
+    """Compute the sums of one strip at each vector of channels, with the short loops of the window unrolled."""
+    s.compute_at(sums, vector)
+    (*_, column, lane), taps = kept_and_reduced(s, s.block(sums))
     width = taps[-1].extent
     if isinstance(width, int) and _MOST_UNROLLED_TAPS < width <= _MOST_STREAMED_TAPS:
         s.reorder(*taps, column, lane)  # Its weights do not fit the registers, so each is used up in turn.
@@ -54,7 +60,7 @@ def sum_strips(s: Schedule, config: Config, acc: str, vector: Loop) -> None:
         taps = []
     else:
         s.reorder(*taps[:-1], column, taps[-1], lane)
-    expand(s, column, lane)
+    unroll_and_vectorize(s, column, lane)
     for tap in taps if config["unroll_window"] else taps[-1:]:
         if isinstance(tap.extent, int) and tap.extent <= _MOST_UNROLLED_TAPS:
             s.unroll(tap)

@@ -5,7 +5,7 @@ import math
 
 from tilewright.backends.gpu.templates import threads
 from tilewright.backends.gpu.templates.stencil import Stencil
-from tilewright.backends.nests import expand
+from tilewright.backends.nests import unroll_and_vectorize
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Workload
 from tilewright.ir.rewrite import typical
@@ -60,11 +60,11 @@ class SharedDepthwise(Stencil, op="depthwise_conv2d"):
         s.bind(s.fuse(image, *blocks), "block.x")
         for loop, axis in zip(bound, _AXES, strict=True):
             s.bind(loop, axis)
-        expand(s, *inner)
-        threads.unroll_short(s, threads.in_registers(s, "conv.acc", bound[-1], config["lanes"]), 9)
+        unroll_and_vectorize(s, *inner)
+        threads.unroll_short(s, threads.in_registers(s, work.stages.sums, bound[-1], config["lanes"]), 9)
 
-        for name in ("conv.pad", "conv.packed"):
-            copy = threads.staged(s, name, "conv.acc")
+        for operand in (work.stages.image, work.stages.packed):
+            copy = threads.staged(s, operand, work.stages.sums)
             s.set_scope(copy, "shared")
             tile = s.compute_at(copy, bound[-1])
             lanes = config["lanes"] if tile[-1].var.extent.const % config["lanes"] == 0 else 1

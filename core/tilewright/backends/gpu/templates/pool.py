@@ -29,8 +29,8 @@ class Pool(PoolTemplate, target="gpu", name="direct"):
         }
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
-        inline(s, "pool.pad")
-        acc, loops = next(block for block in s.blocks if block.reducer is not None), s.loops(s.output)
+        inline(s, work.stages.padded)
+        loops = s.loops(s.output)
         tile = [1] * (len(loops) - 2) + [config["strip"], 1]
         thread = thread_tiles(s, loops, tile, config["lanes"], config["threads"])
-        unroll_short(s, in_registers(s, acc, thread, config["lanes"], clamp=True), 9)
+        unroll_short(s, in_registers(s, work.stages.windows, thread, config["lanes"], clamp=True), 9)

@@ -2,7 +2,7 @@
 
 import math
 
-from tilewright.backends.contraction import Product, ProductTemplate
+from tilewright.backends.contraction import Contraction, ProductTemplate
 from tilewright.backends.gpu.templates.threads import (
     as_gpu,
     busy_threads,
@@ -11,11 +11,12 @@ from tilewright.backends.gpu.templates.threads import (
     thread_tiles,
     threads_knob,
 )
+from tilewright.backends.gpu.templates.vector import estimate_for_any_rows
 from tilewright.backends.nests import inline
 from tilewright.dispatch.knobs import Choice, Config, Knobs
+from tilewright.dispatch.stages import Stages
 from tilewright.dispatch.template import Workload
 from tilewright.ir.rewrite import typical
-from tilewright.ir.tensor import Tensor
 from tilewright.ir.tree import Block
 from tilewright.schedule import Schedule
 from tilewright.target import Target
@@ -29,17 +30,20 @@ class RegisterTiles(ProductTemplate):
     Its static methods do the same for a product inside a larger template.
     """
 
+    def estimate(self, work: Workload) -> float:
+        return estimate_for_any_rows(work)
+
     def knobs(self, work: Workload) -> Knobs:
         return self.knobs_for(self.product(work), work.target)
 
-    def compute(self, work: Workload, config: Config) -> Tensor:
+    def compute(self, work: Workload, config: Config) -> Stages:
         return self.compute_for(self.product(work), config)
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
-        self.schedule_for(s, self.product(work), s.output, config)
+        self.schedule_for(s, self.product(work), work.stages, s.output, config)
 
     @staticmethod
-    def knobs_for(p: Product, target: Target) -> Knobs:
+    def knobs_for(p: Contraction, target: Target) -> Knobs:
         def threads(rows: int, vectors: int) -> int:
             across = math.ceil(typical(p.right.size) / (_QUAD * vectors))
             return typical(p.groups, 4) * math.ceil(typical(p.left.size) / rows) * across
@@ -59,18 +63,19 @@ class RegisterTiles(ProductTemplate):
         }
 
     @staticmethod
-    def compute_for(p: Product, config: Config, name: str = "product") -> Tensor:
-        return p.stages(config["rows"], _QUAD * config["vectors"], config["step"], name=name)
+    def compute_for(p: Contraction, config: Config, name: str = "product") -> Stages:
+        return p.tiled(config["rows"], _QUAD * config["vectors"], config["step"], name=name)
 
     @staticmethod
-    def schedule_for(s: Schedule, p: Product, result: Block, config: Config) -> None:
-        inline(s, "conv.pad")
+    def schedule_for(s: Schedule, p: Contraction, stages: Stages, result: Block, config: Config) -> None:
+        """Schedule the `stages` that `compute_for` returned. `result` is the block that stores the product."""
+        inline(s, stages.image)
         groups, row, column = p.loops(s, result)
         tile = [1] * len(groups) + [config["rows"], config["vectors"]]
         thread = thread_tiles(s, [*groups, row, column], tile, _QUAD, config["threads"])
-        (k,) = in_registers(s, "product.acc", thread, _QUAD)
+        (k,) = in_registers(s, stages.sums, thread, _QUAD)
         step, k = s.split(k, [None, config["step"]])
         s.unroll(k)
-        for name, side in (("product.left", p.left), ("product.right", p.right)):
+        for operand, side in ((stages.left, p.left), (stages.right, p.right)):
             if not side.is_constant:
-                in_registers(s, staged(s, name, "product.acc"), step, _QUAD)
+                in_registers(s, staged(s, operand, stages.sums), step, _QUAD)

@@ -18,13 +18,14 @@ from tilewright.backends.nests import has_block, inline
 from tilewright.backends.sizes import round_up
 from tilewright.backends.workloads import channels_last
 from tilewright.dispatch.knobs import Choice, Config, Knobs
+from tilewright.dispatch.stages import Stages
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir import expr, reduction
 from tilewright.ir.compute import compute
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import Index, Size, ceil_div, volume
+from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.rewrite import typical
-from tilewright.ir.tensor import Tensor
 from tilewright.ir.tree import Loop
 from tilewright.ops.convolution import Convolution
 from tilewright.schedule import Schedule
@@ -39,6 +40,8 @@ class Stencil(Template, target="gpu", name="direct"):
     """The vectors that the device likes, shortest first."""
     run: ClassVar[int] = 1
     """How many channels lie together in the packed weights."""
+    instruction: ClassVar[Intrinsic | None] = None
+    """A dot product that takes a whole run at once, such as `DOT4`. With None, the sums are vector arithmetic."""
 
     def check(self, work: Workload) -> None:
         c = Convolution(work.inputs, work.attrs)
@@ -75,14 +78,17 @@ class Stencil(Template, target="gpu", name="direct"):
         """What the outputs on each spatial axis, and the filters, are padded to multiples of."""
         return [1, config["rows"], config["columns"]][-len(c.axes) :], config["vectors"] * config["lanes"]
 
-    def compute(self, work: Workload, config: Config) -> Tensor:
-        """The stages are `conv.pad`, perhaps `conv.patch`, `conv.packed` and `conv.acc`."""
+    def compute(self, work: Workload, config: Config) -> Stages:
+        """The stages are the padded `image`, a `patch` of it or None, the `packed` weights and the `sums`."""
         c = Convolution(work.inputs, work.attrs)
         tile, width = self._extents(c, config)
         outputs = [round_up(axis.outputs, size) for axis, size in zip(c.axes, tile, strict=True)]
         filters, window = round_up(c.filters, width), [axis.window for axis in c.axes]
-        shape, taps, channel = c.widen(outputs, filters), c.taps(), reduction.reduce_axis(c.group_channels, "kc")
-        rank, run = len(window), self.run
+        shape = c.widen(outputs, filters)
+        taps = c.taps()
+        channel = reduction.reduce_axis(c.group_channels, "kc")
+        rank = len(window)
+        run = self.run
 
         def pack(*at: Index) -> Expr:
             return or_zero(at[-1] // run < c.filters, c.weight(at[-1] // run, at[:-2], at[-2] * run + at[-1] % run))
@@ -104,26 +110,47 @@ class Stencil(Template, target="gpu", name="direct"):
             weight = packed[*taps, channel // run, filter_ * run + channel % run]
             return reduction.sum(data.astype(c.dtype) * weight.astype(c.dtype), over=[*taps, channel])
 
-        acc = compute(shape, accumulate, name="conv.acc", axes=c.result.letters.lower(), in_bounds=True)
-        return compute(c.shape, lambda *at: acc[at], name="conv", axes=c.result.letters.lower(), in_bounds=True)
+        sums = compute(shape, accumulate, name="conv.acc", axes=c.result.letters.lower(), in_bounds=True)
+        result = compute(c.shape, lambda *at: sums[at], name="conv", axes=c.result.letters.lower(), in_bounds=True)
+        return Stages(result, image=c.padding_stage(), patch=patch, packed=packed, sums=sums)
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
-        inline(s, "conv.pad")
-        self.sum_in_registers(s, Convolution(work.inputs, work.attrs), config)
+        inline(s, work.stages.image)
+        self.sum_in_registers(s, work, config)
 
     def _tile_outputs(self, s: Schedule, c: Convolution, config: Config) -> Loop:
         sizes = {"C": config["vectors"], **dict(zip(c.spatial, self._extents(c, config)[0], strict=True))}
         tile = [sizes.get(letter, 1) for letter in c.result.letters]
         return thread_tiles(s, s.loops(s.output), tile, config["lanes"], config["threads"])
 
-    def sum_in_registers(self, s: Schedule, c: Convolution, config: Config) -> None:
-        *taps, channel = in_registers(s, "conv.acc", self._tile_outputs(s, c, config), config["lanes"])
-        if has_block(s, "conv.patch"):
+    def sum_in_registers(self, s: Schedule, work: Workload, config: Config) -> None:
+        """Schedule all but the padding: a tile of outputs for each thread, and its sums in registers."""
+        stages = work.stages
+        thread = self._tile_outputs(s, Convolution(work.inputs, work.attrs), config)
+        if self.instruction is not None:
+            _sum_by_instruction(s, stages, thread, self.instruction)
+            return
+        *taps, channel = in_registers(s, stages.sums, thread, config["lanes"])
+        if has_block(s, stages.patch):
             quad, channel = s.split(channel, [None, _QUAD])
             s.unroll(channel)
-            in_registers(s, "conv.patch", quad, _QUAD)
+            in_registers(s, stages.patch, quad, _QUAD)
         else:
             unroll_short(s, [*taps, channel], 9)
+
+
+def _sum_by_instruction(s: Schedule, stages: Stages, thread: Loop, instruction: Intrinsic) -> None:
+    """Add a run of channels to each of a thread's sums with one dot product, straight from global memory."""
+    inline(s, stages.patch, stages.packed)
+    loops = s.compute_at(stages.sums, thread)
+    cells = [loop for loop in loops if not loop.is_reduction]
+    *outer_taps, last_tap, channel = (loop for loop in loops if loop.is_reduction)
+    runs, run = s.split(channel, [None, instruction.width])
+    s.reorder(*outer_taps, runs, last_tap, *cells, run)
+    for loop in cells:
+        s.unroll(loop)
+    unroll_short(s, [*outer_taps, runs, last_tap], 3)
+    s.tensorize(run, instruction)
 
 
 class Narrow(Stencil, name="narrow"):

@@ -3,14 +3,16 @@
 from collections.abc import Mapping, Sequence
 
 from tilewright.backends.gpu.target import GPUTarget
-from tilewright.backends.nests import expand, has_block
+from tilewright.backends.nests import has_block, unroll_and_vectorize
 from tilewright.backends.sizes import covering_power, power_of_two
 from tilewright.dispatch.knobs import Choice
 from tilewright.ir.division import ravel
 from tilewright.ir.index import ZERO, Size, Var, ceil_div
 from tilewright.ir.rewrite import Rewriter, typical
+from tilewright.ir.tensor import Tensor
 from tilewright.ir.tree import Block, Loop, LoopKind
 from tilewright.schedule import Schedule
+from tilewright.schedule.base import BlockRef
 from tilewright.target import Target
 
 
@@ -53,17 +55,17 @@ def thread_tiles(s: Schedule, loops: Sequence[Loop], tile: Sequence[int], lanes:
     block, thread = s.split(s.fuse(*outer), [None, threads])
     s.bind(block, "block.x")
     s.bind(thread, "thread.x")
-    expand(s, *inner)
+    unroll_and_vectorize(s, *inner)
     return thread
 
 
-def in_registers(s: Schedule, block: Block | str, at: Loop, lanes: int, *, clamp: bool = False) -> list[Loop]:
+def in_registers(s: Schedule, block: BlockRef, at: Loop, lanes: int, *, clamp: bool = False) -> list[Loop]:
     """Compute a block's tile in registers, with vectors along its last axis. Returns the loops of its reduction."""
     *cells, last = (loop for loop in s.compute_at(block, at, clamp=clamp) if not loop.is_reduction)
     depth = s.block(block).reduction_loops
     cells += s.split(last, [None, lanes])
     s.reorder(*depth, *cells)
-    expand(s, *cells)
+    unroll_and_vectorize(s, *cells)
     return depth
 
 
@@ -80,10 +82,10 @@ def fill_together(s: Schedule, loops: Sequence[Loop], threads: Mapping[str, int]
     """Share out the loops of a tile in shared memory. `threads` are slowest first, and neighbours take neighbours."""
     s.reorder(*loops)
     last, lane = s.split(loops[-1], [None, lanes])
-    turn, *parts = s.split(s.fuse(*loops[:-1], last), [None, *threads.values()])
+    iteration, *parts = s.split(s.fuse(*loops[:-1], last), [None, *threads.values()])
     for part, axis in zip(parts, threads, strict=True):
         s.bind(part, axis)
-    unroll_short(s, [turn], 16)
+    unroll_short(s, [iteration], 16)
     s.vectorize(lane)
 
 
@@ -112,6 +114,6 @@ def finisher(s: Schedule, block: Block) -> Block:
     return s.cache_write(block)
 
 
-def staged(s: Schedule, name: str, reader: str) -> Block:
-    """The block of this name. If it ran while compiling, as one that reads only constants does: a new copy of it."""
-    return s.block(name) if has_block(s, name) else s.cache_read(reader, name)
+def staged(s: Schedule, stage: Tensor | str, reader: BlockRef) -> Block:
+    """The block that computes a stage. If the stage ran while compiling, a new block that copies it for `reader`."""
+    return s.block(stage) if has_block(s, stage) else s.cache_read(reader, stage)
