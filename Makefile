@@ -8,7 +8,7 @@ EXAMPLES := fpga,c99
 # An environment for each processor, so that one's install overlaps another's tests. The longest are named first.
 SIDE_BY_SIDE := PYTEST_XDIST_AUTO_NUM_WORKERS=1 $(BIN)/tox run-parallel --parallel-no-spinner
 
-.PHONY: demo test test-full bench bench-families bench-published bench-tune bench-gpu bench-arm test-cuda bench-cuda checkers clean
+.PHONY: demo test test-full bench bench-families bench-published bench-scaling bench-tune bench-gpu bench-arm test-cuda bench-cuda checkers clean
 
 demo: .venv/.tilewright
 	$(BIN)/python examples/resnet18.py build/resnet18.onnx
@@ -24,32 +24,55 @@ test-full: .venv/.tox checkers
 	$(BIN)/tox run -e lint,types,cuda-driver,oldest,$(EXAMPLES)
 	$(BIN)/tox run -e package,core,$(PLUGINS) -- --full
 
+# With RECORD=1, each benchmark writes its table to docs/performance.md.
+record = $(if $(RECORD),--record $(1))
+RUN := $(BIN)/tox run -e
+FILES = $(MODELS:%=models/%.onnx)
+TEXT_FILES = $(filter %minilm.onnx,$(FILES))
+NARROW_MODELS ?= minilm_int8 minilm_fp16 resnet50_int8 mobilenetv2_int8
+
 bench: .venv/.tox
-	$(BIN)/tox run -e models -- $(MODELS)
-	$(BIN)/tox run -e race -- $(MODELS:%=models/%.onnx)
-	$(BIN)/tox run -e open-sizes -- $(filter %minilm.onnx,$(MODELS:%=models/%.onnx))
-	$(BIN)/tox run -e exports -- $(MODELS:%=models/%.onnx)
+	$(RUN) models -- $(MODELS) $(NARROW_MODELS)
+	$(RUN) race -- $(FILES) $(call record,race)
+	$(RUN) race -- $(FILES) --threads 1 $(call record,race-one-thread)
+	$(if $(TEXT_FILES),$(RUN) race -- $(TEXT_FILES) --sizes 1x7 1x384 8x128 $(call record,race-sizes))
+	$(if $(NARROW_MODELS),$(RUN) race -- $(NARROW_MODELS:%=models/%.onnx) $(call record,race-narrow))
+	$(RUN) open-sizes -- $(TEXT_FILES) $(call record,open-sizes)
+	$(RUN) exports -- $(FILES) $(call record,exports)
+	$(RUN) kernel-library -- $(call record,kernel-library)
+	$(RUN) run-costs -- $(call record,run-costs)
+	$(RUN) import-time -- $(call record,import-time)
 
 bench-families: .venv/.tox
-	$(BIN)/tox run -e families,keras
-	$(BIN)/tox run -e race -- models/families/*.onnx
+	$(RUN) families,keras
+	$(RUN) race -- $$(ls models/families/*.onnx | grep -v /tf_) $(call record,race-families)
+	$(RUN) race -- models/families/tf_*.onnx $(call record,race-keras)
 
 bench-published: .venv/.tox
-	$(BIN)/tox run -e published
-	$(BIN)/tox run -e race -- models/published/distilbert_*.onnx
-	$(BIN)/tox run -e race -- models/published/detr_*.onnx --seq 512
-	$(BIN)/tox run -e generate -- models/published/gpt2_*.onnx
+	$(RUN) published
+	$(RUN) race -- models/published/distilbert_*.onnx $(call record,race-distilbert)
+	$(RUN) race -- models/published/detr_*.onnx --seq 512 $(call record,race-detr)
+	$(RUN) generate -- models/published/gpt2_*.onnx $(call record,generate)
+
+bench-scaling: .venv/.tox
+	$(RUN) compile-scaling -- transformer position_bias unet unnamed_axes strided_convolutions reflections \
+		$(call record,compile-scaling)
+	$(RUN) compile-scaling -- unnamed_axes branches --nodes 50 --stage export $(call record,export-scaling)
+	$(RUN) node-tests -- $(call record,node-tests)
 
 bench-tune: .venv/.tox
-	$(BIN)/tox run -e models -- mobilenetv2 resnet50 minilm
-	$(BIN)/tox run -e tuner -- models/mobilenetv2.onnx models/resnet50.onnx models/minilm.onnx
+	$(RUN) models -- mobilenetv2 resnet50 minilm
+	$(RUN) tune-search -- $(call record,tune-search)
+	$(RUN) tuner -- models/mobilenetv2.onnx models/resnet50.onnx models/minilm.onnx $(call record,tune-models)
 
 bench-gpu: .venv/.tox checkers
-	$(BIN)/tox run -e gpu-traffic
+	$(RUN) gpu-traffic -- $(call record,gpu-traffic)
 
+# The in-order cores are known to fall short of the script's aim, so only the first run may fail the target.
 bench-arm: .venv/.tox
 	@command -v llvm-mca-19 >/dev/null || $(call INSTALL,llvm-19)
-	$(BIN)/tox run -e arm-loops
+	$(RUN) arm-loops
+	-$(RUN) arm-loops -- neoverse-n1 cortex-a55 cortex-a53 $(call record,arm-loops)
 
 # These two need an NVIDIA GPU.
 test-cuda: .venv/.tox

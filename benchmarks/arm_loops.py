@@ -1,6 +1,6 @@
 """Reads the inner loops of arm_cpu's default kernels: their spills, and their rate in llvm-mca's model of a core.
 
-Usage: arm_loops.py [--show] [PROCESSOR]
+Usage: arm_loops.py [--show] [PROCESSOR...]
 
 Spills are counted in every loop of sums, those of edge tiles too. The rate is the full tile's: the share of the model's
 peak, which is measured on a loop of nothing but independent multiply-adds. The model has no caches, so this is a bound
@@ -18,6 +18,7 @@ from collections.abc import Iterator
 import llvmlite.binding as llvm
 import numpy as np
 
+import tables
 import tilewright as tw
 from tilewright.backends.cpu.llvm import machine
 from tilewright.compiler.pipeline import compile_graph
@@ -65,7 +66,7 @@ def assembly(graph: tw.Graph, processor: str, triple: str = "aarch64-unknown-lin
 
 
 def inner_loops(text: str) -> Iterator[list[str]]:
-    """Those that are one block."""
+    """The instructions of each loop that is one basic block."""
     for label, block in re.findall(r"^(\.LBB\w+):.*\n((?:\s.*\n)*)", text, re.MULTILINE):
         lines = [line.strip() for line in block.splitlines() if re.match(r"\t\w", line)]
         if ends := [n for n, line in enumerate(lines) if line.split()[-1] == label]:
@@ -100,30 +101,43 @@ def peak(instruction: str, processor: str) -> float:
     return 96 / cycles([f"{instruction} {_PRODUCTS[instruction].format(n % 24)}" for n in range(96)], processor)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("processor", nargs="?", default="neoverse-n1")
-    parser.add_argument("--show", action="store_true", help="print the loops")
-    args, short = parser.parse_args(), []
-    kinds = {"float32": "fmla"} | ({} if args.processor in ("cortex-a53", "cortex-a72") else {"int8": "sdot"})
-    print(*(f"peak: {peak(name, args.processor):.2f} {name} a cycle" for name in kinds.values()), "", sep="\n")
-    print(f"| layer | {' | '.join(f'{name} in the loop | spills | rate' for name in kinds.values())} |")
-    print(f"| --- |{' --: |' * 3 * len(kinds)}")
+def read_loops(processor: str, dtype: str, instruction: str, is_shown: bool) -> tuple[list[float], list[int]]:
+    """For each layer, the share of the peak rate that its main loop reaches, and the spills in its loops of sums."""
+    print(f"{processor} in {dtype}: the peak is {peak(instruction, processor):.2f} {instruction} a cycle")
+    rates: list[float] = []
+    spilled = []
     for kind, depth, filters, size, window, stride in LAYERS:
         name = f"{kind} {depth} → {filters}, "
         name += f"{size or 'open'} rows" if kind == "dense" else f"{size}², {window}²{'/2' * (stride - 1)}"
-        cells = []
-        for dtype, instruction in kinds.items():
-            text = assembly(layer(kind, depth, filters, size, window, stride, dtype), args.processor)
-            loops = sum_loops(text, instruction)
-            loop = max(loops, key=lambda loop: count(loop, instruction), default=[])
-            products, spilled = count(loop, instruction), sum(map(spills, loops))
-            rate = products and products / cycles(loop, args.processor) / peak(instruction, args.processor)
-            cells.append(f"{products} | {spilled} | {rate:.0%}")
-            short += [f"{name} in {dtype}"] * (rate < WANTED or spilled > 0)
-            if args.show:
-                print("\n".join(loop), file=sys.stderr)
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+        loops = sum_loops(assembly(layer(kind, depth, filters, size, window, stride, dtype), processor), instruction)
+        loop = max(loops, key=lambda loop: count(loop, instruction), default=[])
+        products = count(loop, instruction)
+        rates.append(products / cycles(loop, processor) / peak(instruction, processor) if products else 0)
+        spilled.append(sum(map(spills, loops)))
+        print(f"    {name:36}{products:3} in the loop {spilled[-1]:3} spills {rates[-1]:5.0%}", flush=True)
+        if is_shown:
+            print("\n".join(loop), file=sys.stderr)
+    return rates, spilled
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("processors", nargs="*", default=["neoverse-n1"])
+    parser.add_argument("--show", action="store_true", help="print the loops")
+    tables.add_options(parser)
+    parser.set_defaults(hardware="llvm-mca's model of each core")
+    args = parser.parse_args()
+    table = tables.Table("Core", "Instruction", "Share of the peak rate", "Layers with spills", labels=2)
+    short = []
+    for processor in args.processors:
+        has_sdot = processor not in ("cortex-a53", "cortex-a72")
+        for dtype, instruction in [("float32", "fmla"), ("int8", "sdot")][: 2 if has_sdot else 1]:
+            rates, spilled = read_loops(processor, dtype, instruction, args.show)
+            table.add(processor, f"`{instruction}`", f"{min(rates):.0%} to {max(rates):.0%}", sum(map(bool, spilled)))
+            if min(rates) < WANTED or any(spilled):
+                short.append(f"{processor} in {dtype}")
+    table.show()
+    tables.record(table, args)
     if short:
         sys.exit(f"short of the aim: {'; '.join(short)}")
 

@@ -9,12 +9,13 @@ import tempfile
 import time
 from pathlib import Path
 
+import tables
 import tilewright as tw
 from growing_graphs import FAMILIES, build
 
 
 def processor_seconds() -> float:
-    """Those of this process, and of the children that it has waited for."""
+    """The processor time of this process, and of the children that it has waited for."""
     times = os.times()
     return time.process_time() + times.children_user + times.children_system
 
@@ -44,17 +45,18 @@ def main() -> None:
     parser.add_argument("--target", default="cpu")
     parser.add_argument("--device")
     parser.add_argument("--stage", choices=["compile", "cached", "export"], default="compile")
+    tables.add_options(parser)
     args = parser.parse_args()
+    table = tables.Table("Family", "Nodes", "Smaller graph, s", "Larger graph, s", "Ratio")
     measure("diamonds", 1, args)  # The first compile pays for imports.
     for name in args.families or FAMILIES:
         per_layer = len(build(name, 2).graph.node) - len(build(name, 1).graph.node)
         layers = max(args.nodes // per_layer, 1)
         few, short = measure(name, layers, args)
         many, long = measure(name, 10 * layers, args)
-        print(
-            f"{name:22}{few:6} nodes {short:7.2f} s {many:7} nodes {long:7.2f} s   ratio {long / short:5.1f}",
-            flush=True,
-        )
+        table.add(f"`{name}`", f"{few:,} and {many:,}", f"{short:.2f}", f"{long:.2f}", f"{long / short:.1f}")
+        table.show()
+    tables.record(table, args)
 
 
 if __name__ == "__main__":

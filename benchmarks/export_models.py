@@ -4,6 +4,7 @@ Needs torch, transformers and onnx. Weights are the published ones for resnet50,
 minilm; the others get seeded ones, with batch norm calibrated to keep activations at scale.
 minilm_int8 is the published, dynamically quantised file. For an image model, NAME_int8 is NAME
 quantised statically into QuantizeLinear/DequantizeLinear pairs, which needs onnxruntime too.
+minilm_fp16 is the published float16 file.
 """
 
 import shutil
@@ -54,7 +55,11 @@ EXPORTED: dict[str, tuple[Callable[[], Any], tuple[int, ...]]] = {
     "mobilenetv2": (lambda: seeded(hf.MobileNetV2Config(num_labels=1000, tf_padding=False)), IMAGE),
     "vit": (lambda: classifier.from_pretrained("google/vit-base-patch16-224", attn_implementation="eager"), IMAGE),
 }
-DOWNLOADED = {"minilm": "onnx/model.onnx", "minilm_int8": "onnx/model_quantized.onnx"}
+DOWNLOADED = {
+    "minilm": "onnx/model.onnx",
+    "minilm_int8": "onnx/model_quantized.onnx",
+    "minilm_fp16": "onnx/model_fp16.onnx",
+}
 
 
 def quantise(source: Path, path: Path) -> None:

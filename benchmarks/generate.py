@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
+import tables
 import tilewright as tw
 from race import distance
 
@@ -44,7 +45,8 @@ def seconds(session: Any, count: int) -> float:
     return time.perf_counter() - start
 
 
-def race(path: Path, args: argparse.Namespace) -> bool:
+def race(table: tables.Table, path: Path, args: argparse.Namespace) -> bool:
+    """Add a model's row to the table, and return whether both engines gave the same text."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = args.threads
     sessions = [engine.InferenceSession(str(path), options) for engine in (tw, onnxruntime)]
@@ -53,8 +55,9 @@ def race(path: Path, args: argparse.Namespace) -> bool:
     is_same = all(got[0][0, -1].argmax() == want[0][0, -1].argmax() for got, want in pairs)
     rounds = [[seconds(session, args.tokens) for session in sessions] for _ in range(args.rounds)]
     ours, theirs = (1e3 * statistics.median(times) for times in zip(*rounds, strict=True))
-    verdict = f"{theirs / ours:.2f}x   error {error:.0e}   {'the same' if is_same else 'OTHER'} tokens"
-    print(f"{path.stem:18}tw {ours:7.1f} ms   ort {theirs:7.1f} ms   {verdict}", flush=True)
+    times = [tables.figure(ours), tables.figure(theirs), tables.speed(theirs / ours)]
+    table.add(f"{path.stem}, {args.tokens} new tokens", *times, tables.error(error))
+    table.show()
     return is_same and error <= 1e-4
 
 
@@ -64,8 +67,12 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
+    tables.add_options(parser)
     args = parser.parse_args()
-    sys.exit(not all([race(path, args) for path in args.models]))  # noqa: C419
+    table = tables.Table("Model", "tilewright, ms", "ONNX Runtime", "Speed", "Error")
+    if differing := [path.stem for path in args.models if not race(table, path, args)]:
+        sys.exit(f"the engines gave different tokens or outputs for {', '.join(differing)}")
+    tables.record(table, args, threads=args.threads, packages=["onnxruntime"])
 
 
 if __name__ == "__main__":

@@ -7,8 +7,8 @@ have their real sizes, since defaults depend on them, and Oclgrind is slow. So i
 grid, and their count is scaled to the whole. This says nothing of speed.
 """
 
+import argparse
 import contextlib
-import math
 import os
 import re
 import sys
@@ -18,6 +18,7 @@ from unittest import mock
 
 import numpy as np
 
+import tables
 import tilewright as tw
 from subgroup_shim import subgroups_in_local_memory
 from tilewright.ir.kernel import Grid
@@ -123,8 +124,14 @@ def bytes_read(x: tw.Tensor, what: tw.Tensor | tw.Schedule, target: str) -> floa
 
 def main() -> None:
     os.environ.update(OCLGRIND_INST_COUNTS="1", OCLGRIND_DATA_RACES="0")
-    targets, short = sys.argv[1:] or ["opencl", "mali", "intel_graphics", "adreno"], []
-    print(f"| layer | one thread per output | {' | '.join(targets)} |\n| --- |{' --: |' * (len(targets) + 1)}")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("targets", nargs="*", default=["opencl", "mali", "intel_graphics", "adreno"])
+    tables.add_options(parser)
+    parser.set_defaults(hardware="Oclgrind")
+    args = parser.parse_args()
+    targets = args.targets
+    table = tables.Table("Layer", "One thread per output", *targets)
+    short = []
     for kind, *sizes in LAYERS:
         channels, filters, size, window, stride = sizes
         name = f"{kind} {channels} → {filters}, "
@@ -135,9 +142,11 @@ def main() -> None:
         for target in targets:
             x, y, _ = layer(kind, channels, filters, size, window, stride, target == "adreno")
             ours = bytes_read(x, y, target) / products
-            cells.append(f"{ours:.2f} ({math.floor(10 * plain / ours) / 10}x)")
+            cells.append(f"{ours:.2f}")
             short += [f"{name} on {target}"] * (plain < WANTED[kind] * ours)
-        print(f"| {name} | {plain:.2f} | {' | '.join(cells)} |", flush=True)
+        table.add(name, f"{plain:.2f}", *cells)
+        table.show()
+    tables.record(table, args)
     if short:
         sys.exit(f"short of the aim: {'; '.join(short)}")
 

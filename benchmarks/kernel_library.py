@@ -7,10 +7,10 @@ and may use Winograd's method.
 All run in one process, in alternating bursts. A burst counts for its best run, and a ratio is the median over rounds.
 """
 
+import argparse
 import ctypes
 import functools
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -18,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
+import tables
 import tilewright as tw
 from tilewright.tools.kernel_library import read_spec
 
@@ -47,8 +48,9 @@ def load(target: str, threads: int) -> ctypes.CDLL:
     return library
 
 
-def compare(library: ctypes.CDLL, sizes: tuple[int, ...], target: str, threads: int) -> None:
-    (variant,), (batch, channels, height, width, filters) = read_spec(SPEC), sizes
+def compare(table: tables.Table, library: ctypes.CDLL, sizes: tuple[int, ...], target: str, threads: int) -> None:
+    (variant,) = read_spec(SPEC)
+    batch, channels, height, width, filters = sizes
     shapes = sizes[:4], (filters, channels, 3, 3), (filters,), (batch, filters, height, width)
     rng = np.random.default_rng(0)
     x, w, bias, y = (rng.standard_normal(shape, np.float32) for shape in shapes)
@@ -66,17 +68,24 @@ def compare(library: ctypes.CDLL, sizes: tuple[int, ...], target: str, threads: 
         runs.append(functools.partial(kernel, *arrays, out=y))
 
     rounds = np.array([[burst(run) for run in runs] for _ in range(ROUNDS)])
-    times, speeds = 1e3 * np.median(rounds, axis=0), np.median(rounds[:, 1:] / rounds[:, :1], axis=0)
-    cells = [*(f"{value:10.3f}" for value in times), *(f"{value:14.0%}" for value in speeds)]
-    print(f"{' x '.join(map(str, sizes[:4]))} -> {filters}".ljust(28), *cells, sep="", flush=True)
+    speeds = np.median(rounds[:, 1:] / rounds[:, :1], axis=0)
+    shape = f" {tables.TIMES} ".join(map(str, sizes[:4]))
+    table.add(f"{shape}, {filters}", tables.figure(1e3 * np.median(rounds[:, 0])), *(f"{x:.0%}" for x in speeds))
+    table.show()
 
 
-def main(target: str = "cpu", threads: str = "1") -> None:
-    library = load(target, int(threads))
-    print(f"{'ms':28}{'library':>10}{'fixed':>10}{'constant':>10}{'of fixed':>14}{'of constant':>14}")
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("target", nargs="?", default="cpu")
+    parser.add_argument("threads", nargs="?", type=int, default=1)
+    tables.add_options(parser)
+    args = parser.parse_args()
+    library = load(args.target, args.threads)
+    table = tables.Table("Input, and filters", "Library, ms", "Of the fixed build's speed", "Of the constant build's")
     for sizes in SIZES:
-        compare(library, sizes, target, int(threads))
+        compare(table, library, sizes, args.target, args.threads)
+    tables.record(table, args, threads=args.threads)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -19,6 +19,7 @@ import onnx
 from onnx.backend.test import BackendTest
 from onnx.backend.test.loader import load_model_tests
 
+import tables
 import tilewright as tw
 from tilewright.onnx import backend
 from tilewright.onnx.tensors import code_of
@@ -71,18 +72,24 @@ def main() -> None:
     parser.add_argument("--device")
     parser.add_argument("--every", type=int, default=1, help="take only every so many")
     parser.add_argument("--all", action="store_true")
+    tables.add_options(parser)
     options = parser.parse_args()
+    if options.record and (options.pattern or options.every > 1):
+        parser.error("--record counts all the tests, so it cannot go with a pattern or with --every")
     chosen = filter(has_plain_tensors if options.all else is_counted, node_tests())
     tests = [test for test in chosen if re.search(options.pattern, test.name)][:: options.every]
-    counts, start = collections.Counter[str](), time.perf_counter()
+    counts = collections.Counter[str]()
+    start = time.perf_counter()
     for test in tests:
         outcome, reason = verdict(test, options.target, options.device)
         counts[outcome] += 1
         if outcome != "right":
             print(f"{outcome:8}{test.name}: {reason[:300]}", flush=True)
-    tally = ", ".join(f"{counts[outcome]} {outcome}" for outcome in ("right", "wrong", "refused", "crashed"))
-    seconds = time.perf_counter() - start
-    print(f"onnx {onnx.__version__} on {options.target}: {len(tests)} tests, {tally}, in {seconds:.0f} s")
+    table = tables.Table("Target", "Tests", "Right", "Wrong", "Refused", "Crashed", "Time, s")
+    figures = [len(tests), *(counts[outcome] for outcome in ("right", "wrong", "refused", "crashed"))]
+    table.add(f"`{options.target}`", *(f"{count:,}" for count in figures), f"{time.perf_counter() - start:.0f}")
+    table.show()
+    tables.record(table, options, threads=1, packages=["onnx"])
     sys.exit(bool(counts["wrong"] or counts["crashed"]))
 
 

@@ -8,12 +8,18 @@ cache), cached after it. Race an installed, byte-compiled package.
 
 A quantised model is named NAME_int8.onnx. Its outputs are checked against an untimed run of ONNX
 Runtime with exact sums, which by default saturate on an x86 without VNNI. If NAME.onnx lies beside
-it, each engine's distance from that model's outputs is reported too.
+it, each engine's distance from that model's outputs is reported too. The same goes for a float16
+model, which is named NAME_fp16.onnx.
+
+`--baseline PYTHON` adds another version of tilewright as a fourth engine, to show what a change did
+to the speed. PYTHON is the interpreter of an environment in which that version is installed.
 """
 
 import argparse
+import itertools
 import os
 import pickle
+import shutil
 import statistics
 import subprocess
 import sys
@@ -25,19 +31,27 @@ from typing import Any
 
 import numpy as np
 
+import tables
+
 START_SLACK_S = 0.1
-QUANTISED = "_int8"
+INT8 = "_int8"
+FLOAT16 = "_fp16"
+PEERS = ("onnxruntime", "openvino")
 
 Feeds = dict[str, Any]
 Figures = dict[str, float]
+Results = dict[str, Figures]
+"""The figures of each engine on one model. The engines are "ort", "ov", "tw" and "base"."""
 
 
 def feeds(path: Path, seq: int = 128, batch: int = 1, seed: int = 0) -> Feeds:
     """Seeded inputs; an open first axis is the batch, any other the sequence."""
     import onnx
 
-    rng, graph = np.random.default_rng(seed), onnx.load(path, load_external_data=False).graph
-    weights, out = {i.name for i in graph.initializer}, {}
+    rng = np.random.default_rng(seed)
+    graph = onnx.load(path, load_external_data=False).graph
+    weights = {i.name for i in graph.initializer}
+    out = {}
     for i in graph.input:
         if i.name in weights:
             continue
@@ -56,7 +70,7 @@ def feeds(path: Path, seq: int = 128, batch: int = 1, seed: int = 0) -> Feeds:
 
 def open_engine(engine: str, path: str, threads: int) -> Callable[[Feeds], list[Any]]:
     """Return a function from feeds to the list of outputs."""
-    if engine != "tw":
+    if engine in ("ort", "ov"):
         from tilewright.tools.inspection import peers
 
         return (peers.open_onnxruntime if engine == "ort" else peers.open_openvino)(path, threads, {})
@@ -77,8 +91,9 @@ def measure(engine: str, path: str, threads: str, scratch: str) -> None:
     last: list[list[Any]] = [[], []]
     end = time.perf_counter() + 1.0
     while len(times) < 5 or time.perf_counter() < end:
-        turn, start = len(times) % 2, time.perf_counter()
-        last[turn] = run(pair[turn])
+        which = len(times) % 2
+        start = time.perf_counter()
+        last[which] = run(pair[which])
         times.append(time.perf_counter() - start)
     peak_kb = next(
         int(line.split()[1])
@@ -108,27 +123,36 @@ def with_exact_sums(path: Path, pair: Sequence[Feeds]) -> list[Any]:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 3
     options.add_session_config_entry("session.x64quantprecision", "1")
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    return [y for turn in (0, 0, 1) for y in session.run(None, pair[turn])]
+    return [y for which in (0, 0, 1) for y in session.run(None, pair[which])]
 
 
-def race(path: Path, engines: Sequence[str], args: argparse.Namespace, scratch: Path) -> dict[str, Figures]:
-    pair = [feeds(path, args.seq, args.batch, seed) for seed in (0, 1)]
+def run_round(engine: str, path: Path, args: argparse.Namespace, scratch: Path) -> Any:
+    """Run `measure` in a new process, and return what it found."""
+    environment = {**os.environ, "TILEWRIGHT_CACHE_DIR": str(scratch / f"cache-{engine}")}
+    python = sys.executable
+    if engine == "base":
+        python = args.baseline
+        environment.pop("PYTHONPATH", None)  # It could lead the other interpreter to this checkout.
+    command = [python, __file__, "--child", engine, str(path), str(args.threads), str(scratch)]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    if done.returncode:
+        sys.exit(f"{path.stem}: {engine} failed: {(done.stderr.strip().splitlines() or ['no message'])[-1]}")
+    result = pickle.loads((scratch / "result").read_bytes())
+    (scratch / "result").unlink()
+    return result
+
+
+def race(path: Path, pair: Sequence[Feeds], engines: Sequence[str], args: argparse.Namespace, scratch: Path) -> Results:
     (scratch / "feeds").write_bytes(pickle.dumps(pair))
-    env = {**os.environ, "TILEWRIGHT_CACHE_DIR": str(scratch / "cache")}
     rounds: dict[str, list[Any]] = {engine: [] for engine in engines}
     for _ in range(args.rounds):
         for engine in engines:
-            child = [sys.executable, __file__, "--child", engine, str(path), str(args.threads), str(scratch)]
-            done = subprocess.run(child, capture_output=True, text=True, env=env)
-            if done.returncode:
-                sys.exit(f"{path.stem}: {engine} failed: {(done.stderr.strip().splitlines() or ['no message'])[-1]}")
-            rounds[engine].append(pickle.loads((scratch / "result").read_bytes()))
-            (scratch / "result").unlink()
-    is_quantised = path.stem.endswith(QUANTISED)
-    want = with_exact_sums(path, pair) if is_quantised else rounds["ort"][0]["outputs"]
+            rounds[engine].append(run_round(engine, path, args, scratch))
+    want = with_exact_sums(path, pair) if path.stem.endswith(INT8) else rounds["ort"][0]["outputs"]
     figures = {
         engine: {
             "ms": min(r["ms"] for r in seen),
@@ -139,17 +163,26 @@ def race(path: Path, engines: Sequence[str], args: argparse.Namespace, scratch: 
         }
         for engine, seen in rounds.items()
     }
-    if is_quantised and (original := path.with_stem(path.stem.removesuffix(QUANTISED))).exists():
+    original = path.with_stem(path.stem.removesuffix(INT8).removesuffix(FLOAT16))
+    if original != path and original.exists():
         want = with_exact_sums(original, pair)
         for engine, seen in rounds.items():
             figures[engine]["from float"] = max(distance(r["outputs"], want) for r in seen)
     return figures
 
 
-def shortfalls(name: str, ours: Figures, ort: Figures, ov: Figures, args: argparse.Namespace) -> Iterator[str]:
-    if ours["error"] > (args.int8_tolerance if name.endswith(QUANTISED) else args.tolerance):
+def is_wrong(path: Path, ours: Figures, args: argparse.Namespace) -> bool:
+    tolerances = {INT8: args.int8_tolerance, FLOAT16: args.fp16_tolerance}
+    tolerance = next((value for suffix, value in tolerances.items() if path.stem.endswith(suffix)), args.tolerance)
+    return bool(ours["error"] > tolerance)
+
+
+def shortfalls(path: Path, results: Results, args: argparse.Namespace) -> Iterator[str]:
+    """Each limit from the command line that tilewright misses on this model."""
+    ours, ort, ov = (results[engine] for engine in ("tw", "ort", "ov"))
+    if is_wrong(path, ours, args):
         yield f"wrong by {ours['error']:.0e}"
-    if "from float" in ours and ours["from float"] > args.from_float * ort["from float"]:
+    if path.stem.endswith(INT8) and "from float" in ours and ours["from float"] > args.from_float * ort["from float"]:
         yield f"{ours['from float'] / ort['from float']:.2f}x as far from the float model as ort"
     if args.cold and ours["cold"] > args.cold * ov["cached"]:
         yield f"cold start {ours['cold'] / ov['cached']:.1f}x ov"
@@ -159,16 +192,76 @@ def shortfalls(name: str, ours: Figures, ort: Figures, ov: Figures, args: argpar
         yield f"{ours['mb'] - ort['mb']:.0f} MB over ort"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def speed_of(results: Results) -> float:
+    """The faster peer's time over ours."""
+    return min(results["ort"]["ms"], results["ov"]["ms"]) / results["tw"]["ms"]
+
+
+def speed_table(races: dict[str, Results]) -> tables.Table:
+    has_narrow_models = any("from float" in results["tw"] for results in races.values())
+    last_column = ["From float32: ours, ONNX Runtime's"] if has_narrow_models else []
+    table = tables.Table("Model", "tilewright, ms", "ONNX Runtime", "OpenVINO", "Speed", "Error", *last_column)
+    for label, results in races.items():
+        cells = [tables.figure(results[engine]["ms"]) for engine in ("tw", "ort", "ov")]
+        cells += [tables.speed(speed_of(results)), tables.error(results["tw"]["error"])]
+        if has_narrow_models:
+            distances = [results[engine]["from float"] for engine in ("tw", "ort") if "from float" in results[engine]]
+            cells.append(", ".join(f"{value:.3f}" for value in distances))
+        table.add(label, *cells)
+    if len(races) > 1:
+        mean = statistics.geometric_mean(map(speed_of, races.values()))
+        table.add("Geometric mean", "", "", "", tables.speed(mean), "", *[""] * len(last_column))
+    return table
+
+
+def start_up_table(races: dict[str, Results]) -> tables.Table:
+    times = ["Empty cache, s", "Warm cache, s", "ONNX Runtime, s", "OpenVINO, s"]
+    table = tables.Table("Model", *times, "Peak memory, MB", "ONNX Runtime's, MB")
+    for label, results in races.items():
+        seconds = [results["tw"]["cold"], *(results[engine]["cached"] for engine in ("tw", "ort", "ov"))]
+        megabytes = [results[engine]["mb"] for engine in ("tw", "ort")]
+        table.add(label, *(f"{value:.2f}" for value in seconds), *(f"{value:.0f}" for value in megabytes))
+    return table
+
+
+def baseline_table(races: dict[str, Results]) -> tables.Table:
+    """This version beside the baseline. Each pair of figures has this version's first."""
+    table = tables.Table("Model", "Speed over the baseline", "Run, ms", "Empty cache, s", "Warm cache, s", "Memory, MB")
+    speeds = {label: results["base"]["ms"] / results["tw"]["ms"] for label, results in races.items()}
+    for label, results in races.items():
+        pairs = [(results["tw"][key], results["base"][key]) for key in ("ms", "cold", "cached", "mb")]
+        table.add(label, tables.speed(speeds[label]), *(" and ".join(map(tables.figure, pair)) for pair in pairs))
+    table.add("Geometric mean", tables.speed(statistics.geometric_mean(speeds.values())), "", "", "", "")
+    return table
+
+
+def batch_and_length(text: str) -> tuple[int, int]:
+    batch, length = map(int, text.split("x"))
+    return batch, length
+
+
+def label_of(path: Path, inputs: Feeds, batch: int, length: int) -> str:
+    """The model's name, with the sizes that it was raced at if its file leaves them open."""
+    at_other_sizes = feeds(path, length + 1, batch + 1)
+    is_fixed = all(value.shape == at_other_sizes[name].shape for name, value in inputs.items())
+    return path.stem if is_fixed else f"{path.stem}, {batch} {tables.TIMES} {length}"
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="+", type=Path)
     parser.add_argument("--peers-only", action="store_true")
+    parser.add_argument("--baseline", metavar="PYTHON", help="an interpreter that has another version of tilewright")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3, choices=range(2, 10))
     parser.add_argument("--seq", type=int, default=128, help="size of open axes after the first")
     parser.add_argument("--batch", type=int, default=1, help="size of an open first axis")
+    parser.add_argument(
+        "--sizes", nargs="+", type=batch_and_length, metavar="BATCHxSEQ", help="race at each of these, such as 8x128"
+    )
     parser.add_argument("--tolerance", type=float, default=1e-4, help="relative L2 error allowed")
     parser.add_argument("--int8-tolerance", type=float, default=0.3, help="the same, where rounding sets engines apart")
+    parser.add_argument("--fp16-tolerance", type=float, default=0.01, help="the same, for a float16 model")
     parser.add_argument("--from-float", type=float, default=1.1, help="most distance, as a multiple of ONNX Runtime's")
     parser.add_argument("--need", type=float, default=0, help="least speed on each model")
     parser.add_argument("--need-mean", type=float, default=0, help="least geometric mean speed")
@@ -179,28 +272,55 @@ def main() -> None:
         help=f"most cached first result, as a multiple of ONNX Runtime's, plus {START_SLACK_S} s",
     )
     parser.add_argument("--memory", type=float, help="most peak MB above ONNX Runtime's")
+    tables.add_options(parser)
     args = parser.parse_args()
+    if args.peers_only and (args.record or args.baseline):
+        parser.error("--peers-only leaves tilewright out, so it cannot go with --record or --baseline")
+    if args.baseline and not shutil.which(args.baseline):
+        parser.error(f"--baseline needs a Python interpreter, such as old/.venv/bin/python, not '{args.baseline}'")
+    return args
+
+
+def print_engines(label: str, results: Results) -> None:
+    for engine, r in results.items():
+        start = f"first result {r['cold']:.2f} s cold, {r['cached']:.2f} s cached"
+        rest = f"{r['mb']:.0f} MB   error {r['error']:.0e}"
+        rest += f"   {r['from float']:.3f} from float" if "from float" in r else ""
+        print(f"{label:24}{engine:5}{r['ms']:9.2f} ms   {start}   {rest}", flush=True)
+
+
+def main() -> None:
+    args = parse_arguments()
     engines = ["ort", "ov"] if args.peers_only else ["ort", "ov", "tw"]
-    speeds, faults = {}, []
-    for path in args.models:
+    if args.baseline:
+        engines.append("base")
+    races: dict[str, Results] = {}
+    faults: list[str] = []
+    is_any_wrong = False
+    for path, (batch, length) in itertools.product(args.models, args.sizes or [(args.batch, args.seq)]):
+        pair = [feeds(path, length, batch, seed) for seed in (0, 1)]
+        label = label_of(path, pair[0], batch, length)
         with tempfile.TemporaryDirectory() as scratch:
-            results = race(path, engines, args, Path(scratch))
-        for engine, r in results.items():
-            start = f"first result {r['cold']:.2f} s cold, {r['cached']:.2f} s cached"
-            rest = f"{r['mb']:.0f} MB   error {r['error']:.0e}"
-            rest += f"   {r['from float']:.3f} from float" if "from float" in r else ""
-            print(f"{path.stem:18}{engine:4}{r['ms']:9.2f} ms   {start}   {rest}", flush=True)
+            races[label] = race(path, pair, engines, args, Path(scratch))
+        print_engines(label, races[label])
         if not args.peers_only:
-            ort, ov, ours = results.values()
-            speeds[path.stem] = min(ort["ms"], ov["ms"]) / ours["ms"]
-            faults += [f"{path.stem} {fault}" for fault in shortfalls(path.stem, ours, ort, ov, args)]
-    if speeds:
-        mean = statistics.geometric_mean(speeds.values())
-        print(
-            f"speed over the faster peer: mean {mean:.2f}x;",
-            ", ".join([*(f"{n} {s:.2f}x" for n, s in speeds.items()), *faults]),
-        )
-        sys.exit(bool(faults) or mean < args.need_mean or min(speeds.values()) < args.need)
+            faults += [f"{label}: {fault}" for fault in shortfalls(path, races[label], args)]
+            is_any_wrong |= is_wrong(path, races[label]["tw"], args)
+    if args.peers_only:
+        return
+    print(f"\n{speed_table(races)}\n")
+    if args.baseline:
+        print(f"{baseline_table(races)}\n")
+    if not is_any_wrong:  # The speed of a wrong result is no figure to publish.
+        tables.record(speed_table(races), args, threads=args.threads, packages=PEERS)
+        tables.record(start_up_table(races), args, threads=args.threads, packages=PEERS, part="start-up")
+    speeds = [speed_of(results) for results in races.values()]
+    if min(speeds) < args.need:
+        faults.append(f"the least speed is below {args.need}")
+    if statistics.geometric_mean(speeds) < args.need_mean:
+        faults.append(f"the mean speed is below {args.need_mean}")
+    if faults:
+        sys.exit("\n".join(faults))
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
+import tables
 import tilewright as tw
 from tilewright.compiler.log import Device, Record, Shapes
 from tilewright.dispatch.knobs import Candidate
@@ -30,12 +31,14 @@ from tilewright.tools.tuning.trial import run_trial
 from tilewright.tools.tuning.workers import Local
 
 SETTINGS = {"target": "cpu", "threads": 2, "device": None, "precision": "float32"}
-TRIALS, SEEDS, CLOSE = 100, 20, 1.05
+TRIALS = 100
+SEEDS = 20
+CLOSE = 1.05
 Times = dict[Candidate, float]
 
 
 def workloads() -> Iterator[tuple[str, tw.Graph, tuple[str, ...]]]:
-    """Each with the knobs that vary."""
+    """The title and the graph of each workload, and the knobs that vary in its space."""
 
     def weights(*shape: int) -> tw.Tensor:
         return tw.constant(np.random.default_rng(0).standard_normal(shape, np.float32))
@@ -91,7 +94,10 @@ def replay(search: Search, device: Device, shapes: Shapes, seen: Times, true: Ti
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cache", type=Path, default=Path("build/spaces"), help="where the measured spaces are kept")
-    args, passed = parser.parse_args(), True
+    tables.add_options(parser)
+    args = parser.parse_args()
+    table = tables.Table("Workload", "Start", "Configs", "Ranking model", "Random", "Grid", labels=2)
+    passed = True
     for number, (title, graph, knobs) in enumerate(workloads()):
         space, device, shapes, seen, true = measure(graph, knobs, args.cache / f"{number}.json")
         least, name = min(true.values()), space.default.name
@@ -101,6 +107,7 @@ def main() -> None:
         )
         for start in ("default", "random"):
             means = {}
+            cells = []
             for kind in ("model", "random", "grid"):
                 runs = []
                 for seed in range(SEEDS):
@@ -119,8 +126,12 @@ def main() -> None:
                     f"within {TRIALS} in {hits} of {SEEDS} seeds; at worst {worst:.3f}x the best",
                     flush=True,
                 )
+                cells.append(f"{means[kind]:.0f}, {hits} seeds")
                 passed &= kind != "model" or hits == SEEDS
             passed &= means["model"] <= means["random"]
+            table.add(title, start, f"{len(true):,}", *cells)
+    table.show()
+    tables.record(table, args, threads=2)
     sys.exit(not passed)
 
 
