@@ -1,13 +1,17 @@
 """The one place that decides how each weight, and each tensor between kernels, lies in memory.
 
-Templates and schedules see a tensor in the type that it is computed in. Lowering converts at each load and store.
+Templates and schedules see a tensor in the type that it is computed in, and lowering converts at each load and store.
+A large weight that is made from narrow numbers is stored as those. With `precision="float16"`, other float32 tensors
+are stored as float16 where that is safe. A GPU's lowering may then put any of them in a texture.
 """
 
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
+from typing import NamedTuple
 
+from tilewright.compiler.narrowing import narrowed
 from tilewright.compiler.steps import Argument, Packed, Step
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import volume
@@ -19,23 +23,39 @@ from tilewright.lower.halves import fits_half
 from tilewright.target import Target
 
 _LARGE = 4096
+"""A weight with fewer elements than this saves too little memory to be worth converting at each load."""
+_Uses = Sequence[tuple[Step, Tensor]]
+"""The steps that are given an argument, each with its kernel's parameter for it."""
 
 
-@dataclass
+class _Choice(NamedTuple):
+    """What is passed in place of an argument, how that is stored, and the tables that decode it."""
+
+    passed: Argument
+    form: Stored
+    tables: tuple[Packed, ...] = ()
+
+
 class Storage:
     """How the arguments of a model's kernels are stored."""
 
-    weights: dict[Packed, DType] = field(default_factory=dict)
-    """The constants to pack, and the type to store each in."""
-    _forms: dict[Argument, Stored] = field(default_factory=dict)
+    def __init__(self, choices: dict[Argument, _Choice]) -> None:
+        self._choices = choices
+        self.weights: dict[Packed, DType] = {}
+        """The constants to pack, and the type to store each in."""
+        for passed, form, tables in choices.values():
+            if isinstance(passed, Packed):
+                self.weights[passed] = form.dtype
+            self.weights.update((table, table.recipe.dtype) for table in tables)
 
     def forms(self, step: Step) -> tuple[Stored, ...]:
         """Return how each of the parameters of a step's kernel is stored."""
-        return tuple(self._forms[argument] for argument in step.arguments)
+        return tuple(self._choices[argument].form for argument in step.arguments)
 
     def arguments(self, step: Step) -> list[Argument]:
         """Return what to pass to a step's lowered kernels. `Buffer.position` is an index into this list."""
-        return step.arguments
+        choices = [self._choices[argument] for argument in step.arguments]
+        return [*(choice.passed for choice in choices), *(table for choice in choices for table in choice.tables)]
 
 
 def choose_storage(steps: Sequence[Step], visible: Container[object], target: Target) -> Storage:
@@ -44,27 +64,39 @@ def choose_storage(steps: Sequence[Step], visible: Container[object], target: Ta
     for step in steps:
         for argument, tensor in zip(step.arguments, step.kernel.parameters, strict=True):
             users.setdefault(argument, []).append((step, tensor))
-    lowering = lowering_for(target)
-    result = Storage()
+    choices = {}
     for argument, uses in users.items():
-        whole = argument.recipe if isinstance(argument, Packed) else argument
-        stored = Stored(whole.dtype)
-        if argument not in visible:
-            if target.precision == "float16" and whole.dtype is DType.FLOAT32 and _may_be_half(argument, uses):
-                stored = Stored(DType.FLOAT16)
-            stored = lowering.storage(whole, stored.dtype, [(step.kernel.tree, tensor) for step, tensor in uses])
-        result._forms[argument] = stored
-        if isinstance(argument, Packed):
-            result.weights[argument] = stored.dtype
-    return result
+        if argument in visible:
+            choices[argument] = _Choice(argument, Stored(_tensor_of(argument).dtype))
+        else:
+            choices[argument] = _choose(argument, uses, target)
+    return Storage(choices)
 
 
-def _may_be_half(argument: Argument, uses: Sequence[tuple[Step, Tensor]]) -> bool:
-    """The operands of templates, and large tables. The rest hold masks, squares and exponentials, which may be huge."""
+def _choose(argument: Argument, uses: _Uses, target: Target) -> _Choice:
+    whole = _tensor_of(argument)
+    parameters = [(step.kernel.tree, tensor) for step, tensor in uses]
+    lowering = lowering_for(target)
+    if isinstance(argument, Packed) and _is_large(whole) and (narrow := narrowed(argument)):
+        form = lowering.storage(whole, narrow.values.recipe.dtype, parameters)
+        return _Choice(narrow.values, replace(form, encoding=narrow.encoding), narrow.tables)
+    is_rounded = target.precision == "float16" and whole.dtype is DType.FLOAT32 and _may_be_float16(argument, uses)
+    return _Choice(argument, lowering.storage(whole, DType.FLOAT16 if is_rounded else whole.dtype, parameters))
+
+
+def _may_be_float16(argument: Argument, uses: _Uses) -> bool:
+    """Templates' operands and large tables may be. Others hold masks, squares and exponentials, which may be huge."""
     is_operand = any(tensor in step.kernel.operands for step, tensor in uses)
     if isinstance(argument, Packed):
-        shape = argument.recipe.shape
-        is_table = sum(size != 1 for size in shape) > 1 and typical(volume(shape)) >= _LARGE
+        is_table = sum(size != 1 for size in argument.recipe.shape) > 1 and _is_large(argument.recipe)
         return (is_operand or is_table) and fits_half(argument.value())
     writers = (block for step, tensor in uses for block in step.kernel.tree.writers(tensor))
     return is_operand and not any(block.reducer or isinstance(block, StepBlock) for block in writers)
+
+
+def _tensor_of(argument: Argument) -> Tensor:
+    return argument.recipe if isinstance(argument, Packed) else argument
+
+
+def _is_large(tensor: Tensor) -> bool:
+    return typical(volume(tensor.shape)) >= _LARGE

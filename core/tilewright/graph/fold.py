@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Collection
+from dataclasses import dataclass
 
 from tilewright.evaluate import evaluate
 from tilewright.graph.graph import Graph, call_of, is_constant, reapply, stages_of
@@ -25,9 +26,21 @@ def fold_constants(graph: Graph, keep: Collection[str] = ()) -> Graph:
     return graph.rewritten(fold)
 
 
+@dataclass(eq=False)
+class _Folded(Constant):
+    """A constant that is worked out from `recipe` each time that it is read."""
+
+    recipe: Tensor
+
+
+def recipe_of(tensor: Tensor) -> Tensor | None:
+    """Return the tensor that a folded constant stands for. Storage follows it to find weights that came narrow."""
+    return tensor.source.recipe if isinstance(tensor.source, _Folded) else None
+
+
 def folded(recipe: Tensor) -> Tensor:
     """A constant with the value of a tensor that depends on constants alone."""
-    return Tensor(recipe.name, recipe.shape, recipe.dtype, Constant(functools.partial(value_of, recipe)))
+    return Tensor(recipe.name, recipe.shape, recipe.dtype, _Folded(functools.partial(value_of, recipe), recipe))
 
 
 def value_of(tensor: Tensor) -> Array:

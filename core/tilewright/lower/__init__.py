@@ -32,7 +32,10 @@ class Lowering(Generic[Machine]):
         self.target = target
 
     def lower(self, tree: LoopTree, name: str, stored: Mapping[Tensor, Stored]) -> list[FlatKernel]:
-        """Make one kernel, whose arguments are the tree's inputs and then its outputs. It branches to any variants."""
+        """Make one kernel, whose arguments are the tree's inputs, its outputs and the tables of any encoded inputs.
+
+        It branches to any variants.
+        """
         buffers = Buffers(tree, self.target, stored)
         body = self._lower_body(buffers)
         scratch = dict(buffers.bytes)

@@ -1,7 +1,7 @@
 """Gives each tensor a flat buffer: how large, in which scope, allocated in which loop, and where each element lies."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tilewright.errors import Error
 from tilewright.ir import expr
@@ -12,6 +12,7 @@ from tilewright.ir.index import ZERO, Index, Size, as_index, ceil_div, maximum, 
 from tilewright.ir.kernel import Buffer, Texture
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.tree import Block, Loop, LoopKind, LoopTree, blocks_in, loops_around
+from tilewright.lower.encoding import BlockTable, Encoding
 from tilewright.target import Target
 
 ALIGNMENT = 64
@@ -28,6 +29,7 @@ class Stored:
 
     dtype: DType
     texture: Texture | None = None
+    encoding: Encoding = field(default_factory=Encoding)
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,12 @@ class Buffers:
             self.of[tensor] = Buffer(tree.names[tensor], form.dtype, size, "argument", None, form.texture, position)
         if arguments:
             self.of = dict(zip(self.of, arguments, strict=True))
+        self._encodings = {tensor: stored[tensor].encoding for tensor in tree.inputs if tensor in stored}
+        self._tables: dict[tuple[Tensor, BlockTable], Buffer] = {}
+        """The scales and zero points of the encoded inputs. They are the kernel's last arguments."""
+        for tensor, encoding in self._encodings.items():
+            for table in encoding.tables:
+                self._add_table(tensor, table)
         self.arguments = tuple(self.of.values())
         blocks = blocks_in(tree.body)
         for block in blocks:
@@ -69,6 +77,19 @@ class Buffers:
             for tensor in block.tensors:
                 if tensor not in self.of:
                     self._allocate(tensor, users)
+
+    def _add_table(self, tensor: Tensor, table: BlockTable) -> None:
+        entries = Tensor(f"{self.tree.names[tensor]}.{table.name}", table.shape(tensor.shape), table.dtype)
+        buffer = Buffer(entries.name, table.dtype, as_index(volume(entries.shape)), "argument", position=len(self.of))
+        self.of[entries] = self._tables[tensor, table] = buffer
+
+    def read(self, tensor: Tensor, indices: Sequence[Index]) -> Expr:
+        """The value of an element, decoded to the tensor's own dtype."""
+
+        def entry(table: BlockTable) -> Expr:
+            return expr.load(self._tables[tensor, table], [table.offset(indices, tensor.shape)])
+
+        return self._encodings.get(tensor, Encoding()).decode(self.element(tensor, indices), entry, tensor.dtype)
 
     def element(self, tensor: Tensor, indices: Sequence[Index]) -> Expr:
         """The load of an element, in the dtype that it is stored in."""

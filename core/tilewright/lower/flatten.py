@@ -55,7 +55,7 @@ class Flattener:
         self._skipped_loops = {block.reduction_loops[0]: skip for block, skip in self._skips.items()}
 
     def _reads(self, tensor: Tensor) -> LoadRule:
-        return lambda indices: self.buffers.element(tensor, indices).astype(tensor.dtype)
+        return lambda indices: self.buffers.read(tensor, indices)
 
     def whole(self) -> Body:
         return self.body(None, Context())
