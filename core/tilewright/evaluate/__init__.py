@@ -17,8 +17,12 @@ __all__ = ["evaluate"]
 def evaluate(
     tensors: Sequence[Tensor], given: Mapping[Tensor, Array] = {}, sizes: Mapping[Dim, int] = {}
 ) -> list[Array]:
-    """The values of `tensors`. They may be read-only views of `given` arrays or of constants."""
-    values, known = dict(given), SizeRewriter(sizes)
+    """Compute the values of `tensors`, from arrays for the `given` tensors and values for the symbolic sizes.
+
+    The results may be read-only views of the given arrays or of constants.
+    """
+    values = dict(given)
+    with_sizes = SizeRewriter(sizes)
     order = stages(tensors, given)
     readers = Counter([*tensors, *(tensor for stage in order for tensor in stage.inputs)])
 
@@ -31,7 +35,7 @@ def evaluate(
 
     with np.errstate(all="ignore"):
         for stage in order:
-            results = evaluate_stage(stage, {tensor: value_of(tensor) for tensor in stage.inputs}, known)
+            results = evaluate_stage(stage, {tensor: value_of(tensor) for tensor in stage.inputs}, with_sizes)
             values.update(zip(stage.tensors, results, strict=True))
             for tensor in stage.inputs:
                 readers[tensor] -= 1

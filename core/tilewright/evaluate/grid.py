@@ -14,12 +14,13 @@ from tilewright.ir.expr import Expr
 from tilewright.ir.index import Atom, Binary, Checked, Index, Product, Var
 from tilewright.ir.tensor import Array, Tensor
 
-Path = tuple[tuple[Expr, bool], ...]
+Conditions = tuple[tuple[Expr, bool], ...]
 """The conditions of the enclosing `where`s, and which way each went."""
 _EVERYWHERE = np.array(True)
 
 
 def _divide(a: Array, b: Array) -> Array:
+    """Divide as a kernel does, which rounds integers toward zero."""
     return np.asarray(a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b)
 
 
@@ -37,28 +38,35 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 _INDEX_OPERATIONS = {"div": np.floor_divide, "mod": np.mod, "min": np.minimum, "max": np.maximum}
 
 
-class Grid:
+class GridEvaluator:
+    """Gives the value of an expression as an array, with one axis for each of `variables`."""
+
     def __init__(self, variables: Sequence[Var], arrays: Mapping[Tensor, Array]) -> None:
-        self.variables, self.arrays = list(variables), arrays
+        self.variables = list(variables)
+        self.arrays = arrays
         self.shape = tuple(var.extent.const for var in variables)
         self._unit = (1,) * len(variables)
-        self._done: dict[tuple[Expr, Path | None], Array] = {}
-        self._misses = 0
+        self._done: dict[tuple[Expr, Conditions | None], Array] = {}
+        self._reads_out_of_range = 0
         self.live: Array = _EVERYWHERE
-        """Where the values are wanted."""
+        """A mask of the points whose values are wanted. A read that is out of range at another point is no error."""
 
-    def value(self, node: Expr, path: Path = ()) -> Array:
-        """A value is worked out again under other conditions only if it read out of range."""
+    def value(self, node: Expr, path: Conditions = ()) -> Array:
+        """The values of an expression under some conditions. They are cached.
+
+        Only an expression that reads out of range depends on the conditions, so any other is evaluated just once.
+        """
         if (found := self._done.get((node, None))) is not None:
             return found
         if (node, path) in self._done:
-            self._misses += 1
+            self._reads_out_of_range += 1
             return self._done[node, path]
-        misses, found = self._misses, np.asarray(self._value(node, path))
-        self._done[node, None if misses == self._misses else path] = found
+        before = self._reads_out_of_range
+        found = np.asarray(self._value(node, path))
+        self._done[node, None if before == self._reads_out_of_range else path] = found
         return found
 
-    def _value(self, node: Expr, path: Path) -> Any:
+    def _value(self, node: Expr, path: Conditions) -> Any:
         op, args = node.op, node.args
         if op == "const":
             return np.full(self._unit, args[0], node.dtype.numpy)
@@ -77,10 +85,10 @@ class Grid:
         operands = (self.value(arg, path).astype(arg.dtype.widened.numpy, copy=False) for arg in args)
         return np.asarray(_OPERATIONS[op](*operands)).astype(node.dtype.numpy, copy=False)
 
-    def _index(self, index: Index, path: Path) -> Array:
+    def _index(self, index: Index, path: Conditions) -> Array:
         return sum((self._atom(atom, path) * coef for atom, coef in index.terms), np.full(self._unit, index.const))
 
-    def _atom(self, atom: Atom, path: Path) -> Any:
+    def _atom(self, atom: Atom, path: Conditions) -> Any:
         if isinstance(atom, Var):
             return np.arange(atom.extent.const).reshape([-1 if var is atom else 1 for var in self.variables])
         if isinstance(atom, Product):
@@ -91,12 +99,15 @@ class Grid:
         assert isinstance(atom, Checked)
         return self._in_range(self.value(atom.value, path), atom.extent.const, path, atom.site.message)
 
-    def _in_range(self, positions: Array, size: int, path: Path, message: str) -> Array:
-        """Positions out of range are an error where they are really read, and become 0 where not."""
+    def _in_range(self, positions: Array, size: int, path: Conditions, message: str) -> Array:
+        """Check positions along an axis.
+
+        One that is out of range is an error if it is really read, and otherwise becomes 0.
+        """
         outside = (positions < 0) | (positions >= size)
         if not outside.any():
             return positions
-        self._misses += 1
+        self._reads_out_of_range += 1
         read = outside & self.live
         for depth, (condition, taken) in enumerate(path):
             read = read & (self.value(condition, path[:depth]) == taken)
@@ -104,7 +115,8 @@ class Grid:
             raise Error(message)
         return np.where(outside, 0, positions)
 
-    def _load(self, tensor: Tensor, indices: Sequence[Index], path: Path) -> Array:
+    def _load(self, tensor: Tensor, indices: Sequence[Index], path: Conditions) -> Array:
+        """Read a tensor at every point. A read that is linear in the variables and in range is a view, with no copy."""
         array = self.arrays[tensor]
         if not indices:
             return array.reshape(self._unit) if self.variables else array
@@ -117,11 +129,13 @@ class Grid:
             return as_strided(first, shape, strides, writeable=False)
         return self._gather(tensor, indices, path)
 
-    def _gather(self, tensor: Tensor, indices: Sequence[Index], path: Path) -> Array:
-        array, places = self.arrays[tensor], self.places(tensor, indices, path)
+    def _gather(self, tensor: Tensor, indices: Sequence[Index], path: Conditions) -> Array:
+        array = self.arrays[tensor]
+        places = self.places(tensor, indices, path)
         return np.asarray(array[places]) if array.size else np.zeros(self._unit, array.dtype)
 
-    def places(self, tensor: Tensor, indices: Sequence[Index], path: Path) -> tuple[Array, ...]:
+    def places(self, tensor: Tensor, indices: Sequence[Index], path: Conditions) -> tuple[Array, ...]:
+        """The positions that a load reads, as one array for each axis of the tensor."""
         places = []
         for axis, (index, size) in enumerate(zip(indices, self.arrays[tensor].shape, strict=True)):
             positions = self._index(index, path)
@@ -132,6 +146,7 @@ class Grid:
 
 
 def _cast(values: Array, dtype: DType) -> Array:
+    """Convert as a kernel does. A float that becomes an integer is truncated and saturated, and NaN becomes 0."""
     if values.dtype.kind != "f" or not dtype.is_integer:
         return values.astype(dtype.numpy)
     low, high = values <= float(dtype.lowest), values >= float(dtype.highest)

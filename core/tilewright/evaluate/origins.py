@@ -1,4 +1,7 @@
-"""What a tensor's values follow from. Answers are kept, so asking at every node of a graph takes linear time."""
+"""Finds what a tensor's values follow from.
+
+Answers are cached, so asking at every node of a graph takes linear time.
+"""
 
 import enum
 import weakref
@@ -9,18 +12,18 @@ from tilewright.ir.index import as_index, volume
 from tilewright.ir.tensor import Array, Compute, Tensor, postorder
 
 MOST_ELEMENTS = 4096
-"""A larger tensor is no list of sizes, and its values are not kept."""
+"""A tensor with more elements is not taken for a list of sizes, and its values are not cached."""
 
 
 class Origin(enum.IntEnum):
-    """A tensor has the highest origin among those of its inputs."""
+    """What a tensor's values follow from. A tensor has the highest origin among its own and those of its inputs."""
 
     CONSTANTS = 0
     SIZES = 1
     LISTS = 2
-    """Placeholders that may turn out to have only a few elements."""
+    """It depends on placeholders that may turn out to have only a few elements."""
     TENSORS = 3
-    """Any other placeholder."""
+    """It depends on some other placeholder."""
 
 
 _origins: weakref.WeakKeyDictionary[Tensor, Origin] = weakref.WeakKeyDictionary()

@@ -1,19 +1,20 @@
-"""Evaluates a serial block: independent loops as the axes of arrays, and the others a turn at a time."""
+"""Evaluates a serial block. Independent loops become the axes of arrays, and the others run one iteration at a time."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tilewright.evaluate.grid import Grid, Path
+from tilewright.evaluate.grid import Conditions, GridEvaluator
 from tilewright.ir import expr
 from tilewright.ir.index import Atom, Index, Var
 from tilewright.ir.rewrite import Rewriter
-from tilewright.ir.serial import Assign, Repeat, Serial, Statement, mapped
+from tilewright.ir.serial import Assign, Repeat, Serial, SerialStatement, mapped
 from tilewright.ir.tensor import Array, Tensor
 
 
 def evaluate_serial(block: Serial, arrays: Mapping[Tensor, Array], sizes: Rewriter) -> Array:
+    """The result of a serial block, given the arrays of its inputs and the values of the symbolic sizes."""
     copies = {array: np.array(arrays[start]) for array, start in zip(block.arrays, block.starts, strict=True)}
     runner = _Runner(dict([*arrays.items(), *copies.items()]), sizes)
     runner.run(mapped(block.body, sizes.expr), {}, np.array(True))
@@ -21,35 +22,41 @@ def evaluate_serial(block: Serial, arrays: Mapping[Tensor, Array], sizes: Rewrit
 
 
 class _Runner:
-    """Each independent loop adds a leading axis. A scalar has an element for each point of those around it."""
+    """Runs the statements of a serial block on `arrays`, which hold its inputs and its variables.
+
+    Each independent loop adds a leading axis, so a scalar has an element for each iteration of such loops around it.
+    """
 
     def __init__(self, arrays: dict[Tensor, Array], sizes: Rewriter) -> None:
-        self.arrays, self.sizes = arrays, sizes
+        self.arrays = arrays
+        self.sizes = sizes
 
-    def run(self, body: Iterable[Statement], positions: Mapping[Atom, Array], live: Array) -> None:
-        """`live` has every axis, and says where the loops around have not ended."""
+    def run(self, body: Iterable[SerialStatement], positions: Mapping[Atom, Array], live: Array) -> None:
+        """Run `body` with the loop variables at `positions`. The mask `live` says where no enclosing loop has ended."""
         for statement in body:
             if isinstance(statement, Assign):
-                self._assign(statement, _Step(self.arrays, positions, live))
+                self._assign(statement, _StatementEvaluator(self.arrays, positions, live))
             else:
                 self._repeat(statement, positions, live)
 
     def _repeat(self, loop: Repeat, positions: Mapping[Atom, Array], live: Array) -> None:
-        turns = self.sizes.index(loop.var.extent).const
-        if loop.is_independent and turns > 0:
-            axis = np.arange(turns).reshape(-1, *[1] * live.ndim)
-            self.run(loop.body, {**positions, loop.var: axis}, np.broadcast_to(live, (turns, *live.shape)))
+        iterations = self.sizes.index(loop.var.extent).const
+        if loop.is_independent and iterations > 0:
+            axis = np.arange(iterations).reshape(-1, *[1] * live.ndim)
+            self.run(loop.body, {**positions, loop.var: axis}, np.broadcast_to(live, (iterations, *live.shape)))
             return
-        for turn in range(turns):
-            inner = {**positions, loop.var: np.array(turn)}
+        for iteration in range(iterations):
+            inner = {**positions, loop.var: np.array(iteration)}
             if loop.condition is not expr.TRUE:
-                live = np.asarray(live & _Step(self.arrays, inner, live).value(loop.condition))
+                live = np.asarray(live & _StatementEvaluator(self.arrays, inner, live).value(loop.condition))
                 if not live.any():
                     break
             self.run(loop.body, inner, live)
 
-    def _assign(self, assign: Assign, step: "_Step") -> None:
-        (variable, *indices), value, live = assign.target.args, step.value(assign.value), step.live
+    def _assign(self, assign: Assign, step: "_StatementEvaluator") -> None:
+        (variable, *indices) = assign.target.args
+        value = step.value(assign.value)
+        live = step.live
         if not indices:
             self.arrays[variable] = np.where(live, value, self.arrays.get(variable, value))
         elif live.all():
@@ -59,16 +66,19 @@ class _Runner:
             self.arrays[variable][places] = np.broadcast_to(value, live.shape)[live]
 
 
-class _Step(Grid):
+class _StatementEvaluator(GridEvaluator):
+    """Evaluates the expressions of one statement, with the loop variables at given positions."""
+
     def __init__(self, arrays: Mapping[Tensor, Array], positions: Mapping[Atom, Array], live: Array) -> None:
         super().__init__([], arrays)
-        self.positions, self.live = positions, live
+        self.positions = positions
+        self.live = live
 
-    def _index(self, index: Index, path: Path) -> Array:
+    def _index(self, index: Index, path: Conditions) -> Array:
         return super()._index(index, path) if index.atom is None else self._atom(index.atom, path)
 
-    def _atom(self, atom: Atom, path: Path) -> Any:
+    def _atom(self, atom: Atom, path: Conditions) -> Any:
         return self.positions[atom] if isinstance(atom, Var) else super()._atom(atom, path)
 
-    def _load(self, tensor: Tensor, indices: Sequence[Index], path: Path) -> Array:
+    def _load(self, tensor: Tensor, indices: Sequence[Index], path: Conditions) -> Array:
         return self._gather(tensor, indices, path) if indices else self.arrays[tensor]

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.evaluate.grid import Grid
+from tilewright.evaluate.grid import GridEvaluator
 from tilewright.evaluate.serial import evaluate_serial
 from tilewright.ir import expr
 from tilewright.ir.expr import Expr
@@ -21,6 +21,7 @@ _MOST_POINTS = 1 << 24
 
 
 def evaluate_stage(stage: Compute, arrays: Mapping[Tensor, Array], sizes: Rewriter) -> list[Array]:
+    """The results of one compute, given the arrays of its inputs and the values of the symbolic sizes."""
     extents = {axis: max(sizes.index(axis.extent).const, 0) for axis in (*stage.axes, *stage.reduce_axes)}
     shape = [extents[axis] for axis in stage.axes]
     size = math.prod(shape) * sum(value.dtype.bytes for value in stage.values)
@@ -33,7 +34,7 @@ def evaluate_stage(stage: Compute, arrays: Mapping[Tensor, Array], sizes: Rewrit
         if isinstance(stage, Serial):
             return [evaluate_serial(stage, arrays, sizes)]
         values = [sizes.expr(value) for value in stage.values]
-        parts = {axis: _parts(axis, extent, values) for axis, extent in extents.items()}
+        parts = {axis: _split_axis(axis, extent, values) for axis, extent in extents.items()}
         bind = Rewriter({axis: position for axis, (_, position) in parts.items()})
         spatial = [var for axis in stage.axes for var in parts[axis][0]]
         reducing = [var for axis in stage.reduce_axes for var in parts[axis][0]]
@@ -43,14 +44,18 @@ def evaluate_stage(stage: Compute, arrays: Mapping[Tensor, Array], sizes: Rewrit
         raise Error(host.too_large(size, f"'{stage.tensors[0].name}' of shape {shape}")) from None
 
 
-def _parts(axis: Var, extent: int, values: Sequence[Expr]) -> tuple[list[Var], Index]:
-    """Variables that span an axis. One that reads divide evenly becomes two, which turns those reads into views."""
+def _split_axis(axis: Var, extent: int, values: Sequence[Expr]) -> tuple[list[Var], Index]:
+    """The variables that span an axis, and the position along it in terms of them.
+
+    If a read divides the axis by one of its factors, there are two variables, which turns that read into a view.
+    """
     for load in expr.loads(values):
         for atom, _ in (term for index in load.args[1:] for term in index.terms):
             if not isinstance(atom, Binary) or atom.op not in ("div", "mod"):
                 continue
             if atom.a is axis.index and not atom.b.terms and extent % atom.b.const == 0:
-                outer, inner = Var(axis.name, extent // atom.b.const), Var(axis.name, atom.b.const)
+                outer = Var(axis.name, extent // atom.b.const)
+                inner = Var(axis.name, atom.b.const)
                 return [outer, inner], outer.index * atom.b.const + inner.index
     whole = Var(axis.name, extent)
     return [whole], whole.index
@@ -59,6 +64,10 @@ def _parts(axis: Var, extent: int, values: Sequence[Expr]) -> tuple[list[Var], I
 def _evaluate(
     values: list[Expr], spatial: list[Var], reducing: list[Var], reducer: Reducer | None, arrays: Mapping[Tensor, Array]
 ) -> list[Array]:
+    """Evaluate at every point, and reduce.
+
+    A reduction with too many points is done in two halves, to bound the memory.
+    """
     is_sum = reducer is not None and reducer.is_sum
     factors = list(values[0].args) if is_sum and values[0].op == "mul" else values
     variables = [*spatial, *reducing]
@@ -67,14 +76,15 @@ def _evaluate(
         points = math.prod(var.extent.const for var in variables)
     widest = max(spatial, key=lambda var: var.extent.const, default=None)
     if points > _MOST_POINTS and reducer is not None and widest is not None and widest.extent.const > 1:
-        middle, halves = widest.extent.const // 2, []
+        middle = widest.extent.const // 2
+        halves = []
         for first, extent in ((0, middle), (middle, widest.extent.const - middle)):
             half = Var(widest.name, extent)
             shifted = [*map(Rewriter({widest: half.index + first}).expr, values)]
             halves.append(_evaluate(shifted, [half if v is widest else v for v in spatial], reducing, reducer, arrays))
         return [np.concatenate(pair, spatial.index(widest)) for pair in zip(*halves, strict=True)]
 
-    grid = Grid(variables, arrays)
+    grid = GridEvaluator(variables, arrays)
     shape = grid.shape[: len(spatial)]
     if is_sum:
         return [np.broadcast_to(_sum([*map(grid.value, factors)], grid.shape, len(spatial)), shape)]
@@ -83,7 +93,7 @@ def _evaluate(
 
 
 def _sum(factors: list[Array], shape: tuple[int, ...], kept: int) -> Array:
-    """Sum a product over all but the first `kept` axes. Floats are summed in float64, as befits an oracle."""
+    """Sum a product over all but the first `kept` axes. Floats are summed in float64, since this is the reference."""
     dtype = factors[0].dtype
     factors[0] = np.broadcast_to(factors[0], [*factors[0].shape[:kept], *shape[kept:]])
     operands: list[object] = []
@@ -96,10 +106,10 @@ def _sum(factors: list[Array], shape: tuple[int, ...], kept: int) -> Array:
 
 
 def _fold(terms: list[Array], reducer: Reducer) -> list[Array]:
-    """Combine the two halves of the last axis until one term is left."""
+    """Reduce along the last axis, by combining its two halves until one term is left."""
 
     def combine(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
-        grid = Grid([], dict(zip((*reducer.left, *reducer.right), (*left, *right), strict=True)))
+        grid = GridEvaluator([], dict(zip((*reducer.left, *reducer.right), (*left, *right), strict=True)))
         return [np.broadcast_to(grid.value(value), right[0].shape) for value in reducer.combined]
 
     while (count := terms[0].shape[-1]) > 1:

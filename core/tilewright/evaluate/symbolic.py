@@ -22,12 +22,12 @@ from tilewright.ir.index import (
     volume,
 )
 from tilewright.ir.rewrite import OperationRewriter, Rewriter
-from tilewright.ir.serial import Assign, Serial, Statement
+from tilewright.ir.serial import Assign, Serial, SerialStatement
 from tilewright.ir.tensor import Compute, Tensor, postorder
 
-_MOST_LENGTHS = 16
-_DEEPEST_CONDITION = 4
-"""A deeper one becomes a comparison of one size, which can be given a name."""
+_MAX_LENGTHS = 16
+_MAX_CONDITION_DEPTH = 4
+"""A deeper condition becomes a comparison of one size, which can be given a name."""
 
 _ARITHMETIC: dict[str, Callable[..., Index]] = {
     "add": Index.__add__,
@@ -48,9 +48,11 @@ _Elements = dict[tuple[int, ...], Expr]
 
 
 class _Folded(NamedTuple):
+    """The elements of a tensor, each as an expression in the symbolic sizes."""
+
     elements: _Elements
     lengths: tuple[Index, ...]
-    """Lengths of axes that went into it. None is negative in a run that succeeds, whatever its bounds say."""
+    """The lengths of axes that the elements were computed from. A run fails if one is negative, so none is."""
 
 
 _folded: weakref.WeakKeyDictionary[Tensor, _Folded | str] = weakref.WeakKeyDictionary()
@@ -58,7 +60,10 @@ _folded: weakref.WeakKeyDictionary[Tensor, _Folded | str] = weakref.WeakKeyDicti
 
 
 def sizes_in(tensor: Tensor) -> list[Size]:
-    """The elements in row-major order. Raises `DependsOnData` unless they follow from shapes and constants alone."""
+    """The elements of a tensor as sizes, in row-major order.
+
+    It raises `DependsOnData` unless they follow from shapes and constants alone.
+    """
     if origin_of(tensor) > Origin.SIZES:
         raise DependsOnData("it depends on the values of the model's inputs")
     if origin_of(tensor) is Origin.CONSTANTS:
@@ -92,13 +97,14 @@ def _as_index(value: Expr) -> Index:
 
 
 def _points(sizes: list[Size]) -> list[tuple[int, ...]]:
+    """Every index into a small tensor of these static sizes."""
     if not isinstance(count := volume(sizes), int) or count > MOST_ELEMENTS:
         raise DependsOnData(f"it is made from a tensor of shape {sizes}, which is no list of sizes")
     return list(itertools.product(*(range(as_index(size).const) for size in sizes)))
 
 
 class _Folder(OperationRewriter):
-    """Folds one stage, whose inputs have been folded or are constant."""
+    """Works out the elements of one stage as expressions in the sizes. Its inputs must be folded or constant."""
 
     def __init__(self, stage: Compute) -> None:
         super().__init__(self._simplify)
@@ -108,7 +114,7 @@ class _Folder(OperationRewriter):
         lengths = [length for result in inputs.values() for length in result.lengths]
         if not stage.inputs:  # A shape requires that `length >= 0`, which is `-length - 1 < 0`.
             lengths += [-check.condition.args[0] - 1 for check in stage.checks if check.condition.op == "below_zero"]
-        self._lengths = tuple(dict.fromkeys(lengths))[:_MOST_LENGTHS]
+        self._lengths = tuple(dict.fromkeys(lengths))[:_MAX_LENGTHS]
 
     def results(self) -> dict[Tensor, _Folded]:
         if isinstance(self._stage, Serial):
@@ -134,16 +140,17 @@ class _Folder(OperationRewriter):
         self._run(block.body, {})
         self.elements[block.tensors[0]] = self.elements[block.arrays[0]]
 
-    def _run(self, body: Iterable[Statement], turns: dict[Var, Index]) -> None:
+    def _run(self, body: Iterable[SerialStatement], positions: dict[Var, Index]) -> None:
         for statement in body:
             if isinstance(statement, Assign):
-                (variable, *indices), bind = statement.target.args, Rewriter(turns)
+                (variable, *indices) = statement.target.args
+                bind = Rewriter(positions)
                 point = _point([self.index(bind.index(position)) for position in indices])
                 self.elements.setdefault(variable, {})[point] = self.expr(bind.expr(statement.value))
                 self._done.clear()  # What was read of the variable is stale.
                 continue
-            for (turn,) in _points([statement.var.extent]):
-                inner = {**turns, statement.var: as_index(turn)}
+            for (iteration,) in _points([statement.var.extent]):
+                inner = {**positions, statement.var: as_index(iteration)}
                 if (condition := self.expr(Rewriter(inner).expr(statement.condition))).op != "const":
                     raise DependsOnData(f"its steps depend on whether {condition}")
                 if not condition.args[0]:
@@ -151,18 +158,21 @@ class _Folder(OperationRewriter):
                 self._run(statement.body, inner)
 
     def _simplify(self, node: Expr) -> Expr:
-        """Sizes of every integer type are kept as int64 indices."""
+        """Reduce one operation to a size or a condition on sizes.
+
+        Sizes of every integer type are kept as int64 indices.
+        """
         op, args = node.op, node.args
         if op == "load":
             return self._element(args[0], args[1:])
         if op == "index":
             return node
         if op in ("const", "below_zero", "and", "or", "not") and node.dtype == "bool":
-            return node if node.depth <= _DEEPEST_CONDITION else expr.below_zero(-_flag(node))
+            return node if node.depth <= _MAX_CONDITION_DEPTH else expr.below_zero(-_as_zero_or_one(node))
         if op == "select":
             return _size(_select(args[0], _as_index(args[1]), _as_index(args[2])))
         if op == "cast" and node.dtype.is_integer:
-            value = _flag(args[0]) if args[0].dtype == "bool" else _as_index(args[0])
+            value = _as_zero_or_one(args[0]) if args[0].dtype == "bool" else _as_index(args[0])
             if (value.lo >= node.dtype.lowest and value.hi <= node.dtype.highest) or node.dtype in ("int32", "int64"):
                 return expr.from_index(value)
         if op in ("lt", "le", "eq"):
@@ -192,24 +202,31 @@ class _Folder(OperationRewriter):
 
 
 def _size(value: Index) -> Expr:
-    """The result of arithmetic. One that would wrap is left for a kernel to work out."""
+    """The result of arithmetic on sizes, as an expression.
+
+    A result that would wrap is left for a kernel to work out.
+    """
     if any(not -INT64_LIMIT <= number < INT64_LIMIT for number in (value.const, *(coef for _, coef in value.terms))):
         raise DependsOnData("its arithmetic overflows")
     return expr.from_index(as_index(abbreviated(value)))
 
 
 def _select(condition: Expr, then: Index, otherwise: Index) -> Index:
-    """A choice of the smaller or the larger of two sizes is their minimum or their maximum."""
+    """Choose between two sizes by arithmetic.
+
+    Choosing the smaller or the larger gives their minimum or their maximum.
+    """
     if condition.op == "below_zero":
         gap = then - otherwise
         if condition.args[0] in (gap, gap - 1):
             return index.minimum(then, otherwise)
         if condition.args[0] in (-gap, -gap - 1):
             return index.maximum(then, otherwise)
-    return otherwise + _flag(condition) * (then - otherwise)
+    return otherwise + _as_zero_or_one(condition) * (then - otherwise)
 
 
 def _point(indices: Iterable[Index]) -> tuple[int, ...]:
+    """The indices of a load as plain numbers, which they must be for the load to fold."""
     point = []
     for position in indices:
         if isinstance(data := position.atom, Checked):
@@ -222,13 +239,13 @@ def _point(indices: Iterable[Index]) -> tuple[int, ...]:
     return tuple(point)
 
 
-def _flag(condition: Expr) -> Index:
-    """1 where the condition holds, and 0 elsewhere."""
+def _as_zero_or_one(condition: Expr) -> Index:
+    """An index that is 1 where the condition holds, and 0 elsewhere."""
     if condition.op == "below_zero":
         return index.minimum(index.maximum(-condition.args[0], 0), 1)
     if condition.op == "const":
         return _as_index(condition)
-    flags = [_flag(arg) for arg in condition.args]
+    flags = [_as_zero_or_one(arg) for arg in condition.args]
     if condition.op == "not":
         return 1 - flags[0]
     return index.minimum(*flags) if condition.op == "and" else index.maximum(*flags)

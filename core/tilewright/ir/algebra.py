@@ -268,7 +268,8 @@ class Index:
         if other.terms and is_size(self) and is_size(other):
             complexity = self.weight * (len(other.terms) + 1) + other.weight * (len(self.terms) + 1)
             if complexity > _MAX_PRODUCT_COMPLEXITY:
-                self, other = with_named_terms(self), with_named_terms(other)
+                self = with_named_terms(self)
+                other = with_named_terms(other)
         scale = other.const
         scaled = tuple((atom, coef * scale) for atom, coef in self.terms) if scale else ()
         if not other.terms:

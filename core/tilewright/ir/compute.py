@@ -10,36 +10,41 @@ from tilewright.ir import expr
 from tilewright.ir.bounds import guard_reads
 from tilewright.ir.expr import Expr, Operand, as_expr
 from tilewright.ir.index import Index, Size, Var, tight_bounds
-from tilewright.ir.reduction import Pending, Reduction
+from tilewright.ir.reduction import Pending, PendingReduction
 from tilewright.ir.rewrite import LoadRule, Rewriter
 from tilewright.ir.tensor import Check, Compute, Tensor, as_shape
 
 MAX_DEPTH = 100
-_ON_SIZES = ("and", "or", "not", "below_zero", "const")
+_SIZE_CONDITION_OPS = ("and", "or", "not", "below_zero", "const")
 
 
 def require(condition: Expr | bool, message: str) -> Check:
-    """A condition on sizes. It fails at once if it can; otherwise pass it to `compute`, and each run tests it."""
+    """State a condition on sizes.
+
+    A condition that is already false raises at once. Otherwise pass the result to `compute`, and each run tests it.
+    """
     condition = as_expr(condition)
     if condition is expr.FALSE:
         raise Error(message)
-    if condition is not expr.TRUE and any(node.op not in _ON_SIZES for node in expr.walk([condition])):
+    if condition is not expr.TRUE and any(node.op not in _SIZE_CONDITION_OPS for node in expr.walk([condition])):
         raise Error(f"a requirement may compare only sizes, got '{condition}'")
     return Check(condition, message)
 
 
 def require_equal(a: Size, b: Size, message: str) -> Check:
+    """State that two sizes are equal, as `require` does."""
     return require(expr.TRUE if a is b else expr.equal(a, b), message)
 
 
 def require_shape(shape: Sequence[Size], wanted: Sequence[Size], what: str) -> list[Check]:
+    """State that a shape is the `wanted` one. `what` names the tensor in the message."""
     message = f"{what} must have the shape {list(wanted)}, not {list(shape)}"
     checks = [require(len(shape) == len(wanted), message)]
     return checks + [require_equal(a, b, message) for a, b in zip(shape, wanted, strict=True)]
 
 
 def require_sizes(sizes: Iterable[Size], name: str) -> list[Check]:
-    """That none is negative, as a difference of sizes may turn out to be."""
+    """State that no size is negative, as a difference of sizes may turn out to be."""
     doubtful = (size for size in sizes if isinstance(size, Index) and tight_bounds(size)[0] < 0)
     return [require(size >= 0, f"{name}: the size {size} is negative") for size in doubtful]
 
@@ -97,6 +102,7 @@ def compute(
     pending = tuple(check for check in checks if check.condition is not expr.TRUE)
 
     def finish(stage: Compute, stage_name: str) -> tuple[Tensor, ...]:
+        """Add the checks to a stage, and return its tensors."""
         bound = {*stage.axes, *stage.reduce_axes}
         if stray := [var for value in stage.values for var in value.uses if isinstance(var, Var) and var not in bound]:
             raise Error(f"compute '{name}' uses the axis '{stray[0].name}' outside any reduction over it")
@@ -105,12 +111,12 @@ def compute(
             guard_reads(stage, name)
         return stage.named(stage_name)
 
-    def finish_reduction(reduction: Reduction, stage_name: str) -> tuple[Tensor, ...]:
+    def finish_reduction(reduction: PendingReduction, stage_name: str) -> tuple[Tensor, ...]:
         return finish(Compute(variables, reduction.values, reduction.axes, reduction.reducer), stage_name)
 
     parts = [load.args[0] for load in expr.loads(values) if isinstance(load.args[0], Pending)]
     reductions = list(dict.fromkeys(part.reduction for part in parts))
-    if len(reductions) == 1 and _is_whole(reductions[0], values):
+    if len(reductions) == 1 and _are_results_of(reductions[0], values):
         tensors = finish_reduction(reductions[0], name)
     else:
         results = {r: finish_reduction(r, f"{name}.{r.reducer.name}") for r in reductions}
@@ -121,10 +127,11 @@ def compute(
 
 
 def _reads(tensor: Tensor, indices: Sequence[Index]) -> LoadRule:
+    """A rule that replaces a load by a read of `tensor` at `indices`."""
     return lambda _: tensor[indices]
 
 
-def _is_whole(reduction: Reduction, values: tuple[Expr, ...]) -> bool:
+def _are_results_of(reduction: PendingReduction, values: tuple[Expr, ...]) -> bool:
     """Whether `values` are the reduction's results, all of them and in order."""
     return len(values) == len(reduction.values) and all(
         value.op == "load" and isinstance(value.args[0], Pending) and value.args[0].which == which
@@ -133,6 +140,7 @@ def _is_whole(reduction: Reduction, values: tuple[Expr, ...]) -> bool:
 
 
 def _axis_names(element: Callable[..., Any], rank: int, name: str) -> list[str]:
+    """Name the axes after the parameters of the element's function."""
     if isinstance(element, types.FunctionType) and element.__code__.co_flags & inspect.CO_VARARGS:
         return [f"i{axis}" for axis in range(rank)]
     signature = inspect.signature(element)

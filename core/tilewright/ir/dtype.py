@@ -59,14 +59,14 @@ class DType(enum.StrEnum):
 
     @functools.cached_property
     def lowest(self) -> float:
-        """The identity of `max`."""
+        """The smallest value of this type, which is the identity of `max`."""
         if self.is_float:
             return -np.inf
         return int(np.iinfo(self.numpy).min) if self.is_integer else False
 
     @functools.cached_property
     def highest(self) -> float:
-        """The identity of `min`."""
+        """The largest value of this type, which is the identity of `min`."""
         if self.is_float:
             return np.inf
         return int(np.iinfo(self.numpy).max) if self.is_integer else True
@@ -79,7 +79,7 @@ DTypeLike = DType | str | np.dtype[Any] | type
 
 
 def as_dtype(dtype: DTypeLike) -> DType:
-    """Accept a name, a NumPy dtype or a NumPy scalar type."""
+    """Convert a name, a NumPy dtype or a NumPy scalar type to a `DType`."""
     if isinstance(dtype, DType):
         return dtype
     try:

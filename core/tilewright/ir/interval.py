@@ -1,4 +1,4 @@
-"""The values that an index takes while some loops run, in terms of the loops that stand still."""
+"""The values that an index takes while some loops run, in terms of the variables of the other loops."""
 
 from __future__ import annotations
 
@@ -37,8 +37,9 @@ class Interval:
 
 
 def interval(index: Index, running: Set[object]) -> Interval | None:
-    """An interval that holds every value of `index` as the `running` variables vary; None if none is found."""
-    first, span = as_index(index.const), ZERO
+    """An interval that holds every value of `index` as the `running` variables vary, or None if none is found."""
+    first = as_index(index.const)
+    span = ZERO
     for atom, coef in index.terms:
         part = _atom_interval(atom, running)
         if part is None:
@@ -49,7 +50,7 @@ def interval(index: Index, running: Set[object]) -> Interval | None:
 
 
 def covering(indices: Iterable[Index], running: Set[object], size: IndexLike) -> Interval:
-    """One interval for several reads of an axis of `size`; the whole axis where nothing tighter is known."""
+    """One interval that holds several reads of an axis. It is the whole axis where nothing tighter is known."""
     whole = Interval(ZERO, as_index(size) - 1)
     hull: Interval | None = None
     for index in indices:
@@ -99,11 +100,11 @@ def _atom_interval(atom: Atom, running: Set[object]) -> Interval | None:
         return Interval(ZERO, atom.b - 1) if atom.op == "mod" else None
     # How far past a multiple of the divisor the interval can start.
     if atom.b.terms:
-        lead = ZERO if a.first % atom.b is ZERO else atom.b - 1
+        offset = ZERO if a.first % atom.b is ZERO else atom.b - 1
     else:
         step = math.gcd(a.first.stride, atom.b.const)
-        lead = as_index(atom.b.const - step + a.first.const % step)
-    crossings = (lead + a.span) // atom.b
+        offset = as_index(atom.b.const - step + a.first.const % step)
+    crossings = (offset + a.span) // atom.b
     if atom.op == "div":
         return Interval(a.first // atom.b, crossings)
     return Interval(a.first % atom.b, a.span) if crossings is ZERO else Interval(ZERO, atom.b - 1)

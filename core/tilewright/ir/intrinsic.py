@@ -17,6 +17,7 @@ _known: weakref.WeakValueDictionary[str, Intrinsic] = weakref.WeakValueDictionar
 
 
 def _along_k(lane: Index, element: Index) -> list[tuple[Index, Index]]:
+    """The layout of a plain dot product, whose one operand runs along k."""
     return [(ZERO, element)]
 
 
@@ -26,19 +27,19 @@ class Intrinsic:
 
     name: str
     dtypes: tuple[DType, DType, DType]
-    """Of the left factor, the right one and the sums."""
+    """The dtypes of the left factor, the right factor and the sums."""
     loops: tuple[int, ...]
     """The extents of the loops that it stands for: k, then those over one thread's sums."""
     width: int
-    """The elements in each operand."""
+    """The number of elements in each operand."""
     lanes: int = 1
     """How many lanes of a subgroup run it together."""
     sums: Callable[..., tuple[Index, Index]] = lambda lane: (ZERO, ZERO)
-    """The row and the column of a sum, given its lane and its loops."""
+    """Gives the row and the column of a sum, from the lane and the variables of the loops over the sums."""
     left: Fragment = _along_k
     right: Fragment = _along_k
     left_width: int | None = None
-    """The elements in the left operand, if it has fewer."""
+    """The number of elements in the left operand, if that is fewer than `width`."""
 
     def __post_init__(self) -> None:
         _known[self.name] = self
@@ -54,4 +55,4 @@ def intrinsic_named(name: str) -> Intrinsic:
 
 
 DOT4 = Intrinsic("dot4", (DType.INT8, DType.INT8, DType.INT32), loops=(4,), width=4)
-"""The dot product of four signed bytes."""
+"""The dot product of four int8 values."""

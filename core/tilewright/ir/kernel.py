@@ -11,6 +11,7 @@ from tilewright.ir import expr
 from tilewright.ir.algebra import format_guard
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr, Memory
+from tilewright.ir.guards import Guard, always_holds, less_than, never_holds
 from tilewright.ir.index import ONE, ZERO, Checked, Dim, Index, Site, Var, ceil_div, minimum
 from tilewright.ir.interval import is_negative
 from tilewright.ir.intrinsic import Intrinsic
@@ -59,7 +60,7 @@ class Buffer(Memory):
 
 def is_inside(buffer: Buffer, offset: Index) -> bool:
     """Whether the offset is provably that of one of the buffer's elements."""
-    return offset.lo >= 0 and is_negative(offset - buffer.size)
+    return offset.lo >= 0 and is_negative(less_than(offset, buffer.size))
 
 
 class Lane(Var):
@@ -70,11 +71,12 @@ class Lane(Var):
 
 @functools.cache
 def lane(width: int) -> Lane:
+    """The one lane variable that all vectors of this width share."""
     return Lane(f"lane{width}", width)
 
 
-def for_all_lanes(guard: Index) -> Index:
-    """A guard with no lane in it, if the lanes always agree on this one: `4*i + lane4 < 12` is `4*i < 12`."""
+def for_all_lanes(guard: Guard) -> Guard:
+    """Drop the lane from a guard, if all lanes always agree on it. So `4*i + lane4 < 12` becomes `4*i < 12`."""
     for atom, coef in guard.terms:
         if isinstance(atom, Lane) and coef > 0 and guard.coefficient(atom) == coef:
             rest = guard - atom.index * coef
@@ -85,7 +87,7 @@ def for_all_lanes(guard: Index) -> Index:
 
 @dataclass(frozen=True, eq=False)
 class Store:
-    """Where every guard is negative: evaluate all `values`, then write each to the element that its target loads.
+    """If every guard holds, evaluates all `values`, and then writes each to the element that its target loads.
 
     With an `intrinsic`, the values are its operands, and it adds into the targets. One that `exits` then ends the
     innermost loop if its value is false.
@@ -93,7 +95,7 @@ class Store:
 
     targets: tuple[Expr, ...]
     values: tuple[Expr, ...]
-    guards: tuple[Index, ...] = ()
+    guards: tuple[Guard, ...] = ()
     lane: Lane | None = None
     intrinsic: Intrinsic | None = None
     exits: bool = False
@@ -117,7 +119,7 @@ class Prefetch:
 
 @dataclass(frozen=True, eq=False)
 class For:
-    """`extent` may use outer loops' variables, and may be zero or negative."""
+    """A loop. Its `extent` may use the variables of outer loops, and may be zero or negative."""
 
     var: Var
     extent: Index
@@ -127,15 +129,17 @@ class For:
 
 @dataclass(frozen=True, eq=False)
 class If:
-    """Runs `body` if `guard` is negative."""
+    """Runs `body` if the guard holds, and `otherwise` if it does not."""
 
-    guard: Index
+    guard: Guard
     body: Body
     otherwise: Body = ()
 
 
 @dataclass(frozen=True, eq=False)
 class Allocate:
+    """Declares buffers that live for as long as `body` runs."""
+
     buffers: tuple[Buffer, ...]
     body: Body
 
@@ -152,18 +156,19 @@ class Grid:
     axes: Mapping[str, Var]
     """The variable of each axis that is in use, such as "thread.x"."""
     reach: Index | None
-    """If indices have 32 bits, a size that none passes. Where it is symbolic, a run checks that it fits."""
+    """An upper bound on every index, if indices have 32 bits. If it is symbolic, a run checks that it fits them."""
 
     def extent(self, axis: str) -> Index:
         return self.axes[axis].extent if axis in self.axes else ONE
 
     @property
     def blocks(self) -> tuple[Index, ...]:
+        """The number of blocks along x, y and z."""
         return tuple(self.extent(f"block.{letter}") for letter in "xyz")
 
     @property
     def threads(self) -> tuple[int, ...]:
-        """The lanes are the inner part of x."""
+        """The number of threads in a block along x, y and z. The lanes count as the inner part of x."""
         x, y, z = (self.extent(f"thread.{letter}").const for letter in "xyz")
         return x * self.extent("lane").const, y, z
 
@@ -181,7 +186,7 @@ class FlatKernel:
     workspace_bytes: Index = ZERO
     worker_bytes: Index = ZERO
     grid: Grid | None = None
-    """On a GPU, where the body is one thread's, and buffers in the arena are arguments too."""
+    """The threads of a GPU kernel. Its body is then the work of one thread, and arena buffers are arguments too."""
 
     @functools.cached_property
     def uses(self) -> set[object]:
@@ -189,11 +194,12 @@ class FlatKernel:
 
     @property
     def dims(self) -> list[Dim]:
+        """The symbolic sizes that the kernel takes as arguments, in the order of their names."""
         return sorted((item for item in self.uses if isinstance(item, Dim)), key=lambda dim: dim.name)
 
     @property
     def sites(self) -> list[Site]:
-        """In an order that is the same in every process, so that the code is too."""
+        """The kernel's run-time checks. Their order is the same in every process, so that the code is too."""
         sites = (item for item in self.uses if isinstance(item, Site))
         return sorted(sites, key=lambda site: (site.message, site.serial))
 
@@ -214,14 +220,17 @@ def statements(body: Sequence[Statement]) -> Iterator[Statement]:
 
 
 def stores(body: Sequence[Statement]) -> list[Store]:
+    """Every store in `body`, however deep."""
     return [statement for statement in statements(body) if isinstance(statement, Store)]
 
 
 def written(body: Sequence[Statement]) -> set[Buffer]:
+    """The buffers that `body` stores to."""
     return {target.args[0] for store in stores(body) for target in store.targets}
 
 
 def allocated(body: Sequence[Statement]) -> list[Buffer]:
+    """The buffers that `body` declares."""
     allocations = (statement for statement in statements(body) if isinstance(statement, Allocate))
     return list(dict.fromkeys(buffer for allocation in allocations for buffer in allocation.buffers))
 
@@ -232,7 +241,7 @@ def expressions(body: Sequence[Statement]) -> list[Expr]:
 
 
 def local_offsets(body: Sequence[Statement]) -> dict[Buffer, set[Index]]:
-    """Where each local buffer is read or written."""
+    """The offsets at which `body` reads or writes each of its local buffers."""
     offsets: dict[Buffer, set[Index]] = {buffer: set() for buffer in allocated(body) if buffer.scope == "local"}
     for load in expr.loads(part for part in expressions(body) if not part.uses.isdisjoint(offsets)):
         if load.args[0] in offsets:
@@ -256,8 +265,11 @@ def uses(body: Sequence[Statement]) -> set[object]:
     return found
 
 
-def shortened(loop: For, guard: Index) -> For | None:
-    """The loop, ending where the guard first fails; None unless the guard grows steadily with its variable."""
+def shortened(loop: For, guard: Guard) -> For | None:
+    """Make a loop end where the guard first fails.
+
+    This gives None unless the guard's index grows steadily in the loop.
+    """
     step = guard.coefficient(loop.var)
     if step is None or step <= 0:
         return None
@@ -291,8 +303,8 @@ def rewrite(body: Body, rewriter: Rewriter) -> Body:
     result: list[Statement] = []
     for statement in body:
         if isinstance(statement, Store):
-            guards = tuple(guard for guard in map(rewriter.index, statement.guards) if guard.hi >= 0)
-            if all(guard.lo < 0 for guard in guards):
+            guards = tuple(guard for guard in map(rewriter.index, statement.guards) if not always_holds(guard))
+            if not any(map(never_holds, guards)):
                 targets, values = (tuple(map(rewriter.expr, part)) for part in (statement.targets, statement.values))
                 result.append(Store(targets, values, guards, statement.lane, statement.intrinsic, statement.exits))
         elif isinstance(statement, Prefetch):
@@ -301,9 +313,9 @@ def rewrite(body: Body, rewriter: Rewriter) -> Body:
             result.append(statement)
         elif isinstance(statement, If):
             guard = rewriter.index(statement.guard)
-            then = rewrite(statement.body, rewriter) if guard.lo < 0 else ()
-            otherwise = rewrite(statement.otherwise, rewriter) if guard.hi >= 0 else ()
-            if expr.below_zero(guard).op == "const":
+            then = () if never_holds(guard) else rewrite(statement.body, rewriter)
+            otherwise = () if always_holds(guard) else rewrite(statement.otherwise, rewriter)
+            if always_holds(guard) or never_holds(guard):
                 result += then + otherwise
             elif then or otherwise:
                 result.append(If(guard, then, otherwise))
@@ -316,7 +328,7 @@ def rewrite(body: Body, rewriter: Rewriter) -> Body:
 
 
 def no_checks(atom: Checked) -> NoReturn:
-    """For a code generator: stands for the code of a range check, where an index can have none."""
+    """What a code generator passes in place of its range check, where an index cannot come from data."""
     raise AssertionError("a checked index can stand only inside a store")
 
 

@@ -38,7 +38,7 @@ def ceil(x: Operand) -> Expr:
 
 
 def round(x: Operand) -> Expr:
-    """Ties go to the even neighbour."""
+    """Round to the nearest whole number. Ties go to the even neighbour."""
     return expr.function("round", x)
 
 

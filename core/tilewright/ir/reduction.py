@@ -19,7 +19,9 @@ class _ReduceAxis(Var):
 
 
 @dataclass(eq=False)
-class Reduction:
+class PendingReduction:
+    """A reduction inside the expression for an element, which `compute` has yet to turn into a stage."""
+
     reducer: Reducer
     values: tuple[Expr, ...]
     axes: tuple[Var, ...]
@@ -28,13 +30,15 @@ class Reduction:
 class Pending(Memory):
     """Stands for one result of a reduction, until `compute` gives the reduction a tensor."""
 
-    def __init__(self, reduction: Reduction, which: int) -> None:
-        self.reduction, self.which = reduction, which
-        self.name, self.dtype = f"{reduction.reducer.name}(...)", reduction.values[which].dtype
+    def __init__(self, reduction: PendingReduction, which: int) -> None:
+        self.reduction = reduction
+        self.which = which
+        self.name = f"{reduction.reducer.name}(...)"
+        self.dtype = reduction.values[which].dtype
 
 
 def reduce_axis(extent: Size, name: str = "k") -> Index:
-    """An axis to reduce over."""
+    """Make an axis for a reduction to run over."""
     return _ReduceAxis(name, as_shape([extent], f"axis '{name}'")[0]).index
 
 
@@ -59,11 +63,12 @@ def reduce(
         raise Error(f"{name}: 'identity' and the results of 'combine' must have the values' dtypes, {dtypes}")
     if any(value.uses for value in start) or not all(value.uses <= {*left, *right} for value in combined):
         raise Error(f"{name}: 'identity' must be constant, and 'combine' may use only its two arguments")
-    reduction = Reduction(Reducer(name, start, left, right, combined), terms, variables)
+    reduction = PendingReduction(Reducer(name, start, left, right, combined), terms, variables)
     return tuple(expr.load(Pending(reduction, which), ()) for which in range(len(terms)))
 
 
 def _fold(name: str, value: Expr, over: Axes, identity: float, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+    """Reduce with one accumulator."""
     return reduce([value], over=over, identity=[identity], combine=lambda a, b: [combine(a[0], b[0])], name=name)[0]
 
 
@@ -95,10 +100,13 @@ def arg_extreme(op: str, value: Expr, position: Index, *, over: Axes, last: bool
     """The `position` of the first (or last) largest (`op` "max") or smallest value. A NaN wins, as in NumPy."""
 
     def combine(a: tuple[Expr, ...], b: tuple[Expr, ...]) -> list[Expr]:
-        better, tied = (b[0] > a[0] if op == "max" else b[0] < a[0]), expr.equal(a[0], b[0])
+        better = b[0] > a[0] if op == "max" else b[0] < a[0]
+        tied = expr.equal(a[0], b[0])
         if value.dtype.is_float:
-            a_is_nan, b_is_nan = ~expr.equal(a[0], a[0]), ~expr.equal(b[0], b[0])
-            better, tied = better | (b_is_nan & ~a_is_nan), tied | (a_is_nan & b_is_nan)
+            a_is_nan = ~expr.equal(a[0], a[0])
+            b_is_nan = ~expr.equal(b[0], b[0])
+            better |= b_is_nan & ~a_is_nan
+            tied |= a_is_nan & b_is_nan
         wins = better | (tied & (b[1] > a[1] if last else b[1] < a[1]))
         return [expr.where(wins, new, old) for old, new in zip(a, b, strict=True)]
 

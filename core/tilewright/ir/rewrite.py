@@ -41,39 +41,45 @@ _BINARY: dict[str, Callable[[Index, Index], Index]] = {
 
 
 class Rewriter:
-    """Replaces variables by indices, and loads from chosen memories by what a rule makes of their indices."""
+    """Replaces variables by indices.
+
+    It also replaces each load from a memory in `loads` by what that memory's rule returns for the load's indices.
+    """
 
     def __init__(self, variables: Mapping[Any, Index] = {}, loads: Mapping[Any, LoadRule] = {}) -> None:
         self._loads = loads
-        self._leaves: Callable[[Uses], bool] = frozenset((*variables, *loads)).isdisjoint
+        self._is_unaffected: Callable[[Uses], bool] = frozenset((*variables, *loads)).isdisjoint
         self._done: dict[object, Any] = dict(variables)
 
     def index(self, index: Index) -> Index:
-        if self._leaves(index.uses):
+        if self._is_unaffected(index.uses):
             return index
         result: Index | None = self._done.get(index)
         if result is None:
             terms: list[tuple[Atom, int]] = []
-            const, is_same = index.const, True
+            const = index.const
+            is_sorted = True
             for atom, coef in index.terms:
-                if self._leaves(atom.uses):
+                if self._is_unaffected(atom.uses):
                     terms.append((atom, coef))
                 else:
                     part = self._atom(atom)
                     terms += [(inner, coef * scale) for inner, scale in part.terms]
-                    const, is_same = const + coef * part.const, is_same and not part.terms
+                    const += coef * part.const
+                    is_sorted = is_sorted and not part.terms
             # Unrolling only drops terms, and then those that remain are in order as they are.
-            result = from_sorted_terms(tuple(terms), const) if is_same else division.recombine(linear(terms, const))
+            result = from_sorted_terms(tuple(terms), const) if is_sorted else division.recombine(linear(terms, const))
             self._done[index] = result
         return result
 
     def expr(self, expr: Expr) -> Expr:
-        if self._leaves(expr.uses):
+        if self._is_unaffected(expr.uses):
             return expr
         result: Expr | None = self._done.get(expr)
         if result is None:
             if expr.op == "load":
-                memory, indices = expr.args[0], tuple(map(self.index, expr.args[1:]))
+                memory = expr.args[0]
+                indices = tuple(map(self.index, expr.args[1:]))
                 rule = self._loads.get(memory)
                 result = make("load", expr.dtype, memory, *indices) if rule is None else rule(indices)
             elif expr.op == "select" and (condition := self.expr(expr.args[0])).op == "const":
@@ -102,12 +108,12 @@ class Rewriter:
 
 
 class OperationRewriter(Rewriter):
-    """Applies a rule to every operation, after its arguments."""
+    """Applies a rule to every operation, after it has been applied to the operation's arguments."""
 
     def __init__(self, rule: Callable[[Expr], Expr]) -> None:
         super().__init__()
         self._rule = rule
-        self._leaves = lambda uses: False
+        self._is_unaffected = lambda uses: False
 
     def index(self, index: Index) -> Index:
         return super().index(index) if is_checked(index) else index
@@ -123,12 +129,12 @@ class OperationRewriter(Rewriter):
 
 
 class SizeRewriter(Rewriter):
-    """Replaces symbolic sizes by their values, and so every named size that follows from those."""
+    """Replaces symbolic sizes by their values, and with them every named size that follows from those."""
 
     def __init__(self, values: Mapping[Dim, int]) -> None:
         super().__init__({dim: as_index(value) for dim, value in values.items()})
-        lacks_values = self._leaves
-        self._leaves = lambda uses: lacks_values(uses) and Named not in map(type, uses)
+        uses_none_of_them = self._is_unaffected
+        self._is_unaffected = lambda uses: uses_none_of_them(uses) and Named not in map(type, uses)
 
     def _atom(self, atom: Atom) -> Index:
         if isinstance(atom, Named) and atom not in self._done:
@@ -141,12 +147,15 @@ class SizeRewriter(Rewriter):
 
 
 def redirect(memories: Mapping[Any, Memory]) -> Rewriter:
-    """Makes the loads from each key load the same element of its value."""
+    """A rewriter that makes each load from a key of `memories` read the same element of that key's value."""
     return Rewriter(loads={old: functools.partial(load, new) for old, new in memories.items()})
 
 
 def typical(size: Size, guess: int = 128) -> int:
-    """The size with a guess for whatever in it is symbolic, and at least 1. It guides choices that suit any size."""
+    """Estimate a size, by taking `guess` for each symbolic size in it. The result is at least 1.
+
+    Use it only for choices that are correct at any size, such as a tile's shape.
+    """
     if isinstance(size, int):
         return max(size, 1)
     pending = [used for used in size.uses if isinstance(used, Named)]
@@ -161,6 +170,6 @@ def typical(size: Size, guess: int = 128) -> int:
 
 
 def _guessed(size: Index, guess: int) -> int:
-    """Its named sizes must have their guesses already."""
+    """Evaluate a size with `guess` for each symbolic size. The named sizes in it must have their guesses already."""
     values = {used: as_index(used.guesses[guess] if isinstance(used, Named) else guess) for used in size.uses}
     return Rewriter(values).index(size).const

@@ -1,6 +1,6 @@
-"""The serial block: loops of stores that run in order, for what no pure compute can say, such as a sort or a scatter.
+"""The serial block: loops of stores that run in order, for what no pure compute can express, such as a sort.
 
-Its meaning is that of the same loops in Python. Which loops may run side by side is found from their indices.
+It means what the same loops would mean in Python. Their indices show which loops may run in parallel.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from tilewright.ir.index import Index, IndexLike, Size, Var, as_index, volume
 from tilewright.ir.reduction import Pending
 from tilewright.ir.tensor import Check, Compute, Tensor, as_shape
 
-_MOST_FOLDED_STEPS = 1 << 12
+_MAX_FOLDED_STORES = 1 << 12
 
 
 class Variable(Tensor):
@@ -43,11 +43,14 @@ class Variable(Tensor):
 
     @value.setter
     def value(self, value: Operand) -> None:
+        """The value of a scalar variable."""
         self[()] = value
 
 
 @dataclass(frozen=True, eq=False)
 class Assign:
+    """One store to an element of a variable."""
+
     target: Expr
     """A load of the element to store to."""
     value: Expr
@@ -55,35 +58,39 @@ class Assign:
 
 @dataclass(frozen=True, eq=False)
 class Repeat:
-    """Runs `body` for each value of `var` in turn, and ends early once `condition` fails before a turn."""
+    """Runs `body` for each value of `var` in order. It ends early if `condition` is false before an iteration."""
 
     var: Var
     condition: Expr
-    body: tuple[Statement, ...]
+    body: tuple[SerialStatement, ...]
     is_independent: bool
-    """Whether no turn can tell that another has run."""
+    """Whether the iterations may run in any order, because none sees what another stores."""
 
 
-Statement: TypeAlias = Assign | Repeat
+SerialStatement: TypeAlias = Assign | Repeat
 
 
-def statements(body: Iterable[Statement]) -> Iterator[Statement]:
+def statements(body: Iterable[SerialStatement]) -> Iterator[SerialStatement]:
+    """Every statement in `body`, however deeply it is nested."""
     for statement in body:
         yield statement
         if isinstance(statement, Repeat):
             yield from statements(statement.body)
 
 
-def stored_to(body: Iterable[Statement]) -> list[Variable]:
+def stored_to(body: Iterable[SerialStatement]) -> list[Variable]:
+    """The variables that `body` stores to."""
     return list(dict.fromkeys(s.target.args[0] for s in statements(body) if isinstance(s, Assign)))
 
 
-def expressions(body: Iterable[Statement]) -> list[Expr]:
+def expressions(body: Iterable[SerialStatement]) -> list[Expr]:
+    """Every loop condition, store target and stored value in `body`."""
     parts = ((s.condition,) if isinstance(s, Repeat) else (s.target, s.value) for s in statements(body))
     return [part for each in parts for part in each]
 
 
-def mapped(body: Iterable[Statement], change: Callable[[Expr], Expr]) -> tuple[Statement, ...]:
+def mapped(body: Iterable[SerialStatement], change: Callable[[Expr], Expr]) -> tuple[SerialStatement, ...]:
+    """A copy of `body` with `change` applied to each of its expressions."""
     return tuple(
         replace(s, condition=change(s.condition), body=mapped(s.body, change))
         if isinstance(s, Repeat)
@@ -94,25 +101,32 @@ def mapped(body: Iterable[Statement], change: Callable[[Expr], Expr]) -> tuple[S
 
 @dataclass(eq=False)
 class Serial(Compute):
-    """Each of `arrays` starts as its element of `starts`, and `body` runs. The result is what the first is left as."""
+    """A compute whose elements are revised by loops of stores.
+
+    Each of `arrays` starts as a copy of the matching tensor in `starts`, and then `body` runs. The result is the final
+    content of the first array.
+    """
 
     arrays: tuple[Variable, ...] = ()
     starts: tuple[Tensor, ...] = ()
-    body: tuple[Statement, ...] = ()
+    body: tuple[SerialStatement, ...] = ()
 
     def __post_init__(self) -> None:
         read = (load.args[0] for load in expr.loads(expressions(self.body)))
         self.inputs = tuple(dict.fromkeys((*self.starts, *(x for x in read if not isinstance(x, Variable)))))
 
     def _parts(self) -> list[Expr | Index]:
-        turns = (s.var.extent for s in statements(self.body) if isinstance(s, Repeat))
+        iterations = (s.var.extent for s in statements(self.body) if isinstance(s, Repeat))
         sizes = (as_index(size) for array in self.arrays for size in array.shape)
-        return [*super()._parts(), *expressions(self.body), *turns, *sizes]
+        return [*super()._parts(), *expressions(self.body), *iterations, *sizes]
 
     @property
     def is_foldable(self) -> bool:
-        """NumPy takes a call for each step that is in order, so many of those are left to a kernel."""
-        return not self.dims and _ordered_steps(self.body) <= _MOST_FOLDED_STEPS
+        """Whether NumPy may evaluate it while compiling.
+
+        Each sequential store costs a NumPy call, so they must be few.
+        """
+        return not self.dims and _sequential_stores(self.body) <= _MAX_FOLDED_STORES
 
     def reading(self, inputs: Sequence[Tensor]) -> Compute:
         starts = tuple(inputs[self.inputs.index(start)] for start in self.starts)
@@ -120,20 +134,23 @@ class Serial(Compute):
         return replace(self, values=tuple(map(change, self.values)), starts=starts, body=mapped(self.body, change))
 
 
-def _ordered_steps(body: Iterable[Statement]) -> float:
+def _sequential_stores(body: Iterable[SerialStatement]) -> float:
+    """How many stores must run one after another. A loop with independent iterations counts only once."""
     return math.fsum(
-        1 if isinstance(s, Assign) else _ordered_steps(s.body) * (1 if s.is_independent else s.var.extent.hi)
+        1 if isinstance(s, Assign) else _sequential_stores(s.body) * (1 if s.is_independent else s.var.extent.hi)
         for s in body
     )
 
 
 @dataclass
-class _Scope:
+class _LoopScope:
+    """What `Steps` knows about the body of one loop while that is being written."""
+
     known: set[object] = field(default_factory=set)
     """The loop's variable, and the variables that are declared directly in it."""
-    turns: Size = 1
+    iterations: Size = 1
     facts: Facts = frozenset()
-    body: list[Statement] = field(default_factory=list)
+    body: list[SerialStatement] = field(default_factory=list)
 
 
 class Steps:
@@ -144,13 +161,14 @@ class Steps:
     """
 
     def __init__(self, name: str = "serial", *, in_bounds: bool = False) -> None:
-        self._name, self._in_bounds = name, in_bounds
-        self._scopes = [_Scope()]
+        self._name = name
+        self._in_bounds = in_bounds
+        self._scopes = [_LoopScope()]
         self._starts: dict[Variable, Tensor] = {}
         self._checks: list[Check] = []
 
     def array(self, start: Tensor, name: str = "array") -> Variable:
-        """A variable that holds a copy of `start` before any step runs."""
+        """Declare a variable that holds a copy of `start` before any step runs."""
         if not isinstance(start, Tensor) or isinstance(start, Variable):
             raise Error(f"steps '{self._name}': an array starts from an input, a constant or a compute, not {start!r}")
         array = Variable(f"{self._name}.{name}", start.shape, start.dtype, self)
@@ -159,11 +177,11 @@ class Steps:
         return array
 
     def filled(self, shape: Iterable[Size], value: Operand, name: str = "array") -> Variable:
-        """An array that starts with one value throughout."""
+        """Declare an array that starts with one value throughout."""
         return self.array(compute(shape, lambda *_: value, name=f"{self._name}.start"), name)
 
     def scalar(self, value: Operand, name: str = "scalar") -> Variable:
-        """A variable that is set here, and lasts for this turn of the loop."""
+        """Declare a variable that is set here, and that lasts for this iteration of the loop."""
         scalar = Variable(name, (), as_expr(value).dtype, self)
         self._scopes[-1].known.add(scalar)
         scalar.value = value
@@ -173,43 +191,44 @@ class Steps:
         value = as_expr(value, target.dtype)
         if value.dtype is not target.dtype:
             raise Error(f"steps '{self._name}': {target.args[0]} cannot hold {value.dtype}; convert it with .astype")
-        self._scopes[-1].body.append(Assign(self._admitted(target), self._admitted(value)))
+        self._scopes[-1].body.append(Assign(self._validated(target), self._validated(value)))
 
     @contextlib.contextmanager
     def loop(
         self, extent: Size, name: str = "i", *, until: Expr | Callable[[Index], Expr] | None = None
     ) -> Iterator[Index]:
-        """Take `extent` turns; or stop before the first at which `until`, or `until(turn)`, holds."""
-        var, outer = Var(name, as_shape([extent], f"loop '{name}'")[0]), self._scopes[-1]
+        """Repeat `extent` times, or stop before the first iteration at which `until`, or `until(i)`, holds."""
+        var = Var(name, as_shape([extent], f"loop '{name}'")[0])
+        outer = self._scopes[-1]
         self._checks += require_sizes([extent], self._name)
-        self._scopes.append(scope := _Scope({var}, volume([outer.turns, extent]), outer.facts))
+        self._scopes.append(scope := _LoopScope({var}, volume([outer.iterations, extent]), outer.facts))
         try:
             stop = until(var.index) if callable(until) else until
             if until is None:
                 stop = expr.FALSE
             if not isinstance(stop, Expr) or stop.dtype is not DType.BOOL:
                 raise Error(f"steps '{self._name}': a condition must be a boolean expression, got {stop!r}")
-            condition = self._admitted(stop.args[0] if stop.op == "not" else ~stop)
+            condition = self._validated(stop.args[0] if stop.op == "not" else ~stop)
             scope.facts |= facts_of(condition)
             yield var.index
         finally:
             self._scopes.pop()
         if scope.body:
-            is_independent = condition is expr.TRUE and _keeps_apart(var, scope.body, self._in_sight())
+            is_independent = condition is expr.TRUE and _iterations_are_disjoint(var, scope.body, self._visible())
             outer.body.append(Repeat(var, condition, tuple(scope.body), is_independent))
 
     @contextlib.contextmanager
     def loops(self, extents: Iterable[Size]) -> Iterator[tuple[Index, ...]]:
-        """A loop for each extent, outermost first."""
+        """Open a loop for each extent, outermost first."""
         with contextlib.ExitStack() as stack:
             yield tuple(stack.enter_context(self.loop(extent, f"i{n}")) for n, extent in enumerate(extents))
 
     def when(self, condition: Expr) -> contextlib.AbstractContextManager[object]:
-        """Steps that run only if the condition holds."""
+        """Run the steps inside only if the condition holds."""
         return self.loop(1, "once", until=~condition if isinstance(condition, Expr) else condition)
 
     def result(self, array: Variable, *, checks: Iterable[Check] = ()) -> Tensor:
-        """What the steps leave in one of the arrays. No more can follow."""
+        """Finish the block, and return the final content of one of its arrays as a tensor. No step can follow."""
         if array not in self._starts or len(self._scopes) > 1:
             raise Error(f"steps '{self._name}': the result must be one of its arrays, taken outside every loop")
         for variable in (*self._starts, *stored_to(self._scopes[0].body)):
@@ -226,11 +245,13 @@ class Steps:
         )
         return block.named(self._name)[0]
 
-    def _in_sight(self) -> set[object]:
+    def _visible(self) -> set[object]:
+        """The loop variables and the declared variables that an expression may use at this point."""
         return set().union(*(scope.known for scope in self._scopes))
 
-    def _admitted(self, value: Expr) -> Expr:
-        for used in value.uses - self._in_sight():
+    def _validated(self, value: Expr) -> Expr:
+        """Refuse an expression that a serial block cannot hold, and add range checks to its reads."""
+        for used in value.uses - self._visible():
             if isinstance(used, Pending):
                 raise Error(f"steps '{self._name}' cannot hold a reduction; use a loop, or a tw.compute of its own")
             if isinstance(used, Var | Variable):
@@ -238,17 +259,17 @@ class Steps:
         if value.depth > MAX_DEPTH:
             raise Error(f"steps '{self._name}' nest over {MAX_DEPTH} operations; keep part of the value in a scalar")
         scope = self._scopes[-1]
-        if self._in_bounds or scope.turns == 0:
+        if self._in_bounds or scope.iterations == 0:
             return value
-        guard = ReadGuard(self._name, as_index(scope.turns))
+        guard = ReadGuard(self._name, as_index(scope.iterations))
         value = guard.expr(value, scope.facts)
         self._checks += guard.checks
         return value
 
 
-def _keeps_apart(var: Var, body: Sequence[Statement], lasting: set[object]) -> bool:
-    """Whether each turn has a slice of its own of every `lasting` variable that is stored to."""
-    stored = [variable for variable in stored_to(body) if variable in lasting]
+def _iterations_are_disjoint(var: Var, body: Sequence[SerialStatement], outer_variables: set[object]) -> bool:
+    """Whether each iteration touches only its own slice of every outer variable that the loop stores to."""
+    stored = [variable for variable in stored_to(body) if variable in outer_variables]
     loads = expr.loads(expressions(body))
     return all(
         any(all(load.args[1 + axis] is var.index for load in loads if load.args[0] is x) for axis in range(x.ndim))

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from tilewright.ir import expr
 from tilewright.ir.expr import Expr
+from tilewright.ir.guards import Guard
 from tilewright.ir.index import Index, Size, Var, as_size
 from tilewright.ir.interval import Interval
 from tilewright.ir.intrinsic import Intrinsic
@@ -19,9 +20,9 @@ BLOCK_AXES = ("block.x", "block.y", "block.z")
 THREAD_AXES = ("lane", "thread.x", "thread.y", "thread.z")
 """The threads of a block, fastest first. Those that differ only in their lane are a subgroup."""
 VIRTUAL = "vthread"
-"""A thread takes every iteration of such a loop in turn, statement by statement."""
+"""Virtual threads: one real thread runs all iterations of such a loop, interleaved statement by statement."""
 SHARERS = {"shared": (*THREAD_AXES, VIRTUAL), "subgroup": ("lane",)}
-"""The axes across which a tile in each of these scopes is one and the same."""
+"""For each scope, the thread axes whose threads all see the same tile."""
 
 
 class LoopKind(enum.StrEnum):
@@ -65,6 +66,7 @@ class Loop:
 
     @property
     def may_exit(self) -> bool:
+        """Whether a step of a serial block can end this loop early."""
         return any(isinstance(node, StepBlock) and node.exits for node in self.body)
 
     @property
@@ -98,23 +100,25 @@ class Block:
     values: tuple[Expr, ...]
     reduce_axes: tuple[Var, ...] = ()
     reducer: Reducer | None = None
-    domain: tuple[Index, ...] = ()
-    """A reduction takes a term only where each of these, over the block's axes, is negative."""
+    domain: tuple[Guard, ...] = ()
+    """A reduction takes a term only where all of these hold. They are in terms of the block's axes."""
     initialises: bool = True
     """False for a reduction whose identity another block stores."""
     steps: list[Rewriter] = field(default_factory=list)
-    guards: list[Index] = field(default_factory=list)
-    """Tails: the block runs only where each of these, over the loop variables, is negative."""
+    guards: list[Guard] = field(default_factory=list)
+    """The tests for tails, in terms of the loop variables. The block runs only where all of them hold."""
     placed: bool = False
     """Whether `compute_at` has put the block inside a consumer's loops."""
     parent: Loop | None = None
 
     def bind(self, index: Index) -> Index:
+        """Translate an index over the block's axes into one over the variables of the loops around it."""
         for step in self.steps:
             index = step.index(index)
         return index
 
     def bind_expr(self, value: Expr) -> Expr:
+        """Translate an expression over the block's axes into one over the variables of the loops around it."""
         for step in self.steps:
             value = step.expr(value)
         return value
@@ -125,8 +129,8 @@ class Block:
         return tuple(self.bind(axis.index) for axis in self.axes)
 
     @property
-    def conditions(self) -> tuple[Index, ...]:
-        """All that must be negative for the block to run, over the loop variables."""
+    def conditions(self) -> tuple[Guard, ...]:
+        """All the guards that must hold for the block to run, in terms of the loop variables."""
         return (*self.guards, *map(self.bind, self.domain))
 
     @property
@@ -186,11 +190,12 @@ class Storage:
     """The box that is live at any one time, over the enclosing loops' variables; None for the whole tensor."""
     layout: tuple[Digit, ...] | None = None
     gap: int = 0
-    """Unused elements after each row."""
+    """The number of unused elements after each row."""
     is_double: bool = False
 
 
 def descendants(nodes: Sequence[Node]) -> Iterator[Node]:
+    """Every loop and block in or under `nodes`, in the order in which they run."""
     pending = list(nodes)[::-1]
     while pending:
         yield (node := pending.pop())
@@ -207,7 +212,7 @@ def loops_in(nodes: Sequence[Node]) -> list[Loop]:
 
 
 def loops_around(node: Node) -> list[Loop]:
-    """Outermost first."""
+    """The loops that enclose a node, outermost first."""
     loops = []
     while node.parent is not None:
         node = node.parent
@@ -264,7 +269,7 @@ class LoopTree:
         self.siblings(node).remove(node)
 
     def position(self, node: Node) -> int:
-        """Which of the top-level nests holds `node`."""
+        """The number of the top-level nest that holds `node`."""
         return self.body.index([*loops_around(node), node][0])
 
     def in_one_nest(self, a: Node, b: Node) -> bool:
@@ -277,7 +282,7 @@ class LoopTree:
         return [other for other in blocks_in(self.body) if any(map(other.reads, block.tensors))]
 
     def is_revised(self, tensor: Tensor) -> bool:
-        """Whether it is a variable of a serial block, and steps store to it."""
+        """Whether the tensor is a variable of a serial block that some step stores to."""
         return any(isinstance(block, StepBlock) for block in self.writers(tensor))
 
     def producers(self, block: Block) -> list[Block]:

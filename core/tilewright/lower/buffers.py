@@ -52,7 +52,8 @@ class Buffers:
         self, tree: LoopTree, target: Target, stored: Mapping[Tensor, Stored], arguments: Sequence[Buffer] = ()
     ) -> None:
         """A variant of a kernel is given that kernel's `arguments`, to use as its own."""
-        self.tree, self.target = tree, target
+        self.tree = tree
+        self.target = target
         self._shapes: dict[Tensor, Sequence[Size]] = {}
         self._copies: dict[Tensor, list[Index]] = {}
         self.of: dict[Tensor, Buffer] = {}
@@ -125,7 +126,8 @@ class Buffers:
         if storage.gap and shape:
             shape[-1] += storage.gap
         copies = self.copies(tile, scope)
-        self._copies[tensor], self._shapes[tensor] = [at for at, _ in copies], [*(count for _, count in copies), *shape]
+        self._copies[tensor] = [at for at, _ in copies]
+        self._shapes[tensor] = [*(count for _, count in copies), *shape]
         size = as_index(volume(maximum(extent, 0) for extent in self._shapes[tensor]))
         self.of[tensor] = Buffer(tile.name, tensor.dtype, size, scope, self.bytes.get(scope))
         if scope in self.bytes:

@@ -44,7 +44,9 @@ class Context:
 
 class Flattener:
     def __init__(self, buffers: Buffers) -> None:
-        self.buffers, self.tree, self.target = buffers, buffers.tree, buffers.target
+        self.buffers = buffers
+        self.tree = buffers.tree
+        self.target = buffers.target
         self.to_buffers = Rewriter(loads={tensor: self._reads(tensor) for tensor in buffers.of})
         self.before: dict[Node, list[Node]] = {}
         for block in blocks_in(self.tree.body):
@@ -124,10 +126,13 @@ class Flattener:
         return rewrite((replace(logical, targets=targets, values=values, guards=guards),), self.to_buffers)
 
     def prefetches(self, hint: PrefetchHint, spread: Loop) -> list[Prefetch]:
-        buffer, shape = self.buffers.of[hint.tensor], hint.tensor.shape or (1,)
+        buffer = self.buffers.of[hint.tensor]
+        shape = hint.tensor.shape or (1,)
         accesses = [at or (ZERO,) for block in blocks_in([hint.ahead]) for at in block.accesses(hint.tensor)]
-        running, path = {loop.var for loop in loops_in(hint.ahead.body)}, path_to(spread)
-        steps, line = path[path.index(hint.ahead) + 1 :], max(self.target.cache_line // buffer.dtype.bytes, 1)
+        running = {loop.var for loop in loops_in(hint.ahead.body)}
+        path = path_to(spread)
+        steps = path[path.index(hint.ahead) + 1 :]
+        line = max(self.target.cache_line // buffer.dtype.bytes, 1)
         ahead = Rewriter({hint.ahead.var: hint.ahead.var.index + hint.distance}).index
         across = covering([at[-1] for at in accesses], running, shape[-1])
         if across.span.terms or across.span + 1 is as_index(shape[-1]):

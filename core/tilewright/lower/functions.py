@@ -16,11 +16,11 @@ from tilewright.ir.kernel import Body, map_operations
 from tilewright.ops.functions import polynomial
 
 LN2 = (0.6931471803691238, 1.9082149292705877e-10)
-"""ln 2 in two float64 parts, as `_Format.ln2` describes."""
+"""ln 2 in two float64 parts, as `_FloatFormat.ln2` describes."""
 
 
 @dataclass(frozen=True)
-class _Format:
+class _FloatFormat:
     bits: DType
     mantissa: int
     bias: int
@@ -34,12 +34,12 @@ class _Format:
 
 # fmt: off
 _FORMATS = {
-    DType.FLOAT32: _Format(
+    DType.FLOAT32: _FloatFormat(
         DType.INT32, 23, 127, (0.693359375, math.log(2) - 0.693359375),
         (0.5, 0.1666657702559799, 0.041666554662050534, 0.008363173074513711, 0.001392617611993558),
         (0.6666668503957586, 0.3998878056602198, 0.2957994939197279),
     ),
-    DType.FLOAT64: _Format(
+    DType.FLOAT64: _FloatFormat(
         DType.INT64, 52, 1023, LN2,
         (0.5, 0.1666666666666667, 0.04166666666666667, 0.008333333333326141, 0.0013888888888883752,
          0.00019841269874800493, 2.4801587325533363e-05, 2.7557255425746435e-06, 2.7557273661348637e-07,
@@ -72,10 +72,12 @@ _SCALED_ERFC = (
 
 
 def expand_functions(body: Body) -> Body:
+    """Replace each of these functions in a kernel's body by its arithmetic."""
     return map_operations(body, lambda node: _FUNCTIONS[node.op](*node.args) if node.op in _FUNCTIONS else node)
 
 
 def _bits(x: Expr) -> Expr:
+    """The bits of a float, as an integer of the same width."""
     return make("bitcast", _FORMATS[x.dtype].bits, x)
 
 
@@ -84,6 +86,7 @@ def _power_of_two(n: Expr, dtype: DType) -> Expr:
 
 
 def _with_sign(magnitude: Expr, x: Expr) -> Expr:
+    """A magnitude, which must not be negative, with the sign of x."""
     return make("bitcast", x.dtype, _bits(magnitude) | (_bits(x) & _FORMATS[x.dtype].bits.lowest))
 
 
@@ -139,14 +142,17 @@ def _log(x: Expr) -> Expr:
 
 
 def _split_power(a: Expr, b: Expr | float) -> tuple[Expr, Expr]:
-    """In float32, the power of two and the r, at most 1/2, for which `2**(a*b) = power * 2**r`. 2**-127 gives 0."""
+    """For float32, a power of two and an r of at most 1/2 such that `2**(a*b) = power * 2**r`. 2**-127 becomes 0."""
     shift = const(1.5 * 2**23 + 127, a.dtype)
     shifted = a * b + shift
     return make("bitcast", a.dtype, expr.bitwise("shl", _bits(shifted), 23)), a * b + (shift - shifted)
 
 
 def exp_up_to_zero(x: Expr) -> Expr:
-    """`exp(x)` for a softmax, in half the work. It is 0 below 1e-38, and its error is up to `1e-7 * (2 - x)` of it."""
+    """`exp(x)` for `x <= 0`, as a softmax needs it, in half the work.
+
+    The result is 0 where it would be below 1e-38, and its relative error is at most `1e-7 * (2 - x)`.
+    """
     if x.dtype is not DType.FLOAT32:
         return expr.function("exp", x)
     power, r = _split_power(extreme("max", x, -88), 1 / math.log(2))
@@ -164,8 +170,12 @@ def _erf(x: Expr) -> Expr:
 
 
 def _pow(x: Expr, exponent: Expr) -> Expr:
-    """Of float32. The spare digits of float64 absorb the error; `power.py` has the powers of float64 itself."""
-    wide, number = x.astype(DType.FLOAT64), exponent.args[0]
+    """A power of a float32, computed in float64 so that the spare digits absorb the error.
+
+    `power.py` handles float64.
+    """
+    wide = x.astype(DType.FLOAT64)
+    number = exponent.args[0]
     if number.is_integer():
         return expr.whole_power(wide, int(number)).astype(x.dtype)
     return _exp(_log(where(wide > -math.inf, wide, -wide)) * number).astype(x.dtype)

@@ -12,6 +12,7 @@ from tilewright.ir.kernel import Body, Lane, local_offsets, stores
 
 
 def promote_registers(body: Body) -> None:
+    """Change the scope of each such buffer to "register", in place."""
     offsets = local_offsets(body)
     for store in stores(body):
         for target in store.targets:
@@ -24,4 +25,5 @@ def promote_registers(body: Body) -> None:
 
 
 def _is_fixed(offset: Index) -> bool:
+    """Whether the offset is a constant, or a constant plus the lane."""
     return len(offset.terms) <= 1 and all(isinstance(atom, Lane) and coef == 1 for atom, coef in offset.terms)

@@ -14,46 +14,52 @@ import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
-from tilewright.ir.index import Index, Var, as_index
+from tilewright.ir.guards import Guard, always_holds, less_than
+from tilewright.ir.index import Index, Var
 from tilewright.ir.interval import interval, is_negative
 from tilewright.ir.kernel import Body, For, If, Lane, Leaf, Statement, Store, map_stores, shortened, stores, with_bodies
 from tilewright.ir.tree import LoopKind
 
-_MOST_TESTS = 2
+_MAX_NESTED_TESTS = 2
 """Each test doubles the code under it, so only so many nest; further guards stay on their stores."""
-_MOST_VERSIONS = 7
+_MAX_EDGE_VERSIONS = 7
+"""A tile with a symbolic number of rows gets a body for each remainder, if there are at most this many."""
+_ALWAYS = less_than(0, 1)
 
 
 def place_tails(body: Body) -> Body:
-    return _body(body, frozenset(), 0)
+    """Move the guards of a kernel's stores outward, as far as they will go."""
+    return _place_in_body(body, frozenset(), 0)
 
 
-def _body(body: Body, known: frozenset[Index], tests: int) -> Body:
-    """`known` holds the guards that enclosing code has made sure of."""
+def _place_in_body(body: Body, known: frozenset[Guard], tests: int) -> Body:
+    """Place the tails in a body. The `known` guards hold already, and `tests` tile tests enclose it."""
     result: list[Statement] = []
     for statement in body:
         if isinstance(statement, For):
-            statement = _loop(statement, known, tests)
+            statement = _place_in_loop(statement, known, tests)
         else:
             nested = tests + (isinstance(statement, If) and bool(statement.otherwise))
-            statement = with_bodies(statement, functools.partial(_body, known=known, tests=nested))
+            statement = with_bodies(statement, functools.partial(_place_in_body, known=known, tests=nested))
         result.append(statement)
     return tuple(result)
 
 
-def _loop(loop: For, known: frozenset[Index], tests: int) -> For:
+def _place_in_loop(loop: For, known: frozenset[Guard], tests: int) -> For:
     if loop.kind is not LoopKind.UNROLLED:
         for guard in _shared_guards(loop):
             loop = _enforce(loop, guard)
             known |= {guard}
-        body, room = loop.body, _MOST_TESTS - tests
-        for cut in _cuts(loop, known):
-            if cut.values is not None and not cut.values:
-                body = cut.passing(body)
+        body = loop.body
+        room = _MAX_NESTED_TESTS - tests
+        for tile in _partial_tiles(loop, known):
+            if tile.values is not None and not tile.values:
+                body = tile.as_full_tile(body)
             elif room > 0:
-                body, room = _branch(body, cut), room - 1
+                body = _branch(body, tile)
+                room -= 1
         loop = replace(loop, body=body)
-    return replace(loop, body=_body(loop.body, known, tests))
+    return replace(loop, body=_place_in_body(loop.body, known, tests))
 
 
 def _inner_stores(body: Body, inner: dict[Var, bool]) -> Iterator[tuple[Store, dict[Var, bool]]]:
@@ -69,9 +75,9 @@ def _inner_stores(body: Body, inner: dict[Var, bool]) -> Iterator[tuple[Store, d
                 yield from _inner_stores(statement.otherwise, inner)
 
 
-def _shared_guards(loop: For) -> list[Index]:
-    """The conditions on the loop's variable without which no store in it runs."""
-    shared: list[Index] | None = None
+def _shared_guards(loop: For) -> list[Guard]:
+    """The guards on the loop's variable that every store in the loop needs."""
+    shared: list[Guard] | None = None
     for store, inner in _inner_stores(loop.body, {}):
         ranges = (interval(guard, inner.keys()) for guard in store.guards)
         loosest = [found.first for found in ranges if found is not None and loop.var in found.first.uses]
@@ -79,14 +85,15 @@ def _shared_guards(loop: For) -> list[Index]:
     return list(dict.fromkeys(shared or ()))
 
 
-def _in_lowest_terms(guard: Index) -> Index:
-    """`8*i < 20` is `i < 3`."""
+def _in_lowest_terms(guard: Guard) -> Guard:
+    """Divide a guard by its common factor, so that `8*i < 20` becomes `i < 3`."""
     return guard // guard.stride if guard.terms else guard
 
 
-def _enforce(loop: For, guard: Index) -> For:
+def _enforce(loop: For, guard: Guard) -> For:
+    """Take a guard off the stores of a loop, and instead shorten the loop or test the guard once in each iteration."""
     lowest = _in_lowest_terms(guard)
-    body = _replace_guards(loop.body, lambda other: as_index(-1) if _in_lowest_terms(other) is lowest else None)
+    body = _replace_guards(loop.body, lambda other: _ALWAYS if _in_lowest_terms(other) is lowest else None)
     loop = replace(loop, body=body)
     if is_negative(guard):
         return loop
@@ -94,46 +101,55 @@ def _enforce(loop: For, guard: Index) -> For:
 
 
 @dataclass
-class _Cut:
-    """Guards of the form `outer + within`, where `within` runs over a register tile and is at most `high`."""
+class _PartialTile:
+    """The guards that cut through one register tile.
+
+    Each has the form `outer + within < 0`, where `within` runs over the tile and is at most `high`.
+    """
 
     outer: Index
     high: int
     values: range | None
     """What `outer` can be in a tile that is cut through; None if the tile may lie wholly outside."""
-    guards: set[Index] = field(default_factory=set)
+    guards: set[Guard] = field(default_factory=set)
 
-    def touches(self, statement: Statement) -> list[bool]:
+    def guarded_stores(self, statement: Statement) -> list[bool]:
+        """For each store in the statement, whether it has one of these guards."""
         return [not self.guards.isdisjoint(store.guards) for store in stores([statement])]
 
-    def passing(self, body: Body) -> Body:
-        return _replace_guards(body, lambda guard: as_index(-1) if guard in self.guards else None)
+    def as_full_tile(self, body: Body) -> Body:
+        """The body for a tile that lies wholly inside, which needs none of these guards."""
+        return _replace_guards(body, lambda guard: _ALWAYS if guard in self.guards else None)
 
     def at(self, body: Body, value: int) -> Body:
+        """The body for a tile at which `outer` has this value, so that the guards are constants once it is unrolled."""
         return _replace_guards(body, lambda guard: guard - self.outer + value if guard in self.guards else None)
 
-    def edge(self, body: Body) -> Body:
-        """With a symbolic size, a loop over unrolled rows gets a version for each number of rows."""
+    def as_edge_tile(self, body: Body) -> Body:
+        """The body for a tile that is cut.
+
+        With a symbolic size, a loop over unrolled rows gets a version for each count.
+        """
         if self.values is not None and len(self.values) == 1:
             return self.at(body, self.values[0])
         by_lane = any(isinstance(used, Lane) for guard in self.guards for used in guard.uses)
-        if self.values is None or len(self.values) > _MOST_VERSIONS or by_lane:
+        if self.values is None or len(self.values) > _MAX_EDGE_VERSIONS or by_lane:
             return body
         result: list[Statement] = []
         for statement in body:
-            if isinstance(statement, For) and statement.kind is LoopKind.SERIAL and all(self.touches(statement)):
+            if isinstance(statement, For) and statement.kind is LoopKind.SERIAL and all(self.guarded_stores(statement)):
                 versions = self.at((statement,), self.values[-1])
                 for value in self.values[-2::-1]:
-                    versions = (If(self.outer - value - 1, self.at((statement,), value), versions),)
+                    versions = (If(less_than(self.outer, value + 1), self.at((statement,), value), versions),)
                 result += versions
             else:
-                result.append(with_bodies(statement, self.edge))
+                result.append(with_bodies(statement, self.as_edge_tile))
         return tuple(result)
 
 
-def _cuts(loop: For, known: frozenset[Index]) -> list[_Cut]:
-    """The guards on this loop's variable whose inner loops are all unrolled or lanes."""
-    found: dict[tuple[Index, int, int], _Cut] = {}
+def _partial_tiles(loop: For, known: frozenset[Guard]) -> list[_PartialTile]:
+    """Group the guards on this loop's variable whose inner loops are all unrolled or are lanes."""
+    found: dict[tuple[Index, int, int], _PartialTile] = {}
     for store, inner in _inner_stores(loop.body, {}):
         for guard in store.guards:
             outer, within = guard.partition(inner)
@@ -145,27 +161,33 @@ def _cuts(loop: For, known: frozenset[Index]) -> list[_Cut]:
             low, high = int(within.lo), int(within.hi)
             # On an edge, outer + low < 0 <= outer + high; and outer moves in steps, which may leave one value or none.
             values = range(-high + (outer.const + high) % outer.stride, -low, outer.stride)
-            entered = outer + low in known or is_negative(outer + low)
-            found.setdefault((outer, low, high), _Cut(outer, high, values if entered else None)).guards.add(guard)
+            first_is_inside = less_than(outer + low, 0)
+            entered = first_is_inside in known or is_negative(first_is_inside)
+            tile = found.setdefault((outer, low, high), _PartialTile(outer, high, values if entered else None))
+            tile.guards.add(guard)
     return list(found.values())
 
 
-def _replace_guards(body: Body, change: Callable[[Index], Index | None]) -> Body:
+def _replace_guards(body: Body, change: Callable[[Guard], Guard | None]) -> Body:
+    """Replace each guard for which `change` gives another, and drop those that then always hold."""
+
     def changed(store: Store) -> Store:
         guards = (guard if (new := change(guard)) is None else new for guard in store.guards)
-        return replace(store, guards=tuple(guard for guard in guards if guard.hi >= 0))
+        return replace(store, guards=tuple(guard for guard in guards if not always_holds(guard)))
 
     return map_stores(body, changed)
 
 
-def _branch(body: Body, cut: _Cut) -> Body:
-    """Test for a full tile around the least of `body` that holds every guarded store."""
-    hits = [position for position, child in enumerate(body) if any(cut.touches(child))]
+def _branch(body: Body, tile: _PartialTile) -> Body:
+    """Put a test for a full tile around the smallest part of `body` that holds every guarded store."""
+    hits = [position for position, child in enumerate(body) if any(tile.guarded_stores(child))]
     if not hits:
         return body
-    first, end = hits[0], hits[-1] + 1
-    if len(hits) == 1 and not all(cut.touches(body[first])):
-        inner = with_bodies(body[first], lambda part: _branch(part, cut))
+    first = hits[0]
+    end = hits[-1] + 1
+    if len(hits) == 1 and not all(tile.guarded_stores(body[first])):
+        inner = with_bodies(body[first], lambda part: _branch(part, tile))
     else:
-        inner = If(cut.outer + cut.high, cut.passing(body[first:end]), cut.edge(body[first:end]))
+        is_full = less_than(tile.outer + tile.high, 0)
+        inner = If(is_full, tile.as_full_tile(body[first:end]), tile.as_edge_tile(body[first:end]))
     return (*body[:first], inner, *body[end:])

@@ -15,6 +15,7 @@ _MAX_STATEMENTS = 20_000
 
 
 def unroll(body: Body) -> Body:
+    """Replace each unrolled loop by a copy of its body for each iteration."""
     if (count := _unrolled_size(body)) > _MAX_STATEMENTS:
         raise Error(f"unrolling would make {count} statements, and the limit is {_MAX_STATEMENTS}; unroll fewer loops")
     return _unroll(body)
@@ -32,6 +33,7 @@ def _unroll(body: Body) -> Body:
 
 
 def _unrolled_size(body: Body) -> int:
+    """The number of leaf statements that the body will have once it is unrolled."""
     total = 0
     for statement in body:
         if isinstance(statement, Leaf):

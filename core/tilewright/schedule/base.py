@@ -1,4 +1,7 @@
-"""What all primitives share: the tree, finding blocks and loops in it, names, refusals and the trace."""
+"""What all primitives share: the loop tree, the lookup of its blocks and loops, naming, errors and the trace.
+
+In the private methods here and in the subclasses, `name` is the primitive that an error should name.
+"""
 
 from __future__ import annotations
 
@@ -13,24 +16,25 @@ from tilewright.ir.index import Size, Var
 from tilewright.ir.intrinsic import Intrinsic, intrinsic_named
 from tilewright.ir.printer import format_tree
 from tilewright.ir.rewrite import Rewriter, redirect
-from tilewright.ir.serial import Assign, Serial, Statement, mapped, stored_to
+from tilewright.ir.serial import Assign, Serial, SerialStatement, mapped, stored_to
 from tilewright.ir.tensor import Compute, Tensor, stages
 from tilewright.ir.tree import Block, Loop, LoopTree, Node, StepBlock, Storage, blocks_in, loops_around, loops_in, nest
 
 BlockRef: TypeAlias = Block | Tensor | str
 """A block, the tensor that it computes, or its name."""
-Step: TypeAlias = dict[str, Any]
+TraceEntry: TypeAlias = dict[str, Any]
 
-Params = ParamSpec("Params")
+PrimitiveParams = ParamSpec("PrimitiveParams")
 Result = TypeVar("Result")
 Self = TypeVar("Self", bound="ScheduleBase")
 
 
 class ScheduleError(Error):
-    """A primitive's refusal: which primitive, on what, why, and what might be meant instead."""
+    """A primitive's refusal. It names the primitive, its subject and the reason, and may suggest alternatives."""
 
     def __init__(self, primitive: str, subject: object, reason: str, try_instead: Iterable[Node | str] = ()) -> None:
-        self.primitive, self.reason = primitive, reason
+        self.primitive = primitive
+        self.reason = reason
         place = repr(subject)
         if isinstance(subject, Loop) and (blocks := blocks_in([subject])):
             place += f" of {blocks[-1]!r}"
@@ -41,12 +45,14 @@ class ScheduleError(Error):
 _PRIMITIVES: set[str] = set()
 
 
-def primitive(method: Callable[Concatenate[Self, Params], Result]) -> Callable[Concatenate[Self, Params], Result]:
+def primitive(
+    method: Callable[Concatenate[Self, PrimitiveParams], Result],
+) -> Callable[Concatenate[Self, PrimitiveParams], Result]:
     """Record a method's successful calls in the trace."""
     _PRIMITIVES.add(method.__name__)
 
     @functools.wraps(method)
-    def traced(self: Self, /, *args: Params.args, **kwargs: Params.kwargs) -> Result:
+    def traced(self: Self, /, *args: PrimitiveParams.args, **kwargs: PrimitiveParams.kwargs) -> Result:
         result = method(self, *args, **kwargs)
         encoded = {name: self._encode(value) for name, value in kwargs.items()}
         self.trace.append({"primitive": method.__name__, "args": self._encode(args), "kwargs": encoded})
@@ -55,7 +61,7 @@ def primitive(method: Callable[Concatenate[Self, Params], Result]) -> Callable[C
     return traced
 
 
-def _is_step(step: object) -> bool:
+def _is_trace_entry(step: object) -> bool:
     match step:
         case {"primitive": str(name), "args": [*_], "kwargs": {}}:
             return name in _PRIMITIVES
@@ -64,8 +70,12 @@ def _is_step(step: object) -> bool:
 
 class ScheduleBase:
     def __init__(self, outputs: Tensor | Sequence[Tensor], *, given: Iterable[Tensor] = ()) -> None:
-        """`given` tensors are read as inputs, however they were defined."""
-        results, given = list(dict.fromkeys([outputs] if isinstance(outputs, Tensor) else outputs)), set(given)
+        """Start with a plain nest for each compute.
+
+        The `given` tensors are read as inputs, however they were defined.
+        """
+        results = list(dict.fromkeys([outputs] if isinstance(outputs, Tensor) else outputs))
+        given = set(given)
         for result in results:
             if not isinstance(result, Tensor) or not isinstance(result.source, Compute) or result in given:
                 raise Error(f"only the result of a compute can be scheduled, and {result!r} is not one")
@@ -73,7 +83,7 @@ class ScheduleBase:
         made = {tensor for compute in computes for tensor in compute.tensors}
         inputs = dict.fromkeys(tensor for compute in computes for tensor in compute.inputs if tensor not in made)
         self.tree = LoopTree(list(inputs), results)
-        self.trace: list[Step] = []
+        self.trace: list[TraceEntry] = []
         """The primitives applied so far, as data that JSON can hold and `replay` can apply."""
         self._taken: dict[str, set[str]] = {"loop": set(), "block": set(), "tensor": set()}
         for tensor in inputs:
@@ -83,7 +93,8 @@ class ScheduleBase:
                 self.tree.body += self._serial_nests(compute)
                 continue
             block = self._new_block(compute.tensors, compute.axes, compute.values)
-            block.reduce_axes, block.reducer = compute.reduce_axes, compute.reducer
+            block.reduce_axes = compute.reduce_axes
+            block.reducer = compute.reducer
             self.tree.body += self._plain_nest(block)
 
     def __str__(self) -> str:
@@ -115,15 +126,16 @@ class ScheduleBase:
         """The blocks that read a block's results."""
         return self.tree.consumers(self._find("consumers", block))
 
-    def replay(self, trace: Iterable[Step]) -> None:
+    def replay(self, trace: Iterable[TraceEntry]) -> None:
         """Apply the `trace` of another schedule of the same computes."""
         for step in trace:
-            if not _is_step(step):
+            if not _is_trace_entry(step):
                 raise Error(f"replay: {step!r} is not a step of a schedule's trace")
             kwargs = {name: self._decode(value) for name, value in step["kwargs"].items()}
             getattr(self, step["primitive"])(*self._decode(step["args"]), **kwargs)
 
     def _encode(self, value: Any) -> Any:
+        """Turn a primitive's argument into data that JSON can hold. Loops, blocks and tensors are given by name."""
         if isinstance(value, Loop | Block):
             return {"loop" if isinstance(value, Loop) else "block": value.name}
         if isinstance(value, Tensor):
@@ -135,12 +147,13 @@ class ScheduleBase:
         return value
 
     def _decode(self, value: Any) -> Any:
+        """Turn an argument in a trace back into the loop, block, tensor or intrinsic that it names."""
         if isinstance(value, list):
             return [self._decode(item) for item in value]
         if not isinstance(value, dict):
             return value
         if "block" in value:
-            return self._block("replay", value["block"])
+            return self._block_to_change("replay", value["block"])
         if "tensor" in value:
             return self._tensor("replay", value["tensor"])
         if "intrinsic" in value:
@@ -150,8 +163,8 @@ class ScheduleBase:
             raise ScheduleError("replay", value.get("loop"), "this schedule has no such loop")
         return loops[value["loop"]]
 
-    def _block(self, name: str, wanted: BlockRef) -> Block:
-        """The block that a primitive is to change."""
+    def _block_to_change(self, name: str, wanted: BlockRef) -> Block:
+        """Find the block that a primitive is to change, and refuse one that is part of a serial block."""
         block = self._find(name, wanted)
         self._require_pure(name, block)
         return block
@@ -180,6 +193,7 @@ class ScheduleBase:
         raise ScheduleError(name, wanted, "this schedule has no such tensor", [self.tree.names[t] for t in live])
 
     def _require_live(self, name: str, *loops: Loop) -> None:
+        """Refuse anything that is not a loop in this schedule's tree."""
         live = set(loops_in(self.tree.body))
         for loop in loops:
             if not isinstance(loop, Loop):
@@ -187,8 +201,11 @@ class ScheduleBase:
             if loop not in live:
                 raise ScheduleError(name, loop, "it has been replaced, or is another schedule's; call s.loops again")
 
-    def _fresh(self, kind: str, name: str) -> str:
-        taken, unique, count = self._taken[kind], name, 1
+    def _unique_name(self, kind: str, name: str) -> str:
+        """Reserve a name for a loop, a block or a tensor, as `kind` says. A number is added if the name is taken."""
+        taken = self._taken[kind]
+        unique = name
+        count = 1
         while unique in taken:
             count += 1
             unique = f"{name}_{count}"
@@ -196,17 +213,18 @@ class ScheduleBase:
         return unique
 
     def _register(self, tensor: Tensor) -> Tensor:
+        """Give a tensor its unique name in the tree, and return the tensor."""
         if tensor not in self.tree.names:
-            self.tree.names[tensor] = self._fresh("tensor", tensor.name)
+            self.tree.names[tensor] = self._unique_name("tensor", tensor.name)
         return tensor
 
     def _new_loop(self, name: str, extent: Size, reduces: Tensor | None = None) -> Loop:
-        return Loop(Var(self._fresh("loop", name), extent), reduces)
+        return Loop(Var(self._unique_name("loop", name), extent), reduces)
 
     def _new_block(self, tensors: Sequence[Tensor], axes: Sequence[Var], values: Sequence[Any]) -> Block:
         tensors = tuple(map(self._register, tensors))
         name = tensors[0].name if len(tensors) == 1 else tensors[0].name.rpartition(".")[0]
-        return Block(self._fresh("block", name), tensors, tuple(axes), tuple(values))
+        return Block(self._unique_name("block", name), tensors, tuple(axes), tuple(values))
 
     def _plain_nest(self, block: Block) -> list[Node]:
         """Give a block one loop per axis."""
@@ -217,7 +235,7 @@ class ScheduleBase:
         return nest(loops, [block])
 
     def _serial_nests(self, serial: Serial) -> list[Node]:
-        """A plain nest that fills each array, and then the steps."""
+        """The nests of a serial block: a plain one that fills each array, and then those of the steps."""
         tensors = {x: Tensor(x.name, x.shape, x.dtype, serial) for x in (*serial.arrays, *stored_to(serial.body))}
         tensors[serial.arrays[0]] = serial.tensors[0]
         self.tree.storage |= {new: Storage(region=()) for old, new in tensors.items() if old not in serial.arrays}
@@ -227,18 +245,26 @@ class ScheduleBase:
             nodes += self._plain_nest(self._new_block([tensors[array]], axes, [start[[a.index for a in axes]]]))
         return nodes + self._steps(mapped(serial.body, redirect(tensors).expr), {})
 
-    def _steps(self, body: Iterable[Statement], around: Mapping[Var, Loop], *, exits: bool = False) -> list[Node]:
+    def _steps(self, body: Iterable[SerialStatement], around: Mapping[Var, Loop], *, exits: bool = False) -> list[Node]:
+        """Turn the statements of a serial block into loops and blocks.
+
+        `around` has the enclosing loops by their variables.
+        """
         nodes: list[Node] = []
         for statement in body:
             if isinstance(statement, Assign):
-                tensor, values = self._register(statement.target.args[0]), (statement.target, statement.value)
-                block = StepBlock(self._fresh("block", tensor.name), (tensor,), tuple(around), values, exits=exits)
+                tensor = self._register(statement.target.args[0])
+                values = (statement.target, statement.value)
+                block = StepBlock(
+                    self._unique_name("block", tensor.name), (tensor,), tuple(around), values, exits=exits
+                )
                 block.steps = [Rewriter({var: loop.var.index for var, loop in around.items()})]
                 nodes.append(block)
                 continue
             loop = self._new_loop(statement.var.name, statement.var.extent)
             loop.is_ordered = not statement.is_independent
-            inner, test = {**around, statement.var: loop}, []
+            inner = {**around, statement.var: loop}
+            test = []
             if statement.condition is not expr.TRUE:
                 self.tree.storage[flag := Tensor("test", (), DType.BOOL)] = Storage(region=())
                 test = self._steps([Assign(flag[()], statement.condition)], inner, exits=True)
@@ -246,13 +272,16 @@ class ScheduleBase:
         return nodes
 
     def _own_nest(self, name: str, block: Block, *, moving: bool = True) -> Node:
-        """The top of the loops that hold this block alone. Refuses a block that others depend on staying put."""
+        """The outermost of the loops that hold this block alone, or else the block itself.
+
+        It refuses a block that cannot leave its place, because a producer or a consumer shares its loops.
+        """
         self._require_undecomposed(name, block)
         top: Node = block
         while top.parent is not None and len(top.parent.body) == 1:
             top = top.parent
         for producer in self.tree.producers(block):
-            # A block that stays put minds only a producer inside the loops of its own reduction.
+            # If the block does not move, only a producer inside the loops of its own reduction is in the way.
             inside = any(loop in loops_around(producer) for loop in block.reduction_loops)
             if self.tree.in_one_nest(producer, block) and (moving or inside or not block.placed):
                 raise ScheduleError(name, block, f"it shares loops with {producer!r}; place consumers before producers")

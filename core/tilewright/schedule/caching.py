@@ -16,9 +16,13 @@ class CachingPrimitives(PlacementPrimitives):
     def cache_read(
         self, block: BlockRef, tensor: Tensor | str, scope: str | None = None, at: Loop | None = None
     ) -> Block:
-        """Make `block` read a copy of `tensor`, made whole beforehand or a tile at a time `at` a loop."""
+        """Make `block` read a copy of `tensor`, and return the block that copies.
+
+        The whole copy is made beforehand, unless `at` names a loop. Then each iteration copies the tile that it reads.
+        """
         name = "cache_read"
-        block, tensor = self._block(name, block), self._tensor(name, tensor)
+        block = self._block_to_change(name, block)
+        tensor = self._tensor(name, tensor)
         if not block.reads(tensor):
             options = [self.tree.names[read] for read in block.inputs]
             raise ScheduleError(name, block, f"it does not read '{tensor.name}'", options)
@@ -42,14 +46,15 @@ class CachingPrimitives(PlacementPrimitives):
         Returns the block that copies.
         """
         name = "cache_write"
-        block = self._block(name, block)
+        block = self._block_to_change(name, block)
         self._require_undecomposed(name, block)
         if any(self.tree.in_one_nest(user, block) for user in self.tree.consumers(block)):
             raise ScheduleError(name, block, "it shares loops with a consumer; set_scope moves such a tile")
         if at is not None:
             self._require_live(name, at)
             self._require_finished_in(name, block, at)
-        results, caches = block.tensors, tuple(self._cache_of(tensor, scope) for tensor in block.tensors)
+        results = block.tensors
+        caches = tuple(self._cache_of(tensor, scope) for tensor in block.tensors)
         for loop in block.reduction_loops:
             loop.reduces = caches[0]
         block.tensors = caches
@@ -57,7 +62,9 @@ class CachingPrimitives(PlacementPrimitives):
         if at is None:
             self.tree.insert(self._plain_nest(copy), self.tree.body[self.tree.position(block)], after=True)
         else:
-            self._follow(copy, block, at, {own: axis.index for own, axis in zip(copy.axes, block.axes, strict=True)})
+            self._place_after(
+                copy, block, at, {own: axis.index for own, axis in zip(copy.axes, block.axes, strict=True)}
+            )
         return copy
 
     @primitive
@@ -68,7 +75,7 @@ class CachingPrimitives(PlacementPrimitives):
         GPU has "shared", the default for a tile that several threads fill, and may have "subgroup": the lanes'
         registers, which they read by shuffles.
         """
-        block = self._block("set_scope", block)
+        block = self._block_to_change("set_scope", block)
         self._require_intermediate("set_scope", block)
         self.tree.change_storage(block, scope=scope)
 
@@ -81,7 +88,7 @@ class CachingPrimitives(PlacementPrimitives):
         of unused elements after each row keeps a column out of a single bank of shared memory.
         """
         name = "transform_layout"
-        block = self._block(name, block)
+        block = self._block_to_change(name, block)
         self._require_intermediate(name, block)
         inner = [tuple(entry) for entry in order if not isinstance(entry, int)]
         axes = sorted(entry for entry in order if isinstance(entry, int))
@@ -102,7 +109,7 @@ class CachingPrimitives(PlacementPrimitives):
     def double_buffer(self, block: BlockRef) -> None:
         """Fetch the next iteration's tile in shared memory while this one's is used. It takes twice the room."""
         name = "double_buffer"
-        block = self._block(name, block)
+        block = self._block_to_change(name, block)
         if not block.placed or self.tree.storage_of(block.tensors[0]).scope != "shared":
             raise ScheduleError(name, block, 'it is not a tile in "shared" memory; use set_scope, then compute_at')
         if block.reducer is not None:
@@ -119,7 +126,8 @@ class CachingPrimitives(PlacementPrimitives):
         share per iteration of the inner loop `spread`, which hides the wait behind the arithmetic.
         """
         name = "prefetch"
-        tensor, spread = self._tensor(name, tensor), spread or loop
+        tensor = self._tensor(name, tensor)
+        spread = spread or loop
         self._require_live(name, loop, spread)
         if loop is not spread and loop not in loops_around(spread):
             raise ScheduleError(name, spread, f"it is not inside {loop!r}")
@@ -132,11 +140,13 @@ class CachingPrimitives(PlacementPrimitives):
         spread.prefetches.append(PrefetchHint(tensor, loop, distance, level))
 
     def _cache_of(self, tensor: Tensor, scope: str | None) -> Tensor:
+        """A new tensor in `scope`, with the shape and the dtype of this one."""
         cache = self._register(Tensor(f"{tensor.name}.{scope or 'cache'}", tensor.shape, tensor.dtype))
         self.tree.storage[cache] = Storage(scope)
         return cache
 
     def _copy(self, sources: Sequence[Tensor], results: Sequence[Tensor], names: Sequence[str]) -> Block:
+        """A new block that copies each of `sources` to the matching result. `names` are those of its axes."""
         axes = [Var(name, size) for name, size in zip(names, sources[0].shape, strict=True)]
         values = [expr.load(source, [axis.index for axis in axes]) for source in sources]
         return self._new_block(results, axes, values)

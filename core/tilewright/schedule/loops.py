@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 from tilewright.ir.division import ravel, unravel
+from tilewright.ir.guards import at_least, less_than
 from tilewright.ir.index import Size, ceil_div, volume
 from tilewright.ir.interval import is_negative
 from tilewright.ir.tree import THREAD_AXES, VIRTUAL, Loop, LoopKind, StepBlock, blocks_in, loops_around, loops_in, nest
@@ -35,9 +36,11 @@ class LoopPrimitives(ScheduleBase):
         parts = [self._new_loop(f"{loop.name}.{n}", extent, loop.reduces) for n, extent in enumerate(extents)]
         position = ravel([part.var.index for part in parts], extents)
         self.tree.substitute(loop.body, {loop.var: position})
-        if not is_negative(position - loop.extent) and not is_negative(volume(extents) - loop.var.extent - 1):
+        in_range = less_than(position, loop.extent)
+        divides_evenly = is_negative(at_least(loop.extent, volume(extents)))
+        if not divides_evenly and not is_negative(in_range):
             for block in blocks_in(loop.body):
-                block.guards.append(position - loop.extent)
+                block.guards.append(in_range)
         self._replace([loop], parts)
         return parts
 
@@ -131,13 +134,16 @@ class LoopPrimitives(ScheduleBase):
             self._require_constant("bind", loop, _MAX_UNROLL)
             self._require_pure("bind", *(block for block in blocks_in([loop]) if isinstance(block, StepBlock)))
         elif axis not in THREAD_AXES and (ordered := [outer for outer in loops_around(loop) if outer.is_ordered]):
-            raise ScheduleError("bind", loop, f"blocks cannot wait for each other at each turn of {ordered[0]!r}")
+            raise ScheduleError("bind", loop, f"blocks cannot wait for each other at each iteration of {ordered[0]!r}")
         else:
-            _require_free(loop, axis)
-        loop.kind, loop.thread = LoopKind.BOUND, axis
+            _require_axis_unused(loop, axis)
+        loop.kind = LoopKind.BOUND
+        loop.thread = axis
 
     def _replace(self, old: Sequence[Loop], new: Sequence[Loop]) -> None:
-        siblings, parent = self.tree.siblings(old[0]), old[0].parent
+        """Put a chain of new loops in the place of a chain of old ones, around the same body."""
+        siblings = self.tree.siblings(old[0])
+        parent = old[0].parent
         siblings[siblings.index(old[0])] = new[0]
         nest(new, old[-1].body)
         new[0].parent = parent
@@ -157,11 +163,13 @@ class LoopPrimitives(ScheduleBase):
             raise ScheduleError(name, loop, "a prefetch refers to it; add prefetches last")
 
     def _require_plain(self, name: str, *loops: Loop) -> None:
+        """Refuse a loop that has any mark or prefetch, since replacing the loop would lose that."""
         for loop in loops:
             self._require_serial(name, loop)
             self._require_no_prefetch(name, loop)
 
     def _require_independent(self, name: str, loop: Loop) -> None:
+        """Refuse a loop whose iterations cannot run at the same time."""
         self._require_serial(name, loop)
         if loop.reduces is not None:
             spatial = [other for other in self.loops(loop.reduces) if not other.is_reduction]
@@ -175,14 +183,15 @@ class LoopPrimitives(ScheduleBase):
     def _require_none_around(
         self, name: str, loop: Loop, outside: Sequence[LoopKind], inside: Sequence[LoopKind]
     ) -> None:
+        """Refuse a loop that lies in a loop of one of the `outside` kinds, or holds one of the `inside` kinds."""
         clashes = [other for other in loops_around(loop) if other.kind in outside]
         clashes += [other for other in loops_in(loop.body) if other.kind in inside]
         if clashes:
             raise ScheduleError(name, loop, f"{clashes[0]!r} in the same nest is already marked {clashes[0].kind}")
 
 
-def _require_free(loop: Loop, axis: str) -> None:
-    """That no other loop of the nest has the axis, unless the inner of the two fills a shared tile."""
+def _require_axis_unused(loop: Loop, axis: str) -> None:
+    """Refuse an axis that another loop of the nest is bound to, unless the inner of the two fills a shared tile."""
     pairs = [(other, loop) for other in loops_around(loop)] + [(loop, other) for other in loops_in(loop.body)]
     for outer, inner in pairs:
         other = inner if outer is loop else outer

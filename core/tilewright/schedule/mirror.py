@@ -7,22 +7,22 @@ from tilewright.ir.rewrite import Rewriter
 from tilewright.ir.tree import Block, Loop, Node, loops_around, nest
 
 
-def mirror(source: Block, top: Node, twin: Block, rename: Callable[[str], str] = str) -> list[Node]:
-    """Nest `twin` in copies of the spatial loops from `top` down to `source`, so that it visits the same elements.
+def mirror(source: Block, top: Node, follower: Block, rename: Callable[[str], str] = str) -> list[Node]:
+    """Nest `follower` in copies of the spatial loops from `top` down to `source`, so that it visits the same elements.
 
-    `twin.steps` must already carry its axes to those of `source`.
+    `follower.steps` must already carry its axes to those of `source`.
     """
     around = loops_around(source)
     originals = [loop for loop in around[around.index(top) :] if not loop.is_reduction] if isinstance(top, Loop) else []
     copies = [Loop(Var(rename(loop.name), loop.var.extent), None, loop.kind, loop.thread) for loop in originals]
     step = Rewriter({original.var: copy.var.index for original, copy in zip(originals, copies, strict=True)})
     reducing = {loop.var for loop in source.reduction_loops}
-    twin.steps = [*twin.steps, *source.steps, step]
-    twin.guards = [step.index(guard) for guard in source.guards if guard.uses.isdisjoint(reducing)]
-    return nest(copies, [twin])
+    follower.steps = [*follower.steps, *source.steps, step]
+    follower.guards = [step.index(guard) for guard in source.guards if guard.uses.isdisjoint(reducing)]
+    return nest(copies, [follower])
 
 
 def initialiser(block: Block, name: str) -> Block:
-    """The block that stores a reduction's identity."""
+    """A new block that stores the identity of a reduction."""
     assert block.reducer is not None
     return Block(name, block.tensors, block.axes, block.reducer.identity)

@@ -20,11 +20,12 @@ class ReductionPrimitives(ScheduleBase):
         Without this, the identity is stored just before the outermost reduction loop.
         """
         name = "decompose_reduction"
-        block = self._block(name, block)
+        block = self._block_to_change(name, block)
         self._require_live(name, loop)
         if block.reducer is None or not block.initialises:
             raise ScheduleError(name, block, "it is decomposed already" if block.reducer else "it is not a reduction")
-        around, reducing = loops_around(block), block.reduction_loops
+        around = loops_around(block)
+        reducing = block.reduction_loops
         legal = around[: around.index(reducing[0]) + 1] if reducing else around
         # A loop that also runs a consumer or reuses the tile cannot be lifted over.
         users = self.tree.consumers(block)
@@ -32,8 +33,8 @@ class ReductionPrimitives(ScheduleBase):
         if loop not in legal:
             reason = f"it must hold all the reduction loops of {block!r}, and none of its consumers"
             raise ScheduleError(name, loop, reason, legal)
-        init = initialiser(block, self._fresh("block", f"{block.name}.init"))
-        self.tree.insert(mirror(block, loop, init, lambda name: self._fresh("loop", name)), loop)
+        init = initialiser(block, self._unique_name("block", f"{block.name}.init"))
+        self.tree.insert(mirror(block, loop, init, lambda name: self._unique_name("loop", name)), loop)
         block.initialises = False
         return init
 
@@ -48,8 +49,9 @@ class ReductionPrimitives(ScheduleBase):
         self._require_live(name, loop)
         if loop.reduces is None:
             raise ScheduleError(name, loop, "it is not a reduction loop")
-        block = self._block(name, loop.reduces)
-        top, reducing = self._own_nest(name, block, moving=False), block.reduction_loops
+        block = self._block_to_change(name, loop.reduces)
+        top = self._own_nest(name, block, moving=False)
+        reducing = block.reduction_loops
 
         axes = {other.var: Var(other.name, other.extent) for other in reducing}
         to_axes = Rewriter({var: axis.index for var, axis in axes.items()})
@@ -61,7 +63,8 @@ class ReductionPrimitives(ScheduleBase):
         partial = self._new_block(tensors, (*block.axes, axes[loop.var]), [*map(rebind.expr, block.values)])
         partial.reduce_axes = tuple(axis for var, axis in axes.items() if var is not loop.var)
         partial.domain = (*map(rebind.index, block.domain), *map(to_axes.index, tails))
-        partial.reducer, partial.placed = block.reducer, block.placed
+        partial.reducer = block.reducer
+        partial.placed = block.placed
         partial.steps = [*block.steps, Rewriter({axis: var.index for var, axis in axes.items()})]
         partial.guards = [guard for guard in block.guards if guard not in tails]
         if (region := self.tree.storage_of(block.tensors[0]).region) is not None:
@@ -71,11 +74,14 @@ class ReductionPrimitives(ScheduleBase):
         source = replace(block)
         self.tree.insert([partial], block)
         self.tree.remove(block)
-        part, folding = Var(loop.name, loop.extent), self._new_loop(loop.name, loop.extent, block.tensors[0])
+        part = Var(loop.name, loop.extent)
+        folding = self._new_loop(loop.name, loop.extent, block.tensors[0])
         block.values = tuple(expr.load(t, [*(axis.index for axis in block.axes), part.index]) for t in tensors)
-        block.reduce_axes, block.domain, block.steps = (part,), (), [Rewriter({part: folding.var.index})]
+        block.reduce_axes = (part,)
+        block.domain = ()
+        block.steps = [Rewriter({part: folding.var.index})]
         block.parent = None
-        self.tree.insert(mirror(source, top, block, lambda name: self._fresh("loop", name)), top, after=True)
+        self.tree.insert(mirror(source, top, block, lambda name: self._unique_name("loop", name)), top, after=True)
         self.tree.insert([folding], block)
         self.tree.remove(block)
         nest([folding], [block])
