@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from better_templates import check_that_a_better_general_template_wins
 from control_models import decoder
 from exactness import check_products_that_cancel
 from export_cases import altered, truncated
@@ -17,6 +18,7 @@ from support import (
     compiled,
     configs,
     distance,
+    modules_after_a_cpu_compile,
     random_array,
     run_onnxruntime,
     run_python,
@@ -44,6 +46,15 @@ class Suite:
         for feeds, want in pairs:
             error = distance(next(iter(model.run(feeds).values())), want)
             assert 1e-5 < error < 2e-2 if precision == "float16" else error < 1e-4
+
+    def test_a_better_gpu_template_reaches_this_target(self, device, monkeypatch, rng):
+        check_that_a_better_general_template_wins(self.target, "gpu", device, monkeypatch, rng)
+
+    def test_a_cpu_compile_loads_none_of_its_templates(self):
+        loaded = modules_after_a_cpu_compile()
+        assert f"tilewright_{self.target}.plugin" in loaded
+        heavy = r"backends\.gpu\.(c|lower|templates)|tilewright\.tools|plugin\.gpu|\.dialect"
+        assert [name for name in loaded if name.startswith("tilewright") and re.search(heavy, name)] == []
 
     def test_flip_plus_one_is_one_kernel(self, device, rng):
         x = tw.placeholder((tw.dim("n"), 5, 7), name="x")

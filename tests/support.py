@@ -1,11 +1,13 @@
 """What the tests share: fenced arrays, comparisons, and small ONNX models."""
 
 import contextlib
+import os
 import platform
 import re
 import runpy
 import subprocess
 import sys
+import tempfile
 import textwrap
 from dataclasses import replace
 from pathlib import Path
@@ -146,6 +148,28 @@ def run_python(script, *arguments, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def modules_after_a_cpu_compile(*, only_built_in=False):
+    """The names of the modules that a new process holds once it has compiled and run a small ONNX model."""
+    script = """
+        import importlib.metadata, sys
+        import numpy as np
+        import tilewright as tw
+        from tilewright.dispatch import plugins
+
+        if sys.argv[1] == "True":
+            points = importlib.metadata.entry_points(group="tilewright")
+            catalogue = plugins.load(point for point in points if point.module.startswith("tilewright."))
+            plugins.installed = lambda: catalogue
+        tw.compile(bytes.fromhex(sys.argv[2])).run({"x": np.ones((2, 3), "float32")})
+        print(*sys.modules)
+    """
+    node = helper.make_node("MatMul", ["x", "w"], ["y"])
+    model = onnx_model([node], {"x": (2, 3)}, weights={"w": np.ones((3, 4), "float32")})
+    with tempfile.TemporaryDirectory() as empty_cache:
+        environment = os.environ | {"TILEWRIGHT_CACHE_DIR": empty_cache}
+        return run_python(script, only_built_in, model.SerializeToString().hex(), env=environment).split()
 
 
 def python_blocks(page):

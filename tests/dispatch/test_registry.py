@@ -69,7 +69,7 @@ def dense(rng, rows, **options):
     assert_close(tw.build([x], tw.ops.dense(x, tw.constant(w)), "board", **options)(data), data @ w.T)
 
 
-def test_the_cheapest_template_under_the_most_specific_key_wins(install, rng):
+def test_the_cheapest_template_wins_and_a_tie_goes_to_the_most_specific_key(install, rng):
     install(board=board)
     for rows in (1, 3, 10):  # At 10 both decline, and the cpu key's takes over.
         dense(rng, rows)

@@ -80,7 +80,7 @@ def test_why_each_template_was_chosen_or_declined(command):
     assert [name[:10] for name in first if first[name][0] == "chosen"] == ["cpu/dense/"]
     assert second["board/dense/forgetful"] == ("chosen", 0.25, None)
     assert second["board/dense/dear"] == ("passed over", 3, "another costs less")
-    assert second["cpu/dense/pack"][0] == "not asked"
+    assert second["cpu/dense/pack"][0::2] == ("passed over", "another costs less")
     assert "it takes only seven columns" in command("inspect layers.onnx -t board --why -k one")
 
 

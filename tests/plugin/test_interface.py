@@ -31,6 +31,10 @@ VERSION_1 = {
         require_winograd winograd_tile_sizes""",
 }
 """To take a name away is to make a new version."""
+ADDED_IN_VERSION_2 = {
+    "gpu": "Contraction cost_of_adding_slices estimate_for_any_rows occupied_threads",
+    "templates": "require_float16 unroll_and_vectorize",
+}
 
 
 def documented(module):
@@ -38,13 +42,14 @@ def documented(module):
     return {name for cell in re.findall(r"^\| (`.*?) \|", section, re.MULTILINE) for name in re.findall(r"\w+", cell)}
 
 
-def test_the_public_names_are_those_of_version_1_and_each_is_documented():
-    assert plugins.INTERFACE == 1
+def test_the_public_names_are_pinned_and_each_is_documented():
+    assert plugins.INTERFACE == 2
     assert {module.name for module in pkgutil.iter_modules(plugin.__path__)} == VERSION_1.keys()
     for name, listed in VERSION_1.items():
         module = importlib.import_module(f"tilewright.plugin.{name}")
-        public = {name for name in vars(module) if not name.startswith("_")}
-        assert public == set(module.__all__) == set(listed.split()) == documented(module.__name__)
+        pinned = {*listed.split(), *ADDED_IN_VERSION_2.get(name, "").split()}
+        assert set(module.__all__) == pinned == documented(module.__name__)
+        assert {name for name in [*vars(module), *pinned] if name[0] != "_" and hasattr(module, name)} == pinned
 
 
 def test_so_are_those_of_the_opencl_plugin():
@@ -57,7 +62,7 @@ def test_a_registry_only_takes_additions():
     public = {name for name in dir(tw.Registry(None, "mine")) if not name.startswith("_")}
     assert public == {
         "add_backend", "add_converters", "add_former_names", "add_micro_kernels", "add_operators", "add_rewrites",
-        "add_templates",
+        "add_templates", "add_templates_lazily",
     }  # fmt: skip
 
 

@@ -34,7 +34,7 @@ class Codegen(Protocol):
 
 
 class Finding(NamedTuple):
-    """A line of `tilewright doctor`: a device, a stand-in or a tool, and what is known of it."""
+    """A line of `tilewright doctor`: a device, an emulator or a tool, and what is known of it."""
 
     subject: str
     detail: str

@@ -48,6 +48,23 @@ class Count(Choice):
 Knobs: TypeAlias = Mapping[str, Choice]
 
 
+class NoSuchName(Error, KeyError):
+    """A template asked for a knob or an attribute that does not exist."""
+
+    __str__ = Error.__str__
+
+
+class ByName(dict[str, Any]):
+    """Knobs or attributes by name. Asking for one that is not there is an error that lists those that are."""
+
+    def __init__(self, kind: str, values: Mapping[str, Any]) -> None:
+        super().__init__(values)
+        self._kind = kind
+
+    def __missing__(self, name: str) -> Any:
+        raise NoSuchName(f"there is no {self._kind} {name!r}; the {self._kind}s are {', '.join(self) or 'none'}")
+
+
 def configure(owner: str, knobs: Knobs, chosen: Config) -> Config:
     """The defaults, with `chosen` in their place."""
     for name, value in chosen.items():
@@ -55,7 +72,7 @@ def configure(owner: str, knobs: Knobs, chosen: Config) -> Config:
             raise Error(f"{owner} has no knob '{name}'; its knobs are {', '.join(knobs) or 'none'}")
         if not knobs[name].accepts(value):
             raise Error(f"knob '{name}' of {owner} must be {knobs[name].describe()}, got {value!r}")
-    return {name: chosen.get(name, knob.default) for name, knob in knobs.items()}
+    return ByName("knob", {name: chosen.get(name, knob.default) for name, knob in knobs.items()})
 
 
 def as_text(value: Any) -> str:

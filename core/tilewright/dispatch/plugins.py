@@ -2,17 +2,16 @@
 
 import functools
 import importlib.metadata
-import logging
 from collections.abc import Iterable
 
 import pluggy
 
 from tilewright.dispatch.registry import Catalogue, Registry
+from tilewright.dispatch.versions import INTERFACE as INTERFACE
+from tilewright.dispatch.versions import version_of
 from tilewright.errors import Error
 
 _GROUP = "tilewright"
-INTERFACE = 1
-"""The version of `tilewright.plugin`. It rises only with a change that can break a plugin."""
 
 hookimpl = pluggy.HookimplMarker(_GROUP)
 _hookspec = pluggy.HookspecMarker(_GROUP)
@@ -29,7 +28,8 @@ def load(entry_points: Iterable[importlib.metadata.EntryPoint]) -> Catalogue:
 
     One that fails or clashes is reported and left out whole.
     """
-    catalogue, loaded = Catalogue(), dict[str, str]()
+    catalogue = Catalogue()
+    loaded: dict[str, str] = {}
     pending = sorted(entry_points, key=lambda point: (not point.value.startswith("tilewright."), point.name))
 
     def add(point: importlib.metadata.EntryPoint) -> None:
@@ -38,32 +38,20 @@ def load(entry_points: Iterable[importlib.metadata.EntryPoint]) -> Catalogue:
             if point.name in loaded:
                 raise Error(f"both {loaded[point.name]} and {point.value} have that name; uninstall one")
             module = point.load()
-            _require_interface(module)
+            version = version_of(module)
             for name in _requirements(module):
                 if needed := next((other for other in pending if other.name == name), None):
                     add(needed)
                 if name not in loaded:
                     raise Error(f"it builds on plugin '{name}', which is left out or not installed")
-            catalogue.merge(_registered(module, point.name))
+            catalogue.merge(_registered(module, point.name, version))
             loaded[point.name] = point.value
         except (Exception, SystemExit) as problem:
-            kind = "" if isinstance(problem, Error) else f"{type(problem).__name__}: "
-            catalogue.failures[point.name] = why = " ".join(f"{kind}{problem}".split())
-            logging.getLogger("tilewright").warning("plugin '%s' is left out: %s", point.name, why)
+            catalogue.leave_out(point.name, problem)
 
     while pending:
         add(pending[0])
     return catalogue
-
-
-def _require_interface(module: object) -> None:
-    if (version := getattr(module, "TILEWRIGHT_INTERFACE", None)) is None:
-        raise Error(f"it names no version of the plugin interface; set TILEWRIGHT_INTERFACE = {INTERFACE} in it")
-    if version != INTERFACE:
-        raise Error(
-            f"it wants version {version!r} of the plugin interface, and this release has version {INTERFACE}; "
-            "install releases that match"
-        )
 
 
 def _requirements(module: object) -> Iterable[str]:
@@ -71,14 +59,16 @@ def _requirements(module: object) -> Iterable[str]:
     return [names] if isinstance(names, str) else names
 
 
-def _registered(module: object, name: str) -> Catalogue:
-    manager, own = pluggy.PluginManager(_GROUP), Catalogue()
+def _registered(module: object, name: str, version: int) -> Catalogue:
+    """A catalogue of what one plugin's hook adds."""
+    manager = pluggy.PluginManager(_GROUP)
+    own = Catalogue()
     manager.add_hookspecs(_Hooks)
     manager.register(module, name)
     manager.check_pending()
     if not manager.hook.tilewright_register.get_hookimpls():
         raise Error("it has no tilewright_register function marked with @tw.hookimpl")
-    manager.hook.tilewright_register(registry=Registry(own, name))
+    manager.hook.tilewright_register(registry=Registry(own, name, version))
     for backend in own.backends.values():
         backend.claims_host()  # Every compile for `cpu` asks this, so one that raises must not get in.
     return own

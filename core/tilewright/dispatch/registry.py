@@ -1,12 +1,16 @@
 """What plugins register: backends and operators by name, and templates and rules by (op, target, name)."""
 
-from collections.abc import Callable, Mapping, Sequence
+import logging
+import threading
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from tilewright.dispatch.backend import Backend
 from tilewright.dispatch.rewrites import Rewrite
+from tilewright.dispatch.slips import checked_instance
 from tilewright.dispatch.template import Decline, Rule, Template, Workload
+from tilewright.dispatch.versions import INTERFACE, require_unchanged_since
 from tilewright.errors import Error
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.tree import Block, StepBlock
@@ -15,33 +19,44 @@ from tilewright.schedule import Schedule
 from tilewright.target import Target, host
 from tilewright.target.micro_kernel import MicroKernel
 
-Key = tuple[str | None, str, str]
+TemplateKey: TypeAlias = tuple[str | None, str, str]
 """(op, target key, name). A rule has no op."""
+Claim: TypeAlias = str | TemplateKey | tuple[str, str]
+"""What only one plugin may register: a backend's name, a template's key, or a kind and a name, as ("rewrite", name)."""
+TemplateLoader: TypeAlias = Callable[[], Iterable[type[Template] | type[Rule]]]
 
 
 class Verdict(NamedTuple):
-    """What became of a template or a rule that might have been used: its estimate, or the reason why it declined.
-
-    It has neither if it was not asked, because one under a more specific key had accepted.
-    """
+    """What became of a template or a rule that might have been used: its estimate, or the reason why it declined."""
 
     candidate: Template | Rule
     estimate: float | None = None
     reason: str | None = None
 
 
-class Converter(NamedTuple):
+class PluginConverter(NamedTuple):
     """Turns the nodes of one ONNX operator into tensors. Its name is "domain.OpType", or "OpType" in ONNX's own."""
 
     name: str
     convert: Callable[[Any], Tensor | tuple[Tensor, ...]]
 
 
-class Registry:
-    """What a plugin's `tilewright_register` adds to."""
+class _Deferred(NamedTuple):
+    """The templates that a plugin has promised for one key, and that are not imported yet."""
 
-    def __init__(self, catalogue: "Catalogue", plugin: str) -> None:
-        self._catalogue, self._plugin = catalogue, plugin
+    key: str
+    load: TemplateLoader
+    plugin: str
+    version: int
+
+
+class Registry:
+    """What a plugin's `tilewright_register` adds to. `version` is that of the interface that the plugin declares."""
+
+    def __init__(self, catalogue: "Catalogue", plugin: str, version: int = INTERFACE) -> None:
+        self._catalogue = catalogue
+        self._plugin = plugin
+        self._version = version
 
     def add_backend(self, backend: Backend) -> None:
         if not isinstance(backend, Backend) or (backend.codegen is None) == (backend.interpreter is None):
@@ -52,12 +67,17 @@ class Registry:
     def add_templates(self, *classes: type[Template] | type[Rule]) -> None:
         """Add templates and rules."""
         for cls in classes:
-            keyed = isinstance(cls, type) and hasattr(cls, "target") and hasattr(cls, "name")
-            if not keyed or not issubclass(cls, Rule if getattr(cls, "op", None) is None else Template):
-                raise Error(f"{cls!r} must be a tw.Template with op, target and name, or a tw.Rule with the last two")
+            owner = checked_instance(cls)
+            require_unchanged_since(self._version, cls)
             key = (cls.op, cls.target, cls.name)
             self._catalogue.claim(key, self._plugin)
-            self._catalogue.templates[key] = cls()
+            self._catalogue.loaded[key] = owner
+
+    def add_templates_lazily(self, key: str, load: TemplateLoader) -> None:
+        """Add the templates and rules under one key, which `load` imports and returns when first needed."""
+        if not isinstance(key, str) or not callable(load) or isinstance(load, type):
+            raise Error(f"add_templates_lazily takes a key and a function that gives templates, got {key!r}, {load!r}")
+        self._catalogue.deferred.append(_Deferred(key, load, self._plugin, self._version))
 
     def add_operators(self, *operators: Callable[..., Tensor]) -> None:
         """Claim their names, so that another plugin's templates and operators are not mistaken for these."""
@@ -66,9 +86,9 @@ class Registry:
                 raise Error(f"{operator!r} must be a function that is marked with @tw.ops.operator()")
             self._catalogue.claim(("operator", name), self._plugin)
 
-    def add_converters(self, *converters: Converter) -> None:
+    def add_converters(self, *converters: PluginConverter) -> None:
         for converter in converters:
-            if not isinstance(converter, Converter):
+            if not isinstance(converter, PluginConverter):
                 raise Error(f"{converter!r} must be a function that is marked with @tilewright.plugin.onnx.converter")
             self._catalogue.claim(("ONNX operator", converter.name), self._plugin)
             self._catalogue.converters[converter.name] = converter
@@ -105,31 +125,65 @@ class Catalogue:
 
     def __init__(self) -> None:
         self.backends: dict[str, Backend] = {}
-        self.templates: dict[Key, Template | Rule] = {}
-        self.converters: dict[str, Converter] = {}
+        self.loaded: dict[TemplateKey, Template | Rule] = {}
+        """The templates and rules that have been imported so far."""
+        self.deferred: list[_Deferred] = []
+        self.converters: dict[str, PluginConverter] = {}
         self.rewrites: dict[str, Rewrite] = {}
         self.micro_kernels: list[MicroKernel] = []
         self.former_names: dict[str, str] = {}
-        self.plugin_of: dict[str | Key | tuple[str, str], str] = {}
-        """Who added each backend, each template, each ("operator", name) and each ("ONNX operator", name)."""
+        self.plugin_of: dict[Claim, str] = {}
+        """Which plugin made each claim."""
         self.failures: dict[str, str] = {}
         """Why each plugin that was left out was."""
+        self._incomplete: set[str] = set()
+        """The plugins that were taken in, and whose lazy templates then failed to load."""
+        self._loading = threading.RLock()
 
-    def claim(self, key: str | Key | tuple[str, str], plugin: str) -> None:
-        self._require_free(key, plugin)
-        self.plugin_of[key] = plugin
+    @property
+    def templates(self) -> Mapping[TemplateKey, Template | Rule]:
+        """Every template and rule, whatever its key. Asking for them imports all that were added lazily."""
+        self.load_templates()
+        return self.loaded
+
+    def claim(self, claim: Claim, plugin: str) -> None:
+        self._require_free(claim, plugin)
+        self.plugin_of[claim] = plugin
 
     def merge(self, other: "Catalogue") -> None:
         """Take all that another catalogue holds, or on a clash none of it."""
-        for key, plugin in other.plugin_of.items():
-            self._require_free(key, plugin)
+        # What was promised first comes first, so that laziness decides neither a clash nor a tie.
+        self.load_templates({key for _, key, _ in other.loaded})
+        self._merge(other)
+
+    def _merge(self, other: "Catalogue") -> None:
+        for claim, plugin in other.plugin_of.items():
+            self._require_free(claim, plugin)
         self.backends |= other.backends
-        self.templates |= other.templates
+        self.loaded = self.loaded | other.loaded  # Another thread may be reading the old one.
+        self.deferred += other.deferred
         self.converters |= other.converters
         self.rewrites |= other.rewrites
         self.micro_kernels += other.micro_kernels
         self.former_names |= other.former_names
         self.plugin_of |= other.plugin_of
+
+    def load_templates(self, keys: Collection[str] | None = None) -> None:
+        """Import the templates that were added lazily under these keys, or under any. A failure is reported."""
+        with self._loading:
+            for promise in [promise for promise in self.deferred if keys is None or promise.key in keys]:
+                try:
+                    self._merge(_fulfilled(promise))
+                except (Exception, SystemExit) as problem:
+                    self.leave_out(promise.plugin, problem, f"its templates under '{promise.key}' do not load: ")
+                    self._incomplete.add(promise.plugin)
+                self.deferred.remove(promise)
+
+    def leave_out(self, plugin: str, problem: BaseException, context: str = "") -> None:
+        """Note why a plugin cannot be used, and say so in one line of the log."""
+        kind = "" if isinstance(problem, Error) else f"{type(problem).__name__}: "
+        self.failures[plugin] = " ".join(f"{context}{kind}{problem}".split())
+        logging.getLogger("tilewright").warning("plugin '%s' is left out: %s", plugin, self.failures[plugin])
 
     def backend(self, target: str) -> Backend:
         """Find the backend of a target such as "cpu" or "cpu:x86-64-v3"."""
@@ -150,6 +204,9 @@ class Catalogue:
         if options.target == "cpu":
             backend = next((other for other in self.backends.values() if other.claims_host()), backend)
         target = backend.describe(replace(options, records=None)).with_micro_kernels(self.micro_kernels)
+        self.load_templates(target.keys)
+        if (plugin := self.plugin_of[backend.name]) in self._incomplete:
+            raise Error(f"target '{backend.name}' cannot be used, as plugin '{plugin}' failed: {self.failures[plugin]}")
         place = "" if options.device is None or options.is_stand_in else f", device {options.device}"
         return backend, replace(
             target,
@@ -161,7 +218,9 @@ class Catalogue:
 
     def candidates(self, op: str | None, target: Target) -> list[Any]:
         """The templates for an operator (the rules, for None) on a target, from its most specific key on."""
-        return [found for key in target.keys for (o, t, _), found in self.templates.items() if (o, t) == (op, key)]
+        self.load_templates(target.keys)
+        for_op = [owner for (owner_op, _, _), owner in self.loaded.items() if owner_op == op]
+        return [owner for key in target.keys for owner in for_op if owner.target == key]
 
     def is_called(self, owner: Template | Rule, name: str | None, target: Target) -> bool:
         """Whether `name` is a template's or a rule's name or full name, or one that it had on this target before."""
@@ -172,11 +231,16 @@ class Catalogue:
         return any(name in (full_name, full_name.rpartition("/")[2]) for full_name in full_names)
 
     def choose_template(self, work: Workload, forced: str | None = None) -> tuple[Template | None, list[Verdict]]:
-        """None if every template declines, which leaves the operator to the rules. A forced one may not decline."""
+        """The cheapest template under any of the target's keys, or None if all decline, and the verdict on each.
+
+        A `forced` name means the most specific template of that name that accepts, and it is an error if none does.
+        """
         candidates = self.candidates(work.op, work.target)
         named = [template for template in candidates if self.is_called(template, forced, work.target)]
-        template, verdicts = _cheapest(named or candidates, work)
-        if named and template is None:
+        if not named:
+            return _cheapest(candidates, work)
+        template, verdicts = _first_accepting(named, work)
+        if template is None:
             raise Decline(_reasons(verdicts))
         return template, verdicts
 
@@ -187,7 +251,7 @@ class Catalogue:
         found = [candidate for candidate in self.candidates(op, target) if candidate.full_name == current]
         if not found or (op is None and found[0].is_for_steps != isinstance(subject[1], StepBlock)):
             raise Error(f"target '{target}' has no {'rule' if op is None else 'template'} '{name}' for this kernel")
-        accepting, verdicts = _cheapest(found, *subject)
+        accepting, verdicts = _first_accepting(found, *subject)
         if accepting is None:
             raise Error(_reasons(verdicts))
         return accepting
@@ -195,40 +259,59 @@ class Catalogue:
     def choose_rule(
         self, s: Schedule, block: Block, target: Target, preferred: str | None = None
     ) -> tuple[Rule, list[Verdict]]:
+        """The `preferred` rule if it accepts a block, or else the cheapest that does; and the verdict on each."""
         is_step = isinstance(block, StepBlock)
         candidates = [rule for rule in self.candidates(None, target) if rule.is_for_steps == is_step]
         named = [rule for rule in candidates if self.is_called(rule, preferred, target)]
-        rule, verdicts = _cheapest(named, s, block, target)
+        rule, verdicts = _first_accepting(named, s, block, target)
         if rule is None:
             rule, verdicts = _cheapest(candidates, s, block, target)
         if rule is None:
             raise Decline(f"target '{target}' cannot schedule {block!r}: {_reasons(verdicts) or 'it has no rules'}")
         return rule, verdicts
 
-    def _require_free(self, key: str | Key | tuple[str, str], plugin: str) -> None:
-        if key in self.plugin_of:
-            parts = ("target", key) if isinstance(key, str) else key
-            what = f"{parts[0]} '{parts[1]}'" if len(parts) == 2 else str(self.templates[parts])
-            raise Error(f"{what} is registered by both plugin '{self.plugin_of[key]}' and plugin '{plugin}'")
+    def _require_free(self, claim: Claim, plugin: str) -> None:
+        if claim in self.plugin_of:
+            parts = ("target", claim) if isinstance(claim, str) else claim
+            what = f"{parts[0]} '{parts[1]}'" if len(parts) == 2 else str(self.loaded[parts])
+            raise Error(f"{what} is registered by both plugin '{self.plugin_of[claim]}' and plugin '{plugin}'")
+
+
+def _fulfilled(promise: _Deferred) -> Catalogue:
+    """A catalogue of the templates that were promised, which must all be under the promised key."""
+    own = Catalogue()
+    Registry(own, promise.plugin, promise.version).add_templates(*promise.load())
+    for owner in own.loaded.values():
+        if owner.target != promise.key:
+            raise Error(f"{owner} is under another key; add it by a call of its own")
+    return own
 
 
 def _cheapest(candidates: Sequence[Any], *subject: object) -> tuple[Any, list[Verdict]]:
-    """The cheapest candidate that accepts, under the first key where any does; and the verdict on each."""
-    best, least, verdicts = None, 0.0, []
+    """The accepting candidate with the lowest estimate, or None, and the verdict on each. The first wins a tie."""
+    verdicts = [_verdict(candidate, subject) for candidate in candidates]
+    estimates = {verdict.candidate: verdict.estimate for verdict in verdicts if verdict.estimate is not None}
+    return min(estimates, key=estimates.__getitem__, default=None), verdicts
+
+
+def _first_accepting(candidates: Sequence[Any], *subject: object) -> tuple[Any, list[Verdict]]:
+    """The first candidate that accepts, or None, and the verdict on each that was asked."""
+    verdicts = []
     for candidate in candidates:
-        if best is not None and candidate.target != best.target:
-            verdicts.append(Verdict(candidate))
-            continue
-        try:
-            candidate.check(*subject)
-        except Decline as reason:
-            verdicts.append(Verdict(candidate, None, str(reason)))
-            continue
-        verdicts.append(Verdict(candidate, estimate := candidate.estimate(*subject)))
-        if best is None or estimate < least:
-            best, least = candidate, estimate
-    return best, verdicts
+        verdicts.append(_verdict(candidate, subject))
+        if verdicts[-1].reason is None:
+            return candidate, verdicts
+    return None, verdicts
 
 
 def _reasons(verdicts: Sequence[Verdict]) -> str:
+    """Why each of some candidates declined, for an error."""
     return "; ".join(f"{verdict.candidate} declines: {verdict.reason}" for verdict in verdicts)
+
+
+def _verdict(candidate: Any, subject: Sequence[object]) -> Verdict:
+    try:
+        candidate.check(*subject)
+    except Decline as reason:
+        return Verdict(candidate, reason=str(reason))
+    return Verdict(candidate, candidate.estimate(*subject))

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from tilewright.dispatch.knobs import Config, Knobs
+from tilewright.dispatch.knobs import ByName, Config, Knobs
 from tilewright.dispatch.stages import Stages
 from tilewright.errors import Error
 from tilewright.ir.index import Size
@@ -46,7 +46,7 @@ class Workload:
 
     @property
     def attrs(self) -> Mapping[str, Any]:
-        return self.call.attrs
+        return ByName("attribute", self.call.attrs)
 
 
 class Variant(NamedTuple):
@@ -73,10 +73,19 @@ class _Keyed(abc.ABC):
 
     @property
     def full_name(self) -> str:
-        return "/".join(filter(None, (self.target, self.op, self.name)))
+        return _full_name(type(self))
 
     def __str__(self) -> str:
-        return f"{'rule' if self.op is None else 'template'} '{self.full_name}'"
+        return title_of(type(self))
+
+
+def _full_name(cls: type[_Keyed]) -> str:
+    return "/".join(filter(None, (cls.target, cls.op, cls.name)))
+
+
+def title_of(cls: type[_Keyed]) -> str:
+    """What errors call a template or a rule."""
+    return f"{'rule' if cls.op is None else 'template'} '{_full_name(cls)}'"
 
 
 class Template(_Keyed):
@@ -93,13 +102,19 @@ class Template(_Keyed):
     @classmethod
     def for_ops(cls, *ops: str) -> list[type[Template]]:
         """The same template under each of several operators."""
-        return [type(cls.__name__, (cls,), {"__doc__": cls.__doc__, "op": op}) for op in ops]
+        return [
+            type(cls.__name__, (cls,), {"__doc__": cls.__doc__, "__module__": cls.__module__, "op": op}) for op in ops
+        ]
 
     def check(self, work: Workload) -> None:
         """Raise `Decline` if this template should not run the workload."""
 
     def estimate(self, work: Workload) -> float:
-        """The cost, relative to the plain algorithm well scheduled. The cheapest template under a key is chosen."""
+        """The time that it takes, where 1 is the time of the plain algorithm, well scheduled on the same target.
+
+        The templates under all of a target's keys compete. The lowest estimate wins, and a tie goes to the most
+        specific key.
+        """
         return 1.0
 
     def layouts(self, work: Workload) -> Mapping[str, str]:
@@ -129,7 +144,8 @@ class Template(_Keyed):
     def compute(self, work: Workload, config: Config) -> Tensor | Stages:
         """The operator's result, by any stages. Those that read only constants (packing) run while compiling.
 
-        To name stages for `schedule`, return them in a `Stages` record.
+        To name stages for `schedule`, return them in a `Stages` record. For a bare tensor, such as the operator's own
+        result, the record is made by `Stages.between`.
         """
         return work.call.apply(work.inputs)
 
@@ -152,7 +168,7 @@ class Rule(_Keyed):
         """Raise `Decline` if this rule should not schedule the block."""
 
     def estimate(self, s: Schedule, block: Block, target: Target) -> float:
-        """The cost, relative to a general rule. The cheapest rule under a key is chosen."""
+        """The time that it takes, where 1 is the time of a general rule. Rules compete just as templates do."""
         return 1.0
 
     def knobs(self, s: Schedule, block: Block, target: Target) -> Knobs:

@@ -9,14 +9,14 @@ from tilewright.onnx.functions import EXPANDED
 from tilewright.onnx.node import CONVERTERS, Converter, Node
 
 
-def converter(op_type: str, domain: str = "") -> Callable[[Converter], registry.Converter]:
+def converter(op_type: str, domain: str = "") -> Callable[[Converter], registry.PluginConverter]:
     """Mark a function that takes a `Node` and gives its output, or a tuple of them, for `registry.add_converters`."""
     if not isinstance(op_type, str) or not isinstance(domain, str):
         raise Error("converter takes the names of an operator and a domain, as in @converter('Mix', 'com.example')")
     name = op_type if domain in ("", "ai.onnx") else f"{domain}.{op_type}"
     if name in CONVERTERS or name in EXPANDED:
         raise Error(f"ONNX operator '{name}' is built in, so a plugin cannot convert it")
-    return lambda function: registry.Converter(name, function)
+    return lambda function: registry.PluginConverter(name, function)
 
 
 def is_added(name: str) -> bool:

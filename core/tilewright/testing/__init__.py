@@ -9,7 +9,7 @@ import fnmatch
 from collections.abc import Sequence
 
 from tilewright.dispatch import plugins
-from tilewright.dispatch.registry import Key
+from tilewright.dispatch.registry import TemplateKey
 from tilewright.errors import Error
 from tilewright.runtime.options import Options
 from tilewright.testing.case import GRAPHS, Case, Failure, Unchecked
@@ -41,7 +41,9 @@ def cases(
         if not isinstance(value, int) or value < least:
             raise Error(f"{name} must be a whole number, {least} or more, got {value!r}")
     keys = registry.backend(target).keys or registry.resolve(options)[1].keys
-    found: dict[str, Key | None] = {f"{kind}/{name}": None for kind in ("op", "symbolic") for name in sorted(OPERATORS)}
+    found: dict[str, TemplateKey | None] = {
+        f"{kind}/{name}": None for kind in ("op", "symbolic") for name in sorted(OPERATORS)
+    }
     for key, owner in sorted(registry.templates.items(), key=lambda item: item[1].full_name):
         if owner.target in keys:
             found |= {f"template/{owner.full_name}/{n}": key for n in range(samples)}

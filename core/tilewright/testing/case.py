@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tilewright.dispatch import plugins
-from tilewright.dispatch.registry import Key
+from tilewright.dispatch.registry import TemplateKey
 from tilewright.dispatch.template import Decline, Rule, Template
 from tilewright.errors import Error, LimitError
 from tilewright.graph.graph import Graph, call_of
@@ -44,7 +44,7 @@ class Case:
     _seed: int
     _small: bool
     _strict: bool
-    _owner: Key | None
+    _owner: TemplateKey | None
     """The template or rule that it forces."""
 
     def __str__(self) -> str:

@@ -15,11 +15,15 @@ from gpu_schedules import across_threads, random_schedule
 from networks import network
 from support import assert_close, assert_gives, compiled, configs, onnx_model, random_array
 from tilewright import ops
+from tilewright.compiler.log import Device
+from tilewright.dispatch import plugins
 from tilewright.runtime.artifact import Artifact
+from tilewright.runtime.options import Options
 from tilewright_cuda import emulator
-from tilewright_cuda.dialect import ON_THE_GPU, PRELUDE
+from tilewright_cuda.prelude import ON_THE_GPU, PRELUDE
 
-OWN = ["template/cuda", "template/gpu/max_pool", "template/gpu/reduction", "template/gpu/rows"]
+SHARED = "conv2d group_conv2d depthwise_conv2d deformable_conv2d dense batch_matmul max_pool reduction rows"
+OWN = ["template/cuda", *(f"template/gpu/{name}" for name in SHARED.split())]
 
 
 @pytest.mark.conformance("cuda", only=OWN, samples=(4, 50))
@@ -31,7 +35,7 @@ def test_conformance(case):
 class TestCUDA(gpu_suite.Suite):
     target = "cuda"
     variant = ":sm_86"
-    models = {"minilm": ["gpu/rows"], "mobilenetv2": ["cuda/depthwise_conv2d/registers", "cuda/dense/vector"]}
+    models = {"minilm": ["gpu/rows"], "mobilenetv2": ["gpu/depthwise_conv2d/direct", "gpu/dense/vector"]}
 
 
 def source_of(inputs, y, device):
@@ -81,10 +85,10 @@ def test_int8_is_dp4a_on_words_from_shared_memory(device):
 @pytest.mark.parametrize("name", ["cuda:sm_75", "cuda:sm_90"])
 def test_float16_precision_takes_the_tensor_cores_unless_the_weights_overflow(rng, name):
     x, w, data = tw.placeholder((40, 64)), random_array(rng, (24, 64)), random_array(rng, (40, 64))
-    for scale, template in [(1, "tensor_cores"), (1e6, "direct")]:
+    for scale, template in [(1, "cuda/dense/tensor_cores"), (1e6, "gpu/dense/direct")]:
         with configs() as used:
             kernel = tw.build([x], ops.dense(x, tw.constant(w * scale)), name, device="emulated", precision="float16")
-        assert f"cuda/dense/{template}" in used
+        assert template in used
         rounded = [a.astype("float16").astype("f") if scale == 1 else a for a in (data, w)]
         assert_close(kernel(data) / np.float32(scale), rounded[0] @ rounded[1].T)
 
@@ -104,7 +108,7 @@ def test_deformconv_agrees_with_onnx_past_all_four_edges(device, rng, groups, sh
     model = onnx_model([node], feeds, weights=weights, opset=19)
     with configs() as used:
         ours = tw.compile(model, "cuda", device=device)
-    assert "cuda/deformable_conv2d/direct" in used
+    assert "gpu/deformable_conv2d/direct" in used
     assert len(ours.profile(feeds)) == 1
     assert_close(ours.run(feeds)["y"], ReferenceEvaluator(model).run(None, feeds)[0])
 
@@ -153,3 +157,34 @@ def test_that_check_sees_spills(monkeypatch):
     )
     tw.build([x, w], ops.dense(x, w), "cuda", device="emulated", template="direct", config=config)
     assert spilled(logs[0])
+
+
+@pytest.mark.parametrize(
+    ("former", "current"),
+    [("cuda/dense/direct", "gpu/dense/direct"), ("cuda/depthwise_conv2d/registers", "gpu/depthwise_conv2d/direct")],
+)
+def test_a_log_and_a_program_may_use_a_former_name(device, rng, tmp_path, caplog, former, current):
+    if "dense" in former:
+        x = tw.placeholder((2, 37))
+        y = ops.dense(x, tw.constant(random_array(rng, (45, 37))))
+        kernel = "x0: float32[2,37]; w1: float32[45,37]; dense(x0, w1, out_dtype=float32)"
+    else:
+        x = tw.placeholder((1, 9, 9, 8))
+        y = ops.conv(x, tw.constant(random_array(rng, (5, 5, 1, 8))), groups=8, layout="NHWC")
+        kernel = (
+            "x0: float32[1,9,9,8]; w1: float32[5,5,1,8]; depthwise_conv2d(x0, w1, dilation=1, groups=8, layout=NHWC, "
+            "out_dtype=float32, out_layout=NHWC, padding=0, stride=1, weight_layout=HWIO)"
+        )
+    options = Options("cuda", 2, device)
+    here = Device.of(options, plugins.installed().resolve(options)[1])._asdict()
+    record = {"format": 1, "outcome": "kept", "ratio": 0.5, "template": former, "config": {"rows": 4}, "time": 1}
+    (log := tmp_path / "log.jsonl").write_text(json.dumps(record | {"kernel": kernel, "shapes": [], "device": here}))
+    data = random_array(rng, x.shape)
+    want = tw.build([x], y, "reference")(data)
+    with configs() as logged:
+        model = tw.compile(tw.Graph([x], {"y": y}), "cuda", device=device, threads=2, records=log)
+    with configs() as forced:
+        built = tw.build([x], y, "cuda", device=device, template=former.rpartition("/")[2], config={"rows": 4})
+    assert (logged[current]["rows"], forced[current]["rows"], caplog.messages) == (4, 4, [])
+    assert_close(model.run({x.name: data})["y"], want)
+    assert_close(built(data), want)

@@ -52,11 +52,12 @@ def templates(target: str | None, op: str | None, as_json: bool) -> None:
 @click.command()
 @JSON
 def doctor(as_json: bool) -> None:
-    """List the plugins, their devices and their stand-ins; and what is missing, with the way to install it."""
+    """List the plugins, their devices and their emulators; and what is missing, with the way to install it."""
     from tilewright.dispatch import plugins
     from tilewright.dispatch.backend import Finding
 
     registry = plugins.installed()
+    registry.load_templates()
     found = []
     for plugin in dict.fromkeys(registry.plugin_of.values()):
         backends = [backend for name, backend in registry.backends.items() if registry.plugin_of[name] == plugin]

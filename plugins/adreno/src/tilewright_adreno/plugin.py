@@ -1,12 +1,10 @@
 """Registers the `adreno` target."""
 
 import tilewright as tw
-from tilewright_adreno import templates
-from tilewright_adreno.rule import Conv2d
 from tilewright_adreno.textures import AdrenoTarget
 from tilewright_opencl.api import opencl_backend
 
-TILEWRIGHT_INTERFACE = 1
+TILEWRIGHT_INTERFACE = 2
 TILEWRIGHT_REQUIRES = ("opencl",)
 
 ADRENO = AdrenoTarget(
@@ -25,5 +23,16 @@ ADRENO = AdrenoTarget(
 @tw.hookimpl
 def tilewright_register(registry: tw.Registry) -> None:
     registry.add_backend(opencl_backend(ADRENO, "Qualcomm Adreno GPUs, through OpenCL with textures"))
-    registry.add_templates(Conv2d, templates.Blocked, templates.Depthwise, templates.Dense)
-    registry.add_templates(*templates.Pool.for_ops("max_pool", "avg_pool"))
+    registry.add_templates_lazily("adreno", _templates)
+
+
+def _templates() -> list[type[tw.Template] | type[tw.Rule]]:
+    from tilewright_adreno import rule, templates
+
+    return [
+        rule.Conv2d,
+        templates.Blocked,
+        templates.Depthwise,
+        templates.Dense,
+        *templates.Pool.for_ops("max_pool", "avg_pool"),
+    ]

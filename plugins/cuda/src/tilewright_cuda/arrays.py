@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright import DType, Error, LimitError
 from tilewright.plugin.runtime import Array, DeviceArray, KernelCall, Request
-from tilewright_cuda.dialect import ALIGNMENT
+from tilewright_cuda.prelude import ALIGNMENT
 
 LESS_MEMORY = "use smaller inputs, precision='float16' or a larger device"
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)

@@ -5,11 +5,10 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 import tilewright as tw
-from tilewright.plugin.c import print_kernel
 from tilewright.plugin.ir import FlatKernel
 from tilewright.plugin.runtime import Plan
 from tilewright_cuda import emulator, nvrtc
-from tilewright_cuda.dialect import CUDAC, ON_THE_GPU, PRELUDE
+from tilewright_cuda.prelude import ON_THE_GPU, PRELUDE
 from tilewright_cuda.target import CUDATarget
 
 _KERNELS_PER_MODULE = 8
@@ -20,6 +19,9 @@ class CUDACodegen:
     loader = "tilewright_cuda.runtime:load"
 
     def compile(self, kernels: Iterable[FlatKernel], count: int, target: tw.Target) -> list[bytes]:
+        from tilewright.plugin.c import print_kernel
+        from tilewright_cuda.dialect import CUDAC
+
         return [print_kernel(kernel, CUDAC()).encode() for kernel in kernels]
 
     def link(self, plan: Plan, kernels: dict[str, bytes], target: tw.Target) -> dict[str, bytes]:

@@ -21,7 +21,7 @@ import numpy as np
 from tilewright import Error
 from tilewright.plugin.runtime import Array, DeviceArray, KernelCall, Request, memory_bytes, processor_name
 from tilewright_cuda.arrays import LESS_MEMORY, CUDADevice, Pointer, packed_arguments
-from tilewright_cuda.dialect import ALIGNMENT, PRELUDE
+from tilewright_cuda.prelude import ALIGNMENT, PRELUDE
 
 _FLAGS = "-std=c++17 -O1 -w -shared -fPIC -fno-strict-aliasing -fno-gnu-unique -U_FORTIFY_SOURCE -fcf-protection=none"
 _FAULTS = {1: "has a barrier that some threads never reach", 2: "uses a misaligned vector", 4: "has no room for stacks"}

@@ -9,7 +9,7 @@ from tilewright import Error
 from tilewright.plugin.backend import Finding, GPUTarget, Options
 from tilewright.plugin.ir import DOT4
 from tilewright_cuda import driver, emulator, nvrtc
-from tilewright_cuda.tensor_cores import MMA_K8, MMA_K16
+from tilewright_cuda.instructions import MMA_K8, MMA_K16
 
 KEYS = ("cuda", "gpu")
 _EMULATED = 80

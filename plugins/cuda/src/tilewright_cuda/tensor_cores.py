@@ -1,9 +1,4 @@
-"""Matrix products of halves by `mma.sync`, summed in float32.
-
-One instruction multiplies 16 rows by 8 columns. Lane `4*g + t` holds the sums of the rows that PTX calls g and g + 8,
-in the columns 2t and 2t + 1. Which rows of the matrix those are is ours to say, and we say 2g and 2g + 1. A lane's sums
-are then a plain 2 x 2 tile, and the schedule is like any other.
-"""
+"""Matrix products of float16 on the tensor cores, summed in float32."""
 
 import functools
 import itertools
@@ -13,31 +8,13 @@ from dataclasses import replace
 import tilewright as tw
 from tilewright.plugin import gpu
 from tilewright.plugin.backend import GPUTarget
-from tilewright.plugin.ir import Intrinsic, typical
+from tilewright.plugin.ir import typical
 from tilewright.plugin.templates import Knobs, require_float16, unroll_and_vectorize
-
-_HALF = tw.DType.FLOAT16
-
-
-def _mma(depth: int) -> Intrinsic:
-    starts = range(0, depth, 8)
-    return Intrinsic(
-        f"mma_m16n8k{depth}",
-        (_HALF, _HALF, tw.DType.FLOAT32),
-        loops=(depth, 2, 2),
-        width=2,
-        lanes=32,
-        sums=lambda lane, row, column: (lane // 4 * 2 + row, lane % 4 * 2 + column),
-        left=lambda lane, n: [(lane // 4 * 2 + row, k + lane % 4 * 2 + n) for k in starts for row in (0, 1)],
-        right=lambda lane, n: [(lane // 4, k + lane % 4 * 2 + n) for k in starts],
-    )
-
-
-MMA_K8, MMA_K16 = _mma(8), _mma(16)
+from tilewright_cuda.instructions import MMA_K8, MMA_K16
 
 
 class TensorCores(gpu.Tiled, target="cuda", name="tensor_cores"):
-    """Tiles of halves in shared memory, and for each warp a few of the instruction's tiles of sums."""
+    """Tiles of float16 in shared memory, and for each warp a few of the instruction's tiles of sums."""
 
     run = 2
 
@@ -56,11 +33,11 @@ class TensorCores(gpu.Tiled, target="cuda", name="tensor_cores"):
         return 0.3 * math.prod(math.ceil(size / tile) * tile / size for size, tile in sizes)
 
     def product(self, work: tw.Workload) -> gpu.Contraction:
-        def halved(side: gpu.Side) -> gpu.Side:
-            return replace(side, read=lambda *at: _as_half(side.read(*at)))
+        def rounded(side: gpu.Side) -> gpu.Side:
+            return replace(side, read=lambda *at: _as_float16(side.read(*at)))
 
         p = super().product(work)
-        return replace(p, left=halved(p.left), right=halved(p.right))
+        return replace(p, left=rounded(p.left), right=rounded(p.right))
 
     def knobs(self, work: tw.Workload) -> Knobs:
         p = self.product(work)
@@ -114,8 +91,10 @@ class TensorCores(gpu.Tiled, target="cuda", name="tensor_cores"):
         s.transform_layout(tile, [0, 1, 2], gap=16 if side.is_constant else 4)
 
 
-def _as_half(value: tw.Expr) -> tw.Expr:
-    return value.args[0] if value.op == "cast" and value.args[0].dtype is _HALF else value.astype(_HALF)
+def _as_float16(value: tw.Expr) -> tw.Expr:
+    """Round a value to float16. One that was only just widened from float16 is taken as it was."""
+    is_widened = value.op == "cast" and value.args[0].dtype is tw.DType.FLOAT16
+    return value.args[0] if is_widened else value.astype(tw.DType.FLOAT16)
 
 
 @functools.cache
@@ -124,14 +103,15 @@ def _cheapest(groups: int, rows: int, columns: int, depth: int, target: GPUTarge
     step = 32 if depth > 16 else 16
 
     def cost(row_warps: int, column_warps: int, row_tiles: int, column_tiles: int, slices: int) -> float:
-        count, tile = 32 * row_warps * column_warps, (16 * row_warps * row_tiles, 8 * column_warps * column_tiles)
+        count = 32 * row_warps * column_warps
+        tile = (16 * row_warps * row_tiles, 8 * column_warps * column_tiles)
         fetched = math.ceil(sum(tile) * step / count)
         if count > gpu.most_threads(target) or fetched > 48 or 4 * sum(tile) * (step + 8) > target.shared_bytes:
             return float("inf")
         each = step // 16 * (8 * row_tiles * column_tiles + 8 * row_tiles + 4 * column_tiles) + 10 * fetched + 24
         blocks = groups * slices * math.ceil(rows / tile[0]) * math.ceil(columns / tile[1])
-        running = max(math.ceil(blocks / target.compute_units) * target.compute_units * count, gpu.busy_threads(target))
-        adding = 0 if slices == 1 else 40 * slices * groups * rows * columns + 1500 * gpu.busy_threads(target)
+        running = gpu.occupied_threads(blocks, count, target)
+        adding = gpu.cost_of_adding_slices(slices, groups * rows * columns, target)
         return running * (math.ceil(depth / (slices * step)) * each + 16 * row_tiles * column_tiles) + adding
 
     *best, slices = min(itertools.product(*[(1, 2, 4)] * 4, (1, 2, 4, 8)), key=lambda config: cost(*config))

@@ -1,11 +1,9 @@
 """Registers the `intel_graphics` target."""
 
 import tilewright as tw
-from tilewright_intel_graphics.depthwise import Depthwise
-from tilewright_intel_graphics.subgroups import Subgroups
 from tilewright_opencl.api import OpenCLTarget, opencl_backend
 
-TILEWRIGHT_INTERFACE = 1
+TILEWRIGHT_INTERFACE = 2
 TILEWRIGHT_REQUIRES = ("opencl",)
 
 INTEL_GRAPHICS = OpenCLTarget(
@@ -25,4 +23,11 @@ INTEL_GRAPHICS = OpenCLTarget(
 @tw.hookimpl
 def tilewright_register(registry: tw.Registry) -> None:
     registry.add_backend(opencl_backend(INTEL_GRAPHICS, "Intel GPUs, through OpenCL with sub-groups"))
-    registry.add_templates(Depthwise, *Subgroups.for_ops("conv2d", "dense"))
+    registry.add_templates_lazily("intel_graphics", _templates)
+
+
+def _templates() -> list[type[tw.Template]]:
+    from tilewright_intel_graphics.depthwise import Depthwise
+    from tilewright_intel_graphics.subgroups import Subgroups
+
+    return [Depthwise, *Subgroups.for_ops("conv2d", "dense")]

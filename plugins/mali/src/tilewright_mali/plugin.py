@@ -1,10 +1,9 @@
 """Registers the `mali` target."""
 
 import tilewright as tw
-from tilewright_mali import templates, winograd
 from tilewright_opencl.api import OpenCLTarget, opencl_backend
 
-TILEWRIGHT_INTERFACE = 1
+TILEWRIGHT_INTERFACE = 2
 TILEWRIGHT_REQUIRES = ("opencl",)
 
 MALI = OpenCLTarget(
@@ -23,4 +22,10 @@ MALI = OpenCLTarget(
 @tw.hookimpl
 def tilewright_register(registry: tw.Registry) -> None:
     registry.add_backend(opencl_backend(MALI, "Arm Mali GPUs, through OpenCL"))
-    registry.add_templates(templates.Depthwise, templates.Dense, templates.SpatialPack, winograd.Winograd)
+    registry.add_templates_lazily("mali", _templates)
+
+
+def _templates() -> list[type[tw.Template]]:
+    from tilewright_mali import templates, winograd
+
+    return [templates.Depthwise, templates.Dense, templates.SpatialPack, winograd.Winograd]

@@ -1,17 +1,21 @@
-"""Makes a backend for a family of OpenCL devices. Nothing here loads a driver until it is called."""
+"""Makes a backend for a family of OpenCL devices. Nothing here loads a driver or the C printer until it is called."""
+
+from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import tilewright as tw
 from tilewright.plugin.backend import Finding, Options
-from tilewright.plugin.c import print_kernel
 from tilewright.plugin.ir import FlatKernel
 from tilewright.plugin.runtime import Plan
 from tilewright_opencl import devices, programs
-from tilewright_opencl.dialect import PRELUDE, OpenCLC
 from tilewright_opencl.target import OpenCLTarget
+
+if TYPE_CHECKING:
+    from tilewright_opencl.dialect import OpenCLC
 
 
 def opencl_backend(typical: OpenCLTarget, summary: str, dialect: OpenCLC | None = None) -> tw.Backend:
@@ -84,9 +88,14 @@ class _Codegen:
         self._dialect = dialect
 
     def compile(self, kernels: Iterable[FlatKernel], count: int, target: tw.Target) -> list[bytes]:
+        from tilewright.plugin.c import print_kernel
+        from tilewright_opencl.dialect import OpenCLC
+
         return [print_kernel(kernel, self._dialect or OpenCLC()).encode() for kernel in kernels]
 
     def link(self, plan: Plan, kernels: dict[str, bytes], target: tw.Target) -> dict[str, bytes]:
+        from tilewright_opencl.dialect import PRELUDE
+
         assert isinstance(target, OpenCLTarget)
         source = "\n".join([PRELUDE, *(text.decode() for text in kernels.values())])
         code = {"source": source.encode(), "vendor": target.vendor.encode()}

@@ -4,7 +4,7 @@ import tilewright as tw
 from tilewright_opencl.backend import opencl_backend
 from tilewright_opencl.target import OpenCLTarget
 
-TILEWRIGHT_INTERFACE = 1
+TILEWRIGHT_INTERFACE = 2
 
 OPENCL = OpenCLTarget(name="opencl", keys=("opencl", "gpu"), shared_bytes=32 << 10, compute_units=16, registers=96)
 

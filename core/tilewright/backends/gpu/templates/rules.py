@@ -43,7 +43,7 @@ class Elementwise(Rule, target="gpu", name="elementwise"):
             thread_tiles(s, loops, [1] * len(loops), config["lanes"], config["threads"])
 
 
-class Reduction(Rule, target="gpu", name="reduction"):
+class ThreadReduction(Rule, target="gpu", name="reduction"):
     """Threads along whichever of the kept and the reduced axes lies contiguous, with an elementwise consumer fused."""
 
     def check(self, s: Schedule, block: Block, target: Target) -> None:

@@ -32,7 +32,7 @@ def _in_pieces(s: Schedule, block: Block, piece: int) -> Block:
     return partial
 
 
-class Steps(Rule, target="serial", name="steps"):
+class PlainSteps(Rule, target="serial", name="steps"):
     """A serial block's loops, as they are written."""
 
     is_for_steps = True

@@ -14,7 +14,7 @@ from tilewright.target import Target
 _WIDE = 16
 
 
-class Steps(Rule, target="gpu", name="steps"):
+class ThreadSteps(Rule, target="gpu", name="steps"):
     """A thread for each point of the outer independent loops; or a block, whose threads share the inner ones."""
 
     is_for_steps = True
