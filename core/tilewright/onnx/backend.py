@@ -19,11 +19,13 @@ _TOLERANCES = ("rtol", "atol")
 
 
 class BackendRep(base.BackendRep):
+    """A compiled model, as ONNX's Backend API presents one."""
+
     def __init__(self, model: Model) -> None:
         self.model = model
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Takes arrays in the graph's order or by name. The outputs can be indexed by position or by name."""
+        """Run on arrays in the graph's order or by name. The outputs can be indexed by position or by name."""
         if not isinstance(inputs, Mapping):
             arrays = inputs if isinstance(inputs, list | tuple) else [inputs]
             if len(arrays) != len(self.model.inputs):
@@ -36,7 +38,7 @@ class BackendRep(base.BackendRep):
 class Backend(base.Backend):
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> BackendRep:
-        """`device` is "CPU", "CUDA" or "CUDA:1". Other options are those of `tw.compile`, `target` among them."""
+        """Compile a model. `device` is "CPU", "CUDA" or "CUDA:1", and other options are those of `tw.compile`."""
         kind, _, number = device.partition(":")
         if kind not in _TARGETS:
             raise Error(f"the device must be CPU or CUDA, got '{device}'; choose any other with target=")
@@ -53,7 +55,7 @@ class Backend(base.Backend):
         outputs_info: Sequence[Any] | None = None,
         **kwargs: Any,
     ) -> tuple[Any, ...]:
-        """`opset_version` is the newest by default."""
+        """Compile and run a single node. `opset_version` is the newest one by default."""
         names = [name for name in node.input if name]
         if not isinstance(inputs, Mapping) and len(inputs) != len(names):
             raise Error(f"the node takes {len(names)} inputs, got {len(inputs)}")
@@ -72,7 +74,7 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        """Whether a model can be run there now."""
+        """Whether a model can be run on that device now."""
         if device.partition(":")[0] == "CPU":
             return True
         try:
@@ -82,5 +84,8 @@ class Backend(base.Backend):
         return True
 
 
-is_compatible, prepare, supports_device = Backend.is_compatible, Backend.prepare, Backend.supports_device
-run_model, run_node = Backend.run_model, Backend.run_node
+is_compatible = Backend.is_compatible
+prepare = Backend.prepare
+supports_device = Backend.supports_device
+run_model = Backend.run_model
+run_node = Backend.run_node

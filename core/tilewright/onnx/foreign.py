@@ -37,7 +37,7 @@ _BY_START = [
     (rb"\s*<\s*ir_version\s*:", "the printed text of a model", _TO_BINARY.format("onnxtxt")),
     (rb'\s*\{\s*"', "a JSON file", "pass the model's .onnx file"),
 ]
-"""How a file starts, what it then is, and a way out."""
+"""Each row has a pattern for the start of a file, the kind of file that this shows, and advice for the user."""
 
 _BY_MEMBER = [
     (r"[^/]+/constants\.pkl", "a TorchScript model", f"take the PyTorch model that it was made from, and {_EXPORT}"),
@@ -51,11 +51,11 @@ _BY_MEMBER = [
     (r".*\.onnx", "a zip archive", _UNPACK),
     (r"[^/]+\.npy", "an archive of NumPy arrays", _AS_INPUT),
 ]
-"""The same for a zip archive, by the name of something in it."""
+"""Rows of the same form for zip archives. Their patterns match the name of a member."""
 
 
 def identify(source: Source, origin: str) -> str | None:
-    """What to tell the user, or None if the file is of no kind that we know."""
+    """A message that says what the file is and what to do, or None if it is of no kind that we know."""
     head = bytes(source.read(0, _HEAD))
     if head.startswith(b"PK\x03\x04"):
         names = _members(source)

@@ -9,7 +9,7 @@ from tilewright.onnx.limits import OLDEST_OPSET
 from tilewright.onnx.protos import AttributeProto, FunctionProto, NodeProto, TypeProto
 from tilewright.onnx.tensors import code_of
 
-Key = tuple[str, str, str]
+FunctionKey = tuple[str, str, str]
 """What a node calls: a domain, a name and an overload."""
 
 EXPANDED = frozenset({
@@ -22,14 +22,16 @@ EXPANDED = frozenset({
 
 
 def domain_of(owner: Any) -> str:
+    """The domain of a node, a function or an opset. The default domain is always the empty string."""
     return "" if owner.domain == "ai.onnx" else str(owner.domain)
 
 
-def key_of(node: NodeProto) -> Key:
+def key_of(node: NodeProto) -> FunctionKey:
     return domain_of(node), node.op_type, node.overload
 
 
 def op_name(node: NodeProto) -> str:
+    """A node's operator, with its domain in front unless that is the default one."""
     return f"{domain}.{node.op_type}" if (domain := domain_of(node)) else str(node.op_type)
 
 
@@ -38,7 +40,7 @@ def opsets_in(entries: Iterable[Any]) -> dict[str, int]:
 
 
 def require_unchanged(op: str, opset: int) -> None:
-    """An opset before our oldest will do for an operator that has not changed in between."""
+    """Refuse an opset older than the oldest that we support, unless the operator has not changed since."""
     from onnx import defs
 
     if opset < 1 or not defs.has(op, OLDEST_OPSET) or defs.get_schema(op, OLDEST_OPSET).since_version > opset:
@@ -53,10 +55,11 @@ def standard_body(
     inputs: Sequence[Tensor | None],
     opsets: Mapping[str, int],
 ) -> FunctionProto:
-    """The body for the model's opset and these inputs, with the defaults of its attributes."""
+    """ONNX's definition of a node as a function, for the model's opset and these inputs and attributes."""
     import onnx
 
-    domain, types = domain_of(node), [TypeProto() if x is None else _type_of(x) for x in inputs]
+    domain = domain_of(node)
+    types = [TypeProto() if x is None else _type_of(x) for x in inputs]
     opset = opsets.get(domain, 0)
     if not onnx.defs.has(node.op_type, opset, domain) or (not domain and opset > onnx.defs.onnx_opset_version()):
         raise Error(
@@ -68,7 +71,8 @@ def standard_body(
     for name, attribute in attributes.items():
         call.attribute.append(attribute)
         call.attribute[-1].name = name
-    fixed, tailored = schema.function_opset_versions, schema.context_dependent_function_opset_versions
+    fixed = schema.function_opset_versions
+    tailored = schema.context_dependent_function_opset_versions
     version = max((n for n in (*fixed, *tailored) if n <= opset), default=min((*fixed, *tailored), default=0))
     try:
         imports = [onnx.helper.make_opsetid(*entry) for entry in opsets.items()]

@@ -18,10 +18,13 @@ from tilewright.ops.resizing import resample, scaled
 
 @converts("Resize", "Upsample")
 def _resize(node: Node) -> Tensor:
-    x, options = node[0], _sampling(node)
-    mode, crops = options["mode"], options["coordinates"] == "tf_crop_and_resize"
+    x = node[0]
+    options = _sampling(node)
+    mode = options["mode"]
+    crops = options["coordinates"] == "tf_crop_and_resize"
     axes = normalise_axes("resize", node.attribute("axes", list[int], None) or range(x.ndim), x.ndim)
-    scales, sizes = _scales(node), read_sizes(node, "sizes", 3)
+    scales = _scales(node)
+    sizes = read_sizes(node, "sizes", 3)
     if bool(scales) == bool(sizes) or len(scales or sizes) != len(axes):
         raise Error(f"it needs either scales or sizes, one for each of {len(axes)} axes, got {scales} and {sizes}")
     if node.opset < 11 and mode == "nearest" and min(scales, default=1) < 1:
@@ -46,6 +49,7 @@ def _resize(node: Node) -> Tensor:
 
 
 def _scales(node: Node) -> list[float]:
+    """The node's scales, from wherever its opset keeps them. The list is empty if it has none."""
     if node.opset < 9:
         return node.attribute("scales", list[float])
     position = 1 if node.opset < 11 else 2
@@ -56,7 +60,8 @@ def _changes(
     node: Node, axes: Sequence[int], scales: list[float], sizes: list[Size]
 ) -> tuple[dict[int, Size], dict[int, Any]]:
     """The new size of each axis that changes, and the scale that places its samples, if it has one."""
-    shape, policy = node[0].shape, node.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
+    shape = node[0].shape
+    policy = node.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
     if scales:
         by_axis = {axis: scale for axis, scale in zip(axes, scales, strict=True) if scale != 1}
         return {axis: scaled(shape[axis], scale) for axis, scale in by_axis.items()}, by_axis
@@ -68,6 +73,7 @@ def _changes(
 
 
 def _common_ratio(old: list[Size], new: list[Size], policy: str) -> Fraction:
+    """The one ratio by which all axes are resized, when the node keeps the aspect ratio."""
     pairs = [
         (a, b) for a, b in zip(new, old, strict=True) if isinstance(a, int) and isinstance(b, int) and min(a, b) > 0
     ]
@@ -79,6 +85,7 @@ def _common_ratio(old: list[Size], new: list[Size], policy: str) -> Fraction:
 
 
 def _sampling(node: Node) -> dict[str, Any]:
+    """The options of `ops.resize` that say how samples are placed and interpolated."""
     mode = node.attribute("mode", str, "nearest")
     if node.opset < 11:
         return {"mode": mode, "coordinates": "asymmetric", "rounding": "floor"}
@@ -103,8 +110,11 @@ def _grid_sample(node: Node) -> Tensor:
 
 @converts("AffineGrid")
 def _affine_grid(node: Node) -> Tensor:
-    theta, sides = node[0], read_sizes(node, "size", 1)[2:]
-    rank, inset, wide = len(sides), 1 - node.choice("align_corners", 0, 1), theta.dtype.widened
+    theta = node[0]
+    sides = read_sizes(node, "size", 1)[2:]
+    rank = len(sides)
+    inset = 1 - node.choice("align_corners", 0, 1)
+    wide = theta.dtype.widened
     matrix = ops.reshape(converted(theta, wide), [*theta.shape[:1], *[1] * rank, rank, rank + 1])
     *columns, grid = (ops.squeeze(part, -1) for part in ops.split(matrix, [1] * (rank + 1), -1))
     for axis, side in enumerate(sides):
@@ -131,16 +141,22 @@ def _roi_align(node: Node) -> Tensor:
 
 @converts("DepthToSpace", "SpaceToDepth")
 def _shuffle_pixels(node: Node) -> Tensor:
-    x, block, mode = node[0], node.attribute("blocksize", int), node.attribute("mode", str, "DCR")
+    x = node[0]
+    block = node.attribute("blocksize", int)
+    mode = node.attribute("mode", str, "DCR")
     if x.ndim != 4 or block < 1 or mode not in ("DCR", "CRD"):
         raise Error(f"it takes NCHW data, a positive blocksize and DCR or CRD, got {list(x.shape)}, {block} and {mode}")
     n, c, h, w = map(as_index, x.shape)
-    deep, wide = "nijchw" if mode == "DCR" else "ncijhw", "nchiwj"
+    # Orders of axes, where i and j are the position within a block: among the channels, and spread over the map.
+    deep = "nijchw" if mode == "DCR" else "ncijhw"
+    wide = "nchiwj"
     if node.op_type == "DepthToSpace":
-        c, old, new = c // block**2, deep, wide
+        c //= block**2
+        old, new = deep, wide
         shape = [n, c, h * block, w * block]
     else:
-        h, w, old, new = h // block, w // block, wide, deep
+        h, w = h // block, w // block
+        old, new = wide, deep
         shape = [n, c * block**2, h, w]
     sizes: dict[str, Size] = {"n": n, "c": c, "h": h, "w": w, "i": block, "j": block}
     return ops.reshape(ops.transpose(ops.reshape(x, [sizes[a] for a in old]), [*map(old.index, new)]), shape)

@@ -13,11 +13,12 @@ from tilewright.ops.elementwise import as_vector, converted
 
 
 def _positions(size: Size, axis: int, rank: int) -> Tensor:
+    """The numbers from 0 to `size - 1`, shaped to broadcast along one axis of a tensor of this rank."""
     return as_vector(ops.arange(size), size, rank - axis)
 
 
 def _diagonals(x: Tensor) -> Tensor:
-    """Which diagonal each cell of a matrix is on."""
+    """For each cell of a matrix, its column minus its row."""
     if x.ndim < 2:
         raise Error(f"it takes matrices, not {list(x.shape)}")
     return ops.subtract(ops.arange(x.shape[-1]), _positions(x.shape[-2], 0, 2))
@@ -59,15 +60,19 @@ def _one_hot(node: Node) -> Tensor:
 
 
 def mark_largest(x: Tensor, axis: int) -> Tensor:
+    """1 at the first largest element along the axis, and 0 elsewhere."""
     first = ops.argmax(x, axis, keepdims=True)
     return ops.cast(ops.equal(first, _positions(x.shape[axis], axis % x.ndim, x.ndim)), x.dtype)
 
 
 @converts("ReverseSequence")
 def _reverse_sequence(node: Node) -> Tensor:
-    x, time, batch = node[0], node.choice("time_axis", 0, 1), node.choice("batch_axis", 1, 0)
+    x = node[0]
+    time = node.choice("time_axis", 0, 1)
+    batch = node.choice("batch_axis", 1, 0)
     if x.ndim < 2 or time == batch:
         raise Error(f"it needs an axis for time and another for the batch, got {time} and {batch} of {list(x.shape)}")
-    lengths, steps = as_vector(node[1], x.shape[batch], x.ndim - batch), _positions(x.shape[time], time, x.ndim)
+    lengths = as_vector(node[1], x.shape[batch], x.ndim - batch)
+    steps = _positions(x.shape[time], time, x.ndim)
     sources = ops.where(ops.less(steps, lengths), ops.subtract(ops.subtract(lengths, steps), 1), steps)
     return ops.take_along_axis(x, ops.broadcast_to(sources, x.shape), time)

@@ -19,8 +19,10 @@ _AUTO_PADS = {"VALID": "VALID", "SAME_UPPER": "SAME", "SAME_LOWER": "SAME_LOWER"
 
 
 def _window(node: Node) -> dict[str, Any]:
+    """The stride, the dilation and the padding of a convolution or a pool, as keyword arguments."""
     rank = node[0].ndim - 2
-    auto_pad, pads = node.attribute("auto_pad", str, "NOTSET"), node.attribute("pads", list[int], [0] * 2 * rank)
+    auto_pad = node.attribute("auto_pad", str, "NOTSET")
+    pads = node.attribute("pads", list[int], [0] * 2 * rank)
     if auto_pad not in ("", "NOTSET", *_AUTO_PADS):
         raise Error(f"its auto_pad must be NOTSET, {', '.join(_AUTO_PADS)}, not '{auto_pad}'")
     if len(pads) != 2 * rank:
@@ -33,6 +35,7 @@ def _window(node: Node) -> dict[str, Any]:
 
 
 def _require_window(node: Node, w: Tensor) -> None:
+    """Refuse a `kernel_shape` that disagrees with the weights."""
     window = node.attribute("kernel_shape", list[int], None)
     fixed = [(n, size) for n, size in enumerate(w.shape[2:]) if isinstance(size, int)]
     if window is not None and any(window[n : n + 1] != [size] for n, size in fixed):
@@ -40,7 +43,7 @@ def _require_window(node: Node, w: Tensor) -> None:
 
 
 def convolve(node: Node, x: Tensor, w: Tensor) -> Tensor:
-    """The sums, which for 16-bit floats are float32."""
+    """The sums of a convolution, before any bias. For 16-bit floats they are float32."""
     _require_window(node, w)
     return ops.conv(x, w, groups=node.attribute("group", int, 1), out_dtype=_sum_dtype(x, w), **_window(node))
 
@@ -50,7 +53,10 @@ def with_bias(x: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _sum_dtype(x: Tensor, w: Tensor) -> DType | None:
-    """What a product stays in until its bias is added. None leaves operands that differ for the operator to refuse."""
+    """The dtype that a product has until its bias is added.
+
+    It is None if the operands differ, which is then refused.
+    """
     return x.dtype.widened if x.dtype is w.dtype else None
 
 
@@ -61,7 +67,11 @@ def _conv(node: Node) -> Tensor:
 
 @converts("DeformConv")
 def _deform_conv(node: Node) -> Tensor:
-    x, w, offset, bias, mask = node[0], node[1], node[2], node.optional(3), node.optional(4)
+    x = node[0]
+    w = node[1]
+    offset = node[2]
+    bias = node.optional(3)
+    mask = node.optional(4)
     if x.ndim != 4:
         raise Error(f"only two spatial axes are supported, and its data is {list(x.shape)}")
     _require_window(node, w)
@@ -74,7 +84,9 @@ def _deform_conv(node: Node) -> Tensor:
 
 @converts("MaxPool", "AveragePool", "LpPool")
 def _pool(node: Node) -> Tensor | tuple[Tensor, ...]:
-    x, window, options = node[0], node.attribute("kernel_shape", list[int]), _window(node)
+    x = node[0]
+    window = node.attribute("kernel_shape", list[int])
+    options = _window(node)
     options["ceil_mode"] = node.attribute("ceil_mode", bool, False)
     if node.op_type == "AveragePool":
         counts_pads = node.attribute("count_include_pad", bool, False)
@@ -87,12 +99,14 @@ def _pool(node: Node) -> Tensor | tuple[Tensor, ...]:
             )
         return result
     if node.op_type == "LpPool":
-        return _norm(node, lambda powers: sum_pool(powers, window, **options))
-    result, by_column = ops.max_pool(x, window, **options), bool(node.choice("storage_order", 0, 1))
+        return _p_norm(node, lambda powers: sum_pool(powers, window, **options))
+    result = ops.max_pool(x, window, **options)
+    by_column = bool(node.choice("storage_order", 0, 1))
     return (result, argmax_pool(x, window, by_column=by_column, **options)) if node.has_more_outputs else result
 
 
 def _may_overhang(x: Tensor, window: list[int], options: dict[str, Any]) -> bool:
+    """Whether `ceil_mode` may let a window reach past the padding."""
     axes = window_axes("avg_pool", dict(zip(default_layout("avg_pool", x), x.shape, strict=True)), window, **options)
     return any((as_index(axis.overhang) - axis.after).hi > 0 for axis in axes)
 
@@ -101,12 +115,14 @@ def _may_overhang(x: Tensor, window: list[int], options: dict[str, Any]) -> bool
 def _global_pool(node: Node) -> Tensor:
     axes = list(range(2, node[0].ndim))
     if node.op_type == "GlobalLpPool":
-        return _norm(node, lambda powers: ops.sum(powers, axes, keepdims=True))
+        return _p_norm(node, lambda powers: ops.sum(powers, axes, keepdims=True))
     return (ops.mean if node.op_type == "GlobalAveragePool" else ops.max)(node[0], axes, keepdims=True)
 
 
-def _norm(node: Node, total: Callable[[Tensor], Tensor]) -> Tensor:
-    x, order = node[0], node.attribute("p", int, 2)
+def _p_norm(node: Node, total: Callable[[Tensor], Tensor]) -> Tensor:
+    """The p-norm of the node's input, where `total` adds up the powers."""
+    x = node[0]
+    order = node.attribute("p", int, 2)
     if order < 1:
         raise Error(f"its p must be positive, not {order}")
     wide = converted(x, x.dtype.widened if order <= 2 else DType.FLOAT64)
@@ -115,7 +131,9 @@ def _norm(node: Node, total: Callable[[Tensor], Tensor]) -> Tensor:
 
 @converts("Gemm")
 def _gemm(node: Node) -> Tensor:
-    a, b, c = node[0], node[1], node.optional(2)
+    a = node[0]
+    b = node[1]
+    c = node.optional(2)
     if b.ndim != 2 or not (a.ndim == 2 or (a.ndim and node.opset >= 29)):
         raise Error(f"its operands must be matrices, not {list(a.shape)} and {list(b.shape)}")
     if node.attribute("transA", int, 0) and a.ndim > 1:
@@ -137,6 +155,7 @@ def _matmul(node: Node) -> Tensor:
 
 
 def multiply_matrices(a: Tensor, b: Tensor) -> Tensor:
+    """Multiply as NumPy's `matmul` does, by `dense` where the right operand has no batch axes."""
     if not a.ndim or not b.ndim:
         raise Error("its operands cannot be scalars")
     if b.ndim == 1:
@@ -150,10 +169,14 @@ def multiply_matrices(a: Tensor, b: Tensor) -> Tensor:
 
 @converts("ConvTranspose")
 def _conv_transpose(node: Node) -> Tensor:
-    x, w, bias, options = node[0], node[1], node.optional(2), _window(node)
+    x = node[0]
+    w = node[1]
+    bias = node.optional(2)
+    options = _window(node)
     _require_window(node, w)
     extra = node.attribute("output_padding", list[int], [0] * (x.ndim - 2))
-    wanted, auto_pad = node.attribute("output_shape", list[int], None), options.pop("padding")
+    wanted = node.attribute("output_shape", list[int], None)
+    auto_pad = options.pop("padding")
     options |= {"output_padding": extra, "groups": node.attribute("group", int, 1)}
     pads = [0] * 2 * len(extra) if isinstance(auto_pad, str) else auto_pad
     if wanted or auto_pad in ("SAME", "SAME_LOWER"):
@@ -164,7 +187,8 @@ def _conv_transpose(node: Node) -> Tensor:
         if wanted and len(excess) == len(extra):  # The far end grows, as by output_padding.
             each = zip(excess, options["stride"], strict=True)
             short = [-total if isinstance(total, int) and -stride < total < 0 else 0 for total, stride in each]
-            options["output_padding"], excess = [*map(operator.add, extra, short)], [*map(operator.add, excess, short)]
+            options["output_padding"] = [*map(operator.add, extra, short)]
+            excess = [*map(operator.add, excess, short)]
         totals = [total for total in excess if isinstance(total, int) and total >= 0]
         if len(totals) != len(whole) or (node.opset < 11 and any(total % 2 for total in totals)):
             raise Error(f"its auto_pad or output_shape amounts to pads of {excess} in all; give it pads instead")
@@ -176,7 +200,8 @@ def _conv_transpose(node: Node) -> Tensor:
 
 @converts("Col2Im")
 def _columns_to_image(node: Node) -> Tensor:
-    image, window = read_sizes(node, "image_shape", 1), read_integers(node, "block_shape", 2)
+    image = read_sizes(node, "image_shape", 1)
+    window = read_integers(node, "block_shape", 2)
     stride, dilation = (node.attribute(name, list[int], [1] * len(image)) for name in ("strides", "dilations"))
     padding = node.attribute("pads", list[int], [0] * len(image))
     return add_windows(node[0], image, window, stride=stride, padding=padding, dilation=dilation)

@@ -33,6 +33,8 @@ _KINDS: dict[Any, tuple[int, str, Callable[[Any], Any]]] = {
 
 
 def converts(*op_types: str) -> Callable[[Converter], Converter]:
+    """Register the decorated function as the converter of these ONNX operators."""
+
     def register(converter: Converter) -> Converter:
         CONVERTERS.update(dict.fromkeys(op_types, converter))
         return converter
@@ -54,9 +56,10 @@ class NodeScope(Protocol):
 
 
 class Node:
-    """What a converter reads. It takes each attribute out of `unread`, and any that is left there is an error.
+    """One ONNX node, as a converter reads it. `node[n]` is its n-th input.
 
-    `inputs`, `scope` and `label` are for the built-in converters alone.
+    Reading an attribute takes it out of `unread`, and any that is left there at the end is an error. `inputs`, `scope`
+    and `label` are for the built-in converters alone.
     """
 
     def __init__(
@@ -67,10 +70,14 @@ class Node:
         scope: NodeScope,
         label: str,
     ) -> None:
-        self.op_type, self.opset = proto.op_type, scope.opsets.get("", 0)
-        self.output_name, self.output_count = proto.output[0], len(proto.output)
+        self.op_type = proto.op_type
+        self.opset = scope.opsets.get("", 0)
+        self.output_name = proto.output[0]
+        self.output_count = len(proto.output)
         self.has_more_outputs = any(proto.output[1:])
-        self.inputs, self.scope, self.label = inputs, scope, label
+        self.inputs = inputs
+        self.scope = scope
+        self.label = label
         self._unread = unread
 
     def __getitem__(self, position: int) -> Tensor:
@@ -79,19 +86,22 @@ class Node:
         return tensor
 
     def optional(self, position: int) -> Tensor | None:
+        """The input at this position, or None if the node omits it."""
         return self.inputs[position] if position < len(self.inputs) else None
 
     def all_inputs(self) -> list[Tensor]:
+        """Every input. There must be at least one, and none may be omitted."""
         return [self[position] for position in range(max(len(self.inputs), 1))]
 
     def is_constant(self, position: int) -> bool:
+        """Whether the values of an input are known while compiling."""
         tensor = self[position]
         if not self.scope.shared.is_fixed.get(tensor, tensor.source is not None):
             return False
         return origin_of(tensor) is Origin.CONSTANTS
 
     def values(self, position: int) -> Array:
-        """A small input that must be known while compiling."""
+        """The values of a small input, which must be known while compiling."""
         if not self.is_constant(position):
             specialise(self, self[position])
             raise Error(
@@ -108,36 +118,41 @@ class Node:
     def attribute(self, name: str, kind: type[T], default: T) -> T: ...
 
     def attribute(self, name: str, kind: Any, default: Any = ...) -> Any:
-        """Each attribute can be read once."""
+        """Read an attribute, which must be of this kind. Each can be read once, and one with no default is required."""
         if name not in self._unread:
             if default is ...:
                 raise Error(f"its attribute '{name}' is missing")
             return default
-        attribute, (code, field, convert) = self._unread.pop(name), _KINDS[kind]
+        attribute = self._unread.pop(name)
+        (code, field, convert) = _KINDS[kind]
         if attribute.type != code:
             raise Error(f"its attribute '{name}' must be of type {AttributeProto.AttributeType.Name(code).lower()}")
         return convert(getattr(attribute, field))
 
     def choice(self, name: str, *options: T) -> T:
-        """An attribute that must be one of these, and is the first by default."""
+        """Read an attribute that must be one of the options. The first option is its default."""
         value = self.attribute(name, type(options[0]), options[0])
         if value not in options:
             raise Error(f"its {name} must be one of {', '.join(map(str, options))}, not '{value}'")
         return value
 
     def ignore(self, *names: str) -> None:
-        """These attributes cannot change the result."""
+        """Mark attributes as read, because they cannot change the result."""
         for name in names:
             self._unread.pop(name, None)
 
 
 def require_list(tensor: Tensor, position: int) -> None:
+    """Refuse an input that is too large to be a list of sizes or axes."""
     if isinstance(count := volume(tensor.shape), int) and count > MOST_ELEMENTS:
         raise Error(f"its input {position} should be a short list, but has the shape {list(tensor.shape)}")
 
 
 def specialise(node: Node, tensor: Tensor) -> None:
-    """Ask for the values of the model's inputs that a tensor follows from, if they are all small."""
+    """Raise `Undecided` if a tensor follows only from small inputs of the model.
+
+    The model is then compiled again at its first run, for the values that those inputs have.
+    """
     if origin_of(tensor) is not Origin.LISTS:
         return
     leaves = {x for x in (tensor, *(x for stage in stages([tensor]) for x in stage.inputs)) if x.source is None}
@@ -151,6 +166,6 @@ def specialise(node: Node, tensor: Tensor) -> None:
 
 
 def _is_small(x: Tensor) -> bool:
-    """A vector of open length may be."""
+    """Whether an input has few enough elements to compile for its values. A vector of open length may have."""
     count = as_index(volume(x.shape))
     return count.hi <= MOST_VALUES or (x.ndim == 1 and bool(count.terms))

@@ -25,6 +25,7 @@ class Orders:
 
 
 def _sorted(nodes: list[NodeProto]) -> list[tuple[int, NodeProto]]:
+    """Sort nodes topologically, and refuse a cycle with the names of two nodes on it."""
     producers: dict[str, int] = {}
     for position, node in enumerate(nodes):
         for name in filter(None, node.output):

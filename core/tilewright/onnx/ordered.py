@@ -36,7 +36,7 @@ def _top_k(node: Node) -> tuple[Tensor, ...]:
 
 
 def _count(k: Tensor) -> Size:
-    """One compile serves every k that arrives at run time."""
+    """The k of a TopK as a size. If it comes from data, each run reads it, so one compile serves every k."""
     if volume(k.shape) != 1 or k.dtype is not DType.INT64:
         raise Error(f"its k must be one int64, not {k}")
     try:
@@ -52,7 +52,9 @@ def _unique(node: Node) -> tuple[Tensor, ...]:
 
 @converts("Compress")
 def _compress(node: Node) -> Tensor:
-    x, condition, axis = node[0], node[1], node.attribute("axis", int, None)
+    x = node[0]
+    condition = node[1]
+    axis = node.attribute("axis", int, None)
     if condition.ndim != 1 or condition.dtype is not DType.BOOL:
         raise Error(f"its condition must be a vector of bools, not {condition}")
     return ops.take(_flat(x) if axis is None else x, _flat(ops.argwhere(condition)), axis or 0)
@@ -82,9 +84,12 @@ def _reduction(node: Node) -> str | None:
 
 @converts("TensorScatter")
 def _tensor_scatter(node: Node) -> Tensor:
-    cache, update, starts = node[0], node[1], node.optional(2)
+    cache = node[0]
+    update = node[1]
+    starts = node.optional(2)
     axis = normalise_axis("the sequence", node.attribute("axis", int, -2), cache.ndim)
-    is_circular, room = node.choice("mode", "linear", "circular") == "circular", cache.shape[axis]
+    is_circular = node.choice("mode", "linear", "circular") == "circular"
+    room = cache.shape[axis]
     if axis == 0 or update.ndim != cache.ndim or (starts is not None and not starts.dtype.is_integer):
         raise Error(
             "its axis cannot be the batch's, its update needs the cache's rank, and its indices must be integers"
@@ -107,8 +112,11 @@ def _tensor_scatter(node: Node) -> Tensor:
 
 @converts("MaxUnpool")
 def _max_unpool(node: Node) -> Tensor:
-    x, indices, rank = node[0], node[1], node[0].ndim - 2
-    window, strides = node.attribute("kernel_shape", list[int]), node.attribute("strides", list[int], [1] * rank)
+    x = node[0]
+    indices = node[1]
+    rank = node[0].ndim - 2
+    window = node.attribute("kernel_shape", list[int])
+    strides = node.attribute("strides", list[int], [1] * rank)
     pads = node.attribute("pads", list[int], [0] * 2 * rank)
     is_in_range = all(size > 0 for size in (*window, *strides)) and all(width >= 0 for width in pads)
     if (len(window), len(strides), len(pads)) != (rank, rank, 2 * rank) or not is_in_range:
@@ -120,7 +128,7 @@ def _max_unpool(node: Node) -> Tensor:
         raise Error(f"it needs int64 indices and {x.ndim} sizes that are not negative, not {indices} and {shape}")
 
     def place(*at: Index) -> Expr:
-        """A negative index is an error here."""
+        """The element to scatter to. A negative index is an error here, so it is moved out of range."""
         return expr.where(indices[at] < 0, volume(shape), indices[at])
 
     places = compute(x.shape, place, checks=require_shape(indices.shape, x.shape, "its indices"), in_bounds=True)

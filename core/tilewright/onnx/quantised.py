@@ -14,7 +14,7 @@ from tilewright.ops.quantisation import BYTES, centre, dequantise, fit_bytes, qu
 
 
 def _along(parameter: Tensor, x: Tensor, axis: int | None) -> Tensor:
-    """A scale or a zero point, which has one value or one for each place on an axis, shaped to broadcast to `x`."""
+    """Shape a scale or a zero point to broadcast to `x`. It has one value, or one for each position along `axis`."""
     if volume(parameter.shape) == 1:
         return ops.reshape(parameter, []) if parameter.ndim else parameter
     if axis is None or parameter.ndim != 1:
@@ -25,9 +25,11 @@ def _along(parameter: Tensor, x: Tensor, axis: int | None) -> Tensor:
 
 
 def _in_blocks(parameter: Tensor, x: Tensor, axis: int, block: int) -> Tensor:
-    """A parameter with one value for each block along an axis, in the shape of `x`."""
+    """Expand a scale or a zero point, which has one value for each block along an axis, to the shape of `x`."""
     axis = normalise_axis("quantisation", axis, x.ndim)
-    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    before = x.shape[:axis]
+    length = x.shape[axis]
+    after = x.shape[axis + 1 :]
     count = ceil_div(length, max(block, 1))
     pairs = zip(parameter.shape, (*before, count, *after), strict=False)
     if block < 0 or parameter.ndim != x.ndim or any(not (as_index(a) - b).terms and a != b for a, b in pairs):
@@ -37,7 +39,8 @@ def _in_blocks(parameter: Tensor, x: Tensor, axis: int, block: int) -> Tensor:
 
 
 def _scale_and_zero(node: Node, dtype: DType) -> tuple[Tensor, Tensor]:
-    axis, block = node.attribute("axis", int, 1), node.attribute("block_size", int, 0)
+    axis = node.attribute("axis", int, 1)
+    block = node.attribute("block_size", int, 0)
     if block:
         zero = constant(0, dtype) if node.optional(2) is None else _in_blocks(node[2], node[0], axis, block)
         return _in_blocks(node[1], node[0], axis, block), zero
@@ -77,6 +80,7 @@ def _dynamic_quantize(node: Node) -> tuple[Tensor, ...]:
 
 
 def _centred(x: Tensor, zero: Tensor | None, axis: int | None) -> Tensor:
+    """An int8 or uint8 operand minus its zero point, as int32."""
     if x.dtype not in BYTES:
         raise Error(f"its operands must be int8 or uint8, not {x.dtype}")
     return centre(x, constant(0, x.dtype) if zero is None else _along(zero, x, axis))
@@ -96,11 +100,14 @@ def _conv_integer(node: Node) -> Tensor:
 
 @converts("QLinearMatMul", "QLinearConv")
 def _linear_product(node: Node) -> Tensor:
-    x, w = _centred(node[0], node[2], None), node[3]
+    x = _centred(node[0], node[2], None)
+    w = node[3]
     if node.op_type == "QLinearConv":
-        sums, axis = with_bias(convolve(node, x, _centred(w, node[5], 0)), node.optional(8)), 1
+        sums = with_bias(convolve(node, x, _centred(w, node[5], 0)), node.optional(8))
+        axis = 1
     else:
-        sums, axis = multiply_matrices(x, _centred(w, node[5], -1 if w.ndim > 1 else None)), -1
+        sums = multiply_matrices(x, _centred(w, node[5], -1 if w.ndim > 1 else None))
+        axis = -1
     x_scale, w_scale, y_scale = (
         converted(_along(node[position], sums, along), DType.FLOAT32)
         for position, along in ((1, None), (4, axis if w.ndim > 1 else None), (6, None))

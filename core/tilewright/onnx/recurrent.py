@@ -11,7 +11,8 @@ from tilewright.ops.recurrence import ACTIVATIONS, Activation
 
 @converts("RNN", "GRU", "LSTM")
 def _recurrent(node: Node) -> tuple[Tensor, ...]:
-    kind, units = node.op_type.lower(), node.attribute("hidden_size", int, None)
+    kind = node.op_type.lower()
+    units = node.attribute("hidden_size", int, None)
     direction = node.choice("direction", "forward", "reverse", "bidirectional")
     is_batch_first = node.choice("layout", 0, 1)
     if units is not None and any(isinstance(size, int) and size != units for size in node[2].shape[-1:]):
@@ -44,12 +45,12 @@ def _recurrent(node: Node) -> tuple[Tensor, ...]:
 
 
 def _activations(node: Node, direction: str) -> list[Activation] | None:
-    """Each function that has an alpha or a beta takes the next of those that are listed."""
+    """The node's activation functions. Each one that has an alpha or a beta takes the next of those that are listed."""
     names = node.attribute("activations", list[str], None)
     listed = {key: node.attribute(f"activation_{key}", list[float], []) for key in ("alpha", "beta")}
     if names is None:
         return None
-    if node.op_type == "RNN" and direction != "bidirectional" and len(names) == 2:  # As its default has.
+    if node.op_type == "RNN" and direction != "bidirectional" and len(names) == 2:  # ONNX's default lists two.
         names = names[:1]
     chosen: list[Activation] = []
     for name in map(str.lower, names):

@@ -36,7 +36,8 @@ _COMPOSED: dict[str, Callable[[Tensor, _Reduce], Tensor]] = {
 
 @converts(*_PLAIN, *_COMPOSED)
 def _reduction(node: Node) -> Tensor:
-    x, axes = node[0], read_integers(node, "axes", 1, since=13 if node.op_type == "ReduceSum" else 18)
+    x = node[0]
+    axes = read_integers(node, "axes", 1, since=13 if node.op_type == "ReduceSum" else 18)
     keepdims = node.attribute("keepdims", bool, True)
     is_idle = (node.attribute("noop_with_empty_axes", bool, False) or not x.ndim) and not axes
 

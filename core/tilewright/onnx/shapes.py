@@ -44,7 +44,8 @@ def _identity(node: Node) -> Tensor:
 
 @converts("Flatten")
 def _flatten(node: Node) -> Tensor:
-    x, axis = node[0], node.attribute("axis", int, 1)
+    x = node[0]
+    axis = node.attribute("axis", int, 1)
     if not -x.ndim <= axis <= x.ndim:
         raise Error(f"axis {axis} is out of range for rank {x.ndim}")
     return ops.reshape(x, [volume(x.shape[:axis]), volume(x.shape[axis:])])
@@ -78,7 +79,8 @@ def _unsqueeze(node: Node) -> Tensor:
 
 @converts("Concat")
 def _concat(node: Node) -> Tensor:
-    parts, axis = node.all_inputs(), node.attribute("axis", int)
+    parts = node.all_inputs()
+    axis = node.attribute("axis", int)
     while len(parts) > MOST_INPUTS:
         parts = [ops.concat(parts[first : first + MOST_INPUTS], axis) for first in range(0, len(parts), MOST_INPUTS)]
     return ops.concat(parts, axis)
@@ -86,7 +88,8 @@ def _concat(node: Node) -> Tensor:
 
 @converts("Split")
 def _split(node: Node) -> tuple[Tensor, ...]:
-    x, count = node[0], node.output_count
+    x = node[0]
+    count = node.output_count
     axis = normalise_axis("split", node.attribute("axis", int, 0), x.ndim)
     if node.attribute("num_outputs", int, count) != count:
         raise Error(f"its num_outputs is not the number of its outputs, {count}")
@@ -105,7 +108,8 @@ def _tile(node: Node) -> Tensor:
 
 @converts("Pad")
 def _pad(node: Node) -> Tensor:
-    x, pads = node[0], read_sizes(node, "pads", 1, since=11, required=True)
+    x = node[0]
+    pads = read_sizes(node, "pads", 1, since=11, required=True)
     mode = node.attribute("mode", str, "constant")
     axes = normalise_axes("pad", read_integers(node, "axes", 3, since=11) or range(x.ndim), x.ndim)
     if len(pads) != 2 * len(axes):
@@ -134,7 +138,7 @@ def _shape(node: Node) -> Tensor:
 @converts("Gather", "GatherElements")
 def _gather(node: Node) -> Tensor:
     take = ops.take if node.op_type == "Gather" else ops.take_along_axis
-    return _settled(take(node[0], node[1], node.attribute("axis", int, 0)))
+    return _as_constant_if_static(take(node[0], node[1], node.attribute("axis", int, 0)))
 
 
 @converts("Slice")
@@ -146,7 +150,7 @@ def _slice(node: Node) -> Tensor:
         if step < 0 and as_index(start).hi < 0:
             # Going backward from before the first element, ONNX takes that element, where Python takes none.
             starts[n] = maximum(start + node[0].shape[axis], 0)
-    return _settled(ops.slice(node[0], starts, ends, steps or None, axes or None))
+    return _as_constant_if_static(ops.slice(node[0], starts, ends, steps or None, axes or None))
 
 
 @converts("Expand")
@@ -156,7 +160,8 @@ def _expand(node: Node) -> Tensor:
 
 @converts("ConstantOfShape")
 def _constant_of_shape(node: Node) -> Tensor:
-    stored, weights = node.attribute("value", TensorProto, None), node.scope.shared.weights
+    stored = node.attribute("value", TensorProto, None)
+    weights = node.scope.shared.weights
     value = constant(0, "float32") if stored is None else ops.reshape(weights.constant(stored, "value"), [])
     return ops.broadcast_to(value, read_sizes(node, "input", 0, required=True))
 
@@ -176,8 +181,8 @@ def _non_zero(node: Node) -> Tensor:
     return ops.transpose(ops.argwhere(node[0]))
 
 
-def _settled(part: Tensor) -> Tensor:
-    """The static part of a shape that has open sizes too is a constant."""
+def _as_constant_if_static(part: Tensor) -> Tensor:
+    """Turn a part of a shape into a constant if its own sizes are static, even though others are open."""
     if part.dtype is DType.INT64 and part.ndim <= 1 and all(isinstance(size, int) and size <= 8 for size in part.shape):
         with contextlib.suppress(DependsOnData):
             values = sizes_in(part)

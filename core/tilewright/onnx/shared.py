@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from tilewright.ir.index import Size
 from tilewright.ir.tensor import Tensor
-from tilewright.onnx.functions import Key
+from tilewright.onnx.functions import FunctionKey
 from tilewright.onnx.order import Orders
 from tilewright.onnx.protos import FunctionProto
 from tilewright.onnx.tensors import Weights
@@ -16,14 +16,15 @@ class Shared:
     """What all the scopes of one model share."""
 
     weights: Weights
-    functions: Mapping[Key, FunctionProto]
+    functions: Mapping[FunctionKey, FunctionProto]
     inputs: Mapping[str, Tensor]
     counted: dict[Tensor, list[Size]] = field(default_factory=dict)
     """The sizes that a run reads from each tensor."""
     is_fixed: dict[Tensor, bool] = field(default_factory=dict)
-    """For each result so far, whether it will be folded."""
+    """For each result so far, whether it will be folded to a constant."""
     orders: Orders = field(default_factory=Orders)
     folded: int = 0
+    """By how many elements the folded constants exceed the constants that they are made from."""
     controls: int = 0
-    """How many subgraphs have been read for a run to decide on."""
+    """How many branches and loops have been kept for a run to decide on."""
     subgraph_nodes: int = 0

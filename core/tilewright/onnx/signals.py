@@ -13,7 +13,7 @@ from tilewright.ops.trigonometry import fourier_matrix
 
 
 def _transform(x: Tensor, length: Size, inverse: bool, onesided: bool) -> Tensor:
-    """Along the axis before the last, which holds the real and imaginary parts."""
+    """The Fourier transform along the axis before the last. The last axis holds the real and the imaginary part."""
     parts = [2 if inverse else 1] if onesided else [1, 2]
     if x.shape[-1] not in parts:
         raise Error(
@@ -30,7 +30,9 @@ def _transform(x: Tensor, length: Size, inverse: bool, onesided: bool) -> Tensor
 
 @converts("DFT")
 def _dft(node: Node) -> Tensor:
-    x, inverse, onesided = node[0], bool(node.choice("inverse", 0, 1)), bool(node.choice("onesided", 0, 1))
+    x = node[0]
+    inverse = bool(node.choice("inverse", 0, 1))
+    onesided = bool(node.choice("onesided", 0, 1))
     axes = [node.attribute("axis", int, 1)] if node.opset < 20 else read_integers(node, "axis", 2) or [-2]
     axis, last = normalise_axes("dft", [axes[0], -1], x.ndim)
     order = [*(n for n in range(last) if n != axis), axis, last]
@@ -42,7 +44,9 @@ def _dft(node: Node) -> Tensor:
 
 @converts("STFT")
 def _stft(node: Node) -> Tensor:
-    x, window, steps = node[0], node.optional(2), read_integers(node, "frame_step", 1) or [0]
+    x = node[0]
+    window = node.optional(2)
+    steps = read_integers(node, "frame_step", 1) or [0]
     if x.ndim != 3 or steps[0] < 1:
         raise Error(f"it takes a signal of three axes and a positive step, got {list(x.shape)} and {steps[0]}")
     lengths = read_sizes(node, "frame_length", 3) or [x.shape[1] if window is None else volume(window.shape)]

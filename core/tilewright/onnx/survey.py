@@ -5,23 +5,27 @@ from collections.abc import Iterable, Mapping
 from tilewright.dispatch import plugins
 from tilewright.errors import Error
 from tilewright.onnx.extensions import is_added
-from tilewright.onnx.functions import EXPANDED, Key, key_of, op_name
+from tilewright.onnx.functions import EXPANDED, FunctionKey, key_of, op_name
 from tilewright.onnx.limits import MOST_NESTING, MOST_NODES
 from tilewright.onnx.node import CONVERTERS
 from tilewright.onnx.order import name_of
 from tilewright.onnx.protos import FunctionProto, GraphProto, NodeProto
 
 
-def survey(graph: GraphProto, functions: Mapping[Key, FunctionProto]) -> None:
+def survey(graph: GraphProto, functions: Mapping[FunctionKey, FunctionProto]) -> None:
+    """Raise one error that lists every unsupported operator, and refuse a model that is too large or too deep."""
     missing: dict[str, list[str]] = {}
-    sizes: dict[Key, int] = {}
+    sizes: dict[FunctionKey, int] = {}
 
     def count(nodes: Iterable[NodeProto], depth: int, owner: str) -> int:
+        """The number of nodes once functions are expanded, those of subgraphs included."""
         if depth > MOST_NESTING:
             raise Error(f"{owner}: subgraphs and functions nest over {MOST_NESTING} deep, or a function calls itself")
         total = 0
         for position, node in enumerate(nodes):
-            key, op, name = key_of(node), op_name(node), name_of(node, position)
+            key = key_of(node)
+            op = op_name(node)
+            name = name_of(node, position)
             if any(isinstance(text, bytes) for text in (*node.output, *(a.name for a in node.attribute))):
                 raise Error(f"{name} ({op}): a name in it is not valid text; export or download the model again")
             if key in functions:

@@ -26,6 +26,7 @@ _FIELDS = {
 
 
 def dtype_of(code: int, what: str) -> DType:
+    """The dtype for one of ONNX's type codes. `what` names the tensor in an error."""
     if code not in _DTYPES:
         name = TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else code
         raise Error(f"{what} has the unsupported type {name}; the supported ones are {', '.join(DType)}")
@@ -33,6 +34,7 @@ def dtype_of(code: int, what: str) -> DType:
 
 
 def code_of(dtype: DType) -> int:
+    """ONNX's type code for a dtype."""
     return next(int(code) for code, each in _DTYPES.items() if each is dtype)
 
 
@@ -60,14 +62,15 @@ class Weights:
     """Makes constants of stored tensors. Their values stay in the file until they are needed."""
 
     def __init__(self, source: Source, origin: str, external: Mapping[str, Source | str]) -> None:
-        """`external` has the file at each location, or else why it cannot be read."""
+        """`external` maps each location to its file, or to the reason why that cannot be read."""
         self._source = source
         self._origin = origin
         self._external = external
 
     def constant(self, proto: TensorProto, name: str, span: range | None = None) -> Tensor:
-        """`span` is where its raw data lies in the source, if that has been cut out."""
-        what, shape = f"tensor '{name}'", tuple(proto.dims)
+        """A constant for a stored tensor. `span` is where its raw data lies in the source, if that was cut out."""
+        what = f"tensor '{name}'"
+        shape = tuple(proto.dims)
         dtype = dtype_of(proto.data_type, what)
         if len(shape) > MOST_AXES or any(size < 0 for size in shape) or math.prod(filter(None, shape)) >= 1 << 56:
             raise Error(f"{what} has the impossible shape {list(shape[: MOST_AXES + 1])}")
@@ -92,6 +95,7 @@ class Weights:
         return Tensor(name, shape, dtype, Constant(read))
 
     def _locate(self, proto: TensorProto, what: str, size: int) -> tuple[Source, range]:
+        """The external file that holds a tensor's data, and the range of bytes in it."""
         fields = _external_fields(proto)
         location = fields["location"]
         offset = fields["offset"]
@@ -110,7 +114,7 @@ class Weights:
 
 
 def _from_numbers(proto: TensorProto, dtype: DType) -> Array:
-    """A 16-bit float is listed as the integer that has its bits."""
+    """The values of a tensor that is stored as a list of numbers. A 16-bit float is listed by its bits."""
     field, listed_as = _FIELDS.get(dtype, ("int32_data", "int32"))
     values = np.array(getattr(proto, field), listed_as)
     return values.astype(dtype.numpy) if dtype.widened is dtype else values.astype(np.uint16).view(dtype.numpy)

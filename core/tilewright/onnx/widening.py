@@ -1,4 +1,4 @@
-"""Has an ONNX operator of several steps work on 16-bit floats in float32, so that it rounds only once."""
+"""Runs an ONNX operator of several steps in float32 when its inputs are 16-bit floats, so that it rounds only once."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,20 +7,20 @@ from tilewright.ir.tensor import Tensor
 from tilewright.onnx.functions import EXPANDED
 from tilewright.ops.elementwise import cast
 
-Tensors = Sequence[Tensor | None]
+_Operands = Sequence[Tensor | None]
 
 _ONLY_MOVE = {"CenterCropPad", "Pack", "Unpack"}
 _WIDENED = (EXPANDED - _ONLY_MOVE) | {"HardSigmoid", "HardSwish", "LeakyRelu", "Mean", "Mish", "Selu", "Sum"}
-"""The others take one step, or widen only their sums, as the products do to keep their weights narrow."""
+"""Other operators take one step, or they widen only their sums, as products do to keep their weights narrow."""
 
 
-def rounding_once(op: str, inputs: Tensors, convert: Callable[[Tensors], Tensors]) -> Tensors:
-    """`convert(inputs)`; in float32, if the operator needs that and all its floats are of one 16-bit type."""
+def rounding_once(op: str, inputs: _Operands, convert: Callable[[_Operands], _Operands]) -> _Operands:
+    """Call `convert(inputs)`. This is done in float32 if the operator needs it and its floats have one 16-bit type."""
     dtypes = {x.dtype for x in inputs if x is not None and x.dtype.is_float}
     if op not in _WIDENED or dtypes not in ({DType.FLOAT16}, {DType.BFLOAT16}):
         return convert(inputs)
     return _with_floats_as(dtypes.pop(), convert(_with_floats_as(DType.FLOAT32, inputs)))
 
 
-def _with_floats_as(dtype: DType, tensors: Tensors) -> Tensors:
+def _with_floats_as(dtype: DType, tensors: _Operands) -> _Operands:
     return [cast(x, dtype) if x is not None and x.dtype.is_float else x for x in tensors]

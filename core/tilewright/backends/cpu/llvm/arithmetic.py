@@ -23,7 +23,7 @@ _UNSIGNED = {**_INTEGER, "lt": "icmp ult", "le": "icmp ule", "shr": "lshr"}
 
 
 def apply(code: Builder, node: Expr, *operands: Value) -> Value:
-    """The operation of `node` on the values of its arguments."""
+    """Emit the operation of `node` on the values of its arguments."""
     source = node.args[0].dtype
     if node.op == "cast":
         return _cast(code, operands[0], source, node.dtype)
@@ -34,6 +34,7 @@ def apply(code: Builder, node: Expr, *operands: Value) -> Value:
 
 
 def constant(node: Expr) -> Value:
+    """A literal. A 16-bit float is given by its bits, which is how registers hold one."""
     number = node.args[0]
     if node.dtype.widened is not node.dtype:
         number = np.array(number, node.dtype.numpy).view(np.uint16).item()
@@ -41,7 +42,9 @@ def constant(node: Expr) -> Value:
 
 
 def _float(code: Builder, node: Expr, *operands: Value) -> Value:
-    op, a, b = node.op, operands[0], operands[-1]
+    op = node.op
+    a = operands[0]
+    b = operands[-1]
     if op in _FLOAT:
         return code.binary(_FLOAT[op], a, b)
     if op in _FLOAT_INTRINSIC:
@@ -74,7 +77,8 @@ def _integer(code: Builder, op: str, signed: bool, *operands: Value) -> Value:
     divisor = code.select(by_zero, one, b)
     if signed:
         negates = code.binary("icmp eq", b, ones)
-        a, divisor = code.select(negates, code.binary("sub", zero, a), a), code.select(negates, one, divisor)
+        a = code.select(negates, code.binary("sub", zero, a), a)
+        divisor = code.select(negates, one, divisor)
     return code.select(by_zero, zero, code.binary("sdiv" if signed else "udiv", a, divisor))
 
 

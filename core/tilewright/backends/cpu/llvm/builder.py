@@ -19,16 +19,20 @@ from tilewright.target import Target
 from tilewright.target.extensions import family
 
 _KEEP_VMLA = ("-slowfpvmlx", "-vmlx-hazards", "-expand-fp-mlx")
-"""LLVM splits multiply-adds for fear of a stall that a tile's independent sums never meet."""
+"""On 32-bit ARM, these stop LLVM from splitting multiply-adds to avoid a stall that independent sums never meet."""
 
 
 class Value(NamedTuple):
+    """An LLVM value, either a scalar or a vector."""
+
     scalar: str
     """The type of one lane."""
     ref: str
+    """The value's name or its literal, as LLVM's text spells it."""
     lanes: int = 0
-    """0 for a scalar."""
+    """The number of lanes, or 0 for a scalar."""
     depth: int = 0
+    """How many loops and branches enclose the instruction that defines it."""
 
     @property
     def type(self) -> str:
@@ -49,10 +53,12 @@ def vector_type(scalar: str, lanes: int) -> str:
 
 
 def register_type(dtype: DType) -> str:
+    """The LLVM type of one element while it is computed on. A bool is one bit there, and one byte in memory."""
     return "i1" if dtype is DType.BOOL else memory_type(dtype)
 
 
 def memory_type(dtype: DType) -> str:
+    """The LLVM type of one stored element. 16-bit floats are stored as integers with the same bits."""
     return {DType.FLOAT32: "float", DType.FLOAT64: "double"}.get(dtype) or f"i{dtype.bytes * 8}"
 
 
@@ -74,19 +80,24 @@ def vector_literal(scalar: str, numbers: Sequence[int]) -> Value:
     return Value(scalar, f"<{', '.join(f'{scalar} {int(number)}' for number in numbers)}>", len(numbers))
 
 
-TRUE, FALSE, NULL = Value("i1", "1"), Value("i1", "0"), Value("ptr", "null")
+TRUE = Value("i1", "1")
+FALSE = Value("i1", "0")
+NULL = Value("ptr", "null")
 
 
-def _odds(taken: int) -> str:
+def _branch_weights(taken: int) -> str:
+    """Metadata that says a branch is taken this many times for each time that it is not."""
     return f', !prof !{{!"branch_weights", i32 {taken}, i32 1}}'
 
 
 @dataclass
 class Module:
+    """The text of one LLVM module, which builders add functions to."""
+
     declarations: dict[str, None] = field(default_factory=dict)
     functions: list[str] = field(default_factory=list)
     target: Target | None = None
-    """Whose extensions the functions may use."""
+    """The processor whose extensions the functions may use."""
 
     @property
     def is_32_bit(self) -> bool:
@@ -96,7 +107,8 @@ class Module:
         return self.bytes_constant(text.replace("\0", "?").encode(errors="backslashreplace") + b"\0")
 
     def bytes_constant(self, data: bytes, align: int = 1) -> Value:
-        name, escaped = f"@text{len(self.functions)}", "".join(f"\\{byte:02X}" for byte in data)
+        name = f"@text{len(self.functions)}"
+        escaped = "".join(f"\\{byte:02X}" for byte in data)
         self.functions.append(f'{name} = private constant [{len(data)} x i8] c"{escaped}", align {align}')
         return Value("ptr", name)
 
@@ -113,7 +125,9 @@ class Module:
 
 
 @dataclass
-class _Scope:
+class _Region:
+    """The instructions of one loop body or one side of a branch, while it is being written."""
+
     floor: int
     """The depth of the innermost branch. Nothing is hoisted out of a branch, as the other side would pay for it."""
     lines: list[str] = field(default_factory=list)
@@ -121,13 +135,19 @@ class _Scope:
 
 
 class Builder:
+    """Writes the instructions of one function.
+
+    `here`, `shared` and `pure` each write an instruction from its text. They differ in whether it may be reused, and in
+    whether it may be hoisted.
+    """
+
     def __init__(self, module: Module) -> None:
         self.module = module
         self.known: dict[Hashable, Value] = {}
         """Values that are available here, by whatever key they were remembered under."""
         self._numbers = itertools.count()
         self._allocas: list[str] = []
-        self._scopes = [_Scope(0)]
+        self._scopes = [_Region(0)]
         self._loops: list[int] = []
 
     @property
@@ -135,17 +155,19 @@ class Builder:
         return len(self._scopes) - 1
 
     def finish(self, header: str, result: Value | None = None) -> None:
-        """Return `result`, and add the function to the module."""
+        """End the function by returning `result`, and add it to the module. `header` is its signature."""
         self.line(f"ret {result or 'void'}")
         body = "\n  ".join([*self._allocas, *self._scopes[0].lines])
         self.module.functions.append(f"define {header} #0 {{\nentry:\n  {body}\n}}")
 
     def remember(self, key: Hashable, value: Value) -> Value:
+        """Keep a value in `known` under `key`, until the loop or branch that defines it ends."""
         self.known[key] = value
         self._scopes[value.depth].remembered.append(key)
         return value
 
     def line(self, text: str) -> None:
+        """Write an instruction that has no result."""
         self._scopes[-1].lines.append(text)
 
     def leave(self, result: Value) -> None:
@@ -153,14 +175,15 @@ class Builder:
         self._scopes[-1].lines += [f"ret {result}", f"unreached{next(self._numbers)}:"]
 
     def here(self, scalar: str, lanes: int, text: str) -> Value:
-        """An instruction that must run at this very point."""
+        """Write an instruction that must run at this very point."""
         return self._write(scalar, lanes, text, self.depth)
 
     def shared(self, scalar: str, lanes: int, text: str) -> Value:
-        """An instruction that may not be hoisted, but whose result stays good, such as a load of an input."""
+        """Write an instruction that may not be hoisted, but whose result can be reused, such as a load of an input."""
         return self.known.get(text) or self.remember(text, self.here(scalar, lanes, text))
 
     def pure(self, scalar: str, lanes: int, text: str, *operands: Value) -> Value:
+        """Write an instruction in the outermost loop that has its operands, unless the same one is there already."""
         if value := self.known.get(text):
             return value
         depth = max(self._scopes[-1].floor, *[operand.depth for operand in operands])
@@ -177,6 +200,7 @@ class Builder:
         return Value("ptr", ref)
 
     def splat(self, value: Value, lanes: int) -> Value:
+        """Broadcast a scalar to a vector of this many lanes."""
         if value.lanes == lanes:
             return value
         if not value.ref.startswith("%"):
@@ -187,7 +211,7 @@ class Builder:
         return self.pure(value.scalar, lanes, text, first)
 
     def shuffle(self, value: Value, lanes: Sequence[int], other: Value | None = None) -> Value:
-        """The lanes of `other` are numbered after those of `value`."""
+        """Pick lanes from one or two vectors. The lanes of `other` are numbered after those of `value`."""
         other = other or Value(value.scalar, "poison", value.lanes)
         order = vector_literal("i32", lanes)
         return self.pure(value.scalar, len(lanes), f"shufflevector {value}, {other}, {order}", value, other)
@@ -205,6 +229,7 @@ class Builder:
         return self.pure("i1" if "cmp" in op else a.scalar, a.lanes, f"{op} {a}, {b.ref}", a, b)
 
     def fold(self, op: str, values: Iterable[Value]) -> Value:
+        """Combine the values from left to right with a binary instruction."""
         return functools.reduce(functools.partial(self.binary, op), values)
 
     def convert(self, op: str, value: Value, scalar: str) -> Value:
@@ -216,15 +241,16 @@ class Builder:
         return self.pure(a.scalar, a.lanes, f"select {condition}, {a}, {b}{hint}", condition, a, b)
 
     def call_text(self, result: str, name: str, *arguments: Value) -> str:
+        """Declare a function of another module, and return the text of a call to it."""
         self.module.declarations[f"declare {result} @{name}({', '.join([a.type for a in arguments])})"] = None
         return f"call {result} @{name}({', '.join(map(str, arguments))})"
 
     def call(self, result: str, name: str, *arguments: Value) -> Value:
-        """Of a function in another module."""
+        """Call a function of another module, and return its result."""
         return self.here(result, 0, self.call_text(result, name, *arguments))
 
     def perform(self, name: str, *arguments: Value, result: str = "void") -> None:
-        """A call whose result, if it has one, is not wanted."""
+        """Call a function of another module, and ignore any result."""
         self.line(self.call_text(result, name, *arguments))
 
     def load(self, scalar: str, address: Value, lanes: int = 0) -> Value:
@@ -234,24 +260,26 @@ class Builder:
         self.line(f"store {value}, {address}")
 
     def intrinsic(self, name: str, *arguments: Value) -> Value:
-        """A pure intrinsic whose operands and result all have one type."""
+        """Call a pure LLVM intrinsic whose operands and result all have one type."""
         first, *rest = self.widen(*arguments)
         text = self.call_text(first.type, f"llvm.{name}.{first.suffix}", first, *rest)
         return self.pure(first.scalar, first.lanes, text, first, *rest)
 
     def any_lane(self, mask: Value) -> Value:
+        """Whether any lane of a mask is true."""
         if not mask.lanes:
             return mask
         return self.pure("i1", 0, self.call_text("i1", f"llvm.vector.reduce.or.{mask.suffix}", mask), mask)
 
     def offset(self, pointer: Value, element: str, count: Value) -> Value:
+        """The address that lies `count` elements past `pointer`."""
         if count.ref == "0":
             return pointer
         text = f"getelementptr {element}, {pointer}, {count}"
         return self.pure("ptr", pointer.lanes or count.lanes, text, pointer, count)
 
     def slots(self, count: int) -> Value:
-        """An array of 8-byte slots on the stack."""
+        """Allocate an array of 8-byte slots on the stack."""
         return self.alloca(f"[{count} x i64]", 8)
 
     def at(self, array: Value, position: int) -> Value:
@@ -264,7 +292,7 @@ class Builder:
         return self.pure(scalar, 0, f"load {scalar}, {address}", address)
 
     def pack(self, values: list[Value], array: Value | None = None) -> Value:
-        """Write an array of slots."""
+        """Write the values to an array of slots, which is a new one by default, and return the array."""
         array = array or self.slots(len(values))
         for position, value in enumerate(values):
             self.store(value, self.at(array, position))
@@ -272,7 +300,7 @@ class Builder:
 
     @contextlib.contextmanager
     def _nested(self, before: list[str], after: list[str], *, is_branch: bool) -> Iterator[None]:
-        scope = _Scope(self.depth + 1 if is_branch else self._scopes[-1].floor)
+        scope = _Region(self.depth + 1 if is_branch else self._scopes[-1].floor)
         self._scopes.append(scope)
         yield
         self._scopes.pop()
@@ -284,18 +312,23 @@ class Builder:
     def loop(
         self, begin: Value, end: Value, *, may_be_empty: bool, is_narrow: bool = False, trips: int = 32
     ) -> Iterator[Value]:
-        """A narrow loop counts in 32 bits, which `end` must fit. `trips` tells LLVM which loops need registers most."""
-        n, type_ = next(self._numbers), "i32" if is_narrow else "i64"
+        """Open a loop from `begin` to `end`, and give its counter.
+
+        A narrow loop counts in 32 bits, which `end` must fit. `trips` is an estimate of the number of iterations, which
+        tells LLVM which loops need registers most.
+        """
+        n = next(self._numbers)
+        type_ = "i32" if is_narrow else "i64"
         enter = f"br label %pre{n}"
         if may_be_empty:
-            enter = f"br {self.binary('icmp slt', begin, end)}, label %pre{n}, label %done{n}{_odds(100)}"
+            enter = f"br {self.binary('icmp slt', begin, end)}, label %pre{n}, label %done{n}{_branch_weights(100)}"
         if is_narrow:
             begin, end = (self.convert("trunc", bound, type_) for bound in (begin, end))
         before = [enter, f"pre{n}:", f"br label %loop{n}", f"loop{n}:"]
         before.append(f"%i{n} = phi {type_} [{begin.ref}, %pre{n}], [%next{n}, %latch{n}]")
         after = [f"br label %latch{n}", f"latch{n}:", f"%next{n} = add nuw nsw {type_} %i{n}, 1"]
         after.append(f"%more{n} = icmp ne {type_} %next{n}, {end.ref}")
-        after.append(f"br i1 %more{n}, label %loop{n}, label %done{n}{_odds(min(max(trips - 1, 1), 1000))}")
+        after.append(f"br i1 %more{n}, label %loop{n}, label %done{n}{_branch_weights(min(max(trips - 1, 1), 1000))}")
         with self._nested(before, [*after, f"done{n}:"], is_branch=False):
             position = Value(type_, f"%i{n}", 0, self.depth)
             self._loops.append(n)
@@ -303,10 +336,12 @@ class Builder:
             self._loops.pop()
 
     def break_unless(self, condition: Value) -> None:
+        """Leave the innermost loop if the condition is false."""
         n = next(self._numbers)
         self._scopes[-1].lines += [f"br {condition}, label %stay{n}, label %done{self._loops[-1]}", f"stay{n}:"]
 
     def branch(self, condition: Value, then: Callable[[], None], otherwise: Callable[[], None] = lambda: None) -> None:
+        """Write an if-else. `then` and `otherwise` are called to write its two sides."""
         n = next(self._numbers)
         join = f"br label %join{n}"
         with self._nested([f"br {condition}, label %then{n}, label %else{n}", f"then{n}:"], [join], is_branch=True):

@@ -1,4 +1,4 @@
-"""What LLVM calls by name where a processor has no instruction. With these, no more than libc is linked."""
+"""The functions that LLVM calls where a processor lacks an instruction. With these, only libc needs to be linked."""
 
 import string
 
@@ -160,6 +160,7 @@ define arm_aapcscc i64 @__aeabi_f2${u}lz(float %x) nounwind {
 
 
 def emit_builtins(target: Target) -> str:
+    """The text of a module with the functions that this target needs."""
     texts = [_ROUNDING.substitute(type="float", bits="f32", f="f", WHOLE=f"{2**23}.0")]
     texts += [_ROUNDING.substitute(type="double", bits="f64", f="", WHOLE=f"{2**52}.0")]
     if family(target.triple) == "arm":

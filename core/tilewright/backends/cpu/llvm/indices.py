@@ -6,17 +6,21 @@ from tilewright.backends.cpu.llvm.builder import FALSE, TRUE, Builder, Value, i6
 from tilewright.ir.index import Atom, Binary, Checked, Index, Named, Product, Terms, definitions, is_checked
 from tilewright.ir.kernel import Buffer, Lane, no_checks
 
-Check = Callable[[Checked], Value]
-_NARROW = 1 << 30
+RangeCheck = Callable[[Checked], Value]
+"""Emits the check of an index from data, and gives the index's value."""
+_MASK_LIMIT = 1 << 30
 
 
 class Indices:
-    """The caller remembers each variable's and size's value in the builder, with the atom as the key."""
+    """Emits the values of indices.
+
+    The caller must have the builder remember each variable's and each size's value, with the atom as the key.
+    """
 
     def __init__(self, code: Builder) -> None:
         self.code = code
 
-    def value(self, index: Index, check: Check = no_checks) -> Value:
+    def value(self, index: Index, check: RangeCheck = no_checks) -> Value:
         total = None
         for term in self._terms(index.terms, check):
             total = term if total is None else self.code.binary("add nsw", total, term)
@@ -24,23 +28,25 @@ class Indices:
             return i64(index.const)
         return self.code.binary("add nsw", total, i64(index.const)) if index.const else total
 
-    def is_negative(self, index: Index, check: Check = no_checks) -> Value:
+    def is_negative(self, index: Index, check: RangeCheck = no_checks) -> Value:
+        """Emit the test of a guard. It gives a mask if the guard varies by lane."""
         if index.lo >= 0 or index.hi < 0:
             return TRUE if index.hi < 0 else FALSE
         lane = next((atom for atom, _ in index.terms if isinstance(atom, Lane)), None)
         step = None if lane is None else index.coefficient(lane)
-        if lane is None or step is None or abs(step) * lane.hi >= _NARROW or is_checked(index):
+        if lane is None or step is None or abs(step) * lane.hi >= _MASK_LIMIT or is_checked(index):
             return self.code.binary("icmp slt", self.value(index - index.const, check), i64(-index.const))
-        lanes, limit = lane.extent.const, lane.index * step - index
+        lanes = lane.extent.const
+        limit = lane.index * step - index
         if not limit.terms:
             return vector_literal("i1", [n * step < limit.const for n in range(lanes)])
         # With the limit clamped, one comparison of 32-bit lanes makes the mask.
-        capped = self.code.intrinsic("smin", self.value(limit), i64(_NARROW))
-        clamped = self.code.intrinsic("smax", capped, i64(-_NARROW))
+        capped = self.code.intrinsic("smin", self.value(limit), i64(_MASK_LIMIT))
+        clamped = self.code.intrinsic("smax", capped, i64(-_MASK_LIMIT))
         steps = vector_literal("i32", [n * step for n in range(lanes)])
         return self.code.binary("icmp slt", steps, self.code.convert("trunc", clamped, "i32"))
 
-    def address(self, buffer: Buffer, terms: Terms, const: int, check: Check = no_checks) -> Value:
+    def address(self, buffer: Buffer, terms: Terms, const: int, check: RangeCheck = no_checks) -> Value:
         """The address of the element at the sum of `terms` and `const`."""
         pointer = self.code.known.get((buffer, terms))
         if pointer is None:
@@ -49,17 +55,18 @@ class Indices:
                 self.code.remember((buffer, terms), pointer)
         return self.code.offset(pointer, memory_type(buffer.dtype), i64(const))
 
-    def advance(self, pointer: Value, buffer: Buffer, terms: Terms, const: int, check: Check) -> Value:
+    def advance(self, pointer: Value, buffer: Buffer, terms: Terms, const: int, check: RangeCheck) -> Value:
+        """Move a pointer into `buffer` by the sum of `terms` and `const` elements."""
         for count in (*self._terms(terms, check), i64(const)):
             pointer = self.code.offset(pointer, memory_type(buffer.dtype), count)
         return pointer
 
-    def _terms(self, terms: Terms, check: Check) -> list[Value]:
-        """Each term's value: scalars by depth, then vectors."""
+    def _terms(self, terms: Terms, check: RangeCheck) -> list[Value]:
+        """The value of each term. Scalars come first, outermost loop first, and then vectors."""
         atoms = sorted(((self.atom(atom, check), coef) for atom, coef in terms), key=lambda t: (t[0].lanes, t[0].depth))
         return [value if coef == 1 else self.code.binary("mul nsw", value, i64(coef)) for value, coef in atoms]
 
-    def atom(self, atom: Atom, check: Check) -> Value:
+    def atom(self, atom: Atom, check: RangeCheck) -> Value:
         if value := self.code.known.get(atom):
             return value
         if isinstance(atom, Lane):

@@ -9,8 +9,8 @@ from tilewright.ir.intrinsic import Intrinsic
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class VectorIntrinsic(Intrinsic):
-    """Its sums are held in vectors, so each run of `sums_per_vector` of them must lie together in memory."""
+    """An intrinsic whose sums are held in vectors, so each `sums_per_vector` of them must be adjacent in memory."""
 
     sums_per_vector: int
     emit: Callable[[Builder, Sequence[Value], Value, Value], Sequence[Value]]
-    """Given the vectors of sums and the two operands, gives the new sums."""
+    """Emits the instruction. It takes the vectors of sums and the two operands, and returns the new sums."""

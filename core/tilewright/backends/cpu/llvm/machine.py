@@ -14,7 +14,7 @@ import llvmlite.binding as llvm
 
 @functools.cache
 def plain_machine(triple: str, level: int = 2, *, is_for_jit: bool = True) -> llvm.TargetMachine:
-    """The least processor of a family. Each function's attributes say what more it may use."""
+    """The baseline processor of a family. Each function's attributes say which extensions it may use."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     features = "-neon,-d32,+vfp3d16" if triple.startswith("armv7") else ""
@@ -37,7 +37,7 @@ def compile_module(text: str, triple: str, *, optimise: bool = True) -> bytes:
 
 
 def assembly_of(text: str, triple: str) -> str:
-    """What `compile_module` makes, for people to read."""
+    """The assembly of the object file that `compile_module` makes, for people to read."""
     machine = plain_machine(triple, 2)
     machine.set_asm_verbosity(True)
     with llvm.create_context() as context, parse(text, machine, context) as module:
@@ -52,7 +52,7 @@ def optimise_module(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None
 
 @functools.cache
 def _passes() -> llvm.ModulePassManager:
-    """One serves every module, since llvmlite never frees a pass manager."""
+    """The pass manager. One serves every module, since llvmlite never frees a pass manager."""
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
@@ -60,11 +60,13 @@ def _passes() -> llvm.ModulePassManager:
 
 
 def send(stream: IO[bytes], message: bytes) -> None:
+    """Write a message to a pipe, with its length in front."""
     stream.write(struct.pack("<Q", len(message)) + message)
     stream.flush()
 
 
 def receive(stream: IO[bytes]) -> bytes:
+    """Read a message that `send` wrote. It raises `EOFError` if the pipe has closed or the message is damaged."""
     if len(header := stream.read(8)) == 8:
         (size,) = struct.unpack("<Q", header)
         if size < 1 << 31 and len(message := stream.read(size)) == size:

@@ -12,9 +12,9 @@ from tilewright.backends.cpu.llvm.builder import (
     memory_type,
 )
 from tilewright.backends.cpu.llvm.indices import Indices
-from tilewright.backends.cpu.llvm.stores import Frame, emit_store
+from tilewright.backends.cpu.llvm.stores import FunctionState, emit_store
 from tilewright.ir import kernel as flat
-from tilewright.ir.index import Index
+from tilewright.ir.guards import Guard
 from tilewright.ir.kernel import Allocate, Body, Buffer, FlatKernel, For, If, Prefetch, Statement, Store
 from tilewright.ir.rewrite import typical
 from tilewright.ir.tree import LoopKind
@@ -23,23 +23,32 @@ from tilewright.target import Target
 
 
 def emit_kernel(kernel: FlatKernel, target: Target) -> str:
+    """The LLVM text of a kernel, with the calling convention of `runtime.abi`."""
     module = Module(target=target)
     code = Builder(module)
     for position, buffer in enumerate(kernel.arguments):
         code.remember(buffer, code.slot(Value("ptr", "%arguments"), position, "ptr"))
     for position, dim in enumerate(kernel.dims):
         code.remember(dim, code.slot(Value("ptr", "%sizes"), position, "i64"))
-    frame = Frame(code, Value("ptr", "%context"), frozenset(kernel.arguments) - flat.written(kernel.body), kernel.sites)
+    frame = FunctionState(
+        code, Value("ptr", "%context"), frozenset(kernel.arguments) - flat.written(kernel.body), kernel.sites
+    )
     _FunctionEmitter(frame, {"arena": Value("ptr", "%workspace")}).body(kernel.body)
     code.finish(f"void @{kernel.name}(ptr %arguments, ptr %sizes, ptr %workspace, ptr %context)")
     return str(module)
 
 
 class _FunctionEmitter:
-    def __init__(self, frame: Frame, scratch: dict[str, Value]) -> None:
-        self.frame, self.code, self.indices, self.scratch = frame, frame.code, Indices(frame.code), scratch
+    """Emits the statements of one function. `scratch` has the address of the workspace for each scope."""
+
+    def __init__(self, frame: FunctionState, scratch: dict[str, Value]) -> None:
+        self.frame = frame
+        self.code = frame.code
+        self.indices = Indices(frame.code)
+        self.scratch = scratch
 
     def body(self, body: Body) -> None:
+        """Emit statements in order. Neighbouring stores with the same scalar guards share one branch."""
         for guards, run in itertools.groupby(body, _scalar_guards):
             if guards:
                 condition = self.code.fold("and", map(self.indices.is_negative, guards))
@@ -83,12 +92,15 @@ class _FunctionEmitter:
 
     def _prefetch(self, statement: Prefetch) -> None:
         pointer = self.indices.address(statement.buffer, statement.offset.terms, statement.offset.const)
-        read, locality, data = i32(0), i32(4 - statement.level), i32(1)
+        read = i32(0)
+        locality = i32(4 - statement.level)
+        data = i32(1)
         self.code.perform("llvm.prefetch.p0", pointer, read, locality, data)
 
     def _parallel(self, loop: For) -> None:
-        """The body becomes a function of its own, and all that it uses from here travels in a closure."""
-        code, context = self.code, self.frame.context
+        """Emit a parallel loop. Its body becomes a function of its own, and a closure carries all that it uses."""
+        code = self.code
+        context = self.frame.context
         used = flat.uses(loop.body)
         captured = [key for key in code.known if key in used]
         closure = code.pack([context, *(code.known[key] for key in captured)])
@@ -105,12 +117,14 @@ class _FunctionEmitter:
         name = f"@task{len(code.module.functions)}"
         task.finish(f"internal void {name}(ptr %closure, i64 %begin, i64 %end, i64 %worker)")
 
-        pool, threads = code.slot(context, Context.POOL, "ptr"), code.slot(context, Context.THREADS, "i64")
+        pool = code.slot(context, Context.POOL, "ptr")
+        threads = code.slot(context, Context.THREADS, "i64")
         arguments = f"{pool}, ptr {name}, {closure}, {self.indices.value(loop.extent)}, {threads}"
         code.line(f"call void {code.slot(context, Context.PARALLEL, 'ptr').ref}({arguments})")
 
 
-def _scalar_guards(statement: Statement) -> tuple[Index, ...]:
+def _scalar_guards(statement: Statement) -> tuple[Guard, ...]:
+    """The guards of a store that do not vary by lane."""
     if not isinstance(statement, Store):
         return ()
     return tuple(guard for guard in statement.guards if statement.lane not in guard.uses)

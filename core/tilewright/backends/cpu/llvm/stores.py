@@ -28,13 +28,14 @@ from tilewright.errors import Error
 from tilewright.ir import expr
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
+from tilewright.ir.guards import Guard
 from tilewright.ir.index import ONE, ZERO, Checked, Index, Site, as_index, is_checked
 from tilewright.ir.kernel import Buffer, Store, is_inside, lane
 from tilewright.ir.rewrite import Rewriter
 from tilewright.runtime.abi import ZEROS_REACH, Context
 
 
-class Frame(NamedTuple):
+class FunctionState(NamedTuple):
     """What the stores of one function have in common. The builder knows each buffer's address, by the buffer."""
 
     code: Builder
@@ -43,19 +44,21 @@ class Frame(NamedTuple):
     sites: list[Site]
 
 
-class _Guard(NamedTuple):
+class _Condition(NamedTuple):
+    """One of the conditions under which an expression is evaluated."""
+
     value: Value
     on_indices: bool
-    """Only these keep loads in range. The others matter only to what a checked index reports."""
+    """Whether it tests only indices. Only such conditions keep loads in range; others just silence range checks."""
 
 
-Guards = tuple[_Guard, ...]
+_Conditions = tuple[_Condition, ...]
 
 
-def emit_store(frame: Frame, store: Store, masks: list[Index]) -> None:
+def emit_store(frame: FunctionState, store: Store, masks: list[Guard]) -> None:
     """Emit a store under its guards that vary by lane. The caller has branched on the others."""
     emitter = _StoreEmitter(frame, store, masks)
-    guards = tuple(_Guard(emitter.indices.is_negative(mask), True) for mask in masks)
+    guards = tuple(_Condition(emitter.indices.is_negative(mask), True) for mask in masks)
     if isinstance(intrinsic := store.intrinsic, VectorIntrinsic):
         narrow = _StoreEmitter(frame, replace(store, lane=lane(intrinsic.left_width or intrinsic.width)), masks)
         left, right = store.values
@@ -70,18 +73,23 @@ def emit_store(frame: Frame, store: Store, masks: list[Index]) -> None:
 
 
 class _StoreEmitter:
-    def __init__(self, frame: Frame, store: Store, masks: list[Index]) -> None:
-        self.frame, self.code, self.indices = frame, frame.code, Indices(frame.code)
-        self.lane, self.lanes = store.lane, store.lane.extent.const if store.lane else 0
+    """Emits the expressions of one store, and the loads in them."""
+
+    def __init__(self, frame: FunctionState, store: Store, masks: list[Guard]) -> None:
+        self.frame = frame
+        self.code = frame.code
+        self.indices = Indices(frame.code)
+        self.lane = store.lane
+        self.lanes = store.lane.extent.const if store.lane else 0
         is_prefix = masks and all(mask.terms == ((store.lane, 1),) for mask in masks)
         self.leading_lanes = min(-mask.const for mask in masks) if is_prefix else 0
-        """How many lanes are on, if they are the first ones and their number is fixed."""
+        """How many lanes the masks leave on, if those are a fixed number of leading lanes. Otherwise it is 0."""
         self.leading_masks: list[Value] = []
-        self.fragile: dict[Expr, bool] = {}
-        self.done: dict[tuple[object, Guards], Value] = {}
+        self.needs_guards: dict[Expr, bool] = {}
+        self.done: dict[tuple[object, _Conditions], Value] = {}
 
-    def value(self, node: Expr, guards: Guards) -> Value:
-        """A value that is used under several conditions is emitted once, wherever that is safe."""
+    def value(self, node: Expr, guards: _Conditions) -> Value:
+        """Emit an expression. One that is used under several conditions is emitted only once, wherever that is safe."""
         if guards and not self._needs_guards(node):
             guards = ()
         for count in range(len(guards), -1, -1):
@@ -91,16 +99,17 @@ class _StoreEmitter:
         return found
 
     def _needs_guards(self, node: Expr) -> bool:
-        if node not in self.fragile:
+        """Whether an expression has a range check, or a load that is not provably in range."""
+        if node not in self.needs_guards:
             if node.op == "load" and node.args[0].scope != "register" and not is_inside(*node.args):
-                self.fragile[node] = True
+                self.needs_guards[node] = True
             elif node.op in ("const", "load", "index", "below_zero"):
-                self.fragile[node] = is_checked(node)
+                self.needs_guards[node] = is_checked(node)
             else:
-                self.fragile[node] = any(map(self._needs_guards, node.args))
-        return self.fragile[node]
+                self.needs_guards[node] = any(map(self._needs_guards, node.args))
+        return self.needs_guards[node]
 
-    def _value(self, node: Expr, guards: Guards) -> Value:
+    def _value(self, node: Expr, guards: _Conditions) -> Value:
         op, args = node.op, node.args
         if op == "load":
             return self.read(args[0], args[1], guards)
@@ -117,7 +126,8 @@ class _StoreEmitter:
                     return self.code.intrinsic("fmuladd", *[self.value(arg, guards) for arg in (*product.args, addend)])
         return arithmetic.apply(self.code, node, *[self.value(arg, guards) for arg in args])
 
-    def _select(self, condition: Expr, then: Expr, otherwise: Expr, *, guards: Guards) -> Value:
+    def _select(self, condition: Expr, then: Expr, otherwise: Expr, *, guards: _Conditions) -> Value:
+        """Emit a `where`. One that chooses between a load and zero becomes a guarded load, with no select."""
         holds = self._guards(condition, guards)
         if then.op == "load" and _is_zero(otherwise) and all(guard.on_indices for guard in holds):
             buffer, offset = then.args
@@ -128,18 +138,25 @@ class _StoreEmitter:
         b = self.value(otherwise, guards + _relevant(fails, otherwise))
         return self.code.select(self.value(condition, guards), a, b)
 
-    def _guards(self, condition: Expr, guards: Guards) -> Guards:
-        return tuple(_Guard(self.value(part, guards), _is_on_indices(part)) for part in expr.conjuncts(condition))
+    def _guards(self, condition: Expr, guards: _Conditions) -> _Conditions:
+        """Emit each part of a condition that is joined by `and`."""
+        return tuple(_Condition(self.value(part, guards), _is_on_indices(part)) for part in expr.conjuncts(condition))
 
-    def _all(self, conditions: list[Value]) -> Value | None:
+    def _all_of(self, conditions: list[Value]) -> Value | None:
+        """Join conditions by `and`, in an order that lets the outer ones be hoisted.
+
+        It gives None if there are none.
+        """
         ordered = sorted(conditions, key=lambda condition: (condition.lanes, condition.depth))
         return self.code.fold("and", ordered) if ordered else None
 
-    def _checked(self, atom: Checked, guards: Guards) -> Value:
+    def _checked(self, atom: Checked, guards: _Conditions) -> Value:
+        """Emit a range check. A failure writes the check's number to the status word, and the index becomes 0."""
         if (atom, guards) not in self.done:
-            code, value = self.code, self.value(atom.value, guards)
+            code = self.code
+            value = self.value(atom.value, guards)
             outside = code.binary("icmp uge", value, self.indices.value(atom.extent))
-            failed = self._all([outside, *(guard.value for guard in guards)])
+            failed = self._all_of([outside, *(guard.value for guard in guards)])
             assert failed is not None
             status = code.at(self.frame.context, Context.STATUS)
             nowhere = code.known.get("nowhere") or code.remember("nowhere", code.alloca("i64", 8))
@@ -148,14 +165,16 @@ class _StoreEmitter:
             self.done[atom, guards] = code.select(outside, i64(0), value)
         return self.done[atom, guards]
 
-    def read(self, buffer: Buffer, offset: Index, guards: Guards, *, zero_if_guarded: bool = False) -> Value:
-        code, scalar = self.code, memory_type(buffer.dtype)
+    def read(self, buffer: Buffer, offset: Index, guards: _Conditions, *, zero_if_guarded: bool = False) -> Value:
+        """Emit a load. With `zero_if_guarded`, it must give zero wherever a guard fails."""
+        code = self.code
+        scalar = memory_type(buffer.dtype)
         lanes = self.lanes if self.lane in offset.uses else 0
         if buffer.scope == "register":
             value = code.load(scalar, self._register(buffer, offset), lanes)
         elif buffer.scope == "local" and self._is_column(buffer, offset):
-            value = self._column(buffer, offset)
-            if zero_if_guarded and (holds := self._all([guard.value for guard in guards if guard.on_indices])):
+            value = self._read_column(buffer, offset)
+            if zero_if_guarded and (holds := self._all_of([guard.value for guard in guards if guard.on_indices])):
                 value = code.select(holds, value, Value(scalar, "zeroinitializer", lanes))
         elif any(guard.on_indices for guard in guards) and (zero_if_guarded or not is_inside(buffer, offset)):
             value = self._load(buffer, offset, lanes, guards, [guard.value for guard in guards if guard.on_indices])
@@ -167,38 +186,46 @@ class _StoreEmitter:
                 code.remember((buffer, offset), value)
         return code.binary("icmp ne", value, Value("i8", "0")) if buffer.dtype is DType.BOOL else value
 
-    def _load(self, buffer: Buffer, offset: Index, lanes: int, guards: Guards, conditions: list[Value]) -> Value:
-        code, align = self.code, i32(buffer.dtype.bytes)
+    def _load(self, buffer: Buffer, offset: Index, lanes: int, guards: _Conditions, conditions: list[Value]) -> Value:
+        """Load from memory by the cheapest means that the offset allows: one vector, a shuffle, scalars or a gather."""
+        code = self.code
+        align = i32(buffer.dtype.bytes)
         zeros = Value(memory_type(buffer.dtype), "zeroinitializer", lanes)
         if lanes and not self._is_contiguous(offset):
             others = [condition for condition in conditions if condition not in self.leading_masks]
-            if not any(condition.lanes for condition in others) and (window := self._window(offset)):
+            if not any(condition.lanes for condition in others) and (window := self._containing_vector(offset)):
                 first, width, picks = window
-                pointer = self._pointer(buffer, first, guards, self._all(others))
+                pointer = self._pointer(buffer, first, guards, self._all_of(others))
                 text = f"load {vector_type(zeros.scalar, width)}, {pointer}, align {align.ref}"
                 load = code.shared if buffer in self.frame.read_only else code.here
                 return code.shuffle(load(zeros.scalar, width, text), picks)
-            if not conditions and (places := self._lane_by_lane(buffer, offset)):
+            if not conditions and (places := self._scalar_addresses(buffer, offset)):
                 for n, at in enumerate(places):
                     part = code.load(zeros.scalar, at)
                     zeros = code.here(zeros.scalar, lanes, f"insertelement {zeros}, {part}, i32 {n}")
                 return zeros
-            pointers, mask = self._pointers(buffer, offset, guards), self._all(conditions) or TRUE
+            pointers = self._pointers(buffer, offset, guards)
+            mask = self._all_of(conditions) or TRUE
             name = f"llvm.masked.gather.{zeros.suffix}.{pointers.suffix}"
             text = code.call_text(zeros.type, name, pointers, align, code.splat(mask, lanes), zeros)
         else:
-            valid = self._all([code.any_lane(condition) for condition in conditions if not (lanes and condition.lanes)])
+            valid = self._all_of(
+                [code.any_lane(condition) for condition in conditions if not (lanes and condition.lanes)]
+            )
             pointer = self._pointer(buffer, offset, guards, valid)
             text = f"load {zeros.type}, {pointer}, align {align.ref}"
             if buffer in self.frame.read_only and buffer.size is ONE and offset is ZERO and valid is None:
                 return code.pure(zeros.scalar, lanes, text, pointer)  # A passed number hoists like a literal.
-            if by_lane := self._all([condition for condition in conditions if lanes and condition.lanes]):
+            if by_lane := self._all_of([condition for condition in conditions if lanes and condition.lanes]):
                 text = code.call_text(zeros.type, f"llvm.masked.load.{zeros.suffix}.p0", pointer, align, by_lane, zeros)
         return (code.shared if buffer in self.frame.read_only else code.here)(zeros.scalar, lanes, text)
 
-    def write(self, target: Expr, value: Value, guards: Guards) -> None:
-        code, (buffer, offset) = self.code, target.args
-        align, mask = i32(buffer.dtype.bytes), self._all([guard.value for guard in guards])
+    def write(self, target: Expr, value: Value, guards: _Conditions) -> None:
+        """Emit the store of a value to the element that `target` loads."""
+        code = self.code
+        (buffer, offset) = target.args
+        align = i32(buffer.dtype.bytes)
+        mask = self._all_of([guard.value for guard in guards])
         if buffer.scope == "register" and mask is not None:
             value = code.select(mask, value, self.read(buffer, offset, ()))
         if buffer.dtype is DType.BOOL:
@@ -207,7 +234,7 @@ class _StoreEmitter:
         if buffer.scope == "register":
             code.store(value, self._register(buffer, offset))
         elif self.lanes and not self._is_contiguous(offset):
-            if mask is None and (places := self._lane_by_lane(buffer, offset)):
+            if mask is None and (places := self._scalar_addresses(buffer, offset)):
                 for n, at in enumerate(places):
                     code.store(code.pure(value.scalar, 0, f"extractelement {value}, i32 {n}", value), at)
                 return
@@ -227,13 +254,17 @@ class _StoreEmitter:
             code.perform(f"llvm.masked.store.{value.suffix}.p0", value, pointer, align, mask)
 
     def accumulate(self, intrinsic: VectorIntrinsic, targets: Sequence[Expr], left: Value, right: Value) -> None:
-        code, lanes, places = self.code, intrinsic.sums_per_vector, []
+        """Emit an intrinsic: load its vectors of sums, add the products to them, and store them again."""
+        code = self.code
+        lanes = intrinsic.sums_per_vector
+        places = []
         for start in range(0, len(targets), lanes):
             buffer, first = targets[start].args
             if any(target.args[1] is not first + n for n, target in enumerate(targets[start : start + lanes])):
                 raise Error(f"{intrinsic!r} needs each {lanes} of its sums side by side; change the layout of {buffer}")
             places.append(self.indices.address(buffer, first.terms, first.const))
-        scalar, align = memory_type(targets[0].dtype), targets[0].dtype.bytes
+        scalar = memory_type(targets[0].dtype)
+        align = targets[0].dtype.bytes
         sums = [code.here(scalar, lanes, f"load {vector_type(scalar, lanes)}, {at}, align {align}") for at in places]
         for total, at in zip(intrinsic.emit(code, sums, left, right), places, strict=True):
             code.line(f"store {total}, {at}, align {align}")
@@ -243,9 +274,14 @@ class _StoreEmitter:
         is_square = self.lanes > 1 and not self.lanes & (self.lanes - 1) and buffer.size is as_index(self.lanes**2)
         return is_square and offset.terms == ((self.lane, self.lanes),) and 0 <= offset.const < self.lanes
 
-    def _column(self, buffer: Buffer, offset: Index) -> Value:
-        """Each round keeps the even or the odd lanes of pairs of rows. LLVM shares the rounds between columns."""
-        code, scalar, lanes = self.code, memory_type(buffer.dtype), self.lanes
+    def _read_column(self, buffer: Buffer, offset: Index) -> Value:
+        """Read one column of a square tile by shuffling its rows.
+
+        Each round keeps the even or the odd lanes of pairs of rows. LLVM shares the rounds between columns.
+        """
+        code = self.code
+        scalar = memory_type(buffer.dtype)
+        lanes = self.lanes
         places = (self.indices.address(buffer, (), n * lanes) for n in range(lanes))
         rows = [code.load(scalar, at, lanes) for at in places]
         for bit in range(lanes.bit_length() - 1):
@@ -253,25 +289,30 @@ class _StoreEmitter:
             rows = [code.shuffle(a, kept, b) for a, b in zip(rows[::2], rows[1::2], strict=True)]
         return rows[0]
 
-    def _lane_by_lane(self, buffer: Buffer, offset: Index) -> list[Value]:
-        """Each lane's address, where scalar accesses beat a gather or a scatter; otherwise nothing."""
+    def _scalar_addresses(self, buffer: Buffer, offset: Index) -> list[Value]:
+        """The address of each lane, if scalar accesses beat a gather or a scatter. Otherwise the list is empty."""
         if is_checked(offset) or (self.lanes > 4 and buffer.scope != "local"):
             return []
         offsets = (Rewriter({self.lane: as_index(n)}).index(offset) for n in range(self.lanes))
         return [self.indices.address(buffer, each.terms, each.const) for each in offsets]
 
-    def _window(self, offset: Index) -> tuple[Index, int, list[int]] | None:
-        """If the lanes pick from a vector of memory, both ends included: its offset, its length, and their places."""
+    def _containing_vector(self, offset: Index) -> tuple[Index, int, list[int]] | None:
+        """Find one vector of memory that holds the elements of all lanes, and that starts and ends with one of them.
+
+        The result is its offset, its length and each lane's position in it, or None if there is no such vector.
+        """
         rest, moving = offset.partition({self.lane})
         if not all(set(atom.index.uses) == {self.lane} for atom, _ in moving.terms):
             return None
         last = (self.leading_lanes or self.lanes) - 1
         places = [Rewriter({self.lane: as_index(min(n, last))}).index(moving).const for n in range(self.lanes)]
-        low, width = min(places), max(places) - min(places) + 1
+        low = min(places)
+        width = max(places) - min(places) + 1
         is_vector = 1 < width <= self.lanes and not width & (width - 1)
         return (rest + low, width, [place - low for place in places]) if is_vector else None
 
     def _register(self, buffer: Buffer, offset: Index) -> Value:
+        """The stack slot of one variable of a register buffer. LLVM turns the slot into a register."""
         key = ("register", buffer, offset.const)
         type_ = vector_type(memory_type(buffer.dtype), self.lanes if offset.terms else 0)
         return self.code.known.get(key) or self.code.remember(key, self.code.alloca(type_))
@@ -279,14 +320,15 @@ class _StoreEmitter:
     def _is_contiguous(self, offset: Index) -> bool:
         return self.lane is not None and offset.coefficient(self.lane) == 1
 
-    def _pointers(self, buffer: Buffer, offset: Index, guards: Guards) -> Value:
-        """Each lane's address."""
+    def _pointers(self, buffer: Buffer, offset: Index, guards: _Conditions) -> Value:
+        """A vector with the address of each lane."""
         check = functools.partial(self._checked, guards=guards)
         return self.code.splat(self.indices.address(buffer, offset.terms, offset.const, check), self.lanes)
 
-    def _pointer(self, buffer: Buffer, offset: Index, guards: Guards, valid: Value | None = None) -> Value:
-        """The first lane's address; or, where `valid` is false, some address among the zeros."""
-        code, check = self.code, functools.partial(self._checked, guards=guards)
+    def _pointer(self, buffer: Buffer, offset: Index, guards: _Conditions, valid: Value | None = None) -> Value:
+        """The address of the first lane. Where `valid` is false, it is an address in the block of zeros instead."""
+        code = self.code
+        check = functools.partial(self._checked, guards=guards)
         terms = tuple([term for term in offset.terms if term[0] is not self.lane])
         if valid is None:
             return self.indices.address(buffer, terms, offset.const, check)
@@ -294,7 +336,9 @@ class _StoreEmitter:
         inner = tuple([term for term in terms if self.indices.atom(term[0], check).depth > valid.depth])
         room: float = ZEROS_REACH // buffer.dtype.bytes - self.lanes
         reach = sum(abs(coef) * max(atom.hi, -atom.lo) for atom, coef in inner)
-        late, room = (inner, room - reach) if reach <= room else ((), room)
+        late = inner if reach <= room else ()
+        if late:
+            room -= reach
         late_const = offset.const if abs(offset.const) <= room else 0
         early = tuple([term for term in terms if term not in late])
         pointer = self.indices.address(buffer, early, offset.const - late_const, check)
@@ -302,7 +346,8 @@ class _StoreEmitter:
         return self.indices.advance(pointer, buffer, late, late_const, check)
 
 
-def _relevant(guards: Guards, node: Expr) -> Guards:
+def _relevant(guards: _Conditions, node: Expr) -> _Conditions:
+    """The conditions that matter to an expression. Conditions on data matter only if it has a range check."""
     return guards if is_checked(node) else tuple(g for g in guards if g.on_indices)
 
 
@@ -313,4 +358,5 @@ def _is_on_indices(condition: Expr) -> bool:
 
 
 def _is_zero(value: Expr) -> bool:
+    """Whether the value is the constant +0, whose bits are all zero."""
     return value.op == "const" and value.args[0] == 0 and math.copysign(1, value.args[0]) > 0

@@ -1,6 +1,7 @@
-"""Runs LLVM in child processes while this one writes the next kernels. Threads would not overlap, as LLVM is locked.
+"""Runs LLVM in child processes while this one writes the next kernels. Threads would not help, as LLVM holds a lock.
 
-The children are only a help. Whatever they have not compiled when the writing ends, or fail on, is compiled here.
+The children are optional. This process compiles whatever they have not finished when the writing ends, and whatever
+they fail on.
 """
 
 import contextlib
@@ -15,13 +16,13 @@ from collections.abc import Iterable
 from tilewright.backends.cpu.llvm import machine
 from tilewright.target import host
 
-_MOST_WORKERS = 2
+_MAX_WORKERS = 2
 """LLVM takes about as long over a kernel as we do, so more would stand idle."""
 _MODULES_PER_WORKER = 6
 
 
 def compile_modules(texts: Iterable[str], count: int, triple: str, threads: int) -> list[bytes]:
-    """`texts` yields `count` modules, and may take its time."""
+    """Compile `count` modules to object files. `texts` may be a slow generator, and compiling starts as it yields."""
     sources: list[str] = []
     objects: dict[int, bytes] = {}
     waiting: queue.SimpleQueue[int | None] = queue.SimpleQueue()
@@ -34,7 +35,7 @@ def compile_modules(texts: Iterable[str], count: int, triple: str, threads: int)
                 machine.send(child.stdin, json.dumps([sources[number], triple]).encode())
                 objects[number] = machine.receive(child.stdout)
 
-    children = _start(min(min(threads, host.default_threads()) - 1, count // _MODULES_PER_WORKER, _MOST_WORKERS))
+    children = _start(_worker_count(count, threads))
     feeders = [threading.Thread(target=feed, args=[child], daemon=True) for child in children]
     try:
         for feeder in feeders:
@@ -57,12 +58,20 @@ def compile_modules(texts: Iterable[str], count: int, triple: str, threads: int)
     return [objects[number] for number in range(len(sources))]
 
 
+def _worker_count(modules: int, threads: int) -> int:
+    """A child needs a spare core, and enough modules to repay the cost of starting it."""
+    spare_cores = min(threads, host.default_threads()) - 1
+    return min(spare_cores, modules // _MODULES_PER_WORKER, _MAX_WORKERS)
+
+
 def _start(count: int) -> list[subprocess.Popen[bytes]]:
+    """Start up to `count` child processes. Fewer, or none, start where that is not possible."""
     children = []
     if os.path.basename(sys.executable or "").startswith("python"):  # A host that embeds Python must not be rerun.
         command = [sys.executable, "-P", "-S", machine.__file__]
         env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))}
-        pipe, null = subprocess.PIPE, subprocess.DEVNULL
+        pipe = subprocess.PIPE
+        null = subprocess.DEVNULL
         with contextlib.suppress(OSError):
             for _ in range(count):
                 children.append(subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=null, env=env))
