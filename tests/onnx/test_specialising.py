@@ -1,5 +1,6 @@
 """Models whose shapes follow from the values of an input, or whose inputs have no declared rank."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -62,6 +63,32 @@ def test_threads_may_ask_for_different_variants_at_once(rng):
     with ThreadPoolExecutor(4) as pool:
         for given, got in zip(cases, pool.map(compiled.run, cases), strict=True):
             assert_close(got["y"], given["x"].reshape(given["shape"]).sum(0, keepdims=True))
+
+
+def test_a_compile_stops_no_other_request_and_is_done_once(rng, monkeypatch):
+    compiled, old, new = tw.compile(reshape_and_sum()), feeds(rng, 5, [-1, 3]), feeds(rng, 5, [-1, 2])
+    compiled.run(old)
+    started, may_finish, compile_files, held_up = threading.Event(), threading.Event(), models._compile_files, []
+
+    def slowly(files, options, *others):
+        if any(value == new["shape"].tobytes() for *_, value in options.values):
+            held_up.append(options)
+            started.set()
+            assert may_finish.wait(60)
+        return compile_files(files, options, *others)
+
+    monkeypatch.setattr(models, "_compile_files", slowly)
+    monkeypatch.setenv("TILEWRIGHT_CACHE_MB", "0")
+    with ThreadPoolExecutor(3) as pool:
+        waiting = [pool.submit(compiled.run, new) for _ in range(2)]
+        try:
+            assert started.wait(60)
+            assert pool.submit(compiled.run, old).result(30)["y"].shape == (1, 3)
+            assert pool.submit(compiled.run, feeds(rng, 5, [-1, 6])).result(30)["y"].shape == (1, 6)
+        finally:
+            may_finish.set()
+        assert [each.result()["y"].shape for each in waiting] == [(1, 2)] * 2
+    assert len(held_up) == 1
 
 
 def test_bad_values_fail_one_run(rng):

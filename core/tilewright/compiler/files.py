@@ -109,13 +109,15 @@ class File:
 
 
 class ModelFiles:
-    """An ONNX file or its bytes, and the files of weights that it names. Each is opened and hashed once."""
+    """A model's file or its bytes, and the files of weights that it names. Each is opened and hashed once."""
 
     def __init__(self, source: Path | bytes) -> None:
         self.origin = str(source) if isinstance(source, Path) else "the model"
         """What errors call the model."""
         self._path: Path | None = None
         """The model's path in its real folder, so that a later chdir or a swapped link does not move the weights."""
+        self.named: set[str] = set()
+        """The locations of the external files that the front end has asked for."""
         self._external: dict[str, File | str] = {}
         self._by_path: dict[Path, File] = {}
         try:
@@ -130,6 +132,7 @@ class ModelFiles:
     def external(self, locations: Iterable[str]) -> dict[str, File | str]:
         """The file at each location, or else why it cannot be read. That is an error only if a node needs it."""
         found = {location: self._at(location) for location in sorted(locations)}
+        self.named.update(found)
         if self._path is not None and found:
             # They were opened one after another, so a deploy meanwhile would leave some of each version.
             for name, file in {self._path.name: self.model, **found}.items():

@@ -1,13 +1,18 @@
-"""`tw.compile`: the cache first, the compiler only if that fails. A hit imports neither onnx nor the compiler."""
+"""`tw.compile`: the cache first, and the compiler only if that misses.
+
+A model that is a file is known by its bytes, so a hit imports neither its front end nor the compiler. Any other model
+is read into a graph, and is known by that.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import gc
+import logging
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -15,23 +20,22 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from tilewright.compiler import fingerprint
 from tilewright.compiler.files import ModelFiles
 from tilewright.compiler.progress import Progress
+from tilewright.dispatch.front_end import ReadOptions
+from tilewright.dispatch.front_end import Shapes as Shapes
 from tilewright.errors import Error
-from tilewright.ir.index import Size
 from tilewright.ir.tensor import as_shape
 from tilewright.runtime import cache
 from tilewright.runtime.artifact import Artifact, Stale
 from tilewright.runtime.model import Model
-from tilewright.runtime.options import Options, Values
+from tilewright.runtime.options import Options
 from tilewright.runtime.undecided import Undecided
 
 if TYPE_CHECKING:
-    import onnx
-
     from tilewright.graph import Graph
     from tilewright.graph.divide import Divided
 
-ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto | Graph"
-Shapes = Mapping[str, Sequence[Size]]
+ModelLike: TypeAlias = object
+"""A path, bytes, an `onnx.ModelProto`, a `tw.Graph`, or anything that an installed front end accepts."""
 
 
 def compile(
@@ -46,65 +50,52 @@ def compile(
     records: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> Model:
-    """Compile an ONNX model (a path, bytes or a `ModelProto`) or a `Graph`. ONNX models go through the cache.
+    """Compile an ONNX model (a path, bytes or a `ModelProto`), a `Graph`, or what a plugin's front end reads.
 
-    `threads` defaults to the physical cores that the process may use. `shapes` fixes the open sizes of an ONNX model's
-    inputs; any left open are chosen at each run. `device` is where to run, for targets that have a choice: an index, a
-    name, or "emulated". With `precision="float16"`, tensors are stored as halves, and worked on in float32.
-    `winograd=False` has every convolution do all its multiplications. `records` is a log from `tw.tune` to apply.
+    Every model goes through the cache. `threads` defaults to the physical cores that the process may use. `shapes`
+    fixes the open sizes of a model's inputs; any left open are chosen at each run. `device` is where to run, for
+    targets that have a choice: an index, a name, or "emulated". With `precision="float16"`, tensors are stored as
+    float16, and worked on in float32. `winograd=False` has every convolution do all its multiplications. `records` is
+    a log from `tw.tune` to apply.
     """
     options = Options.checked(target, threads, device, precision, winograd, records)
     shapes = _checked_shapes(shapes)
-    if _is_graph(model):
-        return opened(compile_afresh(model, options, shapes, progress), options)
-    with _opening(model) as files:
+    source = _as_source(model)
+    if source is None:
+        return _graph_through_cache(_read(model, shapes, options), options, progress)
+    with contextlib.closing(ModelFiles(source)) as files:
         try:
-            return _through_cache(files, progress, options, shapes)
+            return _files_through_cache(files, progress, options, shapes)
         except Undecided as need:
             from tilewright.compiler.specialising import Specialising
 
             files.hold()
-            return Specialising(need, functools.partial(_through_cache, files, None), options, shapes)
+            return Specialising(need, functools.partial(_files_through_cache, files, None), options, shapes)
 
 
-def _through_cache(files: ModelFiles, progress: Progress | None, options: Options, shapes: Shapes) -> Model:
-    key = fingerprint.combine(fingerprint.of_settings(options, shapes), files.model.digest)
-    artifact = cache.load(key, files.digests)
-    if artifact is not None:
-        with contextlib.suppress(Stale):
-            cached = artifact.open(options.device)
-            artifact.warn()
-            return cached
-    del artifact
-    with _collecting_afterwards():
-        result = _compile_onnx(files, options, shapes, progress)
-    if isinstance(result, Artifact):
-        cache.store(key, result)
-    return opened(result, options)
-
-
-def compile_afresh(model: Any, options: Options, shapes: Shapes | None, progress: Progress | None) -> Artifact | Model:
-    """With no cache, and without loading the result."""
-    from tilewright.compiler.pipeline import compile_graph
-
+def compile_afresh(
+    model: ModelLike, options: Options, shapes: Shapes | None, progress: Progress | None
+) -> Artifact | Model:
+    """Compile with no cache, and without loading the result."""
     shapes = _checked_shapes(shapes)
-    if _is_graph(model):
-        return compile_graph(as_graph(model, shapes), options, progress=progress)
-    with _opening(model) as files, _collecting_afterwards():
-        return _compile_onnx(files, options, shapes, progress)
+    source = _as_source(model)
+    if source is None:
+        return _compile_graph(_read(model, shapes, options), options, progress)
+    with contextlib.closing(ModelFiles(source)) as files:
+        return _compile_files(files, options, shapes, progress)
 
 
-def as_graph(model: Any, shapes: Shapes | None) -> Graph:
-    """An ONNX model's files stay in memory, so that the graph's weights can be read at any time."""
+def as_graph(model: ModelLike, shapes: Shapes | None) -> Graph:
+    """Read a model. Its files stay in memory, so that the graph's weights can be read at any time."""
+    from tilewright.compiler.reading import read_model
     from tilewright.graph.divide import Divided
 
-    shapes = _checked_shapes(shapes)
-    if _is_graph(model):
-        if shapes:
-            raise Error("shapes= is for ONNX models; give a graph's placeholders the shapes that you want")
-        return model  # type: ignore[no-any-return]
-    with _opening(model) as files:
-        graph, _ = _imported(files, shapes, ())
+    options = ReadOptions(_checked_shapes(shapes))
+    source = _as_source(model)
+    if source is None:
+        return read_model(model, options)  # type: ignore[return-value]
+    with contextlib.closing(ModelFiles(source)) as files:
+        graph = read_model(files, options)
         files.hold()
     if isinstance(graph, Divided):
         raise Error(
@@ -118,8 +109,77 @@ def opened(result: Artifact | Model, options: Options) -> Model:
     return result.open(options.device) if isinstance(result, Artifact) else result
 
 
-def _is_graph(model: object) -> bool:
-    return (graphs := sys.modules.get("tilewright.graph")) is not None and isinstance(model, graphs.Graph)
+def _files_through_cache(files: ModelFiles, progress: Progress | None, options: Options, shapes: Shapes) -> Model:
+    key = fingerprint.combine("file", fingerprint.of_settings(options, shapes), files.model.digest)
+    return _through_cache(key, files.digests, options, lambda: _compile_files(files, options, shapes, progress))
+
+
+def _graph_through_cache(graph: Graph | Divided, options: Options, progress: Progress | None) -> Model:
+    from tilewright.compiler.graph_digest import digest_of_graph
+
+    compile_it = functools.partial(_compile_graph, graph, options, progress)
+    digest = digest_of_graph(graph) if cache.limit_bytes() else None
+    if digest is None:
+        logging.getLogger("tilewright").info("the graph is not cached: the cache is off, or the graph has no digest")
+        return opened(compile_it(), options)
+    key = fingerprint.combine("graph", fingerprint.of_settings(options, {}), digest)
+    return _through_cache(key, lambda locations: {}, options, compile_it)
+
+
+def _through_cache(
+    key: str,
+    digests: Callable[[Iterable[str]], Mapping[str, str]],
+    options: Options,
+    compile_it: Callable[[], Artifact | Model],
+) -> Model:
+    """Open the cache's entry for a key, or else compile and store one. `digests` is as for `cache.load`."""
+    artifact = cache.load(key, digests)
+    if artifact is not None:
+        with contextlib.suppress(Stale):
+            cached = artifact.open(options.device)
+            artifact.warn()
+            return cached
+    del artifact
+    result = compile_it()
+    if isinstance(result, Artifact):
+        cache.store(key, result)
+    return opened(result, options)
+
+
+def _compile_files(files: ModelFiles, options: Options, shapes: Shapes, progress: Progress | None) -> Artifact | Model:
+    with _collecting_afterwards():
+        try:
+            result = _compile_graph(_read_files(files, options, shapes), options, progress)
+        finally:
+            files.require_unchanged()
+    return replace(result, sources=files.digests(files.named)) if isinstance(result, Artifact) else result
+
+
+def _read_files(files: ModelFiles, options: Options, shapes: Shapes) -> Graph | Divided:
+    from tilewright.dispatch import plugins
+
+    backend, _ = plugins.installed().resolve(options)
+    graph = _read(files, shapes, options)
+    # An interpreter needs the weights at every run. Otherwise they stay in the file until they are packed.
+    if backend.interpreter is not None:
+        files.hold()
+    return graph
+
+
+def _read(model: object, shapes: Shapes, options: Options) -> Graph | Divided:
+    from tilewright.compiler.reading import read_model
+
+    return read_model(model, ReadOptions(shapes, options.values))
+
+
+def _compile_graph(graph: Graph | Divided, options: Options, progress: Progress | None) -> Artifact | Model:
+    from tilewright.compiler.parts import compile_parts
+    from tilewright.compiler.pipeline import compile_graph
+    from tilewright.graph.divide import Divided
+
+    if isinstance(graph, Divided):
+        return compile_parts(graph, options, progress)
+    return compile_graph(graph, options, progress=progress)
 
 
 def _checked_shapes(shapes: Shapes | None) -> Shapes:
@@ -128,30 +188,8 @@ def _checked_shapes(shapes: Shapes | None) -> Shapes:
     return {name: as_shape(shape, f"input '{name}'") for name, shape in (shapes or {}).items()}
 
 
-@contextlib.contextmanager
-def _collecting_afterwards() -> Iterator[None]:
-    """Compiling makes many small objects and little garbage, until the graph goes."""
-    was_enabled = gc.isenabled()
-    _paused.append(was_enabled)
-    gc.disable()
-    try:
-        yield
-    finally:
-        _paused.remove(was_enabled)
-        if was_enabled:
-            gc.enable()
-    gc.collect(0 if was_enabled else 2)
-
-
-_paused: list[bool] = []
-os.register_at_fork(after_in_child=lambda: gc.enable() if any(_paused) else None)
-
-
-def _opening(model: Any) -> contextlib.closing[ModelFiles]:
-    return contextlib.closing(ModelFiles(_as_source(model)))
-
-
-def _as_source(model: Any) -> Path | bytes:
+def _as_source(model: Any) -> Path | bytes | None:
+    """Return the path or the bytes of a model that is a file, and None for any other."""
     if isinstance(model, str | os.PathLike):
         return Path(os.fsdecode(model))
     if isinstance(model, bytes | bytearray | memoryview):
@@ -161,37 +199,26 @@ def _as_source(model: Any) -> Path | bytes:
             return bytes(model.SerializeToString())
         except (ValueError, sys.modules["google.protobuf.message"].EncodeError):
             raise Error("the model is too large for protobuf; save it with external data, and pass its path") from None
-    raise Error(f"compile takes an ONNX path, bytes, an onnx.ModelProto or a tw.Graph, got {type(model).__name__}")
+    return None
 
 
-def _compile_onnx(files: ModelFiles, options: Options, shapes: Shapes, progress: Progress | None) -> Artifact | Model:
-    from tilewright.compiler.parts import compile_parts
-    from tilewright.compiler.pipeline import compile_graph
-    from tilewright.dispatch import plugins
-    from tilewright.graph.divide import Divided
-
-    backend, _ = plugins.installed().resolve(options)
+@contextlib.contextmanager
+def _collecting_afterwards() -> Iterator[None]:
+    """Pause the garbage collector. Compiling makes many small objects and little garbage, until the graph goes."""
+    was_enabled = gc.isenabled()
+    is_paused_by_another_compile = any(_paused)
+    _paused.append(was_enabled)
+    gc.disable()
     try:
-        graph, locations = _imported(files, shapes, options.values)
-        # An interpreter needs the weights at every run. Otherwise they stay in the file until they are packed.
-        if backend.interpreter is not None:
-            files.hold()
-        if isinstance(graph, Divided):
-            result = compile_parts(graph, options, progress)
-        else:
-            result = compile_graph(graph, options, progress=progress)
+        yield
     finally:
-        files.require_unchanged()
-    return replace(result, sources=files.digests(locations)) if isinstance(result, Artifact) else result
+        _paused.remove(was_enabled)
+        if was_enabled:
+            gc.enable()
+    # A full collection stops every thread for long, so it is only for a program that has turned the collector off.
+    gc.collect(0 if was_enabled or is_paused_by_another_compile else 2)
 
 
-def _imported(files: ModelFiles, shapes: Shapes, values: Values) -> tuple[Graph | Divided, set[str]]:
-    """The graph, whose constants read from `files`, and the locations of the external files that the model names."""
-    from tilewright.onnx import import_model
-    from tilewright.onnx.wire import Source
-
-    def external(locations: set[str]) -> dict[str, Source | str]:
-        found = files.external(locations)
-        return {name: file if isinstance(file, str) else Source(file.size, file.read) for name, file in found.items()}
-
-    return import_model(Source(files.model.size, files.model.read), files.origin, external, shapes, values)
+_paused: list[bool] = []
+"""For each compile in progress, whether it found the collector on."""
+os.register_at_fork(after_in_child=lambda: gc.enable() if any(_paused) else None)

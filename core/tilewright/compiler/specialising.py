@@ -1,16 +1,21 @@
-"""A model that is compiled at its first run, and again for each new value of the inputs that decide its shapes."""
+"""A model that is compiled at its first run, and again for each new value of the inputs that decide its shapes.
+
+A compile holds no lock that a run needs, so requests for other values go on meanwhile. Requests for the same new value
+wait for one compile. The variants share each weight that they pack alike, as `runtime/weights.py` describes.
+"""
 
 from __future__ import annotations
 
 import os
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, cast
 
-from tilewright.compiler.models import Shapes
 from tilewright.dispatch import plugins
+from tilewright.dispatch.front_end import Shapes
 from tilewright.errors import Error
 from tilewright.ir.index import dim
 from tilewright.runtime.model import Executable, KernelTime, Model, Out, as_array
@@ -22,6 +27,18 @@ _Key = tuple[Values, tuple[tuple[str, int], ...]]
 """The inputs that a compile has the values of, and the ranks that the file leaves out."""
 
 
+class _Locks:
+    """`table` is held only for a moment, to read or change the variants. Each key being compiled has its own lock."""
+
+    def __init__(self) -> None:
+        self.table = threading.Lock()
+        self._compiling: weakref.WeakValueDictionary[_Key, threading.Semaphore] = weakref.WeakValueDictionary()
+
+    def for_compiling(self, key: _Key) -> threading.Semaphore:
+        with self.table:
+            return self._compiling.setdefault(key, threading.Semaphore())
+
+
 class Specialising(Model):
     """Until its first run, `outputs` is what the file declares. Afterwards it is those of the latest compile."""
 
@@ -31,10 +48,14 @@ class Specialising(Model):
         backend, target = plugins.installed().resolve(options)
         super().__init__(need.declared, cast(Executable, None), str(target), target.threads)
         self.has_clock = backend.interpreter is None
-        self._compile, self._options, self._shapes = compile, options, shapes
-        self._values, self._ranks = need.values, need.ranks
+        self._compile = compile
+        self._options = options
+        self._shapes = shapes
+        self._values = need.values
+        self._ranks = need.ranks
         self._variants: OrderedDict[_Key, Model] = OrderedDict()
-        self._locks: dict[int, threading.Lock] = {}
+        """The compiled variants, the most recently used last."""
+        self._locks: dict[int, _Locks] = {}
         """By process, since a fork may come while one is held."""
 
     def run(self, inputs: Mapping[str, Any], out: Out = None) -> dict[str, Any]:
@@ -45,20 +66,39 @@ class Specialising(Model):
 
     def _variant(self, inputs: Mapping[str, Any]) -> Model:
         self._require_names(inputs)
-        with self._locks.setdefault(os.getpid(), threading.Lock()):
-            while (key := self._key(inputs)) not in self._variants:
-                shapes = {name: [dim(f"{name}.{axis}") for axis in range(rank)] for name, rank in key[1]}
-                try:
-                    model = self._compile(replace(self._options, values=key[0]), {**self._shapes, **shapes})
-                except Undecided as need:
-                    self._values, self._ranks = self._values | need.values, self._ranks | need.ranks
+        locks = self._locks.get(os.getpid()) or self._locks.setdefault(os.getpid(), _Locks())
+        while True:
+            key = self._key(inputs)
+            if (model := self._compiled(key, locks)) is not None:
+                return model
+            with locks.for_compiling(key):
+                if key != self._key(inputs):  # The compile that was waited for found that more inputs decide.
                     continue
-                self._variants[key] = model
-                self.outputs, self.device, self.has_clock = model.outputs, model.device, model.has_clock
-                if len(self._variants) > MOST_VARIANTS:
-                    self._variants.popitem(last=False)
-            self._variants.move_to_end(key)
-            return self._variants[key]
+                try:
+                    return self._compiled(key, locks) or self._add(key, locks)
+                except Undecided as need:
+                    with locks.table:
+                        self._values |= need.values
+                        self._ranks |= need.ranks
+
+    def _compiled(self, key: _Key, locks: _Locks) -> Model | None:
+        with locks.table:
+            if key in self._variants:
+                self._variants.move_to_end(key)
+            return self._variants.get(key)
+
+    def _add(self, key: _Key, locks: _Locks) -> Model:
+        values, ranks = key
+        shapes = {name: [dim(f"{name}.{axis}") for axis in range(rank)] for name, rank in ranks}
+        model = self._compile(replace(self._options, values=values), {**self._shapes, **shapes})
+        with locks.table:
+            self._variants[key] = model
+            self.outputs = model.outputs
+            self.device = model.device
+            self.has_clock = model.has_clock
+            oldest = self._variants.popitem(last=False) if len(self._variants) > MOST_VARIANTS else None
+        del oldest  # Unloading it takes time, so it is dropped outside the lock.
+        return model
 
     def _key(self, inputs: Mapping[str, Any]) -> _Key:
         values, ranks = [], []

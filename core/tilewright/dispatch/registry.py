@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 from tilewright.dispatch.backend import Backend
+from tilewright.dispatch.front_end import FrontEnd
 from tilewright.dispatch.rewrites import Rewrite
 from tilewright.dispatch.slips import checked_instance
 from tilewright.dispatch.template import Decline, Rule, Template, Workload
@@ -63,6 +64,13 @@ class Registry:
             raise Error(f"add_backend takes a tw.Backend with either a codegen or an interpreter, got {backend!r}")
         self._catalogue.claim(backend.name, self._plugin)
         self._catalogue.backends[backend.name] = backend
+
+    def add_front_end(self, front_end: FrontEnd) -> None:
+        """Add a reader for a kind of model, which `tw.compile`, `tw.export`, `tw.tune` and the commands then take."""
+        if not isinstance(front_end, FrontEnd):
+            raise Error(f"add_front_end takes a FrontEnd, got {front_end!r}")
+        self._catalogue.claim(("front end", front_end.name), self._plugin)
+        self._catalogue.front_ends[front_end.name] = front_end
 
     def add_templates(self, *classes: type[Template] | type[Rule]) -> None:
         """Add templates and rules."""
@@ -129,6 +137,7 @@ class Catalogue:
         """The templates and rules that have been imported so far."""
         self.deferred: list[_Deferred] = []
         self.converters: dict[str, PluginConverter] = {}
+        self.front_ends: dict[str, FrontEnd] = {}
         self.rewrites: dict[str, Rewrite] = {}
         self.micro_kernels: list[MicroKernel] = []
         self.former_names: dict[str, str] = {}
@@ -162,6 +171,7 @@ class Catalogue:
         self.backends |= other.backends
         self.loaded = self.loaded | other.loaded  # Another thread may be reading the old one.
         self.deferred += other.deferred
+        self.front_ends |= other.front_ends
         self.converters |= other.converters
         self.rewrites |= other.rewrites
         self.micro_kernels += other.micro_kernels

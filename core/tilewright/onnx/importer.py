@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from tilewright.dispatch.front_end import Source
 from tilewright.errors import Error
 from tilewright.graph.divide import Divided, divide
 from tilewright.graph.graph import Graph, infos_of
@@ -20,7 +21,7 @@ from tilewright.onnx.scope import Scope
 from tilewright.onnx.shared import Shared
 from tilewright.onnx.survey import survey
 from tilewright.onnx.tensors import Weights, dtype_of, external_locations
-from tilewright.onnx.wire import Source, without_weights
+from tilewright.onnx.wire import without_weights
 from tilewright.runtime.options import Values
 from tilewright.runtime.plan import Signature, TensorInfo
 from tilewright.runtime.undecided import Undecided

@@ -4,20 +4,14 @@ Parsing copies every byte, and the copy would then live beside the packed weight
 read only when its turn comes to be packed.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+
+from tilewright.dispatch.front_end import Source
 
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
 _VARINT, _BYTES = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
 _READ_AHEAD = 1 << 14
-
-
-@dataclass(frozen=True)
-class Source:
-    size: int
-    read: Callable[[int, int], bytes | memoryview]
-    """Takes an offset and a length."""
 
 
 def without_weights(source: Source) -> tuple[bytes, list[range | None]]:

@@ -1,0 +1,71 @@
+"""What a plugin supplies to have tilewright compile another kind of model."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.errors import Error
+from tilewright.ir.dtype import DTypeLike, as_dtype
+from tilewright.ir.index import Size
+from tilewright.ir.tensor import Array, Constant, Tensor, as_shape
+from tilewright.runtime.options import Values
+
+Shapes = Mapping[str, Sequence[Size]]
+
+
+@dataclass(frozen=True)
+class Source:
+    """The bytes of a file. Every read gives those that the cache's key was made from, or raises a `tw.Error`."""
+
+    size: int
+    read: Callable[[int, int], bytes | memoryview]
+    """Takes an offset and a length. It gives fewer bytes only at the end of the file."""
+
+
+@dataclass(frozen=True)
+class ModelFile(Source):
+    """A model that was given as a path or as bytes. Its name is no part of the cache's key, so judge it by content."""
+
+    origin: str
+    """What errors should call it."""
+    beside: Callable[[set[str]], Mapping[str, Source | str]]
+    """Opens files by their paths from the model's folder. For one that cannot be opened, it gives the reason."""
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    shapes: Shapes
+    """The shapes that the user has fixed, by the names of the inputs."""
+    values: Values = ()
+    """The inputs whose values the model is being specialised on."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrontEnd:
+    """Reads one kind of model into a `tw.Graph`. It is given a `ModelFile`, or else the user's own object."""
+
+    name: str
+    takes: str
+    """What it reads, as in "a GGUF file". The error for a model that nothing reads lists these."""
+    accepts: Callable[[Any], bool]
+    """Whether it reads this model. Every model is offered to it, so it should be quick and import nothing."""
+    read: Callable[[Any, ReadOptions], Any]
+    """Returns the graph. Its constants may read from the model's files later, when they are packed."""
+
+
+def lazy_constant(shape: Sequence[int], dtype: DTypeLike, read: Callable[[], Array], name: str = "constant") -> Tensor:
+    """Make a constant whose values are read each time that they are needed, so that few weights are in memory at once.
+
+    `read` must give the same values every time.
+    """
+    tensor_shape = as_shape(shape, f"constant '{name}'")
+    tensor_dtype = as_dtype(dtype)
+
+    def read_checked() -> Array:
+        array = read()
+        if array.shape != tensor_shape or array.dtype != tensor_dtype.numpy:
+            found = f"{array.dtype}{list(array.shape)}"
+            raise Error(f"constant '{name}' is declared as {tensor_dtype}{list(tensor_shape)}, but was read as {found}")
+        return array
+
+    return Tensor(name, tensor_shape, tensor_dtype, Constant(read_checked))
