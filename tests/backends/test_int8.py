@@ -11,10 +11,10 @@ import pytest
 import tilewright as tw
 from support import assert_gives, configs, pick
 from tilewright import ops
-from tilewright.backends.cpu import instructions
 from tilewright.backends.cpu.llvm import machine, statements
 from tilewright.dispatch import plugins
 from tilewright.runtime.jit import host_processor
+from tilewright.runtime.options import Options
 
 SIGNS = list(itertools.product(["int8", "uint8"], repeat=2))
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 processor")
@@ -106,13 +106,15 @@ def test_one_build_serves_any_size_of_image(cpu, rng):
 
 @pytest.fixture
 def with_features(monkeypatch):
-    """Gives `cpu` these features, and the instructions of others."""
+    """Gives `cpu` these features, and the micro-kernels of a processor with others."""
 
     def change(features, claimed):
-        backends = plugins.installed().backends
-        own = backends["cpu"]
-        changed = {"features": features, "intrinsics": instructions.available(claimed)}
-        monkeypatch.setitem(backends, "cpu", replace(own, describe=lambda o: replace(own.describe(o), **changed)))
+        catalogue = plugins.installed()
+        own = catalogue.backends["cpu"]
+        other = replace(own.describe(Options("cpu", 1)), features=claimed).with_micro_kernels(catalogue.micro_kernels)
+        monkeypatch.setattr(catalogue, "micro_kernels", [replace(k, runs_on=bool) for k in other.micro_kernels])
+        changed = replace(own, describe=lambda options: replace(own.describe(options), features=features))
+        monkeypatch.setitem(catalogue.backends, "cpu", changed)
 
     return change
 

@@ -30,11 +30,29 @@ class Side:
     axes: Sequence[int]
     """The result's axes that they run over."""
     size: Size
-    read: Callable[[Index, Index, Index], Expr]
-    """The operand's element, by group, row (or column) and k."""
+    read: Callable[..., Expr]
+    """The operand's element, by group, row (or column) and k. If the depth has axes, k may be one index for each."""
     is_constant: bool = False
     holds_groups: bool = False
     """Whether those axes run over one group after another."""
+    is_depth_contiguous: bool = False
+    """Whether neighbours along the depth's innermost axis are neighbours in memory."""
+
+    def element(self, group: Index, position: Index, depth: Sequence[Index]) -> Expr:
+        """The operand's element in its own type, given an index for each axis of the depth."""
+        return _unwidened(self.read(group, position, *depth))
+
+
+@dataclass(frozen=True)
+class Windows:
+    """The left operand of a convolution, as the padded image whose overlapping windows are the rows."""
+
+    pixels: Sequence[Size]
+    """The image's shape, without its channels."""
+    pixel: Callable[[Index, Sequence[Index]], Sequence[Index]]
+    """The pixel that a row has at a tap."""
+    element: Callable[[Index, Sequence[Index], Index], Expr]
+    """The image's element in its own type, by group, pixel and channel."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +69,14 @@ class Contraction:
     """The result's axes that run over groups alone."""
     image: Callable[[], Tensor | None] = lambda: None
     """Gives the stage that a convolution's operand is read from, if it has one: the padded or the sampled image."""
+    depth_axes: Sequence[Size] = ()
+    """The extents of the axes that the depth runs over, if it has several: a window's, and last the channels."""
+    windows: Windows | None = None
+
+    @property
+    def depth_shape(self) -> Sequence[Size]:
+        """The extents of the depth's axes, of which there is at least one."""
+        return self.depth_axes or [self.depth]
 
     def tiled(self, rows: int, columns: int, step: int, run: int = 1, name: str = "product") -> Stages:
         """The result, with the stages `image`, `left`, `right` and `sums`. The last three are padded to whole tiles.
@@ -72,7 +98,7 @@ class Contraction:
 
         shape = [self.groups, round_up(self.left.size, rows), round_up(self.right.size, columns)]
         sums = compute(shape, accumulate, name="product.acc", in_bounds=True)
-        result = compute(self.shape, lambda *at: sums[self._locate(at)].astype(self.dtype), name=name, in_bounds=True)
+        result = compute(self.shape, lambda *at: sums[self.locate(at)].astype(self.dtype), name=name, in_bounds=True)
         return Stages(result, image=self.image(), left=left, right=right, sums=sums)
 
     def stages(self, rows: int, columns: int, step: int, run: int = 1, name: str = "product") -> Tensor:
@@ -90,7 +116,9 @@ class Contraction:
         shape = [self.groups, ceil_div(depth, run), size * run]
         return compute(shape, lambda g, k, n: element(g, n // run, k * run + n % run), name=name, in_bounds=True)
 
-    def _locate(self, at: Sequence[Index]) -> list[Index]:
+    def locate(self, at: Sequence[Index]) -> list[Index]:
+        """The group, the row and the column of an element of the result."""
+
         def position(axes: Sequence[int]) -> Index:
             return ravel([at[n] for n in axes], [self.shape[n] for n in axes])
 
@@ -154,20 +182,30 @@ class ProductTemplate(Template):
         return channels_last(work) if "layout" in work.attrs else {}
 
     def product(self, work: Workload) -> Contraction:
-        kinds = {"dense": _dense, "batch_matmul": _batch, "deformable_conv2d": _deformable}
-        return kinds.get(work.op, _convolution)(work)
+        return contraction_of(work)
+
+
+def contraction_of(work: Workload) -> Contraction:
+    """Describe `dense`, `batch_matmul` or any convolution that is not transposed."""
+    adapters = {"dense": _dense, "batch_matmul": _batch, "deformable_conv2d": _deformable}
+    return adapters.get(work.op, _convolution)(work)
 
 
 def or_zero(inside: Expr, value: Expr) -> Expr:
-    """An operand stays narrow until it is multiplied."""
-    narrow = value.args[0] if value.op == "cast" and value.args[0].dtype.bytes < value.dtype.bytes else value
+    """Pad an operand with zeros, in its own type."""
+    narrow = _unwidened(value)
     return expr.where(inside, narrow, expr.const(0, narrow.dtype))
+
+
+def _unwidened(value: Expr) -> Expr:
+    """An operand stays narrow until it is multiplied."""
+    return value.args[0] if value.op == "cast" and value.args[0].dtype.bytes < value.dtype.bytes else value
 
 
 def _dense(work: Workload) -> Contraction:
     (x, w), dtype = work.inputs, work.attrs["out_dtype"]
     rows = x.shape[:-1]
-    left = Side(range(len(rows)), volume(rows), lambda _, row, k: x[*unravel(row, rows), k])
+    left = Side(range(len(rows)), volume(rows), lambda _, row, k: x[*unravel(row, rows), k], is_depth_contiguous=True)
     right = Side([len(rows)], w.shape[0], lambda _, column, k: w[column, k], work.constant[1])
     return Contraction([*rows, w.shape[0]], dtype, left, right, w.shape[1])
 
@@ -175,28 +213,55 @@ def _dense(work: Workload) -> Contraction:
 def _batch(work: Workload) -> Contraction:
     p = BatchProduct(work.inputs, work.attrs)
     rank = len(p.batch)
-    left = Side([rank], p.rows, lambda group, row, k: p.left(unravel(group, p.batch), row, k))
-    right = Side([rank + 1], p.columns, lambda group, column, k: p.right(unravel(group, p.batch), k, column))
+
+    def left_element(group: Index, row: Index, k: Index) -> Expr:
+        return p.left(unravel(group, p.batch), row, k)
+
+    def right_element(group: Index, column: Index, k: Index) -> Expr:
+        return p.right(unravel(group, p.batch), k, column)
+
+    left = Side([rank], p.rows, left_element, is_depth_contiguous=not work.attrs["transpose_a"])
+    right = Side([rank + 1], p.columns, right_element)
     return Contraction(p.shape, p.dtype, left, right, p.depth, volume(p.batch), range(rank))
 
 
 def _convolution(work: Workload) -> Contraction:
+    """The rows are the output pixels, the columns are the filters, and the depth is the window by the channels."""
     c = Convolution(work.inputs, work.attrs)
-    pixels, depth = [c.batch, *(axis.outputs for axis in c.axes)], [*(axis.window for axis in c.axes), c.group_channels]
+    pixels = [c.batch, *(axis.outputs for axis in c.axes)]
+    depth = [*(axis.window for axis in c.axes), c.group_channels]
 
-    def data(group: Index, pixel: Index, k: Index) -> Expr:
-        (image, *outputs), (*taps, channel) = unravel(pixel, pixels), unravel(k, depth)
+    def along_axes(k: Sequence[Index]) -> Sequence[Index]:
+        return k if len(k) == len(depth) else unravel(k[0], depth)
+
+    def data(group: Index, pixel: Index, *k: Index) -> Expr:
+        image, *outputs = unravel(pixel, pixels)
+        *taps, channel = along_axes(k)
         return c.data(image, outputs, taps, group * c.group_channels + channel)
 
-    def weight(group: Index, filter_: Index, k: Index) -> Expr:
-        *taps, channel = unravel(k, depth)
+    def weight(group: Index, filter_: Index, *k: Index) -> Expr:
+        *taps, channel = along_axes(k)
         return c.weight(group * c.group_filters + filter_, taps, channel)
 
     letters = c.result.letters
-    left = Side([letters.index(letter) for letter in f"N{c.spatial}"], volume(pixels), data)
-    channels = [n for n, letter in enumerate(letters) if letter in "Cc"]
-    right = Side(channels, c.group_filters, weight, work.constant[1], c.groups != 1)
-    return Contraction(c.shape, c.dtype, left, right, volume(depth), c.groups, image=c.padding_stage)
+    pixel_axes = [letters.index(letter) for letter in f"N{c.spatial}"]
+    filter_axes = [n for n, letter in enumerate(letters) if letter in "Cc"]
+    left = Side(pixel_axes, volume(pixels), data, is_depth_contiguous=c.layout.endswith("C"))
+    right = Side(filter_axes, c.group_filters, weight, work.constant[1], c.groups != 1)
+    windows = None if volume(depth[:-1]) == 1 else _windows(c, pixels)
+    return Contraction(c.shape, c.dtype, left, right, volume(depth), c.groups, (), c.padding_stage, depth, windows)
+
+
+def _windows(c: Convolution, outputs: Sequence[Size]) -> Windows:
+    def pixel(row: Index, taps: Sequence[Index]) -> list[Index]:
+        image, *output = unravel(row, outputs)
+        return [image, *(axis.position(*at) for axis, *at in zip(c.axes, output, taps, strict=True))]
+
+    def element(group: Index, at: Sequence[Index], channel: Index) -> Expr:
+        by_letter = dict(zip(f"N{c.spatial}C", [*at, group * c.group_channels + channel], strict=True))
+        return c.padded()[c.source.split(by_letter)]
+
+    return Windows([c.batch, *(axis.before + axis.size + axis.overhang for axis in c.axes)], pixel, element)
 
 
 def _deformable(work: Workload) -> Contraction:

@@ -43,6 +43,9 @@ def format_tree(tree: LoopTree) -> str:
         lines.append(indent + loop_header(node.name, node.extent, node.kind, mark))
         for hint in node.prefetches:
             lines.append(f"{indent}{INDENT}prefetch {tree.names[hint.tensor]} for {hint.ahead.name} + {hint.distance}")
+    for guard, variant in tree.variants:
+        lines.append(f"variant if {format_guard(guard)}:")
+        lines += format_tree(variant).splitlines()[1:]
     return "\n".join(lines)
 
 

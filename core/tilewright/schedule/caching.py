@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 from tilewright.ir import expr
+from tilewright.ir.dtype import DType, DTypeLike, as_dtype
+from tilewright.ir.expr import Expr
 from tilewright.ir.index import Var
-from tilewright.ir.rewrite import redirect
+from tilewright.ir.rewrite import OperationRewriter
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.tree import Block, Digit, Loop, PrefetchHint, Storage, blocks_in, loops_around
 from tilewright.schedule.base import BlockRef, ScheduleError, primitive
@@ -14,11 +16,18 @@ from tilewright.schedule.placement import PlacementPrimitives
 class CachingPrimitives(PlacementPrimitives):
     @primitive
     def cache_read(
-        self, block: BlockRef, tensor: Tensor | str, scope: str | None = None, at: Loop | None = None
+        self,
+        block: BlockRef,
+        tensor: Tensor | str,
+        scope: str | None = None,
+        at: Loop | None = None,
+        *,
+        dtype: DTypeLike | None = None,
     ) -> Block:
         """Make `block` read a copy of `tensor`, and return the block that copies.
 
         The whole copy is made beforehand, unless `at` names a loop. Then each iteration copies the tile that it reads.
+        If the block converts all that it reads of the tensor to one `dtype`, the copy can do that for it, once.
         """
         name = "cache_read"
         block = self._block_to_change(name, block)
@@ -30,9 +39,19 @@ class CachingPrimitives(PlacementPrimitives):
             raise ScheduleError(name, block, f"it shares loops with the block that computes '{tensor.name}'")
         if at is not None:
             self._require_encloses(name, at, [block])
-        cache = self._cache_of(tensor, scope)
+        converted = tensor.dtype if dtype is None else as_dtype(dtype)
+        if converted is not tensor.dtype and not _always_converts(block, tensor, converted):
+            raise ScheduleError(name, block, f"it does not convert all that it reads of '{tensor.name}' to {converted}")
+        cache = self._cache_of(tensor, scope, converted)
         copy = self._copy([tensor], [cache], [f"{cache.name}.i{axis}" for axis in range(tensor.ndim)])
-        block.values = tuple(map(redirect({tensor: cache}).expr, block.values))
+        copy.values = (copy.values[0].astype(converted),)
+
+        def from_cache(node: Expr) -> Expr:
+            read = node.args[0] if node.op == "cast" and converted is not tensor.dtype else node
+            is_replaced = read.op == "load" and read.args[0] is tensor and node.dtype is converted
+            return expr.load(cache, read.args[1:]) if is_replaced else node
+
+        block.values = tuple(map(OperationRewriter(from_cache).expr, block.values))
         if at is None:
             self.tree.insert(self._plain_nest(copy), self.tree.body[self.tree.position(block)])
         else:
@@ -139,9 +158,9 @@ class CachingPrimitives(PlacementPrimitives):
             raise ScheduleError(name, loop, "the distance must be positive, and the level 1, 2 or 3")
         spread.prefetches.append(PrefetchHint(tensor, loop, distance, level))
 
-    def _cache_of(self, tensor: Tensor, scope: str | None) -> Tensor:
-        """A new tensor in `scope`, with the shape and the dtype of this one."""
-        cache = self._register(Tensor(f"{tensor.name}.{scope or 'cache'}", tensor.shape, tensor.dtype))
+    def _cache_of(self, tensor: Tensor, scope: str | None, dtype: DType | None = None) -> Tensor:
+        """A new tensor in `scope`, with the shape of this one, and by default with its dtype."""
+        cache = self._register(Tensor(f"{tensor.name}.{scope or 'cache'}", tensor.shape, dtype or tensor.dtype))
         self.tree.storage[cache] = Storage(scope)
         return cache
 
@@ -150,3 +169,12 @@ class CachingPrimitives(PlacementPrimitives):
         axes = [Var(name, size) for name, size in zip(names, sources[0].shape, strict=True)]
         values = [expr.load(source, [axis.index for axis in axes]) for source in sources]
         return self._new_block(results, axes, values)
+
+
+def _always_converts(block: Block, tensor: Tensor, dtype: DType) -> bool:
+    """Whether each of the block's reads of a tensor serves only to be converted to this type."""
+    reads = {load for load in block.loads if load.args[0] is tensor}
+    users = [
+        node for node in expr.walk(block.values) if any(arg in reads for arg in node.args if isinstance(arg, Expr))
+    ]
+    return reads.isdisjoint(block.values) and all(node.op == "cast" and node.dtype is dtype for node in users)

@@ -28,7 +28,7 @@ class IntrinsicPrimitives(LoopPrimitives):
 
 
 def instruction(loop: Loop, intrinsic: Intrinsic) -> Store:
-    """The loops as one store on tensors. The intrinsic's rows and columns are the block's last two axes."""
+    """The loops as one store on tensors. Of the block's axes that they move, the last is the intrinsic's columns."""
 
     def refusal(reason: str) -> ScheduleError:
         return ScheduleError("tensorize", loop, f"{intrinsic!r} {reason}")
@@ -46,18 +46,22 @@ def instruction(loop: Loop, intrinsic: Intrinsic) -> Store:
     if intrinsic.lanes > 1 and [outer.extent for outer in lanes] != [intrinsic.lanes]:
         raise refusal(f"must be inside a loop of {intrinsic.lanes} that is bound to 'lane'")
     own = {inner.var for inner in (*loops, *lanes)}
-    if any(not own.isdisjoint(guard.uses) for guard in block.conditions):
+    guards = tuple(_for_whole_tile(guard, own) for guard in block.conditions)
+    if any(not own.isdisjoint(guard.uses) for guard in guards):
         raise refusal("cannot run a tail; pad its operands to whole tiles")
 
     thread = lanes[0].var.index if lanes else ZERO
     row, column = intrinsic.sums(thread, *(inner.var.index for inner in loops[1:]))
     at = {axis: block.bind(axis.index) for axis in (*block.axes, *block.reduce_axes)}
     depth = next((axis for axis in block.reduce_axes if loop.var in at[axis].uses), None)
-    rows, columns = (None, None, *block.axes)[-2:]
+    moved = [axis for axis in block.axes if not own.isdisjoint(at[axis].uses)]
+    columns = moved.pop() if moved and column is not ZERO else None
+    rows = moved.pop() if moved and row is not ZERO else None
     offsets = {rows: row, columns: column, depth: loop.var.index}
     origin = {axis: index - offsets.get(axis, ZERO) for axis, index in at.items()}
     crossed = (row is not ZERO and rows in factors[1].uses) or (column is not ZERO and columns in factors[0].uses)
-    if crossed or any(not own.isdisjoint(index.uses) for index in origin.values()):
+    is_unmatched = (rows is None and row is not ZERO) or (columns is None and column is not ZERO)
+    if crossed or is_unmatched or any(not own.isdisjoint(index.uses) for index in origin.values()):
         raise refusal("lays out its sums in another way than these loops do")
 
     def operand(factor: Expr, axis: Var | None, position: Index, k: Index) -> Expr:
@@ -70,7 +74,15 @@ def instruction(loop: Loop, intrinsic: Intrinsic) -> Store:
     total = expr.load(block.tensors[0], block.written)
     points = itertools.product(*(map(as_index, range(extent)) for extent in intrinsic.loops[1:]))
     sums = (Rewriter(dict(zip((inner.var for inner in loops[1:]), point, strict=True))).expr(total) for point in points)
-    return Store(tuple(sums), tuple(operands), block.conditions, element, intrinsic)
+    return Store(tuple(sums), tuple(operands), guards, element, intrinsic)
+
+
+def _for_whole_tile(guard: Index, own: set[Var]) -> Index:
+    """Drop the instruction's own loops from a guard that they never change: `4*i + j < 12` is `4*i < 12` for j < 4."""
+    outer, within = guard.partition(own)
+    if within.terms and outer.terms and within.lo >= 0 and outer.const % outer.stride + within.hi < outer.stride:
+        return outer
+    return guard
 
 
 def _factors(block: Block, intrinsic: Intrinsic) -> list[Expr] | None:

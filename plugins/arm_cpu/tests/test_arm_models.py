@@ -26,17 +26,18 @@ def c_program(folder, family, processor, shared=False):
 @pytest.mark.parametrize(
     ("name", "processor", "templates"),
     [
-        ("mobilenetv2", "cortex-a53", ["conv2d/spatial_pack", "depthwise_conv2d/direct", "dense/pack"]),
-        ("mobilenetv2", "cortex-a7", ["conv2d/spatial_pack", "depthwise_conv2d/direct", "dense/pack"]),
-        pytest.param("minilm", "cortex-a76", ["dense/pack"], marks=pytest.mark.long),
-        pytest.param("resnet18", "neoverse-n1", ["conv2d/winograd"], marks=pytest.mark.long),
+        ("mobilenetv2", "cortex-a53", ["cpu/conv2d/direct", "arm_cpu/depthwise_conv2d/direct", "cpu/dense/pack"]),
+        ("mobilenetv2", "cortex-a7", ["cpu/conv2d/direct", "arm_cpu/depthwise_conv2d/direct", "cpu/dense/pack"]),
+        pytest.param("minilm", "cortex-a76", ["cpu/dense/pack"], marks=pytest.mark.long),
+        pytest.param("resnet18", "neoverse-n1", ["cpu/conv2d/winograd"], marks=pytest.mark.long),
     ],
 )
 def test_network(name, processor, templates):
     source, pairs = network(name)
     with configs() as used:
         model = tw.compile(source, f"arm_cpu:{processor}", device="emulated")
-    assert {f"arm_cpu/{key}" for key in templates} <= used.keys()
+    assert set(templates) <= used.keys()
+    assert all("step" in used[name] for name in templates if name.startswith("cpu/"))  # They multiply by lane.
     assert model.device.endswith(f" as {processor}")
     for feeds, want in pairs:
         assert distance(next(iter(model.run(feeds).values())), want) < 1e-4
@@ -47,7 +48,7 @@ def test_a_quantised_model_runs_on_the_best_instruction(rng, processor, instruct
     source, feeds = residual_network(Builder(rng), "uint8"), {"x": random_array(rng, (2, 3, 14, 13))}
     with configs() as used:
         model = tw.compile(source, f"arm_cpu:{processor}", device="emulated")
-    assert used["arm_cpu/conv2d/int8"]["instruction"] == instruction
+    assert used["cpu/conv2d/int8"]["instruction"] == instruction
     assert_close(*model.run(feeds).values(), *run_onnxruntime(source, feeds), 0)
 
 

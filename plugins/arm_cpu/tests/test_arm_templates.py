@@ -11,12 +11,18 @@ from tilewright import ops
 
 ARM64 = ["arm_cpu:cortex-a53", "arm_cpu:cortex-a76", "arm_cpu:neoverse-v1"]
 ARM32 = ["arm_cpu:cortex-a7", "arm_cpu:armv7"]
+OWN_CODE = [
+    "template/arm_cpu",
+    *(f"template/cpu/{name}" for name in ("conv2d/direct", "group_conv2d/direct", "conv2d/winograd", "conv2d/int8")),
+    *(f"template/cpu/{name}" for name in ("dense/pack", "dense/int8", "batch_matmul/pack")),
+]
+"""The plugin's templates, and the chief users of its micro-kernels."""
 EMULATED = {"device": "emulated"}
 on_both = pytest.mark.parametrize("arm", ["arm_cpu:cortex-a53", "arm_cpu:cortex-a7"])
 
 
-@pytest.mark.conformance(*ARM64, only="template/arm_cpu", samples=(3, 17), every=2)
-@pytest.mark.conformance(*ARM32, only="template/arm_cpu", samples=(2, 25))
+@pytest.mark.conformance(*ARM64, only=OWN_CODE, samples=(3, 17), every=2)
+@pytest.mark.conformance(*ARM32, only=OWN_CODE, samples=(2, 25))
 @pytest.mark.conformance(ARM64[0], ARM32[0], only=["op", "symbolic", "fusion", "model"], samples=(1, 25), every=19)
 def test_conformance(case):
     case.run()
@@ -39,7 +45,7 @@ def test_the_best_instruction_sums_extreme_bytes_exactly(rng, processor, instruc
         kernel = tw.build(
             [x], ops.dense(x, tw.constant(weights), out_dtype="int32"), f"arm_cpu:{processor}", **EMULATED
         )
-    assert used["arm_cpu/dense/int8"]["instruction"] == instruction
+    assert used["cpu/dense/int8"]["instruction"] == instruction
     assert_close(kernel(data), data.astype("int32") @ weights.astype("int32").T)
 
 

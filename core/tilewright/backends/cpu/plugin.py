@@ -1,5 +1,6 @@
 """The `cpu` target, and the templates and rules that any CPU can use."""
 
+from tilewright.backends.cpu import micro_kernels
 from tilewright.backends.cpu.llvm import LLVMCodegen
 from tilewright.backends.cpu.processors import describe, diagnose
 from tilewright.backends.cpu.templates import (
@@ -8,7 +9,6 @@ from tilewright.backends.cpu.templates import (
     conv,
     dense,
     depthwise,
-    int8,
     narrow,
     norm,
     planar,
@@ -23,7 +23,7 @@ from tilewright.dispatch.backend import Backend
 from tilewright.dispatch.plugins import hookimpl
 from tilewright.dispatch.registry import Registry
 
-TILEWRIGHT_INTERFACE = 1
+TILEWRIGHT_INTERFACE = 2
 
 
 @hookimpl
@@ -35,10 +35,12 @@ def tilewright_register(registry: Registry) -> None:
     plain, grouped, per_channel = ([f"{kind}conv{n}d" for n in (1, 2, 3)] for kind in ("", "group_", "depthwise_"))
     registry.add_templates(*conv.Conv.for_ops(*plain, *grouped), *depthwise.Depthwise.for_ops(*per_channel))
     registry.add_templates(planar.Conv, planar.Depthwise, chain.Bands)
-    for template in (transposed.Direct, transposed.Dot, transposed.Depthwise):
+    for template in (transposed.PhasedProduct, transposed.PhasedDot, transposed.PhasedDepthwise):
         registry.add_templates(*template.for_ops(*(f"{op}_transpose" for op in plain)))
     registry.add_templates(*pool.Pool.for_ops("max_pool", "avg_pool"))
-    registry.add_templates(dense.Dense, dense.NoPack, dense.BatchMatmul, attention.Fused, winograd.Winograd)
-    registry.add_templates(int8.Dense, *int8.Conv.for_ops(*plain, "group_conv1d", "group_conv2d"))
+    registry.add_templates(dense.Dense, dense.NoPack, dense.BatchMatmul, winograd.Winograd)
+    registry.add_templates(*attention.Fused.for_ops("attention", "flex_attention"))
+    registry.add_templates(dense.Int8Dense, *conv.Int8Conv.for_ops(*plain, "group_conv1d", "group_conv2d"))
+    registry.add_micro_kernels(*micro_kernels.X86)
     registry.add_templates(*narrow.Strip.for_ops(*plain, *grouped), *narrow.Dot.for_ops(*plain), norm.Pieces)
     registry.add_templates(rules.Elementwise, rules.Reduction, rows.Rows, steps.Steps)

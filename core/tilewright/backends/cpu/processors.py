@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 
-from tilewright.backends.cpu import instructions
 from tilewright.dispatch.backend import Finding
 from tilewright.errors import Error
 from tilewright.runtime.jit import host_processor
@@ -54,7 +53,6 @@ def describe(options: Options) -> Target:
         vector_bytes=64 if "avx512f" in features else 32 if "avx" in features else 16,
         vector_registers=32 if is_aarch64 or "avx512f" in features else 16,
         converts_float16=is_aarch64 or "f16c" in features,
-        intrinsics=instructions.available(features) if extensions.family(triple) == "x86_64" else (),
         cache_bytes=host.cache_bytes() or Target.cache_bytes,
     )
 

@@ -1,10 +1,17 @@
 """Registers the `arm_cpu` target."""
 
 import tilewright as tw
-from tilewright_arm_cpu import depthwise, int8, product, target
+from tilewright_arm_cpu import depthwise, micro_kernels, target
 from tilewright_arm_cpu.codegen import ARMCodegen
 
-TILEWRIGHT_INTERFACE = 1
+TILEWRIGHT_INTERFACE = 2
+
+_FORMER_NAMES = {
+    "conv2d/spatial_pack": "conv2d/direct",
+    "group_conv2d/spatial_pack": "group_conv2d/direct",
+    **{name: name for name in ("conv2d/winograd", "conv2d/int8", "dense/pack", "dense/int8", "batch_matmul/pack")},
+}
+"""The templates that this plugin once had, which tuning logs may name, and those of `cpu` that do their work."""
 
 
 @tw.hookimpl
@@ -20,5 +27,6 @@ def tilewright_register(registry: tw.Registry) -> None:
             codegen=ARMCodegen(),
         )
     )
-    registry.add_templates(*product.SpatialPack.for_ops("conv2d", "group_conv2d"), product.Dense, product.BatchMatmul)
-    registry.add_templates(int8.Conv, int8.Dense, product.Winograd, depthwise.Direct, depthwise.SpatialPack)
+    registry.add_micro_kernels(*micro_kernels.ALL)
+    registry.add_templates(depthwise.Direct, depthwise.SpatialPack)
+    registry.add_former_names({f"arm_cpu/{former}": f"cpu/{current}" for former, current in _FORMER_NAMES.items()})

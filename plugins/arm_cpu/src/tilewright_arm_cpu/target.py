@@ -9,7 +9,6 @@ import tilewright as tw
 from tilewright.plugin.backend import Finding, Options
 from tilewright.plugin.native import cache_bytes, family, host_processor
 from tilewright_arm_cpu import emulator
-from tilewright_arm_cpu.instructions import available
 
 TRIPLES = {"aarch64": "aarch64-unknown-linux-gnu", "arm": "armv7-unknown-linux-gnueabihf"}
 
@@ -93,7 +92,6 @@ def describe(options: Options) -> ARMTarget:
         vector_registers=32 if processor.family == "aarch64" else 16,
         converts_float16=processor.family == "aarch64" or "vfp4" in processor.features,
         cache_bytes=caches or (processor.cache_kilobytes[0] << 10, processor.cache_kilobytes[1] << 10),
-        intrinsics=available(processor.features),
         is_in_order=processor.is_in_order,
         stand_in=processor.stand_in if is_emulated else None,
     )

@@ -10,19 +10,20 @@ for each band of output rows, in parallel:
 import math
 
 from tilewright.backends.cpu.templates import stencil
-from tilewright.backends.cpu.templates.product import Product, pack_panels
+from tilewright.backends.cpu.templates.panels import pack_panels, panel_element
+from tilewright.backends.cpu.templates.product import TiledProduct
 from tilewright.backends.cpu.templates.tiles import lanes_for
-from tilewright.backends.nests import expand
+from tilewright.backends.nests import unroll_and_vectorize
 from tilewright.backends.sizes import even_tile
 from tilewright.backends.workloads import is_pointwise
 from tilewright.dispatch.knobs import Choice, Config, Knobs
+from tilewright.dispatch.stages import Stages
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir import reduction
 from tilewright.ir.compute import compute
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import ZERO, Index, volume
 from tilewright.ir.rewrite import typical
-from tilewright.ir.tensor import Tensor
 from tilewright.ir.tree import Loop
 from tilewright.ops.convolution import Convolution
 from tilewright.schedule import Schedule
@@ -44,9 +45,9 @@ class Bands(Template, op="conv_chain", target="cpu", name="bands"):
             if not all(isinstance(size, int) and size > 1 for size in (*c.x.shape[1:], *c.shape[1:])):
                 raise Decline("the maps must be static, and have several rows, columns and channels")
         if target.precision != "float32":
-            raise Decline("the constants between the convolutions would be rounded to halves")
-        c, level2 = links["depthwise"], target.cache_bytes[1]
-        if any(typical(volume(link.w.shape)) * c.dtype.bytes > level2 // 8 for link in links.values()):
+            raise Decline("the constants between the convolutions would be rounded to float16")
+        c, l2_bytes = links["depthwise"], target.cache_bytes[1]
+        if any(typical(volume(link.w.shape)) * c.dtype.bytes > l2_bytes // 8 for link in links.values()):
             raise Decline("the weights, which every row reads, are too large")
         down, band = c.axes[0], _band(links, target)
         shared = ((typical(down.window) - 1) * down.dilation + 1 - down.stride) / (band * down.stride)
@@ -60,42 +61,47 @@ class Bands(Template, op="conv_chain", target="cpu", name="bands"):
             if role == "depthwise":
                 knobs |= stencil.knobs(c.axes[1].outputs)
             else:
-                own = Product(c.shape[2], c.filters, c.group_channels, c.group_channels, 1, c.dtype, work.target)
-                knobs |= {f"{role}_{name}": knob for name, knob in own.knobs().items() if name in ("rows", "vectors")}
+                own = _product(c, work.target).knobs()
+                knobs |= {f"{role}_{name}": own[name] for name in ("rows", "vectors", "step") if name in own}
         return knobs
 
-    def compute(self, work: Workload, config: Config) -> Tensor:
-        values, roles = list(work.inputs), iter(_links(work))
+    def compute(self, work: Workload, config: Config) -> Stages:
+        """The record has another for each convolution, under its role, with its `input`, its `sums` and its `patch`."""
+        values = list(work.inputs)
+        roles = iter(_links(work))
+        links: dict[str, Stages] = {}
         for number, step in enumerate(work.attrs["steps"]):
             if step.op in _CONVOLUTIONS:
-                (x, w), role = step.inputs(values), next(roles)
+                role = next(roles)
+                x, w = step.inputs(values)
                 x = compute(x.shape, lambda *at, x=x: x[at], name=f"{role}.input", in_bounds=True) if number else x
-                values.append(_sums(Convolution((x, w), step.attrs), role, config, work.target))
+                links[role] = _sums(Convolution((x, w), step.attrs), role, config, work.target).extended(input=x)
+                values.append(links[role].result)
             else:
                 values.append(step.apply(values))
-        return values[-1]
+        return Stages(values[-1], **links)
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
         links = _links(work)
-        stages = {f"{role}.{part}" for role in links for part in ("input", "acc")}
-        last = s.blocks.index(s.block(f"{[*links][-1]}.acc"))
+        stages = {role: getattr(work.stages, role) for role in links}
+        kept = [stage for own in stages.values() for stage in (own.input, own.patch)]
+        last = s.blocks.index(s.block(stages[[*links][-1]].sums))
         for block in reversed(s.blocks[:last]):
-            if block.name not in stages and block.reducer is None:
+            if not any(block.tensors[0] is stage for stage in kept) and block.reducer is None:
                 s.compute_inline(block)
         image, height, *loops = s.loops(s.output)
         band, row = s.split(height, [None, config["band"]])
         task = s.fuse(image, band)
         s.parallel(task)
         for role, c in reversed(links.items()):
-            lanes = lanes_for(c.filters, c.dtype, work.target)
             *_, column, channel = loops
             if role == "depthwise":
-                _, vector = stencil.strips(s, config, column, channel, lanes)
-                stencil.sum_strips(s, config, "depthwise.acc", vector)
+                _, vector = stencil.strips(s, config, column, channel, lanes_for(c.filters, c.dtype, work.target))
+                stencil.sum_strips(s, config, stages[role].sums, vector)
             else:
-                _products(s, config, role, column, channel, lanes)
+                _schedule_product(s, _product(c, work.target), _own(config, role), stages[role], column, channel)
             if role != next(iter(links)):
-                loops = s.compute_at(f"{role}.input", task if role == "depthwise" else row)
+                loops = s.compute_at(stages[role].input, task if role == "depthwise" else row)
 
 
 def _links(work: Workload) -> dict[str, Convolution]:
@@ -111,7 +117,7 @@ def _links(work: Workload) -> dict[str, Convolution]:
 
 
 def _band(links: dict[str, Convolution], target: Target) -> int:
-    """As many rows as leave the expanded ones in half of level 2, in bands that the threads can share evenly."""
+    """As many rows as leave the expanded ones in half of the L2 cache, in bands that the threads can share evenly."""
     c = links["depthwise"]
     if "expand" not in links:
         return 1
@@ -121,30 +127,50 @@ def _band(links: dict[str, Convolution], target: Target) -> int:
     return even_tile(rows, math.ceil(rows / (math.ceil(rows / most / each) * each)))
 
 
-def _sums(c: Convolution, role: str, config: Config, target: Target) -> Tensor:
-    width = lanes_for(c.filters, c.dtype, target) * config.get(f"{role}_vectors", 1)
+def _product(c: Convolution, target: Target) -> TiledProduct:
+    """A 1x1 convolution of one row."""
+    return TiledProduct(c.shape[2], c.filters, c.group_channels, c.group_channels, 1, c.dtype, target)
+
+
+def _own(config: Config, role: str) -> Config:
+    """The knobs of one of the 1x1 convolutions, by the names that the driver has for them."""
+    return {name.removeprefix(f"{role}_"): value for name, value in config.items() if name.startswith(f"{role}_")}
+
+
+def _sums(c: Convolution, role: str, config: Config, target: Target) -> Stages:
+    own = _own(config, role)
+    width = lanes_for(c.filters, c.dtype, target) * own.get("vectors", 1)
     depth = [*(axis.window for axis in c.axes), c.group_channels]
     packed = pack_panels(f"{role}.packed", 1, depth, c.filters, width, lambda _, at, o: c.weight(o, at[:2], at[2]))
     is_depthwise = role == "depthwise"
     taps = c.taps() if is_depthwise else [ZERO, ZERO]
     channel = ZERO if is_depthwise else reduction.reduce_axis(c.group_channels, "kc")
 
+    def element(image: Index, row: Index, column: Index, channel: Index) -> Expr:
+        return c.data(image, [row, column], taps, channel)
+
+    data, patch = (element, None) if is_depthwise else _product(c, target).by_lane(own, c.x.shape, element)
+
     def accumulate(image: Index, row: Index, column: Index, filter_: Index) -> Expr:
-        data = c.data(image, [row, column], taps, filter_ if is_depthwise else channel)
-        weight = packed[0, filter_ // width, *taps, channel, filter_ % width]
-        return reduction.sum(data * weight, over=taps if is_depthwise else channel)
+        value = data(image, row, column, filter_ if is_depthwise else channel)
+        weight = panel_element(packed, ZERO, [*taps, channel], filter_)
+        return reduction.sum(value * weight, over=taps if is_depthwise else channel)
 
     columns = c.filters if is_depthwise else packed.shape[1] * width  # So that the sums have no masks.
-    acc = compute([*c.shape[:-1], columns], accumulate, name=f"{role}.acc", in_bounds=True)
-    return compute(c.shape, lambda *at: acc[at], name=role, in_bounds=True)
+    sums = compute([*c.shape[:-1], columns], accumulate, name=f"{role}.acc", in_bounds=True)
+    return Stages(compute(c.shape, lambda *at: sums[at], name=role, in_bounds=True), sums=sums, patch=patch)
 
 
-def _products(s: Schedule, config: Config, role: str, column: Loop, filter_: Loop, lanes: int) -> None:
-    _, column = s.split(column, [None, config[f"{role}_rows"]])
-    panel, vector, lane = s.split(filter_, [None, config[f"{role}_vectors"], lanes])
+def _schedule_product(
+    s: Schedule, product: TiledProduct, config: Config, stages: Stages, column: Loop, filter_: Loop
+) -> None:
+    """Compute a row of a 1x1 convolution in register tiles, given the loops of the stage that reads it."""
+    _, column = s.split(column, [None, config["rows"]])
+    panel, vector, lane = s.split(filter_, [None, config["vectors"], product.lanes])
     s.reorder(panel, column)
-    expand(s, column, vector, lane)
-    *_, column, filter_, depth = s.compute_at(f"{role}.acc", panel)
-    vector, lane = s.split(filter_, [None, lanes])
+    unroll_and_vectorize(s, column, vector, lane)
+    *_, column, filter_, depth = s.compute_at(stages.sums, panel)
+    vector, lane = s.split(filter_, [None, product.lanes])
     s.reorder(depth, column, vector, lane)
-    expand(s, column, vector, lane)
+    unroll_and_vectorize(s, column, vector, lane)
+    product.schedule_steps(s, config, [depth], stages.patch)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from tilewright.backends.cpu.templates import stencil
-from tilewright.backends.cpu.templates.product import pack_panels
+from tilewright.backends.cpu.templates.panels import pack_panels
 from tilewright.backends.cpu.templates.tiles import lanes_for
 from tilewright.dispatch.knobs import Config, Knobs
 from tilewright.dispatch.stages import Stages

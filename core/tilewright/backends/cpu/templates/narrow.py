@@ -5,11 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.backends.cpu.templates import conv
-from tilewright.backends.cpu.templates.product import pack_panels
+from tilewright.backends.cpu.templates.panels import pack_panels
 from tilewright.backends.cpu.templates.tiles import lanes_for
-from tilewright.backends.nests import expand, inline, kept_and_reduced
+from tilewright.backends.nests import inline, kept_and_reduced, unroll_and_vectorize
 from tilewright.backends.sizes import even_tile
 from tilewright.dispatch.knobs import Choice, Config, Knobs
+from tilewright.dispatch.stages import Stages
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir import expr, reduction
 from tilewright.ir.compute import compute
@@ -29,7 +30,7 @@ _MOST_UNROLLED_TAPS = 11
 
 
 @dataclass(frozen=True)
-class Terms:
+class DotOperands:
     """A convolution without groups, as `Dot` sees it."""
 
     shape: Sequence[Size]
@@ -45,14 +46,16 @@ class Terms:
     """By image, output, tap and channel."""
     weight: Callable[[Sequence[Index], Sequence[Index], Index, Index], Expr]
     """By place in the period, tap, channel and filter."""
+    image: Callable[[], Tensor | None] = lambda: None
+    """Gives the stage that pads the data, if there is one."""
 
 
 class Dot(Template, target="cpu", name="dot"):
     """For few filters: vectors along the channels, a strip of outputs by all the filters, and the lanes added last."""
 
-    def terms(self, work: Workload) -> Terms:
+    def operands(self, work: Workload) -> DotOperands:
         c = Convolution(work.inputs, work.attrs)
-        return Terms(
+        return DotOperands(
             [c.batch, *(axis.outputs for axis in c.axes), c.filters],
             c.spatial,
             c.group_channels,
@@ -61,10 +64,11 @@ class Dot(Template, target="cpu", name="dot"):
             [axis.window for axis in c.axes],
             c.data,
             lambda _, taps, channel, filter_: c.weight(filter_, taps, channel),
+            c.padding_stage,
         )
 
     def check(self, work: Workload) -> None:
-        t = self.terms(work)
+        t = self.operands(work)
         if not t.dtype.is_float or not isinstance(t.shape[-1], int) or not isinstance(t.channels, int):
             raise Decline("it takes only floats, with static numbers of channels and filters")
         if t.shape[-1] > work.target.vector_registers // 4 or 0 in (*t.shape, t.channels, *t.window):
@@ -72,23 +76,23 @@ class Dot(Template, target="cpu", name="dot"):
 
     def estimate(self, work: Workload) -> float:
         """The direct template takes a step for each channel, whatever the number of filters."""
-        t = self.terms(work)
+        t = self.operands(work)
         taps, channels = typical(volume(t.window)), typical(t.channels)
         steps = taps * math.ceil(channels / work.target.lanes(t.dtype))
         return typical(t.shape[-1]) * (steps + _FOLD_STEPS) / (taps * channels) + _packing(work)
 
     def layouts(self, work: Workload) -> Mapping[str, str]:
-        return {key: f"N{self.terms(work).spatial}C" for key in ("layout", "out_layout") if key in work.attrs}
+        return {key: f"N{self.operands(work).spatial}C" for key in ("layout", "out_layout") if key in work.attrs}
 
     def knobs(self, work: Workload) -> Knobs:
         """In a strip of whole periods, each output's weights are known while compiling."""
-        t = self.terms(work)
+        t = self.operands(work)
         most, period = min((work.target.vector_registers - 1) // (typical(t.shape[-1]) + 1) - 1, 8), t.period[-1]
         strip = even_tile(ceil_div(t.shape[-2], period), max(most // period, 1)) * (period if period <= 8 else 1)
         return {"strip": Choice(*range(1, 9), default=strip)}
 
-    def compute(self, work: Workload, config: Config) -> Tensor:
-        t = self.terms(work)
+    def compute(self, work: Workload, config: Config) -> Stages:
+        t = self.operands(work)
         lanes, rank = lanes_for(t.channels, t.dtype, work.target), len(t.spatial)
         chunks = ceil_div(t.channels, lanes)
 
@@ -107,26 +111,30 @@ class Dot(Template, target="cpu", name="dot"):
 
         acc = compute([*t.shape, lanes], accumulate, name="conv.acc", in_bounds=True)
         sums = compute(acc.shape, lambda *at: acc[at], name="conv.sums", in_bounds=True)
+        fold = Stages(sums, source=None)
         while lanes > 1:
             lanes //= min(lanes, 4)
-            sums = _folded(sums, lanes)
+            fold = Stages(_folded(fold.result, lanes), source=fold)
         dtype, axes = work.attrs["out_dtype"] or work.inputs[0].dtype, f"n{t.spatial.lower()}c"
-        return compute(t.shape, lambda *at: sums[*at, 0].astype(dtype), name="conv", axes=axes, in_bounds=True)
+        result = compute(t.shape, lambda *at: fold.result[*at, 0].astype(dtype), name="conv", axes=axes, in_bounds=True)
+        return Stages(result, image=t.image(), registers=acc, sums=sums, fold=fold)
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
         *rows, column, filter_ = s.loops(s.output)
         strip, column = s.split(column, [None, config["strip"]])
         s.parallel(task := s.fuse(*rows, strip))
-        for block in reversed([block for block in s.blocks if block.name.startswith("conv.fold")]):
-            expand(s, *s.compute_at(block, task)[-2:])
-        expand(s, *s.compute_at("conv.sums", task)[-3:])
-        s.compute_at("conv.acc", task)
-        (*_, column, filter_, lane), (*taps, tap, chunk) = kept_and_reduced(s, s.block("conv.acc"))
+        fold = work.stages.fold
+        while fold.source is not None:
+            unroll_and_vectorize(s, *s.compute_at(fold.result, task)[-2:])
+            fold = fold.source
+        unroll_and_vectorize(s, *s.compute_at(work.stages.sums, task)[-3:])
+        s.compute_at(work.stages.registers, task)
+        (*_, column, filter_, lane), (*taps, tap, chunk) = kept_and_reduced(s, s.block(work.stages.registers))
         s.reorder(*taps, chunk, tap, column, filter_, lane)
         if isinstance(tap.extent, int) and tap.extent <= _MOST_UNROLLED_TAPS:  # Neighbours then share their loads.
             s.unroll(tap)
-        expand(s, column, filter_, lane)
-        inline(s, "conv.pad")
+        unroll_and_vectorize(s, column, filter_, lane)
+        inline(s, work.stages.image)
 
 
 class Strip(Template, target="cpu", name="strip"):
@@ -161,12 +169,12 @@ class Strip(Template, target="cpu", name="strip"):
         most = max(8 // across.stride, 4) if self._groups(work) > 1 else work.target.vector_registers // 2
         return {"strip": Choice(1, 2, 4, 7, 8, 14, 16, default=even_tile(across.outputs, most))}
 
-    def compute(self, work: Workload, config: Config) -> Tensor:
+    def compute(self, work: Workload, config: Config) -> Stages:
         c = Convolution(work.inputs, work.attrs)
         lanes, taps = lanes_for(c.filters, c.dtype, work.target), c.taps()
         channel, window = reduction.reduce_axis(c.group_channels, "kc"), [axis.window for axis in c.axes]
 
-        def turned(filter_: Index, step: Index) -> Index:
+        def rotated(filter_: Index, step: Index) -> Index:
             """The channel that a filter takes at a step. Rotations within and among fours are the quickest shuffles."""
             if self._groups(work) == 1:
                 return step
@@ -174,17 +182,18 @@ class Strip(Template, target="cpu", name="strip"):
             return (filter_ // four + step // four) % (c.group_channels // four) * four + (filter_ + step) % four
 
         def weight(_: Index, at: Sequence[Index], filter_: Index) -> Expr:
-            return c.weight(filter_, [*at[:-2], at[-1]], turned(filter_, at[-2]))
+            return c.weight(filter_, [*at[:-2], at[-1]], rotated(filter_, at[-2]))
 
         packed = pack_panels("conv.packed", 1, [*window[:-1], c.group_channels, window[-1]], c.filters, lanes, weight)
         over = [*taps[:-1], channel, taps[-1]]
 
         def accumulate(*at: Index) -> Expr:
             image, outputs, filter_ = c.roles(at)
-            data = c.data(image, outputs, taps, c.group_of(filter_) * c.group_channels + turned(filter_, channel))
+            data = c.data(image, outputs, taps, c.group_of(filter_) * c.group_channels + rotated(filter_, channel))
             return reduction.sum(data * packed[0, filter_ // lanes, *over, filter_ % lanes], over=over)
 
-        return compute(c.shape, accumulate, name="conv.acc", axes=c.out_layout.lower(), in_bounds=True)
+        sums = compute(c.shape, accumulate, name="conv.acc", axes=c.out_layout.lower(), in_bounds=True)
+        return Stages(sums, image=c.padding_stage())
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
         *rows, column, filter_ = s.loops(s.output)
@@ -192,14 +201,14 @@ class Strip(Template, target="cpu", name="strip"):
         vector, lane = s.split(filter_, [None, lanes_for(filter_.extent, work.attrs["out_dtype"], work.target)])
         s.reorder(vector, column)
         s.parallel(s.fuse(*rows, strip))
-        expand(s, column, lane)
-        s.compute_at("conv.acc", vector)
-        (*_, column, lane), (*taps, channel, tap) = kept_and_reduced(s, s.block("conv.acc"))
+        unroll_and_vectorize(s, column, lane)
+        s.compute_at(work.stages.result, vector)
+        (*_, column, lane), (*taps, channel, tap) = kept_and_reduced(s, s.block(work.stages.result))
         s.reorder(*taps, channel, column, tap, lane)
         if self._groups(work) > 1:  # Each channel of a group is then a fixed shuffle of one loaded vector.
             s.unroll(channel)
-        expand(s, column, tap, lane)
-        inline(s, "conv.pad")
+        unroll_and_vectorize(s, column, tap, lane)
+        inline(s, work.stages.image)
 
     def _groups(self, work: Workload) -> int:
         """How many share a vector."""

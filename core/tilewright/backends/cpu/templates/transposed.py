@@ -6,10 +6,13 @@ phase is a small plain convolution. No zeros are inserted, and a 2x2 window at s
 
 from collections.abc import Mapping, Sequence
 
+from tilewright.backends.contraction import Contraction, Side
 from tilewright.backends.cpu.templates import narrow, stencil
-from tilewright.backends.cpu.templates.product import Product, pack_panels, panel_sums
+from tilewright.backends.cpu.templates.panels import pack_panels
+from tilewright.backends.cpu.templates.product import TiledProduct
 from tilewright.backends.cpu.templates.tiles import lanes_for
 from tilewright.dispatch.knobs import Choice, Config, Knobs
+from tilewright.dispatch.stages import Stages
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir import expr, reduction
 from tilewright.ir.compute import compute
@@ -17,7 +20,6 @@ from tilewright.ir.division import ravel, unravel
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import ZERO, Index, Size, ceil_div, volume
 from tilewright.ir.rewrite import typical
-from tilewright.ir.tensor import Tensor
 from tilewright.ops.transposed import Transposition
 from tilewright.schedule import Schedule
 
@@ -34,11 +36,31 @@ class _Phased(Transposition):
         """Those of one phase."""
 
     @property
-    def product(self) -> Product:
+    def product(self) -> TiledProduct:
         depth = volume([self.group_channels, *(axis.steps for axis in self.axes)])
         parts = volume([*self.strides, self.groups])
         rows, batch_axes = volume(self.pixels), len(self.axes) + 1
-        return Product(rows, self.group_filters, depth, 1, parts, self.wide, self.target, batch_axes)
+        return TiledProduct(rows, self.group_filters, depth, 1, parts, self.wide, self.target, batch_axes)
+
+    @property
+    def contraction(self) -> Contraction:
+        """One product for each phase and group, of that phase's pixels by the group's filters."""
+        parts = [*self.strides, self.groups]
+        depth = [*(axis.steps for axis in self.axes), self.group_channels]
+
+        def data(part: Index, pixel: Index, *at: Index) -> Expr:
+            *phases, group = unravel(part, parts)
+            image, *spots = unravel(pixel, self.pixels)
+            return self.operand(image, spots, phases, at[:-1], group * self.group_channels + at[-1])
+
+        def weight(part: Index, filter_: Index, *at: Index) -> Expr:
+            *phases, group = unravel(part, parts)
+            return self.weight(phases, at[:-1], group * self.group_channels + at[-1], filter_)
+
+        left = Side([1], volume(self.pixels), data)
+        right = Side([2], self.group_filters, weight)
+        shape = [volume(parts), left.size, right.size]
+        return Contraction(shape, self.wide, left, right, volume(depth), volume(parts), [0], depth_axes=depth)
 
     def weight(self, phases: Sequence[Index], steps: Sequence[Index], channel: Index, filter_: Index) -> Expr:
         taps, are_taps = self.taps(phases, steps)
@@ -57,7 +79,7 @@ class _Phased(Transposition):
         return [output // stride for output, stride in pairs], [output % stride for output, stride in pairs]
 
 
-class Direct(Template, target="cpu", name="direct"):
+class PhasedProduct(Template, target="cpu", name="direct"):
     """Channels last, and for each phase a product with register tiles of pixels by filters."""
 
     def check(self, work: Workload) -> None:
@@ -72,34 +94,22 @@ class Direct(Template, target="cpu", name="direct"):
         """The depth differs from phase to phase, so it is not cut into slices."""
         return {**_Phased(work).product.knobs(), "slice": Choice(default=0)}
 
-    def compute(self, work: Workload, config: Config) -> Tensor:
+    def compute(self, work: Workload, config: Config) -> Stages:
         t = _Phased(work)
-        width, parts = t.product.panel(config), [*t.strides, t.groups]
-
-        def weight(part: Index, at: Sequence[Index], filter_: Index) -> Expr:
-            *phases, group = unravel(part, parts)
-            return t.weight(phases, at[:-1], group * t.group_channels + at[-1], filter_)
-
-        depth = [*(axis.steps for axis in t.axes), t.group_channels]
-        packed = pack_panels("conv.packed", volume(parts), depth, t.group_filters, width, weight)
-        steps, channel = t.steps(), reduction.reduce_axis(t.group_channels, "kc")
-
-        def data(pixel: Index, part: Index) -> Expr:
-            (image, *spots), (*phases, group) = unravel(pixel, t.pixels), unravel(part, parts)
-            return t.operand(image, spots, phases, steps, group * t.group_channels + channel)
-
-        acc = panel_sums("conv.acc", volume(t.pixels), data, packed, [*steps, channel])
+        parts = [*t.strides, t.groups]
+        sums = t.product.sums(t.contraction, config, "conv")
 
         def unpack(*at: Index) -> Expr:
             n, *outputs, c = at
             (spots, phases), group = t.spots_and_phases(outputs), t.group_of(c)
             pixel, part = ravel([n, *spots], t.pixels), ravel([*phases, group], parts)
-            return acc[pixel, part, c - group * t.group_filters].astype(t.dtype)
+            return sums.result[pixel, part, c - group * t.group_filters].astype(t.dtype)
 
-        return compute(t.shape, unpack, name="conv", axes=t.layout.lower(), in_bounds=True)
+        return Stages(compute(t.shape, unpack, name="conv", axes=t.layout.lower(), in_bounds=True), sums=sums)
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
-        t, acc = _Phased(work), s.block("conv.acc")
+        t = _Phased(work)
+        acc = s.block(work.stages.sums.result)
         # Some phases have fewer taps than others. Their last step would add only zeros, so it is left out.
         phases = unravel(acc.axes[1].index, [*t.strides, t.groups])
         each = zip(t.axes, phases, acc.reduce_axes, strict=False)
@@ -110,13 +120,13 @@ class Direct(Template, target="cpu", name="direct"):
         spots, phase_loops = zip(*parts, strict=True)
         group, channel = s.split(channel, [1, None] if t.groups == 1 else [None, typical(t.group_filters)])
         s.reorder(*phase_loops, group, image, *spots, channel)
-        t.product.schedule(s, config, "conv.acc", "conv.packed")
+        t.product.schedule(s, config, work.stages.sums)
 
 
-class Dot(narrow.Dot):
+class PhasedDot(narrow.Dot):
     """For few filters: vectors along the channels, a strip of outputs by all the filters, and the lanes added last."""
 
-    def terms(self, work: Workload) -> narrow.Terms:
+    def operands(self, work: Workload) -> narrow.DotOperands:
         t = _Phased(work)
         if t.groups != 1:
             raise Decline("it has groups")
@@ -125,10 +135,10 @@ class Dot(narrow.Dot):
             return t.operand(image, *t.spots_and_phases(outputs), steps, channel)
 
         shape, steps = [t.batch, *(axis.outputs for axis in t.axes), t.filters], [axis.steps for axis in t.axes]
-        return narrow.Terms(shape, t.spatial, t.group_channels, t.wide, t.strides, steps, data, t.weight)
+        return narrow.DotOperands(shape, t.spatial, t.group_channels, t.wide, t.strides, steps, data, t.weight)
 
 
-class Depthwise(Template, target="cpu", name="depthwise"):
+class PhasedDepthwise(Template, target="cpu", name="depthwise"):
     """Channels last, a vector of them by a strip of outputs."""
 
     def check(self, work: Workload) -> None:
@@ -144,7 +154,7 @@ class Depthwise(Template, target="cpu", name="depthwise"):
         knobs, strip = stencil.knobs(across.outputs), 8 // across.stride * across.stride or 8
         return {**knobs, "strip": Choice(*knobs["strip"].values, default=strip)}
 
-    def compute(self, work: Workload, config: Config) -> Tensor:
+    def compute(self, work: Workload, config: Config) -> Stages:
         t = _Phased(work)
         lanes, steps = lanes_for(t.filters, t.wide, t.target), t.steps()
 
@@ -161,7 +171,10 @@ class Depthwise(Template, target="cpu", name="depthwise"):
             return reduction.sum(t.operand(n, spots, phases, steps, t.group_of(c)) * weight, over=steps)
 
         acc = compute(t.shape, accumulate, name="conv.acc", axes=t.layout.lower(), in_bounds=True)
-        return compute(t.shape, lambda *at: acc[at].astype(t.dtype), name="conv", axes=t.layout.lower(), in_bounds=True)
+        result = compute(
+            t.shape, lambda *at: acc[at].astype(t.dtype), name="conv", axes=t.layout.lower(), in_bounds=True
+        )
+        return Stages(result, sums=acc)
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
-        stencil.schedule(s, config, "conv.acc", "conv.pad", _Phased(work).wide, work.target)
+        stencil.schedule(s, config, work.stages.sums, None, _Phased(work).wide, work.target)

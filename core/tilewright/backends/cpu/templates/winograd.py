@@ -17,12 +17,14 @@ from typing import ClassVar
 
 import numpy as np
 
-from tilewright.backends.cpu.templates.product import Product, pack_panels, register_tile
+from tilewright.backends.cpu.templates.panels import pack_panels
+from tilewright.backends.cpu.templates.product import TiledProduct
 from tilewright.backends.cpu.templates.tiles import lanes_for
-from tilewright.backends.nests import expand, is_packed
+from tilewright.backends.nests import inline, is_packed, unroll_and_vectorize
 from tilewright.backends.sizes import even_tile
 from tilewright.backends.winograd import WinogradTiles, require_winograd, winograd_tile_sizes
-from tilewright.dispatch.knobs import Choice, Config, Knobs
+from tilewright.dispatch.knobs import Choice, Config, Count, Knobs
+from tilewright.dispatch.stages import Stages
 from tilewright.dispatch.template import Template, Workload
 from tilewright.ir import expr, reduction
 from tilewright.ir.compute import compute
@@ -42,7 +44,7 @@ _OPEN_SIDE = 28
 class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
     """Takes 2.25 or 4 times fewer multiplications, and weights that are 1.8 or 4 times as large."""
 
-    product: ClassVar[type[Product]] = Product
+    product: ClassVar[type[TiledProduct]] = TiledProduct
 
     def check(self, work: Workload) -> None:
         require_winograd(work)
@@ -58,125 +60,140 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
         return True
 
     def knobs(self, work: Workload) -> Knobs:
-        t = min((_Tiling(work, tile) for tile in winograd_tile_sizes(work)), key=lambda tiling: tiling.cost)
-        product, level2, threads = self._product(work, t.tile), work.target.cache_bytes[1], work.target.threads
+        tiling = min((_Tiling(work, tile) for tile in winograd_tile_sizes(work)), key=lambda tiling: tiling.cost)
+        product = self._product(work, tiling.tile)
         knobs = {name: knob for name, knob in product.knobs().items() if name not in ("slice", "prefetch_rows")}
-        rows, width = knobs["rows"].default, knobs["vectors"].default * product.lanes
-        tiles, panels, size = math.ceil(t.count / rows), math.ceil(t.filters / width), product.dtype.bytes
-        stays = t.places * t.channels * t.filters * size <= level2 // 2
-        # Weights that stay in level 2 leave little room. The others are fetched by each block, which should be large.
-        room = level2 // (4 if stays else 1) // (t.places * (t.channels + width) * size * rows)
-        row_tiles = even_tile(tiles, max(room, 1 if stays else math.ceil(t.fetch / rows)))
-        is_fused = math.ceil(tiles / row_tiles) >= 2 * threads or panels == 1
-        row_tiles = even_tile(tiles, max(min(row_tiles, tiles * (1 if is_fused else panels) // (2 * threads)), 1))
+        rows = knobs["rows"].default
+        width = knobs["vectors"].default * product.lanes
+        tiles = math.ceil(tiling.count / rows)
+        panels = math.ceil(tiling.filters / width)
+        wanted_tasks = 2 * work.target.threads
+        row_tiles = even_tile(tiles, tiling.most_row_tiles(rows, width))
+        is_fused = math.ceil(tiles / row_tiles) >= wanted_tasks or panels == 1
+        column_blocks = 1 if is_fused else panels
+        row_tiles = even_tile(tiles, max(min(row_tiles, tiles * column_blocks // wanted_tasks), 1))
         return knobs | {
-            "tile": Choice(*winograd_tile_sizes(work), default=t.tile),
+            "tile": Choice(*winograd_tile_sizes(work), default=tiling.tile),
             "fused": Choice(False, True, default=is_fused),
-            "row_tiles": Choice(1, 2, 4, 8, 16, default=row_tiles),
-            "panels": Choice(1, 2, 4, 16, default=panels if is_fused else 1),
-            "prefetch": Choice("none", "weights", default="none" if stays else "weights"),
+            "row_tiles": Count(1, 2, 4, 8, 16, default=row_tiles),
+            "panels": Count(1, 2, 4, 16, default=panels if is_fused else 1),
+            "prefetch": Choice("none", "weights", default="none" if tiling.weights_fit_l2 else "weights"),
         }
 
-    def compute(self, work: Workload, config: Config) -> Tensor:
-        c, product = Convolution(work.inputs, work.attrs), self._product(work, config["tile"])
-        tiles, width = WinogradTiles(c, config["tile"]), product.panel(config)
-        count, side, transformed = tiles.count, tiles.side, tiles.data()
-        packed, k = _packed_weights(c, config["tile"], width), reduction.reduce_axis(c.group_channels, "k")
-        shape = [count, side * side, c.group_channels]
-        data = product.data(config, shape, lambda n, place, k: transformed[n, place // side, place % side, k])
+    def compute(self, work: Workload, config: Config) -> Stages:
+        c = Convolution(work.inputs, work.attrs)
+        product = self._product(work, config["tile"])
+        tiles = WinogradTiles(c, config["tile"])
+        side = tiles.side
+        width = product.panel(config)
+        transformed = tiles.data()
+        packed = _packed_weights(c, config["tile"], width)
+        k = reduction.reduce_axis(c.group_channels, "k")
+
+        def transformed_data(number: Index, place: Index, channel: Index) -> Expr:
+            return transformed[number, place // side, place % side, channel]
+
+        data, patch = product.by_lane(config, [tiles.count, side * side, c.group_channels], transformed_data)
 
         def accumulate(number: Index, place: Index, column: Index) -> Expr:
             weight = packed[column // width, place, k, column % width]
             return reduction.sum(data(number, place, k) * weight, over=k)
 
-        def by_place(n: Index, i: Index, j: Index, o: Index) -> Expr:
-            return acc[n, i * side + j, o]
+        def by_place(number: Index, i: Index, j: Index, column: Index) -> Expr:
+            return sums[number, i * side + j, column]
 
         columns = packed.shape[0] * width
-        acc = compute([count, side * side, columns], accumulate, name="winograd.acc", in_bounds=True)
-        return tiles.result(compute([count, side, side, columns], by_place, name="winograd.products", in_bounds=True))
+        sums = compute([tiles.count, side * side, columns], accumulate, name="winograd.acc", in_bounds=True)
+        products = compute([tiles.count, side, side, columns], by_place, name="winograd.products", in_bounds=True)
+        return tiles.result(products).extended(packed=packed, patch=patch, sums=sums)
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
-        product, tile = self._product(work, config["tile"]), config["tile"]
-        for block in s.blocks:
-            if block.name in ("winograd.tiles", "winograd.result") or (block.name == "conv.pad" and _is_light(block)):
-                s.compute_inline(block)
+        stages = work.stages
+        tile = config["tile"]
+        product = self._product(work, tile)
+        if stages.image is not None and _is_light(s.block(stages.image)):
+            inline(s, stages.image)
+        inline(s, stages.tiles, stages.squares)
         image, height, width, filter_ = s.loops(s.output)
-        (down, i), (across, j) = s.split(height, [None, tile]), s.split(width, [None, tile])
+        down, i = s.split(height, [None, tile])
+        across, j = s.split(width, [None, tile])
         s.reorder(across, i)
         row_block, number = s.split(s.fuse(image, down, across), [None, config["row_tiles"] * config["rows"]])
         column_block, panel, vector, lane = s.split(filter_, [None, config["panels"], config["vectors"], product.lanes])
         s.reorder(row_block, column_block, panel, number, vector, i, j, lane)
         task = s.fuse(row_block, column_block)
         s.parallel(task)
-        expand(s, i, j, lane)
-        _, i, j, lane = s.compute_at("winograd.result.half", vector)
-        s.reorder(j, i)
-        expand(s, j, i, lane)
+        unroll_and_vectorize(s, i, j, lane)
+        _schedule_half_transform(s, stages.result_half, vector)
         lanes = lanes_for(product.depth, product.dtype, work.target)
-        _schedule_direct_sums(s, number, product.lanes)
+        _schedule_direct_sums(s, stages, number, product.lanes)
         # Tasks that share their tiles would each find the same ranges, and a fixed number of such tiles is small.
-        if config["fused"] or not isinstance(s.loops("winograd.range")[0].extent, int):
-            s.compute_at("winograd.range", task)
-        s.unroll(s.loops("winograd.range")[-1])
-        _schedule_cells(s, lanes)
+        if config["fused"] or not isinstance(s.loops(stages.ranges)[0].extent, int):
+            s.compute_at(stages.ranges, task)
+        s.unroll(s.loops(stages.ranges)[-1])
+        _schedule_cells(s, stages.cells, lanes)
 
-        number, i, j, column = s.compute_at("winograd.products", panel)
+        number, i, j, column = s.compute_at(stages.products, panel)
         row_tile, row = s.split(number, [None, config["rows"]])
         vector, lane = s.split(column, [None, product.lanes])
         s.reorder(i, j, row_tile, row, vector, lane)
         place = s.fuse(i, j)
-        expand(s, row, vector, lane)
-        step = product.schedule_depth(s, config, register_tile(s, "winograd.acc", row_tile, product.lanes))
-        if config["prefetch"] == "weights" and is_packed(s, "winograd.packed"):
-            s.prefetch("winograd.packed", place, spread=step, level=2)
+        unroll_and_vectorize(s, row, vector, lane)
+        step = product.sum_in_registers(s, config, stages.sums, row_tile, stages.patch)
+        if config["prefetch"] == "weights" and is_packed(s, stages.packed):
+            s.prefetch(stages.packed, place, spread=step, level=2)
 
-        number, i, j, channel = s.compute_at("winograd.data", task) if config["fused"] else s.loops("winograd.data")
+        number, i, j, channel = s.compute_at(stages.data, task) if config["fused"] else s.loops(stages.data)
         vector, lane = s.split(channel, [None, lanes])
         s.reorder(vector, i, j)
-        expand(s, i, j, lane)
+        unroll_and_vectorize(s, i, j, lane)
         if not config["fused"]:
             s.parallel(number)
-        _, i, j, lane = s.compute_at("winograd.data.half", vector)
-        s.reorder(j, i)
-        expand(s, j, i, lane)
-        for name in ("winograd.data", "winograd.products"):  # So that a tile's places fall in different cache sets.
-            s.transform_layout(name, range(4), gap=work.target.cache_line // product.dtype.bytes)
+        _schedule_half_transform(s, stages.data_half, vector)
+        for stage in (stages.data, stages.products):  # So that a tile's places fall in different cache sets.
+            s.transform_layout(stage, range(4), gap=work.target.cache_line // product.dtype.bytes)
 
-    def _product(self, work: Workload, tile: int) -> Product:
+    def _product(self, work: Workload, tile: int) -> TiledProduct:
         c = Convolution(work.inputs, work.attrs)
         rows, channels = WinogradTiles(c, tile).count, c.group_channels
         return self.product(rows, c.filters, channels, channels, 1, c.dtype, work.target)
 
 
-def _schedule_direct_sums(s: Schedule, tile: Loop, lanes: int) -> None:
+def _schedule_half_transform(s: Schedule, half: Tensor, vector: Loop) -> None:
+    """Transform a tile along its first axis in registers, for one vector of channels."""
+    _, i, j, lane = s.compute_at(half, vector)
+    s.reorder(j, i)
+    unroll_and_vectorize(s, j, i, lane)
+
+
+def _schedule_direct_sums(s: Schedule, stages: Stages, tile: Loop, lanes: int) -> None:
     """Compute an unsafe tile's direct sums at `tile`, the output's loop over tiles.
 
     They are summed in registers and copied out, in a loop of their own, so a safe tile's transform keeps its registers.
     """
-    *_, i, j, filter_ = s.loops(s.cache_read(s.output, "winograd.direct", at=tile))
+    *_, i, j, filter_ = s.loops(s.cache_read(s.output, stages.direct, at=tile))
     vector, lane = s.split(filter_, [None, lanes])
     s.reorder(vector, i, j)
-    expand(s, i, j, lane)
-    number, i, j, lane, *depth = s.compute_at("winograd.direct", vector)
+    unroll_and_vectorize(s, i, j, lane)
+    number, i, j, lane, *depth = s.compute_at(stages.direct, vector)
     s.reorder(number, *depth, i, j, lane)
-    expand(s, i, j, lane)
-    s.compute_at("winograd.unsafe", tile)
+    unroll_and_vectorize(s, i, j, lane)
+    s.compute_at(stages.unsafe, tile)
 
 
-def _schedule_cells(s: Schedule, lanes: int) -> None:
+def _schedule_cells(s: Schedule, cells: Tensor, lanes: int) -> None:
     """A cell's channels are folded to a vector, and that to four lanes. Those of a run of cells are folded at once."""
-    image, row, _, channel = s.loops("winograd.cells")
+    image, row, _, channel = s.loops(cells)
     s.parallel(s.fuse(image, row))
     vectors = s.rfactor(s.split(channel, [None, lanes])[1])
-    quads = s.rfactor(s.split(s.loops("winograd.cells")[-1], [None, min(lanes, 4)])[1])
-    *_, column, part = s.loops("winograd.cells")
+    quads = s.rfactor(s.split(s.loops(cells)[-1], [None, min(lanes, 4)])[1])
+    *_, column, part = s.loops(cells)
     run, cell = s.split(column, [None, min(lanes, 8)])
     s.reorder(part, cell)
-    expand(s, part, cell)
+    unroll_and_vectorize(s, part, cell)
     *_, cell, lane, step = s.compute_at(quads, run, clamp=True)
     s.reorder(step, lane)
-    expand(s, step, lane)
+    unroll_and_vectorize(s, step, lane)
     *_, lane, step = s.compute_at(vectors, cell)
     s.reorder(step, lane)
     s.vectorize(lane)
@@ -208,10 +225,14 @@ class _Tiling:
 
     def __init__(self, work: Workload, tile: int) -> None:
         c = Convolution(work.inputs, work.attrs)
-        self.tile, self.places = tile, (tile + 2) ** 2
+        self.tile = tile
+        self.places = (tile + 2) ** 2
+        self._element_bytes = c.dtype.bytes
+        self._l2_bytes = work.target.cache_bytes[1]
         self.fetch = max(2 * work.target.lanes(c.dtype), 16) * (15 + work.target.threads) / 16
         """Fetching weights, through a memory that the threads share, takes as long as multiplying so many rows."""
-        self.channels, self.filters = typical(c.group_channels), typical(c.filters)
+        self.channels = typical(c.group_channels)
+        self.filters = typical(c.filters)
         # A map that is a fraction of an open size lies deep in a network, whose input is larger.
         sides = [
             max(typical(a.outputs, _OPEN_SIDE), min(typical(a.outputs, 8 * _OPEN_SIDE), _OPEN_SIDE)) for a in c.axes
@@ -219,6 +240,21 @@ class _Tiling:
         self.count = typical(c.batch, 1) * math.prod(math.ceil(side / tile) for side in sides)
         pixels = typical(c.batch, 1) * math.prod(sides)
         transforms = self.count * 20 * (1 / self.channels + 1 / self.filters)
-        products, direct = math.hypot(self.count, self.fetch), 9 * math.hypot(pixels, self.fetch)
+        products = math.hypot(self.count, self.fetch)
+        direct = 9 * math.hypot(pixels, self.fetch)
         self.cost = self.places * (products + transforms) / direct
         """Relative to direct convolution. Products and the fetching of weights overlap in part."""
+
+    @property
+    def weights_fit_l2(self) -> bool:
+        return self.places * self.channels * self.filters * self._element_bytes <= self._l2_bytes // 2
+
+    def most_row_tiles(self, rows: int, width: int) -> int:
+        """How many register tiles of this size a task may have, with their data and products in the L2 cache.
+
+        Weights that stay there leave little room. The others are fetched by each task, which should then be large.
+        """
+        tile_bytes = self.places * (self.channels + width) * self._element_bytes * rows
+        if self.weights_fit_l2:
+            return max(self._l2_bytes // 4 // tile_bytes, 1)
+        return max(self._l2_bytes // tile_bytes, math.ceil(self.fetch / rows))

@@ -1,0 +1,117 @@
+"""The built-in micro-kernels: the vector multiply-add that any CPU has, and x86's dot products of small integers.
+
+An x86 instruction takes one word of data, which every sum shares, and a vector of weights as (columns, k).
+`vpmaddubsw` is not among them, because it saturates.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from tilewright.backends.cpu.llvm.builder import Builder, Value
+from tilewright.backends.cpu.llvm.intrinsic import VectorIntrinsic
+from tilewright.ir.dtype import DType
+from tilewright.ir.index import ZERO
+from tilewright.target import Target
+from tilewright.target.extensions import family
+from tilewright.target.micro_kernel import Encoding, MicroKernel, broadcast_registers
+
+_Emit = Callable[[Builder, Sequence[Value], Value, Value], list[Value]]
+
+
+def micro_kernels_for(
+    target: Target, data: DType, weights: DType, sums: DType, *, with_instructions: bool
+) -> dict[str, MicroKernel]:
+    """The target's micro-kernels for these types, by name and the cheapest first; if it has none, the multiply-add."""
+    found: dict[str, MicroKernel] = {}
+    for kernel in sorted(target.micro_kernels, key=lambda kernel: kernel.cost):
+        if kernel.takes(data, weights, sums) and (with_instructions or kernel.instruction is None):
+            found.setdefault(kernel.name, kernel)
+    return found or {"fma": multiply_add(sums)}
+
+
+@functools.cache
+def multiply_add(sums: DType) -> MicroKernel:
+    """Each row's data is broadcast, and multiplied by vectors of weights. It takes operands of any type.
+
+    The data is widened once, since a broadcast cannot convert. Narrow weights stay narrow until they are loaded.
+    """
+    narrow = [dtype for dtype in DType if dtype.bytes < sums.bytes and dtype is not DType.BOOL]
+    return MicroKernel(
+        name="fma",
+        runs_on=lambda target: True,
+        data=dict.fromkeys(DType, Encoding(sums)),
+        weights={dtype: Encoding(dtype if dtype in narrow else sums) for dtype in DType},
+        sums=sums,
+    )
+
+
+def _word_by_vector(name: str, lanes: int, left: DType, right: DType, emit: _Emit) -> VectorIntrinsic:
+    depth = 4 // left.bytes
+    return VectorIntrinsic(
+        f"{name}.{32 * lanes}.{left}",
+        (left, right, DType.INT32),
+        loops=(depth, lanes),
+        width=depth * lanes,
+        left_width=depth,
+        sums=lambda lane, column: (ZERO, column),
+        right=lambda lane, element: [(element // depth, element % depth)],
+        sums_per_vector=lanes,
+        emit=emit,
+    )
+
+
+def _x86_with(*features: str) -> Callable[[Target], bool]:
+    return lambda target: family(target.triple) == "x86_64" and set(features) <= set(target.features)
+
+
+def _pmaddwd(lanes: int, llvm_name: str, *features: str) -> MicroKernel:
+    """Two products of int16 for each sum: twice the work of a float's multiply-add, but the addition is apart."""
+
+    def emit(code: Builder, sums: Sequence[Value], left: Value, right: Value) -> list[Value]:
+        pairs = code.reinterpret(code.splat(code.reinterpret(left, "i32", 0), lanes), "i16", 2 * lanes)
+        products = code.here("i32", lanes, code.call_text(sums[0].type, llvm_name, right, pairs))
+        return [code.binary("add", sums[0], products)]
+
+    return MicroKernel(
+        name="pmaddwd",
+        runs_on=_x86_with(*features),
+        data=dict.fromkeys([DType.INT8, DType.UINT8], Encoding(DType.INT16)),
+        weights={dtype: Encoding(dtype) for dtype in (DType.INT8, DType.UINT8)},
+        sums=DType.INT32,
+        instruction=_word_by_vector("pmaddwd", lanes, DType.INT16, DType.INT16, emit),
+        registers=lambda tile: broadcast_registers(tile) + 1,  # One more holds the products until they are added.
+        cost=0.65,
+    )
+
+
+def _vpdpbusd(lanes: int, weights: DType, feature: str) -> MicroKernel:
+    """Four products for each sum, of one unsigned and one signed factor. Data of the weights' sign is moved by 128."""
+    data = DType.UINT8 if weights.is_signed else DType.INT8
+
+    def emit(code: Builder, sums: Sequence[Value], left: Value, right: Value) -> list[Value]:
+        factors = [code.splat(code.reinterpret(left, "i32", 0), lanes), code.reinterpret(right, "i32", lanes)]
+        unsigned_first = factors if weights.is_signed else factors[::-1]
+        text = code.call_text(sums[0].type, f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", sums[0], *unsigned_first)
+        return [code.here("i32", lanes, text)]
+
+    return MicroKernel(
+        name="vpdpbusd",
+        runs_on=_x86_with(feature),
+        data={data: Encoding(data), weights: Encoding(data, offset=128 if weights.is_signed else -128)},
+        weights={weights: Encoding(weights)},
+        sums=DType.INT32,
+        instruction=_word_by_vector("vpdpbusd", lanes, data, weights, emit),
+        cost=0.25,
+    )
+
+
+X86 = (
+    _vpdpbusd(16, DType.INT8, "avx512vnni"),
+    _vpdpbusd(16, DType.UINT8, "avx512vnni"),
+    _vpdpbusd(8, DType.INT8, "avxvnni"),
+    _vpdpbusd(8, DType.UINT8, "avxvnni"),
+    _pmaddwd(16, "llvm.x86.avx512.pmaddw.d.512", "avx512bw"),
+    _pmaddwd(8, "llvm.x86.avx2.pmadd.wd", "avx2"),
+    _pmaddwd(4, "llvm.x86.sse2.pmadd.wd"),
+)
+"""The widest form of each comes first."""

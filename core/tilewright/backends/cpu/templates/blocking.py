@@ -1,0 +1,127 @@
+"""The default blocking of a matrix product: how it is cut so that each operand stays in a cache while it is reused.
+
+It counts only bytes, steps and tiles, so every number format is blocked by the same rules.
+"""
+
+import math
+from dataclasses import dataclass
+
+from tilewright.backends.cpu.templates.tiles import TASKS_PER_THREAD
+from tilewright.backends.sizes import even_tile
+from tilewright.target import Target
+
+_SHORTEST_SLICED_RUN = 32
+_MOST_ROW_TILES = 36
+_ALL_ROW_TILES = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blocking:
+    """A product whose register tile is chosen, with a guess for each open size. Its methods give the other defaults."""
+
+    target: Target
+    groups: int
+    tiles: int
+    """How many register tiles cover the rows."""
+    panels: int
+    """How many cover the columns."""
+    steps: int
+    """The micro-kernel's steps along the whole depth."""
+    run_steps: int
+    """Those along the depth's innermost axis."""
+    weight_bytes: int
+    """What one step of a tile reads of the packed weights."""
+    data_bytes: int
+    """What it reads of the data."""
+    sum_bytes: int
+    """The size of a tile's sums."""
+    result_bytes: int
+    packs_panels: bool
+    """Whether each task packs its own panel of weights."""
+    packs_rows: bool
+    """Whether each task packs its own rows of data."""
+
+    @property
+    def _panel_bytes(self) -> int:
+        return self.steps * self.weight_bytes
+
+    @property
+    def _wanted_tasks(self) -> int:
+        return TASKS_PER_THREAD * self.target.threads
+
+    @property
+    def _can_slice(self) -> bool:
+        return self.run_steps >= _SHORTEST_SLICED_RUN and self.tiles > 1
+
+    @property
+    def _weights_fit_l2(self) -> bool:
+        """Whether all the weights can stay in the L2 cache, with enough rows to share among the threads."""
+        l1, l2 = self.target.cache_bytes
+        if self._can_slice and self._panel_bytes > 1.5 * l1:
+            return False
+        return self.panels * self._panel_bytes <= l2 // 4 and self.tiles * self.groups >= self._wanted_tasks
+
+    def is_resident(self) -> bool:
+        """Whether each row tile crosses all the panels, so that the data and the results pass by only once."""
+        return self._weights_fit_l2 and not self.packs_panels
+
+    def slice_steps(self) -> int:
+        """The length of a slice of the depth whose weights stay in the L1 cache; 0 if a panel needs no slices."""
+        l1 = self.target.cache_bytes[0]
+        if not self._can_slice or self._weights_fit_l2 or self._panel_bytes <= l1:
+            return 0
+        return even_tile(self.run_steps, max(l1 * 2 // 3 // self.weight_bytes, 1))
+
+    def task_panels(self) -> int:
+        """How many panels a task has. One that packs its rows takes all it can, since each task packs them anew."""
+        if self.is_resident():
+            return self.panels
+        if self.packs_rows:
+            row_blocks = math.ceil(self.tiles / self.task_tiles()) * self.groups
+            return math.ceil(self.panels / math.ceil(self._wanted_tasks / row_blocks))
+        return 1
+
+    def task_tiles(self) -> int:
+        """How many row tiles a task has."""
+        has_tasks_enough = self.groups * self.panels >= self._wanted_tasks
+        if self.packs_panels and has_tasks_enough and not self.slice_steps():
+            return _ALL_ROW_TILES  # The more rows a task has, the less often a panel is packed.
+        if self.packs_rows:
+            return even_tile(self.tiles, max(self._most_tiles_to_pack(), 1))
+        if not self._weights_fit_l2:
+            return even_tile(self.tiles, max(self._most_tiles_for_one_panel(), 1))
+        if self._panels_take_turns_in_l1():  # Each then serves a few tiles before the next replaces it.
+            return even_tile(self.tiles, min(self.tiles * self.groups // self._wanted_tasks, 4))
+        return 1
+
+    def _panels_take_turns_in_l1(self) -> bool:
+        return self.panels > 1 and self.panels * self._panel_bytes > self.target.cache_bytes[0]
+
+    def _most_tiles_for_one_panel(self) -> int:
+        """A task's data must stay in the L2 cache from panel to panel, and a sliced task's sums in the L1 cache."""
+        l1, l2 = self.target.cache_bytes
+        for_data = max(l2 // 2 // (self.run_steps * self.data_bytes), 8)
+        for_sums = l1 // 2 // self.sum_bytes if self.slice_steps() else _MOST_ROW_TILES
+        most = min(for_data, for_sums)
+        # Rows are cut for the sake of more tasks, unless whole panels go round evenly: each is then fetched only once.
+        if self.panels * self.groups % self.target.threads or self.tiles > most:
+            return min(most, self.tiles * self.panels * self.groups // self._wanted_tasks)
+        return most
+
+    def _most_tiles_to_pack(self) -> int:
+        """Packed rows must stay in the L2 cache. Tasks are made by cutting the rows first, which repeats no packing."""
+        for_data = self.target.cache_bytes[1] // 4 // (self.steps * self.data_bytes)
+        return min(for_data, self.tiles * self.groups // self._wanted_tasks, 16)
+
+    def prefetch(self) -> str:
+        """What is fetched ahead: the next weights, the next task's result, or nothing.
+
+        Weights that one tile reads once are left to the hardware, as several "streams".
+        """
+        if self.packs_panels:
+            return "none"
+        if not self.is_resident():
+            return "weights" if self.tiles > 1 else "streams"
+        if self.groups == 1 and self.result_bytes > self.target.threads * self.target.cache_bytes[1] // 2:
+            return "result"
+        return "weights" if self._panels_take_turns_in_l1() else "none"
