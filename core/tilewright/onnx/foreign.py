@@ -4,7 +4,7 @@ import io
 import re
 import zipfile
 
-from tilewright.onnx.wire import Source
+from tilewright.dispatch.front_end import Source
 
 _HEAD = 4096
 _EXPORT = "export it with torch.onnx.export"

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from tilewright.dispatch.front_end import Source
 from tilewright.errors import Error
 from tilewright.ir.dtype import DType
 from tilewright.ir.tensor import Array, Constant, Tensor
 from tilewright.onnx.limits import MOST_AXES
 from tilewright.onnx.protos import GraphProto, ModelProto, TensorProto
-from tilewright.onnx.wire import Source
 
 _DTYPES = {
     TensorProto.DataType.Value({"float32": "FLOAT", "float64": "DOUBLE"}.get(dtype, dtype.upper())): dtype
