@@ -12,7 +12,7 @@ from tilewright.ir.index import ZERO, Index, Size, as_index, ceil_div, maximum, 
 from tilewright.ir.kernel import Buffer, Texture
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.tree import Block, Loop, LoopKind, LoopTree, blocks_in, loops_around
-from tilewright.lower.encoding import BlockTable, Encoding
+from tilewright.lower.encoding import BlockEncoding, BlockTable
 from tilewright.target import Target
 
 ALIGNMENT = 64
@@ -29,7 +29,7 @@ class Stored:
 
     dtype: DType
     texture: Texture | None = None
-    encoding: Encoding = field(default_factory=Encoding)
+    encoding: BlockEncoding = field(default_factory=BlockEncoding)
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Buffers:
         def entry(table: BlockTable) -> Expr:
             return expr.load(self._tables[tensor, table], [table.offset(indices, tensor.shape)])
 
-        return self._encodings.get(tensor, Encoding()).decode(self.element(tensor, indices), entry, tensor.dtype)
+        return self._encodings.get(tensor, BlockEncoding()).decode(self.element(tensor, indices), entry, tensor.dtype)
 
     def element(self, tensor: Tensor, indices: Sequence[Index]) -> Expr:
         """The load of an element, in the dtype that it is stored in."""

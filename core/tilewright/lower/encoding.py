@@ -5,7 +5,7 @@
 A block has an extent along each axis, so one form covers a scale for the whole tensor, for each channel, and for each
 run of 32 terms. The values, the scales and the zero points are separate arguments of a kernel, which decodes each
 element as it loads it. Another format joins by adding a field here and its step to `decode`, and by having
-`compiler/narrowing.py` recognise it.
+`graph/encoded.py` recognise it.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ class BlockTable:
 
 
 @dataclass(frozen=True)
-class Encoding:
+class BlockEncoding:
     """What a kernel does to a stored value, besides converting it, to get the element that it stands for."""
 
     zero_points: BlockTable | None = None

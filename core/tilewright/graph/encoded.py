@@ -1,0 +1,254 @@
+"""Finds the narrow numbers that a constant is made from, so that those can be stored in its place.
+
+    pack(transpose(dequantise(q, scale, zero)))  ->  values = pack(transpose(q)), and tables of scales and zero points
+
+A folded constant is only a recipe: a chain of computes that has not been evaluated. This module follows a recipe from
+its sources. Where each step only moves, pads, concatenates, widens, centres or scales narrow
+values, the moves are applied to the values alone, and the arithmetic is left for the kernel that loads them. Steps are
+judged by their expressions, so this serves every operator and every template, a plugin's too.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from tilewright.graph.fold import recipe_of
+from tilewright.ir import expr
+from tilewright.ir.compute import compute
+from tilewright.ir.dtype import DType
+from tilewright.ir.expr import Expr
+from tilewright.ir.index import Index, Var, as_index, maximum, minimum, volume
+from tilewright.ir.rewrite import Rewriter
+from tilewright.ir.tensor import Compute, Tensor, postorder
+
+_MAX_INDEX_COMPLEXITY = 200
+"""Each move may multiply the atoms in the index of a scale, so a long chain of moves is not followed past this."""
+
+
+def trace(weight: Tensor, actual: Mapping[Tensor, Tensor] = {}) -> Traced | None:
+    """Write a constant in terms of narrow values, if it has any. `actual` has what each placeholder stands for."""
+    return _Tracer(actual).trace(weight)
+
+
+def narrow_dtype(weight: Tensor) -> DType | None:
+    """Return the type of 8 or 16 bits that a constant's values come from, and that a large one is stored in."""
+    traced = trace(weight)
+    return traced and traced.parts.value.dtype
+
+
+@dataclass(frozen=True)
+class Parts:
+    """An expression that equals `(value - zero_point) * scale`, rounded to `rounding`. Only `value` must be there."""
+
+    value: Expr
+    source_size: int
+    """The number of elements in the largest tensor that the values come from."""
+    zero_point: Expr | None = None
+    scale: Expr | None = None
+    rounding: DType | None = None
+
+    def rewritten(self, rewriter: Rewriter) -> Parts:
+        zero_point = None if self.zero_point is None else rewriter.expr(self.zero_point)
+        scale = None if self.scale is None else rewriter.expr(self.scale)
+        return replace(self, value=rewriter.expr(self.value), zero_point=zero_point, scale=scale)
+
+    @property
+    def table_loads(self) -> list[Expr]:
+        return expr.loads(part for part in (self.zero_point, self.scale) if part is not None)
+
+
+class Traced(NamedTuple):
+    """The parts of a tensor's element at `axes`. Its `value` loads that element from a tensor of narrow values."""
+
+    axes: tuple[Var, ...]
+    parts: Parts
+
+
+class _Tracer:
+    def __init__(self, actual: Mapping[Tensor, Tensor]) -> None:
+        self._actual = actual
+        self._traced: dict[Tensor, Traced | None] = {}
+
+    def trace(self, weight: Tensor) -> Traced | None:
+        for tensor in postorder([weight], self._inputs):
+            if (recipe := self._recipe(tensor)) is not None:
+                self._traced[tensor] = self._traced[recipe]
+            else:
+                self._traced[tensor] = self._through_stage(tensor) or _as_source(tensor)
+        return self._traced[weight]
+
+    def _recipe(self, tensor: Tensor) -> Tensor | None:
+        """Return what a kernel's placeholder or a folded constant stands for."""
+        return self._actual.get(tensor) or recipe_of(tensor)
+
+    def _inputs(self, tensor: Tensor) -> Sequence[Tensor]:
+        if (recipe := self._recipe(tensor)) is not None:
+            return [recipe]
+        stage = _plain_stage(tensor)
+        return () if stage is None else stage.inputs
+
+    def _through_stage(self, tensor: Tensor) -> Traced | None:
+        stage = _plain_stage(tensor)
+        if stage is None or not any(self._traced[source] for source in stage.inputs):
+            return None
+        parts = self._split(stage.values[0])
+        if parts is None or any(map(_is_too_complex, parts.table_loads)):
+            return None
+        values = _tensor_of(parts.value, stage.axes, tensor.name)
+        return Traced(stage.axes, replace(parts, value=expr.load(values, [axis.index for axis in stage.axes])))
+
+    def _split(self, node: Expr) -> Parts | None:
+        """Write an expression as parts, if it has that form."""
+        if node.op == "load":
+            traced = self._traced[node.args[0]]
+            return traced and traced.parts.rewritten(Rewriter(dict(zip(traced.axes, node.args[1:], strict=True))))
+        if node.op == "cast":
+            parts = self._split(node.args[0])
+            return parts and _converted(parts, node.dtype)
+        if node.op == "sub" and node.dtype is DType.INT32:
+            return self._centred(*node.args)
+        if node.op == "mul" and node.dtype.widened is DType.FLOAT32:
+            return self._scaled(node)
+        if node.op == "select":
+            return self._selected(*node.args)
+        return None
+
+    def _centred(self, minuend: Expr, subtrahend: Expr) -> Parts | None:
+        parts, zero_point = self._split(minuend), without_widening(self._inlined(subtrahend))
+        if parts is None or parts.zero_point is not None or zero_point.dtype is not parts.value.dtype:
+            return None
+        return replace(parts, zero_point=zero_point)
+
+    def _scaled(self, product: Expr) -> Parts | None:
+        """The factor that comes from the larger tensor has the values, and the other is their scale."""
+        options = [(parts, other) for this, other in (product.args, product.args[::-1]) if (parts := self._split(this))]
+        if not options:
+            return None
+        parts, factor = max(options, key=lambda option: option[0].source_size)
+        if parts.rounding is not None:
+            return None
+        scale = self._inlined(factor).astype(DType.FLOAT32)
+        rounding = None if product.dtype is DType.FLOAT32 else product.dtype
+        return replace(parts, scale=scale if parts.scale is None else parts.scale * scale, rounding=rounding)
+
+    def _selected(self, condition: Expr, then: Expr, otherwise: Expr) -> Parts | None:
+        if _is_zero(then) or _is_zero(otherwise):
+            inside, element = (~condition, otherwise) if _is_zero(then) else (condition, then)
+            parts = self._split(element)
+            return parts and _padded(parts, inside)
+        first, second = self._split(then), self._split(otherwise)
+        return first and second and _concatenated(condition, first, second)
+
+    def _inlined(self, node: Expr) -> Expr:
+        """Look through the moves and casts behind an expression, to the indices on which it really depends."""
+        while True:
+            rules = {load.args[0]: self._definition(load.args[0]) for load in expr.loads([node])}
+            moves = {tensor: functools.partial(element_at, *rule) for tensor, rule in rules.items() if rule}
+            if not moves or any(map(_is_too_complex, expr.loads([node]))):
+                return node
+            node = Rewriter(loads=moves).expr(node)
+
+    def _definition(self, tensor: Tensor) -> tuple[Sequence[Var], Expr] | None:
+        """Return the axes and the element of a tensor that only moves or casts another."""
+        while (recipe := self._recipe(tensor)) is not None:
+            tensor = recipe
+        stage = _plain_stage(tensor)
+        if stage is None or any(node.op not in ("load", "cast") for node in expr.walk(stage.values)):
+            return None
+        return stage.axes, stage.values[0]
+
+
+def _plain_stage(tensor: Tensor) -> Compute | None:
+    """Return the compute that makes a tensor, if it is one expression with no reduction."""
+    stage = tensor.source
+    return stage if type(stage) is Compute and stage.reducer is None and len(stage.values) == 1 else None
+
+
+def _as_source(tensor: Tensor) -> Traced | None:
+    size = volume(tensor.shape)
+    if tensor.dtype.bytes > 2 or tensor.dtype is DType.BOOL or not isinstance(size, int):
+        return None
+    axes = tuple(Var(f"i{number}", extent) for number, extent in enumerate(tensor.shape))
+    return Traced(axes, Parts(expr.load(tensor, [axis.index for axis in axes]), size))
+
+
+def _converted(parts: Parts, dtype: DType) -> Parts | None:
+    """Apply a cast. It must change no value, unless it rounds a scaled one to a 16-bit float."""
+    if parts.scale is None:
+        return parts if _holds(dtype, parts.value.dtype, is_difference=parts.zero_point is not None) else None
+    if dtype in (DType.FLOAT32, DType.FLOAT64, parts.rounding):
+        return parts
+    return replace(parts, rounding=dtype) if dtype.is_float and parts.rounding is None else None
+
+
+def _holds(wide: DType, narrow: DType, *, is_difference: bool = False) -> bool:
+    """Whether `wide` holds every value of `narrow` exactly, or else every difference of two such values."""
+    if wide is narrow:
+        return not is_difference
+    if wide.bytes <= narrow.bytes:
+        return False
+    if wide.is_float:
+        return narrow.is_float or narrow.bytes <= 2
+    return narrow.is_integer and (wide.is_signed or not (narrow.is_signed or is_difference))
+
+
+def _padded(parts: Parts, inside: Expr) -> Parts:
+    """Pad with zeros. Padding takes the scale and the zero point of a neighbour, so that it breaks no block."""
+    tables = (load.args[0] for load in parts.table_loads)
+    clamped = parts.rewritten(Rewriter(loads={table: functools.partial(_load_nearest, table) for table in tables}))
+    padding = expr.const(0, parts.value.dtype) if clamped.zero_point is None else clamped.zero_point
+    return replace(clamped, value=expr.where(inside, parts.value, padding))
+
+
+def _load_nearest(table: Tensor, indices: Sequence[Index]) -> Expr:
+    places = zip(indices, table.shape, strict=True)
+    return expr.load(table, [maximum(minimum(index, size - 1), 0) for index, size in places])
+
+
+def _concatenated(condition: Expr, first: Parts, second: Parts) -> Parts | None:
+    dtype = first.value.dtype
+    if second.value.dtype is not dtype or first.rounding is not second.rounding:
+        return None
+
+    def either(a: Expr | None, b: Expr | None, neutral: Expr) -> Expr | None:
+        if a is b:
+            return a
+        return expr.where(condition, neutral if a is None else a, neutral if b is None else b)
+
+    return Parts(
+        value=expr.where(condition, first.value, second.value),
+        source_size=max(first.source_size, second.source_size),
+        zero_point=either(first.zero_point, second.zero_point, expr.const(0, dtype)),
+        scale=either(first.scale, second.scale, expr.const(1, DType.FLOAT32)),
+        rounding=first.rounding,
+    )
+
+
+def element_at(axes: Sequence[Var], element: Expr, indices: Sequence[Index]) -> Expr:
+    return Rewriter(dict(zip(axes, map(as_index, indices), strict=True))).expr(element)
+
+
+def _tensor_of(element: Expr, axes: Sequence[Var], name: str) -> Tensor:
+    """Return the tensor that has this element at `axes`. A mere copy is its source."""
+    shape = tuple(axis.extent.const for axis in axes)
+    if element.op == "load" and element.args[0].shape == shape and element.args[1:] == tuple(a.index for a in axes):
+        return element.args[0]  # type: ignore[no-any-return]
+    return compute(shape, lambda *indices: element_at(axes, element, indices), name=name, in_bounds=True)
+
+
+def without_widening(node: Expr) -> Expr:
+    while node.op == "cast" and _holds(node.dtype, node.args[0].dtype):
+        node = node.args[0]
+    return node
+
+
+def _is_zero(node: Expr) -> bool:
+    return node.op == "const" and node.args[0] == 0 and math.copysign(1, node.args[0]) > 0
+
+
+def _is_too_complex(load: Expr) -> bool:
+    return sum(index.weight for index in load.args[1:]) > _MAX_INDEX_COMPLEXITY
