@@ -36,7 +36,8 @@ def cases(
     and rule gets `samples` pairs of a workload and a config. `small` keeps workloads small, for a slow simulator.
     With `strict`, a case that can check nothing fails.
     """
-    options, registry = Options.checked(target, 2, device, precision), plugins.installed()
+    options = Options.checked(target, 2, device, precision)
+    registry = plugins.installed()
     for name, value, least in (("samples", samples, 1), ("seed", seed, 0)):
         if not isinstance(value, int) or value < least:
             raise Error(f"{name} must be a whole number, {least} or more, got {value!r}")

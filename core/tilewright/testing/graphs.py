@@ -11,7 +11,7 @@ from tilewright.testing.draw import Draw, Maker
 
 
 def _scaled(draw: Draw, *shape: Any) -> Tensor:
-    """Weights that keep the size of their data."""
+    """Random weights, scaled so that a product with them is about as large as its data."""
     return draw.constant(shape, values=partial(draw.rng.normal, 0, math.prod(shape[1:]) ** -0.5))
 
 
@@ -76,7 +76,7 @@ def shared_result(draw: Draw) -> list[Tensor]:
 
 
 def random_graph(draw: Draw) -> list[Tensor]:
-    """Whatever follows a convolution must either take its layout or have that undone."""
+    """A convolution and five random operators, each of which must either accept its layout or have that undone."""
     x = draw.data((draw.pick(1, 2), draw.pick(3, 4, 8), draw.pick(1, 4, 7), draw.pick(4, 5)), open_axes=[0])
     made = [ops.relu(_conv(draw, x, draw.pick(4, 8)))]
     for _ in range(5):
@@ -85,7 +85,8 @@ def random_graph(draw: Draw) -> list[Tensor]:
 
 
 def _random_step(draw: Draw, made: list[Tensor]) -> Tensor:
-    y, axis = draw.pick(*made[-2:]), draw.pick(1, 1, 2, 3, -1)
+    y = draw.pick(*made[-2:])
+    axis = draw.pick(1, 1, 2, 3, -1)
     other = draw.pick(*[tensor for tensor in made if tensor.shape == y.shape])
     small = [size if isinstance(size, int) and draw.flag() else 1 for size in y.shape][draw.pick(0, 1, 3) :]
     steps: list[Callable[[], Tensor]] = [

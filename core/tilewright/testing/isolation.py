@@ -13,29 +13,30 @@ from tilewright.tools.sandbox import NOTHING, Job, Sandbox, Wrong
 
 class _Outcome(NamedTuple):
     verdict: str
-    """ "passed", "failed" or "unchecked"."""
+    """One of "passed", "failed" and "unchecked"."""
     notes: Sequence[str]
     """The report of a failure, the reason why nothing was checked, or the refusals on the way to a pass."""
 
 
 def outcomes(cases: Sequence[Case], limit: float) -> Iterator[_Outcome]:
-    """`limit` is each case's, in seconds."""
+    """Run the cases in order, and yield the outcome of each. `limit` is the time that one may take, in seconds."""
     plugins.installed().resolve(cases[0]._options)  # A missing device is one error, and not one for each case.
     with contextlib.closing(Sandbox()) as sandbox, tempfile.TemporaryDirectory() as folder:
         for case in cases:
-            (last_words := Path(folder, "trial")).write_text("")
-            answer = sandbox.run(Job(_run, NOTHING, (case, last_words), limit))
+            (trial_file := Path(folder, "trial")).write_text("")
+            answer = sandbox.run(Job(_run, NOTHING, (case, trial_file), limit))
             if not answer.failure:
                 yield answer.value
             elif answer.failure == "wrong":
                 yield _Outcome("failed", [answer.value])
             else:
-                yield _Outcome("failed", [case._report(answer.value, last_words.read_text())])
+                yield _Outcome("failed", [case._report(answer.value, trial_file.read_text())])
 
 
-def _run(_: None, case: Case, last_words: Path) -> _Outcome:
+def _run(_: None, case: Case, trial_file: Path) -> _Outcome:
+    """Run one case in the child. It keeps its current workload in `trial_file`, for the report if it crashes."""
     try:
-        return _Outcome("passed", case._run(last_words.write_text))
+        return _Outcome("passed", case._run(trial_file.write_text))
     except Unchecked as reason:
         return _Outcome("unchecked", [str(reason)])
     except Failure as problem:

@@ -16,7 +16,7 @@ from tilewright.runtime.plan import TensorInfo
 
 
 def parse(argument: str) -> tuple[str | None, Path]:
-    """`FILE` or `NAME=FILE`. Either part may itself hold a "="."""
+    """Split an argument of the form `FILE` or `NAME=FILE` into the name and the path. Either may itself hold a "="."""
     cuts = [position for position, char in enumerate(argument) if char == "="]
     if not cuts or os.path.exists(argument):
         return None, Path(argument)
@@ -25,7 +25,7 @@ def parse(argument: str) -> tuple[str | None, Path]:
 
 
 def read(arguments: Sequence[str]) -> list[tuple[str | None, Array]]:
-    """Each array, with its name if the argument or the archive gives it one."""
+    """Load the arrays that the arguments name. Each has a name if its argument or its archive gives it one."""
     arrays: list[tuple[str | None, Array]] = []
     for name, path in map(parse, arguments):
         contents = _load(path)
@@ -36,7 +36,7 @@ def read(arguments: Sequence[str]) -> list[tuple[str | None, Array]]:
 
 
 def as_feeds(arrays: Sequence[tuple[str | None, Array]], inputs: Sequence[TensorInfo]) -> dict[str, Array]:
-    """Arrays with no name go, in order, to the inputs that no other names."""
+    """Match arrays to a model's inputs. Those with no name go, in order, to the inputs that no named array is for."""
     names = [info.name for info in inputs]
     named = [name for name, _ in arrays if name is not None]
     if twice := [name for name in named if named.count(name) > 1]:
@@ -78,7 +78,7 @@ def check_destination(
 
 
 def write(path: Path, arrays: Mapping[str, Array]) -> None:
-    """An earlier file at `path` stays whole unless the new one is."""
+    """Save arrays as a .npy or a .npz file. An earlier file at `path` is replaced only once the new one is complete."""
     try:
         with replacing(path) as file:
             if path.suffix == ".npy":

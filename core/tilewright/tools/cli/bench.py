@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     "--html", type=click.Path(dir_okay=False, path_type=Path), help="Write the profile as a page, with a plot."
 )
 @click.option("--compare", is_flag=True, help="Also race ONNX Runtime and OpenVINO, and check the outputs.")
-@click.option("--tolerance", type=click.FloatRange(min=0), help="For --compare. By default 1e-4, or 1e-2 with halves.")
+@click.option("--tolerance", type=click.FloatRange(min=0), help="For --compare. By default 1e-4, or 1e-2 with float16.")
 @JSON
 def bench(
     model: Path,
@@ -102,6 +102,7 @@ def bench(
 
 
 def _report(model: Path, shapes: dict[str, list[int]], **options: Any) -> Report:
+    """Compile without the cache, to get the record of the compiler's choices that a profile needs."""
     from tilewright.compiler.models import as_graph
     from tilewright.runtime.options import Options
     from tilewright.tools.inspection.reports import report_on
@@ -146,6 +147,7 @@ def _race(
 
 
 def _summary(figures: dict[str, Any], profile: Profile | None) -> list[tuple[str, str]]:
+    """The rows of the table that `bench` always prints."""
     median = "{median_ms:.3f} ms over {runs} runs (best {best_ms:.3f}, 90th percentile {p90_ms:.3f})"
     rows = [
         ("model", figures["model"]),
@@ -157,7 +159,7 @@ def _summary(figures: dict[str, Any], profile: Profile | None) -> list[tuple[str
     if profile is not None and profile.peaks is not None:
         rows.append(("peaks", f"{profile.peaks.gflop_s:.1f} GFLOP/s and {profile.peaks.gb_s:.1f} GB/s, measured now"))
     if figures["stand_in"]:
-        rows.append(("note", "this device is a stand-in, so these times mean nothing for a real one"))
+        rows.append(("note", "this device is emulated, so these times mean nothing for a real one"))
     return rows
 
 

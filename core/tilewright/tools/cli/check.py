@@ -30,7 +30,8 @@ def check(target: str, timeout: int, only_list: bool, **options: Any) -> None:
     if only_list:
         click.echo("\n".join(printable(case.id) for case in listed))
         return
-    counts, refusals = Counter[tuple[str, str]](), Counter[str]()
+    counts = Counter[tuple[str, str]]()
+    refusals = Counter[str]()
     with progress_bar("Checking") as report:
         results = outcomes(listed, timeout)
         for done, case in enumerate(listed):
@@ -43,7 +44,8 @@ def check(target: str, timeout: int, only_list: bool, **options: Any) -> None:
                 text = f"FAILED {notes[0]}" if verdict == "failed" else f"unchecked {case.id}: {notes[0]}"
                 print("\n".join(map(printable, text.split("\n"))), flush=True)
 
-    verdicts, kinds = ("passed", "failed", "unchecked"), dict.fromkeys(kind for kind, _ in counts)
+    verdicts = ("passed", "failed", "unchecked")
+    kinds = dict.fromkeys(kind for kind, _ in counts)
     totals = [sum(counts[kind, verdict] for kind in kinds) for verdict in verdicts]
     rows = [(kind, *(counts[kind, verdict] for verdict in verdicts)) for kind in kinds]
     print_table(["cases", *verdicts], [*rows, ("all", *totals)])

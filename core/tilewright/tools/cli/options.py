@@ -16,7 +16,7 @@ PRECISION = click.option(
     "--precision",
     type=click.Choice(["float32", "float16"]),
     default="float32",
-    help="With float16, tensors are stored as halves.",
+    help="With float16, tensors are stored in 16 bits.",
 )
 RECORDS = click.option("--records", type=click.Path(readable=False), help="A log from 'tilewright tune' to apply.")
 JSON = click.option("--json", "as_json", is_flag=True, help="Print the same as JSON.")
@@ -34,6 +34,7 @@ def _parse_shapes(context: click.Context, option: click.Parameter, values: Seque
 
 
 def model_options(command: _Command) -> _Command:
+    """Add the model argument, and the options that say how to compile it."""
     options = [
         click.argument("model", type=click.Path(path_type=Path, readable=False)),
         TARGET,
@@ -56,7 +57,7 @@ def model_options(command: _Command) -> _Command:
 
 
 def input_options(command: _Command) -> _Command:
-    """The command gets them all as `inputs`."""
+    """Add the INPUTS arguments and the `--input` option. The command receives both together, as `inputs`."""
 
     @click.argument("inputs", nargs=-1)
     @click.option("-i", "--input", "more_inputs", multiple=True, metavar="[NAME=]FILE", help="Another of INPUTS.")

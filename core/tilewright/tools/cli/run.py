@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 
 def open_model(model: Path, options: dict[str, Any]) -> Model:
+    """Load an export if the path is a folder, and otherwise compile the model."""
     if os.path.isdir(model):
         from tilewright.runtime.exported import load
 

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 
 def printable(text: str) -> str:
+    """The text with each control character escaped, so that a name from a file cannot command the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def print_json(data: object) -> None:
-    """JSON has no infinity, so that becomes null. Any value of a kind that it lacks becomes text."""
+    """Print data as JSON. An infinity becomes null, and a value of a type that JSON lacks becomes text."""
     print(json.dumps(json.loads(json.dumps(data, default=str), parse_constant=lambda _: None), indent=2))
 
 
@@ -31,12 +32,16 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
 
 
 def print_wide_table(headings: Sequence[str], rows: Iterable[Sequence[object]], figures: Sequence[str]) -> None:
-    """The columns that a terminal has no room for go under each row. Those named in `figures` are set to the right."""
+    """Print a table that may be wider than the terminal, with the columns that do not fit under each row.
+
+    The columns that are named in `figures` are aligned to the right.
+    """
     from rich.console import Console
     from rich.padding import Padding
     from rich.text import Text
 
-    console, lines = Console(), [headings, *([printable(str(cell)) for cell in row] for row in rows)]
+    console = Console()
+    lines = [headings, *([printable(str(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     ends = itertools.accumulate(width + 2 for width in widths)
     fitting = sum(end <= console.width + 2 or not console.is_terminal for end in ends)
@@ -50,7 +55,10 @@ def print_wide_table(headings: Sequence[str], rows: Iterable[Sequence[object]], 
 
 @contextlib.contextmanager
 def progress_bar(title: str = "Compiling") -> Iterator[Callable[[int, int, str], None]]:
-    """Shown on a terminal's standard error, from the first report on. A cache hit makes none."""
+    """A progress bar on standard error, if that is a terminal.
+
+    It appears at the first report, so a cache hit has none.
+    """
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
     from rich.table import Column

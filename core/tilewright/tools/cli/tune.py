@@ -110,7 +110,7 @@ def tune(model: Path, inputs: tuple[str, ...], as_json: bool, **options: Any) ->
 
 @contextlib.contextmanager
 def _display(budget: float) -> Iterator[Callable[[Progress], None]]:
-    """A bar on a terminal, and elsewhere a line now and then. Both go to standard error."""
+    """Show progress on standard error: as a bar on a terminal, and otherwise as a line now and then."""
     from rich.console import Console
     from rich.live import Live
     from rich.progress_bar import ProgressBar
