@@ -44,11 +44,13 @@ _PRODUCTS = {"fmla": "v{}.4s, v30.4s, v31.s[0]", "sdot": "v{}.4s, v30.16b, v31.4
 
 
 def layer(kind: str, depth: int, filters: int, size: int | None, window: int, stride: int, dtype: str) -> tw.Graph:
-    rows, wide = size or tw.dim("rows"), "int32" if dtype == "int8" else None
+    rows = size or tw.dim("rows")
+    wide = "int32" if dtype == "int8" else None
     if kind == "dense":
         x = tw.placeholder((rows, depth), dtype)
         return tw.Graph([x], tw.ops.dense(x, tw.constant(np.ones((filters, depth), dtype)), out_dtype=wide))
-    x, w = tw.placeholder((1, rows, rows, depth), dtype), np.ones((window, window, depth, filters), dtype)
+    x = tw.placeholder((1, rows, rows, depth), dtype)
+    w = np.ones((window, window, depth, filters), dtype)
     y = tw.ops.conv2d_nhwc(x, tw.constant(w), stride=stride, padding=window // 2, out_dtype=wide)
     return tw.Graph([x], tw.ops.relu(y))
 
@@ -56,7 +58,8 @@ def layer(kind: str, depth: int, filters: int, size: int | None, window: int, st
 def assembly(graph: tw.Graph, processor: str, triple: str = "aarch64-unknown-linux-gnu") -> str:
     artifact = compile_graph(graph, Options(f"arm_cpu:{processor}", 4, is_export=True))
     assert isinstance(artifact, Artifact)
-    plain, texts = machine.plain_machine(triple, is_for_jit=False), []
+    plain = machine.plain_machine(triple, is_for_jit=False)
+    texts = []
     plain.set_asm_verbosity(True)
     for text in (text for name, text in artifact.code.items() if name.startswith("kernel")):
         with llvm.create_context() as context, machine.parse(text.decode(), plain, context) as module:

@@ -109,7 +109,8 @@ class Bench:
 def convolutions(bench: Bench, kind: str) -> None:
     for batch, channels, size, stride in bench.layers(MOBILENETV2 if kind == "depthwise" else RESNEXT50):
         groups = channels if kind == "depthwise" else 32
-        x, w = bench.random(batch, channels, size, size), bench.random(channels, channels // groups, 3, 3)
+        x = bench.random(batch, channels, size, size)
+        w = bench.random(channels, channels // groups, 3, 3)
         conv = functools.partial(functional.conv2d, stride=stride, padding=1, groups=groups)
         arrange: Callable[[Any], Any] = lambda t: t.permute(0, 2, 3, 1)  # noqa: E731
         options: dict[str, Any] = {"layout": "NHWC"}
@@ -136,7 +137,8 @@ def deformable(bench: Bench, kind: str) -> None:
         deform_conv2d = _by_grid_sample
     for batch, channels, size, _ in bench.layers(DEFORMABLE):
         x, offset = bench.random(batch, channels, size, size), bench.random(batch, 18, size, size)
-        w, inputs = bench.random(channels, channels, 3, 3), [tw.placeholder(t.shape) for t in (x, offset)]
+        w = bench.random(channels, channels, 3, 3)
+        inputs = [tw.placeholder(t.shape) for t in (x, offset)]
         y = tw.ops.deformable_conv2d(inputs[0], inputs[1], tw.constant(w.cpu().numpy()), padding=1)
         peer = functools.partial(deform_conv2d, x, offset, w, padding=1)
         bench.layer(
@@ -145,7 +147,8 @@ def deformable(bench: Bench, kind: str) -> None:
 
 
 def _by_grid_sample(x: Any, offset: Any, w: Any, padding: int) -> Any:
-    (batch, channels, size, _), taps = x.shape, torch.arange(9, device=x.device).view(9, 1, 1)
+    (batch, channels, size, _) = x.shape
+    taps = torch.arange(9, device=x.device).view(9, 1, 1)
     cells = torch.arange(size, device=x.device) - padding
     rows, columns = offset[:, 0::2] + taps // 3 + cells.view(-1, 1), offset[:, 1::2] + taps % 3 + cells
     grid = torch.stack([columns, rows], -1).flatten(1, 2) * (2 / (size - 1)) - 1
@@ -169,7 +172,8 @@ def models(bench: Bench, kind: str) -> None:
     for name, network in networks.items():
         for batch in bench.batches:
             x = torch.randint(30522, (batch, length)) if name == "minilm" else torch.randn(batch, 3, side, side)
-            peer, file = FirstOutput(network).eval().float().cpu(), io.BytesIO()
+            peer = FirstOutput(network).eval().float().cpu()
+            file = io.BytesIO()
             with warnings.catch_warnings(action="ignore"):  # The tracer's would land among the table's rows.
                 names: dict[str, Any] = {"input_names": ["x"], "output_names": ["y"]}
                 torch.onnx.export(peer, (x,), file, **names, opset_version=17, dynamo=False)
@@ -179,9 +183,11 @@ def models(bench: Bench, kind: str) -> None:
             for precision, tolerance in (("float32", 1e-4), ("float16", 5e-2)):
                 model = tw.compile(file.getvalue(), "cuda", device=bench.device, precision=precision)
                 run = functools.partial(model.run, feeds, model.run(feeds, "device"))
-                ours, dtype = bench.median(functools.partial(bench.wall, run)), getattr(torch, precision)
+                ours = bench.median(functools.partial(bench.wall, run))
+                dtype = getattr(torch, precision)
                 theirs = _fastest(bench, peer.to(dtype), feeds["x"] if name == "minilm" else feeds["x"].to(dtype))
-                label, aim = f"{name} {precision}, batch {batch}", 1.0 if batch == 1 else 0.7
+                label = f"{name} {precision}, batch {batch}"
+                aim = 1.0 if batch == 1 else 0.7
                 bench.report(label, ours, theirs, model.run(feeds)["y"], want, tolerance, aim)
 
 

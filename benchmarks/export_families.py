@@ -20,7 +20,8 @@ class Joined(nn.Module):  # type: ignore[misc]
 
     def __init__(self, *branches: Any, join: Callable[[list[Any]], Any] = lambda parts: torch.cat(parts, 1)) -> None:
         super().__init__()
-        self.branches, self.join = nn.ModuleList(branches), join
+        self.branches = nn.ModuleList(branches)
+        self.join = join
 
     def forward(self, x: Any) -> Any:
         return self.join([branch(x) for branch in self.branches])
@@ -45,7 +46,8 @@ def efficientnet_b0() -> Any:
 
 def resnext26() -> Any:
     """32 groups, of 4 channels in the first stage."""
-    layers, channels = [unit(3, 64, 7, 2), nn.MaxPool2d(3, 2, 1)], 64
+    layers = [unit(3, 64, 7, 2), nn.MaxPool2d(3, 2, 1)]
+    channels = 64
     for width, stride in ((128, 1), (128, 1), (256, 2), (256, 1), (512, 2), (512, 1), (1024, 2), (1024, 1)):
         body = [unit(channels, width, 1), unit(width, width, 3, stride, groups=32), unit(width, 2 * width, 1)[:2]]
         skip = nn.Identity() if channels == 2 * width else unit(channels, 2 * width, 1, stride)[:2]
@@ -59,7 +61,8 @@ class Shuffled(nn.Module):  # type: ignore[misc]
 
     def __init__(self, channels: int, filters: int) -> None:
         super().__init__()
-        half, self.stride = filters // 2, 1 if channels == filters else 2
+        half = filters // 2
+        self.stride = 1 if channels == filters else 2
         self.left = nn.Sequential(unit(channels, channels, 3, 2, nn.Identity, channels), unit(channels, half, 1))
         first = unit(half if self.stride == 1 else channels, half, 1)
         self.right = nn.Sequential(first, unit(half, half, 3, self.stride, nn.Identity, half), unit(half, half, 1))
@@ -80,7 +83,8 @@ def densenet121() -> Any:
     def step(channels: int, filters: int, window: int) -> list[Any]:
         return [nn.BatchNorm2d(channels), nn.ReLU(), nn.Conv2d(channels, filters, window, 1, window // 2, bias=False)]
 
-    layers, width = [unit(3, 64, 7, 2), nn.MaxPool2d(3, 2, 1)], 64
+    layers = [unit(3, 64, 7, 2), nn.MaxPool2d(3, 2, 1)]
+    width = 64
     for depth in (6, 12, 24, 16):
         for _ in range(depth):
             layers.append(Joined(nn.Identity(), nn.Sequential(*step(width, 128, 1), *step(128, 32, 3))))
@@ -187,7 +191,8 @@ def wav2vec2() -> Any:
 
 
 REGNET_Y = {"depths": [1, 2, 4, 2], "hidden_sizes": [48, 104, 208, 440], "groups_width": 8}
-SMALL, LATENT = (1, 3, 128, 128), (1, 100, 1, 1)
+SMALL = (1, 3, 128, 128)
+LATENT = (1, 100, 1, 1)
 FAMILIES: dict[str, tuple[Callable[[], Any], tuple[int, ...]]] = {
     "efficientnet": (efficientnet_b0, IMAGE),
     "regnet": (lambda: seeded(hf.RegNetConfig(**REGNET_Y, num_labels=1000)), IMAGE),
@@ -213,7 +218,8 @@ def main() -> None:
         if not (path := folder / f"{name}.onnx").exists():
             torch.manual_seed(0)
             build, shape = FAMILIES[name]
-            model, example = FirstOutput(build()).eval(), (torch.randn(shape),)
+            model = FirstOutput(build()).eval()
+            example = (torch.randn(shape),)
             torch.onnx.export(
                 model, example, str(path), input_names=["x"], output_names=["y"], opset_version=17, dynamo=False
             )

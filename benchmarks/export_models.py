@@ -82,7 +82,8 @@ def write(folder: Path, name: str) -> Path:
         quantise(write(folder, name.removesuffix("_int8")), path)
     else:
         build, shape = EXPORTED[name]
-        model, example = FirstOutput(build()).eval(), (torch.randn(shape),)
+        model = FirstOutput(build()).eval()
+        example = (torch.randn(shape),)
         torch.onnx.export(
             model, example, str(path), input_names=["x"], output_names=["y"], opset_version=17, dynamo=False
         )

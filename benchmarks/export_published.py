@@ -23,7 +23,8 @@ class Calling(torch.nn.Module):  # type: ignore[misc]
 
     def __init__(self, model: Any, call: Any) -> None:
         super().__init__()
-        self.model, self.call = model, call
+        self.model = model
+        self.call = call
 
     def forward(self, *inputs: Any) -> Any:
         return self.call(self.model, *inputs)
@@ -39,7 +40,8 @@ def distilbert() -> Export:
 def gpt2() -> Export:
     """One graph for the prompt and for each token after it: the cache may be empty."""
     model = hf.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
-    heads, width = model.config.n_head, model.config.n_embd // model.config.n_head
+    heads = model.config.n_head
+    width = model.config.n_embd // model.config.n_head
     cached = [f"{layer}.{part}" for layer in range(model.config.n_layer) for part in ("key", "value")]
 
     def step(model: Any, ids: Any, mask: Any, positions: Any, *past: Any) -> Any:

@@ -28,7 +28,8 @@ REST_S = 0.3
 def steps(session: Any, count: int) -> Iterator[list[Any]]:
     """The outputs at each step: the logits, and then the cache."""
     cached = session.get_inputs()[3:]
-    ids, past = np.array([PROMPT]), [np.zeros((1, x.shape[1], 0, x.shape[3]), np.float32) for x in cached]
+    ids = np.array([PROMPT])
+    past = [np.zeros((1, x.shape[1], 0, x.shape[3]), np.float32) for x in cached]
     for total in range(len(PROMPT), len(PROMPT) + count):
         positions = np.arange(total - ids.shape[1], total)[None]
         feeds = {"input_ids": ids, "attention_mask": np.ones((1, total), np.int64), "position_ids": positions}

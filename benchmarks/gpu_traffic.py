@@ -51,7 +51,8 @@ def layer(
     if kind == "dense":
         x = tw.placeholder((size, channels))
         return x, tw.ops.dense(x, tw.constant(np.ones((filters, channels), "float32"))), size * channels * filters
-    groups, wanted = channels if kind == "depthwise" else 1, "NCHW4c" if is_blocked else "NHWC"
+    groups = channels if kind == "depthwise" else 1
+    wanted = "NCHW4c" if is_blocked else "NHWC"
     layout = "NCHW" if channels % 4 else wanted
     sizes = {"N": 1, "C": channels // 4 if "c" in layout else channels, "H": size, "W": size, "c": 4}
     x = tw.placeholder([sizes[letter] for letter in layout.replace("4", "")])
@@ -77,7 +78,8 @@ def thread_per_output(y: tw.Tensor) -> tw.Schedule:
 @contextlib.contextmanager
 def sampling(scales: list[float]) -> Iterator[None]:
     """Launch only some blocks, and note for each launch how many each stands for."""
-    position, prepared = OpenCLC.position, OpenCLDevice._prepared
+    position = OpenCLC.position
+    prepared = OpenCLDevice._prepared
 
     def scattered(self: OpenCLC, axis: str, grid: Grid) -> str:
         if axis != "block.x":

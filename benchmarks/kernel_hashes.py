@@ -72,7 +72,8 @@ def differences(before: Record, after: Record) -> Iterator[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(dest="command", required=True)
-    recording, comparing = commands.add_parser("record"), commands.add_parser("compare")
+    recording = commands.add_parser("record")
+    comparing = commands.add_parser("compare")
     recording.add_argument("file", type=Path, help="a new file for the record")
     recording.add_argument("models", type=Path, nargs="+")
     recording.add_argument("--targets", nargs="+", default=TARGETS)

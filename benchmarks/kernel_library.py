@@ -41,7 +41,8 @@ def burst(run: Callable[[], object]) -> float:
 def load(target: str, threads: int) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
         archive, *_ = tw.export_kernels(SPEC, folder, target, threads=threads)
-        whole, shared = ["-Wl,--whole-archive", str(archive), "-Wl,--no-whole-archive"], str(Path(folder, "kernels.so"))
+        whole = ["-Wl,--whole-archive", str(archive), "-Wl,--no-whole-archive"]
+        shared = str(Path(folder, "kernels.so"))
         subprocess.run(["cc", "-shared", *whole, "-pthread", "-o", shared], check=True)
         library = ctypes.CDLL(shared)
     library.kernels_at.restype = ctypes.c_void_p

@@ -44,7 +44,8 @@ def measure(table: tables.Table, path: Path, log: Path, budget: float, threads: 
     result = tw.tune(path, log=log, budget=budget, threads=threads, progress=watch)
     quarter = len(memory) // 4
     held = list(memory.values())
-    early, late = max(held[quarter : 2 * quarter]), max(held[-quarter:])
+    early = max(held[quarter : 2 * quarter])
+    late = max(held[-quarter:])
     inputs = feeds(path)
     models = [tw.compile(path, threads=threads, records=records) for records in (None, log)]
     error = distance(*(list(model.run(inputs).values()) for model in models))
@@ -58,7 +59,8 @@ def measure(table: tables.Table, path: Path, log: Path, budget: float, threads: 
     )
     for kernel in result.kernels:
         if kernel.before_s and kernel.after_s and kernel.before_s > 1.1 * kernel.after_s:
-            share, speed = kernel.before_s / result.before_s, kernel.before_s / kernel.after_s
+            share = kernel.before_s / result.before_s
+            speed = kernel.before_s / kernel.after_s
             nodes = brief(kernel.nodes)[:60]
             print(f"    {speed:.2f}x on {share:.1%}: {kernel.template} {config_text(kernel.config)}: {nodes}")
     is_on_time = abs(result.elapsed_s / budget - 1) <= MOST_LATENESS

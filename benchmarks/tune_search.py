@@ -82,7 +82,8 @@ def measure(graph: tw.Graph, knobs: tuple[str, ...], cache: Path) -> tuple[Space
 
 def replay(search: Search, device: Device, shapes: Shapes, seen: Times, true: Times) -> tuple[int, float]:
     """The trials until one is close to the best, and how far from it the best of the first `TRIALS` is."""
-    least, tried = min(true.values()), list[float]()
+    least = min(true.values())
+    tried = list[float]()
     while len(tried) < TRIALS or min(tried) > CLOSE:
         candidate = search.propose()
         assert candidate is not None
@@ -100,7 +101,8 @@ def main() -> None:
     passed = True
     for number, (title, graph, knobs) in enumerate(workloads()):
         space, device, shapes, seen, true = measure(graph, knobs, args.cache / f"{number}.json")
-        least, name = min(true.values()), space.default.name
+        least = min(true.values())
+        name = space.default.name
         close = sum(ratio <= CLOSE * least for ratio in true.values())
         print(
             f"{title}: {len(true)} configs, {close} within 5% of the best; the default takes {1 / least:.2f}x its time"
@@ -112,14 +114,16 @@ def main() -> None:
                 runs = []
                 for seed in range(SEEDS):
                     first = space.default if start == "default" else space.sample(name, random.Random(-seed - 1))
-                    own, ranker = Space({name: first}, space.values), functools.partial(Ranking([]).scores, shapes)
+                    own = Space({name: first}, space.values)
+                    ranker = functools.partial(Ranking([]).scores, shapes)
                     search = (
                         Guided(own, seed, ranker)
                         if kind == "model"
                         else (Grid if kind == "grid" else Search)(own, seed)
                     )
                     runs.append(replay(search, device, shapes, seen, true))
-                means[kind], worst = statistics.mean(n for n, _ in runs), max(gap for _, gap in runs)
+                means[kind] = statistics.mean(n for n, _ in runs)
+                worst = max(gap for _, gap in runs)
                 hits = sum(n <= TRIALS for n, _ in runs)
                 print(
                     f"    from the {start:7} {kind:6}: close after {means[kind]:5.1f} trials on average; "

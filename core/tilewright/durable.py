@@ -10,9 +10,9 @@ from typing import BinaryIO
 
 @contextlib.contextmanager
 def replacing(path: Path, scratch: Path | None = None) -> Iterator[BinaryIO]:
-    """A file that takes the place and the permissions of `path` once it is whole. A link at `path` is followed.
+    """Open a new file that takes the place and the permissions of `path` once it is complete.
 
-    Until then it lies in the folder `scratch`, or else beside `path`.
+    Until then it lies in the folder `scratch`, or else beside `path`. A symbolic link at `path` is followed.
     """
     path = Path(os.path.realpath(path))
     if path.exists() and not path.is_file():  # A pipe or a device holds nothing to lose, and must stay what it is.

@@ -11,12 +11,12 @@ def round_up(size: Size, multiple: int) -> Size:
 
 
 def power_of_two(most: int) -> int:
-    """The largest that is at most this, or 1."""
+    """The largest power of two that is at most `most`, or 1 if there is none."""
     return 1 << max(most.bit_length() - 1, 0)
 
 
 def covering_power(size: Size) -> int:
-    """The least power of two that is at least this."""
+    """The least power of two that is at least the typical value of this size."""
     return 1 << (typical(size) - 1).bit_length()
 
 

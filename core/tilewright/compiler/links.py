@@ -55,7 +55,7 @@ def _is_hub_blob(weights: Path, folder: Path, location: str) -> bool:
 
 
 def _link_steps(path: Path) -> list[Path]:
-    """The path, and each that its links lead to in turn. Each is given in its real folder."""
+    """The path, and then each path that its symbolic links lead to. Each one is given in its real folder."""
     steps = []
     for _ in range(_MOST_LINKS):
         steps.append(Path(os.path.realpath(path.parent), path.name))

@@ -26,13 +26,13 @@ Shapes = tuple[tuple[int, ...], ...]
 
 
 class Device(NamedTuple):
-    """All that a time depends on besides the kernel. A record holds only for the very same."""
+    """All that a kernel's time depends on besides the kernel. A record holds only where all of this is the same."""
 
     name: str
     target: str
     stand_in: bool
     threads: int
-    """0 for a GPU."""
+    """The number of threads on the host, which is 0 for a GPU."""
     precision: str
     winograd: bool
 
@@ -57,11 +57,11 @@ class Record(NamedTuple):
     device: Device
     kernel: str
     shapes: tuple[Shapes, ...]
-    """Those of the kernel's inputs and result, at each set of sizes that was timed."""
+    """The shapes of the kernel's inputs and result, at each set of sizes that was timed."""
     candidate: Candidate
     outcome: str
     ratio: float | None
-    """The time over the default's."""
+    """The candidate's time divided by that of the default config."""
     time: float
     note: str = ""
 
@@ -81,10 +81,11 @@ class Record(NamedTuple):
 
 
 def parse(log: LogFile) -> tuple[list[Record], list[str]]:
-    """The records, and a warning if there were damaged lines. A last line that was cut short is none of those."""
+    """The records of a log, and a warning if it has damaged lines. A last line that was cut short is not damage."""
     encoding = "utf-16" if log.data.startswith(UTF16_MARKS) else "utf-8"
     lines = log.data.decode(encoding, errors="replace").replace("\ufeff", "").split("\n")
-    records, damaged = [], []
+    records = []
+    damaged = []
     for number, line in enumerate(lines, 1):
         if not (line := line.strip()):
             continue
@@ -99,6 +100,7 @@ def parse(log: LogFile) -> tuple[list[Record], list[str]]:
 
 
 def is_torn(line: str) -> bool:
+    """Whether a line is the start of a record whose writing was cut short."""
     return line[: len(START)] == START[: len(line)] and _decoded(line) is None
 
 
@@ -117,6 +119,7 @@ def _decoded(text: str) -> Any:
 
 
 def _record(fields: Any, where: str) -> Record | None:
+    """The record that a line's fields describe, or None if they are not valid. A newer format is an error."""
     try:
         if _typed(fields["format"], int) > _FORMAT_VERSION:
             raise Error(
@@ -127,7 +130,8 @@ def _record(fields: Any, where: str) -> Record | None:
         device = Device(*map(_typed, map(fields["device"].__getitem__, Device._fields), kinds))
         shapes = tuple(tuple(tuple(_typed(n, int) for n in shape) for shape in each) for each in fields["shapes"])
         candidate = Candidate.of(_typed(fields["template"], str), _typed(fields["config"], dict))
-        outcome, time = fields["outcome"], float(_typed(fields["time"], int, float))
+        outcome = fields["outcome"]
+        time = float(_typed(fields["time"], int, float))
         ratio = None if fields["ratio"] is None else float(_typed(fields["ratio"], int, float))
         has_ratio = 0 < ratio < math.inf if ratio is not None else outcome not in (*TIMED, "kept")
         if fields["format"] < 1 or outcome not in (*TIMED, *FAILED, *VERDICTS) or not has_ratio or math.isnan(time):

@@ -22,16 +22,18 @@ class Use(NamedTuple):
     config: Config
     block: str = ""
     verdicts: Sequence[Verdict] = ()
-    """For a rule: on all those that were offered its `block`."""
+    """For a rule, what each rule that was offered this `block` answered."""
     is_tuned: bool = False
 
 
 @dataclass(eq=False)
 class KernelSource:
+    """A scheduled kernel that has yet to be lowered."""
+
     tree: LoopTree
     label: str
     operands: frozenset[Tensor] = frozenset()
-    """The inputs that a template's own operator reads, as against its epilogue."""
+    """The inputs that a template's own operator reads, and not those that only its epilogue reads."""
     uses: Sequence[Use] = ()
 
     @property
@@ -41,13 +43,18 @@ class KernelSource:
 
 @dataclass(frozen=True)
 class Packed:
-    """A constant argument: `recipe` evaluated with these constants in place of its placeholders."""
+    """A constant argument.
+
+    Its value is that of `recipe`, with each placeholder replaced by the constant paired with it.
+    """
 
     recipe: Tensor
     constants: tuple[tuple[Tensor, Tensor], ...] = ()
 
     def value(self) -> Array:
-        return evaluate([self.recipe], {stand_in: evaluate([actual])[0] for stand_in, actual in self.constants})[0]
+        return evaluate([self.recipe], {placeholder: evaluate([actual])[0] for placeholder, actual in self.constants})[
+            0
+        ]
 
 
 Argument = Tensor | Packed
@@ -63,6 +70,8 @@ def argument_for(tensor: Tensor, actual: Mapping[Tensor, Tensor]) -> Argument:
 
 @dataclass(frozen=True, eq=False)
 class Step:
+    """One call of a kernel in a model, with what to pass for each of its parameters."""
+
     kernel: KernelSource
     arguments: list[Argument]
     label: str

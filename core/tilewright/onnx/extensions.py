@@ -27,7 +27,8 @@ def convert_added(name: str, node: Node, opset: int | None) -> tuple[Tensor, ...
     """`opset` is the version of the node's domain. Whatever goes wrong in a plugin's code is laid at its door."""
     if opset is None:
         raise Error("the model names no version of its domain; add that to the model's opset_import")
-    installed, node.opset = plugins.installed(), opset
+    installed = plugins.installed()
+    node.opset = opset
     owner = f"the converter of plugin '{installed.plugin_of['ONNX operator', name]}'"
     try:
         made = installed.converters[name].convert(node)

@@ -74,7 +74,8 @@ def _parse(source: Source, origin: str) -> tuple[ModelProto, list[range | None]]
 def _convert(
     model: ModelProto, spans: list[range | None], weights: Weights, shapes: Mapping[str, Sequence[Size]], values: Values
 ) -> Graph | Divided:
-    graph, functions = model.graph, {(domain_of(each), each.name, each.overload): each for each in model.functions}
+    graph = model.graph
+    functions = {(domain_of(each), each.name, each.overload): each for each in model.functions}
     survey(graph, functions)
     stored = {proto.name: (proto, span) for proto, span in zip(graph.initializer, spans, strict=True)}
     inputs = _inputs([info for info in graph.input if info.name not in stored], shapes)

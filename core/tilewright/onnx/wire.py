@@ -8,8 +8,11 @@ from collections.abc import Iterator
 
 from tilewright.dispatch.front_end import Source
 
-_GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
-_VARINT, _BYTES = 0, 2
+_GRAPH = 7
+_INITIALIZER = 5
+_RAW_DATA = 9
+_VARINT = 0
+_BYTES = 2
 _FIXED_SIZES = {1: 8, 5: 4}
 _READ_AHEAD = 1 << 14
 
@@ -62,7 +65,8 @@ def _fields(source: Source, message: range) -> Iterator[tuple[int, range, range 
         elif tag & 7 in (_VARINT, _BYTES):
             value, end = _varint(head)
             if tag & 7 == _BYTES:
-                payload, end = range(end, end + value), end + value
+                payload = range(end, end + value)
+                end = end + value
         else:
             raise ValueError("an unknown wire type")
         if end > message.stop or tag < 8:

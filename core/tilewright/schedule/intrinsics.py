@@ -68,7 +68,8 @@ def instruction(loop: Loop, intrinsic: Intrinsic) -> Store:
         moves = {axis: position, depth: k}
         return Rewriter({each: index + moves.get(each, ZERO) for each, index in origin.items()}).expr(factor)
 
-    element, left_element = lane(intrinsic.width), lane(intrinsic.left_width or intrinsic.width)
+    element = lane(intrinsic.width)
+    left_element = lane(intrinsic.left_width or intrinsic.width)
     operands = [operand(factors[0], rows, *place) for place in intrinsic.left(thread, left_element.index)]
     operands += [operand(factors[1], columns, *place) for place in intrinsic.right(thread, element.index)]
     total = expr.load(block.tensors[0], block.written)

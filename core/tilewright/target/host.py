@@ -28,7 +28,7 @@ def processor_name() -> str:
 
 
 def cache_bytes() -> tuple[int, int] | None:
-    """The level 1 and level 2 data caches, where the system reports them."""
+    """The sizes of the L1 and L2 data caches, or None if the system does not report them."""
     sizes = {}
     for cache in _CPUS.glob("cpu0/cache/index*"):
         size = _read(cache / "size")
@@ -38,7 +38,7 @@ def cache_bytes() -> tuple[int, int] | None:
 
 
 def default_threads() -> int:
-    """One per physical core that the process may run on, within its cgroup's CPU quota."""
+    """The number of physical cores that the process may run on, within its cgroup's CPU quota."""
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     cores = {_read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed}
     return max(math.floor(min(len(cores), _cpu_quota())), 1)
@@ -62,6 +62,7 @@ def memory_bytes() -> int:
 
 
 def too_large(size: int, purpose: str) -> str:
+    """The message for an allocation that this machine cannot make."""
     machine = f"a machine with {memory_bytes() >> 20:,} MB"
     return f"cannot allocate {size >> 20:,} MB for {purpose}, on {machine}; use smaller inputs"
 

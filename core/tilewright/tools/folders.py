@@ -29,7 +29,10 @@ _TEXT_SUFFIXES = (".h", ".source")
 
 
 def c_name(name: str | None, source: object, fallback: str) -> str:
-    """`name` if it suits both files and C functions; or, for None, one made from the name of the source's file."""
+    """Check that `name` suits both files and C functions.
+
+    If it is None, make one from the name of the source's file.
+    """
     if name is None:
         stem = Path(os.fsdecode(source)).stem if isinstance(source, str | os.PathLike) else ""
         name = "_".join(re.findall("[A-Za-z0-9]+", stem))[:48]
@@ -40,7 +43,10 @@ def c_name(name: str | None, source: object, fallback: str) -> str:
 
 
 class Folder:
-    """It must be new, empty, or hold earlier output of this kind and name. Any other is refused before the work."""
+    """A folder to write. It must be new or empty, or hold earlier output of this kind and name.
+
+    Any other folder is refused when this object is made, and so before the work of compiling.
+    """
 
     def __init__(self, path: str | os.PathLike[str], name: str, kind: str = manifest.EXPORT) -> None:
         if not isinstance(path, str | os.PathLike):
@@ -192,6 +198,7 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _commit(folder: Path, files: Mapping[str, bytes | Array]) -> None:
+    """Write the files to a staging folder, and commit them all by renaming that to the pending folder."""
     staging = folder / f"{_STAGING}{os.urandom(4).hex()}"
     try:
         staging.mkdir()
@@ -230,6 +237,7 @@ def _is_users(path: Path, entry: list[Any] | None) -> bool:
 
 
 def _keep_copy(path: Path, scratch: Path) -> None:
+    """Save a copy of a file that the user has edited, before it is replaced."""
     data = path.read_bytes()
     copy = path.with_name(f"{path.name}.edited-{manifest.digest(data)[:8]}")
     with replacing(copy, scratch) as file:

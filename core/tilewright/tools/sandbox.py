@@ -19,9 +19,10 @@ from typing import IO, Any, NamedTuple
 from tilewright.errors import Error
 
 _JOBS_PER_CHILD = 100
-"""LLVM and drivers keep a little of everything that they have compiled."""
+"""A child is replaced after this many jobs, since LLVM and drivers keep a little of all that they have compiled."""
 _KEPT_PARCELS = 8
-_START_S, _IDLE_S = 300, 60
+_START_S = 300
+_IDLE_S = 60
 
 
 class Parcel(NamedTuple):
@@ -41,7 +42,7 @@ class Job(NamedTuple):
     parcel: Parcel
     arguments: tuple[Any, ...]
     limit: float
-    """In seconds, from when the parcel has been opened."""
+    """The time limit in seconds, counted from when the parcel has been opened."""
 
 
 class Answer(NamedTuple):
@@ -57,6 +58,8 @@ class Wrong(Error):
 
 
 class Sandbox:
+    """Runs jobs in a child process, and starts a new child whenever the last one has failed."""
+
     def __init__(self) -> None:
         self._child: _Child | None = None
 
@@ -69,16 +72,18 @@ class Sandbox:
         try:
             value, failure = child.receive(job.limit)
         except TimeoutError:
-            value, failure = f"it took more than {job.limit:.3g} s", "timeout"
+            value = f"it took more than {job.limit:.3g} s"
+            failure = "timeout"
         except (EOFError, OSError):
-            value, failure = child.last_words(), "crashed"
+            value = child.cause_of_death()
+            failure = "crashed"
         # Wrong code may have written where it should not have.
         if failure not in ("", "refused") or child.jobs >= _JOBS_PER_CHILD:
             self.close()
         return Answer(value, failure, time.monotonic() - start)
 
     def _ready_for(self, job: Job) -> _Child:
-        """A child that has waited for long may be gone, or leave just now."""
+        """Send a job and its parcel to a child, and return that child. If an idle child has exited, start a new one."""
         while True:
             child = self._child = self._child or _Child()
             child.jobs += 1
@@ -89,13 +94,14 @@ class Sandbox:
                     child.receive(_START_S)
                 return child
             except (EOFError, OSError):
-                words = child.last_words()
+                cause = child.cause_of_death()
                 self.close()
                 if child.jobs == 1:
-                    raise Error(f"a worker process cannot start: {words}") from None
+                    raise Error(f"a worker process cannot start: {cause}") from None
 
     def close(self) -> None:
-        child, self._child = self._child, None
+        child = self._child
+        self._child = None
         if child is not None:
             child.close()
 
@@ -126,7 +132,8 @@ class _Child:
                 raise TimeoutError
         return self.connection.recv()
 
-    def last_words(self) -> str:
+    def cause_of_death(self) -> str:
+        """Why the child has stopped answering: a signal, or else the last line that it printed."""
         try:
             status = self._process.wait(1)
         except subprocess.TimeoutExpired:
@@ -145,7 +152,7 @@ class _Child:
 
 
 def _serve(descriptor: int) -> None:
-    """The child's side."""
+    """The main loop of the child. It runs jobs until its parent is gone, or it has been idle for too long."""
 
     def follow_parent() -> None:
         os.read(0, 1)  # It writes nothing there, so this returns when it is gone.

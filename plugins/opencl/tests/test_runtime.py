@@ -254,7 +254,7 @@ def test_other_targets_load_no_driver():
 
 
 def test_a_missing_stand_in_names_the_command(monkeypatch):
-    missing = devices.StandIn("The stand-in", lambda: iter(()), "pip install it")
+    missing = devices.Emulator("The stand-in", lambda: iter(()), "pip install it")
     monkeypatch.setitem(devices.STAND_INS, "absent", missing)
     with pytest.raises(tw.Error, match="The stand-in is not installed; pip install it"):
         tw.compile(small_network(), "opencl", device="absent")

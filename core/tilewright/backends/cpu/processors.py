@@ -1,4 +1,4 @@
-"""Describes this machine's processor, or another that it can stand in for."""
+"""Describes this machine's processor, or another one of its family that the target names."""
 
 import functools
 import re
@@ -35,11 +35,14 @@ _MARKS = {r"vpcmpgtq\s+%zmm": _V4, r"vpcmpgtq\s+%ymm": _V3, "vpcmpgtq|vpcomgtq":
 
 @functools.cache
 def describe(options: Options) -> Target:
+    """The target for `cpu` or `cpu:MODEL`. Unless it is for an export, this machine must be able to run its code."""
     if options.device is not None:
         raise Error(f"target 'cpu' runs on this machine's processor; leave out device={options.device!r}")
     triple, model, features = host_processor()
     if options.variant:
-        model, present, features = options.variant, features, _features_of(options.variant, triple)
+        model = options.variant
+        present = features
+        features = _features_of(model, triple)
         if (missing := [name for name in features if name not in present]) and not options.is_export:
             raise Error(f"'cpu:{model}' needs {', '.join(missing)}, which this processor lacks; use target 'cpu'")
     is_aarch64 = extensions.family(triple) == "aarch64"
@@ -64,6 +67,7 @@ def diagnose() -> list[Finding]:
 
 
 def _features_of(model: str, triple: str) -> tuple[str, ...]:
+    """The extensions that code may use on a named processor, or at a named level of x86-64."""
     if model in _LEVELS and triple.startswith("x86_64"):
         return _LEVELS[model]
     probe = subprocess.run([sys.executable, "-c", _PROBE, model.replace("\0", "?")], capture_output=True, text=True)

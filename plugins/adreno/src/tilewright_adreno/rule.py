@@ -24,10 +24,16 @@ class Conv2d(tw.Rule, target="adreno", name="conv2d"):
         images, *sizes = (typical(size, 32) for size in block.tensors[0].shape[:4])
 
         def count(*tile: int) -> int:
+            """The number of threads that a tile of this shape needs."""
             return images * math.prod(math.ceil(size / each) for size, each in zip(sizes, tile, strict=True))
 
         def cost(chunks: int, rows: int, columns: int) -> float:
-            pixels, filters = rows * columns, chunks * _LANES
+            """Weigh a thread's multiply-adds, loads and spills, times the threads.
+
+            Too few threads leave the GPU idle.
+            """
+            pixels = rows * columns
+            filters = chunks * _LANES
             spills = max(pixels * (filters + _LANES) + filters + 8 - gpu.as_gpu(target).registers, 0)
             each = pixels * filters + 4 * (pixels + filters) + 8 * spills
             return max(count(chunks, rows, columns), gpu.busy_threads(target) // 4) * each

@@ -11,9 +11,11 @@ from tilewright_opencl.api import OpenCLTarget
 @dataclass(frozen=True, kw_only=True)
 class AdrenoTarget(OpenCLTarget):
     def texture_for(self, shape: tuple[int, ...], dtype: DType) -> Texture | None:
-        """The leading axes are the rows and the others the columns, cut as late as both fit; a buffer if they never do.
+        """The image to keep a tensor in, or None if it must be a buffer.
 
-        For NCHW4c the first choice is rows of the map, so that the cache's square holds neighbouring pixels.
+        The leading axes become the rows and the others the columns, and the cut between them is as late as the limits
+        allow. For NCHW4c the first choice is a row of the image for each row of the map, so that the texture cache
+        holds neighbouring pixels.
         """
         if dtype not in self.image_dtypes:
             return None

@@ -20,7 +20,7 @@ _lock = threading.RLock()
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    """The driver itself, for the few calls that pycuda lacks."""
+    """The driver's own library, for the few calls that pycuda lacks."""
     try:
         return ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -43,7 +43,7 @@ def pycuda_version() -> str:
 
 
 def api() -> Any:
-    """`pycuda.driver`, initialised."""
+    """The module `pycuda.driver`, once it has been initialised."""
     if _owner and _owner[0] != os.getpid():
         raise Error("CUDA cannot be used in a forked child; start processes by 'spawn', and compile in each")
     with _lock:
@@ -75,11 +75,12 @@ class Card:
     bytes: int
 
     def runs(self, architecture: int) -> bool:
+        """Whether this card can run code that was compiled for an architecture."""
         return architecture // 10 == self.architecture // 10 and architecture <= self.architecture
 
     @contextlib.contextmanager
     def current(self) -> Iterator[Any]:
-        """In the card's primary context, which PyTorch uses too. The thread's own context is put back afterwards."""
+        """Enter the card's primary context, which PyTorch uses too. The thread's own context is restored afterwards."""
         cuda = api()
         try:
             with _lock:
@@ -105,18 +106,18 @@ def _primary_context(number: int) -> Any:
 
 @functools.cache
 def cards() -> list[Card]:
-    cuda, found = api(), []
+    cuda = api()
+    found = []
     for number in range(cuda.Device.count()):
         device = cuda.Device(number)
-        (major, minor), count = device.compute_capability(), cuda.device_attribute.MULTIPROCESSOR_COUNT
-        found.append(
-            Card(number, device.name(), 10 * major + minor, device.get_attribute(count), device.total_memory())
-        )
+        major, minor = device.compute_capability()
+        multiprocessors = device.get_attribute(cuda.device_attribute.MULTIPROCESSOR_COUNT)
+        found.append(Card(number, device.name(), 10 * major + minor, multiprocessors, device.total_memory()))
     return found
 
 
 def find(wanted: str | None) -> Card:
-    """By index or by part of its name; None is the first."""
+    """Find a card by its index or by part of its name. None gives the first card."""
     api()
     for card in cards():
         is_named = wanted and wanted.strip() and not wanted.isdecimal() and wanted.lower() in card.name.lower()

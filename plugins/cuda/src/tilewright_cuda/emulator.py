@@ -38,7 +38,7 @@ def compiler() -> str:
 
 
 def build(kernels: Mapping[str, str]) -> bytes:
-    """A shared library that has, for each kernel, `int launch_NAME(const unsigned sizes[6], const char* arguments)`."""
+    """Compile kernels to a shared library. It has `int launch_NAME(const unsigned sizes[6], const char* arguments)`."""
     parts = [resources.files(__package__).joinpath("emulator.h").read_text(), PRELUDE, *kernels.values()]
     for name, text in kernels.items():
         waits = "true" if re.search(r"__syncthreads\(|__shfl_sync\(|tw_mma_m", text) else "false"
@@ -92,7 +92,7 @@ class EmulatedDevice(CUDADevice):
             raise Error(f"{what} is not in the emulator's memory; pass a NumPy array, or use a real device")
 
     def wait(self) -> None:
-        """Each call has finished when it returns."""
+        """Do nothing, because each call has finished by the time that it returns."""
 
     def record(self, calls: Sequence[KernelCall]) -> Callable[[], None]:
         launches = [(call, packed_arguments(call)) for call in calls]
@@ -122,6 +122,7 @@ def _address(array: Array | DeviceArray) -> int:
 
 
 def _fenced(size: int) -> Pointer:
+    """Allocate memory that ends, as nearly as alignment allows, at a page that faults."""
     room = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
     block = np.frombuffer(mmap.mmap(-1, room + mmap.PAGESIZE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS), np.uint8)
     ctypes.CDLL(None).mprotect(ctypes.c_void_p(block.ctypes.data + room), mmap.PAGESIZE, 0)

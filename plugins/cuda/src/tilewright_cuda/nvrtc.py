@@ -37,7 +37,7 @@ def require_architecture(number: int) -> None:
 
 
 def compile_cubin(source: str, architecture: int) -> tuple[bytes, str]:
-    """The machine code, and a log that has each kernel's registers and spills."""
+    """Compile CUDA C. Return the machine code, and a log that has each kernel's registers and spills."""
     api = _api()
     options = [f"--gpu-architecture=sm_{architecture}".encode(), b"--ptxas-options=-v", b"--disable-warnings"]
     options.append(b"--no-cache")  # We have our own, and NVRTC's would start the driver.
@@ -54,6 +54,7 @@ def compile_cubin(source: str, architecture: int) -> tuple[bytes, str]:
 
 
 def _fetched(size_of: Any, fill: Any, program: Any) -> bytes:
+    """Read a result of NVRTC, which takes one call for its size and another for its bytes."""
     room = bytearray(size_of(program)[1])
     fill(program, room)
     return bytes(room)

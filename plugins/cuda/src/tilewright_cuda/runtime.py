@@ -19,7 +19,9 @@ from tilewright_cuda.arrays import LESS_MEMORY, CUDADevice, Pointer, packed_argu
 
 _SPACING = 256
 _PINNED_BYTES = 8 << 20
-_NON_BLOCKING, _RELAXED, _DEVICE_ORDINAL = 1, 2, 9
+_NON_BLOCKING = 1
+_RELAXED = 2
+_DEVICE_ORDINAL = 9
 
 _not_capturing = threading.RLock()
 """To wait for a whole context is an error while one of its streams is being captured."""
@@ -55,7 +57,9 @@ class _Held:
 
 class _PyCUDADevice(CUDADevice):
     def __init__(self, card: driver.Card, code: Mapping[str, bytes]) -> None:
-        self.name, self._card, self._staged = card.name, card, 0
+        self.name = card.name
+        self._card = card
+        self._staged = 0
         with card.current() as cuda:
             names = json.loads(code["modules"])
             modules = [cuda.module_from_buffer(code[f"cubin{number}"]) for number in range(len(names))]
@@ -103,7 +107,8 @@ class _PyCUDADevice(CUDADevice):
                 pinned = self._pinned(min(data.size - start, _PINNED_BYTES))
                 cuda.memcpy_dtoh_async(pinned, memory.address + start, self._stream)
                 self._stream.synchronize()
-                data[start : start + pinned.size], self._staged = pinned, 0
+                data[start : start + pinned.size] = pinned
+                self._staged = 0
 
     def _pinned(self, size: int) -> Any:
         """A part of the pinned memory that no copy is still using."""
@@ -132,7 +137,9 @@ class _PyCUDADevice(CUDADevice):
 
     def record(self, calls: Sequence[KernelCall]) -> Callable[[], None]:
         """The first run launches one by one. From the second on they are one CUDA graph, and one launch."""
-        launches, runs, graphs = [(call, packed_arguments(call)) for call in calls], itertools.count(), list[_Held]()
+        launches = [(call, packed_arguments(call)) for call in calls]
+        runs = itertools.count()
+        graphs = list[_Held]()
 
         def play() -> None:
             with self._card.current():
@@ -148,13 +155,15 @@ class _PyCUDADevice(CUDADevice):
         return play
 
     def _launch(self, launches: Sequence[tuple[KernelCall, bytes]]) -> None:
-        kernels, stream = self._held.objects[2], self._stream
+        kernels = self._held.objects[2]
+        stream = self._stream
         for call, arguments in launches:
             kernels[call.kernel]._launch_kernel(call.blocks, call.threads, arguments, 0, stream)
 
     def _captured(self, launches: Sequence[tuple[KernelCall, bytes]]) -> list[_Held]:
         """pycuda has no graphs, so this calls the driver. If that declines, the launches serve as they are."""
-        library, stream = driver.library(), ctypes.c_void_p(self._stream.handle)
+        library = driver.library()
+        stream = ctypes.c_void_p(self._stream.handle)
         graph, ready = ctypes.c_void_p(), ctypes.c_void_p()
         with _not_capturing:
             if not (status := library.cuStreamBeginCapture_v2(stream, _RELAXED)):

@@ -1,4 +1,4 @@
-"""Finds OpenCL devices: those whose drivers the system lists, and the stand-ins, which need no such entry."""
+"""Finds OpenCL devices: those whose drivers the system lists, and the emulators, which need no such entry."""
 
 import ctypes
 import functools
@@ -21,7 +21,9 @@ _owner: list[int] = []
 
 
 @dataclass(frozen=True)
-class StandIn:
+class Emulator:
+    """An OpenCL driver that runs on the CPU: its name, where to look for its library, and how to install it."""
+
     title: str
     libraries: Callable[[], Iterator[Path]]
     remedy: str
@@ -38,15 +40,15 @@ def _oclgrind_libraries() -> Iterator[Path]:
 
 
 STAND_INS = {
-    "emulated": StandIn(
+    "emulated": Emulator(
         "Intel's OpenCL runtime for CPUs", _intel_libraries, "pip install './plugins/opencl[emulator]'"
     ),
-    "oclgrind": StandIn("the checker Oclgrind", _oclgrind_libraries, "apt-get install oclgrind"),
+    "oclgrind": Emulator("the checker Oclgrind", _oclgrind_libraries, "apt-get install oclgrind"),
 }
 
 
 def api() -> Any:
-    """pyopencl, which is imported only when a device is wanted."""
+    """The module pyopencl, which is imported only when a device is wanted."""
     if _owner and _owner[0] != os.getpid():
         raise Error("OpenCL cannot be used in a forked child; start processes by 'spawn', and compile in each")
     try:
@@ -58,8 +60,9 @@ def api() -> Any:
 
 
 def installed() -> list[Device]:
-    """`device=` counts along this list."""
-    cl, found = api(), []
+    """The devices of all installed drivers. A number in `device=` is a position in this list."""
+    cl = api()
+    found = []
     try:
         platforms = cl.get_platforms()
     except cl.Error:  # There is no driver at all.
@@ -73,11 +76,14 @@ def installed() -> list[Device]:
 
 
 def find(wanted: str | None, target: str, vendor: str, kind: str = "GPU") -> Device:
-    """A stand-in, an index, or part of a name. None is the first GPU or accelerator of this vendor."""
+    """Find a device by an emulator's name, an index, or part of its name.
+
+    None is this vendor's first GPU or accelerator.
+    """
     if wanted in STAND_INS:
         api()
         with _lock:
-            return _stand_in(wanted)
+            return _emulated_device(wanted)
     found = installed()
     if wanted is None:
         is_gpu = api().device_type.GPU | api().device_type.ACCELERATOR
@@ -99,28 +105,33 @@ def find(wanted: str | None, target: str, vendor: str, kind: str = "GPU") -> Dev
 
 
 @functools.cache
-def _stand_in(which: str) -> Device:
-    """A driver's objects carry their own table of functions, so the loader need not know of the driver."""
-    stand_in = STAND_INS[which]
-    path = next((path for path in stand_in.libraries() if path.exists()), None)
+def _emulated_device(which: str) -> Device:
+    """Load an emulator directly.
+
+    A driver's objects carry their own table of functions, so the loader need not know it.
+    """
+    emulator = STAND_INS[which]
+    path = next((path for path in emulator.libraries() if path.exists()), None)
     if path is None:
-        raise Error(f"{stand_in.title} is not installed; {stand_in.remedy}")
+        raise Error(f"{emulator.title} is not installed; {emulator.remedy}")
     if which == "oclgrind":
         os.environ.setdefault("OCLGRIND_DATA_RACES", "1")
     try:
         lookup = ctypes.CDLL(str(path)).clGetExtensionFunctionAddress
-        lookup.restype, lookup.argtypes = ctypes.c_void_p, [ctypes.c_char_p]
+        lookup.restype = ctypes.c_void_p
+        lookup.argtypes = [ctypes.c_char_p]
         signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint, ctypes.c_void_p, ctypes.c_void_p)
-        platform, count = ctypes.c_void_p(), ctypes.c_uint()
+        platform = ctypes.c_void_p()
+        count = ctypes.c_uint()
         if status := signature(lookup(b"clIcdGetPlatformIDsKHR"))(1, ctypes.byref(platform), ctypes.byref(count)):
             raise OSError(f"OpenCL error {status}")
         return api().Platform.from_int_ptr(platform.value).get_devices()[0]
     except (OSError, AttributeError, IndexError, api().Error) as problem:
-        raise Error(f"{stand_in.title} does not start ({problem}); {stand_in.remedy}") from None
+        raise Error(f"{emulator.title} does not start ({problem}); {emulator.remedy}") from None
 
 
 def context(device: Device) -> Any:
-    """One for each device, which all models share."""
+    """The device's one context, which all models share."""
     with _lock:
         return _context(device)
 
@@ -138,7 +149,7 @@ def name(device: Device) -> str:
 
 
 def identity(device: Device) -> str:
-    """All that a program's binary depends on."""
+    """A text that names all that a program's binary depends on."""
     return " | ".join([name(device), device.platform.name, device.version, device.driver_version])
 
 
@@ -148,7 +159,7 @@ def summary(device: Device) -> str:
 
 
 def subgroup_sizes(device: Device) -> tuple[int, ...]:
-    """Those that a kernel may require, under Intel's extensions."""
+    """The sizes of subgroup that a kernel may require, under Intel's extensions."""
     if not {"cl_intel_subgroups", "cl_intel_required_subgroup_size"} <= set(device.extensions.split()):
         return ()
     # pyopencl lacks this query. clGetDeviceInfo is the fourth in the table that every driver's objects start with.

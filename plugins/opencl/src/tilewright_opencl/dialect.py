@@ -1,4 +1,4 @@
-"""OpenCL C 1.2. Halves go through `vload_half` and `vstore_half`, so none of it needs an extension for them."""
+"""OpenCL C 1.2. It loads and stores float16 by `vload_half` and `vstore_half`, which need no extension."""
 
 from collections.abc import Sequence
 
@@ -67,7 +67,8 @@ class OpenCLC(Dialect):
 
     def header(self, kernel: FlatKernel, parameters: Sequence[str]) -> str:
         assert kernel.grid is not None
-        lanes, size = kernel.grid.extent("lane").const, f"__attribute__((reqd_work_group_size{kernel.grid.threads}))"
+        lanes = kernel.grid.extent("lane").const
+        size = f"__attribute__((reqd_work_group_size{kernel.grid.threads}))"
         kind = f"__kernel __attribute__((intel_reqd_sub_group_size({lanes})))" if lanes > 1 else "TW_KERNEL"
         return f"{kind} {size}\nvoid {kernel.name}({', '.join(parameters)})"
 
@@ -86,7 +87,8 @@ class OpenCLC(Dialect):
     def position(self, axis: str, grid: Grid) -> str:
         if axis == "lane":
             return "get_sub_group_local_id()"
-        kind, dimension = "group" if axis.startswith("block") else "local", "xyz".index(axis[-1])
+        kind = "group" if axis.startswith("block") else "local"
+        dimension = "xyz".index(axis[-1])
         position = f"get_{kind}_id({dimension})"
         return f"{position} / {grid.extent('lane')}" if axis == "thread.x" and "lane" in grid.axes else position
 

@@ -60,11 +60,15 @@ def _built(program: Any, device: devices.Device) -> Any:
 
 
 def _require_room(program: Any, plan: Plan, device: devices.Device) -> None:
-    """A kernel that needs many registers may be allowed fewer threads than the device is."""
+    """Refuse a built kernel that exceeds a limit.
+
+    One with many registers may get fewer threads than the device allows.
+    """
     cl = devices.api()
     for step in {step.kernel: step for phase in plan.phases for step in phase.steps}.values():
         assert step.grid is not None
-        kernel, threads = cl.Kernel(program, step.kernel), math.prod(step.grid.threads)
+        kernel = cl.Kernel(program, step.kernel)
+        threads = math.prod(step.grid.threads)
         most = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
         if threads > most:
             raise LimitError(

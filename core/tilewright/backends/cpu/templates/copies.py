@@ -1,4 +1,4 @@
-"""Copies whose reads run across their writes, as square tiles that are transposed in registers."""
+"""Vectorises copies. One that transposes is done in square tiles, which are transposed in registers."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from tilewright.schedule import Schedule
 
 
 def vectorize_copy(s: Schedule, block: Block, loops: Sequence[Loop], lanes: int) -> None:
-    """Vectorize the last of a block's own loops. If its one read is contiguous along another, work in tiles of both."""
+    """Vectorize the last of a block's own loops. If its one read is contiguous along another loop, tile both loops."""
     *outer, inner = loops
     across = [loop for loop in outer if typical(loop.extent) >= lanes and not gathers(block, [loop])]
     is_transposed = len(block.loads) == 1 and block.inputs[0] in s.tree.inputs and across and gathers(block, [inner])

@@ -16,14 +16,16 @@ _PARALLEL_POINTS = 1 << 14
 
 
 def parallel_knob(loops: Sequence[Loop]) -> Choice:
+    """A knob for whether to run some loops on several threads. The default is to do so unless they are short."""
     points = volume(loop.extent for loop in loops)
     return Choice(False, True, default=not isinstance(points, int) or points >= _PARALLEL_POINTS)
 
 
 def lanes_for(size: Size, dtype: DType, target: Target) -> int:
-    """A whole register's lanes, or the least power of two that covers a short axis."""
+    """The lanes of a whole register, or for a short axis the least power of two that covers it."""
     return min(target.lanes(dtype), covering_power(size))
 
 
 def vectorize_by(s: Schedule, loop: Loop, lanes: int) -> None:
+    """Split a loop by the number of lanes, and vectorize the inner part."""
     s.vectorize(s.split(loop, [None, lanes])[1])
