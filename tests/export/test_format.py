@@ -7,7 +7,6 @@ a new version and keep a reader for these.
 import json
 import platform
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,17 +16,34 @@ import tilewright as tw
 from c_programs import STRICT, build, check
 from export_cases import exported, rewrite_manifest
 from tilewright.ir import expr, index
+from tilewright.ir.index import ZERO
 from tilewright.ir.kernel import Texture
 from tilewright.ir.tensor import Check
-from tilewright.runtime import manifest
-from tilewright.runtime.plan import Launch, LaunchGrid, Phase, Place, Plan, Signature, Space, TensorInfo
+from tilewright.runtime import format1, manifest
+from tilewright.runtime.plan import (
+    Append,
+    Branch,
+    Launch,
+    LaunchGrid,
+    Phase,
+    Place,
+    Plan,
+    ReadSize,
+    Reserve,
+    SetSizes,
+    Signature,
+    Swap,
+    TensorInfo,
+    While,
+)
+from tilewright.runtime.plan_json import plan_from_json, plan_to_json
 
 FORMAT1 = Path(__file__).with_name("format1")
 GOLDEN = json.loads((FORMAT1 / "manifest.json").read_text())
 
 
-def every_construct():
-    n, m, found, zero = tw.dim("rows of format 1"), tw.dim("columns of format 1"), tw.dim("found#0"), index.ZERO
+def test_a_plan_of_version_1_becomes_statements():
+    n, m, found = tw.dim("rows of format 1"), tw.dim("columns of format 1"), tw.dim("found#0")
     is_small, is_odd = expr.below_zero(n - 100), expr.below_zero(-(m % 2))
     signature = Signature(
         (TensorInfo("x", tw.DType.FLOAT32, (n, m)),),
@@ -36,51 +52,73 @@ def every_construct():
         ((found.atom, "a size is negative"),),
     )
     places = (
-        Place(Space.CALLER, zero, n * m * 4),
-        Place(Space.SIZES, zero + 16, zero + 8),
-        Place(Space.WEIGHTS, zero + 64, zero + 96, (Texture(3, 4), tw.DType.FLOAT16)),
-        Place(Space.ARENA, (n + 15) // 16 * 64, tw.maximum(m, 7)),
+        Place("input 0", ZERO, n * m * 4),
+        Place("count found#0", ZERO, ZERO + 8),
+        Place("weights", ZERO + 64, ZERO + 96, (Texture(3, 4), tw.DType.FLOAT16)),
+        Place("arena", (n + 15) // 16 * 64, tw.maximum(m, 7)),
     )
-    grid = LaunchGrid((tw.minimum(n, 9), zero + 1, zero + 1), (32, 2, 1), n * m)
-    first = Launch("count_0", places, (n, m), zero + 128, ("an index is out of range",), "count", grid)
-    second = Launch("copy_1", places[:1], (found,), zero, (), "copy", LaunchGrid((found,), (1,), None))
-    third = Launch("copy_2", (), (), zero, (), "copy")
-    return Plan(signature, (Phase((first,), n * 64, zero), Phase((second, third), found * 4, zero + 256)))
+    grid = LaunchGrid((tw.minimum(n, 9), ZERO + 1, ZERO + 1), (32, 2, 1), n * m)
+    first = Launch("count_0", places, (n, m), ZERO + 128, ("an index is out of range",), "count", grid)
+    second = Launch("copy_1", places[:1], (found,), ZERO, (), "copy", LaunchGrid((found,), (1,), None))
+    third = Launch("copy_2", (), (), ZERO, (), "copy")
+    body = (
+        Reserve("output 1", ZERO + 8),
+        Reserve("count found#0", ZERO + 8),
+        Phase((first,), n * 64, ZERO),
+        ReadSize(found.atom, "count found#0", tw.DType.INT64, "a size is negative"),
+        Reserve("output 0", found * 4),
+        Phase((second, third), found * 4, ZERO + 256, kept_bytes=n * 64),
+    )
+    plan, parts = format1.upgraded(manifest.read(FORMAT1)["plan"])
+    assert (plan_to_json(plan), parts) == (plan_to_json(Plan(signature, body)), [])
 
 
-def test_the_manifest_and_the_plan_are_written_as_they_were():
-    fields = {key: value for key, value in GOLDEN.items() if key not in ("kind", "format", "checksum")}
-    assert json.loads(manifest.encode(fields | {"plan": every_construct().to_json()})) == GOLDEN
-
-
-def test_the_manifest_and_the_plan_are_read_as_they_were():
-    def parts(plan):
-        checks = [(check.condition, check.message) for check in plan.signature.checks]
-        return replace(plan.signature, checks=()), checks, plan.phases
-
-    assert parts(every_construct()) == parts(Plan.from_json(manifest.read(FORMAT1)["plan"]))
-
-
-def with_named_sizes():
-    n, zero = tw.dim("rows of format 2"), index.ZERO
+def every_construct():
+    n, flag, rows, iteration = (tw.dim(f"{name} of format 2") for name in ("n", "flag", "rows", "iteration"))
     half = index.named(n // 2 + 1, "size_half")
     rest = index.named(tw.maximum(half * 3, 4), "size_rest")
     signature = Signature(
-        (TensorInfo("x", tw.DType.FLOAT32, (n,)),),
-        (TensorInfo("y", tw.DType.FLOAT32, (rest,)),),
-        (Check(expr.below_zero(half - 100), "the sizes do not suit"),),
-        (),
+        (TensorInfo("x", tw.DType.FLOAT32, (n,)), TensorInfo("flag", tw.DType.BOOL, ())),
+        (TensorInfo("y", tw.DType.FLOAT32, (rows, rest)),),
+        (Check(expr.below_zero(half - 100) | ~expr.below_zero(-(n % 2)), "the sizes do not suit"),),
+        ((rows.atom, "a size is negative"),),
     )
-    launch = Launch("copy_0", (Place(Space.ARENA, half * 64, rest * 4),), (n, rest), zero, (), "copy")
-    return Plan(signature, (Phase((launch,), rest * 128, zero),))
+    places = (
+        Place("arena", half * 64, rest * 4),
+        Place("weights", ZERO + 64, ZERO + 96, (Texture(3, 4), tw.DType.FLOAT16)),
+        Place("row", ZERO, rest * 4),
+    )
+    grid = LaunchGrid((tw.minimum(n, 9), ZERO + 1, ZERO + 1), (32, 2, 1), n * rest)
+    launch = Launch("kernel0", places, (n, rest), ZERO + 128, ("an index is out of range",), "node 'a' (Add)", grid)
+    repeated = (
+        Check(expr.below_zero(iteration - 1000), "it has gone on too long"),
+        Reserve("row", rest * 4),
+        Phase((launch,), rest * 128, ZERO + 256, kept_bytes=ZERO + 64),
+        Swap("row", "last row"),
+        Append("stack", iteration * rest * 4, "last row", rest * 4),
+    )
+    then = While("node 'loop' (Loop)", iteration.atom, expr.TRUE, repeated), SetSizes((rows.atom,), (iteration,))
+    body = (
+        ReadSize(flag.atom, "input 1", tw.DType.BOOL),
+        Branch("node 'if' (If)", expr.below_zero(-flag), then, (SetSizes((rows.atom,), (ZERO,)),)),
+    )
+    return Plan(signature, body, updated_inputs=(0,))
 
 
-def test_version_2_holds_named_sizes():
-    stored, plan = manifest.read(FORMAT1.with_name("format2")), with_named_sizes()
-    found = Plan.from_json(stored["plan"])
-    assert (found.signature.outputs, found.phases) == (plan.signature.outputs, plan.phases)
-    assert found.signature.checks[0].condition is plan.signature.checks[0].condition
-    assert json.loads(manifest.encode({"plan": plan.to_json()})) == stored
+def test_version_2_is_written_and_read_as_it_was():
+    stored = manifest.read(FORMAT1.with_name("format2"))
+    assert json.loads(manifest.encode({"plan": plan_to_json(every_construct())})) == stored
+    assert json.loads(manifest.encode({"plan": plan_to_json(plan_from_json(stored["plan"]))})) == stored
+
+
+def test_each_size_is_stored_once_however_often_it_is_used():
+    size = tw.dim("n")
+    for depth in range(40):  # As a tree, it would have 2 ** 40 leaves.
+        size = tw.maximum(size // 2 + depth, size % 7 + size // 3)
+    plan = Plan(Signature((), ()), tuple(Reserve(f"buffer {n}", size) for n in range(100)))
+    data = plan_to_json(plan)
+    assert len(data["sizes"]) < 40 * 12
+    assert plan_from_json(data).body[-1].bytes is size
 
 
 def test_an_export_has_the_same_fields():

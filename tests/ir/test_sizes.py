@@ -6,12 +6,12 @@ import operator
 import random
 
 import pytest
+from tilewright.runtime.size_json import SizeReader, SizeWriter
 
 import tilewright as tw
 from tilewright.ir import index
 from tilewright.ir.index import is_nonnegative
 from tilewright.ir.rewrite import SizeRewriter
-from tilewright.runtime.size_json import SizeReader, SizeWriter
 
 N, M = tw.dim("n"), tw.dim("m")
 POINTS = list(itertools.product([0, 1, 2, 3, 7, 20], [0, 1, 2, 5]))

@@ -13,8 +13,11 @@ import tilewright as tw
 from control_models import BOOL, FLOAT, INT64, decoder, graph, loop_body, random_flow, random_flow_feeds
 from support import assert_close, onnx_model, random_array, run_onnxruntime, run_python
 from tilewright.compiler.models import compile_afresh
+from tilewright.runtime import native
+from tilewright.runtime.abi import Outcome
 from tilewright.runtime.model import Model
 from tilewright.runtime.options import Options
+from tilewright.runtime.plan import Phase, ReadSize, SetSizes, While
 
 
 def artifact(model, target="cpu", device=None):
@@ -112,7 +115,7 @@ def test_both_branches_share_one_copy_of_a_weight(rng):
 
 
 def growing(inputs, stop="i", limit=3):
-    """Each turn appends a row to the carried tensor, gives its sum, and goes on while `stop` is below the limit."""
+    """An iteration appends a row to the carried tensor, gives its sum, and goes on while `stop` is below the limit."""
     nodes = [
         node("Cast", ["i"], ["number"], to=FLOAT),
         node("Mul", ["x", "number"], ["row"]),
@@ -154,13 +157,14 @@ def test_a_greedy_decoder_ends_on_its_token(target):
     assert min(lengths) < 12
 
 
-def test_only_the_sizes_that_a_turn_changes_are_open_and_equal_ones_stay_equal():
-    (loop,) = [step for step in artifact(decoder()).plan.main.steps if not isinstance(step, int)]
-    _, tokens, keys, values = (info.shape for info in loop.body.inputs)
-    assert (tokens[0], keys[1], len(loop.body.steps)) == (1, 7, 1)
-    assert keys == values
-    assert not isinstance(keys[0], int)
-    assert keys[0] is not tokens[1]
+def test_only_the_sizes_that_an_iteration_changes_are_open_and_equal_ones_stay_equal():
+    plan = artifact(decoder()).plan
+    (loop,) = [statement for statement in plan.body if isinstance(statement, While)]
+    (update,) = [statement for statement in loop.body if isinstance(statement, SetSizes)]
+    tokens, keys, _ = (info.shape for info in plan.signature.outputs)
+    assert (tokens[0], keys[1]) == (1, 7)
+    assert [dim.index for dim in update.dims] == [tokens[1], keys[0]], "the keys and the values share a size"
+    assert sum(isinstance(statement, Phase) for statement in loop.body) == 1
 
 
 def counting(nodes, outputs, count="turns", weights=None, x=("n", 3), inputs=None):
@@ -171,15 +175,15 @@ def counting(nodes, outputs, count="turns", weights=None, x=("n", 3), inputs=Non
     return onnx_model([loop], {"x": x, "turns": np.array(0)}, names, weights)
 
 
-@pytest.mark.parametrize(("count", "parts"), [(5, 0), (20_000, 2)])
-def test_only_a_short_constant_loop_is_unrolled(count, parts):
+@pytest.mark.parametrize(("count", "loops"), [(5, 0), (20_000, 1)])
+def test_only_a_short_constant_loop_is_unrolled(count, loops):
     model = counting([node("Add", ["a", "x"], ["b"])], ["b"], "count", {"count": count})
     x, compiled = np.arange(6, dtype="float32").reshape(2, 3), artifact(model)
-    assert len(compiled.plan.parts) == parts
+    assert sum(isinstance(statement, While) for statement in compiled.plan.body) == loops
     assert_close(compiled.open(None).run({"x": x, "turns": np.array(0)})["y0"], x * (count + 1))
 
 
-def test_a_loop_over_a_size_slices_by_its_turn(target, rng):
+def test_a_loop_over_a_size_slices_by_its_iteration(target, rng):
     """TorchScript's `for i in range(x.size(0))`."""
     nodes = [
         node("Unsqueeze", ["i", "zero"], ["from"]),
@@ -193,11 +197,12 @@ def test_a_loop_over_a_size_slices_by_its_turn(target, rng):
     model.graph.node.insert(0, node("Shape", ["x"], ["shape"]))
     assert_as_onnxruntime(model, target, *({"x": random_array(rng, (n, 3)), "turns": np.array(0)} for n in (5, 1)))
     assert tw.compile(model, target).run({"x": np.zeros((0, 3), "float32"), "turns": np.array(0)})["y1"].shape == (0, 3)
-    assert all(len(part.phases) == 1 for part in artifact(model).plan.parts)
+    (loop,) = [statement for statement in artifact(model).plan.body if isinstance(statement, While)]
+    assert not any(isinstance(statement, ReadSize) for statement in loop.body)
 
 
 def swapping():
-    """Carries `a` and `b` crosswise, the last turn's number, and the axes of a sum untouched."""
+    """Carries `a` and `b` crosswise, the last iteration's number, and the axes of a sum untouched."""
     nodes = [node("Identity", ["axes"], ["same"]), node("ReduceSum", ["a", "axes"], ["row"], keepdims=0)]
     nodes += [node("Identity", [name], [f"{name}2"]) for name in ("a", "b", "i", "last")]
     carried = {"a": FLOAT, "b": FLOAT, "last": INT64, "axes": INT64}
@@ -239,13 +244,13 @@ def test_only_a_branch_reads_what_its_loop_carries(target, rng):
 
 def failing():
     return {
-        r"node 'loop' \(Loop\): turn 2: .*out of range for axis 0 of 'x'": counting(
+        r"node 'loop' \(Loop\): iteration 2: .*out of range for axis 0 of 'x'": counting(
             [node("Gather", ["x", "i"], ["row"], "pick"), node("Add", ["a", "row"], ["b"])], ["b"]
         ),
-        r"node 'loop' \(Loop\): turn 1: node 'add' \(Add\).*do not broadcast": counting(
+        r"node 'loop' \(Loop\): iteration 1: node 'add' \(Add\).*do not broadcast": counting(
             [node("Add", ["a", "x"], ["c"], "add"), node("Concat", ["c", "x"], ["b"], axis=0)], ["b"]
         ),
-        r"node 'loop' \(Loop\): a scan output must keep one shape": counting(
+        r"node 'loop' \(Loop\): iteration 1: a scan output must keep one shape": counting(
             [node("Concat", ["a", "x"], ["b"], axis=0), node("Neg", ["b"], ["c"])], ["b", "c"]
         ),
     }
@@ -337,16 +342,25 @@ def test_a_cache_hit_needs_no_compiler(tmp_path):
     assert run_python(script, path).strip() == str(want.tolist())
 
 
-def test_a_profile_sums_each_kernel_over_the_turns():
+def test_a_profile_sums_each_kernel_over_the_iterations():
     model = tw.compile(counting([node("Neg", ["a"], ["b"], "minus")], ["b"]))
-    (time,) = model.profile({"x": np.ones((2, 3), "float32"), "turns": np.array(9)})
-    assert time.label == "node 'minus' (Neg)"
-    assert time.seconds > 0
+    for turns in (9, 0):
+        times = model.profile({"x": np.ones((2, 3), "float32"), "turns": np.array(turns)})
+        assert [time.seconds > 0 for time in times if time.label == "node 'minus' (Neg)"] == [True] * (turns > 0)
 
 
-def test_tuning_refuses_by_name(tmp_path):
-    with pytest.raises(tw.Error, match=r"node 'loop' \(Loop\).*cannot be inspected, tuned"):
-        tw.tune(growing(["turns", "yes"]), log=tmp_path / "log.jsonl")
+def test_a_loop_is_one_native_call_once_its_memory_is_in_place(monkeypatch, rng):
+    source = growing(["turns", "yes"], limit=40)
+    model = tw.compile(source)
+    feeds = {"x": random_array(rng, (1, 5)), "turns": np.array(30)}
+    model.run(feeds)
+    model.run(feeds)  # The carried buffers have changed places, and the other one has now grown too.
+    outcomes, advance = [], native._NativeFrame.advance
+    monkeypatch.setattr(native._NativeFrame, "advance", lambda frame: outcomes.append(advance(frame)) or outcomes[-1])
+    for got, want in zip(model.run(feeds).values(), run_onnxruntime(source, feeds), strict=True):
+        assert_close(got, want)
+    requests = [outcome for outcome in outcomes if outcome != Outcome.PAUSED]
+    assert requests == [Outcome.NEEDS_MEMORY, Outcome.NEEDS_MEMORY, Outcome.DONE], "it asks only for its two outputs"
 
 
 def exported(model, folder):

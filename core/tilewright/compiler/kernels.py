@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
+from tilewright.compiler.linking import link_program
 from tilewright.compiler.models import opened
 from tilewright.compiler.pipeline import compile_graph
 from tilewright.compiler.program import Program
@@ -67,4 +68,4 @@ def compile_schedule(inputs: Sequence[Tensor], s: Schedule, options: Options) ->
     program.launch(KernelSource(s.tree, label), s.tree.inputs, s.tree.outputs, label)
     for position, output in enumerate(s.tree.outputs):
         program.claim(output, position)
-    return program.finish(backend, target, None)
+    return link_program(program, backend, target)

@@ -85,23 +85,17 @@ def compile_afresh(
         return _compile_files(files, options, shapes, progress)
 
 
-def as_graph(model: ModelLike, shapes: Shapes | None) -> Graph:
+def as_graph(model: ModelLike, shapes: Shapes | None) -> Graph | Divided:
     """Read a model. Its files stay in memory, so that the graph's weights can be read at any time."""
     from tilewright.compiler.reading import read_model
-    from tilewright.graph.divide import Divided
 
     options = ReadOptions(_checked_shapes(shapes))
     source = _as_source(model)
     if source is None:
-        return read_model(model, options)  # type: ignore[return-value]
+        return read_model(model, options)
     with contextlib.closing(ModelFiles(source)) as files:
         graph = read_model(files, options)
         files.hold()
-    if isinstance(graph, Divided):
-        raise Error(
-            f"{files.origin}: {graph.label}: a model whose runs decide a branch or a loop cannot be inspected, "
-            f"tuned or profiled against peaks; save the subgraph as a model, and use that"
-        )
     return graph
 
 
@@ -173,12 +167,8 @@ def _read(model: object, shapes: Shapes, options: Options) -> Graph | Divided:
 
 
 def _compile_graph(graph: Graph | Divided, options: Options, progress: Progress | None) -> Artifact | Model:
-    from tilewright.compiler.parts import compile_parts
     from tilewright.compiler.pipeline import compile_graph
-    from tilewright.graph.divide import Divided
 
-    if isinstance(graph, Divided):
-        return compile_parts(graph, options, progress)
     return compile_graph(graph, options, progress=progress)
 
 

@@ -1,120 +1,154 @@
-"""From a graph to something that runs."""
+"""From a graph to something that runs.
+
+A model with branches or loops comes as several plain graphs, and any other model is one. Each graph goes through the
+passes in `graph/passes.py`, and each group of nodes that they leave becomes a kernel. `linking.py` does the rest.
+"""
 
 from __future__ import annotations
 
-import functools
 from dataclasses import replace
 
 from tilewright import ops
-from tilewright.compiler.models import Progress
-from tilewright.compiler.program import Pack, Program
+from tilewright.compiler.choosing import Forced
+from tilewright.compiler.keeping import KeptResults
+from tilewright.compiler.linking import link_programs
+from tilewright.compiler.program import Program
+from tilewright.compiler.progress import Progress
 from tilewright.compiler.records import Choices
-from tilewright.compiler.report import Fused, Report
-from tilewright.compiler.scheduling import Forced, Scheduler
+from tilewright.compiler.report import FusedKernel, Report
+from tilewright.compiler.scheduling import Scheduler
+from tilewright.compiler.steering import Steering
 from tilewright.compiler.steps import Step
 from tilewright.dispatch import plugins
 from tilewright.dispatch.backend import Backend
 from tilewright.errors import LimitError
+from tilewright.graph.divide import Divided
 from tilewright.graph.fuse import Group
 from tilewright.graph.graph import Graph, is_node
 from tilewright.graph.passes import optimise
-from tilewright.lower import lowering_for
+from tilewright.ir.tensor import Tensor
 from tilewright.runtime.artifact import Artifact
-from tilewright.runtime.model import Model
+from tilewright.runtime.model import Executable, Model
+from tilewright.runtime.on_parts import LoadedPart, PartsExecutable
 from tilewright.runtime.options import Options
+from tilewright.runtime.plan import Plan
 from tilewright.target import Target
 
 
 def compile_graph(
-    graph: Graph, options: Options, *, forced: Forced | None = None, progress: Progress | None = None
+    model: Graph | Divided, options: Options, *, forced: Forced | None = None, progress: Progress | None = None
 ) -> Artifact | Model:
     """A target that interprets has nothing to store, so it gives a model at once."""
     backend, target = plugins.installed().resolve(options)
     if backend.interpreter is None:
-        choices = Choices.of(options, target)
-        return compile_with_report(graph, backend, target, forced=forced, choices=choices, progress=progress).artifact
-    signature = graph.signature()
+        steering = Steering(forced=forced, choices=Choices.of(options, target))
+        return compile_with_report(model, backend, target, steering, progress).artifact
+    signature = model.signature()
     Scheduler(plugins.installed(), target, forced).require_forced_was_used()
-    executable = backend.interpreter([*graph.inputs.values()], [*graph.counts.values()], [*graph.outputs.values()])
+    if isinstance(model, Graph):
+        executable = _interpreted(model, backend)
+    else:
+        parts = [LoadedPart(part.signature(), _interpreted(part, backend)) for part in model.parts]
+        executable = PartsExecutable(Plan(signature, model.body), parts)
     return Model(signature, executable, str(target), target.threads)
 
 
-def compile_with_report(
-    graph: Graph,
-    backend: Backend,
-    target: Target,
-    *,
-    forced: Forced | None = None,
-    choices: Choices | None = None,
-    progress: Progress | None = None,
-    keep_results: bool = False,
-    pack: Pack | None = None,
-) -> Report:
-    """With `keep_results`, each kernel's result is also copied to an output, and these follow the model's own.
+def _interpreted(graph: Graph, backend: Backend) -> Executable:
+    assert backend.interpreter is not None
+    return backend.interpreter([*graph.inputs.values()], [*graph.counts.values()], [*graph.outputs.values()])
 
-    With `pack`, the graph is a part of a model, whose weights and warnings are the caller's to gather.
-    """
+
+def compile_with_report(
+    model: Graph | Divided, backend: Backend, target: Target, steering: Steering, progress: Progress | None = None
+) -> Report:
+    thread_limit = None
     while True:
         try:
-            return _compile(graph, backend, target, forced, choices, progress, keep_results, pack)
+            return replace(_compile(model, backend, target, steering, progress), thread_limit=thread_limit)
         except LimitError as problem:
-            knobs_are_forced = forced is not None and forced.config
-            if not knobs_are_forced and (narrower := lowering_for(target).target_within(problem)):
-                target = narrower
-            elif choices is None or not choices.withdraw(problem):
+            another = steering.target_after(problem, target)
+            if another is None:
                 raise
+            if another is not target:
+                target, thread_limit = another, problem.threads
 
 
 def _compile(
-    graph: Graph,
-    backend: Backend,
-    target: Target,
-    forced: Forced | None,
-    choices: Choices | None,
-    progress: Progress | None,
-    keep_results: bool,
-    pack: Pack | None,
+    model: Graph | Divided, backend: Backend, target: Target, steering: Steering, progress: Progress | None
 ) -> Report:
-    signature = graph.signature()
-    scheduler = Scheduler(plugins.installed(), target, forced)
-    graph, groups = optimise(graph, target, scheduler)
-    program = Program(signature, [*graph.inputs.values()])
-    pending = iter(groups)
-    ready = set(graph.inputs.values())
-    steps: dict[Group, Step] = {}
-
-    def launch(group: Group) -> Step:
-        template = group.template
-        build = functools.partial(scheduler.kernel_for, group, template)
-        kernel = build(None) if choices is None or scheduler.is_forced(template) else choices.build(group, build)
-        return program.launch(*kernel, [group.result], group.label)
-
-    def add_kernel(group: Group) -> None:
-        steps[group] = launch(group)
-        if keep_results:
-            launch(copy := Group([ops.copy(group.result)]))
-            program.add_output(copy.result, f"\0result {len(steps) - 1}")
-
-    for position, result in enumerate(graph.results):  # The counts come first, and each ends a phase.
-        while is_node(result) and result not in ready:
-            group = next(pending)
-            if group.is_view:
-                program.alias(group.result, group.inputs[0])
-            else:
-                add_kernel(group)
-            ready.add(group.result)
-        if not program.claim(result, position):  # It is an input, a constant or another result.
-            add_kernel(copy := Group([ops.copy(result)]))
-            program.claim(copy.result, position)
-        if position < len(graph.counts):
-            program.end_phase()
+    divided = Divided.of(model)
+    scheduler = Scheduler(plugins.installed(), target, steering.forced)
+    kept = KeptResults() if steering.keeps_results else None
+    parts = []
+    for graph in divided.parts:
+        signature = divided.whole if isinstance(model, Graph) else graph.signature()
+        program = Program(signature, [*graph.inputs.values()], [*graph.inputs, *graph.outputs])
+        parts.append(_PartCompiler(program, scheduler, steering, kept))
+        parts[-1].add_kernels(*optimise(graph, target, scheduler))
     scheduler.require_forced_was_used()
-    artifact = program.finish(backend, target, progress, pack)
-    if choices is not None and pack is None:
-        artifact = replace(artifact, warnings=choices.warnings())
+
+    signature, body = (divided.whole, divided.body) if kept is None else kept.added_to(divided.whole, divided.body)
+    artifact, lowered = link_programs(signature, body, [part.program for part in parts], backend, target, progress)
+    if steering.choices is not None:
+        artifact = replace(artifact, warnings=steering.choices.warnings())
         artifact.warn()
-    kernels = [
-        Fused(n, group, step.kernel, program.lowered[step], program.buffers(step, [*group.inputs, group.result]))
-        for n, (group, step) in enumerate(steps.items())
-    ]
-    return Report(artifact, backend, target, graph, kernels, scheduler.verdicts)
+
+    kernels: list[FusedKernel] = []
+    for number, part in enumerate(parts):
+        for group, step in part.steps.items():
+            buffers = part.program.buffers(step, [*group.inputs, group.result], lowered)
+            kernels.append(FusedKernel(len(kernels), number, group, step.kernel, lowered.kernels[step], buffers))
+    optimised = replace(divided, parts=[part.graph for part in parts])
+    return Report(artifact, backend, target, optimised, kernels, scheduler.verdicts, None, kept)
+
+
+class _PartCompiler:
+    """Adds the kernels of one plain graph to its program."""
+
+    def __init__(self, program: Program, scheduler: Scheduler, steering: Steering, kept: KeptResults | None) -> None:
+        self.program = program
+        self.steps: dict[Group, Step] = {}
+        self._scheduler = scheduler
+        self._steering = steering
+        self._kept = kept
+
+    def add_kernels(self, graph: Graph, groups: list[Group]) -> None:
+        """`graph` has been through its passes, and `groups` are its nodes in an order in which they can run."""
+        self.graph = graph
+        program = self.program
+        pending = iter(groups)
+        ready = set(graph.inputs.values())
+        for x in graph.inputs.values():
+            self._keep(x)
+        for position, result in enumerate(graph.results):  # The counts come first, and each ends a phase.
+            while is_node(result) and result not in ready:
+                group = next(pending)
+                if group.is_view:
+                    program.alias(group.result, group.inputs[0])
+                else:
+                    self._add_kernel(group)
+                ready.add(group.result)
+            if not program.claim(result, position):  # It is an input, a constant or another result.
+                copy = ops.copy(result)
+                self._add_kernel(Group([copy]))
+                program.claim(copy, position)
+            if position < len(graph.counts):
+                program.end_phase()
+        if self._kept is not None:
+            self._kept.end_part(program, self._launch_node)
+
+    def _add_kernel(self, group: Group) -> None:
+        self.steps[group] = self._launch(group)
+        self._keep(group.result)
+
+    def _keep(self, tensor: Tensor) -> None:
+        if self._kept is not None:
+            self._kept.keep(self.program, tensor, self._launch_node)
+
+    def _launch(self, group: Group) -> Step:
+        kernel, arguments = self._steering.kernel_for(self._scheduler, group)
+        return self.program.launch(kernel, arguments, [group.result], group.label)
+
+    def _launch_node(self, node: Tensor) -> None:
+        kernel, arguments = self._scheduler.kernel_for(Group([node]), None)
+        self.program.launch(kernel, arguments, [node], "a kept result")

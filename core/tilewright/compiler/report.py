@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from tilewright.compiler.keeping import KeptResults
 from tilewright.compiler.steps import KernelSource
 from tilewright.dispatch.backend import Backend
 from tilewright.dispatch.registry import Verdict
+from tilewright.graph.divide import Divided
 from tilewright.graph.fuse import Group
-from tilewright.graph.graph import Graph
 from tilewright.ir.kernel import Buffer, FlatKernel
 from tilewright.ir.tensor import Call, Tensor
 from tilewright.runtime.artifact import Artifact
@@ -15,11 +16,13 @@ from tilewright.target import Target
 
 
 @dataclass(frozen=True, eq=False)
-class Fused:
+class FusedKernel:
     """One fused kernel of a model. Those of the same structure share their source and their code."""
 
     number: int
-    """Its place in the order of a run."""
+    """Its place in the order of the Plan."""
+    part: int
+    """The number of the plain graph that it belongs to. A model with no branch or loop has one."""
     group: Group
     source: KernelSource
     launches: Sequence[FlatKernel]
@@ -33,8 +36,12 @@ class Report:
     artifact: Artifact
     backend: Backend
     target: Target
-    graph: Graph
-    """After all its passes."""
-    kernels: Sequence[Fused]
+    model: Divided
+    """Its parts have been through all their passes."""
+    kernels: Sequence[FusedKernel]
     verdicts: Mapping[Call, Sequence[Verdict]]
     """On the templates for each call, as it was before its layouts were settled."""
+    thread_limit: int | None
+    """The most threads in a block, if a kernel's registers forced a narrower `target` than the backend described."""
+    kept: KeptResults | None
+    """What the extra outputs are, if the model was compiled to keep its kernels' results."""

@@ -2,35 +2,44 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from tilewright.errors import Error
 from tilewright.ir.kernel import FlatKernel
 from tilewright.ir.tensor import Tensor
+from tilewright.runtime.artifact import Artifact
+from tilewright.runtime.defaults import with_defaults
 from tilewright.runtime.model import Executable
 from tilewright.runtime.options import Options
 from tilewright.runtime.plan import Plan
 from tilewright.target import Target
 
 
-class Codegen(Protocol):
-    """One whose exports are native code also has `package(artifact, name, target)`, which gives their files by name.
-
-    For `tilewright inspect`, it may have `assembly(kernel, target)`; and `source(kernel, target)`, if what `compile`
-    gives is not text.
-    """
+class Codegen:
+    """Turns flat kernels and a Plan into code. A subclass sets `loader`, and defines `compile` and `link`."""
 
     loader: str
     """ "module:callable", which takes an `Artifact` and a device and returns an `Executable`. A cache hit imports
     this module and nothing else of the plugin."""
 
     def compile(self, kernels: Iterable[FlatKernel], count: int, target: Target) -> list[bytes]:
-        """Code for each kernel, of about `count`. They are lowered as they are drawn, so the work can overlap."""
-        ...
+        """Return code for each kernel, of about `count`. They are lowered as they are drawn, so work can overlap."""
+        raise Error(f"the code generator of target '{target}' has no method 'compile'; its plugin must define one")
 
     def link(self, plan: Plan, kernels: dict[str, bytes], target: Target) -> dict[str, bytes]:
-        """All the code that the loader needs, by name."""
-        ...
+        """Return all the code that the loader needs, by name."""
+        raise Error(f"the code generator of target '{target}' has no method 'link'; its plugin must define one")
+
+    def package(self, artifact: Artifact, name: str, target: Target) -> dict[str, bytes] | None:
+        """Return the files of an export as a native library, by name. With None, an export holds what `link` gave."""
+        return None
+
+    def source(self, kernel: FlatKernel, target: Target) -> str:
+        """Return a kernel's code for people to read. By default it is what `compile` gives, as text."""
+        return self.compile([kernel], 1, target)[0].decode(errors="replace")
+
+    def assembly(self, kernel: FlatKernel, target: Target) -> str:
+        raise Error(f"target '{target}' leaves the assembly to its driver; see its source with --code")
 
 
 class Finding(NamedTuple):
@@ -62,6 +71,11 @@ class Backend:
     claims_host: Callable[[], bool] = lambda: False
     """Whether plain `cpu` should mean this backend on this machine."""
     diagnose: Callable[[], Iterable[Finding]] = lambda: ()
-    codegen: Codegen | None = None
+    codegen: Codegen | Any | None = None
+    """A `Codegen`, or any object that has its methods."""
     interpreter: Callable[[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]], Executable] | None = None
     """In place of a code generator: given inputs, counts and outputs, it runs their computes just as they are."""
+
+    def __post_init__(self) -> None:
+        if self.codegen is not None:
+            object.__setattr__(self, "codegen", with_defaults(self.codegen, Codegen))

@@ -34,11 +34,13 @@ class Control:
 
     def __init__(self, label: str, outer: Container[Tensor]) -> None:
         self.label, self._outer, self._serial = label, outer, Dim("now").serial
+        self.steering: list[Tensor] = []
+        """The conditions and the count that a run must read before it starts."""
         self.operands: list[Tensor] = []
         self.captured: list[Item] = []
         self.outputs: list[Tensor] = []
 
-    def _new_size(self, name: str = "size") -> Index:
+    def new_size(self, name: str = "size") -> Index:
         return size_from(Outcome(self, name, (), DType.INT64))
 
     def _is_outer(self, item: Item) -> bool:
@@ -92,21 +94,30 @@ def _require_alike(a: Tensor, b: Tensor, what: str) -> None:
         )
 
 
-class Choice(Control):
+class Conditional(Control):
     def define(self, condition: Tensor, otherwise: Sequence[Tensor], then: Sequence[Tensor]) -> list[Tensor]:
-        """Axes that are equal to each other in both branches share a size."""
-        self.condition, self.branches, opened = condition, (otherwise, then), dict[tuple[Size, Size], Size]()
+        """Return the tensors that the branch gives, whichever side a run takes."""
+        self.condition = condition
+        self.branches = (otherwise, then)
+        opened: dict[tuple[Size, Size], Size] = {}
+
+        def merged(in_then: Size, in_otherwise: Size) -> Size:
+            """A size that both sides know in advance stays. Any other becomes a run-time size, one for each pair."""
+            if in_then == in_otherwise and self._is_settled(in_then):
+                return in_then
+            if (in_then, in_otherwise) not in opened:
+                opened[in_then, in_otherwise] = self.new_size()
+            return opened[in_then, in_otherwise]
+
         for number, (a, b) in enumerate(zip(then, otherwise, strict=True)):
             _require_alike(a, b, f"output {number} of its two branches")
-            pairs = list(zip(a.shape, b.shape, strict=True))
-            opened |= {(m, n): self._new_size() for m, n in pairs if m != n or not self._is_settled(m)} | opened
-            self.outputs.append(Outcome(self, a.name, [opened.get(pair, pair[0]) for pair in pairs], a.dtype))
-        self.operands = [condition]
+            self.outputs.append(Outcome(self, a.name, [*map(merged, a.shape, b.shape)], a.dtype))
+        self.steering = self.operands = [condition]
         self._capture([*otherwise, *then])
         return self.outputs
 
 
-class Turn(NamedTuple):
+class Iteration(NamedTuple):
     """What a loop's body gives."""
 
     again: Tensor | None
@@ -115,8 +126,8 @@ class Turn(NamedTuple):
     rows: Sequence[Tensor]
 
 
-Body = Callable[[Tensor, Sequence[Tensor]], Turn]
-"""Makes a turn's nodes, from its number and the tensors that are carried into it."""
+LoopBody = Callable[[Tensor, Sequence[Tensor]], Iteration]
+"""Makes an iteration's nodes, from its number and the tensors that are carried into it."""
 
 
 class Repetition(Control):
@@ -125,45 +136,53 @@ class Repetition(Control):
         self.is_strict = is_strict
 
     def define(
-        self, count: Tensor | None, length: Size | None, condition: Tensor | None, initial: Sequence[Tensor], body: Body
+        self,
+        count: Tensor | None,
+        length: Size | None,
+        condition: Tensor | None,
+        initial: Sequence[Tensor],
+        body: LoopBody,
     ) -> list[Tensor]:
-        """The carried tensors after the last turn, and then the stacked rows.
+        """The carried tensors after the last iteration, and then the stacked rows.
 
-        `length` is how many turns `count` allows, if sizes tell. The number of a turn is a size too, so that slices
-        by it need nothing read back.
+        `length` is how many iterations `count` allows, if sizes tell. The number of an iteration is a size too, so
+        that slices by it need nothing read back.
         """
-        self.count, self.condition, self.initial, self.turn = count, condition, initial, self._new_size("turn")
-        self.number = ops.reshape(sizes([self.turn]), [])
+        self.count = count
+        self.condition = condition
+        self.initial = initial
+        self.iteration = self.new_size("iteration")
+        self.number = ops.reshape(sizes([self.iteration]), [])
         self._settle(body)
         if length is None or condition is not None or self.last.again is not None:
-            length = self._new_size("turns")
-        self.stacks, self.empty_shapes = list[Tensor](), list[list[Size]]()
-        opened = {size: self._new_size() for row in self.last.rows for size in row.shape if not self._is_settled(size)}
+            length = self.new_size("iterations")
+        self.stacks: list[Tensor] = []
+        opened = {size: self.new_size() for row in self.last.rows for size in row.shape if not self._is_settled(size)}
         for row in self.last.rows:
             self.stacks.append(Outcome(self, row.name, [length, *(opened.get(n, n) for n in row.shape)], row.dtype))
-            self.empty_shapes.append([0, *(0 if size in opened else size for size in row.shape)])
-        self.operands = [*filter(None, (count, condition)), *initial]
+        self.steering = [*filter(None, (count, condition))]
+        self.operands = [*self.steering, *initial]
         self.results = [*filter(None, [self.last.again]), *self.last.carried, *self.last.rows]
         self.outputs = [*self.carried, *self.stacks]
         self._capture(self.results)
         return self.outputs
 
-    def _settle(self, body: Body) -> None:
-        """Open the sizes that a turn changes, until it changes no other. Those that change alike stay equal.
+    def _settle(self, body: LoopBody) -> None:
+        """Open the sizes that an iteration changes, until it changes no other. Those that change alike stay equal.
 
         An empty axis is there to be filled, so it is open from the start.
         """
-        empty = self._new_size()
+        empty = self.new_size()
         shapes = [[empty if size == 0 else size for size in x.shape] for x in self.initial]
         while True:
             given = zip(self.initial, shapes, strict=True)
             self.carried = [Outcome(self, x.name, shape, x.dtype) for x, shape in given]
             self.last, changes = body(self.number, self.carried), list[list[tuple[Size, Size]]]()
             for number, (before, after) in enumerate(zip(self.carried, self.last.carried, strict=True)):
-                _require_alike(before, after, f"carried value {number}, before and after a turn,")
+                _require_alike(before, after, f"carried value {number}, before and after an iteration,")
                 changes.append(list(zip(before.shape, after.shape, strict=True)))
             moving = dict.fromkeys((m, n) for pairs in changes for m, n in pairs if m != n or not self._is_settled(m))
             if len({size for size, _ in moving if not self._is_settled(size)}) == len(moving):
                 return
-            opened = {pair: self._new_size() for pair in moving}
+            opened = {pair: self.new_size() for pair in moving}
             shapes = [[opened.get(pair, pair[0]) for pair in pairs] for pairs in changes]

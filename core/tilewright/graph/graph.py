@@ -12,7 +12,7 @@ from typing import Any
 from tilewright.errors import Error
 from tilewright.ir.index import Dim, as_index, given_dims
 from tilewright.ir.tensor import Call, Check, Compute, Constant, Counted, Tensor, postorder, stages
-from tilewright.runtime.plan import Signature, TensorInfo
+from tilewright.runtime.plan import SIZE_LIMIT, Signature, TensorInfo
 
 Tensors = Tensor | Sequence[Tensor] | Mapping[str, Tensor]
 
@@ -27,6 +27,8 @@ class Graph:
         self.inputs, self.outputs = named(inputs, "inputs"), named(outputs, "outputs")
         self.counts: dict[Counted, Tensor] = {}
         """The tensor that gives each size that depends on data, in the order in which a run finds them."""
+        self.inherited: tuple[Dim, ...] = ()
+        """For a part of a model with branches or loops: the sizes that are known before it starts."""
         while True:
             self._link()
             used = (dim for node in self.nodes for stage in stages_of(node) for dim in stage.dims)
@@ -61,7 +63,7 @@ class Graph:
             for check in stage.checks
         ]
         computes = (stage for node in self.nodes for stage in stages_of(node))
-        return make_signature(self.inputs, self.outputs, checks, computes, self.counts)
+        return make_signature(self.inputs, self.outputs, checks, computes, self.counts, self.inherited)
 
     def readers(self) -> dict[Tensor, list[Tensor | None]]:
         """The nodes that read each tensor, once each. None stands for the caller, who reads the results."""
@@ -126,17 +128,18 @@ def make_signature(
     checks: Iterable[Check],
     computes: Iterable[Compute],
     counted: Iterable[Counted] = (),
+    inherited: tuple[Dim, ...] = (),
 ) -> Signature:
     distinct: dict[object, Check] = {}
     for check in checks:
         distinct.setdefault(check.condition, check)
     counts = tuple((dim, dim.message) for dim in counted)
-    signature = Signature(infos_of(inputs), infos_of(outputs), tuple(distinct.values()), counts)
+    signature = Signature(infos_of(inputs), infos_of(outputs), tuple(distinct.values()), counts, inherited)
     needed: set[Dim] = set()
     for compute in computes:
         needed |= compute.dims
         static = (axis.extent.const for axis in (*compute.axes, *compute.reduce_axes) if not axis.extent.terms)
-        if math.prod(filter(None, static)) >= 1 << 56:
+        if math.prod(filter(None, static)) >= SIZE_LIMIT:
             raise Error(f"{compute.tensors[0]} is too large for any machine")
     needed.update(*(as_index(size).uses for tensor in inputs.values() for size in tensor.shape))  # type: ignore[arg-type]
     if unknown := sorted(dim.name for dim in given_dims(needed) - set(signature.dims)):

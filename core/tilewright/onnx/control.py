@@ -8,7 +8,7 @@ from tilewright import ops
 from tilewright.errors import Error
 from tilewright.evaluate import evaluate
 from tilewright.evaluate.symbolic import DependsOnData, sizes_in
-from tilewright.graph.control import Body, Choice, Malformed, Repetition, Turn
+from tilewright.graph.control import Conditional, Iteration, LoopBody, Malformed, Repetition
 from tilewright.graph.graph import call_of
 from tilewright.ir import expr
 from tilewright.ir.compute import compute, require_equal
@@ -22,9 +22,9 @@ from tilewright.ops.definition import normalise_axes
 from tilewright.ops.sized import sizes
 from tilewright.runtime.undecided import MOST_VALUES, Undecided
 
-_SHORT_TURNS, _SHORT_TENSORS = 32, 1000
-_GROWING_TURNS = 4
-"""Turns of different shapes cannot share their kernels."""
+_SHORT_ITERATIONS, _SHORT_TENSORS = 32, 1000
+_GROWING_ITERATIONS = 4
+"""Iterations of different shapes cannot share their kernels."""
 
 
 @converts("If")
@@ -35,7 +35,7 @@ def _if(node: Node) -> tuple[Tensor, ...]:
     condition = _one(node[0], "condition", DType.BOOL)
     if (taken := _known(condition)) is not None:
         return tuple(node.scope.subgraph(branches[taken], []))
-    choice, results = Choice(node.label, {*node.scope.shared.is_fixed}), []
+    choice, results = Conditional(node.label, {*node.scope.shared.is_fixed}), []
     try:
         for branch in branches:
             with _apart(node):
@@ -55,10 +55,12 @@ def _loop(node: Node) -> tuple[Tensor, ...]:
         raise Error(f"its body must give a condition and {len(initial)} carried values")
     passed = _passed_on(node, graph, 2, 1, len(initial))
 
-    def body(number: Tensor, changing: Sequence[Tensor]) -> Turn:
+    def body(number: Tensor, changing: Sequence[Tensor]) -> Iteration:
         again, *results = node.scope.subgraph(graph, [number, constant(True), *_merged(initial, passed, changing)])
         again = _one(again, "body's condition", DType.BOOL)
-        return Turn(None if _known(again) else again, _others(results[: len(initial)], passed), results[len(initial) :])
+        return Iteration(
+            None if _known(again) else again, _others(results[: len(initial)], passed), results[len(initial) :]
+        )
 
     count = node.optional(0) and _one(node[0], "trip count", DType.INT64)
     condition = node.optional(1) and _one(node[1], "condition", DType.BOOL)
@@ -89,11 +91,11 @@ def _scan(node: Node) -> tuple[Tensor, ...]:
     call_of(count).label = node.label
     walks = list(zip(sequences, axes, listed("input_directions", scanned), strict=True))
 
-    def body(number: Tensor, carried: Sequence[Tensor]) -> Turn:
+    def body(number: Tensor, carried: Sequence[Tensor]) -> Iteration:
         back = ops.subtract(ops.reshape(sizes([length - 1]), []), number)
         items = [_item(x, axis, back if backwards else number) for x, axis, backwards in walks]
         results = node.scope.subgraph(graph, [*carried, *items])
-        return Turn(None, results[: len(initial)], results[len(initial) :])
+        return Iteration(None, results[: len(initial)], results[len(initial) :])
 
     carried, stacks = _repeated(node, count, None, initial, body, may_unroll=not others)
     for x, axis, backwards in zip(
@@ -106,7 +108,7 @@ def _scan(node: Node) -> tuple[Tensor, ...]:
 
 
 def _item(x: Tensor, axis: int, position: Tensor) -> Tensor:
-    """An axis that is empty has no turns, but the body is still read for its shapes."""
+    """An axis that is empty has no iterations, but the body is still read for its shapes."""
     return ops.take(x, position, axis) if x.shape[axis] != 0 else _zeros(x.shape[:axis] + x.shape[axis + 1 :], x.dtype)
 
 
@@ -134,10 +136,10 @@ def _repeated(
     count: Tensor | None,
     condition: Tensor | None,
     initial: Sequence[Tensor],
-    body: Body,
+    body: LoopBody,
     may_unroll: bool = True,
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """The carried tensors and the stacked rows. A body whose ranks differ from turn to turn must be unrolled too."""
+    """The carried tensors and the stacked rows. A body whose ranks differ between iterations must be unrolled too."""
     is_strict = count is not None and condition is None
 
     def unrolled(is_forced: bool) -> tuple[list[Tensor], list[Tensor]] | None:
@@ -147,26 +149,26 @@ def _repeated(
             return value
 
         shared, most = node.scope.shared, math.inf if count is None else decided(count, "trip count")
-        if not may_unroll or most is None or (_SHORT_TURNS < most < math.inf and not is_forced):
+        if not may_unroll or most is None or (_SHORT_ITERATIONS < most < math.inf and not is_forced):
             return None
-        turn, rows = Turn(condition, initial, []), list[Sequence[Tensor]]()
+        last, rows = Iteration(condition, initial, []), list[Sequence[Tensor]]()
         start, controls = len(shared.is_fixed), shared.controls
-        while len(rows) < most and (going := turn.again is None or decided(turn.again, "condition")):
-            grows = any(a.shape != b.shape for a, b in zip(initial, turn.carried, strict=True))
+        while len(rows) < most and (going := last.again is None or decided(last.again, "condition")):
+            grows = any(a.shape != b.shape for a, b in zip(initial, last.carried, strict=True))
             made = len(shared.is_fixed) - start + len(rows)
-            is_long = made > _SHORT_TENSORS or len(rows) >= (_GROWING_TURNS if grows else _SHORT_TURNS)
+            is_long = made > _SHORT_TENSORS or len(rows) >= (_GROWING_ITERATIONS if grows else _SHORT_ITERATIONS)
             if made > MOST_UNROLLED or (not is_forced and (is_long or shared.controls > controls)):
                 return None
-            turn = body(constant(len(rows), DType.INT64), turn.carried)
-            turn = turn._replace(carried=[_worked_out(node, x) for x in turn.carried])
-            rows.append(turn.rows)
+            last = body(constant(len(rows), DType.INT64), last.carried)
+            last = last._replace(carried=[_worked_out(node, x) for x in last.carried])
+            rows.append(last.rows)
         if len(rows) < most and (going is None or is_strict):
             return None
         if not rows:
             return [*initial], [_zeros([0, *x.shape], x.dtype) for x in body(constant(0, DType.INT64), initial).rows]
-        return [*turn.carried], [ops.concat([ops.expand_dims(x, 0) for x in xs]) for xs in zip(*rows, strict=True)]
+        return [*last.carried], [ops.concat([ops.expand_dims(x, 0) for x in xs]) for xs in zip(*rows, strict=True)]
 
-    def apart(number: Tensor, carried: Sequence[Tensor]) -> Turn:
+    def apart(number: Tensor, carried: Sequence[Tensor]) -> Iteration:
         with _apart(node):
             return body(number, carried)
 
@@ -229,7 +231,7 @@ def _specialise(node: Node, tensor: Tensor, what: str) -> None:
 
 
 def _worked_out(node: Node, x: Tensor) -> Tensor:
-    """A small constant is evaluated at once, or each turn's condition would go back through all the turns before."""
+    """A small constant is evaluated at once, or each condition would go back through all earlier iterations."""
     is_small = isinstance(x.source, Compute) and as_index(volume(x.shape)).hi <= MOST_VALUES
     if is_small and node.scope.shared.is_fixed.get(x) and not any(stage.dims for stage in stages([x])):
         return constant(evaluate([x])[0], name=x.name)

@@ -4,9 +4,9 @@ from tilewright.ir.tensor import Array
 from tilewright.runtime.artifact import Artifact, Stale
 from tilewright.runtime.device import Device, DeviceArray, KernelCall, Request
 from tilewright.runtime.model import Executable, KernelTime, Outputs
+from tilewright.runtime.on_device import DeviceExecutable
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.sizes import Sizes
-from tilewright.runtime.walker import DeviceExecutable
 from tilewright.target.host import memory_bytes, processor_name
 
 __all__ = [

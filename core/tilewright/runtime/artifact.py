@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import importlib
 import logging
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from tilewright.errors import Error
+from tilewright.runtime.defaults import with_defaults
 from tilewright.runtime.model import Executable, Model
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.weights import Weights
@@ -30,8 +31,6 @@ class Artifact:
     """Digests of the external files that the model names, by their locations."""
     warnings: Sequence[str] = ()
     """What the compile had to say. A cache hit says it again."""
-    uploaded: dict[Hashable, object] | None = None
-    """For a part of a Plan: the weights that it and the other parts have put on a device."""
 
     def warn(self) -> None:
         for warning in self.warnings:
@@ -40,20 +39,7 @@ class Artifact:
     def load(self, device: str | None) -> Executable:
         module, _, function = self.loader.partition(":")
         load: Callable[[Artifact, str | None], Executable] = getattr(importlib.import_module(module), function)
-        if self.plan.main is None:
-            return load(self, device)
-        from tilewright.runtime.flow import FlowExecutable
-
-        return FlowExecutable(self.plan, [load(part, device) for part in self.parts()])
+        return with_defaults(load(self, device), Executable)
 
     def open(self, device: str | None) -> Model:
         return Model(self.plan.signature, self.load(device), self.target, self.threads)
-
-    def parts(self) -> list[Artifact]:
-        """The names of a part's code start with its number and a dot."""
-        code: list[dict[str, bytes]] = [{} for _ in self.plan.parts]
-        uploaded: dict[Hashable, object] = {}
-        for key, contents in self.code.items():
-            number, _, name = key.partition(".")
-            code[int(number)][name] = contents
-        return [replace(self, plan=plan, code=code[n], uploaded=uploaded) for n, plan in enumerate(self.plan.parts)]

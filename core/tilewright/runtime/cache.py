@@ -28,7 +28,7 @@ from tilewright.errors import Error
 from tilewright.ir.tensor import Array
 from tilewright.runtime import weights
 from tilewright.runtime.artifact import Artifact
-from tilewright.runtime.plan import Plan
+from tilewright.runtime.plan_json import plan_from_json, plan_to_json
 from tilewright.runtime.weights import Weight, WeightAllocator, Weights
 
 FORMAT_VERSION = 2
@@ -215,7 +215,7 @@ def _is_stored(weight: Weight) -> bool:
 def _entry_contents(artifact: Artifact, name: str) -> list[bytes | memoryview]:
     header = {
         "name": name,
-        "plan": artifact.plan.to_json(),
+        "plan": plan_to_json(artifact.plan),
         "code": {name: len(code) for name, code in artifact.code.items()},
         "weights": [(weight.digest, weight.data.size) for weight in artifact.weights.items],
         "target": artifact.target,
@@ -262,7 +262,7 @@ def _read(file: BinaryIO, entry: str) -> Artifact:
         raise Error("its checksum does not match")
     if header.get("name") != entry:
         raise Error("it was renamed, and holds another model")
-    plan = Plan.from_json(header["plan"])
+    plan = plan_from_json(header["plan"])
     fields = {name: header[name] for name in ("target", "threads", "loader", "sources", "warnings")}
     return Artifact(plan, code, _read_weights(file, header["weights"]), **fields)
 

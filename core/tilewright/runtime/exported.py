@@ -15,11 +15,13 @@ from typing import Any
 
 from tilewright.errors import Error
 from tilewright.ir.tensor import Array
-from tilewright.runtime import abi, manifest
+from tilewright.runtime import abi, format1, manifest
 from tilewright.runtime.artifact import Artifact
-from tilewright.runtime.model import Model, Outputs
+from tilewright.runtime.frame import first_arena_bytes
+from tilewright.runtime.model import Executable, Model, Outputs
 from tilewright.runtime.options import Options
 from tilewright.runtime.plan import Plan
+from tilewright.runtime.plan_json import plan_from_json
 from tilewright.runtime.sizes import Sizes
 from tilewright.runtime.weights import Weights
 from tilewright.target import host
@@ -43,19 +45,24 @@ def load(folder: str | os.PathLike[str], *, device: str | int | None = None, thr
 
 def _load(folder: Path, fields: dict[str, Any], device: str | int | None, threads: int | None) -> Model:
     options = Options.checked(fields["target"], threads, device)
-    plan = Plan.from_json(fields["plan"])
+    plan, parts = format1.upgraded(fields["plan"]) if fields["format"] == 1 else (plan_from_json(fields["plan"]), [])
     if "library" in fields:
         _require_architecture(folder, fields["triple"])
         if device is not None:
             raise Error(f"target '{options.target}' runs on this machine's processor; leave out device={device!r}")
         _check_unused_files(folder, fields)
-        executable = _Native(folder, fields, plan, options.threads)
+        executable = _LibraryExecutable(folder, fields, plan, options.threads)
         return Model(plan.signature, executable, options.target, options.threads)
     if importlib.util.find_spec(package := fields["loader"].partition(".")[0]) is None:
         raise Error(f"{folder}: it is for target '{options.target}'; install the plugin {package.replace('_', '-')}")
     code = {key: manifest.read_file(folder, fields, name).tobytes() for key, name in fields["code"].items()}
     weights = Weights.of_block(manifest.read_file(folder, fields, fields["weights"]))
-    return Artifact(plan, code, weights, options.target, options.threads, fields["loader"]).open(options.device)
+    artifact = Artifact(plan, code, weights, options.target, options.threads, fields["loader"])
+    if parts:
+        return Model(
+            plan.signature, format1.load_parts(artifact, parts, options.device), options.target, options.threads
+        )
+    return artifact.open(options.device)
 
 
 def _require_architecture(folder: Path, triple: str) -> None:
@@ -73,7 +80,7 @@ def _check_unused_files(folder: Path, fields: dict[str, Any]) -> None:
             manifest.read_file(folder, fields, name)
 
 
-class _Native:
+class _LibraryExecutable(Executable):
     def __init__(self, folder: Path, fields: dict[str, Any], plan: Plan, threads: int) -> None:
         self._plan, self._threads = plan, threads
         self._handle = ctypes.c_void_p()
@@ -98,9 +105,7 @@ class _Native:
     def run(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs) -> None:
         """The library allocates the outputs whose sizes come from data, and they are copied from there."""
         if sizes.notes is None:
-            sizes.notes = sum(
-                sizes[x.arena_bytes] + self._threads * sizes[x.worker_bytes] for x in self._plan.phases[:1]
-            )
+            sizes.notes = first_arena_bytes(self._plan, sizes, self._threads)
         if sizes.notes > host.memory_bytes():  # In a container the library would be promised it, and then killed.
             raise Error(host.too_large(sizes.notes, "the model's intermediate tensors"))
         known = list(outputs(sizes))

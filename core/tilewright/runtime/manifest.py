@@ -18,7 +18,7 @@ PENDING = "tilewright-pending"
 """The subfolder that holds those files of the latest export that have not yet been moved into place."""
 EXPORT, KERNEL_LIBRARY = "export", "kernel library"
 _FORMAT_VERSIONS = (1, 2)
-"""Version 2 adds named sizes to the Plan. A manifest has the lowest version that can hold it."""
+"""Version 2 has the Plan as statements. A kernel library's manifest has no Plan, and is still of version 1."""
 _AGAIN = "copy it again, or export it again"
 _Result = TypeVar("_Result")
 
@@ -28,7 +28,7 @@ def digest(data: bytes | Array) -> str:
 
 
 def encode(fields: dict[str, Any], kind: str = EXPORT) -> bytes:
-    version = 2 if "named" in fields.get("plan", ()) else 1
+    version = 2 if kind == EXPORT else 1
     fields = json.loads(json.dumps({"kind": f"tilewright {kind}", "format": version, **fields}))
     lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in (fields | _checksum(fields)).items())
     return ("{\n" + ",\n".join(lines) + "\n}\n").encode()

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, NoReturn, Protocol, Self
+from typing import Any, Literal, NamedTuple, NoReturn, Self
 
 import numpy as np
 
 from tilewright.errors import Error
 from tilewright.ir.tensor import Array
-from tilewright.runtime.device import DeviceArray
+from tilewright.runtime.defaults import overrides, with_defaults
+from tilewright.runtime.device import Device, DeviceArray
 from tilewright.runtime.plan import Signature, TensorInfo
 from tilewright.runtime.sizes import Sizes
 from tilewright.target import host
@@ -28,15 +29,19 @@ class KernelTime(NamedTuple):
     seconds: float
 
 
-class Executable(Protocol):
-    """A model that is loaded on a device.
+class Executable:
+    """A model that is loaded on a device."""
 
-    It may also have `profile`, which is like `run` but returns each `KernelTime`, and a `device` that has a `name`.
-    """
+    device: Device | None = None
+    """What it runs on, unless that is this machine's processor."""
 
     def run(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs) -> None:
         """All arrays are contiguous, aligned and of the right shape and dtype. Several threads may call at once."""
-        ...
+        raise Error("the target's executable has no method 'run'; its plugin must define one")
+
+    def profile(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs) -> list[KernelTime]:
+        """Do as `run` does, and return the time of each launch that ran. One in a loop has the sum of its times."""
+        raise Error("this target has no clock for single kernels; time the whole of run instead")
 
 
 class Model:
@@ -46,10 +51,11 @@ class Model:
         self.inputs: tuple[TensorInfo, ...] = signature.inputs
         self.outputs: tuple[TensorInfo, ...] = signature.outputs
         self.target, self.threads = target, threads
-        self._device: Any = getattr(executable, "device", None)
-        self.device: str = host.processor_name() if self._device is None else self._device.name
+        executable = with_defaults(executable, Executable)
+        self._device = with_defaults(executable.device, Device)
+        self.device: str = host.processor_name() if executable.device is None else self._device.name
         """The name of what it runs on."""
-        self.has_clock = hasattr(executable, "profile")
+        self.has_clock = overrides(executable, Executable, "profile")
         """Whether `profile` works."""
         self._names = {info.name for info in self.inputs}
         self._output_names = [info.name for info in self.outputs]
@@ -68,12 +74,12 @@ class Model:
         """Run once, and return the time of each kernel by the device's own clock."""
         if not self.has_clock:
             raise Error(f"target '{self.target}' has no clock for single kernels; time the whole of run instead")
-        return self._run(self._executable.profile, inputs, out)[1]  # type: ignore[attr-defined,no-any-return]
+        return self._run(self._executable.profile, inputs, out)[1]  # type: ignore[no-any-return]
 
     def _run(self, run: Callable[..., Any], inputs: Mapping[str, Any], out: Out) -> tuple[dict[str, Any], Any]:
         self._require_names(inputs)
         arrays = [self._input(info, inputs[info.name]) for info in self.inputs]
-        stays = isinstance(out, str) and out == "device" and hasattr(self._device, "adopt")
+        stays = isinstance(out, str) and out == "device" and overrides(self._device, Device, "adopt")
         given = {} if out is None or stays else self._given_outputs(out, arrays)
         results: list[Any] = [None] * len(self.outputs)
 
@@ -99,7 +105,7 @@ class Model:
             raise Error(f"{', and '.join(problems)}; {self._expected()}")
 
     def _array(self, value: Any, what: str) -> Any:
-        found = self._device.adopt(value, what) if hasattr(self._device, "adopt") else None
+        found = self._device.adopt(value, what)
         return as_array(value, what) if found is None else found
 
     def _input(self, info: TensorInfo, value: Any) -> Any:
@@ -189,7 +195,7 @@ def _overlap(a: Any, b: Any) -> bool:
     return bool(np.may_share_memory(a, b))
 
 
-def new_output(info: TensorInfo, shape: tuple[int, ...], given: Array | None) -> Array:
+def new_output(info: TensorInfo, shape: tuple[int, ...], given: Any) -> Any:
     if given is None:
         size = math.prod(shape) * info.dtype.bytes
         try:

@@ -1,128 +1,124 @@
-"""Runs an artifact on this CPU. A run is one native call with the GIL released, plus one per size from data."""
+"""Runs an artifact on this CPU. Once its memory is in place, a run is one native call with the GIL released."""
+
+from __future__ import annotations
 
 import ctypes
-import itertools
 import mmap
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tilewright.errors import Error
 from tilewright.ir.tensor import Array
 from tilewright.runtime import abi, memory
-from tilewright.runtime.abi import Context
+from tilewright.runtime.abi import Context, FrameLayout
 from tilewright.runtime.artifact import Artifact
+from tilewright.runtime.frame import RunFrame, first_arena_bytes
 from tilewright.runtime.jit import Library
-from tilewright.runtime.model import KernelTime, Outputs
-from tilewright.runtime.plan import Phase, Signature
+from tilewright.runtime.model import Executable, KernelTime, Outputs
+from tilewright.runtime.plan import Plan
 from tilewright.runtime.pool import POOL
 from tilewright.runtime.sizes import Sizes
-from tilewright.runtime.spares import Block, Spares
+from tilewright.runtime.spares import Reusable, Spares
+from tilewright.target import host
 
 _ENTRY_TYPE = ctypes.CFUNCTYPE(ctypes.c_int64)
-"""Its five pointers are left undeclared, since ctypes would take a microsecond to check them."""
+"""Its pointer is left undeclared, since ctypes would take time to check it."""
 _CLOCK = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0
+_PURPOSE = "the model's intermediate tensors"
+# Plain integers index a ctypes array several times as fast as the members of an enum.
+_RESUME = int(Context.RESUME)
+_USED_BYTES = int(Context.USED_BYTES)
 
 
-class _Workspace(Block):
-    """What one run writes to besides its outputs. Concurrent runs each have their own."""
+class _NativeFrame(RunFrame, Reusable):
+    """A frame and the memory that it points to, which later runs use again. Concurrent runs each have their own."""
 
-    def __init__(self, signature: Signature, kind: object, size: int) -> None:
-        super().__init__(kind, size)
-        self.buffers = (ctypes.c_void_p * (len(signature.inputs) + len(signature.outputs)))()
-        self.sizes = (ctypes.c_int64 * len(signature.dims))()
-        self.context = (ctypes.c_int64 * len(Context))()
-        self.arena = memory.allocate(size, "the model's intermediate tensors")
-        self.arguments: tuple[object, ...] = ()
+    def __init__(self, plan: Plan, layout: FrameLayout, entry: Callable[..., int]) -> None:
+        RunFrame.__init__(self, plan, layout, (ctypes.c_int64 * layout.length)())
+        Reusable.__init__(self)
+        self._entry = entry
+        self._blocks: dict[int, Array] = {}
+        """The memory of the arena and of the Plan's own buffers, by address."""
+        self.noted_size = -1
+        """The size that `Spares` last heard of."""
         self.ready_for: object = None
 
+    def advance(self) -> int:
+        return self._entry(self.slots)
 
-class NativeExecutable:
+    def reallocate(self, old: int, size: int, kept: int) -> int:
+        previous = self._blocks.pop(old, None)
+        self.size = sum(block.size for block in self._blocks.values())
+        if not kept:
+            previous = None  # It goes first, so that the two need not fit together.
+        if self.size + size > host.memory_bytes():
+            raise Error(host.too_large(self.size + size, _PURPOSE))
+        block = memory.allocate(size, _PURPOSE)
+        if previous is not None:
+            block[:kept] = previous[:kept]
+        self._blocks[memory.address(block)] = block
+        self.size += size
+        return memory.address(block)
+
+    def place_output(self, array: Array) -> int:
+        return memory.address(array)
+
+
+class NativeExecutable(Executable):
     def __init__(self, artifact: Artifact, device: str | None) -> None:
         self._artifact = artifact
         self._library = Library(code for name, code in artifact.code.items() if name != abi.POOL_OBJECT)
-        self._phases = [
-            (n, phase, _ENTRY_TYPE(self._library.address(f"{abi.ENTRY}{n}")))
-            for n, phase in enumerate(artifact.plan.phases)
-        ]
+        self._entry = _ENTRY_TYPE(self._library.address(abi.ENTRY))
+        self._layout = FrameLayout(artifact.plan)
         self._zeros = memory.allocate(2 * abi.ZEROS_REACH, "padding")
         self._zeros[:: mmap.PAGESIZE].sum()  # A masked load does not map a page, and is very slow on an unmapped one.
         addresses = [memory.address(artifact.weights.at(offset)) for offset in artifact.plan.weight_offsets()]
         self._weights = (ctypes.c_int64 * len(addresses))(*addresses)
-        self._addresses = ctypes.addressof(self._weights), self._zeros.ctypes.data + abi.ZEROS_REACH
         self._spares = Spares()
-        self._kind = object()
-        self._runs_per_call = 1
 
-    def become_part(self, spares: Spares) -> None:
-        """Keep memory with the other parts of a model, which counts the runs."""
-        self._spares = spares
-        self._runs_per_call = 0
-
-    def run(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs, times: list[int] | None = None) -> None:
-        """`times` has, for each phase, the address at which to note the clock."""
-        if POOL.threads < self._artifact.threads:
-            POOL.grow(self._artifact.threads, self._artifact.code[abi.POOL_OBJECT])
-        space = None
-        used = kept = 0
+    def run(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs, times: int = 0) -> None:
+        """`times` is the address for `Context.TIMES`."""
+        artifact = self._artifact
+        if POOL.threads < artifact.threads:
+            POOL.grow(artifact.threads, artifact.code[abi.POOL_OBJECT])
+        if sizes.notes is None:
+            sizes.notes = first_arena_bytes(artifact.plan, sizes, artifact.threads)
+        if sizes.notes > host.memory_bytes():
+            raise Error(host.too_large(sizes.notes, _PURPOSE))
+        frame = self._spares.take(sizes.notes) or _NativeFrame(artifact.plan, self._layout, self._entry)
+        slots = frame.slots
         try:
-            for number, phase, entry in self._phases:
-                if space is not None:
-                    sizes = sizes.counted(space.sizes[len(sizes.values)])
-                shared_bytes, total_bytes = sizes.notes or self._measure(phase, sizes)
-                if space is None:
-                    space = self._spares.take(self._kind, total_bytes) or self._new_workspace(total_bytes)
-                elif space.size < total_bytes:
-                    larger = self._spares.take(self._kind, total_bytes) or self._new_workspace(total_bytes)
-                    larger.arena[:kept] = space.arena[:kept]
-                    larger.sizes[:] = space.sizes[:]
-                    space = larger
-                kept = shared_bytes
-                used = total_bytes if total_bytes > used else used
-                was_for, space.ready_for = space.ready_for, None  # Until the status word is known to be clear.
-                if was_for != (wanted := (sizes, POOL.address, times)):
-                    self._prepare(space, sizes, times[number] if times else 0)
-                space.buffers[:] = [*map(memory.address, inputs), *map(memory.address, outputs(sizes))]
-                if failed := entry(*space.arguments):
-                    step = phase.steps[failed - 1]
-                    raise Error(f"{step.label}: {step.sites[space.context[Context.STATUS] - 1]}")
-                space.ready_for = wanted
+            if frame.ready_for != (wanted := (sizes, POOL.address, times)):
+                self._prepare(frame, sizes, times)
+                frame.ready_for = wanted
+            slots[self._layout.callers] = [*map(memory.address, inputs), *map(memory.address, outputs(sizes))]
+            slots[_RESUME] = 0
+            frame.finish(sizes, outputs)
         finally:
-            if space is not None:
-                self._spares.give(space, used, self._runs_per_call)
+            if frame.size != frame.noted_size:
+                frame.noted_size = frame.size
+                self._spares.note(frame)
+            self._spares.give(frame, slots[_USED_BYTES])
 
     def profile(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs) -> list[KernelTime]:
         """The clock is read between the kernels of one native call, so caches and threads are as in any run."""
-        phases = self._artifact.plan.phases
-        stamps = [(ctypes.c_int64 * 2 * (len(phase.steps) + 1))() for phase in phases]
-        self.run(inputs, sizes, outputs, [*map(ctypes.addressof, stamps)])
-        times = []
-        for phase, noted in zip(phases, stamps, strict=True):
-            specs = (ctypes.cast(stamp, ctypes.POINTER(ctypes.c_long)) for stamp in noted)
-            spans = itertools.pairwise(spec[0] * 10**9 + spec[1] for spec in specs)
-            times += [
-                KernelTime(x.label, x.kernel, (b - a) / 1e9) for x, (a, b) in zip(phase.steps, spans, strict=True)
-            ]
-        return times
+        launches = self._artifact.plan.launches
+        times = (ctypes.c_int64 * (1 + 2 * len(launches)))()
+        self.run(inputs, sizes, outputs, ctypes.addressof(times))
+        totals = zip(launches, times[1::2], times[2::2], strict=True)
+        return [KernelTime(x.label, x.kernel, nanoseconds / 1e9) for x, nanoseconds, calls in totals if calls]
 
-    def _measure(self, phase: Phase, sizes: Sizes) -> tuple[int, int]:
-        """The bytes of the arena that the threads share, and those of all of it."""
-        shared_bytes = sizes[phase.arena_bytes]
-        sizes.notes = shared_bytes, shared_bytes + self._artifact.threads * sizes[phase.worker_bytes]
-        return sizes.notes  # type: ignore[no-any-return]
-
-    def _new_workspace(self, size: int) -> _Workspace:
-        space = _Workspace(self._artifact.plan.signature, self._kind, size)
-        self._spares.note(space)
-        return space
-
-    def _prepare(self, space: _Workspace, sizes: Sizes, times: int) -> None:
-        """All that a phase takes but its buffers. It serves every run of the same sizes."""
-        threads = self._artifact.threads
-        weights, zeros = self._addresses
-        shared_bytes, total_bytes = sizes.notes
-        worker_bytes = (total_bytes - shared_bytes) // threads
-        arena = memory.address(space.arena)
-        space.sizes[: len(sizes.values)] = list(sizes.values.values())
-        timing = times, _CLOCK, time.CLOCK_MONOTONIC
-        space.context[:] = [0, threads, POOL.address, POOL.parallel, arena + shared_bytes, worker_bytes, zeros, *timing]
-        space.arguments = space.buffers, space.sizes, ctypes.c_void_p(weights), ctypes.c_void_p(arena), space.context
+    def _prepare(self, frame: _NativeFrame, sizes: Sizes, times: int) -> None:
+        """Fill the slots that stay the same for every run of these sizes."""
+        frame.ready_for = None
+        slots = frame.slots
+        slots[Context.THREADS] = self._artifact.threads
+        slots[Context.POOL] = POOL.address
+        slots[Context.PARALLEL] = POOL.parallel
+        slots[Context.ZEROS] = memory.address(self._zeros) + abi.ZEROS_REACH
+        slots[Context.TIMES] = times
+        slots[Context.CLOCK] = _CLOCK
+        slots[Context.CLOCK_ID] = time.CLOCK_MONOTONIC
+        slots[self._layout.weights] = ctypes.addressof(self._weights)
+        for dim, value in sizes.values.items():
+            slots[self._layout.dims[dim]] = value

@@ -1,18 +1,44 @@
-"""The Plan: everything about a compiled model but its kernels' code and its weights. It converts to and from JSON."""
+"""The Plan: everything about a compiled model but its kernels' code and its weights.
+
+A Plan is a list of statements over named buffers and symbolic sizes. This one doubles `x` as often as `n` says:
+
+    reserve "x", and launch a copy of "input 0" into it
+    read the size `count` from "input 1"
+    while iteration < count:
+        reserve "next x", and launch a kernel that reads "x" and writes "next x"
+        swap "x" and "next x"
+    reserve "output 0", and launch a copy of "x" into it
+
+It has two consumers. `backends/cpu/llvm/entry.py` compiles it to machine code, and `walker.py` follows it in Python.
+"""
 
 from __future__ import annotations
 
-import enum
 import functools
-from dataclasses import dataclass, fields
-from typing import Any, cast
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
 
 from tilewright.ir import index
 from tilewright.ir.dtype import DType
-from tilewright.ir.index import ZERO, Dim, Index, Named, Uses, as_index, as_size
+from tilewright.ir.expr import Expr
+from tilewright.ir.index import ZERO, Dim, Index, Named, Uses, as_index, volume
 from tilewright.ir.kernel import Texture
 from tilewright.ir.tensor import Check, Shape
-from tilewright.runtime.size_json import SizeReader, SizeWriter
+
+SIZE_LIMIT = 1 << 56
+"""Every axis of an input, size from data and number of elements is below this."""
+WEIGHTS = "weights"
+ARENA = "arena"
+"""The buffer that holds the tensors between kernels, each at an offset that its lifetime allows."""
+
+
+def input_buffer(position: int) -> str:
+    return f"input {position}"
+
+
+def output_buffer(position: int) -> str:
+    return f"output {position}"
 
 
 @dataclass(frozen=True)
@@ -32,6 +58,10 @@ class TensorInfo:
         atoms = enumerate(as_index(size).atom for size in self.shape)
         return [(axis, atom) for axis, atom in atoms if isinstance(atom, Dim) and not isinstance(atom, Named)]
 
+    @property
+    def bytes(self) -> Index:
+        return as_index(volume(self.shape)) * self.dtype.bytes
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -42,15 +72,29 @@ class Signature:
     checks: tuple[Check, ...] = ()
     counted: tuple[tuple[Dim, str], ...] = ()
     """The sizes that depend on data, in order, each with the message for a negative one."""
+    inherited: tuple[Dim, ...] = ()
+    """For a part of a model: the sizes that are known before it starts, whether or not its inputs show them."""
+
+    @property
+    def initial_dims(self) -> list[Dim]:
+        """The symbolic sizes that are known when a run starts."""
+        shown = (dim for info in self.inputs for _, dim in info.open_axes)
+        return list(dict.fromkeys([*shown, *self.inherited]))
 
     @property
     def dims(self) -> list[Dim]:
-        """The symbolic sizes, in the order in which a run passes their values."""
-        given = dict.fromkeys(dim for info in self.inputs for _, dim in info.open_axes)
-        return [*given, *(dim for dim, _ in self.counted)]
+        """The symbolic sizes, in the order in which a run finds them."""
+        return [*self.initial_dims, *(dim for dim, _ in self.counted)]
+
+    @property
+    def initial_checks(self) -> list[Check]:
+        """The checks that the shapes of the inputs decide."""
+        return [check for check in self.checks if self.phase_of(check.condition.uses) == 0]
 
     def phase_of(self, uses: Uses) -> int:
-        """The first phase in which a run knows all of these sizes."""
+        """Return how many of the `counted` sizes a run must find before it knows all of these sizes."""
+        if not self.counted:
+            return 0
         phases = self._phases
         for size in index.definitions(uses, phases):
             phases[size] = max(phases.get(used, 0) for used in size.definition.uses)
@@ -61,31 +105,14 @@ class Signature:
         return {dim: number for number, (dim, _) in enumerate(self.counted, start=1)}
 
 
-class Space(enum.StrEnum):
-    CALLER = "caller"
-    SIZES = "sizes"
-    WEIGHTS = "weights"
-    ARENA = "arena"
-
-
 @dataclass(frozen=True)
 class Place:
-    """Where a buffer is: a position among the caller's inputs and then outputs, or else an offset in bytes."""
+    """The bytes that a kernel takes as one argument. Only the weights and the arena have offsets other than zero."""
 
-    space: Space
-    position: Index
+    buffer: str
+    offset: Index = ZERO
     bytes: Index = ZERO
     texture: tuple[Texture, DType] | None = None
-
-    def to_json(self, sizes: SizeWriter) -> list[Any]:
-        return [self.space, sizes.size(self.position), sizes.size(self.bytes), self.texture]
-
-    @staticmethod
-    def from_json(data: list[Any], sizes: SizeReader) -> Place:
-        space, position, size, texture = data
-        return Place(
-            Space(space), sizes.size(position), sizes.size(size), texture and (Texture(*texture[0]), DType(texture[1]))
-        )
 
 
 @dataclass(frozen=True)
@@ -96,195 +123,198 @@ class LaunchGrid:
     threads: tuple[int, ...]
     reach: Index | None
 
-    def to_json(self, sizes: SizeWriter) -> list[Any]:
-        return [[*map(sizes.size, self.blocks)], self.threads, None if self.reach is None else sizes.size(self.reach)]
 
-    @staticmethod
-    def from_json(data: list[Any], sizes: SizeReader) -> LaunchGrid:
-        blocks, threads, reach = data
-        return LaunchGrid(tuple(map(sizes.size, blocks)), tuple(threads), None if reach is None else sizes.size(reach))
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Launch:
-    """One call of a kernel. `sites` are the messages for the values that it may leave in the status word."""
+    """One call of a kernel. Two of its arguments may be the same place, which it then updates."""
 
     kernel: str
     arguments: tuple[Place, ...]
     dims: tuple[Index, ...]
     workspace: Index
+    """The offset in the arena of the kernel's own scratch memory."""
     sites: tuple[str, ...]
+    """The messages for the values that the kernel may leave in the status word."""
     label: str
     grid: LaunchGrid | None = None
 
+    @property
+    def uses(self) -> set[object]:
+        """The symbolic sizes that it depends on."""
+        sizes = [*self.dims, self.workspace]
+        for place in self.arguments:
+            sizes += [place.offset, place.bytes]
+        if self.grid is not None:
+            sizes += [*self.grid.blocks, ZERO if self.grid.reach is None else self.grid.reach]
+        return set[object]().union(*(size.uses for size in sizes))
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Phase:
-    """Steps that run in one native call. Each phase but the last finds one more of the sizes that depend on data."""
+    """Make the arena large enough for some launches, and run them in order. A GPU queues them all at once."""
 
     steps: tuple[Launch, ...]
     arena_bytes: Index
-    """The arena only grows from phase to phase, and what it holds stays where it is."""
     worker_bytes: Index
-    """Each thread's own slice, which follows the rest of the arena."""
-
-    def to_json(self, sizes: SizeWriter) -> dict[str, Any]:
-        steps = [
-            {
-                "kernel": step.kernel,
-                "arguments": [place.to_json(sizes) for place in step.arguments],
-                "dims": [*map(sizes.size, step.dims)],
-                "workspace": sizes.size(step.workspace),
-                "sites": step.sites,
-                "label": step.label,
-                "grid": step.grid and step.grid.to_json(sizes),
-            }
-            for step in self.steps
-        ]
-        return {
-            "steps": steps,
-            "arena_bytes": sizes.size(self.arena_bytes),
-            "worker_bytes": sizes.size(self.worker_bytes),
-        }
-
-    @staticmethod
-    def from_json(data: dict[str, Any], sizes: SizeReader) -> Phase:
-        steps = tuple(
-            Launch(
-                step["kernel"],
-                tuple(Place.from_json(place, sizes) for place in step["arguments"]),
-                tuple(map(sizes.size, step["dims"])),
-                sizes.size(step["workspace"]),
-                tuple(step["sites"]),
-                step["label"],
-                step["grid"] and LaunchGrid.from_json(step["grid"], sizes),
-            )
-            for step in data["steps"]
-        )
-        return Phase(steps, sizes.size(data["arena_bytes"]), sizes.size(data["worker_bytes"]))
+    """The size of each thread's own slice, which follows the rest of the arena."""
+    kept_bytes: Index = ZERO
+    """How much of the arena's start holds results of earlier phases, and must survive if the arena grows."""
 
 
-DISPUTED_STOP = "its body says to stop, which runtimes disagree on unless the loop has a condition input"
-SIZE_INPUT = "size "
-"""Starts the names of a part's last inputs. Each has the shape `[size, 0]`, and brings a size that no other has."""
+@dataclass(frozen=True, eq=False)
+class Reserve:
+    """Give a buffer room for so many bytes. Its contents are lost. For an output, the caller supplies the memory."""
+
+    buffer: str
+    bytes: Index
 
 
-@dataclass(frozen=True)
-class Block:
-    """Steps that pass tensors to each other by name. A tensor gives its open sizes their values as it is named."""
+@dataclass(frozen=True, eq=False)
+class ReadSize:
+    """Give a symbolic size the value of the int64 or the bool that a buffer holds."""
 
-    inputs: tuple[TensorInfo, ...]
-    steps: tuple[Step, ...]
-    outputs: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Branch:
-    label: str
-    condition: str
-    otherwise: Block
-    then: Block
-    outputs: tuple[TensorInfo, ...]
+    dim: Dim
+    buffer: str
+    dtype: DType
+    message: str | None = None
+    """The error for a negative value. With none, the value only steers the run: a negative one counts as zero, and
+    `SIZE_LIMIT` does not apply."""
 
 
-@dataclass(frozen=True)
-class Loop:
-    """The body takes the turn's number and the carried tensors, which keep those names after the loop.
+@dataclass(frozen=True, eq=False)
+class SetSizes:
+    """Give symbolic sizes new values. All the values are worked out before any size changes."""
 
-    It gives a condition if it `may_stop`, the carried tensors, and a row of each of the `stacks`.
+    dims: tuple[Dim, ...]
+    values: tuple[Index, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Append:
+    """Keep the first `offset` bytes of a buffer, and copy the first `bytes` of `source` after them.
+
+    One of the Plan's own buffers grows as it needs to. An output must have been reserved.
     """
 
+    buffer: str
+    offset: Index
+    source: str
+    bytes: Index
+
+
+@dataclass(frozen=True, eq=False)
+class Swap:
+    """Exchange the memory of two of the Plan's own buffers, without copying."""
+
+    first: str
+    second: str
+
+
+@dataclass(frozen=True, eq=False)
+class Branch:
+    """Run one of two lists of statements, as a condition on sizes says."""
+
     label: str
-    count: str | None
-    condition: str | None
-    initial: tuple[str, ...]
-    turn: Index
-    """The turn's number as a size."""
-    body: Block
-    may_stop: bool
-    is_strict: bool
-    """Whether it is an error to stop before the count."""
-    stacks: tuple[TensorInfo, ...]
-    empty_shapes: tuple[Shape, ...]
-    """Those of the stacks after no turns."""
+    condition: Expr
+    then: Statements
+    otherwise: Statements
 
 
-Step = int | Branch | Loop
-"""A number runs that part of the Plan, on the tensors that its signature names."""
+@dataclass(frozen=True, eq=False)
+class While:
+    """Run the body for as long as a condition on sizes holds. `iteration` counts the bodies that have finished."""
+
+    label: str
+    iteration: Dim
+    condition: Expr
+    body: Statements
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
+class RunPart:
+    """Run one of the graphs that a model with branches or loops was divided into.
+
+    The names in the part's signature are buffers. The compiler replaces this statement by the part's own, so no code
+    generator meets one. A target that interprets graphs runs it as it is.
+    """
+
+    number: int
+
+
+PlanStatement: TypeAlias = Check | Reserve | Phase | ReadSize | SetSizes | Append | Swap | Branch | While | RunPart
+Statements: TypeAlias = tuple[PlanStatement, ...]
+Enclosing: TypeAlias = tuple[Branch | While, ...]
+"""The branches and loops around a statement, the outermost first."""
+
+
+def walk(statements: Iterable[PlanStatement], enclosing: Enclosing = ()) -> Iterator[tuple[PlanStatement, Enclosing]]:
+    """Yield every statement in the order in which it is written, however deeply it is nested."""
+    for statement in statements:
+        yield statement, enclosing
+        if isinstance(statement, Branch):
+            yield from walk((*statement.then, *statement.otherwise), (*enclosing, statement))
+        elif isinstance(statement, While):
+            yield from walk(statement.body, (*enclosing, statement))
+
+
+@dataclass(frozen=True, eq=False)
 class Plan:
-    """One with branches or loops has no phases of its own, but `parts` that do, and a `main` block that runs them."""
-
     signature: Signature
-    phases: tuple[Phase, ...]
-    parts: tuple[Plan, ...] = ()
-    main: Block | None = None
+    body: Statements
+    """It assumes that the inputs have been checked against the signature, its `initial_checks` included."""
+    updated_inputs: tuple[int, ...] = ()
+    """The positions of the inputs that kernels write to."""
+
+    @functools.cached_property
+    def statements(self) -> list[PlanStatement]:
+        """Every statement, nested ones included."""
+        return [statement for statement, _ in walk(self.body)]
+
+    @functools.cached_property
+    def phases(self) -> tuple[Phase, ...]:
+        """Every phase, including those in branches and loops."""
+        return tuple(statement for statement in self.statements if isinstance(statement, Phase))
+
+    @functools.cached_property
+    def launches(self) -> list[Launch]:
+        return [launch for phase in self.phases for launch in phase.steps]
+
+    @functools.cached_property
+    def first_phase(self) -> Phase | None:
+        """The phase that every run starts with, whose sizes the inputs decide; None if there is no such phase."""
+        first = next((statement for statement in self.body if not isinstance(statement, Check | Reserve)), None)
+        return first if isinstance(first, Phase) else None
+
+    @functools.cached_property
+    def input_buffers(self) -> dict[str, int]:
+        """The position of each input, by the name of its buffer."""
+        return {input_buffer(position): position for position in range(len(self.signature.inputs))}
+
+    @functools.cached_property
+    def output_buffers(self) -> dict[str, int]:
+        """The position of each output, by the name of its buffer."""
+        return {output_buffer(position): position for position in range(len(self.signature.outputs))}
+
+    def named_sizes(self) -> list[Named]:
+        """Return every named size that the signature or a statement depends on."""
+        signature = self.signature
+        sizes: list[Index | Expr] = [as_index(n) for x in (*signature.inputs, *signature.outputs) for n in x.shape]
+        for statement in (*signature.checks, *self.statements):
+            match statement:
+                case Check() | Branch() | While():
+                    sizes.append(statement.condition)
+                case Reserve():
+                    sizes.append(statement.bytes)
+                case Phase():
+                    sizes += [statement.arena_bytes, statement.worker_bytes, statement.kept_bytes]
+                case SetSizes():
+                    sizes += statement.values
+                case Append():
+                    sizes += [statement.offset, statement.bytes]
+        uses = set[object]().union(*(size.uses for size in sizes), *(launch.uses for launch in self.launches))
+        return index.definitions(uses)
 
     def weight_offsets(self) -> list[int]:
-        """The offsets of the weights that the launches read, in ascending order."""
-        places = (place for phase in self.phases for step in phase.steps for place in step.arguments)
-        return sorted({place.position.const for place in places if place.space is Space.WEIGHTS})
-
-    def to_json(self) -> dict[str, Any]:
-        """It has the key "named" only if some size has a name. The parts share that one table."""
-        sizes = SizeWriter()
-        data = self._to_json(sizes)
-        return {"named": sizes.table, **data} if sizes.table else data
-
-    def _to_json(self, sizes: SizeWriter) -> dict[str, Any]:
-        def infos(infos: tuple[TensorInfo, ...]) -> list[Any]:
-            return [[info.name, info.dtype, [sizes.size(as_index(size)) for size in info.shape]] for info in infos]
-
-        data = {
-            "inputs": infos(self.signature.inputs),
-            "outputs": infos(self.signature.outputs),
-            "checks": [[sizes.condition(check.condition), check.message] for check in self.signature.checks],
-            "counted": [[dim.name, message] for dim, message in self.signature.counted],
-            "phases": [phase.to_json(sizes) for phase in self.phases],
-        }
-        if self.main:
-            data["parts"] = [part._to_json(sizes) for part in self.parts]
-            data["main"] = _write_flow(self.main, sizes)
-        return data
-
-    @staticmethod
-    def from_json(data: dict[str, Any]) -> Plan:
-        return Plan._from_json(data, SizeReader(data.get("named", ())))
-
-    @staticmethod
-    def _from_json(data: dict[str, Any], sizes: SizeReader) -> Plan:
-        def infos(items: list[Any]) -> tuple[TensorInfo, ...]:
-            return tuple(TensorInfo(n, DType(t), tuple(as_size(sizes.size(s)) for s in shape)) for n, t, shape in items)
-
-        checks = tuple(Check(sizes.condition(condition), message) for condition, message in data["checks"])
-        counted = tuple((cast(Dim, index.dim(name).atom), message) for name, message in data["counted"])
-        signature = Signature(infos(data["inputs"]), infos(data["outputs"]), checks, counted)
-        parts = tuple(Plan._from_json(part, sizes) for part in data.get("parts", ()))
-        phases = tuple(Phase.from_json(phase, sizes) for phase in data["phases"])
-        return Plan(signature, phases, parts, _read_flow(data.get("main"), sizes))
-
-
-_FLOW_KINDS: dict[str, Any] = {"tensor": TensorInfo, "block": Block, "if": Branch, "loop": Loop}
-
-
-def _write_flow(value: Any, sizes: SizeWriter) -> Any:
-    """A tuple is a list, and a size, a type or one of `_FLOW_KINDS` is `{kind: contents}`."""
-    if isinstance(value, tuple):
-        return [_write_flow(item, sizes) for item in value]
-    if isinstance(value, Index | DType):
-        return {"size": sizes.size(value)} if isinstance(value, Index) else {"dtype": value}
-    for kind, made_by in _FLOW_KINDS.items():
-        if isinstance(value, made_by):
-            return {kind: {field.name: _write_flow(getattr(value, field.name), sizes) for field in fields(value)}}
-    return value
-
-
-def _read_flow(data: Any, sizes: SizeReader) -> Any:
-    if not isinstance(data, dict):
-        return tuple(_read_flow(item, sizes) for item in data) if isinstance(data, list) else data
-    ((kind, contents),) = data.items()
-    if kind in _FLOW_KINDS:
-        return _FLOW_KINDS[kind](**{name: _read_flow(value, sizes) for name, value in contents.items()})
-    return sizes.size(contents) if kind == "size" else DType(contents)
+        """Return the offsets of the weights that the launches read, in ascending order."""
+        places = (place for launch in self.launches for place in launch.arguments)
+        return sorted({place.offset.const for place in places if place.buffer == WEIGHTS})

@@ -2,40 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tilewright.errors import Error
-from tilewright.ir import expr
-from tilewright.ir.index import Dim, Named, Size, as_index, given_dims
-from tilewright.ir.rewrite import SizeRewriter
-from tilewright.runtime.plan import Signature
+from tilewright.ir.expr import Expr
+from tilewright.ir.index import INT64_LIMIT, Atom, Binary, Dim, Named, Product, Size, as_index, definitions, given_dims
+from tilewright.runtime.plan import SIZE_LIMIT, Signature
 
+TOO_LARGE_MESSAGE = "these sizes are too large for any machine"
 _MOST_EXPLAINED = 12
 """How many of the sizes that led to a failure its message lists."""
+_ARITHMETIC: dict[str, Callable[[int, int], int]] = {
+    "min": min,
+    "max": max,
+    "div": lambda a, b: a // max(b, 1),
+    "mod": lambda a, b: a % max(b, 1),
+}
+_LOGIC = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
+
+
+class _UnknownSize(KeyError):
+    """A size was asked for before the run had found it."""
 
 
 class Sizes:
-    """The sizes known so far, which have passed every check that they can decide. Runs of one shape share one."""
+    """The sizes that a run knows so far. It never changes, so runs with inputs of the same shapes share one."""
 
     def __init__(self, signature: Signature, values: Mapping[Dim, int], origins: Mapping[Dim, str]) -> None:
-        self._signature, self.values, self._origins = signature, values, origins
-        self._known = SizeRewriter(values)
-        shapes = ([self._known.index(as_index(size)) for size in info.shape] for info in signature.outputs)
-        self.output_shapes = [
-            None if any(s.terms for s in shape) else tuple(s.const for s in shape) for shape in shapes
-        ]
-        """None where a size is yet to be counted."""
+        self._signature = signature
+        self.values = values
+        self._origins = origins
+        self._worked_out: dict[object, int] = {}
+        """The value of each expression and named size that has been asked for."""
         self.notes: Any = None
         """For an executable to keep what it has worked out from these sizes."""
 
     @staticmethod
     def of_inputs(signature: Signature, *shapes: Sequence[int]) -> Sizes:
+        """Return the sizes that these shapes of the inputs give, or raise an error if they do not suit the model."""
         values: dict[Dim, int] = {}
         origins: dict[Dim, str] = {}
         for info, shape in zip(signature.inputs, shapes, strict=True):
             if len(shape) != len(info.shape):
                 raise Error(f"input '{info.name}' must have shape {list(info.shape)}, got {list(shape)}")
+            if max(shape, default=0) >= SIZE_LIMIT:
+                raise Error(f"input '{info.name}' has shape {list(shape)}, and {TOO_LARGE_MESSAGE}")
             for axis, dim in info.open_axes:
                 values.setdefault(dim, shape[axis])
                 origins.setdefault(dim, f"axis {axis} of '{info.name}'")
@@ -45,35 +60,98 @@ class Sizes:
                 if sizes[size] != actual:
                     raise Error(
                         f"input '{info.name}' must have shape {list(info.shape)}, got {list(shape)}: "
-                        f"axis {axis} should be {sizes[size]}{sizes._explain(as_index(size).uses)}"
+                        f"axis {axis} should be {sizes[size]}{sizes.explain(as_index(size).uses)}"
                     )
         return sizes.checked()
 
     def counted(self, value: int) -> Sizes:
-        """These sizes, and the next of those that depend on data."""
+        """Return these sizes and the next of those that depend on data, once they have passed their checks."""
         dim, message = next(pair for pair in self._signature.counted if pair[0] not in self.values)
         if value < 0:
             raise Error(message)
-        if value >= 1 << 56:
-            raise Error(f"the data gives {dim.name} the size {value}, which is too large for any machine")
-        return Sizes(self._signature, {**self.values, dim: value}, {**self._origins, dim: "the data"}).checked()
+        if value >= SIZE_LIMIT:
+            raise Error(too_large_count(dim, value))
+        return self.updated({dim: value}).checked()
 
-    def __getitem__(self, size: Size) -> int:
-        return self._known.index(as_index(size)).const
+    def updated(self, values: Mapping[Dim, int]) -> Sizes:
+        """Return these sizes with some more, or with new values for some. Nothing is checked."""
+        return Sizes(self._signature, {**self.values, **values}, self._origins)
+
+    def for_part(self, signature: Signature) -> Sizes:
+        """Return the sizes with which a part of the model starts, once they have passed that part's checks."""
+        return Sizes(signature, {dim: self.values[dim] for dim in signature.initial_dims}, self._origins).checked()
 
     def checked(self) -> Sizes:
+        """Make each of the signature's checks that the sizes so far can decide."""
         for check in self._signature.checks:
-            if self._known.expr(check.condition) is expr.FALSE:
-                raise Error(check.message + self._explain(check.condition.uses))
+            try:
+                holds = self.holds(check.condition)
+            except _UnknownSize:
+                continue
+            if not holds:
+                raise Error(check.message + self.explain(check.condition.uses))
         return self
 
-    def _explain(self, uses: frozenset[object]) -> str:
-        """The values of the named sizes among `uses`, and of the sizes that they all follow from."""
-        named = {used.name: self._known.index(used.index) for used in uses if isinstance(used, Named)}
-        parts = [f"{name} = {value}" for name, value in sorted(named.items()) if not value.terms]
+    @functools.cached_property
+    def output_shapes(self) -> list[tuple[int, ...] | None]:
+        """Each output's shape. It is None if the run is yet to find a size, or to refuse one that is negative."""
+        return [self.shape(info.shape) for info in self._signature.outputs]
+
+    def shape(self, sizes: Sequence[Size]) -> tuple[int, ...] | None:
+        """Return the values of some sizes, or None unless all are known and none is negative."""
+        try:
+            shape = tuple(self[size] for size in sizes)
+        except _UnknownSize:
+            return None
+        return shape if min(shape, default=0) >= 0 else None
+
+    def __getitem__(self, size: Size) -> int:
+        size = as_index(size)
+        if not size.terms:
+            return size.const
+        value = self._worked_out.get(size)
+        if value is None:
+            value = size.const + sum([self._atom(atom) * coefficient for atom, coefficient in size.terms])
+            self._worked_out[size] = value
+        return value
+
+    def holds(self, condition: Expr) -> bool:
+        """Return whether a condition on sizes is true."""
+        if condition.op == "below_zero":
+            return self[condition.args[0]] < 0
+        if condition.op == "const":
+            return bool(condition.args[0])
+        parts = [*map(self.holds, condition.args)]
+        return not parts[0] if condition.op == "not" else functools.reduce(_LOGIC[condition.op], parts)
+
+    def _atom(self, atom: Atom) -> int:
+        if isinstance(atom, Named):
+            for size in definitions([atom], self._worked_out):
+                value = self[size.definition]
+                if not -INT64_LIMIT <= value < INT64_LIMIT:
+                    raise Error(f"{TOO_LARGE_MESSAGE}: {size.definition} would be {value}")
+                self._worked_out[size] = value
+            return self._worked_out[atom]
+        if isinstance(atom, Product):
+            return math.prod(map(self._atom, atom.factors))
+        if isinstance(atom, Binary):
+            return _ARITHMETIC[atom.op](self[atom.a], self[atom.b])
+        if not isinstance(atom, Dim) or atom not in self.values:
+            raise _UnknownSize(atom.index)
+        return self.values[atom]
+
+    def explain(self, uses: frozenset[object]) -> str:
+        """Return text that gives the named sizes among `uses`, and the sizes that they all follow from."""
+        named = sorted((used.name, self[used.index]) for used in uses if isinstance(used, Named))
+        parts = [f"{name} = {value}" for name, value in named]
         given = given_dims(uses)
-        origins = sorted((pair for pair in self._origins.items() if pair[0] in given), key=lambda p: p[0] not in uses)
-        parts += [f"{dim.name} = {self.values[dim]} from {origin}" for dim, origin in origins[:_MOST_EXPLAINED]]
-        if len(origins) > _MOST_EXPLAINED:
-            parts.append(f"and {len(origins) - _MOST_EXPLAINED} more")
+        dims = sorted((dim for dim in self.values if dim in given), key=lambda dim: dim not in uses)
+        for dim in dims[:_MOST_EXPLAINED]:
+            parts.append(f"{dim.name} = {self.values[dim]} from {self._origins.get(dim, 'the data')}")
+        if len(dims) > _MOST_EXPLAINED:
+            parts.append(f"and {len(dims) - _MOST_EXPLAINED} more")
         return f" ({', '.join(parts)})" if parts else ""
+
+
+def too_large_count(dim: Dim, value: int) -> str:
+    return f"the data gives {dim.name} the size {value}, which is too large for any machine"

@@ -3,39 +3,42 @@
 A run takes the last used block that it fills at least half of, or else the smallest that is large enough. If all are
 too small, a new one replaces the largest. A block is freed when `MOST_RUNS` runs have passed and none has needed half
 of it. While a model holds `TIMED_BYTES` or more, a thread counts each second as `RUNS_PER_SECOND` runs, so that an idle
-model gives its memory back too. `codegen/llvm/library/arenas.py` does the same for an export.
+model gives its memory back too. `backends/cpu/llvm/library/arenas.py` does the same for an export.
 """
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Hashable
 from typing import Any
 
 MOST_RUNS = 32
 RUNS_PER_SECOND = 8
 TIMED_BYTES = 16 << 20
+MOST_HEADROOM = 256 << 20
 
 
-class Block:
-    """Memory that is freed with this object. It can stand in only for a block of the same `kind`."""
+def room_to_grow(size: int) -> int:
+    """Return how much to allocate for a buffer that has outgrown its memory in the middle of a run, as in a loop."""
+    return size + min(size // 2, MOST_HEADROOM)
 
-    def __init__(self, kind: Hashable, size: int) -> None:
-        self.kind = kind
-        self.size = size
+
+class Reusable:
+    """A block of `size` bytes that one run uses at a time. Its memory is freed with this object."""
+
+    def __init__(self) -> None:
+        self.size = 0
         self.needed_at = 0
 
 
 class Spares:
-    """The blocks of one model, all its parts included. It has no lock for a fork to find held: lists are atomic."""
+    """The blocks of one model. It has no lock for a fork to find held: the operations on lists are atomic."""
 
     def __init__(self) -> None:
-        self._idle: dict[Hashable, list[Any]] = collections.defaultdict(list)
-        self._blocks: set[weakref.ref[Block]] = set()
+        self._idle: list[Any] = []
+        self._blocks: set[weakref.ref[Reusable]] = set()
         """Idle or in use."""
         self._runs = 0
         self._review_at = MOST_RUNS
@@ -45,9 +48,9 @@ class Spares:
         self._dropped.acquire()
         weakref.finalize(self, self._dropped.release).atexit = False
 
-    def take(self, kind: Hashable, size: int) -> Any:
+    def take(self, size: int) -> Any:
         """An idle block of at least this size, or None if the caller must make one."""
-        idle = self._idle[kind]
+        idle = self._idle
         while True:
             try:
                 block = idle.pop()
@@ -61,19 +64,19 @@ class Spares:
                 idle.remove(block)
                 return block if size <= block.size else None
 
-    def note(self, block: Block) -> None:
+    def note(self, block: Reusable) -> None:
         """Count a block that is new or has grown."""
         block.needed_at = self._runs
         self._blocks.add(weakref.ref(block, self._blocks.discard))
         self._start_timer()
 
-    def give(self, block: Block, used: int, runs: int = 0) -> None:
-        """Put back a block of which `used` bytes were needed. `runs` is 1 if that ends a run of the whole model."""
-        self._runs += runs
+    def give(self, block: Reusable, used: int) -> None:
+        """End a run, and put back its block, of which it needed `used` bytes."""
+        self._runs += 1
         if 2 * used >= block.size:
             block.needed_at = self._runs
         if self._runs - block.needed_at < MOST_RUNS:
-            self._idle[block.kind].append(block)
+            self._idle.append(block)
         if self._runs >= self._review_at:
             self._review()
 
@@ -91,11 +94,11 @@ class Spares:
                 oldest = min(oldest, block.needed_at)
             else:
                 with contextlib.suppress(ValueError):  # It is in use, and `give` will decide.
-                    self._idle[block.kind].remove(block)
+                    self._idle.remove(block)
         self._review_at = oldest + MOST_RUNS
         self._start_timer()
 
-    def _all(self) -> list[Block]:
+    def _all(self) -> list[Reusable]:
         return [block for reference in self._blocks.copy() if (block := reference()) is not None]
 
     def _holds_much(self) -> bool:

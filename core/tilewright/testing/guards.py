@@ -3,7 +3,7 @@
 import ctypes
 import math
 import mmap
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,15 +12,16 @@ import numpy as np
 from tilewright.dispatch.backend import Codegen
 from tilewright.errors import Error
 from tilewright.ir.dtype import DType
-from tilewright.ir.index import Index, as_index, maximum
+from tilewright.ir.index import Index, maximum
 from tilewright.ir.kernel import FlatKernel
 from tilewright.ir.tensor import Array
 from tilewright.runtime.artifact import Artifact
-from tilewright.runtime.device import Device, Memory, Request
+from tilewright.runtime.device import Device, DeviceMemory, KernelCall, Request
 from tilewright.runtime.model import Executable
-from tilewright.runtime.plan import Launch, Place, Plan, Signature, Space, TensorInfo
+from tilewright.runtime.on_device import DeviceExecutable
+from tilewright.runtime.plan import ARENA, Launch, Place, Plan, Signature, TensorInfo, output_buffer
+from tilewright.runtime.planning import plain_graph
 from tilewright.runtime.sizes import Sizes
-from tilewright.runtime.walker import DeviceExecutable
 from tilewright.target import Target
 
 _BAND = 4096
@@ -42,7 +43,7 @@ def fenced(array: Any, at_start: bool = False) -> Array:
     return copy  # type: ignore[no-any-return]
 
 
-class Relinking:
+class Relinking(Codegen):
     """A code generator that keeps the kernels' code, to link it for a second Plan."""
 
     def __init__(self, codegen: Codegen) -> None:
@@ -129,36 +130,45 @@ def _require_marked(band: Array, where: str) -> None:
 
 
 def _exposed(plan: Plan) -> Plan | None:
-    """With each slot of the arena as one more output; None if there are none."""
-    signature, slots = plan.signature, dict[Index, TensorInfo]()
-    for step in (step for phase in plan.phases for step in phase.steps):
-        for place in step.arguments:
-            if place.space is Space.ARENA:
-                info = slots.get(place.position, TensorInfo(f"intermediate of {step.label}", DType.UINT8, (0,)))
-                slots[place.position] = replace(info, shape=(maximum(info.shape[0], place.bytes),))
-    first = len(signature.inputs) + len(signature.outputs)
-    numbers: Mapping[Index, int] = {offset: n for n, offset in enumerate(slots, first)}
+    """Return the Plan of a plain graph with each slot of the arena as one more output; None if there are none."""
+    signature = plan.signature
+    slots: dict[Index, TensorInfo] = {}
+    for launch in plan.launches:
+        for place in launch.arguments:
+            if place.buffer == ARENA:
+                info = slots.get(place.offset, TensorInfo(f"intermediate of {launch.label}", DType.UINT8, (0,)))
+                slots[place.offset] = replace(info, shape=(maximum(info.shape[0], place.bytes),))
+    if not slots:
+        return None
+    longer = replace(signature, outputs=(*signature.outputs, *slots.values()))
+    outputs = [*map(output_buffer, range(len(longer.outputs)))]
+    buffers = dict(zip(slots, outputs[len(signature.outputs) :], strict=True))
 
-    def moved(step: Launch) -> Launch:
-        places = (
-            Place(Space.CALLER, as_index(numbers[x.position]), x.bytes) if x.space is Space.ARENA else x
-            for x in step.arguments
-        )
-        return replace(step, arguments=tuple(places))
+    def moved(launch: Launch) -> Launch:
+        places = (Place(buffers[x.offset], bytes=x.bytes) if x.buffer == ARENA else x for x in launch.arguments)
+        return replace(launch, arguments=tuple(places))
 
-    phases = tuple(replace(phase, steps=tuple(map(moved, phase.steps))) for phase in plan.phases)
-    return Plan(replace(signature, outputs=(*signature.outputs, *slots.values())), phases) if slots else None
+    phases = [replace(phase, steps=tuple(map(moved, phase.steps))) for phase in plan.phases]
+    return replace(plan, signature=longer, body=plain_graph(longer, phases, outputs))
 
 
-class _BandedDevice:
+class _BandedDevice(Device):
     """Puts a band after each buffer. An image needs none, since it has no addresses."""
 
     def __init__(self, device: Device) -> None:
         self._device, self.name = device, device.name
-        self.upload, self.download, self.record, self.time = device.upload, device.download, device.record, device.time
-        self._buffers: list[tuple[Memory, int]] = []
+        self._buffers: list[tuple[DeviceMemory, int]] = []
 
-    def allocate(self, requests: Sequence[Request], purpose: str) -> list[Memory]:
+    def upload(self, memory: DeviceMemory, array: Array) -> None:
+        self._device.upload(memory, array)
+
+    def download(self, memory: DeviceMemory, array: Array) -> None:
+        self._device.download(memory, array)
+
+    def record(self, calls: Sequence[KernelCall]) -> Callable[[], None]:
+        return self._device.record(calls)
+
+    def allocate(self, requests: Sequence[Request], purpose: str) -> list[DeviceMemory]:
         memories = self._device.allocate([x if x.texture else Request(x.bytes + _BAND) for x in requests], purpose)
         for request, memory in zip(requests, memories, strict=True):
             if request.texture is None:

@@ -12,6 +12,7 @@ from tilewright import ops
 from tilewright.compiler.kernels import build
 from tilewright.compiler.pipeline import compile_graph, compile_with_report
 from tilewright.compiler.scheduling import Forced
+from tilewright.compiler.steering import Steering
 from tilewright.dispatch import plugins
 from tilewright.dispatch.knobs import Config, Knobs
 from tilewright.dispatch.template import Rule, Template
@@ -70,7 +71,9 @@ class Trial:
             self._built = model
         else:
             backend = replace(backend, codegen=(codegen := Relinking(backend.codegen)))
-            report = compile_with_report(self.graph, backend, target, forced=Forced(forced, configure=configure))
+            report = compile_with_report(
+                self.graph, backend, target, Steering(forced=Forced(forced, configure=configure))
+            )
             self._built = Guarded(report.artifact, codegen, self._options.device)
 
     def verify(self) -> None:

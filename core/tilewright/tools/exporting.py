@@ -5,14 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tilewright import __version__
-from tilewright.compiler.models import ModelLike, Progress, Shapes, compile_afresh
+from tilewright.compiler.models import ModelLike, Shapes, compile_afresh
+from tilewright.compiler.progress import Progress
 from tilewright.dispatch import plugins
 from tilewright.errors import Error
 from tilewright.ir.tensor import Array
 from tilewright.runtime.artifact import Artifact
 from tilewright.runtime.options import Options
+from tilewright.runtime.plan_json import plan_to_json
 from tilewright.tools.folders import Folder, c_name
+from tilewright.version import __version__
 
 
 def export(
@@ -46,13 +48,13 @@ def export(
 
     fields: dict[str, Any] = {"tilewright": __version__, "name": name, "target": artifact.target}
     files: dict[str, bytes | Array] = {f"{name}.weights": artifact.weights.joined()}
-    if hasattr(backend.codegen, "package"):
-        files |= backend.codegen.package(artifact, name, described)
+    if (library := backend.codegen.package(artifact, name, described)) is not None:
+        files |= library
         fields |= {"triple": described.triple, "library": f"lib{name}.so"}
     else:
         fields |= {"loader": artifact.loader, "code": {key: f"{name}.{key}" for key in artifact.code}}
         files |= {f"{name}.{key}": code for key, code in artifact.code.items()}
-    fields |= {"weights": f"{name}.weights", "plan": artifact.plan.to_json()}
+    fields |= {"weights": f"{name}.weights", "plan": plan_to_json(artifact.plan)}
     return output.write(files, fields, must_match=not is_named)  # Many a model's file is called model.onnx.
 
 

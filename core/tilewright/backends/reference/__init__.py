@@ -10,7 +10,7 @@ from tilewright.dispatch.registry import Registry
 from tilewright.errors import Error
 from tilewright.evaluate import evaluate
 from tilewright.ir.tensor import Array, Tensor
-from tilewright.runtime.model import Outputs
+from tilewright.runtime.model import Executable, Outputs
 from tilewright.runtime.options import Options
 from tilewright.runtime.sizes import Sizes
 from tilewright.target import Target
@@ -18,7 +18,7 @@ from tilewright.target import Target
 TILEWRIGHT_INTERFACE = 1
 
 
-class _Interpreter:
+class _Interpreter(Executable):
     def __init__(self, inputs: Sequence[Tensor], counts: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         self._inputs, self._counts, self._outputs = inputs, counts, outputs
 

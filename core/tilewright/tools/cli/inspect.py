@@ -84,7 +84,7 @@ def inspect(
         check = accuracy.verify(graph, report, compiled, feeds, tolerance)
         found |= {"tolerance": tolerance, "output_errors": check.outputs, "fault": check.fault}
         for kernel in kernels:
-            kernel["error"] = check.kernels[kernel["number"]]
+            kernel["error"] = check.kernels.get(kernel["number"])
     if as_json:
         print_json(found)
     elif parts or wanted:
@@ -94,13 +94,17 @@ def inspect(
     if check is not None and check.fault is not None:
         raise Error(check.fault)
     if check is not None and not as_json:
-        worst, end = max(check.kernels, default=0), max(check.outputs.values())
+        worst, end = max(check.kernels.values(), default=0), max(check.outputs.values())
         why = ", as quantising spreads each tie that goes the other way" if end > found["tolerance"] else ""
         click.echo(f"\nEvery kernel matches reference, to within {worst:.1e}. The outputs are within {end:.1e}{why}.")
 
 
 def _described(info: TensorInfo) -> dict[str, Any]:
     return {"name": info.name, "dtype": info.dtype, "shape": info.shape}
+
+
+def _error_text(error: float | None) -> str:
+    return "not run" if error is None else f"{error:.1e}"
 
 
 def _type(tensor: dict[str, Any]) -> str:
@@ -135,7 +139,7 @@ def _print_graph(found: dict[str, Any]) -> None:
     click.echo()
 
     def cells(kernel: dict[str, Any]) -> list[object]:
-        error = [f"{kernel['error']:.1e}"] if "error" in kernel else []
+        error = [_error_text(kernel["error"])] if "error" in kernel else []
         reads, operators = ", ".join(kernel["reads"]), ", ".join(kernel["operators"])
         return [kernel["number"], *error, reads, _type(kernel), kernel["template"], operators, brief(kernel["nodes"])]
 
@@ -154,7 +158,7 @@ def _details(kernels: list[dict[str, Any]]) -> Iterator[str]:
         yield from (f"    {line}" for line in kernel["graph"])
         yield f"  by {kernel['template']}: {config_text(kernel['config']) or 'no knobs'}"
         if "error" in kernel:
-            yield f"  error against reference: {kernel['error']:.1e}"
+            yield f"  error against reference: {_error_text(kernel['error'])}"
         for choice in kernel.get("why", ()):
             yield f"  for {choice['subject']}:"
             width = max(len(candidate["name"]) for candidate in choice["candidates"])

@@ -10,6 +10,7 @@ from tilewright.compiler.models import opened
 from tilewright.compiler.pipeline import compile_graph
 from tilewright.compiler.report import Report
 from tilewright.evaluate import evaluate
+from tilewright.graph.divide import Divided
 from tilewright.graph.fuse import Group
 from tilewright.graph.graph import Graph, call_of
 from tilewright.ir.tensor import Array, Tensor
@@ -58,28 +59,33 @@ def usual_tolerance(model: Model, precision: str) -> float:
 
 @dataclass(frozen=True)
 class _Verification:
-    kernels: Sequence[float]
-    """Each one's distance from `reference`, given the very inputs that it had."""
+    kernels: Mapping[int, float]
+    """By number, the distance from `reference` of each one that ran, given the very inputs that it had."""
     outputs: Mapping[str, float]
     """Each one's distance from `reference`, which ran the model as it was before any pass."""
     fault: str | None
 
 
-def verify(graph: Graph, report: Report, model: Model, feeds: Mapping[str, Array], tolerance: float) -> _Verification:
+def verify(
+    graph: Graph | Divided, report: Report, model: Model, feeds: Mapping[str, Array], tolerance: float
+) -> _Verification:
     """`model` is the report's, and was compiled from `graph` to keep its kernels' results."""
     results = model.run(feeds)
-    known = reports.tensors_of(graph, report, feeds, results)
-    sizes = reports.sizes_of(report, known)
-    errors, faults = [], []
+    parts = reports.observed(report, results)
+    errors: dict[int, float] = {}
+    faults = []
     for kernel in report.kernels:
+        if (part := parts[kernel.part]) is None:
+            continue
+        known, sizes = part
         group, got = kernel.group, known[kernel.group.result]
         (want,) = evaluate([group.result], {x: known[x] for x in known if x is not group.result}, sizes.values)
-        errors.append(distance(got, want))
+        error = errors[kernel.number] = distance(got, want)
         allowed = allowed_error(group, tolerance)
-        if is_wrong(got, want, errors[-1], allowed):
+        if is_wrong(got, want, error, allowed):
             at = np.unravel_index(np.argmax(_gaps(got, want)), got.shape)
             faults.append(
-                f"kernel {kernel.number} is the first to differ from reference, by {errors[-1]:.1e} where "
+                f"kernel {kernel.number} is the first to differ from reference, by {error:.1e} where "
                 f"{allowed:g} is allowed: element {[*map(int, at)]} is {got[at]!s} and should be "
                 f"{want[at]!s}. It computes {', '.join(reports.nodes_of(kernel))} by {reports.templates_of(kernel)}; "
                 f"see it with --kernel {kernel.number} --tree"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
-from tilewright.compiler.report import Fused, Report
+from tilewright.compiler.report import FusedKernel, Report
 from tilewright.compiler.steps import Use
 from tilewright.dispatch.registry import Verdict
 from tilewright.errors import Error
@@ -12,14 +12,21 @@ from tilewright.ir.index import volume
 from tilewright.ir.kernel import FlatKernel
 from tilewright.ir.printer import format_tree
 from tilewright.ir.tensor import Call, Tensor
+from tilewright.runtime.plan import input_buffer, output_buffer
 from tilewright.tools.inspection import reports
 
 
 class Inspector:
     def __init__(self, report: Report) -> None:
         self._report = report
-        self._names = {x: name for name, x in report.graph.inputs.items()}
-        self._names |= {kernel.group.result: f"#{kernel.number}" for kernel in report.kernels}
+        self._names = {kernel.group.result: f"#{kernel.number}" for kernel in report.kernels}
+        model = report.model
+        self._sources = {input_buffer(n): info.name for n, info in enumerate(model.whole.inputs)} | dict(model.owners)
+        """Where the contents of each buffer come from."""
+        for part in model.parts:
+            self._names |= {x: self._sources[buffer] for buffer, x in part.inputs.items()}
+            for buffer, x in part.outputs.items():
+                self._sources.setdefault(buffer, self._name(x))
         self._verdicts = {_identity(call): verdicts for call, verdicts in report.verdicts.items()}
         refused = [call for call, verdicts in report.verdicts.items() if all(v.estimate is None for v in verdicts)]
         self._composites = {labels[0]: call for call in refused if len(labels := reports.labels_of(call)) > 1}
@@ -27,11 +34,11 @@ class Inspector:
 
     def outputs(self) -> dict[str, str]:
         """Where each comes from."""
-        return {name: self._name(x) for name, x in self._report.graph.outputs.items()}
+        return {info.name: self._sources[output_buffer(n)] for n, info in enumerate(self._report.model.whole.outputs)}
 
-    def select(self, wanted: Sequence[str]) -> list[Fused]:
+    def select(self, wanted: Sequence[str]) -> list[FusedKernel]:
         """The kernels with these numbers, or with these texts in their nodes' names. By default, all."""
-        kernels, chosen = self._report.kernels, set[Fused]()
+        kernels, chosen = self._report.kernels, set[FusedKernel]()
         for text in wanted:
             if text.removeprefix("#").isdecimal():
                 found = [kernel for kernel in kernels if str(kernel.number) == text.removeprefix("#")]
@@ -45,7 +52,7 @@ class Inspector:
             chosen.update(found)
         return [kernel for kernel in kernels if kernel in chosen or not wanted]
 
-    def describe(self, kernel: Fused, parts: Collection[str]) -> dict[str, Any]:
+    def describe(self, kernel: FusedKernel, parts: Collection[str]) -> dict[str, Any]:
         """`parts` names the costly extras: why, tree, lowered, code and assembly."""
         group, launches = kernel.group, kernel.launches
         extras: dict[str, Callable[[], object]] = {
@@ -75,7 +82,7 @@ class Inspector:
             tensor = call_of(tensor).inputs[0]
         return self._names.get(tensor, f"constant{list(tensor.shape)}")
 
-    def _graph(self, kernel: Fused) -> list[str]:
+    def _graph(self, kernel: FusedKernel) -> list[str]:
         own, lines = {node: f"%{n}" for n, node in enumerate(kernel.group.nodes)}, []
         for node, name in own.items():
             call = call_of(node)
@@ -84,7 +91,7 @@ class Inspector:
             lines.append(f"{name}: {node.dtype}{list(node.shape)} = {call.op}({', '.join(arguments)})")
         return lines
 
-    def _choices(self, kernel: Fused) -> list[dict[str, Any]]:
+    def _choices(self, kernel: FusedKernel) -> list[dict[str, Any]]:
         """One for each operator that has templates, and for each block that was left to the rules."""
         uses = kernel.source.uses
         choices = [
@@ -100,17 +107,12 @@ class Inspector:
         return choices + [_choice(f"block '{use.block}'", use.verdicts, use) for use in uses if use.verdicts]
 
     def _code(self, launch: FlatKernel) -> str:
-        codegen, target = self._report.backend.codegen, self._report.target
-        assert codegen is not None
-        if hasattr(codegen, "source"):
-            return str(codegen.source(launch, target))
-        return codegen.compile([launch], 1, target)[0].decode(errors="replace")
+        assert self._report.backend.codegen is not None
+        return self._report.backend.codegen.source(launch, self._report.target)
 
     def _assembly(self, launch: FlatKernel) -> str:
-        codegen, target = self._report.backend.codegen, self._report.target
-        if codegen is None or not hasattr(codegen, "assembly"):
-            raise Error(f"target '{target}' leaves the assembly to its driver; see its source with --code")
-        return str(codegen.assembly(launch, target))
+        assert self._report.backend.codegen is not None
+        return self._report.backend.codegen.assembly(launch, self._report.target)
 
 
 def _identity(call: Call) -> Hashable:
@@ -127,8 +129,6 @@ def _choice(subject: str, verdicts: Sequence[Verdict], use: Use | None) -> dict[
             outcome = "declined"
         elif use and use.is_tuned:
             outcome, reason = "passed over", "a tuning record names another"
-        elif estimate is None:
-            outcome, reason = "not asked", "one under a more specific key accepts"
         else:
             is_tie = any(other.candidate is chosen and other.estimate == estimate for other in verdicts)
             outcome, reason = "passed over", "an earlier one costs the same" if is_tie else "another costs less"

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilewright.compiler.report import Fused, Report
+from tilewright.compiler.report import FusedKernel, Report
 from tilewright.dispatch.knobs import Config
+from tilewright.ir.index import Size
 from tilewright.ir.tensor import Array
 from tilewright.runtime.model import KernelTime, Model
 from tilewright.tools.inspection import reports, work
@@ -54,7 +55,7 @@ class _Row:
     cost: Cost
     template: str = ""
     config: Config = field(default_factory=dict)
-    shape: Sequence[int] = ()
+    shape: Sequence[Size] = ()
     """Of its result, in the layout that is stored."""
 
     @property
@@ -100,18 +101,23 @@ def profile_model(
         launches = enumerate(zip(*runs, strict=True))
         rows = [_Row(n, [x[0].label], Cost(statistics.median(1e3 * y.seconds for y in x))) for n, x in launches]
         return Profile(rows, len(runs), None)
-    sizes = reports.sizes_of(report, {x: feeds[name] for name, x in report.graph.inputs.items()})
+    part_sizes = reports.sizes_by_part(report, feeds)
     rows = []
     for kernel, *times in zip(report.kernels, *(_each(report.kernels, run) for run in runs), strict=True):
-        cost = Cost(1e3 * statistics.median(times), work.count_flops(kernel, sizes), work.count_bytes(kernel, sizes))
+        cost = Cost(1e3 * statistics.median(times))
+        shape: list[Size] = list(kernel.group.result.shape)
+        if (sizes := part_sizes[kernel.part]) is not None:
+            shape = [sizes[size] for size in shape]
+            if cost.ms or len(part_sizes) == 1:  # Otherwise it is in a branch that was not taken.
+                cost = Cost(cost.ms, work.count_flops(kernel, sizes), work.count_bytes(kernel, sizes))
         template, config = reports.templates_of(kernel), reports.config_of(kernel)
-        shape = [sizes[size] for size in kernel.group.result.shape]
         rows.append(_Row(kernel.number, reports.nodes_of(kernel), cost, template, config, shape))
     return Profile(rows, len(runs), meter.measure() if meter else None)
 
 
-def _each(kernels: Sequence[Fused], run: Sequence[KernelTime]) -> Iterator[float]:
-    """The seconds of each kernel's launches together. A GPU skips a launch that has nothing to do."""
+def _each(kernels: Sequence[FusedKernel], run: Sequence[KernelTime]) -> Iterator[float]:
+    """Yield the seconds of each kernel's launches together. A run has no time for a launch that it skipped."""
     left = list(reversed(run))
     for kernel in kernels:
-        yield sum(left.pop().seconds for launch in kernel.launches if left and left[-1].kernel == launch.name)
+        launches = [(kernel.group.label, launch.name) for launch in kernel.launches]
+        yield sum(left.pop().seconds for launch in launches if left and (left[-1].label, left[-1].kernel) == launch)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from tilewright.compiler.report import Fused
+from tilewright.compiler.report import FusedKernel
 from tilewright.graph.graph import stages_of
 from tilewright.ir import expr
 from tilewright.ir.tensor import Compute
@@ -13,7 +13,7 @@ from tilewright.runtime.sizes import Sizes
 _ARITHMETIC = {"add", "sub", "mul", "div", "min", "max", "sqrt", "exp", "log", "tanh", "erf", "pow"}
 
 
-def count_flops(kernel: Fused, sizes: Sizes) -> int:
+def count_flops(kernel: FusedKernel, sizes: Sizes) -> int:
     """Those of the operators as they are defined, whatever the template does instead. A multiply-add is two."""
 
     def operations(values: Iterable[expr.Expr]) -> int:
@@ -26,7 +26,7 @@ def count_flops(kernel: Fused, sizes: Sizes) -> int:
     )
 
 
-def count_bytes(kernel: Fused, sizes: Sizes) -> int:
+def count_bytes(kernel: FusedKernel, sizes: Sizes) -> int:
     """Each argument once, as it is stored. Of one that has more elements than reads, such as a table, only those."""
     tree, total = kernel.source.tree, 0
     reads = dict.fromkeys(tree.inputs, 0)

@@ -4,12 +4,11 @@ import os
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from tilewright import __version__
 from tilewright.backends.cpu.llvm import LLVMCodegen
-from tilewright.backends.cpu.llvm.library.table import FUNCTIONS, Entry, library_object
-from tilewright.compiler.models import Progress
+from tilewright.backends.cpu.llvm.library.table import FUNCTIONS, LibraryEntry, library_object
+from tilewright.compiler.choosing import Forced
 from tilewright.compiler.pipeline import compile_graph
-from tilewright.compiler.scheduling import Forced
+from tilewright.compiler.progress import Progress
 from tilewright.dispatch import plugins
 from tilewright.dispatch.knobs import configure
 from tilewright.dispatch.template import Workload
@@ -24,6 +23,7 @@ from tilewright.tools.kernel_library.archive import archive
 from tilewright.tools.kernel_library.header import header, struct_fields
 from tilewright.tools.kernel_library.spec import Spec, blaming, read_spec
 from tilewright.tools.kernel_library.variant import Variant
+from tilewright.version import __version__
 
 __all__ = ["export_kernels", "read_spec"]
 
@@ -60,7 +60,7 @@ def export_kernels(
         with blaming(f"{place}: {variant.name}"):
             artifact = compile_graph(variant.graph(), options, forced=forced[variant])
         assert isinstance(artifact, Artifact)
-        entries.append(Entry(struct_fields(variant), artifact))
+        entries.append(LibraryEntry(struct_fields(variant), artifact))
     report(len(places), len(places) + 1, "machine code")
     library = archive(library_object(name, entries, described), [f"{name}_{function}" for function in FUNCTIONS])
     files = {f"lib{name}.a": library, f"{name}.h": header(name, list(places), described).encode()}

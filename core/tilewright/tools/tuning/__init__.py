@@ -67,7 +67,7 @@ def tune(
     if resource is not None and cluster is None:
         raise Error("a resource names the workers of a cluster; give the cluster too")
     with needing("tune"):
-        from tilewright.tools.tuning.run import Plan, Run
+        from tilewright.tools.tuning.run import TuningPlan, TuningRun
 
         if search == "model":
             from tilewright.tools.tuning.ranking import Ranking
@@ -84,8 +84,8 @@ def tune(
         stack.callback(workers.close)
         graph = as_graph(model, shapes)
         history = [record for records, _ in earlier for record in records]
-        plan = Plan(start, seconds, math.inf if trials is None else trials, limit, search, seed)
-        run = Run(plan, workers, journal, history, Ranking(history) if search == "model" else None, report)
+        plan = TuningPlan(start, seconds, math.inf if trials is None else trials, limit, search, seed)
+        run = TuningRun(plan, workers, journal, history, Ranking(history) if search == "model" else None, report)
         return run.tune(graph, feeds_for(graph.signature(), sizes, inputs), settings)
 
 

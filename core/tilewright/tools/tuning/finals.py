@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from tilewright.compiler.pipeline import compile_with_report
 from tilewright.compiler.records import Choices
 from tilewright.compiler.report import Report
+from tilewright.compiler.steering import Steering
 from tilewright.dispatch import plugins
 from tilewright.dispatch.knobs import Candidate
 from tilewright.runtime.model import KernelTime, Model
@@ -53,7 +54,7 @@ def compare(subject: Subject, lineup: Mapping[str, Candidate], seconds: float) -
     options = Options.checked(**subject.settings)
 
     def build(choices: Choices | None) -> tuple[Report, Model]:
-        report = compile_with_report(subject.graph, *plugins.installed().resolve(options), choices=choices)
+        report = compile_with_report(subject.graph, *plugins.installed().resolve(options), Steering(choices=choices))
         return report, report.artifact.open(options.device)
 
     default = subject.default = subject.default or build(None)

@@ -14,6 +14,7 @@ from tilewright.compiler.log import Record
 from tilewright.compiler.records import standing
 from tilewright.dispatch.knobs import Candidate
 from tilewright.errors import Error
+from tilewright.graph.divide import Divided
 from tilewright.graph.graph import Graph
 from tilewright.tools.sandbox import Job
 from tilewright.tools.tuning.journal import Journal
@@ -33,7 +34,7 @@ _log = logging.getLogger("tilewright")
 
 
 @dataclass(frozen=True)
-class Plan:
+class TuningPlan:
     start: float
     """By the monotonic clock."""
     budget: float
@@ -44,8 +45,8 @@ class Plan:
 
 
 @dataclass
-class Run:
-    plan: Plan
+class TuningRun:
+    plan: TuningPlan
     workers: Workers
     journal: Journal
     history: Sequence[Record]
@@ -53,7 +54,9 @@ class Run:
     ranking: Ranking | None
     report: Callable[[Progress], None]
 
-    def tune(self, graph: Graph, runs: Sequence[tuple[Feeds, Mapping[str, int]]], settings: Settings) -> Tuning:
+    def tune(
+        self, graph: Graph | Divided, runs: Sequence[tuple[Feeds, Mapping[str, int]]], settings: Settings
+    ) -> Tuning:
         plan, workers = self.plan, self.workers
         end = plan.start + plan.budget
         self.report(Progress("compiling and profiling the model", 0, 1))

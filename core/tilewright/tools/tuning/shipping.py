@@ -8,19 +8,20 @@ import cloudpickle
 import xxhash
 
 from tilewright.errors import Error
-from tilewright.graph.graph import stages_of
+from tilewright.graph.graph import call_of, stages_of
 from tilewright.ir import expr, index
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import Atom, Binary, Checked, Dim, Index, Named, Product, Var
-from tilewright.ir.tensor import Array, Compute, Constant, Counted, Tensor
+from tilewright.ir.tensor import Array, Compute, Constant, Counted, Tensor, placeholder, stages
 from tilewright.tools.sandbox import Parcel
 
 
 def pack(subject: object, nodes: Iterable[Tensor], *, counts: bool) -> Parcel:
     """`nodes` are the subject's, in order. Without `counts`, a size from data arrives as any other open size."""
     # With each part after those that it refers to, pickle does not recurse deeply.
-    parts = [part for node in nodes for stage in stages_of(node) for part in (*_inside_out(stage.values), stage)]
+    computes = (stage for node in nodes for stage in (*stages_of(node), *stages([node], call_of(node).inputs)))
+    parts = [part for stage in dict.fromkeys(computes) for part in (*_inside_out(stage.values), stage)]
     named = index.definitions(dim for part in parts if isinstance(part, Compute) for dim in part.dims)
     file = io.BytesIO()
     pickler = _Pickler(file)
@@ -47,7 +48,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, Var):
             return type(value), (value.name, value.extent)
         if isinstance(value, Counted) and self.counts:
-            return _counted, (value.name,), (None, {"count": value.count, "message": value.message})
+            return _counted, (value.name, value.message)
         if isinstance(value, Named):
             return _named, (value.definition, value.name)
         if isinstance(value, Dim):
@@ -89,8 +90,12 @@ def _named(definition: Index, name: str) -> Atom | None:
     return definition.atom if isinstance(definition.atom, Named) else index.named(definition, name).atom
 
 
-def _counted(name: str) -> Atom | None:
-    return index.intern_dim(Counted(name)).atom
+def _counted(name: str, message: str) -> Atom | None:
+    """The tensor that gives the size is left behind. A graph has its own in `counts`."""
+    size = Counted(name)
+    size.count = placeholder((), DType.INT64, name)
+    size.message = message
+    return index.intern_dim(size).atom
 
 
 def _constant(value: Array) -> Constant:

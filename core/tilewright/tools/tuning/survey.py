@@ -10,20 +10,21 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tilewright import ops
-from tilewright.backends.gpu.target import GPUTarget
+from tilewright.compiler.keeping import Observed
 from tilewright.compiler.log import Shapes
 from tilewright.compiler.records import kernel_key
-from tilewright.compiler.report import Fused, Report
+from tilewright.compiler.report import FusedKernel, Report
 from tilewright.compiler.scheduling import Scheduler
 from tilewright.dispatch import plugins
 from tilewright.dispatch.knobs import Candidate, Knobs
 from tilewright.dispatch.template import Template
 from tilewright.errors import Error
 from tilewright.evaluate import evaluate
+from tilewright.graph.divide import Divided
 from tilewright.graph.fuse import Group
-from tilewright.graph.graph import Graph, call_of, is_constant, stages_of
+from tilewright.graph.graph import Graph, call_of, is_constant, reapply, stages_of
 from tilewright.ir.index import as_index, given_dims
-from tilewright.ir.tensor import Array, Tensor, placeholder
+from tilewright.ir.tensor import Array, placeholder
 from tilewright.runtime.model import KernelTime, Model
 from tilewright.runtime.options import Options
 from tilewright.runtime.sizes import Sizes
@@ -43,7 +44,7 @@ _LEAST_SHARE = 0.002
 class Subject:
     """A model to tune, and inputs for each set of sizes."""
 
-    graph: Graph
+    graph: Graph | Divided
     feeds: Sequence[Feeds]
     settings: Settings
     default: tuple[Report, Model] | None = field(default=None, repr=False)
@@ -82,31 +83,32 @@ def survey(subject: Subject) -> Survey:
     report = reports.report_on(subject.graph, options, keep_results=True)
     model = report.artifact.open(options.device)
     compile_seconds, run_seconds = time.perf_counter() - start, 0.0
-    kernels, shares = defaultdict[str, list[Fused]](list), Counter[str]()
+    kernels, shares = defaultdict[str, list[FusedKernel]](list), Counter[str]()
     for kernel in report.kernels:
         kernels[kernel_key(kernel.group)].append(kernel)
-    runs = []
+    runs: list[Sequence[Observed | None]] = []
     for feeds in subject.feeds:
-        known = reports.tensors_of(subject.graph, report, feeds, model.run(feeds))
-        runs.append((known, reports.sizes_of(report, known)))
+        parts = reports.observed(report, model.run(feeds))
+        runs.append(parts)
         run_seconds += min(seconds_for(model.run, feeds) for _ in range(3))
         if model.has_clock:
             times = seconds_by_kernel(report, [model.profile(feeds) for _ in range(3)])
             costs = {key: float(seconds.min()) for key, seconds in times.items()}
         else:
-            costs = {key: sum(_work(kernel, runs[-1][1]) for kernel in same) for key, same in kernels.items()}
+            costs = {key: sum(_work(kernel, parts[kernel.part]) for kernel in same) for key, same in kernels.items()}
         for key, cost in costs.items():
             shares[key] += cost / (sum(costs.values()) or 1) / len(subject.feeds)  # type: ignore[assignment]
 
-    arena_bytes = max(sizes[report.artifact.plan.phases[-1].arena_bytes] for _, sizes in runs)
+    arena_bytes = max((_arena_bytes(report, part.sizes) for parts in runs for part in parts if part), default=0)
     footprint = report.artifact.weights.size + arena_bytes if len(report.kernels) > 1 else 0
     tasks, warnings = [], list[str]()
     for key, share in shares.most_common():
         if share >= _LEAST_SHARE:
-            kernel = kernels[key][0]
-            specimen = _cut_out(kernel, report, runs, subject.settings, footprint)
+            kernel = max(kernels[key], key=lambda kernel: sum(parts[kernel.part] is not None for parts in runs))
+            seen = [part for parts in runs if (part := parts[kernel.part]) is not None]
+            specimen = _cut_out(kernel, report, seen, subject.settings, footprint)
             if (space := _space(kernel, specimen, report, warnings)).size() > 1:
-                shapes = tuple(_shapes(kernel.group, sizes) for _, sizes in runs)
+                shapes = tuple(_shapes(kernel.group, sizes) for _, sizes in seen)
                 parcel = pack(specimen, [*specimen.copies, *specimen.group.nodes], counts=False)
                 tasks.append(Task(key, reports.nodes_of(kernel), len(kernels[key]), share, shapes, space, parcel))
     return Survey(tasks, compile_seconds, run_seconds, list(dict.fromkeys(warnings)))
@@ -122,9 +124,15 @@ def seconds_by_kernel(report: Report, profiles: Sequence[Sequence[KernelTime]]) 
     return totals
 
 
-def _work(kernel: Fused, sizes: Sizes) -> float:
-    """Where there is no clock: a byte counts as four operations."""
-    return work.count_flops(kernel, sizes) + 4 * work.count_bytes(kernel, sizes)
+def _work(kernel: FusedKernel, part: Observed | None) -> float:
+    """Estimate a kernel's cost where there is no clock. A byte counts as four operations."""
+    return 0 if part is None else work.count_flops(kernel, part.sizes) + 4 * work.count_bytes(kernel, part.sizes)
+
+
+def _arena_bytes(report: Report, sizes: Sizes) -> int:
+    """Return the size of the largest arena among the phases that these sizes are enough to work out."""
+    known = (sizes.shape([phase.arena_bytes]) for phase in report.artifact.plan.phases)
+    return max((size for (size,) in filter(None, known)), default=0)
 
 
 def _shapes(group: Group, sizes: Sizes) -> Shapes:
@@ -132,7 +140,7 @@ def _shapes(group: Group, sizes: Sizes) -> Shapes:
 
 
 def _cut_out(
-    kernel: Fused, report: Report, runs: Sequence[tuple[dict[Tensor, Array], Sizes]], settings: Settings, footprint: int
+    kernel: FusedKernel, report: Report, runs: Sequence[Observed], settings: Settings, footprint: int
 ) -> Specimen:
     """A tensor that the model keeps as halves or in a texture passes through a copy, so that it is kept so here too."""
     group, given = kernel.group, [x for x in kernel.group.inputs if not is_constant(x)]
@@ -140,7 +148,7 @@ def _cut_out(
     inputs = [placeholder(x.shape, x.dtype, f"x{n}") for n, x in enumerate(given)]
     new = {x: ops.copy(own) if x in stored else own for x, own in zip(given, inputs, strict=True)}
     for node in group.nodes:
-        new[node] = call_of(node).apply([new.get(x, x) for x in call_of(node).inputs])
+        new[node] = reapply(node, [new.get(x, x) for x in call_of(node).inputs])
     used = (dim for node in group.nodes for stage in stages_of(node) for dim in stage.dims)
     dims = sorted(given_dims(used), key=lambda dim: dim.name)
     dims += given_dims(dim for x in inputs for size in x.shape for dim in as_index(size).uses) - {*dims}
@@ -158,12 +166,12 @@ def _cut_out(
         halves={new[x] for x, buffer in stored.items() if x in new and buffer.dtype is not x.dtype},
         samples=samples,
         settings=settings,
-        max_threads=report.target.max_threads if isinstance(report.target, GPUTarget) else None,
+        thread_limit=report.thread_limit,
         footprint=footprint,
     )
 
 
-def _space(kernel: Fused, specimen: Specimen, report: Report, warnings: list[str]) -> Space:
+def _space(kernel: FusedKernel, specimen: Specimen, report: Report, warnings: list[str]) -> Space:
     registry, first, group = plugins.installed(), kernel.source.uses[0], specimen.group
     scheduler, owners = Scheduler(registry, report.target, None), {first.owner.full_name: first.knobs}
 

@@ -12,19 +12,20 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright import ops
-from tilewright.backends.gpu.target import GPUTarget
 from tilewright.compiler.kernels import build
+from tilewright.compiler.linking import link_program
 from tilewright.compiler.program import Program
 from tilewright.compiler.scheduling import Scheduler
 from tilewright.dispatch import plugins
 from tilewright.dispatch.knobs import Candidate
-from tilewright.errors import Error
+from tilewright.errors import Error, LimitError
 from tilewright.evaluate import evaluate
 from tilewright.graph.fuse import Group
 from tilewright.graph.graph import call_of, make_signature, stages_of
 from tilewright.ir.index import Dim, as_index
 from tilewright.ir.rewrite import SizeRewriter
 from tilewright.ir.tensor import Array, Tensor, placeholder
+from tilewright.lower import lowering_for
 from tilewright.runtime import memory
 from tilewright.runtime.model import Model
 from tilewright.runtime.options import Options
@@ -64,7 +65,8 @@ class Specimen:
     halves: set[Tensor]
     samples: Sequence[Sample]
     settings: Settings
-    max_threads: int | None
+    thread_limit: int | None
+    """As in the model's `Report`."""
     footprint: int
     """The bytes that the model goes through between two uses of the kernel's weights."""
 
@@ -94,15 +96,16 @@ class _Bench:
     def __init__(self, specimen: Specimen) -> None:
         self._specimen, self._options = specimen, Options.checked(**specimen.settings)
         self._backend, target = plugins.installed().resolve(self._options)
-        if isinstance(target, GPUTarget):
-            target = replace(target, max_threads=specimen.max_threads or 0)
+        if specimen.thread_limit is not None:
+            limit = LimitError("the model was compiled for fewer threads", threads=specimen.thread_limit)
+            target = lowering_for(target).target_within(limit) or target
         self._target = target
         # A run finds each open size on an axis of its own, since the kernel's inputs may hold only multiples of it.
         self._rulers = [placeholder((dim.index, 0), name=f"size{n}") for n, dim in enumerate(specimen.samples[0].sizes)]
         self._default = self.build(None)
         self._allowed = allowed_error(specimen.group, usual_tolerance(self._default, self._options.precision))
         self.cases = [*map(self._case, specimen.samples)]
-        is_plain_cpu = not isinstance(target, GPUTarget) and not self._options.is_stand_in and bool(target.triple)
+        is_plain_cpu = target.host_threads > 0 and not self._options.is_stand_in and bool(target.triple)
         is_cold = is_plain_cpu and specimen.footprint > target.threads * target.cache_bytes[1]
         self._evict = _evictor(self._options, min(specimen.footprint, _MOST_EVICTED)) if is_cold else None
 
@@ -126,7 +129,7 @@ class _Bench:
         if specimen.is_result_copied:
             copy(result, group.result)
         program.claim(result, 0)
-        return program.finish(self._backend, self._target, None).open(self._options.device)
+        return link_program(program, self._backend, self._target).open(self._options.device)
 
     def check(self, model: Model, case: _Case) -> None:
         got = np.full(case.want.shape, 77).astype(case.want.dtype)  # So that no right value is there by chance.

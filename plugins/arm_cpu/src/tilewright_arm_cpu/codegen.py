@@ -17,6 +17,6 @@ class ARMCodegen(LLVMCodegen):
         if target.stand_in is None:
             return code
         del code[POOL_OBJECT]
-        driver = compile_module(emulator.emit_driver(kind, len(plan.phases)), target.triple)
+        driver = compile_module(emulator.emit_driver(kind), target.triple)
         program = emulator.link(kind, [driver, *code.values()])
         return {"program": program, "stand-in": f"{kind} {target.stand_in}".encode()}

@@ -1,30 +1,32 @@
 """`device="emulated"`: the same machine code, linked into a program that needs no C library, and run by qemu.
 
-Each phase of a run is one process. It maps a file that holds all its memory, and makes the system calls listed at the
-file's start; those put a page that cannot be touched on either side of each of the caller's arrays. It has one thread,
-which takes the threads' parts in turn.
+Each call of the compiled Plan is one process. It maps a file that holds all of the run's memory, and makes the system
+calls listed at the file's start; those put a page that cannot be touched on either side of each of the caller's arrays.
+It has one thread, which does the threads' parts one after another.
 """
 
+import functools
 import mmap
 import shutil
 import signal
 import string
 import subprocess
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from tilewright import Error
-from tilewright.plugin.native import ENTRY, ZEROS_REACH, Context
-from tilewright.plugin.runtime import Array, Artifact, Outputs, Sizes, memory_bytes
+from tilewright.plugin.native import ENTRY, ZEROS_REACH, Context, FrameLayout, RunFrame
+from tilewright.plugin.runtime import Array, Artifact, Device, Executable, Outputs, Sizes, memory_bytes
 
 _BASE, _PAGE, _HEADER = 0x5000_0000, 1 << 16, 1 << 20
 _READ_WRITE, _SHARED_FIXED = 3, 0x11
 _CALL_SLOTS = 8
-"""The header's 8-byte slots hold the phase, its five arguments, its result and the number of system calls."""
+"""The header starts with so many 8-byte slots, and each system call that follows has as many."""
+_FRAME_SLOT, _OUTCOME_SLOT, _CALL_COUNT_SLOT = range(3)
 
 
 class _System(NamedTuple):
@@ -55,10 +57,9 @@ _DRIVER = string.Template("""
   $word $BASE, $word $HEADER, $word $READ_WRITE, $word $SHARED_FIXED, $word 0, $word 0, $word $mmap
 ]
 @exit = constant [7 x $word] [$word 0, $word 0, $word 0, $word 0, $word 0, $word 0, $word $exit]
-@phases = constant [$phase_count x ptr] [$phases]
-$declarations
+declare i64 @$ENTRY(ptr)
 
-define void @in_turn(ptr %pool, ptr %task, ptr %closure, i64 %count, i64 %threads) nounwind {
+define void @one_by_one(ptr %pool, ptr %task, ptr %closure, i64 %count, i64 %threads) nounwind {
 entry:
   br label %test
 test:
@@ -77,7 +78,7 @@ done:
 define void @_start() nounwind {
 entry:
   %header = call ptr @system_call(ptr @map)
-  %count.at = getelementptr i64, ptr %header, i64 7
+  %count.at = getelementptr i64, ptr %header, i64 $CALL_COUNT_SLOT
   %count = load i64, ptr %count.at
   br label %prepare
 prepare:
@@ -88,13 +89,12 @@ prepare:
   %more = icmp ule i64 %next, %count
   br i1 %more, label %prepare, label %run
 run:
-  $loads
-  %phase.at = getelementptr ptr, ptr @phases, i64 %slot0
-  %phase = load ptr, ptr %phase.at
-  %parallel.at = getelementptr i64, ptr %slot5, i64 $PARALLEL
-  store ptr @in_turn, ptr %parallel.at
-  %result = call i64 %phase(ptr %slot1, ptr %slot2, ptr %slot3, ptr %slot4, ptr %slot5)
-  %result.at = getelementptr i64, ptr %header, i64 6
+  %frame.at = getelementptr i64, ptr %header, i64 $FRAME_SLOT
+  %frame = load ptr, ptr %frame.at
+  %parallel.at = getelementptr i64, ptr %frame, i64 $PARALLEL
+  store ptr @one_by_one, ptr %parallel.at
+  %result = call i64 @$ENTRY(ptr %frame)
+  %result.at = getelementptr i64, ptr %header, i64 $OUTCOME_SLOT
   store i64 %result, ptr %result.at
   call ptr @system_call(ptr @exit)
   unreachable
@@ -111,21 +111,17 @@ def tools(family: str) -> tuple[str, str]:
     return qemu, linker
 
 
-def emit_driver(family: str, phases: int) -> str:
-    system, entries = _SYSTEMS[family], [f"@{ENTRY}{n}" for n in range(phases)]
-    loads = (
-        f"%at{n} = getelementptr i64, ptr %header, i64 {n}\n  %slot{n} = load {'ptr' if n else 'i64'}, ptr %at{n}"
-        for n in range(6)
-    )
+def emit_driver(family: str) -> str:
+    system = _SYSTEMS[family]
     return _DRIVER.substitute(
         system.calls,
         word=system.word,
         count=len(system.stub.split()),
         stub=", ".join(f"i32 u0x{word}" for word in system.stub.split()),
-        phase_count=phases,
-        phases=", ".join(f"ptr {entry}" for entry in entries),
-        declarations="\n".join(f"declare i64 {entry}(ptr, ptr, ptr, ptr, ptr)" for entry in entries),
-        loads="\n  ".join(loads),
+        ENTRY=ENTRY,
+        FRAME_SLOT=_FRAME_SLOT,
+        OUTCOME_SLOT=_OUTCOME_SLOT,
+        CALL_COUNT_SLOT=_CALL_COUNT_SLOT,
         BASE=_BASE,
         HEADER=_HEADER,
         READ_WRITE=_READ_WRITE,
@@ -150,95 +146,122 @@ def link(family: str, objects: Iterable[bytes]) -> bytes:
         return Path(folder, "program").read_bytes()
 
 
-class _Memory:
-    """The file that the program maps, laid out a region at a time."""
+class _MemoryFile:
+    """The file that the program maps. It is laid out a region at a time, and no region is used again."""
 
-    def __init__(self, system: _System) -> None:
-        self.system, self.size = system, _HEADER
-        self.contents: dict[int, Array] = {}
-        self.fences: list[int] = []
+    def __init__(self, system: _System, file: IO[bytes]) -> None:
+        self.file = file
+        self._system = system
+        self._size = _HEADER
+        self._fences: list[int] = []
 
     def add(self, size: int, contents: Array | None = None, *, is_fenced: bool = False) -> int:
-        """Returns the region's address. A fenced one ends just where its second fence starts."""
+        """Return a new region's address. A fenced one ends just where its second fence starts."""
         room = -(-size // _PAGE) * _PAGE
-        start = self.size + (_PAGE + room - size if is_fenced else 0)
-        self.fences += [self.size, self.size + _PAGE + room] if is_fenced else []
-        self.size += room + 2 * _PAGE * is_fenced
-        if self.size > min(self.system.room, memory_bytes()):
-            raise Error(f"the stand-in cannot allocate {self.size >> 20:,} MB for the run; use smaller inputs")
-        if contents is not None and contents.size:
-            self.contents[start] = contents.reshape(-1).view(np.uint8)
+        start = self._size
+        if is_fenced:
+            self._fences += [start, start + _PAGE + room]
+            start += _PAGE + room - size
+        self._size += room + 2 * _PAGE * is_fenced
+        if self._size > min(self._system.room, memory_bytes()):
+            raise Error(f"the emulator cannot allocate {self._size >> 20:,} MB for the run; use smaller inputs")
+        self.file.truncate(self._size)
+        if contents is not None:
+            self.write(_BASE + start, contents)
         return _BASE + start
 
-    def slots(self, values: Sequence[int]) -> int:
-        return self.add(8 * len(values), np.array(values, "<i8"))
+    def write(self, address: int, array: Array) -> None:
+        self.file.seek(address - _BASE)
+        self.file.write(array.reshape(-1).view(np.uint8).data)
+        self.file.flush()
 
-    def header(self, phase: int, arguments: Sequence[int]) -> Array:
-        calls = [[_BASE, self.size, _READ_WRITE, _SHARED_FIXED, 0, 0, self.system.calls["mmap"]]]
-        fences = self.fences[: _HEADER // (8 * _CALL_SLOTS) - 2]
-        calls += [[_BASE + start, _PAGE, 0, 0, 0, 0, self.system.calls["mprotect"]] for start in fences]
-        table = np.zeros((len(calls), 8 * _CALL_SLOTS), np.uint8)
-        words = np.array(calls, "<u8" if self.system.word == "i64" else "<u4").view(np.uint8)
-        table[:, : words.shape[1]] = words
-        return np.concatenate([np.array([phase, *arguments, -1, len(calls)], "<i8").view(np.uint8), table.ravel()])
+    def read_into(self, address: int, array: Array) -> Array:
+        with mmap.mmap(self.file.fileno(), 0) as mapped:
+            array.reshape(-1).view(np.uint8)[:] = np.frombuffer(mapped, np.uint8)[address - _BASE :][: array.nbytes]
+        return array
+
+    def write_header(self, frame: int) -> None:
+        numbers = self._system.calls
+        calls = [[_BASE, self._size, _READ_WRITE, _SHARED_FIXED, 0, 0, numbers["mmap"]]]
+        fences = self._fences[: _HEADER // (8 * _CALL_SLOTS) - 2]
+        calls += [[_BASE + start, _PAGE, 0, 0, 0, 0, numbers["mprotect"]] for start in fences]
+        table = np.zeros((1 + len(calls), 8 * _CALL_SLOTS), np.uint8)
+        words = np.array(calls, "<u8" if self._system.word == "i64" else "<u4").view(np.uint8)
+        table[1:, : words.shape[1]] = words
+        table[0].view("<i8")[[_FRAME_SLOT, _CALL_COUNT_SLOT]] = frame, len(calls)
+        self.write(_BASE, table)
 
 
-class EmulatedExecutable:
+class _EmulatedFrame(RunFrame):
+    """A copy of the frame is kept here, and goes to the file and back for each call."""
+
+    def __init__(self, artifact: Artifact, memory: _MemoryFile, execute: Callable[[], None]) -> None:
+        layout = FrameLayout(artifact.plan)
+        super().__init__(artifact.plan, layout, np.zeros(layout.length, "<i8"))
+        self._memory = memory
+        self._execute = execute
+        self._address = memory.add(self.slots.nbytes)
+        self.written: list[tuple[int, Array]] = []
+        """The caller's arrays that the run writes to, with their addresses."""
+        block = memory.add(artifact.weights.size, artifact.weights.joined())
+        table = np.array([block + offset for offset in artifact.plan.weight_offsets()], "<i8")
+        self.slots[layout.weights] = memory.add(table.nbytes, table)
+        self.slots[Context.THREADS] = artifact.threads
+        self.slots[Context.ZEROS] = memory.add(2 * ZEROS_REACH) + ZEROS_REACH
+
+    def start(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs) -> None:
+        addresses = [self._memory.add(array.nbytes, array, is_fenced=True) for array in inputs]
+        self.written += [(addresses[position], inputs[position]) for position in self.plan.updated_inputs]
+        addresses += [0 if array is None else self.place_output(array) for array in outputs(sizes)]
+        self.slots[self.layout.callers] = addresses
+        for dim, value in sizes.values.items():
+            self.slots[self.layout.dims[dim]] = value
+        self.reserve_first_arena(sizes)
+
+    def advance(self) -> int:
+        self._memory.write(self._address, self.slots)
+        self._memory.write_header(self._address)
+        self._execute()
+        self._memory.read_into(self._address, self.slots)
+        return int(self._memory.read_into(_BASE + 8 * _OUTCOME_SLOT, np.empty(1, "<i8"))[0])
+
+    def reallocate(self, old: int, size: int, kept: int) -> int:
+        return self._memory.add(size, self._memory.read_into(old, np.empty(kept, np.uint8)) if kept else None)
+
+    def place_output(self, array: Array) -> int:
+        self.written.append((self._memory.add(array.nbytes, array, is_fenced=True), array))
+        return self.written[-1][0]
+
+
+class EmulatedExecutable(Executable):
     def __init__(self, artifact: Artifact) -> None:
         self._artifact = artifact
         self._family, self._processor = artifact.code["stand-in"].decode().split()
         self._qemu = tools(self._family)[0]
-        self.device = _Device(f"{Path(self._qemu).name} as {self._processor}")
+        self._name = f"{Path(self._qemu).name} as {self._processor}"
+        self.device = Device()
+        self.device.name = self._name
 
     def run(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs) -> None:
-        artifact, kept = self._artifact, np.zeros(0, np.uint8)
-        counts = [0] * len(artifact.plan.signature.dims)
-        for number, phase in enumerate(artifact.plan.phases):
-            if number:
-                sizes = sizes.counted(counts[len(sizes.values)])
-            counts[: len(sizes.values)] = sizes.values.values()
-            memory, arrays = _Memory(_SYSTEMS[self._family]), [*inputs, *outputs(sizes)]
-            places = [0 if x is None else memory.add(x.nbytes, x, is_fenced=True) for x in arrays]
-            shared, each = sizes[phase.arena_bytes], sizes[phase.worker_bytes]
-            arena, zeros = memory.add(shared + artifact.threads * each, kept), memory.add(2 * ZEROS_REACH)
-            context = memory.slots([0, artifact.threads, 0, 0, arena + shared, each, zeros + ZEROS_REACH, 0])
-            block = memory.add(artifact.weights.size, artifact.weights.joined())
-            weights = memory.slots([block + offset for offset in artifact.plan.weight_offsets()])
-            counts_at = memory.slots(counts)
-            header = memory.header(number, [memory.slots(places), counts_at, weights, arena, context])
-            data = self._execute(memory, header)
-
-            def read(address: int, size: int, data: Array = data) -> Array:
-                return data[address - _BASE :][:size]
-
-            if failed := int(data[:56].view("<i8")[6]):
-                step = phase.steps[failed - 1]
-                raise Error(f"{step.label}: {step.sites[int(read(context, 8).view('<i8')[0]) - 1]}")
-            for array, place in list(zip(arrays, places, strict=True))[len(inputs) :]:
-                if array is not None and array.size:
-                    array.reshape(-1).view(np.uint8)[:] = read(place, array.nbytes)
-            counts, kept = read(counts_at, 8 * len(counts)).view("<i8").tolist(), read(arena, shared)
-
-    def _execute(self, memory: _Memory, header: Array) -> Array:
         try:
             with tempfile.TemporaryDirectory() as folder, Path(folder, "memory").open("w+b") as file:
-                (program := Path(folder, "program")).write_bytes(self._artifact.code["program"])
+                program = Path(folder, "program")
+                program.write_bytes(self._artifact.code["program"])
                 program.chmod(0o700)
-                file.truncate(memory.size)
-                for start, contents in {0: header, **memory.contents}.items():
-                    file.seek(start)
-                    file.write(contents.data)
-                file.flush()
-                command = [self._qemu, "-cpu", self._processor, str(program)]
-                done = subprocess.run(command, stdin=file, cwd=folder, capture_output=True, text=True, errors="replace")
-                data = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
+                memory = _MemoryFile(_SYSTEMS[self._family], file)
+                frame = _EmulatedFrame(self._artifact, memory, functools.partial(self._execute, program, file))
+                frame.start(inputs, sizes, outputs)
+                frame.finish(sizes, outputs)
+                for address, array in frame.written:
+                    memory.read_into(address, array)
         except OSError as problem:
-            raise Error(f"the stand-in cannot run: {problem}; set TMPDIR to a folder with room") from None
+            raise Error(f"the emulator cannot run: {problem}; set TMPDIR to a folder with room") from None
+
+    def _execute(self, program: Path, memory: IO[bytes]) -> None:
+        command = [self._qemu, "-cpu", self._processor, str(program)]
+        done = subprocess.run(
+            command, stdin=memory, cwd=program.parent, capture_output=True, text=True, errors="replace"
+        )
         if done.returncode:
             how = signal.strsignal(-done.returncode) if done.returncode < 0 else done.stderr.strip()[:2000]
-            raise Error(f"{self.device.name} stopped: {how}; it must be qemu 7.2 or later")
-        return data
-
-
-class _Device(NamedTuple):
-    name: str
+            raise Error(f"{self._name} stopped: {how}; it must be qemu 7.2 or later")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilewright import DType, Error, LimitError
-from tilewright.plugin.runtime import Array, DeviceArray, KernelCall, Request
+from tilewright.plugin.runtime import Array, Device, DeviceArray, KernelCall, Request
 from tilewright_cuda.prelude import ALIGNMENT
 
 LESS_MEMORY = "use smaller inputs, precision='float16' or a larger device"
@@ -53,10 +53,7 @@ class CUDAArray:
         return f"<CUDAArray {self.dtype}{list(self.shape)} on {self._device.name}>"
 
 
-class CUDADevice(abc.ABC):
-    name: str
-    shares_memory = True
-
+class CUDADevice(Device, abc.ABC):
     @abc.abstractmethod
     def allocate(self, requests: Sequence[Request], purpose: str) -> list[Pointer]: ...
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from tilewright import DType, Error, LimitError
-from tilewright.plugin.runtime import Array, Artifact, DeviceExecutable, KernelCall, Request, Stale
+from tilewright.plugin.runtime import Array, Artifact, Device, DeviceExecutable, KernelCall, Request, Stale
 from tilewright_opencl import devices, programs
 
 _Memory: TypeAlias = Any
@@ -40,9 +40,7 @@ def _built_now(artifact: Artifact, device: devices.Device) -> bytes:
         raise LimitError(f"{cause}; export the model again on this machine, with device= set to this one") from None
 
 
-class OpenCLDevice:
-    shares_memory = True
-
+class OpenCLDevice(Device):
     def __init__(self, device: devices.Device, binary: bytes) -> None:
         self.name = devices.name(device)
         self._cl, self._device, self._context = devices.api(), device, devices.context(device)

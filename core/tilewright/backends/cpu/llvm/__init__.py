@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 
 from tilewright.backends.cpu.llvm.builtins import emit_builtins
-from tilewright.backends.cpu.llvm.entry import emit_entry
+from tilewright.backends.cpu.llvm.entry import emit_plan
 from tilewright.backends.cpu.llvm.machine import assembly_of, compile_module
 from tilewright.backends.cpu.llvm.pool import emit_pool
 from tilewright.backends.cpu.llvm.statements import emit_kernel
 from tilewright.backends.cpu.llvm.workers import compile_modules
+from tilewright.dispatch.backend import Codegen
 from tilewright.ir.kernel import FlatKernel
 from tilewright.runtime import abi
 from tilewright.runtime.artifact import Artifact
@@ -18,7 +19,7 @@ from tilewright.target.extensions import family
 __all__ = ["LLVMCodegen"]
 
 
-class LLVMCodegen:
+class LLVMCodegen(Codegen):
     loader = "tilewright.runtime.native:NativeExecutable"
 
     def compile(self, kernels: Iterable[FlatKernel], count: int, target: Target) -> list[bytes]:
@@ -28,9 +29,9 @@ class LLVMCodegen:
         return compile_modules(texts, count, target.triple, target.threads)
 
     def link(self, plan: Plan, kernels: dict[str, bytes], target: Target) -> dict[str, bytes]:
-        texts = {abi.ENTRY: emit_entry(plan, is_export=target.is_export), abi.POOL_OBJECT: emit_pool(target)}
-        if target.is_export:
-            return kernels | {name: text.encode() for name, text in texts.items()}
+        if target.is_export:  # The Plan is compiled with the functions that call it, by `package`.
+            return kernels | {abi.POOL_OBJECT: emit_pool(target).encode()}
+        texts = {abi.ENTRY: emit_plan(plan, target), abi.POOL_OBJECT: emit_pool(target)}
         code = kernels | {name: compile_module(text, target.triple, optimise=False) for name, text in texts.items()}
         if family(target.triple) == "arm":
             code["builtins"] = compile_module(emit_builtins(target), target.triple)

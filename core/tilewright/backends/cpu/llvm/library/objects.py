@@ -18,15 +18,25 @@ from tilewright.target.extensions import family
 _CROSS_LINKERS = {"aarch64": "aarch64-linux-gnu-ld", "arm": "arm-linux-gnueabihf-ld", "x86_64": "x86_64-linux-gnu-ld"}
 
 
-def one_object(plain: Iterable[str], kernels: Iterable[str], public: Collection[str], target: Target) -> bytes:
-    """Only `kernels` may use the processor's extensions, so that the `plain` modules can call `tw_missing` first.
+def renamed(text: str, old: str, new: str, target: Target) -> str:
+    """Return a module in which one function has another name."""
+    with (
+        llvm.create_context() as context,
+        parse(text, plain_machine(target.triple, is_for_jit=False), context) as module,
+    ):
+        module.get_function(old).name = new
+        return str(module)
+
+
+def one_object(modules: Iterable[str], public: Collection[str], target: Target) -> bytes:
+    """Only kernels may use the processor's extensions, so that the other modules can call `tw_missing` first.
 
     Every name that is not `public` is private to the object, so that two of them link into one program.
     """
     machine = plain_machine(target.triple, is_for_jit=False)
     llvm.initialize_native_asmparser()
     with llvm.create_context() as context, parse(features.emit_check(target), machine, context) as module:
-        for text in (*plain, *kernels, emit_builtins(target)):
+        for text in (*modules, emit_builtins(target)):
             module.link_in(parse(text, machine, context))
         for value in (*module.functions, *module.global_variables):
             if not value.is_declaration and value.name not in (*public, "llvm.global_dtors"):

@@ -1,141 +1,249 @@
-"""An export's `run`: all that Python does around the Plan's phases, as native code.
+"""An export's `NAME_run`. It puts the caller's tensors in a frame, calls the compiled Plan, and gives it memory.
 
-It checks the inputs' shapes. Then, for each phase, it makes the checks that the sizes so far can decide, finds room for
-the outputs and the arena, and calls the phase.
+The code is the same for every model. It reads what it needs to know of the inputs and the outputs from tables.
 """
 
+from __future__ import annotations
+
+import enum
 import functools
+from collections.abc import Sequence
 
-from tilewright.backends.cpu.llvm.builder import NULL, Module, Value, i32, i64
-from tilewright.backends.cpu.llvm.library.checking import Checking
+import numpy as np
+
+from tilewright.backends.cpu.llvm.builder import FALSE, NULL, Module, Value, i32, i64
+from tilewright.backends.cpu.llvm.library.calling import CFunction, StandalonePlan, misfit_message
 from tilewright.backends.cpu.llvm.library.support import Messages
-from tilewright.ir.index import Dim, Named, as_index
-from tilewright.ir.tensor import Check
+from tilewright.ir.index import as_index
 from tilewright.runtime import abi
-from tilewright.runtime.plan import Plan, TensorInfo
+from tilewright.runtime.abi import Context, Outcome, Record
+from tilewright.runtime.failures import Failures
+from tilewright.runtime.plan import SIZE_LIMIT, TensorInfo
 
-DATA, BYTES, RANK, SHAPE = range(4)
-_WEIGHTS, _THREADS = range(2)
-_LARGEST_SIZE = 2**40
-_MODEL, INPUTS, _OUTPUTS, _COUNTS = (Value("ptr", f"%{name}") for name in ("model", "inputs", "outputs", "counts"))
-PARAMETERS = f"{_MODEL}, {INPUTS}, {_OUTPUTS}, {_COUNTS}"
+_MODEL = Value("ptr", "%model")
+_INPUTS = Value("ptr", "%inputs")
+_OUTPUTS = Value("ptr", "%outputs")
+_COUNTS = Value("ptr", "%counts")
+_FRAME = Value("ptr", "%frame")
+_ARENA = Value("ptr", "%arena")
 
 
-def emit_run(plan: Plan, name: str, messages: Messages) -> str:
+class _ModelField(enum.IntEnum):
+    WEIGHTS = 0
+    THREADS = 1
+
+
+class _TensorField(enum.IntEnum):
+    """The slots of a tensor of the C interface."""
+
+    DATA = 0
+    BYTES = 1
+    RANK = 2
+    SHAPE = 3
+
+
+class _Column(enum.IntEnum):
+    """The slots of a row in the table of inputs or outputs."""
+
+    RANK = 0
+    ELEMENT_BYTES = 1
+    WRONG_SHAPE = 2
+    """This and the next two are the codes of failures."""
+    TOO_FEW_BYTES = 3
+    BAD_DATA = 4
+    AXES = 5
+    """For each axis, its slot in the frame; or, if its size is fixed, the complement of that size."""
+
+
+def emit_run(standalone: StandalonePlan, name: str, messages: Messages) -> str:
     module = Module()
-    Run(module, plan, messages).emit_steps()
-    Run(module, plan, messages).emit_wrapper(name)
+    _RunFunction(module, messages, standalone).emit_serve()
+    _RunFunction(module, messages, standalone).emit_run(name)
     return str(module)
 
 
-class Run(Checking):
-    def __init__(self, module: Module, plan: Plan, messages: Messages, words: int | None = None) -> None:
-        """`words` is the distance from one tensor to the next, if that is not as in the C interface."""
+class _RunFunction(CFunction):
+    def __init__(self, module: Module, messages: Messages, standalone: StandalonePlan) -> None:
         super().__init__(module, messages)
-        self.plan, self.signature, self.words = plan, plan.signature, words or SHAPE + abi.tensor_rank(plan.signature)
+        self._standalone = standalone
+        self._layout = standalone.layout
+        self._signature = standalone.plan.signature
+        self._most_axes = abi.tensor_rank(self._signature)
 
-    def field(self, tensors: Value, number: int, field: int) -> Value:
-        return self.code.at(tensors, number * self.words + field)
-
-    def emit_wrapper(self, name: str) -> None:
-        """Each run has its own arena, so that runs may overlap. After a failure it frees the outputs it allocated."""
-        code, count = self.code, len(self.signature.outputs)
-        for pointer, is_used in ((_MODEL, True), (INPUTS, self.signature.inputs), (_OUTPUTS, count)):
+    def emit_run(self, name: str) -> None:
+        """Each run has its own frame and memory, so that runs may overlap."""
+        code = self.code
+        signature = self._signature
+        for pointer, is_used in ((_MODEL, True), (_INPUTS, signature.inputs), (_OUTPUTS, signature.outputs)):
             if is_used:
                 self.fail_if("eq", pointer, NULL, "BAD_ARGUMENT")
-        given = [code.load("ptr", self.field(_OUTPUTS, n, DATA)) for n in range(count)]
+        frame = self.new_frame(self._layout, code.slot(_MODEL, _ModelField.THREADS, "i64"))
+        code.store(code.slot(_MODEL, _ModelField.WEIGHTS, "ptr"), code.at(frame, self._layout.weights))
         arena = code.pack([NULL])
-        result = code.here("i32", 0, f"call i32 @steps({PARAMETERS}, {arena})")
+        result = code.here("i32", 0, f"call i32 @serve({_INPUTS}, {_OUTPUTS}, {frame}, {arena})")
         code.perform("tw_give", code.load("ptr", arena))
 
-        def release(number: int) -> None:
-            code.perform("free", code.load("ptr", self.field(_OUTPUTS, number, DATA)))
-            code.store(NULL, self.field(_OUTPUTS, number, DATA))
+        first_own = self._layout.arena + len(Record)
+        with code.loop(i64(0), i64((self._layout.first_size - first_own) // len(Record)), may_be_empty=True) as number:
+            code.perform("free", code.load("ptr", self._record(frame, first_own, number)))
+        code.branch(code.binary("icmp ne", result, i32(0)), functools.partial(self._free_outputs, frame))
+        if signature.counted:
+            first = code.at(frame, self._layout.dims[signature.counted[0][0]])
+            arguments = _COUNTS, first, i64(8 * len(signature.counted)), FALSE
+            copy = functools.partial(code.perform, "llvm.memcpy.p0.p0.i64", *arguments)
+            code.branch(code.binary("icmp ne", _COUNTS, NULL), copy)
+        code.finish(f"i32 @{name}_run({_MODEL}, {_INPUTS}, {_OUTPUTS}, {_COUNTS})", result)
 
-        for number, data in enumerate(given):
-            is_ours = code.binary("and", code.binary("icmp eq", data, NULL), code.binary("icmp ne", result, i32(0)))
-            code.branch(is_ours, functools.partial(release, number))
-        code.finish(f"i32 @{name}_run({PARAMETERS})", result)
-
-    def emit_steps(self, prefix: str = "") -> None:
-        code, signature = self.code, self.signature
-        sizes, buffers = code.slots(len(signature.dims)), code.slots(len(signature.inputs + signature.outputs))
-        self.read_inputs(buffers)
-        known = [dim for dim in signature.dims if dim in code.known]
-        code.pack([code.known[dim] for dim in known], sizes)
-        threads, in_use = code.slot(_MODEL, _THREADS, "i64"), i64(0)
-        self.pass_on(code.call("i32", "tw_threads", threads))
-        checks: list[list[Check]] = [[] for _ in self.plan.phases]
-        for check in signature.checks:
-            checks[signature.phase_of(check.condition.uses)].append(check)
-        outputs = dict(enumerate(signature.outputs))
-        for number, phase in enumerate(self.plan.phases):
-            if number:
-                known.append(self.read_count(number - 1, code.at(sizes, len(known))))
-            for check in checks[number]:
-                self.require(check.condition, check.message)
-            for position, info in list(outputs.items()):
-                if all(signature.phase_of(as_index(size).uses) <= number for size in info.shape):
-                    data = self.find_room(position, outputs.pop(position))
-                    code.store(data, code.at(buffers, len(signature.inputs) + position))
-
-            shared, each = (self.bounded(size, "NO_MEMORY") for size in (phase.arena_bytes, phase.worker_bytes))
-            total = code.binary("add", shared, code.binary("mul", each, threads))
-            arena, in_use = code.call("ptr", "tw_reserve", Value("ptr", "%arena"), total, in_use), shared
-            self.fail_if("eq", arena, NULL, "NO_MEMORY")
-            context = self.context(threads, arena, shared, each)
-            weights = code.slot(_MODEL, _WEIGHTS, "ptr")
-            failed = code.call("i64", f"{prefix}{abi.ENTRY}{number}", buffers, sizes, weights, arena, context)
-            site = code.convert("trunc", code.load("i64", context), "i32")
-            for position, step in enumerate(phase.steps, start=1):
-                if codes := [self.messages.code(f"{step.label}: {message}") for message in step.sites]:
-                    self.fail_if("eq", failed, i64(position), code.binary("add", site, i32(codes[0] - 1)))
-        code.finish(f"i32 @{prefix}steps({PARAMETERS}, ptr %arena)", i32(0))
-
-    def read_inputs(self, buffers: Value) -> None:
-        code, shapes = self.code, []
-        for number, info in enumerate(self.signature.inputs):
-            misfit = i32(self.messages.code(f"input '{info.name}' must have shape {list(info.shape)}"))
-            self.fail_if("ne", code.load("i64", self.field(INPUTS, number, RANK)), i64(len(info.shape)), misfit)
-            for axis, size in enumerate(map(as_index, info.shape)):
-                shapes.append((size, actual := code.load("i64", self.field(INPUTS, number, SHAPE + axis)), misfit))
-                self.fail_if("ugt", actual, i64(_LARGEST_SIZE), misfit)
-                if isinstance(size.atom, Dim) and not isinstance(size.atom, Named) and size.atom not in code.known:
-                    code.remember(size.atom, actual)
-        for size, actual, misfit in shapes:
-            self.fail_if("ne", actual, self.indices.value(size), misfit)
-        for number, info in enumerate(self.signature.inputs):
-            data = code.load("ptr", self.field(INPUTS, number, DATA))
-            room = code.load("i64", self.field(INPUTS, number, BYTES))
-            self._require_room(f"input '{info.name}'", info, data, room, self.bytes(info, "NO_MEMORY"))
-            code.store(data, code.at(buffers, number))
-
-    def _require_room(self, what: str, info: TensorInfo, data: Value, size: Value, needed: Value) -> None:
+    def _free_outputs(self, frame: Value) -> None:
+        """Free the outputs that this run allocated, which `_place_output` marks by a capacity."""
         code = self.code
-        self.fail_if("slt", size, needed, f"{what} has too few bytes for {info.dtype}{list(info.shape)}")
-        stray = code.binary("and", code.convert("ptrtoint", data, "i64"), i64(info.dtype.bytes - 1))
+        with code.loop(i64(0), i64(len(self._signature.outputs)), may_be_empty=True) as position:
+            record = self._record(frame, self._layout.first_output, position)
+
+            def free() -> None:
+                tensor = self._tensor(_OUTPUTS, position)
+                code.perform("free", code.load("ptr", tensor))
+                code.store(NULL, tensor)
+
+            code.branch(code.binary("icmp ne", self._field(record, Record.CAPACITY), i64(0)), free)
+
+    def emit_serve(self) -> None:
+        """Emit the part of a run that can fail. What it allocates stays in the frame, for `emit_run` to free."""
+        code = self.code
+        self._take_inputs()
+        self.pass_on(code.call("i32", "tw_threads", self._field(_FRAME, Context.THREADS)))
+        failure_codes = self._table([self._failure_codes()])
+        with code.loop(i64(0), i64(2**63 - 1), may_be_empty=False):
+            outcome = code.call("i64", abi.ENTRY, _FRAME)
+            code.break_unless(code.binary("icmp ne", outcome, i64(Outcome.DONE)))
+
+            def fail(outcome: Value = outcome) -> None:
+                code.leave(self._code_at(code.offset(failure_codes, "i64", outcome), -1))
+
+            code.branch(code.binary("icmp sgt", outcome, i64(0)), fail)
+            self._give_memory()
+        code.finish(f"internal i32 @serve({_INPUTS}, {_OUTPUTS}, {_FRAME}, {_ARENA})", i32(0))
+
+    def _failure_codes(self) -> list[int]:
+        failures = Failures(self._standalone.plan).all
+        return [self.messages.named["NO_MEMORY"] if x.is_too_large else self.messages.add(x.text()) for x in failures]
+
+    def _take_inputs(self) -> None:
+        code = self.code
+        rows = [
+            self._row(
+                "input", info, [~as_index(n).const if x is None else x for x, n in zip(slots, info.shape, strict=True)]
+            )
+            for info, slots in zip(self._signature.inputs, self._standalone.input_slots, strict=True)
+        ]
+        table = self._table(rows)
+        with code.loop(i64(0), i64(len(rows)), may_be_empty=True) as position:
+            row = self._row_at(table, position)
+            tensor = self._tensor(_INPUTS, position)
+            rank = self._field(row, _Column.RANK)
+            wrong_shape = self._code_at(row, _Column.WRONG_SHAPE)
+            self.fail_if("ne", self._field(tensor, _TensorField.RANK), rank, wrong_shape)
+            size = code.pack([self._field(row, _Column.ELEMENT_BYTES)])
+            with code.loop(i64(0), rank, may_be_empty=True) as axis:
+                actual = self._field(code.offset(tensor, "i64", axis), _TensorField.SHAPE)
+                slot = self._field(code.offset(row, "i64", axis), _Column.AXES)
+                self.fail_if("uge", actual, i64(SIZE_LIMIT), wrong_shape)
+                code.branch(
+                    code.binary("icmp slt", slot, i64(0)),
+                    lambda: self.fail_if("ne", actual, code.binary("xor", slot, i64(-1)), wrong_shape),
+                    lambda: code.store(actual, code.offset(_FRAME, "i64", slot)),
+                )
+                code.store(self.product(code.load("i64", size), actual), size)
+            needed = code.load("i64", size)
+            self.fail_if("uge", needed, i64(SIZE_LIMIT), "NO_MEMORY")
+            code.store(
+                self._checked_data(tensor, row, needed), self._record(_FRAME, self._layout.first_input, position)
+            )
+
+    def _checked_data(self, tensor: Value, row: Value, needed: Value) -> Value:
+        code = self.code
+        data = code.load("ptr", tensor)
+        self.fail_if("slt", self._field(tensor, _TensorField.BYTES), needed, self._code_at(row, _Column.TOO_FEW_BYTES))
+        low_bits = code.binary("sub", self._field(row, _Column.ELEMENT_BYTES), i64(1))
+        stray = code.binary("and", code.convert("ptrtoint", data, "i64"), low_bits)
         is_bad = code.binary("or", code.binary("icmp eq", data, NULL), code.binary("icmp ne", stray, i64(0)))
-        self.fail_if("ne", code.select(is_bad, needed, i64(0)), i64(0), f"the data of {what} is null or misaligned")
-
-    def find_room(self, number: int, info: TensorInfo) -> Value:
-        """The shape is filled in first, so that a caller whose buffer is too small can see what it takes."""
-        code, needed = self.code, self.bytes(info, "NO_MEMORY")
-        data_at, bytes_at = (self.field(_OUTPUTS, number, n) for n in (DATA, BYTES))
-        code.pack([i64(len(info.shape)), *map(self.size, info.shape)], self.field(_OUTPUTS, number, RANK))
-
-        def allocate() -> None:
-            code.pack([data := code.call("ptr", "tw_allocate", needed), needed], data_at)
-            self.fail_if("eq", data, NULL, "NO_MEMORY")
-
-        code.branch(code.binary("icmp eq", code.load("ptr", data_at), NULL), allocate)
-        data = code.load("ptr", data_at)
-        self._require_room(f"output '{info.name}'", info, data, code.load("i64", bytes_at), needed)
+        self.fail_if("ne", code.select(is_bad, needed, i64(0)), i64(0), self._code_at(row, _Column.BAD_DATA))
         return data
 
-    def read_count(self, number: int, address: Value) -> Dim:
-        code, (dim, message) = self.code, self.signature.counted[number]
-        self.fail_if("slt", count := code.remember(dim, code.load("i64", address)), i64(0), message)
-        self.fail_if("sgt", count, i64(_LARGEST_SIZE), "NO_MEMORY")
-        slot = code.at(_COUNTS, number)
-        code.branch(code.binary("icmp ne", _COUNTS, NULL), lambda: code.store(count, slot))
-        return dim
+    def _give_memory(self) -> None:
+        code = self.code
+        slot = self._field(_FRAME, Context.WANTED_RECORD)
+        record = code.offset(_FRAME, "i64", slot)
+        size = self._field(_FRAME, Context.WANTED_BYTES)
+        kept = self._field(_FRAME, Context.KEPT_BYTES)
+        arena_slot = i64(self._layout.arena)
+
+        def grow_arena() -> None:
+            data = code.call("ptr", "tw_reserve", _ARENA, size, kept)
+            self.fail_if("eq", data, NULL, "NO_MEMORY")
+            code.pack([data, size], record)
+
+        def grow_buffer() -> None:
+            data = code.call("ptr", "tw_allocate", size)
+            self.fail_if("eq", data, NULL, "NO_MEMORY")
+            old = code.load("ptr", record)
+            code.perform("llvm.memcpy.p0.p0.i64", data, old, kept, FALSE)
+            code.perform("free", old)
+            code.pack([data, size], record)
+
+        code.branch(
+            code.binary("icmp ult", slot, arena_slot),
+            lambda: self._place_output(slot, record, size),
+            lambda: code.branch(code.binary("icmp eq", slot, arena_slot), grow_arena, grow_buffer),
+        )
+
+    def _place_output(self, slot: Value, record: Value, size: Value) -> None:
+        """The shape is filled in first, so that a caller whose buffer is too small can see what it takes."""
+        code = self.code
+        outputs = zip(self._signature.outputs, self._standalone.output_slots, strict=True)
+        table = self._table([self._row("output", info, slots) for info, slots in outputs])
+        position = code.binary("udiv", code.binary("sub", slot, i64(self._layout.first_output)), i64(len(Record)))
+        row = self._row_at(table, position)
+        tensor = self._tensor(_OUTPUTS, position)
+        self.fail_if("uge", size, i64(SIZE_LIMIT), "NO_MEMORY")
+        rank = self._field(row, _Column.RANK)
+        code.store(rank, code.at(tensor, _TensorField.RANK))
+        with code.loop(i64(0), rank, may_be_empty=True) as axis:
+            length = code.offset(_FRAME, "i64", self._field(code.offset(row, "i64", axis), _Column.AXES))
+            code.store(code.load("i64", length), code.at(code.offset(tensor, "i64", axis), _TensorField.SHAPE))
+
+        def allocate() -> None:
+            data = code.call("ptr", "tw_allocate", size)
+            self.fail_if("eq", data, NULL, "NO_MEMORY")
+            code.pack([data, size], tensor)
+            code.store(i64(1), code.at(record, Record.CAPACITY))
+
+        code.branch(code.binary("icmp eq", code.load("ptr", tensor), NULL), allocate)
+        code.store(self._checked_data(tensor, row, size), record)
+
+    def _row(self, side: str, info: TensorInfo, axes: Sequence[int]) -> list[int]:
+        what = f"{side} '{info.name}'"
+        codes = [
+            self.messages.add(misfit_message(info)) if side == "input" else 0,
+            self.messages.add(f"{what} has too few bytes for {info.dtype}{list(info.shape)}"),
+            self.messages.add(f"the data of {what} is null or misaligned"),
+        ]
+        return [len(axes), info.dtype.bytes, *codes, *axes, *[0] * (self._most_axes - len(axes))]
+
+    def _table(self, rows: Sequence[Sequence[int]]) -> Value:
+        return self.code.module.bytes_constant(np.array(rows, "<i8").tobytes(), 8)
+
+    def _row_at(self, table: Value, position: Value) -> Value:
+        return self.code.offset(table, f"[{_Column.AXES + self._most_axes} x i64]", position)
+
+    def _tensor(self, tensors: Value, position: Value) -> Value:
+        return self.code.offset(tensors, f"[{_TensorField.SHAPE + self._most_axes} x i64]", position)
+
+    def _record(self, frame: Value, first: int, number: Value) -> Value:
+        return self.code.offset(self.code.at(frame, first), f"[{len(Record)} x i64]", number)
+
+    def _field(self, array: Value, slot: int) -> Value:
+        return self.code.load("i64", self.code.at(array, slot))
+
+    def _code_at(self, array: Value, slot: int) -> Value:
+        return self.code.convert("trunc", self._field(array, slot), "i32")

@@ -25,10 +25,8 @@ class Messages:
         self.unknown = f"that is no code of this {owner}'s"
         self.texts, self.named = list(named.values()), {name: code for code, name in enumerate(named)}
 
-    def code(self, text: str) -> int:
-        """That of a name, or else a new one for this text."""
-        if text in self.named:
-            return self.named[text]
+    def add(self, text: str) -> int:
+        """Return a new code, which has this message."""
         self.texts.append(text)
         return len(self.texts) - 1
 

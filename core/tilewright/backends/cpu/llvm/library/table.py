@@ -1,17 +1,22 @@
 """A kernel library's object file: its kernels, the table that finds them by name, and the checks before each call."""
 
-import re
-from collections.abc import Mapping, Sequence
+import enum
+import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.backends.cpu.llvm.builder import FALSE, NULL, Module, Value, i32, i64
+from tilewright.backends.cpu.llvm.entry import emit_plan
+from tilewright.backends.cpu.llvm.indices import Indices
 from tilewright.backends.cpu.llvm.library import objects
-from tilewright.backends.cpu.llvm.library.checking import Checking
+from tilewright.backends.cpu.llvm.library.calling import CFunction, StandalonePlan
 from tilewright.backends.cpu.llvm.library.support import GENERAL, Messages, most_bytes, with_support
+from tilewright.ir.index import as_index
 from tilewright.lower.buffers import ALIGNMENT
 from tilewright.runtime import abi
+from tilewright.runtime.abi import Context, Outcome, Record
 from tilewright.runtime.artifact import Artifact
-from tilewright.runtime.plan import Plan
+from tilewright.runtime.failures import TOO_LARGE
 from tilewright.target import Target
 
 FUNCTIONS = ("find", "at", "output_shape", "workspace", "run", "stop", "message")
@@ -30,7 +35,7 @@ PROBLEMS = {
 _SIZES = 5
 
 
-class Entry(NamedTuple):
+class LibraryEntry(NamedTuple):
     """The artifact takes data, weights and perhaps a bias. Its sizes are batch, channels, height, width and filters."""
 
     fields: Sequence[str | int]
@@ -38,7 +43,7 @@ class Entry(NamedTuple):
     artifact: Artifact
 
 
-# A row of the table has the fields that the header shows, and then the kernel's `measure`.
+# A row of the table has the fields that the header shows, and then the kernel's function from `_KernelFunction`.
 _SOURCE = """
 declare i32 @strcmp(ptr, ptr)
 
@@ -114,110 +119,168 @@ no:
   ret i1 false
 }
 """
-_OK, _ROW, _GIVEN = i32(0), Value("ptr", "%kernel"), Value("ptr", "%sizes")
-_ARENA, _SLICE, _ENTRY, _CONSTANTS, _HAS_BIAS, _STRAY_BITS = range(4, 10)
-"""`i32 measure(sizes, record)` checks the sizes, and fills in the output's shape and then these."""
+_OK = i32(0)
+_ROW = Value("ptr", "%kernel")
+_GIVEN = Value("ptr", "%sizes")
+_JOB = Value("ptr", "%job")
+_OUTPUT_RANK = 4
 
 
-def library_object(name: str, entries: Sequence[Entry], target: Target) -> bytes:
+class _Job(enum.IntEnum):
+    """The slots by which the public functions talk to a kernel's own. They fill those up to `OUTPUT`."""
+
+    THREADS = 0
+    ARENA = 1
+    """With null, the kernel does not run, and only fills in the slots from `ARENA_BYTES` on."""
+    INPUT = 2
+    WEIGHTS = 3
+    BIAS = 4
+    OUTPUT = 5
+    ARENA_BYTES = 6
+    HAS_BIAS = 7
+    STRAY_BITS = 8
+    """The bits that are zero in the address of an aligned element."""
+    SHAPE = 9
+
+
+def library_object(name: str, entries: Sequence[LibraryEntry], target: Target) -> bytes:
     """The entries are sorted by name."""
-    module, messages, rows = Module(), Messages(PROBLEMS, "library"), []
-    codes: dict[str, str] = {}
+    module = Module()
+    messages = Messages(PROBLEMS, "library")
+    symbols: dict[str, str] = {}
+    """Variants share the kernels that they have in common. The key is a kernel's code under a neutral name."""
+    plans = []
+    rows = []
     for number, (fields, artifact) in enumerate(entries):
-        _add_code(codes, artifact.code, number)
+        own_symbols = {}
+        for kernel in dict.fromkeys(launch.kernel for launch in artifact.plan.launches):
+            text = objects.renamed(artifact.code[kernel].decode(), kernel, "kernel", target)
+            own_symbols[kernel] = symbols.setdefault(text, f"shared{len(symbols)}")
+        standalone = StandalonePlan.of(artifact.plan)
+        plans.append(emit_plan(standalone.plan, target, f"plan{number}", own_symbols))
         constants = module.bytes_constant(artifact.weights.joined().tobytes(), 64)
-        _Measure(module, messages).emit(number, artifact.plan, constants, most_bytes(target))
+        _KernelFunction(module, messages).emit(number, standalone, constants, most_bytes(target))
         cells = [module.string_constant(x) if isinstance(x, str) else i32(x) for x in fields]
-        rows.append([*cells, Value("ptr", f"@measure{number}")])
+        rows.append([*cells, Value("ptr", f"@variant{number}")])
     row = f"{{{', '.join(cell.type for cell in rows[0])}}}"
     listed = ", ".join(f"{row} {{{', '.join(map(str, cells))}}}" for cells in rows)
     module.functions.append(f"@table = constant [{len(rows)} x {row}] [{listed}]")
-    measure_at = f"getelementptr {row}, {_ROW}, i32 0, i32 {len(rows[0]) - 1}"
-    for emit in (_Call.output_shape, _Call.workspace, _Call.run):
-        emit(_Call(module, messages, measure_at, target), name)
-    plain = [str(module), with_support(_SOURCE, name, messages, target, ROW=row, COUNT=len(rows))]
-    kernels = [text.replace("@SELF(", f"@{symbol}(") for text, symbol in codes.items()]
-    return objects.one_object(plain, kernels, {f"{name}_{function}" for function in FUNCTIONS}, target)
+    function_at = f"getelementptr {row}, {_ROW}, i32 0, i32 {len(rows[0]) - 1}"
+    for emit in (_PublicFunction.output_shape, _PublicFunction.workspace, _PublicFunction.run):
+        emit(_PublicFunction(module, messages, function_at, target), name)
+    modules = [
+        str(module),
+        with_support(_SOURCE, name, messages, target, ROW=row, COUNT=len(rows)),
+        entries[0].artifact.code[abi.POOL_OBJECT].decode(),
+        *plans,
+        *(objects.renamed(text, "kernel", symbol, target) for text, symbol in symbols.items()),
+    ]
+    return objects.one_object(modules, {f"{name}_{function}" for function in FUNCTIONS}, target)
 
 
-def _add_code(codes: dict[str, str], modules: Mapping[str, bytes], number: int) -> None:
-    """`codes` gives each distinct module a symbol, so that variants share the pool and their common kernels."""
-    texts = {name: code.decode() for name, code in modules.items()}
-    entry = texts.pop(abi.ENTRY).replace(f"@{abi.ENTRY}0(", "@SELF(")
-    symbols = {
-        name: codes.setdefault(text.replace(f"@{name}(", "@SELF("), f"shared{len(codes)}")
-        for name, text in texts.items()
-    }
-    entry = re.sub(r"(?<=@)\w+(?=\()", lambda found: symbols.get(found[0], found[0]), entry)
-    declared, define, rest = entry.partition("define")  # Two of its kernels may now be one, to be declared once.
-    codes["\n".join([f"; {number}", *dict.fromkeys(declared.splitlines()), define + rest])] = f"entry{number}"
+class _KernelFunction(CFunction):
+    """`i32 variant(sizes, job)` puts a job in a frame and calls the Plan. With no arena, that stops to ask for one."""
 
-
-class _Measure(Checking):
-    def emit(self, number: int, plan: Plan, constants: Value, most: int) -> None:
-        code, signature, (phase,) = self.code, plan.signature, plan.phases
-        assert not any(step.sites for step in phase.steps)
+    def emit(self, number: int, standalone: StandalonePlan, constants: Value, most: int) -> None:
+        code = self.code
+        layout = standalone.layout
+        signature = standalone.plan.signature
+        assert len(standalone.plan.phases) == 1
+        assert not any(launch.sites for launch in standalone.plan.launches)
         sizes = [code.slot(_GIVEN, n, "i64") for n in range(_SIZES)]
         for size in sizes:
             self.fail_if("uge", code.binary("sub", size, i64(1)), i64(2**31 - 1), "BAD_SIZE")
-        for dim, size in zip(signature.dims, sizes, strict=False):
+        shown = dict.fromkeys(dim for info in signature.inputs for _, dim in info.open_axes)
+        for dim, size in zip(shown, sizes, strict=False):
             code.remember(dim, size)
+        indices = Indices(code)  # No axis is more than one of those sizes times a multiplier, so none overflows.
         (output,) = signature.outputs
-        self.fail_if("ne", sizes[-1], self.size(output.shape[1]), "BAD_FILTERS")
-        for check in signature.checks:
-            self.require(check.condition, "NO_OUTPUT")
-        for info in (*signature.inputs, output):
-            self.fail_if("ugt", self.bytes(info, "TOO_LARGE"), i64(most), "TOO_LARGE")
-        scratch = [self.bounded(size, "TOO_LARGE") for size in (phase.arena_bytes, phase.worker_bytes)]
-        code.module.declarations[f"declare i64 @entry{number}(ptr, ptr, ptr, ptr, ptr)"] = None
-        fixed = Value("ptr", f"@entry{number}"), constants, i64(len(signature.inputs) - 2), i64(output.dtype.bytes - 1)
-        code.pack([*map(self.size, output.shape), *scratch, *fixed], Value("ptr", "%record"))
-        code.finish(f"i32 @measure{number}({_GIVEN}, ptr %record)", _OK)
+        self.fail_if("ne", sizes[-1], indices.value(as_index(output.shape[1])), "BAD_FILTERS")
+
+        frame = self.new_frame(layout, code.slot(_JOB, _Job.THREADS, "i64"))
+        shapes = [[indices.value(as_index(size)) for size in info.shape] for info in signature.inputs]
+        for position, (shape, slots) in enumerate(zip(shapes, standalone.input_slots, strict=True)):
+            data = code.slot(_JOB, _Job.INPUT + position, "ptr")
+            code.store(data, code.at(frame, layout.first_input + len(Record) * position))
+            for size, slot in zip(shape, slots, strict=True):
+                if slot is not None:
+                    code.store(size, code.at(frame, slot))
+        code.store(constants, code.at(frame, layout.weights))
+        code.store(code.slot(_JOB, _Job.OUTPUT, "ptr"), code.at(frame, layout.first_output))
+        code.pack([code.slot(_JOB, _Job.ARENA, "ptr"), i64(most)], code.at(frame, layout.arena))
+
+        outcome = code.call("i64", f"plan{number}", frame)
+        self.fail_if("eq", outcome, i64(Outcome.DONE), _OK)
+        self.fail_if("eq", outcome, i64(TOO_LARGE), "TOO_LARGE")
+        self.fail_if("sgt", outcome, i64(0), "NO_OUTPUT")
+        shapes.append([code.load("i64", code.at(frame, slot)) for slot in standalone.output_slots[0]])
+        for info, shape in zip((*signature.inputs, output), shapes, strict=True):
+            self.fail_if("ugt", functools.reduce(self.product, shape, i64(info.dtype.bytes)), i64(most), "TOO_LARGE")
+        arena_bytes = code.load("i64", code.at(frame, Context.WANTED_BYTES))
+        facts = [arena_bytes, i64(len(signature.inputs) - 2), i64(output.dtype.bytes - 1), *shapes[-1]]
+        code.pack(facts, code.at(_JOB, _Job.ARENA_BYTES))
+        code.finish(f"i32 @variant{number}({_GIVEN}, {_JOB})", _OK)
 
 
-class _Call(Checking):
+class _PublicFunction(CFunction):
     """One of the public functions that take a kernel and its sizes."""
 
-    def __init__(self, module: Module, messages: Messages, measure_at: str, target: Target) -> None:
+    def __init__(self, module: Module, messages: Messages, function_at: str, target: Target) -> None:
         super().__init__(module, messages)
-        self.most_bytes, self.record = most_bytes(target), self.code.slots(_STRAY_BITS + 1)
+        self._most_bytes = most_bytes(target)
+        self._job = self.code.slots(_Job.SHAPE + _OUTPUT_RANK)
         self.fail_if("eq", _ROW, NULL, "NO_KERNEL")
         self.fail_if("eq", _GIVEN, NULL, "BAD_ARGUMENT")
-        measure = self.code.load("ptr", self.code.here("ptr", 0, measure_at))
-        self.pass_on(self.code.here("i32", 0, f"call i32 {measure.ref}({_GIVEN}, {self.record})"))
+        self._function = self.code.load("ptr", self.code.here("ptr", 0, function_at))
 
-    def finish(self, function: str, parameters: str) -> None:
+    def _call(self, threads: Value, arena: Value, tensors: Sequence[Value]) -> Value:
+        self.code.pack([threads, arena, *tensors], self._job)
+        return self.code.here("i32", 0, f"call i32 {self._function.ref}({_GIVEN}, {self._job})")
+
+    def _measure(self, threads: Value) -> None:
+        """Check the sizes, and fill in the job's facts. The tensors are not touched, so any address will do."""
+        self.pass_on(self._call(threads, NULL, [self._job] * 4))
+
+    def _fact(self, slot: int) -> Value:
+        return self.code.load("i64", self.code.at(self._job, slot))
+
+    def _finish(self, function: str, parameters: str) -> None:
         self.code.finish(f"i32 @{function}({_ROW}, {_GIVEN}, {parameters})", _OK)
 
     def output_shape(self, name: str) -> None:
-        self.fail_if("eq", shape := Value("ptr", "%shape"), NULL, "BAD_ARGUMENT")
-        self.code.pack([self.code.slot(self.record, axis, "i64") for axis in range(4)], shape)
-        self.finish(f"{name}_output_shape", str(shape))
+        shape = Value("ptr", "%shape")
+        self._measure(i64(1))
+        self.fail_if("eq", shape, NULL, "BAD_ARGUMENT")
+        self.code.pack([self._fact(_Job.SHAPE + axis) for axis in range(_OUTPUT_RANK)], shape)
+        self._finish(f"{name}_output_shape", str(shape))
 
     def workspace(self, name: str) -> None:
-        self.fail_if("eq", result := Value("ptr", "%bytes"), NULL, "BAD_ARGUMENT")
-        self.code.store(self.needs()[1], result)
-        self.finish(f"{name}_workspace", f"i32 %threads, {result}")
+        result = Value("ptr", "%bytes")
+        _, needed = self._needs()
+        self.fail_if("eq", result, NULL, "BAD_ARGUMENT")
+        self.code.store(needed, result)
+        self._finish(f"{name}_workspace", f"i32 %threads, {result}")
 
-    def needs(self) -> tuple[Value, Value]:
-        """The threads, and the bytes of workspace, with some to spare for aligning it."""
+    def _needs(self) -> tuple[Value, Value]:
+        """Return the number of threads, and the bytes of workspace, with some to spare for aligning it."""
         code = self.code
         threads = code.convert("sext", Value("i32", "%threads"), "i64")
         self.fail_if("uge", code.binary("sub", threads, i64(1)), i64(abi.MAX_THREADS), "BAD_ARGUMENT")
-        arena, each = (code.slot(self.record, field, "i64") for field in (_ARENA, _SLICE))
-        total = code.binary("add", code.binary("add", arena, code.binary("mul", each, threads)), i64(ALIGNMENT))
-        self.fail_if("ugt", total, i64(self.most_bytes), "TOO_LARGE")
+        self._measure(threads)
+        total = code.binary("add", self._fact(_Job.ARENA_BYTES), i64(ALIGNMENT))
+        self.fail_if("ugt", total, i64(self._most_bytes), "TOO_LARGE")
         return threads, total
 
     def run(self, name: str) -> None:
-        code, record, (threads, needed) = self.code, self.record, self.needs()
+        code = self.code
+        threads, needed = self._needs()
         pointers = [Value("ptr", f"%{part}") for part in ("input", "weights", "bias", "output", "workspace")]
         data, weights, bias, output, given = pointers
-        has_bias = code.binary("icmp ne", code.slot(record, _HAS_BIAS, "i64"), i64(0))
-        buffers = [data, weights, code.select(has_bias, bias, output), output]
-        for buffer in buffers:
-            self.fail_if("eq", buffer, NULL, "BAD_ARGUMENT")
-            stray = code.binary("and", code.convert("ptrtoint", buffer, "i64"), code.slot(record, _STRAY_BITS, "i64"))
+        has_bias = code.binary("icmp ne", self._fact(_Job.HAS_BIAS), i64(0))
+        tensors = [data, weights, code.select(has_bias, bias, output), output]
+        for tensor in tensors:
+            self.fail_if("eq", tensor, NULL, "BAD_ARGUMENT")
+            stray = code.binary("and", code.convert("ptrtoint", tensor, "i64"), self._fact(_Job.STRAY_BITS))
             self.fail_if("ne", stray, i64(0), "BAD_ARGUMENT")
         self.fail_if("ne", code.select(has_bias, NULL, bias), NULL, "UNWANTED_BIAS")
         is_absent = code.binary("icmp eq", given, NULL)
@@ -228,12 +291,13 @@ class _Call(Checking):
 
         own = code.pack([NULL])
         code.branch(is_absent, lambda: code.store(code.call("ptr", "tw_allocate", needed), own))
-        memory = code.select(is_absent, allocated := code.load("ptr", own), given)
+        allocated = code.load("ptr", own)
+        memory = code.select(is_absent, allocated, given)
         self.fail_if("eq", memory, NULL, "NO_MEMORY")
         negated = code.binary("sub", i64(0), code.convert("ptrtoint", memory, "i64"))
-        arena = code.offset(memory, "i8", code.binary("and", negated, i64(ALIGNMENT - 1)))
-        context = self.context(threads, arena, *(code.slot(record, field, "i64") for field in (_ARENA, _SLICE)))
-        arguments = code.pack(buffers), _GIVEN, code.slot(record, _CONSTANTS, "ptr"), arena, context
-        code.line(f"call i64 {code.slot(record, _ENTRY, 'ptr').ref}({', '.join(map(str, arguments))})")
+        status = self._call(
+            threads, code.offset(memory, "i8", code.binary("and", negated, i64(ALIGNMENT - 1))), tensors
+        )
         code.perform("free", allocated)
-        self.finish(f"{name}_run", f"{', '.join(map(str, pointers))}, i64 %bytes, i32 %threads")
+        self.pass_on(status)
+        self._finish(f"{name}_run", f"{', '.join(map(str, pointers))}, i64 %bytes, i32 %threads")
