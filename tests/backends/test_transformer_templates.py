@@ -19,8 +19,12 @@ def test_attention_is_gathered_unless_its_scores_are_wanted_or_its_template_decl
     inputs = [tw.placeholder(shape) for shape in [(2, 9, 8), (2, 11, 8), (2, 11, 5), (11,)]]
     shared = [inputs[0], tw.placeholder((1, 11, 8)), *inputs[2:]]
     scores, result = spelled_attention(*inputs)
-    composite = ops.attention(shared[0], ops.transpose(shared[1], (0, 2, 1)), *shared[2:])
-    for given, outputs, kernels in [(inputs, [result], 1), (inputs, [result, scores], 3), (shared, [composite], 3)]:
+    wider = [*inputs[:3], tw.placeholder((3, 1, 1, 11))]
+    with_shared_keys, with_wider_mask = (
+        ops.attention(q, ops.transpose(k, (0, 2, 1)), v, mask) for q, k, v, mask in (shared, wider)
+    )
+    cases = [(inputs, [result], 1), (inputs, [result, scores], 3), (shared, [with_shared_keys], 1)]
+    for given, outputs, kernels in [*cases, (wider, [with_wider_mask], 3)]:
         assert len(compiled(given, outputs).plan.phases[0].steps) == kernels
         assert_matches_reference(given, outputs, [random_array(rng, x.shape) for x in given])
 
@@ -56,7 +60,7 @@ def test_onnxs_attention_never_stores_its_scores(rng, heads):
     feeds["mask"][3] = -np.inf
     with configs() as used:
         got = tw.compile(model).run(feeds)["y"]
-    assert "cpu/attention/fused" in used
+    assert "cpu/flex_attention/fused" in used
     assert not got[:, :, 3].any()
     assert_close(got, ReferenceEvaluator(model).run(None, feeds)[0])
 

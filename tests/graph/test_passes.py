@@ -6,7 +6,6 @@ import pytest
 import tilewright as tw
 from support import CPU_TARGETS, assert_matches_reference, compiled, pick, random_array
 from tilewright import ops
-from tilewright.graph.simplify import fold_moves
 
 
 def plan_of(inputs, outputs):
@@ -78,7 +77,7 @@ def test_pads_go_into_the_window_after_them(target, seed):
     else:
         y, folds = ops.avg_pool(y, 3, stride=2, padding=own), value == 0 and own in (0, "VALID")
     folds = folds and own != "SAME" and widths[3 if is_last else 1] == (0, 0)
-    assert ("pad" in str(fold_moves(tw.Graph([x], y))).replace("padding", "").replace("include_pad", "")) != folds
+    assert any("pad" in label for label in labels([x], y)) != folds
     assert_matches_reference([x], y, [random_array(rng, (2, 4, 4, 4)) - 1], target)
 
 

@@ -154,7 +154,7 @@ def attention(target, feeds, op, factor):
     ]
     with configs() as used:
         got = run(target, nodes, feeds, {"c": np.array(factor, feeds["q"].dtype)})
-    assert "cpu/attention/fused" in used or target != "cpu"
+    assert "cpu/flex_attention/fused" in used or target != "cpu"
     return got
 
 

@@ -187,7 +187,7 @@ def test_attention_fuses_between_products_that_share_their_bytes(rng):
     model = b.model({"x": (1, 19, 32)}, b("MatMul", b("Softmax", scores), heads([0, 2, 1, 3])))
     with configs() as used:
         labels = kernels(model)
-    assert any("/attention/" in name for name in used)
+    assert any("/flex_attention/" in name for name in used)
     assert sum("(DynamicQuantizeLinear)" in label for label in labels) <= 4
     assert check(model, "cpu", {"x": random_array(rng, (1, 19, 32))}) == {"dense"}
 

@@ -16,7 +16,7 @@ from tilewright.ir import expr
 from tilewright.ir.index import Index
 from tilewright.ir.rewrite import typical
 from tilewright.ir.tensor import Tensor
-from tilewright.ops.chains import Step
+from tilewright.ops.composite import Operation
 from tilewright.runtime.options import Options
 from tilewright.target import Target
 
@@ -29,11 +29,17 @@ def kernel_key(group: Group) -> str:
     parts = [f"{name}: {x.dtype}{_text(x.shape)}" for x, name in names.items()]
     for number, node in enumerate(group.nodes):
         call, names[node] = call_of(node), f"%{number}"
-        arguments = [*map(names.__getitem__, call.inputs), *_attributes(call.attrs)]
+        arguments = [*map(names.__getitem__, call.inputs), *_attributes(_with_number(node))]
         if call.op == "compute":
             arguments.append(_outline(node))
         parts.append(f"{call.op}({', '.join(arguments)})")
     return "; ".join(parts)
+
+
+def _with_number(node: Tensor) -> Mapping[str, object]:
+    """A node's attributes; and which result it is, if its operator has several."""
+    call = call_of(node)
+    return {**call.attrs, "number": call.outputs.index(node)} if call.definition.gives_tuple else call.attrs
 
 
 def _attributes(attrs: Mapping[str, object]) -> list[str]:
@@ -46,7 +52,7 @@ def _text(value: object) -> str:
         return f"~{typical(value, 1000)}" if value.terms else str(value.const)
     if isinstance(value, tuple | list):
         return f"[{','.join(map(_text, value))}]"
-    if isinstance(value, Step):
+    if isinstance(value, Operation):
         return f"{value.op}({', '.join([_text(value.result.shape), *_attributes(value.attrs)])})"
     return str(value) if isinstance(value, bool | int | float | str | enum.Enum | None) else type(value).__name__
 

@@ -16,7 +16,7 @@ from tilewright.dispatch.template import Rule, Template, Workload
 from tilewright.errors import Error
 from tilewright.evaluate import evaluate
 from tilewright.graph.fuse import Group
-from tilewright.graph.graph import call_of, is_constant
+from tilewright.graph.graph import call_of, is_constant, operation_of
 from tilewright.ir import expr
 from tilewright.ir.compute import compute
 from tilewright.ir.index import as_index, volume
@@ -70,7 +70,7 @@ class Scheduler(TemplateChooser):
             template,
             tuned,
             *((x.shape, x.dtype, is_constant(x)) for x in inputs),
-            *((c.function, _frozen([*c.attrs.items()]), *map(number.get, c.inputs)) for c in map(call_of, group.nodes)),
+            *((operation_of(node), *map(number.get, call_of(node).inputs)) for node in group.nodes),
         )
         # A number that differs from layer to layer, as a quantised model's scales do, is passed and not written in.
         first = self._literals.setdefault(structure, [*map(literals.get, inputs)])
@@ -106,7 +106,7 @@ class Scheduler(TemplateChooser):
                 anchor = self._compute_anchor(node, template, replace(self.workload(call), inputs=inputs), tuned)
                 tensors[node] = anchor.work.stages.result
             else:
-                tensors[node] = call.apply(inputs)
+                tensors[node] = call.definition.applied(inputs)[call.outputs.index(node)]
         result = tensors[group.result]
         assert isinstance(result.source, Compute)
         if len(result.source.tensors) > 1 or (anchor is not None and result.source.reducer is not None):
@@ -151,14 +151,6 @@ class Scheduler(TemplateChooser):
                 use.owner.schedule(s, block, self._target, use.config)
                 uses.append(use)
         return uses
-
-
-def _frozen(value: object) -> Hashable:
-    if isinstance(value, list | tuple):
-        return tuple(map(_frozen, value))
-    if isinstance(value, float):
-        return value.hex()  # Its text tells 0.0 from -0.0.
-    return value if isinstance(value, Hashable) else id(value)
 
 
 def _literal(tensor: Tensor) -> expr.Expr:

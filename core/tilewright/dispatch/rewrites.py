@@ -16,6 +16,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, get_args
 
+from tilewright.dispatch.template import Template
 from tilewright.errors import Error
 from tilewright.ir.tensor import Tensor
 from tilewright.target import Target
@@ -52,7 +53,7 @@ class Number(Pattern):
 
 
 class Op(Pattern):
-    """The result of an operator, or of any one of several, whose first operands match these patterns.
+    """The result of an operator, or of one of several, or with None of any, whose first operands match these patterns.
 
     The operands of a commutative operator match in either order. Keywords give the values that its attributes must
     have. Unless it is the whole pattern, nothing outside the match may read it, since it would then be computed twice.
@@ -61,7 +62,7 @@ class Op(Pattern):
 
     def __init__(
         self,
-        ops: str | Sequence[str],
+        ops: str | Sequence[str] | None,
         /,
         *operands: Pattern,
         name: str | None = None,
@@ -70,7 +71,7 @@ class Op(Pattern):
     ) -> None:
         if strays := [operand for operand in operands if not isinstance(operand, Pattern)]:
             raise Error(f"the operands of Op({ops!r}) must be patterns, such as Value('x'), got {strays[0]!r}")
-        self.ops = (ops,) if isinstance(ops, str) else tuple(ops)
+        self.ops = (ops,) if isinstance(ops, str) else ops
         self.operands = operands
         self.name = name
         self.shared = shared
@@ -84,15 +85,22 @@ class OneOf(Pattern):
         self.choices = choices
 
 
+def keeps_elements(node: Tensor, operand: Tensor) -> bool:
+    """Whether `node` is an elementwise operator's result, and has the shape of this operand of it."""
+    return node.call is not None and node.call.elementwise and node.shape == operand.shape
+
+
 @dataclass(frozen=True)
-class Elementwise(Pattern):
+class Chain(Pattern):
     """What `source` matches, after any number of elementwise operators that keep its shape, or after none.
 
-    Those operators may branch and join, and may have other operands. They are kept as a list, in order.
+    Those operators may branch and join, and may have other operands. Their results are kept as a list, in order.
+    `through(node, operand)` can say instead which steps the chain may take.
     """
 
     source: Pattern
     name: str | None = None
+    through: Callable[[Tensor, Tensor], bool] = keeps_elements
 
 
 class Match(abc.ABC):
@@ -101,6 +109,11 @@ class Match(abc.ABC):
     result: Tensor
     """The tensor that the whole pattern matched."""
     target: Target
+
+    @property
+    @abc.abstractmethod
+    def label(self) -> str:
+        """The names, in the model's file, of the nodes that were matched."""
 
     @abc.abstractmethod
     def __getitem__(self, name: str) -> Any:
@@ -115,7 +128,7 @@ class Match(abc.ABC):
         """The results of the operators that read a tensor. None stands for the caller, who reads the outputs."""
 
     @abc.abstractmethod
-    def template_for(self, tensor: Tensor) -> Any:
+    def template_for(self, tensor: Tensor) -> Template | None:
         """The template that would compute an operator's result on this target, or None if all decline."""
 
     @abc.abstractmethod

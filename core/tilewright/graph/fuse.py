@@ -13,7 +13,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from tilewright.dispatch.template import Template
-from tilewright.graph.graph import Graph, call_of, joined_labels, stages_of
+from tilewright.graph.chooser import Chooser
+from tilewright.graph.graph import Graph, call_of, formal_input, joined_labels, stages_of
 from tilewright.ir import expr
 from tilewright.ir.division import ravel
 from tilewright.ir.index import ZERO, as_index, volume
@@ -65,18 +66,18 @@ class Group:
         return joined_labels(calls) or ", ".join(call.op for call in calls)
 
 
-def fuse(graph: Graph, anchors: Mapping[Tensor, bool], staging: Collection[Tensor] = ()) -> list[Group]:
-    """The groups, in an order in which they can run. `anchors` says which templates take in moves before them.
-
-    Those in `staging` take in whatever makes their first input, if nothing else reads it.
-    """
+def fuse(graph: Graph, chooser: Chooser) -> list[Group]:
+    """The groups of a graph whose layouts are settled, in an order in which they can run."""
+    templates = graph.templates or {}
+    anchors = {node: template.reads_moved for node, template in templates.items()}
+    staging = {node for node, template in templates.items() if template.stages_input(chooser.workload(call_of(node)))}
     readers, position = graph.readers(), {node: n for n, node in enumerate(graph.nodes)}
     group_of: dict[Tensor, Group] = {}
     for node in graph.nodes:
         own = stages_of(node)
         is_serial = any(isinstance(stage, Serial) for stage in own)
         if node in anchors or is_serial or any(stage.reducer for stage in own):
-            group_of[node] = Group([node], node if node in anchors else None, is_serial)
+            group_of[node] = Group([node], node if node in anchors else None, is_serial, templates.get(node))
     for head, group in list(group_of.items()):
         group.nodes += [] if group.is_serial else _tail(head, graph.nodes, position, readers, group_of)
         group_of.update(dict.fromkeys(group.nodes, group))
@@ -134,13 +135,19 @@ def _may_join(
     head = group.nodes[0]
     if group.anchor is not None and any(reader in _feeding(group) for reader in readers):
         if not is_staging or not all(reader in _feeding(group) for reader in readers):
-            return anchors[group.anchor] and (_only_moves(node) or _scales_for_attention(node, group.anchor))
+            return anchors[group.anchor] and _only_moves(node)
         head, *others = call_of(group.anchor).inputs
         if group.anchor in readers:
             return node is head and node not in others and not _is_view(node) and not _transposes(node)
         if _transposes(node):
             return False
-    reads = [(stage, load) for r in readers if r is not None for stage in stages_of(r) for load in _loads(stage, node)]
+    reads = [
+        (stage, load)
+        for r in readers
+        if r is not None
+        for stage in stages_of(r)
+        for load in _loads(stage, formal_input(r, node))
+    ]
     if len(reads) > 1 and not all(reader is not None and _reads_in_place(reader, node) for reader in readers):
         return _only_moves(node) and len(reads) <= 3
     # Moving elements costs nothing extra, however often it is repeated. Arithmetic should be done once.
@@ -185,7 +192,7 @@ def _reads_in_place(node: Tensor, source: Tensor) -> bool:
         return False
     return all(
         index is axis.index or (index is ZERO and size == 1)
-        for load in _loads(stage, source)
+        for load in _loads(stage, formal_input(node, source))
         for index, axis, size in zip(load.args[1:], stage.axes, node.shape, strict=True)
     )
 
@@ -193,13 +200,6 @@ def _reads_in_place(node: Tensor, source: Tensor) -> bool:
 def _only_moves(node: Tensor) -> bool:
     stage = _single_stage(node)
     return stage is not None and len(stage.values) == 1 and stage.values[0].op == "load"
-
-
-def _scales_for_attention(node: Tensor, anchor: Tensor) -> bool:
-    """Whether it scales an operand of an attention by a number, as PyTorch does to the queries and the keys."""
-    call = call_of(node)
-    is_scaling = call.op in ("multiply", "divide") and all(volume(x.shape) == 1 for x in call.inputs[1:])
-    return is_scaling and call_of(anchor).op == "attention"
 
 
 def _only_picks(node: Tensor) -> bool:

@@ -9,9 +9,11 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from tilewright.dispatch.template import Template
 from tilewright.errors import Error
 from tilewright.ir.index import Dim, as_index, given_dims
-from tilewright.ir.tensor import Call, Check, Compute, Constant, Counted, Tensor, postorder, stages
+from tilewright.ir.operator import Operator
+from tilewright.ir.tensor import Call, Check, Compute, Counted, Definition, Tensor, postorder
 from tilewright.runtime.plan import SIZE_LIMIT, Signature, TensorInfo
 
 Tensors = Tensor | Sequence[Tensor] | Mapping[str, Tensor]
@@ -29,6 +31,8 @@ class Graph:
         """The tensor that gives each size that depends on data, in the order in which a run finds them."""
         self.inherited: tuple[Dim, ...] = ()
         """For a part of a model with branches or loops: the sizes that are known before it starts."""
+        self.templates: dict[Tensor, Template] | None = None
+        """The template for each node that has one, once layouts are settled."""
         while True:
             self._link()
             used = (dim for node in self.nodes for stage in stages_of(node) for dim in stage.dims)
@@ -75,11 +79,36 @@ class Graph:
 
     def rewritten(self, rule: Callable[[Tensor, list[Tensor]], Tensor | None]) -> Graph:
         """Offer `rule` each node with its rewritten inputs. It returns a replacement, or None to keep the operator."""
-        new: dict[Tensor, Tensor] = {}
+        rebuilder = _Rebuilder(self)
         for node in self.nodes:
-            inputs = [new.get(source, source) for source in call_of(node).inputs]
-            new[node] = rule(node, inputs) or reapply(node, inputs)
-        return self.with_results(lambda result: new.get(result, result))
+            replacement = rule(node, rebuilder.inputs_of(node))
+            if replacement is None:
+                rebuilder.keep(node)
+            else:
+                rebuilder.new[node] = replacement
+        return rebuilder.graph()
+
+    def deduplicated(self) -> Graph:
+        """The graph with one node in place of all that apply the same operator to the same inputs."""
+        return self.substituted({})
+
+    def substituted(self, replacements: Mapping[Tensor, Tensor]) -> Graph:
+        """The graph with other tensors in place of some nodes. A replacement may read nodes that are replaced too."""
+
+        def sources(x: Tensor) -> Sequence[Tensor]:
+            if x in replacements:
+                return [replacements[x]]
+            return call_of(x).inputs if is_node(x) else ()
+
+        rebuilder = _Rebuilder(self)
+        for x in filter(is_node, postorder(self.results, sources)):
+            if any(is_node(source) and source not in rebuilder.new for source in sources(x)):
+                raise Error(f"a replacement reads the node that it replaces, or one after it, at {x}")
+            if x in replacements:
+                rebuilder.new[x] = rebuilder.new.get(replacements[x], replacements[x])
+            else:
+                rebuilder.keep(x)
+        return rebuilder.graph()
 
     def __str__(self) -> str:
         names: dict[Tensor, str] = {tensor: name for name, tensor in self.inputs.items()}
@@ -88,9 +117,39 @@ class Graph:
             call, names[node] = call_of(node), f"%{number}"
             arguments = [names.get(source, f"constant{list(source.shape)}") for source in call.inputs]
             arguments += [f"{key}={value!r}" for key, value in call.attrs.items()]
-            lines.append(f"    %{number}: {node.dtype}{list(node.shape)} = {call.op}({', '.join(arguments)})")
+            which = f"[{call.outputs.index(node)}]" if call.definition.gives_tuple else ""
+            lines.append(f"    %{number}: {node.dtype}{list(node.shape)} = {call.op}({', '.join(arguments)}){which}")
         results = (f"{name}={names.get(output, 'constant')}" for name, output in self.outputs.items())
         return "\n".join([*lines, f"    return {', '.join(results)}"])
+
+
+class _Rebuilder:
+    """Makes a graph anew, a node at a time. Calls that come to have the same definition and inputs become one."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.new: dict[Tensor, Tensor] = {}
+        """What stands for each old node."""
+        self._old = graph
+        self._results: dict[tuple[Definition, tuple[Tensor, ...]], tuple[Tensor, ...]] = {}
+        self._templates: dict[Tensor, Template] = {}
+
+    def inputs_of(self, node: Tensor) -> list[Tensor]:
+        return [self.new.get(source, source) for source in call_of(node).inputs]
+
+    def keep(self, node: Tensor) -> None:
+        """Apply the node's own operator to what now stands for its inputs."""
+        call, inputs = call_of(node), tuple(self.inputs_of(node))
+        key = call.definition, inputs
+        if key not in self._results:
+            self._results[key] = call.outputs if inputs == call.inputs else call.definition.applied(inputs, call.label)
+        self.new[node] = self._results[key][call.outputs.index(node)]
+        if self._old.templates and node in self._old.templates:
+            self._templates[self.new[node]] = self._old.templates[node]
+
+    def graph(self) -> Graph:
+        graph = self._old.with_results(lambda result: self.new.get(result, result))
+        graph.templates = None if self._old.templates is None else self._templates
+        return graph
 
 
 def named(tensors: Tensors, what: str) -> dict[str, Tensor]:
@@ -111,10 +170,10 @@ def named(tensors: Tensors, what: str) -> dict[str, Tensor]:
 def require_inputs(inputs: Iterable[Tensor], used: Iterable[Tensor]) -> None:
     listed: set[Tensor] = set()
     for tensor in inputs:
-        if tensor.source is not None or tensor in listed:
+        if not _is_placeholder(tensor) or tensor in listed:
             raise Error(f"each input must be a distinct tw.placeholder, and {tensor} is not")
         listed.add(tensor)
-    if missing := [tensor for tensor in used if tensor.source is None and tensor not in listed]:
+    if missing := [tensor for tensor in used if _is_placeholder(tensor) and tensor not in listed]:
         raise Error(f"the outputs depend on {', '.join(map(str, missing))}; add that to the inputs")
 
 
@@ -148,18 +207,28 @@ def make_signature(
 
 
 def is_node(tensor: Tensor) -> bool:
-    return isinstance(tensor.source, Compute)
+    return tensor.is_computed
 
 
 def is_constant(tensor: Tensor) -> bool:
-    return isinstance(tensor.source, Constant)
+    return tensor.is_constant
+
+
+def _is_placeholder(tensor: Tensor) -> bool:
+    return not tensor.is_computed and not tensor.is_constant
 
 
 def call_of(node: Tensor) -> Call:
     """The call that made a node. A bare `tw.compute` counts as an operator of its own."""
     if node.call is None:
-        assert isinstance(node.source, Compute)
-        node.call = Call("compute", functools.partial(_recompute, node), node.source.inputs)
+        stage = node.source
+        assert isinstance(stage, Compute)
+        recompute = functools.partial(_recompute, node)
+        slots = (("inputs", range(len(stage.inputs))),)
+        definition = Definition(
+            Operator("compute", recompute), {}, slots, stage.inputs, (recompute(stage.inputs),), recompute
+        )
+        node.call = Call(definition, stage.inputs, outputs=(node,))
     return node.call
 
 
@@ -172,32 +241,34 @@ def joined_labels(calls: Iterable[Call | None]) -> str:
     return ", ".join(dict.fromkeys(call.label for call in calls if call and call.label))
 
 
-def _recompute(node: Tensor, *inputs: Tensor) -> Tensor:
-    old = node.source
-    assert isinstance(old, Compute)
-    result = old.reading(inputs).named("compute")[old.tensors.index(node)]
-    result.call = replace(call_of(node), inputs=inputs)
-    return result
+def _recompute(node: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+    """A bare compute on other inputs."""
+    stage = node.source
+    assert isinstance(stage, Compute)
+    return stage.reading(inputs).named("compute")[stage.tensors.index(node)]
 
 
 def reapply(node: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+    """The same result of the same operator, on other inputs."""
     call = call_of(node)
-    return node if tuple(inputs) == call.inputs else call.apply(inputs)
+    if tuple(inputs) == call.inputs:
+        return node
+    return call.definition.applied(inputs, call.label)[call.outputs.index(node)]
 
 
 def stages_of(node: Tensor) -> list[Compute]:
-    return stages([node], call_of(node).inputs)
+    """The computes that make a node. They are its definition's, and read `formal_input` in place of each input."""
+    call = call_of(node)
+    return call.definition.stages[call.outputs.index(node)]
+
+
+def formal_input(node: Tensor, source: Tensor) -> Tensor:
+    """What stands for one of a node's inputs in `stages_of(node)`."""
+    call = call_of(node)
+    return call.definition.inputs[call.inputs.index(source)]
 
 
 def operation_of(node: Tensor) -> Hashable:
     """Equal for two nodes only if they would compute the same from the same inputs."""
     call = call_of(node)
-    return call.function, _frozen([*call.attrs.items()])
-
-
-def _frozen(value: object) -> Hashable:
-    if isinstance(value, list | tuple):
-        return tuple(map(_frozen, value))
-    if isinstance(value, float):
-        return value.hex()  # Its text tells 0.0 from -0.0.
-    return value if isinstance(value, Hashable) else id(value)
+    return call.definition, call.outputs.index(node)

@@ -8,15 +8,17 @@ copies are made only where some consumer insists.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tilewright import ops
 from tilewright.dispatch.template import Template
+from tilewright.graph.chooser import Chooser
 from tilewright.graph.fold import folded
-from tilewright.graph.graph import Graph, call_of, is_constant, is_node, reapply
+from tilewright.graph.graph import Graph, call_of, is_constant, is_node
 from tilewright.ir.index import volume
+from tilewright.ir.operator import Role
 from tilewright.ir.tensor import Call, Shape, Tensor
 from tilewright.ops.definition import normalise_axes
 from tilewright.ops.layouts import Layout
@@ -27,15 +29,7 @@ from tilewright.ops.windows import default_layout
 _Order = tuple[int, ...]
 _Block = tuple[int, int] | None
 """An axis, and the size of its blocks. The position within a block is then one more, last axis."""
-_REDUCTIONS = ("sum", "prod", "mean", "variance", "max", "min", "all", "any", "argmax", "argmin")
-_PER_AXIS: dict[str, dict[str, object]] = {
-    "pad": {"widths": (0, 0)}, "resize": {"sizes": None, "scales": None}, "tile": {"repeats": 1},
-}  # fmt: skip
-"""Attributes with an entry for each axis, and the entry that leaves an axis alone."""
-_ALONG = ("concat", "softmax", "split", "slice", "flip")
-"""Operators whose `axis` names all the axes that they work along."""
-_RESHAPES = ("reshape", "squeeze", "expand_dims")
-Choose = Callable[[Call], tuple[Template, dict[str, str]] | None]
+_REDUCING = (Role.REDUCES, Role.REDUCES_IN_ORDER)
 
 
 @dataclass(frozen=True)
@@ -57,17 +51,23 @@ class _Stored:
         return self.block is None and self.order == tuple(range(len(self.order)))
 
 
-def settle_layouts(graph: Graph, choose: Choose) -> tuple[Graph, dict[Tensor, Template]]:
-    """Returns the new graph, and the template for each of its nodes that has one."""
+def settle_layouts(graph: Graph, chooser: Chooser) -> Graph:
+    """Returns the new graph, with its `templates` filled in."""
     layouts = _Layouts()
     for node in graph.nodes:
+        if node in layouts.stored:  # It was laid out with another result of its call.
+            continue
         call = call_of(node)
-        if chosen := choose(call):
-            layouts.stored[node] = result = layouts.for_template(node, chosen[1])
-            layouts.templates[result.tensor] = chosen[0]
+        if len(call.outputs) == 1 and (chosen := chooser.choose(call)):
+            template, wanted = chosen
+            results = [layouts.for_template(node, wanted)]
+            layouts.templates[results[0].tensor] = template
         else:
-            layouts.stored[node] = layouts.passed_on(node) or layouts.plain(node)
-    return graph.with_results(lambda result: layouts.in_order(result, range(result.ndim))), layouts.templates
+            results = layouts.passed_on(node) or layouts.plain(call)
+        layouts.stored.update((old, new) for old, new in zip(call.outputs, results, strict=True) if old.call is call)
+    settled = graph.with_results(lambda result: layouts.in_order(result, range(result.ndim)))
+    settled.templates = layouts.templates
+    return settled
 
 
 class _Layouts:
@@ -104,13 +104,16 @@ class _Layouts:
                 self._copies[key] = ops.transpose(source, axes)
         return self._copies[key]
 
-    def plain(self, node: Tensor) -> _Stored:
-        return _Stored.plain(reapply(node, [self.in_order(x, range(x.ndim)) for x in call_of(node).inputs]))
+    def plain(self, call: Call) -> list[_Stored]:
+        """The call's results, from inputs in the order in which they were written."""
+        inputs = tuple(self.in_order(x, range(x.ndim)) for x in call.inputs)
+        results = call.outputs if inputs == call.inputs else call.definition.applied(inputs, call.label)
+        return [*map(_Stored.plain, results)]
 
     def for_template(self, node: Tensor, wanted: dict[str, str]) -> _Stored:
-        if not wanted:
-            return self.plain(node)
         call = call_of(node)
+        if not wanted:
+            return self.plain(call)[0]
         data, *others = call.inputs
         layout = call.attrs["layout"] or default_layout(call.op, data)
         if "layout" not in wanted and self.of(data).block is None:
@@ -122,18 +125,17 @@ class _Layouts:
         new_out_layout = wanted.get("out_layout", call.attrs.get("out_layout", new_layout))
         return _Stored(call.apply(inputs, **wanted), *_form(new_out_layout, out_layout), is_wanted=True)
 
-    def passed_on(self, node: Tensor) -> _Stored | None:
-        """The node in the order of its input, if its operator can work that way."""
+    def passed_on(self, node: Tensor) -> list[_Stored] | None:
+        """The results of the node's call in the order of its input, if its operator can work that way."""
         call = call_of(node)
-        if call.op == "transpose":
+        if call.role is Role.TRANSPOSES:
             source, axes = self.of(call.inputs[0]), transposed_order(call.attrs["axes"], node.ndim)
-            return _Stored(source.tensor, tuple(map(axes.index, source.order)), _placed(source.block, axes))
-        if call.op in _RESHAPES:
-            return self._reshaped(node)
-        if call.op == "layout_transform":
-            return self._transformed(call)
-        if call.op == "fit_bytes":  # It takes all the elements, in any order.
-            return _Stored.plain(call.apply([self.of(call.inputs[0]).tensor]))
+            return [_Stored(source.tensor, tuple(map(axes.index, source.order)), _placed(source.block, axes))]
+        if call.role is Role.CONSUMES_ALL:
+            return [_Stored.plain(call.apply([self.of(call.inputs[0]).tensor]))]
+        if call.role in (Role.RESHAPES, Role.CHANGES_LAYOUT):
+            result = self._reshaped(node) if call.role is Role.RESHAPES else self._transformed(call)
+            return None if result is None else [result]
         lead = self._lead(node)
         return None if lead is None else self._following(call, lead)
 
@@ -148,30 +150,31 @@ class _Layouts:
         leads = wanted or (moved if agree else [])
         return min(leads, key=lambda x: x.shape != node.shape, default=None)
 
-    def _following(self, call: Call, lead: Tensor) -> _Stored | None:
+    def _following(self, call: Call, lead: Tensor) -> list[_Stored] | None:
         """The call with all its inputs in the form of `lead`."""
         order, block = self.stored[lead].order, self.stored[lead].block
         if block is not None and not _suits_blocks(call, lead, *block):
             return None
         attrs: dict[str, Any] = {}
         kept: Sequence[int] = order
-        if call.op in _ALONG:
+        if call.role is Role.ALONG:
             axes = [order.index(axis) for axis in _worked_axes(call)]
             attrs["axis"] = axes[0] if len(axes) == 1 else axes
-        elif call.op in _PER_AXIS:
-            for key, neutral in _PER_AXIS[call.op].items():
+        elif call.role is Role.PER_AXIS:
+            for key, neutral in call.definition.operator.neutral.items():
                 attrs[key] = call.attrs[key] and [call.attrs[key][axis] for axis in order] + [neutral] * bool(block)
-        elif call.op in _REDUCTIONS:
+        elif call.role in _REDUCING:
             reduced = reduced_axes(call.op, call.inputs[0], call.attrs["axis"], call.attrs["exclude"])
             attrs["exclude"], attrs["axis"] = False, [order.index(axis) for axis in reduced]
-            if call.op.startswith("arg") and attrs["axis"] != sorted(attrs["axis"]):
+            if call.role is Role.REDUCES_IN_ORDER and attrs["axis"] != sorted(attrs["axis"]):
                 return None
             kept = [axis for axis in order if call.attrs["keepdims"] or axis not in reduced]
         elif not call.elementwise:
             return None
-        result = call.apply([self.in_order(x, order, block) for x in call.inputs], **attrs)
+        results = call.definition.applied([self.in_order(x, order, block) for x in call.inputs], call.label, **attrs)
         left = sorted(kept)
-        return _Stored(result, tuple(map(left.index, kept)), _placed(block, left), self.stored[lead].is_wanted)
+        new_order = tuple(map(left.index, kept))
+        return [_Stored(result, new_order, _placed(block, left), self.stored[lead].is_wanted) for result in results]
 
     def _reshaped(self, node: Tensor) -> _Stored | None:
         """Splitting axes, and merging those that are stored side by side, needs no copy in any order."""
@@ -244,12 +247,13 @@ def _text(order: Sequence[int], block: _Block) -> str:
 def _suits_blocks(call: Call, lead: Tensor, axis: int, size: int) -> bool:
     """Whether an operator that takes any order of axes also takes this axis of `lead` in blocks."""
     lengths = [x.shape[axis - lead.ndim] if x.ndim >= lead.ndim - axis else 1 for x in call.inputs]
-    if call.op == "concat":
+    if call.role is Role.ALONG and len(call.inputs) > 1:  # Whole blocks can be joined, as `concat` does.
         return all(isinstance(length, int) and length % size == 0 for length in lengths)
-    if call.op in _ALONG:
+    if call.role is Role.ALONG:
         return axis not in _worked_axes(call)
-    if call.op in _PER_AXIS:
-        return all(not call.attrs[key] or call.attrs[key][axis] == same for key, same in _PER_AXIS[call.op].items())
-    if call.op in _REDUCTIONS:
+    if call.role is Role.PER_AXIS:
+        neutral = call.definition.operator.neutral
+        return all(not call.attrs[key] or call.attrs[key][axis] == same for key, same in neutral.items())
+    if call.role in _REDUCING:
         return axis not in reduced_axes(call.op, lead, call.attrs["axis"], call.attrs["exclude"])
     return all(length in (1, lead.shape[axis]) for length in lengths)

@@ -1,10 +1,12 @@
-"""Tensors, and the three things one can be: an input, a constant, or the result of a compute."""
+"""Tensors, and what makes them: a constant, a compute, or the call of an operator. One with none is an input."""
 
 from __future__ import annotations
 
+import copy
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -15,6 +17,7 @@ from tilewright.ir import expr
 from tilewright.ir.dtype import DType, DTypeLike, as_dtype
 from tilewright.ir.expr import Expr, Memory
 from tilewright.ir.index import Dim, Index, IndexLike, Site, Size, Var, as_index, as_size, checked, intern_dim, is_size
+from tilewright.ir.operator import Operator, Role
 from tilewright.ir.rewrite import Rewriter, redirect
 
 Array: TypeAlias = NDArray[Any]
@@ -26,10 +29,27 @@ class Tensor(Memory):
     """A named array of known rank. Indexing it gives the expression for one element."""
 
     def __init__(self, name: str, shape: Sequence[Size], dtype: DType, source: Compute | Constant | None = None):
-        self.name, self.dtype, self.source = name, dtype, source
+        self.name = name
+        self.dtype = dtype
+        self._source = source
         self.shape: Shape = tuple(map(as_size, shape))
         self.call: Call | None = None
         """The operator that made this tensor, if one did. These links are the model graph."""
+
+    @property
+    def source(self) -> Compute | Constant | None:
+        """Where its values come from; None for an input. An operator's computes are built when this is first read."""
+        if self._source is None and self.call is not None:
+            self.call.build_computes()
+        return self._source
+
+    @property
+    def is_computed(self) -> bool:
+        return self.call is not None or isinstance(self._source, Compute)
+
+    @property
+    def is_constant(self) -> bool:
+        return isinstance(self._source, Constant)
 
     @property
     def ndim(self) -> int:
@@ -147,25 +167,128 @@ class Compute:
 
 
 @dataclass(eq=False)
-class Call:
-    """One use of an operator. `label` is what errors call it, such as the name of an ONNX node."""
+class Definition:
+    """An operator with given attributes, worked out once for inputs of given shapes and dtypes.
 
-    op: str
-    function: Callable[..., Tensor]
+    All the calls that have those share it. Passes read the computes here, so that moving a call to other inputs costs
+    no more than making its result tensors.
+    """
+
+    operator: Operator
+    attrs: Mapping[str, Any]
+    slots: tuple[tuple[str, int | range], ...]
+    """Each parameter that takes a tensor or a list of them, and where those are among the inputs."""
     inputs: tuple[Tensor, ...]
-    attrs: Mapping[str, Any] = field(default_factory=dict)
+    """A placeholder for each input. A tensor that is given twice has one placeholder."""
+    outputs: tuple[Tensor, ...]
+    redefine: Callable[..., Any]
+    """Applies the operator to other kinds of inputs or to other attributes, all given by keyword."""
+    gives_tuple: bool = False
+
+    @functools.cached_property
+    def stages(self) -> list[list[Compute]]:
+        """For each output, the computes that lead to it from the placeholders."""
+        return [stages([output], self.inputs) for output in self.outputs]
+
+    def arguments(self, inputs: Sequence[Tensor]) -> dict[str, Any]:
+        """The operator's arguments by name, with these inputs."""
+        tensors = {
+            key: inputs[at] if isinstance(at, int) else tuple(inputs[at.start : at.stop]) for key, at in self.slots
+        }
+        return {**tensors, **self.attrs}
+
+    def fits(self, inputs: Sequence[Tensor]) -> bool:
+        return input_types(inputs) == input_types(self.inputs)
+
+    def call(self, inputs: Sequence[Tensor], label: str = "") -> tuple[Tensor, ...]:
+        """The results for inputs that fit. An output that is one of the inputs, or a constant, is no new node."""
+        call = Call(self, tuple(inputs), label)
+        results = []
+        for output in self.outputs:
+            if output in self.inputs:
+                results.append(inputs[self.inputs.index(output)])
+            elif not output.is_computed:
+                results.append(output)
+            else:
+                results.append(Tensor(output.name, output.shape, output.dtype))
+                results[-1].call = call
+        call.outputs = tuple(results)
+        return call.outputs
+
+    def applied(self, inputs: Sequence[Tensor], label: str = "", /, **changed: Any) -> tuple[Tensor, ...]:
+        """The results of the same operator on any tensors, and with other attributes if any are given."""
+        if not changed and self.fits(inputs):
+            return self.call(inputs, label)
+        made = self.redefine(**{**self.arguments(inputs), **changed})
+        results = made if self.gives_tuple else (made,)
+        for result in results:
+            if result.call is not None and not result.call.label:
+                result.call.label = label
+        return tuple(results)
+
+    def results(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Run the operator's function on these inputs. The results are its own computes, or its inner operators'."""
+        results = self.operator.define(**self.arguments(inputs))
+        return tuple(results) if self.gives_tuple else (results,)
+
+
+def input_types(inputs: Sequence[Tensor]) -> tuple[tuple[Shape, DType, int], ...]:
+    """All that an operator may know of its inputs: their shapes, their dtypes, and which are the same tensor."""
+    first: dict[Tensor, int] = {}
+    return tuple((x.shape, x.dtype, first.setdefault(x, n)) for n, x in enumerate(inputs))
+
+
+@dataclass(eq=False)
+class Call:
+    """A node of the graph: one use of an operator."""
+
+    definition: Definition
+    inputs: tuple[Tensor, ...]
     label: str = ""
-    elementwise: bool = False
-    """Whether the operator broadcasts its inputs and treats all axes alike, so that any layout suits it."""
-    exact: tuple[Tensor, ...] = ()
-    """Inputs that must not be rounded to halves, such as a mask."""
+    """What errors call it, such as the name of an ONNX node."""
+    outputs: tuple[Tensor, ...] = ()
+
+    @property
+    def op(self) -> str:
+        return self.definition.operator.name
+
+    @property
+    def attrs(self) -> Mapping[str, Any]:
+        return self.definition.attrs
+
+    @property
+    def role(self) -> Role:
+        return self.definition.operator.role
+
+    @property
+    def elementwise(self) -> bool:
+        return self.role is Role.ELEMENTWISE
+
+    @property
+    def exact(self) -> list[Tensor]:
+        """The inputs that must not be rounded to float16 for storage."""
+        slots = (at for key, at in self.definition.slots if key in self.definition.operator.exact)
+        return [self.inputs[n] for at in slots for n in ([at] if isinstance(at, int) else at)]
 
     def apply(self, inputs: Sequence[Tensor], **changed: Any) -> Tensor:
-        """The same operator on other tensors."""
-        result = self.function(*inputs, **{**self.attrs, **changed})
-        if result.call is not None and not result.call.label:
-            result.call.label = self.label
+        """The same operator on other tensors, and with other attributes if any are given. It must have one result."""
+        (result,) = self.definition.applied(inputs, self.label, **changed)
         return result
+
+    def build_computes(self) -> None:
+        """Give each output its own computes, which read this call's inputs."""
+        built = self.definition.results(self.inputs)
+        ours = {result: output for result, output in zip(built, self.outputs, strict=True) if output.call is self}
+        moved: dict[Tensor, Tensor] = {}
+        for stage in stages(built, self.inputs):
+            reads_moved = any(x in moved for x in stage.inputs)
+            if not reads_moved and not any(x in ours for x in stage.tensors):
+                continue
+            twin = stage.reading([moved.get(x, x) for x in stage.inputs]) if reads_moved else copy.copy(stage)
+            twin.tensors = tuple(ours.get(x) or Tensor(x.name, x.shape, x.dtype) for x in stage.tensors)
+            for old, new in zip(stage.tensors, twin.tensors, strict=True):
+                new._source = twin
+                moved[old] = new
 
 
 def as_shape(shape: Iterable[Size], what: str) -> Shape:
@@ -234,6 +357,6 @@ def stages(outputs: Iterable[Tensor], given: Iterable[Tensor] = ()) -> list[Comp
     stop = set(given)
 
     def computes(tensors: Iterable[Tensor]) -> list[Compute]:
-        return [t.source for t in tensors if isinstance(t.source, Compute) and t not in stop]
+        return [t.source for t in tensors if t not in stop and isinstance(t.source, Compute)]
 
     return postorder(computes(outputs), lambda compute: computes(compute.inputs))

@@ -35,11 +35,7 @@ _VARIADIC = {"Sum": ops.add, "Max": ops.maximum, "Min": ops.minimum}
 
 @converts(*_UNARY)
 def _unary(node: Node) -> Tensor:
-    x, call = node[0], node[0].call
-    if node.op_type in ("Log", "Sqrt") and x.dtype.widened is not x.dtype and call is not None and call.op == "sum":
-        # A sum of halves is taken in float32. Rounding it first would lose a logarithm near 0, or overflow a norm.
-        return ops.cast(_UNARY[node.op_type](call.apply([ops.cast(call.inputs[0], x.dtype.widened)])), x.dtype)
-    return _UNARY[node.op_type](x)
+    return _UNARY[node.op_type](node[0])
 
 
 @converts(*_BINARY)

@@ -4,7 +4,7 @@ import math
 
 from tilewright import ops
 from tilewright.errors import Error
-from tilewright.ir.index import ZERO, Size, as_index, volume
+from tilewright.ir.index import Size, as_index, volume
 from tilewright.ir.tensor import Tensor
 from tilewright.onnx.indexing import mark_largest
 from tilewright.onnx.node import Node, converts
@@ -32,13 +32,7 @@ def _instance_norm(node: Node) -> Tensor:
     x, epsilon = node[0], node.attribute("epsilon", float, 1e-5)
     if x.ndim < 3:
         raise Error(f"its data must have a batch, channels and spatial axes, got {list(x.shape)}")
-    image = x.call.inputs[0] if x.call is not None and x.call.op == "reshape" else x
-    # Exporters spell group norm as this between reshapes, which would hide the channels from the choice of layout.
-    is_same_batch = image.ndim >= 3 and image.shape[0] == x.shape[0]
-    if not (is_same_batch and x.shape[1] != 0 and as_index(image.shape[1]) % x.shape[1] is ZERO):
-        image = x
-    result = _normalised(image, x.shape[1], node[1], node[2], epsilon, per_group=True)
-    return result if image is x else ops.reshape(result, x.shape)
+    return _normalised(x, x.shape[1], node[1], node[2], epsilon, per_group=True)
 
 
 @converts("GroupNormalization")

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from tilewright.errors import Error
 from tilewright.graph.control import Malformed
 from tilewright.ir.index import as_index
-from tilewright.ir.tensor import Compute, Constant, Tensor, postorder
+from tilewright.ir.tensor import Compute, Tensor, postorder
 from tilewright.onnx.extensions import convert_added, is_added
 from tilewright.onnx.functions import (
     EXPANDED,
@@ -150,10 +150,10 @@ class Scope:
                 continue
             if tensor.call is not None and not tensor.call.label:
                 tensor.call.label = label
-            is_fixed[tensor] = isinstance(tensor.source, Constant)
-            if isinstance(tensor.source, Compute) and all(map(is_fixed.get, _sources(tensor))):
+            is_fixed[tensor] = tensor.is_constant
+            if tensor.is_computed and all(map(is_fixed.get, _sources(tensor))):
                 is_fixed[tensor] = all(isinstance(size, int) for size in tensor.shape)
-            if is_fixed[tensor] and isinstance(tensor.source, Compute):
+            if is_fixed[tensor] and tensor.is_computed:
                 self.shared.folded += max(_count(tensor) - sum(map(_count, _sources(tensor))), 0)
                 if self.shared.folded > MOST_FOLDED:
                     raise Error(

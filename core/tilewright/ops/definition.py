@@ -1,74 +1,171 @@
 """What makes a function an operator, and the argument handling that operators share."""
 
+import enum
 import functools
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, ParamSpec
+import struct
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
 from tilewright.errors import Error
 from tilewright.ir.dtype import DType, DTypeLike, as_dtype
-from tilewright.ir.tensor import Call, Tensor
+from tilewright.ir.expr import Expr
+from tilewright.ir.index import Index, Var, given_dims
+from tilewright.ir.operator import Operator, Role
+from tilewright.ir.tensor import Counted, Definition, Tensor, input_types
+from tilewright.ops.composite import Operation
 
 Params = ParamSpec("Params")
+Results = TypeVar("Results", bound=Tensor | tuple[Tensor, ...])
 Axes = int | Sequence[int]
 _built_in = {"compute"}
 """The names of our own operators. A compute that no operator made goes by the first."""
+_declared = {"compute"}
+"""The names of all the operators that have been declared so far, plugins' included."""
+_definitions: weakref.WeakValueDictionary[Hashable, Definition] = weakref.WeakValueDictionary()
+"""By operator, attributes and input types. Each lasts for as long as some call uses it."""
+_IMMUTABLE = (type(None), bool, int, str, bytes, enum.Enum, np.dtype, type, Index, Expr, Operation)
 
 
 def operator(
-    name: str | None = None, *, elementwise: bool = False, exact: Sequence[str] = ()
-) -> Callable[[Callable[Params, Tensor]], Callable[Params, Tensor]]:
+    name: str | None = None,
+    *,
+    elementwise: bool = False,
+    commutative: bool = False,
+    composite: bool = False,
+    exact: Sequence[str] = (),
+    role: Role = Role.FIXED,
+    neutral: Mapping[str, Any] = {},
+) -> Callable[[Callable[Params, Results]], Callable[Params, Results]]:
     """Make a function of tensors one node of a graph, so that templates can be registered under its name.
 
-    Its arguments that are tensors, or lists of them, are the node's inputs. The others are its attributes. Those
-    named in `exact` are never stored as halves.
+    Its arguments that are tensors, or lists of them, are the node's inputs. The others are its attributes. It returns
+    a tensor or a tuple of tensors, and it may depend on nothing but the attributes and the inputs' shapes and dtypes.
+    `Operator` says what the keywords mean; `elementwise` is short for that role.
     """
 
-    def decorate(function: Callable[Params, Tensor]) -> Callable[Params, Tensor]:
-        signature, op = inspect.signature(function), name or function.__name__
+    def decorate(function: Callable[Params, Results]) -> Callable[Params, Results]:
+        op = name or function.__name__
         if str(function.__module__).startswith("tilewright."):
             _built_in.add(op)
         elif op in _all_built_in():  # Passes and templates would take it for ours.
             raise Error(f"operator '{op}' is built in; give yours another name, as in @tw.ops.operator('mine.{op}')")
+        _declared.add(op)
+        signature = inspect.signature(function)
         wants_tensor = [key for key, value in signature.parameters.items() if value.annotation in (Tensor, "Tensor")]
 
         @functools.wraps(function)
-        def apply(*args: Params.args, **kwargs: Params.kwargs) -> Tensor:
+        def apply(*args: Params.args, **kwargs: Params.kwargs) -> Any:
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
             require_tensors(op, **{key: bound.arguments[key] for key in wants_tensor})
-            inputs: list[Tensor] = []
-            slots: list[tuple[str, int | range]] = []
-            attrs = {}
-            for key, value in bound.arguments.items():
-                bound.arguments[key] = value = _frozen(value)
-                if isinstance(value, Tensor):
-                    slots.append((key, len(inputs)))
-                    inputs.append(value)
-                elif isinstance(value, tuple) and value and all(isinstance(item, Tensor) for item in value):
-                    slots.append((key, range(len(inputs), len(inputs) + len(value))))
-                    inputs += value
-                else:
-                    attrs[key] = value
-            try:
-                result = function(*bound.args, **bound.kwargs)
-            except (TypeError, AttributeError, ValueError, OverflowError, IndexError) as problem:
-                given = ", ".join(f"{key}={value!r}" for key, value in bound.arguments.items())
-                raise Error(f"{op}: an argument is of the wrong kind or size ({problem}), among {given}") from problem
-            if result not in inputs:
-                kept = tuple(inputs[at] for key, at in slots if key in exact and isinstance(at, int))
-                result.call = Call(op, _Again(apply, tuple(slots)), tuple(inputs), attrs, "", elementwise, kept)
-            return result
+            return _applied(apply.operator, **bound.arguments)  # type: ignore[attr-defined]
 
+        own_role = Role.ELEMENTWISE if elementwise else role
+        positional = tuple(key for key, value in signature.parameters.items() if value.kind < value.VAR_POSITIONAL)
+        facts = Operator(op, _ByKeyword(apply), positional, own_role, neutral, commutative, composite, tuple(exact))
         apply.op = op  # type: ignore[attr-defined]
+        apply.operator = facts  # type: ignore[attr-defined]
         return apply
 
     return decorate
+
+
+class _ByKeyword:
+    """Calls the function behind an operator with its arguments by name, whatever kinds of parameter it has."""
+
+    def __init__(self, decorated: Any) -> None:
+        self.decorated = decorated
+
+    def __call__(self, /, **arguments: Any) -> Any:
+        function = self.decorated.__wrapped__
+        bound = inspect.BoundArguments(_signature(function), arguments)
+        return function(*bound.args, **bound.kwargs)
+
+
+_signature = functools.lru_cache(maxsize=1024)(inspect.signature)
+
+
+def _applied(operator: Operator, /, **arguments: Any) -> Any:
+    """A call of an operator. Its function runs only if no other call has had the same attributes and input types."""
+    inputs: list[Tensor] = []
+    slots: list[tuple[str, int | range]] = []
+    attrs: dict[str, Any] = {}
+    for key, given in arguments.items():
+        value = _frozen(given)
+        if isinstance(value, Tensor):
+            slots.append((key, len(inputs)))
+            inputs.append(value)
+        elif isinstance(value, tuple) and value and all(isinstance(item, Tensor) for item in value):
+            slots.append((key, range(len(inputs), len(inputs) + len(value))))
+            inputs += value
+        else:
+            attrs[key] = value
+    identity = operator, tuple(slots), _identity(tuple(sorted(attrs.items()))), input_types(inputs)
+    definition = _definitions.get(identity)
+    if definition is None:
+        before = Var("before", 1)
+        definition = _defined(operator, attrs, tuple(slots), inputs)
+        if _makes_sizes(definition, before.serial):
+            # A size from data belongs to the tensor that counts it, so each call needs its own, and is no one node.
+            return operator.define(**definition.arguments(inputs))
+        definition = _definitions.setdefault(identity, definition)
+    results = definition.call(inputs)
+    return results if definition.gives_tuple else results[0]
+
+
+def _defined(
+    operator: Operator, attrs: Mapping[str, Any], slots: tuple[tuple[str, int | range], ...], inputs: Sequence[Tensor]
+) -> Definition:
+    placeholders = {x: Tensor(x.name, x.shape, x.dtype) for x in inputs}
+    formal = tuple(placeholders[x] for x in inputs)
+    definition = Definition(operator, attrs, slots, formal, (), functools.partial(_applied, operator))
+    arguments = definition.arguments(formal)
+    try:
+        results = operator.define(**arguments)
+    except (TypeError, AttributeError, ValueError, OverflowError, IndexError) as problem:
+        given = ", ".join(f"{key}={value!r}" for key, value in arguments.items())
+        raise Error(
+            f"{operator.name}: an argument is of the wrong kind or size ({problem}), among {given}"
+        ) from problem
+    definition.gives_tuple = isinstance(results, tuple)
+    definition.outputs = results if isinstance(results, tuple) else (results,)
+    computed = [output for output in definition.outputs if output not in formal]
+    if not all(isinstance(output, Tensor) for output in computed) or len(set(computed)) < len(computed):
+        raise Error(f"operator '{operator.name}' must return a tensor, or a tuple of distinct ones, got {results!r}")
+    return definition
+
+
+def _makes_sizes(definition: Definition, since: int) -> bool:
+    """Whether some result has a size from data that was made after the index variable with this serial number."""
+    sizes = (size for output in definition.outputs for size in output.shape if isinstance(size, Index))
+    counted = (dim for dim in given_dims(used for size in sizes for used in size.uses) if isinstance(dim, Counted))
+    return any(dim.serial > since for dim in counted)
+
+
+def _identity(value: Any) -> Hashable:
+    """Equal for two attributes only if they are sure to mean the same, which 1 and 1.0, or 0.0 and -0.0, do not."""
+    if isinstance(value, tuple):
+        return tuple(map(_identity, value))
+    if isinstance(value, float):
+        return float, struct.pack("d", value)
+    if isinstance(value, _IMMUTABLE):
+        return type(value), value
+    return object()  # It may have changed since it was last seen.
+
+
+def is_operator(name: str) -> bool:
+    """Whether an operator of this name is built in, or has been declared."""
+    return name in _declared or name in _all_built_in()
+
+
+def operator_names() -> set[str]:
+    return _all_built_in() | _declared
 
 
 @functools.cache
@@ -76,18 +173,6 @@ def _all_built_in() -> set[str]:
     for module in pkgutil.iter_modules(importlib.import_module(__package__).__path__):
         importlib.import_module(f"{__package__}.{module.name}")
     return _built_in
-
-
-@dataclass(frozen=True)
-class _Again:
-    """Calls an operator with each input in its place. Two are equal only if they would compute the same."""
-
-    operator: Callable[..., Tensor]
-    slots: tuple[tuple[str, int | range], ...]
-
-    def __call__(self, /, *inputs: Tensor, **attrs: Any) -> Tensor:
-        tensors = {key: inputs[at] if isinstance(at, int) else inputs[at.start : at.stop] for key, at in self.slots}
-        return self.operator(**tensors, **attrs)
 
 
 def _frozen(value: Any) -> Any:

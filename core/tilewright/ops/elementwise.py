@@ -13,6 +13,8 @@ from tilewright.ops import functions
 from tilewright.ops.broadcast import Value, map_elements
 from tilewright.ops.definition import Params, normalise_axis, operator, require_floats, require_tensors
 
+_COMMUTATIVE = ("add", "multiply", "maximum", "minimum", "equal", "not_equal", "logical_and", "logical_or")
+
 
 def clip(x: Tensor, low: Value | None = None, high: Value | None = None) -> Tensor:
     """`min(max(x, low), high)`; either bound may be left out."""
@@ -90,7 +92,7 @@ def _map_floats(op: str, function: Callable[[Expr], Expr], x: Tensor) -> Tensor:
 def _named(op: str, summary: str, apply: Callable[Params, Tensor]) -> Callable[Params, Tensor]:
     apply.__name__ = apply.__qualname__ = op
     apply.__doc__ = summary
-    return operator(elementwise=True)(apply)
+    return operator(elementwise=True, commutative=op in _COMMUTATIVE)(apply)
 
 
 def _unary(op: str, function: Callable[[Expr], Expr], summary: str) -> Callable[[Tensor], Tensor]:

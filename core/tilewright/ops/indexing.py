@@ -1,5 +1,6 @@
 """Operators that pick elements by position: at a regular step, or by indices from data."""
 
+import itertools
 from collections.abc import Sequence
 
 from tilewright.errors import Error
@@ -8,6 +9,7 @@ from tilewright.ir.compute import compute, require, require_equal
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import ZERO, Index, Site, Size, abbreviated, as_index, ceil_div, checked, volume
+from tilewright.ir.operator import Role
 from tilewright.ir.tensor import Check, Tensor
 from tilewright.ops.definition import Axes, normalise_axes, normalise_axis, operator, require_indices, require_tensors
 
@@ -17,7 +19,7 @@ _LONGEST = 2**56
 """No axis is longer, so a step or a bound is cut to this before it can overflow."""
 
 
-@operator()
+@operator(role=Role.ALONG)
 def slice(
     x: Tensor,
     start: Sequence[Size | None],
@@ -63,30 +65,27 @@ def _bound(bound: Size, size: Index, low: Index, high: Index, checks: list[Check
     return index.minimum(index.maximum(bound + is_negative * size, low), high)
 
 
+@operator(role=Role.ALONG)
 def split(x: Tensor, sizes: Sequence[Size], axis: int = 0) -> tuple[Tensor, ...]:
     """Cut an axis into parts of these sizes, which must add up to its own."""
-    require_tensors("split", x=x)
     if isinstance(sizes, Size):
         raise Error(f"split: it takes the size of each part, not their number, got {sizes}")
-    return tuple(_part(x, sizes, number, axis) for number in range(len(sizes)))
-
-
-@operator("split")
-def _part(x: Tensor, sizes: Sequence[Size], number: int, axis: int) -> Tensor:
-    along, start = normalise_axis("split", axis, x.ndim), sum(sizes[:number])
-    fits = expr.all_of(
-        [expr.equal(sum(sizes), x.shape[along]), *(as_index(size) >= 0 for size in dict.fromkeys(sizes))]
-    )
+    along = normalise_axis("split", axis, x.ndim)
+    *starts, total = itertools.accumulate(sizes, initial=0)
+    fits = expr.all_of([expr.equal(total, x.shape[along]), *(as_index(size) >= 0 for size in dict.fromkeys(sizes))])
     check = require(fits, f"split: axis {along} of {list(x.shape)} cannot be cut into parts of {list(sizes)}")
-    shape = [*x.shape[:along], sizes[number], *x.shape[along + 1 :]]
 
-    def element(*at: Index) -> Expr:
-        return x[*at[:along], at[along] + start, *at[along + 1 :]]
+    def part(start: Size, size: Size) -> Tensor:
+        def element(*at: Index) -> Expr:
+            return x[*at[:along], at[along] + start, *at[along + 1 :]]
 
-    return compute(shape, element, name="split", checks=[check], in_bounds=True)
+        shape = [*x.shape[:along], size, *x.shape[along + 1 :]]
+        return compute(shape, element, name="split", checks=[check], in_bounds=True)
+
+    return tuple(map(part, starts, sizes))
 
 
-@operator()
+@operator(role=Role.ALONG)
 def flip(x: Tensor, axis: Axes | None = None) -> Tensor:
     """Reverse some axes, or all of them."""
     axes = range(x.ndim) if axis is None else normalise_axes("flip", axis, x.ndim)

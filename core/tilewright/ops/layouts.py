@@ -12,6 +12,7 @@ from tilewright.errors import Error
 from tilewright.ir.compute import compute, require_equal
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import Index, Size, as_index, as_size
+from tilewright.ir.operator import Role
 from tilewright.ir.tensor import Check, Tensor
 from tilewright.ops.definition import operator
 
@@ -69,7 +70,7 @@ class Layout:
         return [require_equal(x.shape[self.letters.index(a.lower())], size, message) for a, size in self.blocks.items()]
 
 
-@operator()
+@operator(role=Role.CHANGES_LAYOUT)
 def layout_transform(x: Tensor, source: str, destination: str) -> Tensor:
     """The same elements in another layout, such as from "NCHW16c" to "NHWC". A block must divide its axis."""
     op = "layout_transform"

@@ -8,6 +8,7 @@ from tilewright.ir.compute import compute, require, require_equal
 from tilewright.ir.division import ravel, unravel
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import ZERO, Index, Size, abbreviated, as_index, volume
+from tilewright.ir.operator import Role
 from tilewright.ir.tensor import Tensor
 from tilewright.ops.definition import (
     Axes,
@@ -19,7 +20,7 @@ from tilewright.ops.definition import (
 )
 
 
-@operator()
+@operator(role=Role.RESHAPES)
 def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
     """The same elements, in row-major order, under another shape. One size may be -1: whatever is left."""
     message = f"reshape: {list(x.shape)} does not have the same number of elements as {list(shape)}"
@@ -57,7 +58,7 @@ def batch_flatten(x: Tensor) -> Tensor:
     return reshape(x, [volume(x.shape[:1]), volume(x.shape[1:])])
 
 
-@operator()
+@operator(role=Role.TRANSPOSES)
 def transpose(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     """Axis `n` of the result is axis `axes[n]` of `x`. By default the order is reversed."""
     order = transposed_order(axes, x.ndim)
@@ -71,7 +72,7 @@ def transposed_order(axes: Sequence[int] | None, rank: int) -> Sequence[int]:
     return range(rank)[::-1] if axes is None else normalise_axes("transpose", axes, rank)
 
 
-@operator()
+@operator(role=Role.RESHAPES)
 def expand_dims(x: Tensor, axis: Axes) -> Tensor:
     """Insert axes of size 1, at these positions of the result."""
     rank = x.ndim + (len(axis) if isinstance(axis, Sequence) else 1)
@@ -82,7 +83,7 @@ def expand_dims(x: Tensor, axis: Axes) -> Tensor:
     )
 
 
-@operator()
+@operator(role=Role.RESHAPES)
 def squeeze(x: Tensor, axis: Axes | None = None) -> Tensor:
     """Remove axes of size 1: these, or else all of them."""
     if axis is None and not all(isinstance(size, int) for size in x.shape):
@@ -99,7 +100,7 @@ def squeeze(x: Tensor, axis: Axes | None = None) -> Tensor:
     return compute(shape, element, name="squeeze", checks=checks, in_bounds=True)
 
 
-@operator()
+@operator(role=Role.ALONG)
 def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     """Join tensors along an axis. Their other sizes must agree."""
     if not tensors or not all(isinstance(tensor, Tensor) for tensor in tensors):
@@ -124,7 +125,7 @@ def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     return compute(shape, lambda *at: element(at, 0, len(tensors)), name="concat", checks=checks, in_bounds=True)
 
 
-@operator()
+@operator(role=Role.PER_AXIS, neutral={"repeats": 1})
 def tile(x: Tensor, repeats: Sequence[Size]) -> Tensor:
     """Copies of `x` side by side, as many along each axis as `repeats` says."""
     if len(repeats) != x.ndim:
@@ -138,7 +139,7 @@ def tile(x: Tensor, repeats: Sequence[Size]) -> Tensor:
     return compute(shape, element, name="tile", in_bounds=True)
 
 
-@operator()
+@operator(role=Role.PER_AXIS, neutral={"widths": (0, 0)})
 def pad(x: Tensor, widths: Sequence[tuple[Size, Size]], value: float = 0, *, mode: str = "constant") -> Tensor:
     """Add `(before, after)` cells to each axis. A negative width crops first.
 

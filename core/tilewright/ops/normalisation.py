@@ -8,6 +8,7 @@ from tilewright.ir import expr, index, reduction
 from tilewright.ir.compute import compute, require_shape
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import Index, Size, as_index, volume
+from tilewright.ir.operator import Role
 from tilewright.ir.tensor import Tensor
 from tilewright.ops import reductions
 from tilewright.ops.definition import normalise_axis, operator, require_floats, require_same_dtype
@@ -34,7 +35,7 @@ def _less_largest(op: str, x: Tensor, axis: int) -> Tensor:
     return subtract(wide, reductions.reduce_axes(op, wide, axis, True, False, largest))
 
 
-@operator()
+@operator(role=Role.ALONG)
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
     """`exp(x) / sum(exp(x))` along an axis, computed so that it cannot overflow."""
     weights = exp(_less_largest("softmax", x, axis))
@@ -137,7 +138,7 @@ def _mean_loss(op: str, logs: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return compute([], lambda: (-total[()] / as_index(volume(x.shape[:1]))).astype(x.dtype), name=op)
 
 
-@operator()
+@operator(composite=True)
 def batch_norm(
     x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *, epsilon: float = 1e-5, axis: int = 1
 ) -> Tensor:

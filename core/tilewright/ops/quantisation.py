@@ -6,11 +6,14 @@ from tilewright.ir.compute import compute
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import Index
+from tilewright.ir.operator import Role
 from tilewright.ir.tensor import Tensor
 from tilewright.ops.broadcast import map_elements
 from tilewright.ops.definition import operator, require_same_dtype
 
 BYTES = (DType.INT8, DType.UINT8)
+WIDENING = ("dequantise", "centre")
+"""The operators that make wider numbers from quantised ones."""
 _ROUNDER = 1.5 * 2**23
 """Adding this float32 to a small one leaves the nearest integer in the low bits, with ties to even."""
 
@@ -69,7 +72,7 @@ def flip_sign(x: Tensor) -> Tensor:
     return map_elements("flip_sign", lambda value: (value.astype(DType.UINT8) ^ 128).astype(other), x)
 
 
-@operator()
+@operator(role=Role.CONSUMES_ALL)
 def fit_bytes(x: Tensor) -> Tensor:
     """The scale and the zero point, as two floats, with which uint8 just spans 0 and all of `x`.
 

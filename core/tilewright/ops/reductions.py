@@ -10,6 +10,7 @@ from tilewright.ir.compute import compute, require
 from tilewright.ir.division import ravel
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import Index, as_index, volume
+from tilewright.ir.operator import Role
 from tilewright.ir.tensor import Tensor
 from tilewright.ops.definition import Axes, normalise_axes, operator, require_floats
 from tilewright.ops.elementwise import converted, multiply, subtract
@@ -41,19 +42,19 @@ def reduce_axes(
     return compute([1 if n in over else x.shape[n] for n in kept], element, name=op, checks=checks, in_bounds=True)
 
 
-@operator()
+@operator(role=Role.REDUCES)
 def sum(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude: bool = False) -> Tensor:
     """The sum, in the dtype of `x`."""
     return reduce_axes("sum", x, axis, keepdims, exclude, lambda value, over: reduction.sum(value, over=over))
 
 
-@operator()
+@operator(role=Role.REDUCES)
 def prod(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude: bool = False) -> Tensor:
     """The product, in the dtype of `x`."""
     return reduce_axes("prod", x, axis, keepdims, exclude, lambda value, over: reduction.prod(value, over=over))
 
 
-@operator()
+@operator(role=Role.REDUCES)
 def mean(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude: bool = False) -> Tensor:
     """The mean. That of integers is summed in int64, and rounds toward zero."""
     count = as_index(volume(x.shape[n] for n in reduced_axes("mean", x, axis, exclude)))
@@ -65,19 +66,19 @@ def mean(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude
     return reduce_axes("mean", x, axis, keepdims, exclude, fold)
 
 
-@operator()
+@operator(role=Role.REDUCES)
 def max(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude: bool = False) -> Tensor:
     """The largest element: NaN if any is, and the dtype's lowest value if there are none."""
     return reduce_axes("max", x, axis, keepdims, exclude, lambda value, over: reduction.max(value, over=over))
 
 
-@operator()
+@operator(role=Role.REDUCES)
 def min(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude: bool = False) -> Tensor:
     """The smallest element: NaN if any is, and the dtype's highest value if there are none."""
     return reduce_axes("min", x, axis, keepdims, exclude, lambda value, over: reduction.min(value, over=over))
 
 
-@operator()
+@operator(role=Role.REDUCES)
 def variance(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude: bool = False) -> Tensor:
     """The mean square distance from the mean. It takes two passes, so a large mean costs no accuracy."""
     require_floats("variance", x)
@@ -86,13 +87,13 @@ def variance(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exc
     return converted(mean(multiply(distance, distance), axis, keepdims=keepdims, exclude=exclude), x.dtype)
 
 
-@operator()
+@operator(role=Role.REDUCES)
 def all(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude: bool = False) -> Tensor:
     """Whether every element is true, or not zero."""
     return reduce_axes("all", x, axis, keepdims, exclude, lambda v, over: reduction.min(v.astype("bool"), over=over))
 
 
-@operator()
+@operator(role=Role.REDUCES)
 def any(x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude: bool = False) -> Tensor:
     """Whether some element is true, or not zero."""
     return reduce_axes("any", x, axis, keepdims, exclude, lambda v, over: reduction.max(v.astype("bool"), over=over))
@@ -107,7 +108,7 @@ def _arg_extreme(kind: str, x: Tensor, axis: Axes | None, keepdims: bool, exclud
     return reduce_axes(f"arg{kind}", x, axis, keepdims, exclude, fold, needs_elements=True)
 
 
-@operator()
+@operator(role=Role.REDUCES_IN_ORDER)
 def argmax(
     x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude: bool = False, last: bool = False
 ) -> Tensor:
@@ -115,7 +116,7 @@ def argmax(
     return _arg_extreme("max", x, axis, keepdims, exclude, last)
 
 
-@operator()
+@operator(role=Role.REDUCES_IN_ORDER)
 def argmin(
     x: Tensor, axis: Axes | None = None, *, keepdims: bool = False, exclude: bool = False, last: bool = False
 ) -> Tensor:

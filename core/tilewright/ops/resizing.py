@@ -11,6 +11,7 @@ from tilewright.ir.compute import compute, require
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr, Operand, as_expr
 from tilewright.ir.index import ZERO, Index, Size, as_index, as_size, ceil_div
+from tilewright.ir.operator import Role
 from tilewright.ir.tensor import Tensor
 from tilewright.ops.definition import operator
 
@@ -55,7 +56,7 @@ def _require_options(x: Tensor, mode: str, coordinates: str, rounding: str) -> N
         raise Error(f"resize: the mode '{mode}' takes only floats, got {x.dtype}; cast it first")
 
 
-@operator()
+@operator(role=Role.PER_AXIS, neutral={"sizes": None, "scales": None})
 def resize(
     x: Tensor,
     sizes: Sequence[Size | None],

@@ -169,6 +169,22 @@ def batch_matmul(draw: Draw) -> Tensor:
     return ops.batch_matmul(a, ops.flip(b, -1) if draw.flag() else b, transpose_a=flip_a, transpose_b=flip_b)
 
 
+def flex_attention(draw: Draw) -> Tensor:
+    """A rewrite gathers these, where a template wants them."""
+    batch = [draw.pick(1, 3) for _ in range(draw.pick(0, 1, 2))]
+    queries, keys, depth, width = (draw.size(2, 7, 20, 67) for _ in range(4))
+    q, k, v = (draw.data([*batch, *end]) for end in [(queries, depth), (keys, depth), (keys, width)])
+    scores = ops.batch_matmul(ops.multiply(q, 0.3) if draw.flag() else q, k)
+    if draw.flag():
+        scores = ops.multiply(ops.tanh(ops.divide(scores, 5)), 5)
+    if draw.flag():
+        scores = ops.where(ops.less(draw.data([queries, keys]), 0), -1e9, scores)
+    weights = ops.softmax(ops.add(draw.data([keys]), scores) if draw.flag() else scores)
+    return ops.batch_matmul(
+        ops.multiply(weights, draw.data([queries, 1])) if draw.flag() else weights, v, transpose_b=False
+    )
+
+
 def attention(draw: Draw) -> Tensor:
     def with_holes(shape: Sequence[int]) -> Array:
         return np.where(np.arange(shape[-1]) % 3 == 1, -np.inf, draw.rng.standard_normal(shape))
@@ -269,6 +285,7 @@ LAYERS |= {
     "dense": [dense],
     "batch_matmul": [batch_matmul],
     "attention": [attention],
+    "flex_attention": [flex_attention],
     "max_pool": [max_pool],
     "avg_pool": [avg_pool],
     "group_norm": [group_norm],

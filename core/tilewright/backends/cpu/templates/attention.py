@@ -1,12 +1,13 @@
-"""Attention a few query rows at a time, so that the scores never leave level 1.
+"""Attention a few query rows at a time, so that the scores never leave the L1 cache.
 
     for each task, in parallel:       a head's block of row tiles
         pack the keys and the values into panels
         for each row tile:
-            scores = q @ keys, scaled and masked
-            weights = exp(scores - their row's largest)
-            output = weights @ values / their row's sum
+            scores = q @ keys, with whatever the model does to each: a scale, masks, a bias, a softcap
+            exponentials = exp(scores - their row's largest)
+            output = exponentials @ values / their row's sum
 
+If the model also edits the softmax's result, the division comes before that, and not after the second product.
 Rows are padded to whole tiles and the products to whole panels, so the sums have no tails.
 """
 
@@ -17,142 +18,174 @@ from tilewright.backends.cpu.templates.copies import vectorize_copy
 from tilewright.backends.cpu.templates.product import pack_panels, panel_sums, register_tile
 from tilewright.backends.cpu.templates.rows import fold_lanes
 from tilewright.backends.cpu.templates.tiles import TASKS_PER_THREAD, vectorize_by
-from tilewright.backends.nests import expand
+from tilewright.backends.nests import unroll_and_vectorize
 from tilewright.backends.sizes import even_tile, round_up
 from tilewright.dispatch.knobs import Choice, Config, Knobs
+from tilewright.dispatch.stages import Stages
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir import expr, index, reduction
 from tilewright.ir.compute import compute
 from tilewright.ir.division import ravel, unravel
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import Index, Size, as_index, volume
+from tilewright.ir.index import ZERO, Index, Size, as_index, volume
 from tilewright.ir.rewrite import typical
-from tilewright.ir.tensor import Tensor
+from tilewright.ir.tensor import Tensor, placeholder
 from tilewright.lower.functions import exp_up_to_zero
-from tilewright.ops.broadcast import broadcast_positions, broadcast_shapes
+from tilewright.ops.attention import Attention
 from tilewright.ops.normalisation import largest
 from tilewright.schedule import Schedule
+from tilewright.target import Target
+
+_ROWS = 6
+_DEEPEST_EDIT = 60
+"""Leaves room in an expression's depth for what the template adds to it."""
 
 
 class Fused(Template, op="attention", target="cpu", name="fused"):
-    """Memory grows with the number of keys, and not with its square."""
+    """Memory grows with the number of keys, and not with its square. It takes `flex_attention` too."""
 
     reads_moved = True
 
     def check(self, work: Workload) -> None:
-        q, k, v, *mask = work.inputs
-        scores = (*q.shape[:-1], k.shape[-1])
-        if not q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
-            raise Decline("its batches broadcast")
-        if any(broadcast_shapes("attention", [scores, x.shape])[0] != scores for x in mask):
-            raise Decline("the mask may be larger than the scores")
-        if any(work.constant[:3]) or q.dtype.widened is not q.dtype or 0 in (*q.shape, *v.shape):
-            raise Decline("it takes only float32 and float64 operands that are neither constant nor empty")
+        parts = Attention(work.call, work.inputs)
+        if parts.scores.shape[-2:] != parts.products.shape[-2:] or volume(parts.first.batch) != volume(
+            parts.second.batch
+        ):
+            raise Decline("the mask or the values may have more rows, columns or batches than the scores")
+        if any(work.constant[:3]) or 0 in (*parts.first.shape, parts.first.depth, parts.second.columns):
+            raise Decline("it takes only operands that are neither constant nor empty")
+        anywhere = [ZERO] * parts.scores.ndim, [ZERO] * parts.weights.ndim
+        number = placeholder([], parts.first.dtype)[()]
+        if max(parts.score(number, anywhere[0]).depth, parts.weight(number, anywhere[1]).depth) > _DEEPEST_EDIT:
+            raise Decline("the steps around its softmax are too many for one expression")
 
     def knobs(self, work: Workload) -> Knobs:
-        (q, k, v, *_), target = work.inputs, work.target
-        rows, most = 6, (target.vector_registers - 1) // 7
+        parts, target = Attention(work.call, work.inputs), work.target
+        most_vectors = (target.vector_registers - 1) // (_ROWS + 1)
 
         def vectors(columns: Size) -> int:
-            return even_tile(math.ceil(typical(columns) / target.lanes(q.dtype)), most)
+            return even_tile(math.ceil(typical(columns) / target.lanes(parts.first.dtype)), most_vectors)
 
-        # Each task packs all the keys and values, so heads are cut only if there are too few to go round.
-        cuts = math.ceil(TASKS_PER_THREAD * target.threads / typical(volume(q.shape[:-2]), 1))
-        row_tiles = 128 if cuts == 1 else max(typical(q.shape[-2]) // (rows * cuts), 4)
         return {
-            "rows": Choice(1, 2, 4, 6, 8, default=rows),
-            "key_vectors": Choice(1, 2, 4, default=vectors(k.shape[-1])),
-            "value_vectors": Choice(1, 2, 4, default=vectors(v.shape[-1])),
-            "row_tiles": Choice(1, 4, 16, 128, default=row_tiles),
+            "rows": Choice(1, 2, 4, 6, 8, default=_ROWS),
+            "key_vectors": Choice(1, 2, 4, default=vectors(parts.first.columns)),
+            "value_vectors": Choice(1, 2, 4, default=vectors(parts.second.columns)),
+            "row_tiles": Choice(1, 4, 16, 128, default=_tiles_in_a_task(parts, target)),
         }
 
-    def compute(self, work: Workload, config: Config) -> Tensor:
-        (q, k, v, *mask), lanes = work.inputs, work.target.lanes(work.inputs[0].dtype)
-        batch, (queries, depth), (keys, width) = q.shape[:-2], q.shape[-2:], v.shape[-2:]
-        task_rows = config["rows"] * config["row_tiles"]
-        groups, rows = volume(batch), round_up(queries, task_rows)
+    def compute(self, work: Workload, config: Config) -> Stages:
+        parts = Attention(work.call, work.inputs)
+        first, second, dtype = parts.first, parts.second, parts.first.dtype
+        lanes = work.target.lanes(dtype)
+        groups, keys = volume(second.batch), first.columns
+        rows = round_up(first.rows, config["rows"] * config["row_tiles"])
         columns = round_up(keys, lanes)
-        key_panel, value_panel = config["key_vectors"] * lanes, config["value_vectors"] * lanes
-        d, j = reduction.reduce_axis(depth, "d"), reduction.reduce_axis(keys, "j")
+        d = reduction.reduce_axis(first.depth, "d")
+        j = reduction.reduce_axis(keys, "j")
         padded_j = reduction.reduce_axis(columns, "j")
-
-        # The weights are divided by their sum only after the blend, which would overflow for values near the limit.
-        headroom = _power_of_two_above(keys, q.dtype)
-
-        def packed(name: str, x: Tensor, panel: int, factor: Expr | None = None) -> Tensor:
-            def element(group: Index, at: Sequence[Index], column: Index) -> Expr:
-                value = x[*unravel(group, batch), *at, column]
-                return value if factor is None else value * factor
-
-            return pack_panels(f"attention.{name}", groups, x.shape[-2:-1], x.shape[-1], panel, element)
+        edits_weights = parts.weights is not parts.probabilities
+        # A blend that is divided by the sum only afterwards would overflow for values near the limit.
+        headroom = expr.const(1, dtype) if edits_weights else _power_of_two_above(keys, dtype)
 
         def stage(name: str, length: Size, element: Callable[[Index, Index, Index], Expr]) -> Tensor:
             return compute([rows, groups, length], element, name=f"attention.{name}", in_bounds=True)
 
-        def query(row: Index) -> Index:
-            return index.minimum(row, as_index(queries) - 1)
+        def query_of(row: Index) -> Index:
+            """The rows that pad a tile repeat the last query."""
+            return index.minimum(row, as_index(first.rows) - 1)
 
-        def query_element(row: Index, group: Index) -> Expr:
-            return q[*unravel(group, batch), query(row), d]
+        def place_in(x: Tensor, row: Index, group: Index, column: Index) -> list[Index]:
+            return [*unravel(group, x.shape[:-2]), query_of(row), column]
+
+        def query(row: Index, group: Index, k: Index) -> Expr:
+            return parts.query(unravel(group, first.batch), query_of(row), k)
+
+        def key(group: Index, at: Sequence[Index], column: Index) -> Expr:
+            return parts.key(unravel(group, first.batch), at[0], column)
+
+        def value(group: Index, at: Sequence[Index], column: Index) -> Expr:
+            element = parts.value(unravel(group, second.batch), at[0], column)
+            return element if edits_weights else element * (1 / headroom)
 
         def score(row: Index, group: Index, column: Index) -> Expr:
-            value = expr.rounded(products[row, group, column] * work.attrs["scale"])
-            for x in mask:
-                at = [*unravel(group, batch), query(row), column]
-                value += x[broadcast_positions(x.shape, (*batch, queries, keys), at)]
-            return expr.where(column < keys, value, -math.inf)
+            edited = parts.score(products[row, group, column], place_in(parts.scores, row, group, column))
+            return expr.where(column < keys, edited, -math.inf)
 
-        def unless_nan(row: Index, group: Index, value: Expr) -> Expr:
-            """One NaN in a row makes all of its softmax NaN."""
-            is_number = expr.equal(total[row, group, 0], total[row, group, 0])
-            return expr.where(is_number, value, 0) if work.attrs["zero_nans"] else value
-
-        packed_k, packed_v = packed("keys", k, key_panel), packed("values", v, value_panel, 1 / headroom)
-        products = panel_sums("attention.products", rows, query_element, packed_k, [d])
-        scores = stage("scores", columns, score)
-        top = stage("top", 1, lambda i, g, _: largest(scores[i, g, padded_j], padded_j))
-        weights = stage("weights", columns, lambda i, g, c: exp_up_to_zero(scores[i, g, c] - top[i, g, 0]))
-        total = stage("total", 1, lambda i, g, _: reduction.sum(weights[i, g, padded_j], over=padded_j))
-        # The total is under 1 only with no keys.
-        share = stage("share", 1, lambda i, g, _: unless_nan(i, g, headroom / expr.extreme("max", total[i, g, 0], 1)))
-        kept = weights
-        if work.attrs["zero_nans"]:
-            kept = stage("kept", columns, lambda i, g, c: unless_nan(i, g, weights[i, g, c]))
-        blend = panel_sums("attention.blend", rows, lambda i, g: kept[i, g, j], packed_v, [j])
+        def weight(row: Index, group: Index, column: Index) -> Expr:
+            probability = expr.rounded(exponentials[row, group, column] * share[row, group, 0])
+            return expr.where(column < keys, parts.weight(probability, place_in(parts.weights, row, group, column)), 0)
 
         def result(*at: Index) -> Expr:
-            group = ravel(at[:-2], batch)
-            return blend[at[-2], group, at[-1]] * share[at[-2], group, 0]
+            row, group = at[-2], ravel(at[:-2], second.batch)
+            blended = blend[row, group, at[-1]]
+            return (blended if edits_weights else blended * share[row, group, 0]).astype(parts.result.dtype)
 
-        return compute([*batch, queries, width], result, name="attention", in_bounds=True)
+        key_panel, value_panel = config["key_vectors"] * lanes, config["value_vectors"] * lanes
+        packed_keys = pack_panels("attention.keys", groups, [first.depth], keys, key_panel, key)
+        packed_values = pack_panels("attention.values", groups, [keys], second.columns, value_panel, value)
+        # Queries that need any arithmetic are worked out once, and not for each panel of keys.
+        queries = None if query(ZERO, ZERO, ZERO).op == "load" else stage("queries", first.depth, query)
+        read_query = query if queries is None else lambda *at: queries[at]
+        products = panel_sums("attention.products", rows, lambda i, g: read_query(i, g, d), packed_keys, [d])
+        scores = stage("scores", columns, score)
+        top = stage("top", 1, lambda i, g, _: largest(scores[i, g, padded_j], padded_j))
+        exponentials = stage("exponentials", columns, lambda i, g, c: exp_up_to_zero(scores[i, g, c] - top[i, g, 0]))
+        total = stage("total", 1, lambda i, g, _: reduction.sum(exponentials[i, g, padded_j], over=padded_j))
+        # The total is under 1 only with no keys.
+        share = stage("share", 1, lambda i, g, _: headroom / expr.extreme("max", total[i, g, 0], 1))
+        weights = stage("weights", columns, weight) if edits_weights else None
+        blend = panel_sums("attention.blend", rows, lambda i, g: (weights or exponentials)[i, g, j], packed_values, [j])
+        return Stages(
+            compute(parts.result.shape, result, name="attention", in_bounds=True),
+            keys=packed_keys,
+            values=packed_values,
+            queries=queries,
+            products=products,
+            scores=scores,
+            top=top,
+            exponentials=exponentials,
+            total=total,
+            share=share,
+            weights=weights,
+            blend=blend,
+        )
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
-        lanes = work.target.lanes(work.inputs[0].dtype)
+        stages = work.stages
+        lanes = work.target.lanes(stages.products.dtype)
         *groups, row, column = s.loops(s.output)
         block, tile, row = s.split(row, [None, config["row_tiles"], config["rows"]])
         panel, vector, lane = s.split(column, [None, config["value_vectors"], lanes])
         s.reorder(panel, row)
         task = s.fuse(*groups, block)
         s.parallel(task)
-        expand(s, row, vector, lane)
-        register_tile(s, "attention.blend", panel, lanes)
+        unroll_and_vectorize(s, row, vector, lane)
+        register_tile(s, stages.blend, panel, lanes)
 
-        if work.attrs["zero_nans"]:
-            vectorize_by(s, s.compute_at("attention.kept", tile)[-1], lanes)
-        s.compute_at("attention.share", tile)
-        s.compute_at("attention.total", tile)
-        vectorize_by(s, s.compute_at("attention.weights", tile)[-1], lanes)
-        s.compute_at("attention.top", tile)
-        row, group, column = s.compute_at("attention.scores", tile)
+        if stages.weights:
+            vectorize_by(s, s.compute_at(stages.weights, tile)[-1], lanes)
+        s.compute_at(stages.share, tile)
+        s.compute_at(stages.total, tile)
+        vectorize_by(s, s.compute_at(stages.exponentials, tile)[-1], lanes)
+        s.compute_at(stages.top, tile)
+        row, group, column = s.compute_at(stages.scores, tile)
         panel, vector, lane = s.split(column, [None, config["key_vectors"], lanes])
         s.reorder(group, panel, row)
-        expand(s, row, vector, lane)
-        register_tile(s, "attention.products", panel, lanes)
-        for name in ("attention.total", "attention.top"):
-            fold_lanes(s, s.block(name), lanes, 1)
-        for name in ("attention.keys", "attention.values"):
-            vectorize_copy(s, s.block(name), s.compute_at(name, task), lanes)
+        unroll_and_vectorize(s, row, vector, lane)
+        register_tile(s, stages.products, panel, lanes)
+        if stages.queries:
+            vectorize_by(s, s.compute_at(stages.queries, tile)[-1], lanes)
+        for reduced in (stages.total, stages.top):
+            fold_lanes(s, s.block(reduced), lanes, 1)
+        for packed in (stages.keys, stages.values):
+            vectorize_copy(s, s.block(packed), s.compute_at(packed, task), lanes)
+
+
+def _tiles_in_a_task(parts: Attention, target: Target) -> int:
+    """Each task packs all the keys and the values, so a head is cut only if there are too few heads to go round."""
+    cuts = math.ceil(TASKS_PER_THREAD * target.threads / typical(volume(parts.second.batch), 1))
+    return 128 if cuts == 1 else max(typical(parts.first.rows) // (_ROWS * cuts), 4)
 
 
 def _power_of_two_above(count: Size, dtype: DType) -> Expr:

@@ -1,0 +1,65 @@
+"""Rewrites that save copying a tensor: reshapes in a row become one, and a pad goes into the window after it."""
+
+from tilewright import ops
+from tilewright.dispatch.rewrites import Match, OneOf, Op, Value, rewrite
+from tilewright.graph.graph import call_of
+from tilewright.ir.tensor import Call, Tensor
+from tilewright.ops.movement import transposed_order
+from tilewright.ops.windows import default_layout, pad_widths, spatial_letters
+
+_CONVOLUTIONS = [f"{kind}conv{rank}d" for kind in ("", "group_", "depthwise_") for rank in (1, 2, 3)]
+_PAD = Op("pad", name="pad", shared=True, mode="constant")
+
+
+@rewrite("merge_reshapes", Op("reshape", Op("reshape", Value("x"), shared=True)))
+def merge_reshapes(match: Match) -> Tensor:
+    x: Tensor = match["x"]
+    shape = match.result.shape
+    return x if x.shape == shape else call_of(match.result).apply([x], shape=shape)
+
+
+@rewrite("merge_reshapes_around_cast", Op("reshape", Op("cast", Op("reshape", Value("x")), name="cast")))
+def merge_reshapes_around_cast(match: Match) -> Tensor:
+    converted = call_of(match["cast"]).apply([match["x"]])
+    return converted if converted.shape == match.result.shape else ops.reshape(converted, match.result.shape)
+
+
+@rewrite(
+    "fold_pad",
+    Op([*_CONVOLUTIONS, "max_pool", "avg_pool"], OneOf(_PAD, Op("transpose", _PAD, name="transpose", shared=True))),
+)
+def fold_pad(match: Match) -> Tensor | None:
+    """The window reads the pad's input, and does the padding itself. There may be a transpose between the two."""
+    window, padded = call_of(match.result), match["pad"]
+    pad = call_of(padded)
+    transpose = call_of(match["transpose"]) if "transpose" in match else None
+    layout = window.attrs["layout"] or default_layout(window.op, padded)
+    if not padded.dtype.is_float or not layout.isalpha():
+        return None
+    order = transposed_order(transpose.attrs["axes"], padded.ndim) if transpose else range(padded.ndim)
+    widths = {letter: pad.attrs["widths"][axis] for letter, axis in zip(layout, order, strict=True)}
+    added = [widths[letter][side] for side in (0, 1) for letter in spatial_letters(layout)]
+    if not widths["N"] == widths["C"] == (0, 0) or not all(isinstance(width, int) and width >= 0 for width in added):
+        return None
+    attrs = _attributes_with_padding(window, added, pad.attrs["value"])
+    if attrs is None:
+        return None
+    data = transpose.apply(pad.inputs) if transpose else pad.inputs[0]
+    return window.apply([data, *window.inputs[1:]], **attrs)
+
+
+def _attributes_with_padding(window: Call, added: list[int], value: float) -> dict[str, object] | None:
+    """The attributes that give a window these further cells of `value`, or None if it cannot pad that way."""
+    padding = window.attrs["padding"]
+    if padding in ("SAME", "SAME_LOWER") or window.attrs.get("ceil_mode"):
+        return None
+    pairs = pad_widths(window.op, 0 if padding == "VALID" else padding, len(added) // 2)
+    own = [pair[side] for side in (0, 1) for pair in pairs]
+    attrs: dict[str, object] = {"padding": [a + b for a, b in zip(own, added, strict=True)]}
+    if window.op == "max_pool":
+        return None if any(own) else attrs | {"fill": value}
+    if value != 0:
+        return None
+    if window.op == "avg_pool":
+        return None if any(own) and not window.attrs["count_include_pad"] else attrs | {"count_include_pad": True}
+    return attrs

@@ -1,0 +1,171 @@
+"""Merges matrix products that share their data into one, as the queries, keys and values of an attention do.
+
+    add(dense(x, wq), bq), dense(x, wk), add(dense(x, wv), bv)  ->  split(add(dense(x, w), b))
+
+The one product reads its data once, and has more columns to share among threads. The weights and the biases are joined
+while compiling. The split copies nothing, since the kernels after it read their parts in place.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tilewright import ops
+from tilewright.dispatch.rewrites import Const, Match, Op, Value, keeps_elements, rewrite
+from tilewright.graph.graph import call_of, is_constant, is_node, joined_labels, made_by
+from tilewright.graph.matching import Operand, operands_of
+from tilewright.ir.tensor import Tensor, constant
+
+_NEUTRAL = {"multiply": 1.0, "divide": 1.0, "add": -0.0}
+"""For steps that only some of the products have: the operand that leaves every float as it is."""
+_LONGEST_EPILOGUE = 12
+
+
+@rewrite("merge_products", Op("dense", Value("x"), Const()))
+def merge_products(match: Match) -> dict[Tensor, Tensor] | None:
+    epilogues = {product: _epilogue(product, match) for product in _siblings(match.result, match)}
+    products = [product for product, nodes in epilogues.items() if _is_read_in_place(nodes[-1], match)]
+    if len(products) < 2 or match.result is not products[0] or not _weights_always_go_together(products, match):
+        return None
+    ends = [epilogues[product][-1] for product in products]
+    merged = _Merger(products).merged(ends)
+    if merged is None:
+        return None
+    parts = ops.split(merged, [product.shape[-1] for product in products], -1)
+    return dict(zip(ends, parts, strict=True))
+
+
+def _siblings(product: Tensor, match: Match) -> list[Tensor]:
+    """The products of the same data with constant weights of the same dtype, this one included."""
+    call = call_of(product)
+    x, weights = call.inputs
+
+    def is_alike(other: Tensor | None) -> bool:
+        sibling = None if other is None else made_by(other, "dense")
+        if sibling is None or sibling.inputs[0] is not x or sibling.attrs != call.attrs:
+            return False
+        own = sibling.inputs[1]
+        return (
+            is_constant(own)
+            and own.dtype is weights.dtype
+            and own.shape[1] == weights.shape[1]
+            and own.shape[0] not in (0, 1)
+        )
+
+    return [reader for reader in match.readers(x) if reader is not None and is_alike(reader)]
+
+
+def _epilogue(product: Tensor, match: Match) -> list[Tensor]:
+    """The product, and the elementwise nodes after it for as long as each is the only reader of the one before."""
+    nodes = [product]
+    while len(nodes) <= _LONGEST_EPILOGUE:
+        reader, *others = match.readers(nodes[-1])
+        if reader is None or others or not keeps_elements(reader, nodes[-1]):
+            break
+        nodes.append(reader)
+    return nodes
+
+
+def _is_read_in_place(result: Tensor, match: Match) -> bool:
+    """Whether no reader would lose by finding `result` inside a wider tensor.
+
+    An elementwise one would no longer be the product's epilogue, and most templates would need a copy.
+    """
+    for reader in filter(None, match.readers(result)):
+        template = match.template_for(reader)
+        if call_of(reader).elementwise or (template is not None and not template.reads_moved):
+            return False
+    return True
+
+
+def _weights_always_go_together(products: Sequence[Tensor], match: Match) -> bool:
+    """Whether every use of these weights can be merged in the same way. Otherwise they would be stored twice."""
+    weights = [call_of(product).inputs[1] for product in products]
+    uses = [[reader and made_by(reader, "dense") for reader in match.readers(w)] for w in weights]
+    data = [{call and call.inputs[0] for call in calls} for calls in uses]
+    return None not in data[0] and all(each == data[0] for each in data)
+
+
+class _Merger:
+    """Builds, for a value from each product's epilogue, the tensor that has them all side by side."""
+
+    def __init__(self, products: Sequence[Tensor]) -> None:
+        self._products = list(products)
+        self._widths = [product.shape[-1] for product in products]
+
+    def merged(self, parts: Sequence[Tensor], depth: int = 0) -> Tensor | None:
+        """None if the parts are not made in the same way."""
+        first = parts[0]
+        if list(parts) == self._products:
+            return self._product()
+        if all(part is first for part in parts) and first.shape[-1:] in ((), (1,)):
+            return first
+        if any(part.shape[:-1] != first.shape[:-1] or part.dtype is not first.dtype for part in parts):
+            return None
+        if all(map(is_constant, parts)):
+            return self._joined(parts)
+        if depth > 2 * _LONGEST_EPILOGUE:
+            return None
+        calls = [call_of(part) for part in parts if is_node(part) and call_of(part).elementwise]
+        if len(calls) < len(parts) or any(
+            call.definition.operator is not calls[0].definition.operator for call in calls
+        ):
+            return self._merged_with_neutral(parts, depth)
+        if any(call.attrs != calls[0].attrs or len(call.inputs) != len(calls[0].inputs) for call in calls):
+            return self._merged_with_neutral(parts, depth)
+        inputs = []
+        for column in zip(*map(_inputs_in_order, parts), strict=True):
+            if (operand := self.merged(column, depth + 1)) is None:
+                return None
+            inputs.append(operand)
+        result = calls[0].apply(inputs)
+        call_of(result).label = joined_labels(calls)
+        return result
+
+    def _product(self) -> Tensor:
+        calls = [*map(call_of, self._products)]
+        result = calls[0].apply([calls[0].inputs[0], ops.concat([call.inputs[1] for call in calls], 0)])
+        call_of(result).label = joined_labels(calls)
+        return result
+
+    def _joined(self, parts: Sequence[Tensor]) -> Tensor:
+        rows = zip(parts, self._widths, strict=True)
+        return ops.concat([ops.broadcast_to(part, [width]) for part, width in rows], -1)
+
+    def _merged_with_neutral(self, parts: Sequence[Tensor], depth: int) -> Tensor | None:
+        """Where only some parts end in a scale or a bias, the others get one that changes nothing."""
+        dtype = parts[0].dtype
+        for op, neutral in _NEUTRAL.items():
+            steps = [_last_step(part, op) for part in parts]
+            if not dtype.is_float or not any(steps):
+                continue
+            inner = self.merged([step[0] if step else part for step, part in zip(steps, parts, strict=True)], depth + 1)
+            given = [step[1] if step else neutral for step in steps]
+            operands = [x if isinstance(x, Tensor) else constant(np.array(x).astype(dtype.numpy)) for x in given]
+            if inner is None or any(x.ndim > 1 for x in operands):
+                return None
+            result: Tensor = getattr(ops, op)(inner, self._joined(operands))
+            call_of(result).label = joined_labels(
+                call_of(part) for step, part in zip(steps, parts, strict=True) if step
+            )
+            return result
+        return None
+
+
+def _inputs_in_order(node: Tensor) -> list[Tensor]:
+    """A commutative operator's constant comes last."""
+    call = call_of(node)
+    return sorted(call.inputs, key=is_constant) if call.definition.operator.is_commutative else list(call.inputs)
+
+
+def _last_step(node: Tensor, op: str) -> tuple[Tensor, Operand] | None:
+    """If `node` is this operator on a tensor and on a constant or a number: those two."""
+    call = made_by(node, op)
+    if call is None:
+        return None
+    first, second = operands_of(call)
+    orders = [(first, second), (second, first)] if call.definition.operator.is_commutative else [(first, second)]
+    for x, known in orders:
+        if isinstance(x, Tensor) and x.shape == node.shape and (not isinstance(known, Tensor) or is_constant(known)):
+            return x, known
+    return None
