@@ -15,7 +15,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from tilewright.backends.cpu.templates.copies import vectorize_copy
-from tilewright.backends.cpu.templates.product import pack_panels, panel_sums, register_tile
+from tilewright.backends.cpu.templates.panels import pack_panels, panel_sums, register_tile
 from tilewright.backends.cpu.templates.rows import fold_lanes
 from tilewright.backends.cpu.templates.tiles import TASKS_PER_THREAD, vectorize_by
 from tilewright.backends.nests import unroll_and_vectorize
