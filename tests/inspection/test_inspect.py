@@ -10,8 +10,8 @@ import tilewright as tw
 from support import onnx_model, random_array
 from tilewright.backends.cpu.llvm import LLVMCodegen
 from tilewright.backends.cpu.processors import describe
-from tilewright.compiler import pipeline
 from tilewright.dispatch import plugins
+from tilewright.plugin.graph import Op, Value, rewrite
 from tilewright.tools.inspection.accuracy import distance
 
 
@@ -91,9 +91,9 @@ def test_attention_names_all_its_nodes_or_says_why_it_was_not_gathered(command):
         make_node("MatMul", ["p", "v"], ["y"], "blend"),
     ]
     for name, batch in (("whole", 2), ("parts", 1)):
-        onnx.save(onnx_model(nodes, {"q": (2, 4, 4), "k": (batch, 4, 4), "v": (2, 4, 4)}), f"{name}.onnx")
+        onnx.save(onnx_model(nodes, {"q": (batch, 4, 4), "k": (batch, 4, 4), "v": (2, 4, 4)}), f"{name}.onnx")
     assert "scores (MatMul), soften (Softmax), blend (MatMul)" in command("inspect whole.onnx")
-    assert "its batches broadcast" in command("inspect parts.onnx --why -k scores")
+    assert "the values may have more rows, columns or batches" in command("inspect parts.onnx --why -k scores")
 
 
 def test_one_kernel_at_each_level(command):
@@ -125,10 +125,8 @@ def test_verify_names_the_wrong_kernel_and_blames_none_after_it(command):
 
 @pytest.fixture
 def wrong_pass(monkeypatch):
-    def drop_tanh(graph):
-        return graph.rewritten(lambda node, inputs: inputs[0] if node.call.op == "tanh" else None)
-
-    monkeypatch.setattr(pipeline, "fold_batch_norm", drop_tanh)
+    drop_tanh = rewrite("drop_tanh", Op("tanh", Value("x")))(lambda match: match["x"])
+    monkeypatch.setitem(plugins.installed().rewrites, "drop_tanh", drop_tanh)
 
 
 @pytest.mark.usefixtures("wrong_pass")

@@ -84,6 +84,7 @@ class TemplateChooser:
             raise Decline(
                 f"no template or rule named '{self._forced.name}' applies to this kernel; "
                 f"those of target '{self._target}' are {', '.join(sorted(names)) or 'none'}"
+                f"{self._registry.left_out()}"
             )
 
     def _is_named_by_user(self, owner: Template | Rule) -> bool:

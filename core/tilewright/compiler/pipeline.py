@@ -25,7 +25,7 @@ from tilewright.errors import LimitError
 from tilewright.graph.divide import Divided
 from tilewright.graph.fuse import Group
 from tilewright.graph.graph import Graph, is_node
-from tilewright.graph.passes import optimise
+from tilewright.graph.passes import as_imported, optimise
 from tilewright.ir.tensor import Tensor
 from tilewright.runtime.artifact import Artifact
 from tilewright.runtime.model import Executable, Model
@@ -46,15 +46,16 @@ def compile_graph(
     signature = model.signature()
     Scheduler(plugins.installed(), target, forced).require_forced_was_used()
     if isinstance(model, Graph):
-        executable = _interpreted(model, backend)
+        executable = _interpreted(model, backend, target)
     else:
-        parts = [LoadedPart(part.signature(), _interpreted(part, backend)) for part in model.parts]
+        parts = [LoadedPart(part.signature(), _interpreted(part, backend, target)) for part in model.parts]
         executable = PartsExecutable(Plan(signature, model.body), parts)
     return Model(signature, executable, str(target), target.threads)
 
 
-def _interpreted(graph: Graph, backend: Backend) -> Executable:
+def _interpreted(graph: Graph, backend: Backend, target: Target) -> Executable:
     assert backend.interpreter is not None
+    graph = as_imported(graph, target)
     return backend.interpreter([*graph.inputs.values()], [*graph.counts.values()], [*graph.outputs.values()])
 
 
