@@ -4,7 +4,7 @@ Needs torch, transformers and onnx. Weights are the published ones for resnet50,
 minilm; the others get seeded ones, with batch norm calibrated to keep activations at scale.
 minilm_int8 is the published, dynamically quantised file. For an image model, NAME_int8 is NAME
 quantised statically into QuantizeLinear/DequantizeLinear pairs, which needs onnxruntime too.
-minilm_fp16 is the published float16 file.
+NAME_fp16 is NAME converted to float16 by onnxruntime's converter, with float32 inputs and outputs.
 """
 
 import shutil
@@ -55,20 +55,25 @@ EXPORTED: dict[str, tuple[Callable[[], Any], tuple[int, ...]]] = {
     "mobilenetv2": (lambda: seeded(hf.MobileNetV2Config(num_labels=1000, tf_padding=False)), IMAGE),
     "vit": (lambda: classifier.from_pretrained("google/vit-base-patch16-224", attn_implementation="eager"), IMAGE),
 }
-DOWNLOADED = {
-    "minilm": "onnx/model.onnx",
-    "minilm_int8": "onnx/model_quantized.onnx",
-    "minilm_fp16": "onnx/model_fp16.onnx",
-}
+DOWNLOADED = {"minilm": "onnx/model.onnx", "minilm_int8": "onnx/model_quantized.onnx"}
 
 
 def quantise(source: Path, path: Path) -> None:
-    """Calibrated on noise, as the race feeds it."""
+    """Quantise an image model statically. It is calibrated on noise, which is what the race feeds it."""
     from onnxruntime.quantization import QuantType, quantize_static
 
     feeds = ({"x": torch.randn(IMAGE).numpy()} for _ in range(4))
     reader = SimpleNamespace(get_next=lambda: next(feeds, None))
     quantize_static(source, path, reader, per_channel=True, activation_type=QuantType.QUInt8)
+
+
+def convert_to_float16(source: Path, path: Path) -> None:
+    import onnx
+    from onnxruntime.transformers.onnx_model import OnnxModel
+
+    model = OnnxModel(onnx.load(source))
+    model.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=True)
+    model.save_model_to_file(str(path))
 
 
 def write(folder: Path, name: str) -> Path:
@@ -80,6 +85,8 @@ def write(folder: Path, name: str) -> Path:
         shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", DOWNLOADED[name]), path)
     elif name.endswith("_int8"):
         quantise(write(folder, name.removesuffix("_int8")), path)
+    elif name.endswith("_fp16"):
+        convert_to_float16(write(folder, name.removesuffix("_fp16")), path)
     else:
         build, shape = EXPORTED[name]
         model = FirstOutput(build()).eval()
