@@ -12,7 +12,7 @@ from tilewright.schedule.base import BlockRef
 
 PIECE = 256
 """At most so many floats go into one running total, which would otherwise stop taking in small terms."""
-_OPTIONAL_STAGES: tuple[str, ...] = (
+_OPTIONAL_STAGES = (
     "conv.pad",
     "conv.patch",
     "conv.samples",
@@ -20,7 +20,6 @@ _OPTIONAL_STAGES: tuple[str, ...] = (
     "product.left",
     "product.right",
 )
-_OPTIONAL_STAGES += ("int8.pad", "int8.data")
 """The names of the built-in stages that only some workloads have."""
 
 
@@ -63,12 +62,13 @@ def has_block(s: Schedule, stage: BlockRef | None) -> bool:
     return any(_computes(block, stage) for block in s.blocks)
 
 
-def is_packed(s: Schedule, stage: Tensor | str | None) -> bool:
+def is_packed(s: Schedule, stage: Tensor | None) -> bool:
     """Whether this stage ran while compiling, and so is an input of the kernel."""
-    return any(stage is tensor or stage == tensor.name for tensor in s.tree.inputs)
+    return stage in s.tree.inputs
 
 
 def kept_and_reduced(s: Schedule, block: Block) -> tuple[list[Loop], list[Loop]]:
+    """The loops around a block that run over its results, and those that it reduces."""
     loops = s.loops(block)
     return [loop for loop in loops if not loop.is_reduction], [loop for loop in loops if loop.is_reduction]
 
@@ -87,8 +87,9 @@ def sums_floats(block: Block) -> bool:
 
 
 def step_loops(s: Schedule, block: Block) -> tuple[list[Loop], list[Loop]]:
-    """Of a nest of steps: the independent loops that hold all of it, and the other independent ones with no exit."""
-    nodes, outer = [s.tree.body[s.tree.position(block)]], []
+    """The independent loops that hold all of a serial nest, and its other independent loops that have no exit."""
+    nodes = [s.tree.body[s.tree.position(block)]]
+    outer = []
     while len(nodes) == 1 and isinstance(nodes[0], Loop) and not nodes[0].is_ordered:
         outer.append(nodes[0])
         nodes = nodes[0].body
@@ -110,7 +111,8 @@ def gathers(block: Block, loops: Sequence[Loop]) -> int:
 
 def require_rows(s: Schedule, block: Block) -> None:
     """Decline unless `block` starts a kernel that works a row at a time, as softmax and the norms do."""
-    blocks, (*rows, length) = s.blocks, s.output.tensors[0].shape or (1,)
+    blocks = s.blocks
+    (*rows, length) = s.output.tensors[0].shape or (1,)
     if block is not blocks[0] or not rows or s.output.reducer or not any(other.reducer for other in blocks):
         raise Decline("it does not start a kernel that reduces rows and then maps them")
     if any(isinstance(other, StepBlock) for other in blocks):

@@ -19,11 +19,11 @@ from typing import Any
 from tilewright.dispatch.knobs import Choice
 from tilewright.dispatch.stages import Stages
 from tilewright.dispatch.template import Decline, Rule, Template, Workload, title_of
-from tilewright.errors import Error
+from tilewright.errors import Error, LimitError
 from tilewright.ir.tensor import Tensor
 
 _METHODS = ("check", "estimate", "layouts", "stages_input", "knobs", "variants", "upgrade", "compute", "schedule")
-_MISTAKES = (ArithmeticError, AttributeError, LookupError, NameError, TypeError, ValueError)
+_MISTAKES = (AttributeError, LookupError, NameError, TypeError, ValueError)
 """The exceptions that Python raises for faulty code. Others, such as `MemoryError`, are not the template's doing."""
 
 
@@ -84,7 +84,7 @@ def _call(owner: Template | Rule, method: str, *args: Any, **kwargs: Any) -> Any
     try:
         returned = getattr(type(owner), method)(owner, *args, **kwargs)
         return _CHECKS[method](returned, *args, *kwargs.values()) if method in _CHECKS else returned
-    except Decline:
+    except (Decline, LimitError):  # These are answers, and not slips.
         raise
     except Error as problem:
         if not str(problem).startswith(str(owner)):  # One watched method may call another.

@@ -40,10 +40,14 @@ class Convolution:
     def __init__(self, operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> None:
         self.x, self.w = x, w = operands
         self._padded: Tensor | None = None
-        self.groups, self.dtype = attrs["groups"], as_dtype(attrs["out_dtype"])
-        self.layout, self.weight_layout, self.out_layout = attrs["layout"], attrs["weight_layout"], attrs["out_layout"]
+        self.groups = attrs["groups"]
+        self.dtype = as_dtype(attrs["out_dtype"])
+        self.layout = attrs["layout"]
+        self.weight_layout = attrs["weight_layout"]
+        self.out_layout = attrs["out_layout"]
         self.spatial = spatial_letters(self.layout)
-        self.source, self.result = Layout.parse("conv", self.layout), Layout.parse("conv", self.out_layout)
+        self.source = Layout.parse("conv", self.layout)
+        self.result = Layout.parse("conv", self.out_layout)
         sizes_by_letter("conv", x, self.source.letters, "NC" + self.spatial + "c" * bool(self.source.blocks))
         data = self.source.totals(x.shape)
         weights = sizes_by_letter("conv", w, self.weight_layout, "OI" + self.spatial)
@@ -51,7 +55,9 @@ class Convolution:
             raise Error(f"conv: the layout '{self.out_layout}' must name each axis once, from '{self.layout}'")
         window = arrange(self.spatial, weights)
         self.axes = window_axes("conv", data, window, attrs["stride"], attrs["padding"], attrs["dilation"])
-        self.batch, self.filters, self.group_channels = data["N"], weights["O"], weights["I"]
+        self.batch = data["N"]
+        self.filters = weights["O"]
+        self.group_channels = weights["I"]
         self.group_filters, divides = group_share("conv", "filters", self.filters, self.groups)
         message = f"conv: the data has {data['C']} channels, but the weights expect {self.groups} x {weights['I']}"
         agrees = require_equal(data["C"], self.group_channels * self.groups, message)
@@ -200,7 +206,8 @@ def _conv(
     out_dtype: DTypeLike,
 ) -> Tensor:
     c = Convolution((x, w), locals())
-    taps, channel = c.taps(), reduction.reduce_axis(c.group_channels, "kc")
+    taps = c.taps()
+    channel = reduction.reduce_axis(c.group_channels, "kc")
 
     def element(*at: Index) -> Expr:
         image, outputs, filter_ = c.roles(at)

@@ -36,10 +36,12 @@ def deformable_conv2d(
     wide = dtype.widened
     if not dtype.is_float:
         raise Error(f"{op}: the result must be float, got {dtype}")
-    data, weights = sizes_by_letter(op, x, "NCHW", "NCHW"), sizes_by_letter(op, w, "OIHW", "OIHW")
+    data = sizes_by_letter(op, x, "NCHW", "NCHW")
+    weights = sizes_by_letter(op, w, "OIHW", "OIHW")
     window = [weights["H"], weights["W"]]
     axes = window_axes(op, data, window, stride, padding, dilation)
-    outputs, checks = [axis.outputs for axis in axes], [axis.check for axis in axes]
+    outputs = [axis.outputs for axis in axes]
+    checks = [axis.check for axis in axes]
     message = f"{op}: the data has {data['C']} channels, but the weights expect {groups} x {weights['I']}"
     filters, filters_divide = group_share(op, "filters", weights["O"], groups)
     sharing, channels_divide = group_share(op, "channels", data["C"], deformable_groups)

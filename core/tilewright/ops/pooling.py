@@ -57,7 +57,8 @@ def _pool(
     is_neutral: bool = True,
 ) -> Tensor:
     parsed = _layout(op, x, layout)
-    layout, checks = parsed.letters, parsed.checks(op, x)
+    layout = parsed.letters
+    checks = parsed.checks(op, x)
     sizes = dict(zip(layout, x.shape, strict=True))
     window = per_axis(op, "window", window, len(spatial_letters(layout)), 1)
     axes = window_axes(op, sizes, window, window if stride is None else stride, padding, dilation, ceil_mode=ceil_mode)
@@ -159,7 +160,8 @@ def argmax_pool(
     def element(n: Index, c: Index, *at: Index) -> Expr:
         place = found[n, c, *at]
         if by_column:
-            rest, place = place, expr.const(0, place.dtype)
+            rest = place
+            place = expr.const(0, place.dtype)
             for side in reversed(sides):
                 rest, place = rest / side, place * side + rest - rest / side * side
         return expr.where(found[n, c, *at] < 2**62, place + (n * x.shape[1] + c) * volume(sides), -1)
@@ -175,7 +177,8 @@ def add_windows(
     window = per_axis("add_windows", "window", window, len(image), 1)
     letters = [chr(ord("O") + n) for n in range(len(image))]
     axes = window_axes("add_windows", dict(zip(letters, image, strict=True)), window, stride, padding, dilation)
-    counts, area = [axis.outputs for axis in axes], math.prod(window)
+    counts = [axis.outputs for axis in axes]
+    area = math.prod(window)
     misfit = f"add_windows: {list(x.shape)} is not {counts} windows of {list(window)} for each channel"
     checks = [require(x.ndim == 3, misfit), require_equal(x.shape[2], volume(counts), misfit)]
     checks += [require_equal(x.shape[1] % area, 0, misfit), *(axis.check for axis in axes)]

@@ -65,9 +65,11 @@ class Transposition:
 
     def __init__(self, operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> None:
         self.x, self.w = x, w = operands
-        self.layout, self.groups = attrs["layout"], attrs["groups"]
+        self.layout = attrs["layout"]
+        self.groups = attrs["groups"]
         self.spatial = spatial = spatial_letters(self.layout)
-        op, rank = f"conv{len(spatial)}d_transpose", len(spatial)
+        op = f"conv{len(spatial)}d_transpose"
+        rank = len(spatial)
         self.dtype = product_dtype(op, x, w, attrs["out_dtype"])
         data = sizes_by_letter(op, x, self.layout, "NC" + spatial)
         weights = sizes_by_letter(op, w, "IO" + spatial, "IO" + spatial)
@@ -84,7 +86,9 @@ class Transposition:
             message = f"{op}: axis {a} of the result would have {size} cells"
             self.checks.append(require((size > 0) & (as_index(data[a]) > 0), message))
             self.axes.append(_SpreadAxis(data[a], weights[a], strides[n], dilations[n], pads[n][0], as_size(size)))
-        self.batch, self.group_filters, self.filters = data["N"], weights["O"], weights["O"] * self.groups
+        self.batch = data["N"]
+        self.group_filters = weights["O"]
+        self.filters = weights["O"] * self.groups
         outputs = {a: axis.outputs for a, axis in zip(spatial, self.axes, strict=True)}
         self.shape = arrange(self.layout, {"N": self.batch, "C": self.filters, **outputs})
 
@@ -152,11 +156,15 @@ def _conv_transpose(
     out_dtype: DTypeLike | None,
 ) -> Tensor:
     t = Transposition((x, w), locals())
-    steps, channel, wide = t.steps(), reduction.reduce_axis(t.group_channels, "kc"), t.dtype.widened
+    steps = t.steps()
+    channel = reduction.reduce_axis(t.group_channels, "kc")
+    wide = t.dtype.widened
 
     def element(*at: Index) -> Expr:
         image, o, *outputs = arrange("NC" + t.spatial, dict(zip(layout, at, strict=True)))
-        (taps, are_taps), cells, group = t.taps(outputs, steps), t.cells(outputs, steps), t.group_of(o)
+        (taps, are_taps) = t.taps(outputs, steps)
+        cells = t.cells(outputs, steps)
+        group = t.group_of(o)
         c = group * t.group_channels + channel
         term = t.data(image, cells, c).astype(wide) * w[c, o - group * t.group_filters, *taps].astype(wide)
         return reduction.sum(expr.where(are_taps & t.is_inside(cells), term, 0), over=[*steps, channel]).astype(t.dtype)

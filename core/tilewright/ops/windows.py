@@ -79,7 +79,8 @@ def window_axes(
 ) -> list[WindowAxis]:
     letters = spatial_letters("".join(sizes))
     rank = len(letters)
-    strides, dilations = per_axis(op, "stride", stride, rank, 1), per_axis(op, "dilation", dilation, rank, 1)
+    strides = per_axis(op, "stride", stride, rank, 1)
+    dilations = per_axis(op, "dilation", dilation, rank, 1)
     if isinstance(padding, str) and padding not in ("VALID", "SAME", "SAME_LOWER"):
         raise Error(f"{op}: padding must be numbers, 'VALID', 'SAME' or 'SAME_LOWER', got '{padding}'")
     widths = pad_widths(op, 0 if isinstance(padding, str) else padding, rank)
@@ -104,7 +105,8 @@ def _axis(
     same: object,
     ceil_mode: bool,
 ) -> WindowAxis:
-    size, reach = as_index(extent), (as_index(window) - 1) * dilation + 1
+    size = as_index(extent)
+    reach = (as_index(window) - 1) * dilation + 1
     if same:
         outputs = ceil_div(size, stride)
         total = index.maximum((as_index(outputs) - 1) * stride + reach - size, 0)

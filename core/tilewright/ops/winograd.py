@@ -140,7 +140,8 @@ def conv2d_winograd_nhwc(
     """
     require_tensors(_OP, x=x, w=w)
     result = as_dtype(out_dtype or x.dtype)
-    dtype, side = _checked_dtype(tile, result), tile + 2
+    dtype = _checked_dtype(tile, result)
+    side = tile + 2
     taps = w
     if not pre_transformed:
         w = winograd_weights(w, tile, out_dtype=dtype)

@@ -32,7 +32,9 @@ class WinogradGuard:
     """
 
     def __init__(self, c: Convolution, tile: int, grid: Sequence[Size]) -> None:
-        self._c, self._tile, self._grid = c, tile, grid
+        self._c = c
+        self._tile = tile
+        self._grid = grid
         self._bits = DType.INT64 if c.dtype is DType.FLOAT64 else DType.INT32
         self.cells = self._cells()
         self.ranges = self._ranges(self.cells)
@@ -51,7 +53,8 @@ class WinogradGuard:
         Sizes are held as their bits, which are in the same order as the floats, with NaN last.
         """
         c = self._c
-        taps, filter_ = c.taps(), reduction.reduce_axis(c.filters, "o")
+        taps = c.taps()
+        filter_ = reduction.reduce_axis(c.filters, "o")
 
         def largest_weight(k: Index) -> Expr:
             return reduction.max(
@@ -101,8 +104,10 @@ class WinogradGuard:
 
     def _direct_sums(self) -> Tensor:
         """As (tile, row, column, filter), and 0 for a safe tile, whose loops lowering then skips."""
-        c, tile = self._c, self._tile
-        taps, channel = c.taps(), reduction.reduce_axis(c.group_channels, "k")
+        c = self._c
+        tile = self._tile
+        taps = c.taps()
+        channel = reduction.reduce_axis(c.group_channels, "k")
 
         def element(number: Index, i: Index, j: Index, o: Index) -> Expr:
             image, row, column = unravel(number, self._grid)

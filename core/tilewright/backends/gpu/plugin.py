@@ -28,9 +28,9 @@ def _gpu_templates() -> list[type[Template] | type[Rule]]:
         *stencil.Stencil.for_ops(*depthwise),
         *stencil.Narrow.for_ops(*grouped),
         *pool.Pool.for_ops("max_pool", "avg_pool"),
-        rules.Elementwise,
+        rules.ThreadElementwise,
         rules.ThreadReduction,
-        rows.Rows,
+        rows.ThreadRows,
         steps.ThreadSteps,
     ]
 

@@ -31,7 +31,9 @@ class Blocked(tw.Template, op="conv2d", target="adreno", name="nchw4c"):
 
     def compute(self, work: tw.Workload, config: tw.Config) -> tw.Tensor:
         c = Convolution(work.inputs, work.attrs)
-        chunks, taps, channel = ceil_div(c.filters, 4), c.taps(), tw.reduce_axis(c.group_channels, "kc")
+        chunks = ceil_div(c.filters, 4)
+        taps = c.taps()
+        channel = tw.reduce_axis(c.group_channels, "kc")
 
         def pack(chunk: tw.Index, i: tw.Index, j: tw.Index, k: tw.Index, lane: tw.Index) -> tw.Expr:
             return tw.where(chunk * 4 + lane < c.filters, c.weight(chunk * 4 + lane, [i, j], k), 0)
@@ -44,7 +46,8 @@ class Blocked(tw.Template, op="conv2d", target="adreno", name="nchw4c"):
             image, position, filter_ = c.roles(at)
             return acc[image, filter_ // 4, *position, filter_ % 4]
 
-        window, outputs = [axis.window for axis in c.axes], [axis.outputs for axis in c.axes]
+        window = [axis.window for axis in c.axes]
+        outputs = [axis.outputs for axis in c.axes]
         packed = tw.compute([chunks, *window, c.group_channels, 4], pack, name="conv.packed", in_bounds=True)
         acc = tw.compute([c.batch, chunks, *outputs, 4], accumulate, name="conv.acc", in_bounds=True)
         return acc if c.result.blocks else tw.compute(c.shape, unpack, name="conv", in_bounds=True)
@@ -75,6 +78,7 @@ class Pool(gpu.Pool, target="adreno", name="direct"):
     """Leaves NCHW4c as it finds it."""
 
     def layouts(self, work: tw.Workload) -> Mapping[str, str]:
-        (x,), layout = work.inputs, work.attrs["layout"] or "NCHW"
+        (x,) = work.inputs
+        layout = work.attrs["layout"] or "NCHW"
         is_image = x.ndim == 4 and sorted(layout) == sorted("NCHW") and _in_texels(x.shape[layout.index("C")])
         return {"layout": _BLOCKED} if is_image else super().layouts(work)

@@ -12,7 +12,8 @@ class Direct(cpu.Depthwise, op="depthwise_conv2d", target="arm_cpu", name="direc
     """The core's schedule, with a strip whose sums, inputs and row of weights all fit NEON's registers."""
 
     def knobs(self, work: tw.Workload) -> Knobs:
-        knobs, across = dict(super().knobs(work)), Convolution(work.inputs, work.attrs).axes[-1]
+        knobs = dict(super().knobs(work))
+        across = Convolution(work.inputs, work.attrs).axes[-1]
         room = (work.target.vector_registers - 2 * min(typical(across.window), _MOST_UNROLLED_TAPS)) // 2
         knobs["strip"] = tw.Choice(*knobs["strip"].values, default=even_tile(across.outputs, min(max(room, 2), 8)))
         return knobs

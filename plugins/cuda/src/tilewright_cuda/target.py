@@ -35,10 +35,13 @@ def describe(options: Options) -> CUDATarget:
         if not options.is_export:
             emulator.compiler()
         architecture = architecture or _EMULATED
-        multiprocessors, hardware = _MULTIPROCESSORS.get(architecture, 128), ""
+        multiprocessors = _MULTIPROCESSORS.get(architecture, 128)
+        hardware = ""
     else:
         card = _card(options)
-        architecture, multiprocessors, hardware = architecture or card.architecture, card.multiprocessors, card.name
+        architecture = architecture or card.architecture
+        multiprocessors = card.multiprocessors
+        hardware = card.name
         if not card.runs(architecture):
             raise Error(f"{card.name} is sm_{card.architecture}, and cannot run '{options.target}'; use plain 'cuda'")
         nvrtc.require_architecture(architecture)

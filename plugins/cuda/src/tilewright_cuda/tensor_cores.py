@@ -99,7 +99,10 @@ def _as_float16(value: tw.Expr) -> tw.Expr:
 
 @functools.cache
 def _cheapest(groups: int, rows: int, columns: int, depth: int, target: GPUTarget) -> tuple[int, ...]:
-    """The instruction is so quick that the time goes to feeding it, so this counts mostly loads."""
+    """The warps, the tiles for each warp, the step and the slices that cost least.
+
+    The instruction is so quick that the time goes to feeding it, so the cost counts mostly loads.
+    """
     step = 32 if depth > 16 else 16
 
     def cost(row_warps: int, column_warps: int, row_tiles: int, column_tiles: int, slices: int) -> float:

@@ -33,6 +33,7 @@ class Subgroups(gpu.ProductTemplate, target="intel_graphics", name="subgroup"):
         lanes = max(target.subgroup_sizes)
 
         def cost(rows: int, columns: int) -> float:
+            """Weighs a lane's products and loads against idle threads. A tile that spills costs ten times as much."""
             width = lanes * columns
             count = math.ceil(typical(p.left.size) / rows) * math.ceil(typical(p.right.size) / width) * lanes
             # Each row also keeps where its pixel is, and which taps fall outside the image.

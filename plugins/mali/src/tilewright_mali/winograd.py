@@ -1,11 +1,11 @@
 """3x3 convolution by Winograd's F(m x m, 3 x 3), in five kernels.
 
-winograd.cells      the size of each cell of the image
-winograd.range      the smallest and the largest in each tile
-winograd.data       a thread takes a tile of the input, a vector of channels deep, through both transforms
-winograd.product    (m + 2)**2 matrix products over the channels
-the result          a thread transforms a tile of products back, and applies the epilogue; if the tile's cells
-                    differ too much in size, it convolves the tile directly
+cells       the size of each cell of the image
+ranges      the smallest and the largest in each tile
+data        a thread takes a tile of the input, a vector of channels deep, through both transforms
+products    (m + 2)**2 matrix products over the channels
+the result  a thread transforms a tile of products back, and applies the epilogue; if the tile's cells differ too
+            much in size, it convolves the tile directly
 """
 
 from collections.abc import Mapping
@@ -73,9 +73,11 @@ class Winograd(tw.Template, op="conv2d", target="mali", name="winograd"):
 
 
 def _cost(work: tw.Workload, tile: int) -> float:
-    """Multiplications, transforms and the reading of larger weights, over the multiplications of the plain way."""
+    """The multiplications, the transforms and the reading of larger weights, relative to a direct convolution."""
     c = Convolution(work.inputs, work.attrs)
-    tiles, channels, filters = typical(_tiles(work, tile).count), typical(c.group_channels), typical(c.filters)
+    tiles = typical(_tiles(work, tile).count)
+    channels = typical(c.group_channels)
+    filters = typical(c.filters)
     each = (tiles + (6 if work.constant[1] else 60)) * channels * filters + 24 * tiles * (channels + filters)
     return float((tile + 2) ** 2 * each / (9 * typical(volume(c.shape)) * channels))
 

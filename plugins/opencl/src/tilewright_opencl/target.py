@@ -8,7 +8,7 @@ from tilewright.plugin.ir import DOT4, Intrinsic
 
 @dataclass(frozen=True, kw_only=True)
 class OpenCLTarget(GPUTarget):
-    """A plugin gives a typical one. A real device's own limits replace its limits, and a stand-in keeps to them."""
+    """A plugin gives a typical one. A real device's own limits replace its limits, and an emulator keeps to them."""
 
     vendor: str = ""
     """A word in the name or the vendor of the GPUs that the target is for. By default, any GPU is."""

@@ -38,9 +38,11 @@ class Pieces(Template, op="group_norm", target="cpu", name="pieces"):
         return {"piece": Choice(16, 32, 64, default=32), "vectors": Choice(1, 2, 4, default=even_tile(needed, 4))}
 
     def compute(self, work: Workload, config: Config) -> Stages:
-        g, length = Grouping(work.inputs[0], work.attrs), config["piece"]
+        g = Grouping(work.inputs[0], work.attrs)
+        length = config["piece"]
         pixels = as_index(volume(g.sides))
-        pieces, k = ceil_div(pixels, length), reduction.reduce_axis(length)
+        pieces = ceil_div(pixels, length)
+        k = reduction.reduce_axis(length)
 
         def first(n: Index, piece: Index, c: Index) -> Expr:
             return g.data(n, c, unravel(piece * length, g.sides))
@@ -56,7 +58,8 @@ class Pieces(Template, op="group_norm", target="cpu", name="pieces"):
 
         def average(name: str, term: Callable[[Index, Index, Index, Index], Expr]) -> Callable[[Index, Index], Expr]:
             """Over a channel's group, given what a piece of some number of pixels adds."""
-            p, member = reduction.reduce_axis(pieces), reduction.reduce_axis(g.share)
+            p = reduction.reduce_axis(pieces)
+            member = reduction.reduce_axis(g.share)
             count = index.minimum(pixels - p * length, length)
             total = compute(
                 [g.batch, g.channels],

@@ -54,10 +54,12 @@ class _Planar(Template, target="cpu", name="planar"):
 
         phases = [min(axis.stride, reach + 1) for axis, reach in zip(c.axes, reaches, strict=True)]
         planes = compute([*c.x.shape[:2], *phases, rows, pitch], plane, name="conv.planes", in_bounds=True)
-        taps, channel = c.taps(), reduction.reduce_axis(c.group_channels, "kc")
+        taps = c.taps()
+        channel = reduction.reduce_axis(c.group_channels, "kc")
 
         def accumulate(n: Index, filter_: Index, tile: Index, lane: Index) -> Expr:
-            i, j = taps[0] * down.dilation, taps[1] * across.dilation
+            i = taps[0] * down.dilation
+            j = taps[1] * across.dilation
             spot = unravel(tile * width + lane + i // down.stride * pitch + j // across.stride, [rows, pitch])
             source = c.group_of(filter_) * c.group_channels + channel
             data = planes[n, source, i % down.stride, j % across.stride, *spot]

@@ -44,7 +44,8 @@ def _vectorize(s: Schedule, loop: Loop, lanes: int) -> None:
 
 def fold_lanes(s: Schedule, stage: Block, lanes: int, vectors: int) -> None:
     """Reduce each row of a placed block's tile to a few vectors, and then those to ever shorter ones."""
-    width, (*rows, run) = vectors * lanes, s.loops(stage)[-len(stage.axes) - 1 :]
+    width = vectors * lanes
+    (*rows, run) = s.loops(stage)[-len(stage.axes) - 1 :]
     step, part = s.split(run, [None, width])
     s.reorder(step, *rows, part)
     for row in rows:

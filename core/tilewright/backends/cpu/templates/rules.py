@@ -34,7 +34,8 @@ class Elementwise(Rule, target="cpu", name="elementwise"):
         if not (loops := s.loops(block)):
             return
         run = _inner_run(block, loops)
-        outer, across = loops[: -len(run)], _transposed_loop(block, loops, run)
+        outer = loops[: -len(run)]
+        across = _transposed_loop(block, loops, run)
         inner = s.fuse(*run)
         lanes = _lanes(block, inner, target)
         steps = even_tile(math.ceil(typical(inner.extent) / (lanes * config["vectors"])), 2 if across else 64)
@@ -86,7 +87,8 @@ def _along_kept(s: Schedule, block: Block, target: Target, config: Config) -> Lo
     kept, reduced = kept_and_reduced(s, block)
     # A tile of the pieces must be a box, so then only one axis that moves can be in the vector.
     run = _inner_run(block, kept) if partial is None else kept[moving:]
-    outer, inner = kept[: -len(run)], s.fuse(*run)
+    outer = kept[: -len(run)]
+    inner = s.fuse(*run)
     lanes = _lanes(block, inner, target)
     vectors = even_tile(math.ceil(typical(inner.extent) / lanes), config["vectors"])
     chunk, vector, lane = s.split(inner, [None, vectors, lanes])
@@ -96,7 +98,8 @@ def _along_kept(s: Schedule, block: Block, target: Target, config: Config) -> Lo
         s.parallel(tile)
     if partial is not None:
         own = s.compute_at(partial, reduced[0])
-        kept, reduced = own[: len(partial.axes)], own[len(partial.axes) :]
+        kept = own[: len(partial.axes)]
+        reduced = own[len(partial.axes) :]
         _vectors_inside(s, reduced, *s.split(s.fuse(*kept[moving:]), [None, lanes]))
     return tile
 

@@ -26,9 +26,7 @@ def knobs(width: Size) -> Knobs:
     }
 
 
-def schedule(
-    s: Schedule, config: Config, sums: BlockRef, padded: Tensor | str | None, dtype: DType, target: Target
-) -> None:
+def schedule(s: Schedule, config: Config, sums: BlockRef, padded: Tensor | None, dtype: DType, target: Target) -> None:
     """Share the rows among threads, reduce each strip's windows in registers, and inline the padding."""
     *rows, column, channel = s.loops(s.output)
     strip, vector = strips(s, config, column, channel, lanes_for(channel.extent, dtype, target))
@@ -41,7 +39,7 @@ def schedule(
 
 
 def strips(s: Schedule, config: Config, column: Loop, channel: Loop, lanes: int) -> tuple[Loop, Loop]:
-    """Returns the loops over the strips of a row, and over the vectors of channels in a strip."""
+    """Cut a row into strips. Returns the loops over the strips, and over the vectors of channels in a strip."""
     strip, column = s.split(column, [None, config["strip"]])
     vector, lane = s.split(channel, [None, lanes])
     s.reorder(vector, column)
@@ -55,7 +53,7 @@ def sum_strips(s: Schedule, config: Config, sums: BlockRef, vector: Loop) -> Non
     (*_, column, lane), taps = kept_and_reduced(s, s.block(sums))
     width = taps[-1].extent
     if isinstance(width, int) and _MOST_UNROLLED_TAPS < width <= _MOST_STREAMED_TAPS:
-        s.reorder(*taps, column, lane)  # Its weights do not fit the registers, so each is used up in turn.
+        s.reorder(*taps, column, lane)  # Its weights do not fit the registers, so they are taken one by one.
         s.unroll(taps[-1])
         taps = []
     else:

@@ -16,7 +16,8 @@ _INFIX = {
 
 def literal(dialect: Dialect, number: float, dtype: DType) -> str:
     if dtype.widened is not dtype and dialect.type(dtype) == dialect.type(DType.UINT16):
-        number, dtype = np.array(number, dtype.numpy).view(np.uint16).item(), DType.UINT16
+        number = np.array(number, dtype.numpy).view(np.uint16).item()
+        dtype = DType.UINT16
     if dtype is DType.BOOL:
         return "true" if number else "false"
     if not dtype.is_float:
@@ -51,7 +52,10 @@ def takes_vectors(node: Expr) -> bool:
 
 
 def apply(dialect: Dialect, node: Expr, *operands: str) -> str:
-    op, source, a, b = node.op, node.args[0].dtype, operands[0], operands[-1]
+    op = node.op
+    source = node.args[0].dtype
+    a = operands[0]
+    b = operands[-1]
     if is_rounded_product(node):
         return dialect.rounded_product(a, b, source)
     if op == "cast":

@@ -15,7 +15,9 @@ class Indices:
     """The caller gives each variable and size a name in `text.known`, with the atom as the key."""
 
     def __init__(self, text: Text, dtype: DType) -> None:
-        self.text, self.dtype, self.type = text, dtype, text.dialect.type(dtype)
+        self.text = text
+        self.dtype = dtype
+        self.type = text.dialect.type(dtype)
         self._unsigned = text.dialect.type(DType.UINT32 if dtype is DType.INT32 else DType.UINT64)
 
     def value(self, index: Index, check: Check = no_checks) -> str:
@@ -56,7 +58,8 @@ class Indices:
         if isinstance(atom, Product):
             return self._remembered(atom, " * ".join([self._atom(factor, check) for factor in atom.factors]))
         assert isinstance(atom, Binary), f"'{atom.index}' is not defined here"
-        a, b = self.simple(atom.a, check), self.simple(atom.b, check)
+        a = self.simple(atom.a, check)
+        b = self.simple(atom.b, check)
         if atom.op in ("min", "max"):
             return self._remembered(atom, f"{a} {'<' if atom.op == 'min' else '>'} {b} ? {a} : {b}")
         b = f"({b} < 1 ? 1 : {b})" if atom.b.lo < 1 else b

@@ -12,9 +12,11 @@ from tilewright.ir.index import Index, is_checked
 from tilewright.ir.kernel import Body, Buffer, Lane, local_offsets
 
 
-class Memory:
+class MemoryAccess:
     def __init__(self, text: Text, indices: Indices, body: Body) -> None:
-        self.text, self.indices, self.dialect = text, indices, text.dialect
+        self.text = text
+        self.indices = indices
+        self.dialect = text.dialect
         self.names: dict[Buffer, str] = {}
         self._widths = {buffer: self._width(buffer, used) for buffer, used in local_offsets(body).items()}
 
@@ -27,7 +29,8 @@ class Memory:
         return width if self.dialect.has_vector(buffer.dtype, width) else 1
 
     def declare(self, buffer: Buffer) -> None:
-        self.names[buffer], width = self.text.name(buffer.name), self._widths[buffer]
+        self.names[buffer] = self.text.name(buffer.name)
+        width = self._widths[buffer]
         length = max(-(-buffer.size.const // width), 1)
         self.text.line(f"{self.dialect.type(buffer.dtype, width)} {self.names[buffer]}[{length}];")
 
@@ -36,7 +39,8 @@ class Memory:
         buffer, *outer, offset = access.args
         if lane is None or lane not in access.uses:
             return 1
-        width, first = lane.extent.const, offset - lane.index
+        width = lane.extent.const
+        first = offset - lane.index
         if any(lane in index.uses for index in (*outer, first)):
             return 0
         if buffer.texture is not None:
@@ -48,7 +52,8 @@ class Memory:
 
     def read(self, access: Expr, width: int, check: Check) -> str:
         """Of `width` elements, from the one that `access` loads."""
-        buffer, offset = access.args[0], access.args[-1]
+        buffer = access.args[0]
+        offset = access.args[-1]
         if buffer.texture is not None:
             texel = self._texel(access, check)
             if width == 4:
@@ -76,7 +81,8 @@ class Memory:
 
     def _variable(self, buffer: Buffer, offset: Index, width: int, check: Check) -> str | None:
         """None for a fixed place outside the array, which only code that cannot run asks for."""
-        name, stored = self.names[buffer], self._widths[buffer]
+        name = self.names[buffer]
+        stored = self._widths[buffer]
         if offset.terms:
             return f"{name}[{self.indices.value(offset, check)}]"
         if not 0 <= offset.const < buffer.size.const:

@@ -6,7 +6,7 @@ Its parameters are its buffers and then its sizes. If it has sites, the status w
 from tilewright.backends.gpu.c.dialect import Dialect
 from tilewright.backends.gpu.c.indices import Indices
 from tilewright.backends.gpu.c.loops import LoopFacts
-from tilewright.backends.gpu.c.memory import Memory
+from tilewright.backends.gpu.c.memory import MemoryAccess
 from tilewright.backends.gpu.c.stores import Frame, print_store
 from tilewright.backends.gpu.c.text import Text, Value
 from tilewright.errors import Error
@@ -21,7 +21,7 @@ def print_kernel(kernel: FlatKernel, dialect: Dialect) -> str:
         raise Error("print_kernel takes kernels that are launched one by one; describe the machine by a GPUTarget")
     text = Text(dialect)
     indices = Indices(text, DType.INT64 if kernel.grid.reach is None else DType.INT32)
-    memory = Memory(text, indices, kernel.body)
+    memory = MemoryAccess(text, indices, kernel.body)
     frame = Frame(memory, kernel.grid, kernel.sites, flat.written(kernel.body))
 
     parameters = []
@@ -50,7 +50,8 @@ def _define(indices: Indices, atom: Atom, hint: str) -> str:
 
 
 def _print_body(frame: Frame, body: Body) -> None:
-    text, indices = frame.memory.text, frame.memory.indices
+    text = frame.memory.text
+    indices = frame.memory.indices
     for statement in body:
         if isinstance(statement, Store):
             print_store(frame, statement)
@@ -68,7 +69,8 @@ def _print_body(frame: Frame, body: Body) -> None:
                 _print_body(frame, statement.body)
         else:
             assert isinstance(statement, For)
-            name, extent = text.name(statement.var.name), indices.simple(statement.extent)
+            name = text.name(statement.var.name)
+            extent = indices.simple(statement.extent)
             frame.epoch += 1
             for hint in text.dialect.hints(LoopFacts(statement)):
                 text.line(hint)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from tilewright.backends.gpu.c import arithmetic
 from tilewright.backends.gpu.c.indices import Check
-from tilewright.backends.gpu.c.memory import Memory, alignment
+from tilewright.backends.gpu.c.memory import MemoryAccess, alignment
 from tilewright.backends.gpu.c.text import Value
 from tilewright.ir import expr
 from tilewright.ir.dtype import DType
@@ -28,7 +28,7 @@ _LONG = 100
 class Frame:
     """What the stores of one kernel have in common."""
 
-    memory: Memory
+    memory: MemoryAccess
     grid: Grid
     sites: list[Site]
     written: set[Buffer]
@@ -47,8 +47,12 @@ def print_store(frame: Frame, store: Store) -> None:
 
 class _StorePrinter:
     def __init__(self, frame: Frame, store: Store) -> None:
-        self.frame, self.store, self.lane = frame, store, store.lane
-        self.memory, self.text, self.dialect = frame.memory, frame.memory.text, frame.memory.dialect
+        self.frame = frame
+        self.store = store
+        self.lane = store.lane
+        self.memory = frame.memory
+        self.text = frame.memory.text
+        self.dialect = frame.memory.dialect
         self.count = store.lane.extent.const if store.lane else 1
         self.at = [Rewriter({store.lane: as_index(n)}) for n in range(self.count)]
         self.done: dict[object, Value] = {}
@@ -70,7 +74,7 @@ class _StorePrinter:
             self.text.line(f"if (!{self._leaf(store.targets[0], ()).parts[0]}) break;")
 
     def _unrounded(self, value: Expr, target: Expr) -> Expr:
-        """Where halves are held as floats, a store to memory rounds by itself."""
+        """Where float16 is held as float32, a store to memory rounds by itself."""
         in_memory = target.dtype is DType.FLOAT16 and target.args[0].scope != "local"
         return value.args[0] if in_memory and self.dialect.half is DType.FLOAT32 and value.op == "cast" else value
 
@@ -84,7 +88,8 @@ class _StorePrinter:
     def _write(self, target: Expr, value: Value, masks: Guards) -> None:
         check = functools.partial(self._checked, guards=())
         if not masks and self.memory.width(target, self.lane) == self.count:
-            first, whole = self.at[0].expr(target), self.text.packed(value, self.count)
+            first = self.at[0].expr(target)
+            whole = self.text.packed(value, self.count)
             self.text.line(self.memory.write(first, self.count, whole, check))
             return
         for at, part in zip(self.at, self.text.lanes(value, self.count), strict=True):
@@ -111,7 +116,8 @@ class _StorePrinter:
             return self.text.known[key].parts[0]
         if node.op != "load" or node.args[0].scope == "local" or node.args[0].texture or self.lane is None:
             return None
-        buffer, first = node.args[0], node.args[1] - self.lane.index
+        buffer = node.args[0]
+        first = node.args[1] - self.lane.index
         if self.lane in first.uses:
             return None
         offset = self.memory.indices.value(first, check)
@@ -162,7 +168,8 @@ class _StorePrinter:
         return self.frame.fragile[node]
 
     def _value(self, node: Expr, guards: Guards) -> Value:
-        op, args = node.op, node.args
+        op = node.op
+        args = node.args
         if op in ("load", "index", "below_zero"):
             return self._leaf(node, guards)
         if op == "cast" and args[0].dtype is DType.FLOAT16 and self.dialect.half is node.dtype:
@@ -198,7 +205,8 @@ class _StorePrinter:
     def _apply(self, node: Expr, *operands: str) -> str:
         if node.op != "shuffle":
             return arithmetic.apply(self.dialect, node, *operands)
-        word, lane = self.dialect.type(DType.INT32), f"({self.dialect.type(DType.UINT32)}){operands[1]}"
+        word = self.dialect.type(DType.INT32)
+        lane = f"({self.dialect.type(DType.UINT32)}){operands[1]}"
         if node.dtype.bytes >= 4 or self.dialect.type(node.dtype) == self.dialect.type(DType.FLOAT32):
             return self.dialect.shuffle(operands[0], lane, self.frame.grid)
         shuffled = self.dialect.shuffle(f"({word}){operands[0]}", lane, self.frame.grid)
@@ -206,7 +214,8 @@ class _StorePrinter:
 
     def _leaf(self, node: Expr, guards: Guards, *, is_padding: bool = False) -> Value:
         """Where a guard fails, a load gives zero if it `is_padding`, and otherwise anything."""
-        node, guards = _uniform(node), tuple(map(_uniform, guards))
+        node = _uniform(node)
+        guards = tuple(map(_uniform, guards))
         if expr.FALSE in guards:
             return Value(node.dtype, (arithmetic.literal(self.dialect, 0, node.dtype),))
         guards = tuple(guard for guard in guards if guard is not expr.TRUE)
@@ -216,7 +225,8 @@ class _StorePrinter:
             kept = () if is_padding else guards
             lanes = (self.value(at.expr(whole), tuple(map(at.expr, kept))) for at in self.at)
             return Value(node.dtype, tuple(value.parts[0] for value in lanes))
-        check, indices = functools.partial(self._checked, guards=guards), self.memory.indices
+        check = functools.partial(self._checked, guards=guards)
+        indices = self.memory.indices
         if node.op == "index":
             return Value(node.dtype, (f"(({self.dialect.type(node.dtype)})({indices.value(node.args[0], check)}))",))
         if node.op != "load":
@@ -232,7 +242,8 @@ class _StorePrinter:
 
     def _checked(self, atom: Checked, guards: Guards) -> str:
         if (atom, guards) not in self.done:
-            indices, unsigned = self.memory.indices, self.dialect.type(DType.UINT64)
+            indices = self.memory.indices
+            unsigned = self.dialect.type(DType.UINT64)
             (value,) = self.text.named(self.value(atom.value, guards)).parts
             inside = self.text.let("bool", f"({unsigned}){value} < ({unsigned})({indices.value(atom.extent)})")
             report = self.dialect.report("status", f"first_site + {self.frame.sites.index(atom.site)}")
@@ -246,7 +257,8 @@ def _padded_load(node: Expr) -> tuple[Expr, Guards] | None:
     """If this is a buffer's element where some conditions on indices hold, and zero elsewhere: those two."""
     conditions: Guards = ()
     while node.op == "select" and node.args[2] is expr.const(0, node.dtype):
-        conditions, node = conditions + expr.conjuncts(node.args[0]), node.args[1]
+        conditions = conditions + expr.conjuncts(node.args[0])
+        node = node.args[1]
     is_plain = node.op == "load" and node.args[0].texture is None and not is_checked(node)
     return (node, conditions) if is_plain and all(part.op == "below_zero" for part in conditions) else None
 

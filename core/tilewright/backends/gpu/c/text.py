@@ -30,7 +30,8 @@ class Text:
         self.lines: list[str] = []
         self.known: dict[Hashable, Value] = {}
         """Values that are in scope, and that nothing can change."""
-        self._numbers, self._depth = itertools.count(), 1
+        self._numbers = itertools.count()
+        self._depth = 1
 
     def line(self, text: str) -> None:
         self.lines.append("  " * self._depth + text)
@@ -42,7 +43,8 @@ class Text:
     @contextlib.contextmanager
     def block(self, header: str) -> Iterator[None]:
         self.line(f"{header} {{")
-        self._depth, count = self._depth + 1, len(self.known)
+        self._depth = self._depth + 1
+        count = len(self.known)
         yield
         self._depth -= 1
         while len(self.known) > count:

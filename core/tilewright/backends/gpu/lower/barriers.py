@@ -21,7 +21,7 @@ class _Use(NamedTuple):
     """None for a read."""
 
 
-Uses = frozenset[_Use]
+MemoryUses = frozenset[_Use]
 
 
 def place_barriers(body: Body, doubled: Set[Buffer]) -> Body:
@@ -34,7 +34,7 @@ class _Placer:
     def __init__(self, watched: Set[Buffer]) -> None:
         self.watched = watched
 
-    def body(self, body: Body, pending: Uses) -> tuple[Body, Uses]:
+    def body(self, body: Body, pending: MemoryUses) -> tuple[Body, MemoryUses]:
         """`pending` holds the uses since the last barrier."""
         result: list[Statement] = []
         for statement in body:
@@ -58,7 +58,7 @@ class _Placer:
             result.append(statement)
         return tuple(result), pending
 
-    def _uses(self, statement: Statement) -> Uses:
+    def _uses(self, statement: Statement) -> MemoryUses:
         """A store that adds into its own target only writes it: no other thread has that element."""
         found: set[_Use] = set()
         for store in stores([statement]):
@@ -68,9 +68,9 @@ class _Placer:
         return frozenset(use for use in found if use.buffer in self.watched)
 
 
-def _clashes(earlier: Uses, later: Uses) -> set[Buffer]:
+def _clashes(earlier: MemoryUses, later: MemoryUses) -> set[Buffer]:
     return {a.buffer for a in earlier for b in later if a.buffer is b.buffer and a.writer is not b.writer}
 
 
-def _after(barrier: Barrier, pending: Uses) -> Uses:
+def _after(barrier: Barrier, pending: MemoryUses) -> MemoryUses:
     return frozenset(use for use in pending if use.buffer.scope != "shared" and not barrier.is_global)

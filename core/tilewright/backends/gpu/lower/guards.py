@@ -15,7 +15,7 @@ from tilewright.ir.index import Binary, Index, is_size
 from tilewright.ir.interval import is_negative
 from tilewright.ir.kernel import Allocate, Body, For, If, Statement, Store, for_all_lanes, shortened
 
-Guarded = tuple[list[Index], Statement]
+GuardedStatement = tuple[list[Index], Statement]
 _SHORT = 16
 """A longer loop is cut short by a guard. A shorter one keeps its constant extent, so that it can be unrolled."""
 
@@ -24,7 +24,7 @@ def hoist_guards(body: Body) -> Body:
     return _branches([*map(_lifted, body)])
 
 
-def _lifted(statement: Statement) -> Guarded:
+def _lifted(statement: Statement) -> GuardedStatement:
     """The guards that all of a statement is under, and the statement without them."""
     if isinstance(statement, Store):
         guards = list(dict.fromkeys(guard for guard in map(for_all_lanes, statement.guards) if guard.hi >= 0))
@@ -41,7 +41,8 @@ def _lifted(statement: Statement) -> Guarded:
     if isinstance(statement, For) and statement.extent.hi > _SHORT:
         for guard in (guard for guard in first if all(guard in own for own, _ in parts)):
             if shorter := shortened(statement, guard):
-                statement, parts = shorter, _without(parts, [guard])
+                statement = shorter
+                parts = _without(parts, [guard])
     return common, replace(statement, body=_branches(parts))
 
 
@@ -55,11 +56,11 @@ def _implies(known: Index, guard: Index) -> bool:
     return False
 
 
-def _without(parts: Sequence[Guarded], known: Sequence[Index]) -> list[Guarded]:
+def _without(parts: Sequence[GuardedStatement], known: Sequence[Index]) -> list[GuardedStatement]:
     return [([guard for guard in own if guard not in known], statement) for own, statement in parts]
 
 
-def _branches(parts: Sequence[Guarded]) -> Body:
+def _branches(parts: Sequence[GuardedStatement]) -> Body:
     result: list[Statement] = []
     start = 0
     while start < len(parts):

@@ -29,7 +29,9 @@ from tilewright.ir.rewrite import Rewriter, typical
 
 def require_room(kernel: FlatKernel, target: GPUTarget) -> None:
     assert kernel.grid is not None
-    threads, lanes, device = kernel.grid.threads, kernel.grid.extent("lane").const, f"the '{target}' device"
+    threads = kernel.grid.threads
+    lanes = kernel.grid.extent("lane").const
+    device = f"the '{target}' device"
     if lanes > 1 and lanes not in target.subgroup_sizes:
         known = f"only of {', '.join(map(str, target.subgroup_sizes))}" if target.subgroup_sizes else "none"
         raise LimitError(f"the schedule has subgroups of {lanes} lanes, and {device} has {known}; bind to 'thread.x'")
@@ -69,7 +71,8 @@ def index_reach(body: Body, axes: Mapping[str, Var]) -> Index | None:
         if isinstance(atom, Product):
             return as_index(volume(map(of_atom, atom.factors)))
         assert isinstance(atom, Binary)
-        a, b = of_index(atom.a), of_index(atom.b)
+        a = of_index(atom.a)
+        b = of_index(atom.b)
         if math.isfinite(atom.lo) and math.isfinite(atom.hi):
             return as_index(int(max(-atom.lo, atom.hi)))
         if atom.op == "div":

@@ -43,9 +43,11 @@ class GPUBuffers(Buffers):
         # The row and the column come from the axes where they can, since an offset would have to be divided.
         width = 4 * buffer.texture.columns
         cut = next((n for n in range(tensor.ndim) if volume(tensor.shape[n:]) == width), 0)
-        row, within = ravel(indices[:cut], tensor.shape[:cut]), ravel(indices[cut:], tensor.shape[cut:])
+        row = ravel(indices[:cut], tensor.shape[:cut])
+        within = ravel(indices[cut:], tensor.shape[cut:])
         if volume(tensor.shape[cut:]) != width:
-            row, within = within // width, within % width
+            row = within // width
+            within = within % width
         return expr.load(buffer, [row, within // 4, within % 4])
 
     def scope(self, tile: Tile, wanted: str | None) -> str:
@@ -88,7 +90,8 @@ def suits_texture(uses: Sequence[tuple[LoopTree, Tensor]]) -> bool:
     """Whether the trees write a tensor only by whole texels, and some read of it knows which of the four it wants."""
     gains = False
     for tree, tensor in uses:
-        writers, readers = tree.writers(tensor), [block for block in blocks_in(tree.body) if block.reads(tensor)]
+        writers = tree.writers(tensor)
+        readers = [block for block in blocks_in(tree.body) if block.reads(tensor)]
         is_both = not set(map(tree.position, writers)).isdisjoint(map(tree.position, readers))
         if is_both or not tensor.ndim or not all(map(_writes_texels, writers)):
             return False
@@ -104,6 +107,7 @@ def _writes_texels(block: Block) -> bool:
     vector = next((loop for loop in loops_around(block) if loop.kind is LoopKind.VECTOR and loop.extent == 4), None)
     if vector is None or block.reducer is not None:
         return False
-    to_lane, (*others, last) = Rewriter({vector.var: lane(4).index}), block.written
+    to_lane = Rewriter({vector.var: lane(4).index})
+    (*others, last) = block.written
     uniform = [*others, last // 4, *block.conditions]
     return last % 4 is vector.var.index and all(lane(4) not in for_all_lanes(to_lane.index(at)).uses for at in uniform)

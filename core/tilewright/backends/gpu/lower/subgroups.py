@@ -27,14 +27,17 @@ def spread_over_lanes(body: Body, axes: Mapping[str, Var]) -> Body:
 
 class _Spreader:
     def __init__(self, tiles: list[Buffer], axes: Mapping[str, Var]) -> None:
-        self.lane, self.lanes = axes["lane"], axes["lane"].extent.const
+        self.lane = axes["lane"]
+        self.lanes = axes["lane"].extent.const
         self.threads = {var for axis, var in axes.items() if axis in THREAD_AXES}
         self.shares = {b: Buffer(b.name, b.dtype, as_index(ceil_div(b.size, self.lanes)), "local") for b in tiles}
         self.reads = Rewriter(loads={tile: self._reader(tile) for tile in tiles})
 
     def _reader(self, tile: Buffer) -> LoadRule:
         def read(at: tuple[Index, ...]) -> Expr:
-            share, register, owner = self.shares[tile], at[0] // self.lanes, at[0] % self.lanes
+            share = self.shares[tile]
+            register = at[0] // self.lanes
+            owner = at[0] % self.lanes
             value = expr.load(share, [minimum(maximum(register, 0), share.size - 1)])
             if owner is self.lane.index:
                 return value

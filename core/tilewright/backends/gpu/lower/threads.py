@@ -107,7 +107,8 @@ class ThreadFlattener(Flattener):
         for store in rewrite(body, Rewriter(context.replaced)):
             assert isinstance(store, Store)
             extents = {loop.thread: loop.var.extent for loop in context.bound}
-            target, guards = store.targets[0], [*store.guards]
+            target = store.targets[0]
+            guards = [*store.guards]
             sharers = {"local": (), "subgroup": ("lane",)}.get(target.args[0].scope, THREAD_AXES)
             for axis, var in self._axes.items():
                 if axis in sharers and var not in target.uses:
@@ -124,7 +125,8 @@ class ThreadFlattener(Flattener):
     def _reduce_across_threads(self, top: Node, block: Block, context: Context) -> Body:
         """Each thread folds its own terms in registers, and then they all fold each other's."""
         assert block.reducer is not None
-        reducing, around = block.reduction_loops, loops_around(block)
+        reducing = block.reduction_loops
+        around = loops_around(block)
         if around[around.index(reducing[0]) :] != reducing or context.lane is not None:
             raise Error(f"{block!r} reduces across threads, so its other loops must be outside, and none a vector")
         virtual = _virtual(context)
@@ -146,8 +148,9 @@ class ThreadFlattener(Flattener):
 
 
 def _is_apart(root: Node) -> bool:
-    """Whether each thread runs steps of its own from start to end. Otherwise they must all take the same turns."""
-    blocks, bound = blocks_in([root]), [loop for loop in loops_in([root]) if loop.thread in THREAD_AXES]
+    """Whether each thread runs steps of its own from start to end. Otherwise they must all run the same iterations."""
+    blocks = blocks_in([root])
+    bound = [loop for loop in loops_in([root]) if loop.thread in THREAD_AXES]
     if not isinstance(blocks[0], StepBlock):
         return False
     if all(blocks_in([loop]) == blocks and not any(o.is_ordered for o in loops_around(loop)) for loop in bound):

@@ -28,14 +28,18 @@ class SharedDepthwise(Stencil, op="depthwise_conv2d"):
             raise Decline("its window spans too much for a patch to fit shared memory")
 
     def knobs(self, work: Workload) -> Knobs:
-        c, target = Convolution(work.inputs, work.attrs), threads.as_gpu(work.target)
+        c = Convolution(work.inputs, work.attrs)
+        target = threads.as_gpu(work.target)
         lanes = threads.whole_vectors(c.filters)[-1]
 
         def cost(rows: int, columns: int, channels: int, strip: int) -> float:
-            tile, count = (rows, columns * strip, channels * lanes), rows * columns * channels
+            """Weighs the loading of a block's patch against its sums. A block that does not fit costs far more."""
+            tile = (rows, columns * strip, channels * lanes)
+            count = rows * columns * channels
             sizes = (*(axis.outputs for axis in c.axes), c.filters)
             blocks = math.prod(math.ceil(typical(size) / each) for size, each in zip(sizes, tile, strict=True))
-            shared, taps = _shared_bytes(c, *tile), typical(c.axes[0].window) * typical(c.axes[1].window)
+            shared = _shared_bytes(c, *tile)
+            taps = typical(c.axes[0].window) * typical(c.axes[1].window)
             fits = count <= threads.most_threads(target) and shared <= target.shared_bytes // 4
             each = 2 * shared * (1 + 1 / channels) + max(count, 2 * target.simd_width) * taps * lanes * (2 * strip + 2)
             return max(blocks, target.compute_units) * each * (1 if fits else 1e6)
@@ -52,7 +56,8 @@ class SharedDepthwise(Stencil, op="depthwise_conv2d"):
         return tile, config["channel_threads"] * config["lanes"]
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
-        counts, own = [config[f"{side}_threads"] for side in _SIDES], (1, config["strip"], config["lanes"])
+        counts = [config[f"{side}_threads"] for side in _SIDES]
+        own = (1, config["strip"], config["lanes"])
         image, *loops = s.loops(s.output)
         parts = [s.split(loop, [None, count, size]) for loop, count, size in zip(loops, counts, own, strict=True)]
         blocks, bound, inner = zip(*parts, strict=True)
@@ -72,6 +77,7 @@ class SharedDepthwise(Stencil, op="depthwise_conv2d"):
 
 
 def _shared_bytes(c: Convolution, rows: int, columns: int, channels: int) -> int:
+    """The shared memory that the patch and the filters take for a tile of outputs."""
     height, width = (
         (count - 1) * axis.stride + (typical(axis.window) - 1) * axis.dilation + 1
         for axis, count in zip(c.axes, (rows, columns), strict=True)

@@ -1,5 +1,6 @@
 """A matrix product with no shared memory, for GPUs whose caches serve as well."""
 
+import itertools
 import math
 
 from tilewright.backends.contraction import Contraction, ProductTemplate
@@ -44,22 +45,13 @@ class RegisterTiles(ProductTemplate):
 
     @staticmethod
     def knobs_for(p: Contraction, target: Target) -> Knobs:
-        def threads(rows: int, vectors: int) -> int:
-            across = math.ceil(typical(p.right.size) / (_QUAD * vectors))
-            return typical(p.groups, 4) * math.ceil(typical(p.left.size) / rows) * across
-
-        def cost(rows: int, vectors: int) -> float:
-            columns = _QUAD * vectors
-            spills = max(rows * (columns + _QUAD) + columns + 8 - as_gpu(target).registers, 0)
-            each = rows * columns + 4 * (rows + columns) + 8 * spills
-            return max(threads(rows, vectors), busy_threads(target) // 4) * each
-
-        best = min(((rows, vectors) for rows in (1, 2, 4, 8) for vectors in (1, 2)), key=lambda tile: cost(*tile))
+        tiles = itertools.product((1, 2, 4, 8), (1, 2))
+        rows, vectors = min(tiles, key=lambda tile: _tile_cost(p, tile[0], tile[1], target))
         return {
-            "rows": Choice(1, 2, 4, 8, default=best[0]),
-            "vectors": Choice(1, 2, 4, default=best[1]),
+            "rows": Choice(1, 2, 4, 8, default=rows),
+            "vectors": Choice(1, 2, 4, default=vectors),
             "step": Choice(4, 8, default=_QUAD),
-            "threads": threads_knob(target, threads(*best)),
+            "threads": threads_knob(target, _thread_count(p, rows, vectors)),
         }
 
     @staticmethod
@@ -79,3 +71,16 @@ class RegisterTiles(ProductTemplate):
         for operand, side in ((stages.left, p.left), (stages.right, p.right)):
             if not side.is_constant:
                 in_registers(s, staged(s, operand, stages.sums), step, _QUAD)
+
+
+def _thread_count(p: Contraction, rows: int, vectors: int) -> int:
+    across = math.ceil(typical(p.right.size) / (_QUAD * vectors))
+    return typical(p.groups, 4) * math.ceil(typical(p.left.size) / rows) * across
+
+
+def _tile_cost(p: Contraction, rows: int, vectors: int, target: Target) -> float:
+    """Weighs each thread's products, loads and spilled registers against the threads that a large tile leaves idle."""
+    columns = _QUAD * vectors
+    spills = max(rows * (columns + _QUAD) + columns + 8 - as_gpu(target).registers, 0)
+    each = rows * columns + 4 * (rows + columns) + 8 * spills
+    return max(_thread_count(p, rows, vectors), busy_threads(target) // 4) * each

@@ -11,7 +11,7 @@ from tilewright.schedule import Schedule
 from tilewright.target import Target
 
 
-class Rows(Rule, target="gpu", name="rows"):
+class ThreadRows(Rule, target="gpu", name="rows"):
     """Some threads take a row through every stage. Only its statistics are kept, and the rest is worked out again."""
 
     def check(self, s: Schedule, block: Block, target: Target) -> None:

@@ -1,5 +1,6 @@
 """The rules of last resort. Between them they take any block, so every compute runs on a GPU."""
 
+from tilewright.backends.gpu.target import GPUTarget
 from tilewright.backends.gpu.templates.threads import (
     as_gpu,
     busy_threads,
@@ -20,9 +21,10 @@ from tilewright.schedule import Schedule
 from tilewright.target import Target
 
 _LONG = 1 << 14
+"""A very long reduction is cut into runs of so many terms, which a second kernel combines."""
 
 
-class Elementwise(Rule, target="gpu", name="elementwise"):
+class ThreadElementwise(Rule, target="gpu", name="elementwise"):
     """A thread for each element, or for each vector of them."""
 
     def check(self, s: Schedule, block: Block, target: Target) -> None:
@@ -57,7 +59,8 @@ class ThreadReduction(Rule, target="gpu", name="reduction"):
         return {**reduction_knobs(kept, reduced, _is_along(s, block), target), "two_kernels": pieces}
 
     def schedule(self, s: Schedule, block: Block, target: Target, config: Config) -> None:
-        along, reduced = _is_along(s, block), kept_and_reduced(s, block)[1]
+        along = _is_along(s, block)
+        reduced = kept_and_reduced(s, block)[1]
         if config["two_kernels"] and reduced:
             reduce_by_threads(s, cut_reduction(s, s.fuse(*reduced), _LONG), along, target, config)
         reduce_by_threads(s, block, along, target, config)
@@ -70,21 +73,37 @@ def _is_along(s: Schedule, block: Block) -> bool:
 
 
 def reduction_knobs(results: Size, terms: Size, is_along: bool, target: Target) -> Knobs:
-    """How many threads share each result, and how many results a block has."""
-    most, simd = most_threads(target), as_gpu(target).simd_width
-    wanted = max(covering_power(busy_threads(target) // typical(results)), simd if is_along else 1)
-    room = most if is_along else max(most // min(covering_power(results), simd), 1)
-    sharing = min(wanted, covering_power(typical(terms) // 4), room)
-    sharing = min(sharing, most if is_along else as_gpu(target).max_extents[1])
-    filling = max(min(4 * simd, most) // sharing, 1 if is_along else simd)
-    together = min(filling, covering_power(results), most // sharing, as_gpu(target).max_extents[1])
+    """How many threads share each result, and how many results a block has.
+
+    `is_along` says that neighbouring terms lie side by side in memory, and so should go to neighbouring threads.
+    """
+    sharing = _threads_per_result(results, terms, is_along, as_gpu(target))
     return {
         "term_threads": Choice(1, 4, 16, 32, 64, default=sharing),
-        "result_threads": Choice(1, 2, 4, 16, default=together),
+        "result_threads": Choice(1, 2, 4, 16, default=_results_per_block(results, sharing, is_along, as_gpu(target))),
     }
 
 
+def _threads_per_result(results: Size, terms: Size, is_along: bool, target: GPUTarget) -> int:
+    """Enough threads to fill the device and to read memory in whole runs, as long as each gets four terms."""
+    filling = covering_power(busy_threads(target) // typical(results))
+    most = covering_power(typical(terms) // 4)
+    if is_along:
+        return min(max(filling, target.simd_width), most, most_threads(target))
+    # Neighbouring threads take neighbouring results, and only the rest of the block can share terms.
+    room = max(most_threads(target) // min(covering_power(results), target.simd_width), 1)
+    return min(filling, most, room, target.max_extents[1])
+
+
+def _results_per_block(results: Size, sharing: int, is_along: bool, target: GPUTarget) -> int:
+    """Enough results for a block of four SIMD groups, within the device's limits."""
+    most = most_threads(target)
+    filling = max(min(4 * target.simd_width, most) // sharing, 1 if is_along else target.simd_width)
+    return min(filling, covering_power(results), most // sharing, target.max_extents[1])
+
+
 def reduce_by_threads(s: Schedule, block: Block, is_along: bool, target: Target, config: Config) -> None:
+    """Schedule a reduction by the knobs of `reduction_knobs`."""
     result_axis, term_axis = ("thread.y", "thread.x") if is_along else ("thread.x", "thread.y")
     if block.axes:
         blocks, results = s.split(s.fuse(*s.loops(finisher(s, block))), [None, config["result_threads"]])

@@ -26,7 +26,7 @@ class Loops(Rule, target="serial", name="loops"):
 
 
 def _in_pieces(s: Schedule, block: Block, piece: int) -> Block:
-    """Returns the block that sums one piece."""
+    """Sum in pieces of so many terms. Returns the block that sums one piece."""
     partial = s.rfactor(s.split(s.fuse(*block.reduction_loops), [None, piece])[0])
     s.compute_at(partial, block.reduction_loops[-1])
     return partial

@@ -68,7 +68,7 @@ class Stencil(Template, target="gpu", name="direct"):
         }
 
     def _tiles(self, c: Convolution, lanes: tuple[int, ...]) -> list[tuple[int, ...]]:
-        """Rows, columns, vectors and lanes. A vector should read one channel, or else neighbouring ones."""
+        """List tiles as (rows, columns, vectors, lanes), such that a vector reads one channel or neighbouring ones."""
         along = c.filters if c.groups == 1 or c.group_filters == 1 else c.group_filters
         whole = [n for n in lanes if c.groups == 1 or (isinstance(along, int) and along % n == 0)] or lanes[:1]
         tiles = itertools.product((1, 2)[: len(c.axes)], (1, 2, 3, 4, 7), (1, 2), whole[-2:])
@@ -83,7 +83,8 @@ class Stencil(Template, target="gpu", name="direct"):
         c = Convolution(work.inputs, work.attrs)
         tile, width = self._extents(c, config)
         outputs = [round_up(axis.outputs, size) for axis, size in zip(c.axes, tile, strict=True)]
-        filters, window = round_up(c.filters, width), [axis.window for axis in c.axes]
+        filters = round_up(c.filters, width)
+        window = [axis.window for axis in c.axes]
         shape = c.widen(outputs, filters)
         taps = c.taps()
         channel = reduction.reduce_axis(c.group_channels, "kc")
@@ -168,20 +169,24 @@ def _reads_quads(c: Convolution, width: int) -> bool:
 
 
 def _cost(c: Convolution, work: Workload, rows: int, columns: int, vectors: int, lanes: int) -> float:
-    """Loads and products for all the threads, counting those that the device could have run besides."""
-    width, target = vectors * lanes, as_gpu(work.target)
+    """Weighs each thread's products, loads and spilled registers against the threads that a large tile leaves idle."""
+    width = vectors * lanes
+    target = as_gpu(work.target)
     tile = [1, rows, columns][-len(c.axes) :]
     threads = typical(c.batch, 1) * math.ceil(typical(c.filters) / width)
     threads *= math.prod(math.ceil(typical(axis.outputs) / size) for axis, size in zip(c.axes, tile, strict=True))
-    taps, sums = typical(volume(axis.window for axis in c.axes)), math.prod(tile) * width
+    taps = typical(volume(axis.window for axis in c.axes))
+    sums = math.prod(tile) * width
     if c.groups != 1 and c.group_channels == 1:  # The window is unrolled, so each input is loaded once.
         spans = (
             (size - 1) * min(a.stride, typical(a.window)) + typical(a.window)
             for a, size in zip(c.axes, tile, strict=True)
         )
-        loads, held = (math.prod(spans) + taps) * width, (columns + 3) * width
+        loads = (math.prod(spans) + taps) * width
+        held = (columns + 3) * width
     else:
-        loads, held = taps * (math.prod(tile) + width), _QUAD * math.prod(tile) + width
+        loads = taps * (math.prod(tile) + width)
+        held = _QUAD * math.prod(tile) + width
     spills = max(sums + held + 8 - target.registers, 0)
     work_each = taps * sums + 4 * loads * (1 + 1 / lanes) + 8 * taps * spills
     return max(threads, busy_threads(target) // 4) * work_each

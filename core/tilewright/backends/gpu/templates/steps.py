@@ -12,6 +12,7 @@ from tilewright.schedule import Schedule
 from tilewright.target import Target
 
 _WIDE = 16
+"""An inner loop is worth sharing among threads if it has at least so many iterations."""
 
 
 class ThreadSteps(Rule, target="gpu", name="steps"):
@@ -41,5 +42,6 @@ class ThreadSteps(Rule, target="gpu", name="steps"):
 
 
 def _shared(inner: list[Loop]) -> list[Loop]:
+    """The outermost of the inner loops that are wide enough for a block's threads to share."""
     wide = [loop for loop in inner if typical(loop.extent) >= _WIDE]
     return [loop for loop in wide if not any(other in wide for other in loops_around(loop))]

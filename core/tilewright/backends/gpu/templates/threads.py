@@ -17,12 +17,13 @@ from tilewright.target import Target
 
 
 def as_gpu(target: Target) -> GPUTarget:
+    """The same target, typed as the `GPUTarget` that it must be."""
     assert isinstance(target, GPUTarget), f"target '{target}' has the key 'gpu', so it must be a GPUTarget"
     return target
 
 
 def most_threads(target: Target) -> int:
-    """Beyond 256, larger blocks gain nothing."""
+    """The largest block that is worth using. Blocks of more than 256 threads gain nothing."""
     return power_of_two(min(as_gpu(target).max_threads, as_gpu(target).max_extents[0], 256))
 
 
@@ -50,7 +51,8 @@ def thread_tiles(s: Schedule, loops: Sequence[Loop], tile: Sequence[int], lanes:
     """
     parts = [s.split(loop, [None, size]) for loop, size in zip(loops[:-1], tile, strict=False)]
     parts.append(s.split(loops[-1], [None, tile[-1], lanes]))
-    outer, inner = [part[0] for part in parts], [loop for part in parts for loop in part[1:]]
+    outer = [part[0] for part in parts]
+    inner = [loop for part in parts for loop in part[1:]]
     s.reorder(*outer, *inner)
     block, thread = s.split(s.fuse(*outer), [None, threads])
     s.bind(block, "block.x")
@@ -91,7 +93,8 @@ def fill_together(s: Schedule, loops: Sequence[Loop], threads: Mapping[str, int]
 
 def is_contiguous(block: Block, axis: Var, lanes: int) -> bool:
     """Whether each aligned run of `lanes` along an axis is one vector, or one element, in every tensor that is read."""
-    run, lane = Var("run", ceil_div(axis.extent, lanes)), Var("lane", lanes)
+    run = Var("run", ceil_div(axis.extent, lanes))
+    lane = Var("lane", lanes)
     cut = Rewriter({axis: run.index * lanes + lane.index})
     steps = [ravel([*map(cut.index, load.args[1:])], load.args[0].shape).coefficient(lane) for load in block.loads]
     return 1 in steps and set(steps) <= {0, 1}

@@ -185,7 +185,7 @@ class _Sizes(NamedTuple):
     words: int
 
 
-class _Tiling(NamedTuple):
+class _BlockTiling(NamedTuple):
     """A block's threads, the rows and columns of each thread's sums, and the step along the depth."""
 
     row_threads: int
@@ -215,21 +215,23 @@ class _Tiling(NamedTuple):
         return math.ceil(sizes.depth / (slices * self.step))
 
 
-_SMALLEST = _Tiling(1, 1, 1, 1, 4)
+_SMALLEST = _BlockTiling(1, 1, 1, 1, 4)
 
 
 @functools.cache
-def _cheapest(sizes: _Sizes, target: GPUTarget) -> tuple[_Tiling, int]:
+def _cheapest(sizes: _Sizes, target: GPUTarget) -> tuple[_BlockTiling, int]:
     """The tiling that fits the device and the number of slices which together cost least."""
     longest = min(max(covering_power(sizes.depth), 4), 16)
     threads = (1, 2, 4, 8, 16)
     own = (1, 2, 4, 8)
-    tilings = itertools.starmap(_Tiling, itertools.product(threads, threads, own, own, (longest, min(longest, 8), 4)))
+    tilings = itertools.starmap(
+        _BlockTiling, itertools.product(threads, threads, own, own, (longest, min(longest, 8), 4))
+    )
     fitting = [tiling for tiling in tilings if tiling == _SMALLEST or _fits(tiling, sizes, target)]
     return min(itertools.product(fitting, (1, 2, 4, 8)), key=lambda choice: _cost(choice[0], choice[1], sizes, target))
 
 
-def _fits(tiling: _Tiling, sizes: _Sizes, target: GPUTarget) -> bool:
+def _fits(tiling: _BlockTiling, sizes: _Sizes, target: GPUTarget) -> bool:
     """Whether a tiling is within the device's registers, shared memory and threads."""
     values = tiling.rows * tiling.columns + 2 * (tiling.rows + tiling.columns) + tiling.fetched
     return (
@@ -240,7 +242,7 @@ def _fits(tiling: _Tiling, sizes: _Sizes, target: GPUTarget) -> bool:
     )
 
 
-def _cost(tiling: _Tiling, slices: int, sizes: _Sizes, target: GPUTarget) -> float:
+def _cost(tiling: _BlockTiling, slices: int, sizes: _Sizes, target: GPUTarget) -> float:
     """A rough count of instructions, in which a thread that the device has room for and leaves idle counts as busy."""
     sums = tiling.rows * tiling.columns
     # Each step costs its products, its reads of shared and of global memory, and its barriers.
@@ -264,6 +266,6 @@ def cost_of_adding_slices(slices: int, results: int, target: GPUTarget) -> int:
     return 0 if slices == 1 else 40 * slices * results + 1500 * busy_threads(target)
 
 
-def _gains_from_double_buffer(tiling: _Tiling, slices: int, sizes: _Sizes, target: GPUTarget) -> bool:
+def _gains_from_double_buffer(tiling: _BlockTiling, slices: int, sizes: _Sizes, target: GPUTarget) -> bool:
     """Whether there are enough steps to overlap, and room for a second copy of the tiles."""
     return tiling.steps(sizes, slices) > 2 and 2 * tiling.shared_bytes(sizes) <= target.shared_bytes
