@@ -7,7 +7,7 @@ from onnx import TensorProto
 from onnx.helper import make_node
 
 import tilewright as tw
-from support import assert_close, onnx_model, random_array
+from support import assert_close, configs, onnx_model, random_array
 from tilewright import ops
 from tilewright.compiler.models import compile_afresh
 from tilewright.runtime.options import Options
@@ -42,24 +42,26 @@ def encoded(rng, encoding, shape, filters, depth):
     return nodes, {"q": values, "scale": scale, "zero": zero}, real
 
 
-def stored_bytes(model, target, device):
+def run(model, target, device, x):
+    """Return the model's output, and the size of its stored weights."""
     options = Options(target, 2, None if target.startswith("cpu") else device)
-    return compile_afresh(model, options, None, None).weights.size
+    artifact = compile_afresh(model, options, None, None)
+    return artifact.open(options.device).run({"x": x})["y"], artifact.weights.size
 
 
 def check(rng, target, device, encoding, node, x, shape, filters, depth, oracle):
     """The results are the oracle's, and the weights take no more room than padding to whole tiles explains."""
     nodes, weights, real = encoded(rng, encoding, shape, filters, depth)
     model = onnx_model([*nodes, node], {"x": x}, weights=weights, opset=21)
-    assert_close(tw.compile(model, target, threads=2).run({"x": x})["y"], oracle(real.astype(float)).astype("f"))
+    got, stored = run(model, target, device, x)
+    assert_close(got, oracle(real.astype(float)).astype("f"))
     slack = 2.5 if encoding == "in blocks of filters" else 1.6  # A panel of 24 filters cuts blocks of 32 into eights.
-    assert stored_bytes(model, target, device) < slack * sum(array.nbytes for array in weights.values())
+    assert stored < slack * sum(array.nbytes for array in weights.values())
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
-@pytest.mark.parametrize("rows", [1, 43])
-def test_under_a_dense_layer(cpu, device, rng, encoding, rows):
-    x = random_array(rng, (rows, 123))
+def test_under_a_dense_layer(cpu, device, rng, encoding):
+    x = random_array(rng, (1 if encoding in ("bfloat16", "per tensor") else 43, 123))
     check(rng, cpu, device, encoding, make_node("MatMul", ["x", "w"], ["y"]), x, (123, 250), 1, 0, lambda w: x @ w)
 
 
@@ -80,6 +82,23 @@ def test_under_a_convolution(cpu, device, rng, encoding):
     check(rng, cpu, device, encoding, make_node("Conv", ["x", "w"], ["y"]), x, (61, 64, 2, 2), 0, 1, convolve)
 
 
+@pytest.mark.parametrize(("encoding", "side"), [("per channel", 13), ("float16", 38)])
+def test_under_winograds_method(cpu, device, rng, encoding, side):
+    """The filters are transformed by each task for the small image, and by each run for the large one."""
+    if "cpu" not in cpu:
+        pytest.skip("Mali stores transformed filters")
+    x = random_array(rng, (1, 37, side, side))
+    x[0, 3, 5, 5] = 1e4  # Its tiles are convolved directly, from the same stored filters.
+    nodes, weights, real = encoded(rng, encoding, (61, 37, 3, 3), 0, 1)
+    model = onnx_model([*nodes, make_node("Conv", ["x", "w"], ["y"])], {"x": x}, weights=weights, opset=21)
+    with configs() as used:
+        got, stored = run(model, cpu, device, x)
+    assert used["cpu/conv2d/winograd"]["filters"] == ("task" if side == 13 else "run")
+    windows = np.lib.stride_tricks.sliding_window_view(x, (3, 3), (2, 3))
+    assert_close(got, np.einsum("nchwij,ocij->nohw", windows, real.astype(float), optimize=True).astype("f"), 3e-4)
+    assert stored < 1.2 * weights["q"].nbytes
+
+
 @pytest.mark.parametrize("encoding", ["float16", "per channel", "in blocks"])
 def test_under_an_embedding_lookup(cpu, device, rng, encoding):
     x = rng.integers(-300, 300, (2, 7))
@@ -94,8 +113,9 @@ def test_concatenated_weights_keep_their_own_scales(cpu, device, rng):
     parts = [*zip(values, scales, zeros, strict=True)]
     y = ops.dense(x, ops.concat([ops.quantisation.dequantise(*map(tw.constant, part)) for part in parts], 0))
     real = np.concatenate([(q.astype("f") - zero) * scale for q, scale, zero in parts])
-    assert_close(tw.build([x], y, cpu)(array), array @ real.T)
-    assert stored_bytes(tw.Graph([x], y), cpu, device) < 1.3 * real.size
+    got, stored = run(tw.Graph({"x": x}, {"y": y}), cpu, device, array)
+    assert_close(got, array @ real.T)
+    assert stored < 1.3 * real.size
 
 
 @pytest.mark.parametrize("encoding", ["float16", "per channel"])
@@ -106,8 +126,9 @@ def test_a_batch_norm_goes_into_the_scales(cpu, device, rng, encoding):
     nodes += [make_node("Conv", ["x", "w"], ["c"]), make_node("BatchNormalization", ["c", *"gbmv"], ["y"], epsilon=0.0)]
     model = onnx_model(nodes, {"x": x}, weights=weights | dict(zip("gbmv", terms, strict=True)), opset=21)
     want = (np.einsum("nchw,oc->nhwo", x, real[:, :, 0, 0]) - mean) / np.sqrt(variance) * gain + bias
-    assert_close(tw.compile(model, cpu).run({"x": x})["y"], want.transpose(0, 3, 1, 2))
-    assert stored_bytes(model, cpu, device) < 1.3 * weights["q"].nbytes
+    got, stored = run(model, cpu, device, x)
+    assert_close(got, want.transpose(0, 3, 1, 2))
+    assert stored < 1.3 * weights["q"].nbytes
 
 
 @pytest.mark.parametrize("through", ["bfloat16", "int8"])

@@ -5,40 +5,44 @@ for each task, in parallel:                 a block of tiles by a block of panel
     transform the block's tiles             or, where tasks would repeat that, all the tiles beforehand
     for each panel of filters:
         for each of the (m + 2)**2 places in a tile:
-            products = tiles @ weights      in register tiles, while the next place's weights are prefetched
+            products = tiles @ filters      in register tiles, while the next place's weights are prefetched
         for each tile:
             convolve it directly if its cells differ too much in size, which is rare
             transform its products back, and apply the epilogue
+
+`winograd_filters.py` says when the filters are transformed.
 """
 
 import math
 from collections.abc import Mapping
 from typing import ClassVar
 
-import numpy as np
-
-from tilewright.backends.cpu.templates.panels import pack_panels
 from tilewright.backends.cpu.templates.product import TiledProduct
 from tilewright.backends.cpu.templates.tiles import lanes_for
+from tilewright.backends.cpu.templates.winograd_filters import schedule_filters, transformed_filters
 from tilewright.backends.nests import inline, is_packed, unroll_and_vectorize
 from tilewright.backends.sizes import even_tile
 from tilewright.backends.winograd import WinogradTiles, require_winograd, winograd_tile_sizes
 from tilewright.dispatch.knobs import Choice, Config, Count, Knobs
 from tilewright.dispatch.stages import Stages
 from tilewright.dispatch.template import Template, Workload
+from tilewright.graph.encoded import narrow_dtype
 from tilewright.ir import expr, reduction
 from tilewright.ir.compute import compute
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import Index
 from tilewright.ir.rewrite import typical
-from tilewright.ir.tensor import Tensor, constant
+from tilewright.ir.tensor import Tensor
 from tilewright.ir.tree import Block, Loop
 from tilewright.ops.convolution import Convolution
-from tilewright.ops.winograd import matrices
 from tilewright.schedule import Schedule
 
 _OPEN_SIDE = 28
 """The size of map to plan for when it is symbolic."""
+_FEW_TILES = 64
+"""One task can take so many tiles, so it is the only one to transform its panel of filters."""
+_ROWS_PER_TRANSFORM = 10
+"""Transforming filters at run time takes about as long as multiplying them by so many tiles."""
 
 
 class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
@@ -63,6 +67,8 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
         tiling = min((_Tiling(work, tile) for tile in winograd_tile_sizes(work)), key=lambda tiling: tiling.cost)
         product = self._product(work, tiling.tile)
         knobs = {name: knob for name, knob in product.knobs().items() if name not in ("slice", "prefetch_rows")}
+        if tiling.filters_when == "task":
+            knobs |= _narrow_tile(product, tiling.count, knobs)
         rows = knobs["rows"].default
         width = knobs["vectors"].default * product.lanes
         tiles = math.ceil(tiling.count / rows)
@@ -74,6 +80,7 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
         row_tiles = even_tile(tiles, max(min(row_tiles, tiles * column_blocks // wanted_tasks), 1))
         return knobs | {
             "tile": Choice(*winograd_tile_sizes(work), default=tiling.tile),
+            "filters": Choice("compile", "run", "task", default=tiling.filters_when),
             "fused": Choice(False, True, default=is_fused),
             "row_tiles": Count(1, 2, 4, 8, 16, default=row_tiles),
             "panels": Count(1, 2, 4, 16, default=panels if is_fused else 1),
@@ -87,7 +94,7 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
         side = tiles.side
         width = product.panel(config)
         transformed = tiles.data()
-        packed = _packed_weights(c, config["tile"], width)
+        filters = transformed_filters(c, config["tile"], width, config.get("filters", "compile"))
         k = reduction.reduce_axis(c.group_channels, "k")
 
         def transformed_data(number: Index, place: Index, channel: Index) -> Expr:
@@ -96,16 +103,16 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
         data, patch = product.by_lane(config, [tiles.count, side * side, c.group_channels], transformed_data)
 
         def accumulate(number: Index, place: Index, column: Index) -> Expr:
-            weight = packed[column // width, place, k, column % width]
+            weight = filters.result[column // width, place // side, place % side, k, column % width]
             return reduction.sum(data(number, place, k) * weight, over=k)
 
         def by_place(number: Index, i: Index, j: Index, column: Index) -> Expr:
             return sums[number, i * side + j, column]
 
-        columns = packed.shape[0] * width
+        columns = filters.result.shape[0] * width
         sums = compute([tiles.count, side * side, columns], accumulate, name="winograd.acc", in_bounds=True)
         products = compute([tiles.count, side, side, columns], by_place, name="winograd.products", in_bounds=True)
-        return tiles.result(products).extended(packed=packed, patch=patch, sums=sums)
+        return tiles.result(products).extended(filters=filters, patch=patch, sums=sums)
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
         stages = work.stages
@@ -137,11 +144,16 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
         row_tile, row = s.split(number, [None, config["rows"]])
         vector, lane = s.split(column, [None, product.lanes])
         s.reorder(i, j, row_tile, row, vector, lane)
-        place = s.fuse(i, j)
+        when = config.get("filters", "compile")
+        place = j if when == "task" else s.fuse(i, j)
         unroll_and_vectorize(s, row, vector, lane)
         step = product.sum_in_registers(s, config, stages.sums, row_tile, stages.patch)
-        if config["prefetch"] == "weights" and is_packed(s, stages.packed):
-            s.prefetch(stages.packed, place, spread=step, level=2)
+        if when != "compile":
+            schedule_filters(s, stages.filters, product.lanes, i if when == "task" else None)
+        if config["prefetch"] == "weights" and when == "task" and is_packed(s, stages.filters.taps):
+            s.prefetch(stages.filters.taps, task if config["panels"] == 1 else panel, spread=step, level=2)
+        elif config["prefetch"] == "weights" and is_packed(s, stages.filters.result):
+            s.prefetch(stages.filters.result, place, spread=step, level=2)
 
         number, i, j, channel = s.compute_at(stages.data, task) if config["fused"] else s.loops(stages.data)
         vector, lane = s.split(channel, [None, lanes])
@@ -157,6 +169,17 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
         c = Convolution(work.inputs, work.attrs)
         rows, channels = WinogradTiles(c, tile).count, c.group_channels
         return self.product(rows, c.filters, channels, channels, 1, c.dtype, work.target)
+
+
+def _narrow_tile(product: TiledProduct, count: int, knobs: Knobs) -> Knobs:
+    """Choose a register tile of at most two vectors, so that a panel's transformed filters stay in the L2 cache."""
+    vectors = min(knobs["vectors"].default, 2)
+    limit = product.target.vector_registers
+    most_rows = max((rows for rows in knobs["rows"].values if product.registers(rows, vectors) <= limit), default=1)
+    return {
+        "rows": Choice(*knobs["rows"].values, default=even_tile(count, most_rows)),
+        "vectors": Choice(*knobs["vectors"].values, default=vectors),
+    }
 
 
 def _schedule_half_transform(s: Schedule, half: Tensor, vector: Loop) -> None:
@@ -199,21 +222,6 @@ def _schedule_cells(s: Schedule, cells: Tensor, lanes: int) -> None:
     s.vectorize(lane)
 
 
-def _packed_weights(c: Convolution, tile: int, width: int) -> Tensor:
-    """As (panel, place, channel, filter in the panel). They are packed first, while they are small."""
-    taps = pack_panels(
-        "winograd.taps", 1, [3, 3, c.group_channels], c.filters, width, lambda _, at, o: c.weight(o, at[:2], at[2])
-    )
-    table = constant(np.kron(*[matrices(tile)[1]] * 2).reshape(-1, 3, 3), c.dtype, "winograd.matrix")
-    i, j = c.taps()
-    return compute(
-        [taps.shape[1], table.shape[0], c.group_channels, width],
-        lambda panel, place, k, o: reduction.sum(table[place, i, j] * taps[0, panel, i, j, k, o], over=[i, j]),
-        name="winograd.packed",
-        in_bounds=True,
-    )
-
-
 def _is_light(block: Block) -> bool:
     """Whether the padded input, with all that makes it, is cheaper to compute for each tile than to store."""
     operations = [node.op for node in expr.walk(block.values)]
@@ -240,8 +248,11 @@ class _Tiling:
         self.count = typical(c.batch, 1) * math.prod(math.ceil(side / tile) for side in sides)
         pixels = typical(c.batch, 1) * math.prod(sides)
         transforms = self.count * 20 * (1 / self.channels + 1 / self.filters)
-        products = math.hypot(self.count, self.fetch)
-        direct = 9 * math.hypot(pixels, self.fetch)
+        narrow = narrow_dtype(work.call.inputs[1]) if work.constant[1] else None
+        self.filters_when = "compile" if narrow is None else "task" if self.count <= _FEW_TILES else "run"
+        """When the filters are transformed. Narrow ones wait for the run, so that they are stored as they came."""
+        products = math.hypot(self.count, self.fetch) if narrow is None else self.count + _ROWS_PER_TRANSFORM
+        direct = 9 * math.hypot(pixels, self.fetch * (narrow or c.dtype).bytes / c.dtype.bytes)
         self.cost = self.places * (products + transforms) / direct
         """Relative to direct convolution. Products and the fetching of weights overlap in part."""
 
@@ -254,6 +265,8 @@ class _Tiling:
 
         Weights that stay there leave little room. The others are fetched by each task, which should then be large.
         """
+        if self.filters_when == "task":
+            return math.ceil(self.count / rows)
         tile_bytes = self.places * (self.channels + width) * self._element_bytes * rows
         if self.weights_fit_l2:
             return max(self._l2_bytes // 4 // tile_bytes, 1)
