@@ -8,14 +8,14 @@ Reductions get their identity, vector loops become lanes, loops of one iteration
 statements, and a sum that is not wanted is skipped.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tilewright.errors import Error
 from tilewright.ir import expr
 from tilewright.ir.division import ravel
 from tilewright.ir.dtype import DType
-from tilewright.ir.index import ONE, ZERO, Index, Var, as_index, ceil_div, maximum, volume
+from tilewright.ir.index import ONE, ZERO, Dim, Index, Size, Var, as_index, ceil_div, maximum, minimum, volume
 from tilewright.ir.interval import covering, is_negative
 from tilewright.ir.kernel import Allocate, Body, Buffer, For, Lane, Prefetch, Statement, Store, lane, rewrite
 from tilewright.ir.rewrite import LoadRule, Rewriter, typical
@@ -137,7 +137,10 @@ class Flattener:
         across = covering([at[-1] for at in accesses], running, shape[-1])
         if across.span.terms or across.span + 1 is as_index(shape[-1]):
             run = covering([ravel(at, shape) for at in accesses], running, buffer.size)
-            start, share = _shared_out(ahead(run.first), run.span + 1, steps)
+            _, share = _shared_out(run.span + 1, {loop.var: loop.extent for loop in steps})
+            # Where an open size ends a loop early, each iteration that runs takes a larger share.
+            own_start, _ = _shared_out(run.span + 1, {loop.var: _iterations_run(loop, spread) for loop in steps})
+            start = ahead(run.first) + own_start
             length = 1 if share.terms else min(share.const, _MOST_PREFETCHES * line)
             offsets = [start + n for n in range(0, length, line)]
         else:
@@ -150,9 +153,21 @@ class Flattener:
         return [Prefetch(buffer, offset, hint.level) for offset in offsets[:_MOST_PREFETCHES]]
 
 
-def _shared_out(first: Index, count: Index, loops: Sequence[Loop]) -> tuple[Index, Index]:
-    """The first of one iteration's share of some things, and how many it has."""
-    for loop in loops:
-        count = as_index(ceil_div(count, maximum(loop.extent, 1)))
-        first += loop.var.index * count
+def _shared_out(count: Index, extents: Mapping[Var, Size]) -> tuple[Index, Index]:
+    """Share some things among the iterations of a nest. Returns the first of one iteration's, and how many it has."""
+    first = ZERO
+    for var, extent in extents.items():
+        count = as_index(ceil_div(count, maximum(extent, 1)))
+        first += var.index * count
     return first, count
+
+
+def _iterations_run(loop: Loop, inner: Loop) -> Size:
+    """How many of a loop's iterations get as far as the last block in `inner`, given the tail of an open size."""
+    inside = {other.var for other in loops_in(loop.body)}
+    for guard in blocks_in([inner])[-1].guards:
+        outer, _ = guard.partition(inside)
+        stride = outer.coefficient(loop.var) or 0
+        if stride > 0 and any(isinstance(used, Dim) for used in outer.uses):
+            return minimum(loop.extent, ceil_div(loop.var.index * stride - outer, stride))
+    return loop.extent

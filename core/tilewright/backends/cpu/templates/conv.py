@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from tilewright.backends.cpu.templates.contractions import DrivenTemplate, Int8Template
 from tilewright.backends.cpu.templates.product import SHORT_RUN
 from tilewright.backends.workloads import FEW_CHANNELS, is_pointwise, require_static_groups
-from tilewright.dispatch.knobs import Choice, Knobs
-from tilewright.dispatch.template import Workload
+from tilewright.dispatch.knobs import Choice, Config, Knobs
+from tilewright.dispatch.template import Variant, Workload
 from tilewright.ir.index import volume
 from tilewright.ir.rewrite import typical
 from tilewright.ir.tensor import Compute
@@ -38,6 +38,11 @@ class Conv(DrivenTemplate, target="cpu", name="direct"):
 
     def stages_rows(self, work: Workload) -> bool:
         return isinstance(work.inputs[0].source, Compute) and self.stages_input(work)
+
+    def variants(self, work: Workload, config: Config) -> list[Variant]:
+        """An image of open size is seldom only a few pixels, so variants would not repay their time to compile."""
+        is_static = all(isinstance(axis.outputs, int) for axis in Convolution(work.inputs, work.attrs).axes)
+        return super().variants(work, config) if is_static else []
 
     def knobs(self, work: Workload) -> Knobs:
         c, knobs = Convolution(work.inputs, work.attrs), super().knobs(work)

@@ -44,8 +44,6 @@ from tilewright.schedule.base import BlockRef
 from tilewright.target import Target
 from tilewright.target.micro_kernel import Encoding, MicroKernel, RegisterTile
 
-pack_panels, panel_sums, register_tile = panels.pack_panels, panels.panel_sums, panels.register_tile
-
 SHORT_RUN = 8
 """A reduction's innermost loop is unrolled if it is shorter than this."""
 _MOST_ROWS = 8
@@ -53,8 +51,8 @@ _MOST_ROWS = 8
 _MOST_VECTORS = 8
 _MANY_ROWS = 132
 """The least number of rows that the default knobs are planned for when it is open. Variants serve small numbers."""
-_FEW_ROWS = (1, 12)
-"""The most rows that each variant is for."""
+_FEW_ROWS = (1, 8, 16)
+"""The most rows that each variant is for. Past two register tiles, the defaults do as well as a variant would."""
 _LONG_DEPTH = 128
 """Beside a sum of so many terms, it costs nothing to pass the sums through memory on their way to the epilogue."""
 _TILES_TO_WIDEN_FOR = 8
@@ -132,15 +130,17 @@ class TiledProduct:
         return knobs
 
     def variants(self, config: Config) -> list[Variant]:
-        """Where the number of rows is open, block the same panels again for small numbers of them."""
+        """Where the number of rows is open, tile the same panels again for small numbers of them."""
         if isinstance(self.rows, int) or self.batch_axes is not None:
             return []
+        whole_panels = range(config["vectors"], _MOST_VECTORS + 1, config["vectors"])
         variants = []
         for most in _FEW_ROWS:
-            if as_index(self.rows).lo <= most < as_index(self.rows).hi:
+            if typical(self.rows, 1) <= most < as_index(self.rows).hi:
                 planned = replace(self, rows=most)
-                rows, vectors = planned._best_tile([config["vectors"]])
-                variants.append(Variant(self.rows, most, {"rows": rows, **planned._blocked(rows, vectors)}))
+                rows, vectors = planned._best_tile(whole_panels)
+                knobs = {"rows": rows, "vectors": vectors, **planned._blocked(rows, vectors)}
+                variants.append(Variant(self.rows, most, knobs))
         return variants
 
     def registers(self, rows: int, vectors: int) -> int:
@@ -164,7 +164,15 @@ class TiledProduct:
         row_counts = range(self.kernel.rows, max(_MOST_ROWS, self.kernel.rows) + 1, self.kernel.rows)
         tiles = [(rows, vectors) for vectors in vector_counts for rows in row_counts]
         fitting = [tile for tile in tiles if self.registers(*tile) <= self.target.vector_registers]
-        return min(fitting or tiles[:1], key=lambda tile: self._cycles(*tile))
+        if isinstance(self.rows, int):
+            return min(fitting or tiles[:1], key=lambda tile: self._cycles(*tile))
+        few = replace(self, rows=_FEW_ROWS[1])
+
+        def cycles_for_many_and_few(tile: tuple[int, int]) -> tuple[float, float]:
+            """The variants must share the panels, so a tie goes to the width that suits them."""
+            return round(self._cycles(*tile), 6), few._cycles(*few._best_tile([tile[1]]))
+
+        return min(fitting or tiles[:1], key=cycles_for_many_and_few)
 
     def _cycles(self, rows: int, vectors: int) -> float:
         """The time for one step of the whole product, with the tiles shared among the threads."""
