@@ -11,7 +11,7 @@ import tilewright as tw
 from support import assert_close, onnx_model, python_blocks, random_array, run_python
 from tilewright import testing
 
-(MINE,) = python_blocks("docs/plugins.md")
+MINE, STAGED = python_blocks("docs/plugins.md")
 OTHERS = """
 import tilewright as tw
 from tilewright.plugin.onnx import converter
@@ -146,3 +146,14 @@ def test_a_better_template_for_anothers_target_is_chosen_where_it_accepts(instal
     nodes = [helper.make_node("MatMul", ["x", "a"], ["t"]), helper.make_node("MatMul", ["t", "b"], ["y"])]
     assert_close(tw.compile(model_of(nodes, weights=weights)).run({"x": x})["y"], x @ weights["a"] @ weights["b"])
     assert sys.modules["better"].used == [7]
+
+
+@pytest.mark.parametrize("is_constant", [True, False])
+def test_the_template_with_stages_in_the_docs_is_right(install_plugin, rng, is_constant):
+    install_plugin("staged", STAGED)
+    data = [random_array(rng, (3, 5)), random_array(rng, (19, 5))]
+    x = tw.placeholder((3, 5))
+    w = tw.constant(data[1]) if is_constant else tw.placeholder((19, 5))
+    inputs = [x] if is_constant else [x, w]
+    kernel = tw.build(inputs, tw.ops.dense(x, w), template="transposed")
+    assert_close(kernel(*data[: len(inputs)]), data[0] @ data[1].T)

@@ -32,6 +32,9 @@ VERSION_1 = {
 }
 """To take a name away is to make a new version."""
 ADDED_IN_VERSION_2 = {
+    "cpu": "Encoding MicroKernel RegisterTile multiply_add",
+    "front_end": "FrontEnd ModelFile ReadOptions Source lazy_constant",
+    "native": "FrameLayout RunFrame",
     "gpu": "Contraction cost_of_adding_slices estimate_for_any_rows occupied_threads",
     "templates": "require_float16 unroll_and_vectorize",
 }
@@ -44,10 +47,11 @@ def documented(module):
 
 def test_the_public_names_are_pinned_and_each_is_documented():
     assert plugins.INTERFACE == 2
-    assert {module.name for module in pkgutil.iter_modules(plugin.__path__)} == VERSION_1.keys()
-    for name, listed in VERSION_1.items():
+    modules = {module.name for module in pkgutil.iter_modules(plugin.__path__)}
+    assert modules == VERSION_1.keys() | ADDED_IN_VERSION_2.keys()
+    for name in modules:
         module = importlib.import_module(f"tilewright.plugin.{name}")
-        pinned = {*listed.split(), *ADDED_IN_VERSION_2.get(name, "").split()}
+        pinned = {*VERSION_1.get(name, "").split(), *ADDED_IN_VERSION_2.get(name, "").split()}
         assert set(module.__all__) == pinned == documented(module.__name__)
         assert {name for name in [*vars(module), *pinned] if name[0] != "_" and hasattr(module, name)} == pinned
 
@@ -61,8 +65,8 @@ def test_so_are_those_of_the_opencl_plugin():
 def test_a_registry_only_takes_additions():
     public = {name for name in dir(tw.Registry(None, "mine")) if not name.startswith("_")}
     assert public == {
-        "add_backend", "add_converters", "add_former_names", "add_micro_kernels", "add_operators", "add_rewrites",
-        "add_templates", "add_templates_lazily",
+        "add_backend", "add_converters", "add_former_names", "add_front_end", "add_micro_kernels", "add_operators",
+        "add_rewrites", "add_templates", "add_templates_lazily",
     }  # fmt: skip
 
 
@@ -90,7 +94,7 @@ def test_no_plugin_reaches_an_internal_through_tw():
 def test_a_loader_imports_no_compiler(module, allowed):
     loaded = run_python(f"import sys, tilewright.plugin.{module}; print(*sys.modules)").split()
     layers = {name.split(".")[1] for name in loaded if name.startswith("tilewright.")}
-    assert layers == {"errors", "ir", "plugin", "runtime", "target"}
+    assert layers == {"errors", "ir", "plugin", "runtime", "target", "version"}
     assert {"llvmlite", "onnx", "google", "pluggy"}.intersection(loaded) == allowed
 
 
