@@ -108,6 +108,24 @@ def test_a_slip_in_a_class_is_named(build, members, message):
         build(with_members(**members))
 
 
+@pytest.mark.parametrize(
+    ("op", "advice"),
+    [
+        ("conv2D", "did you mean 'conv2d'"),
+        ("xyzzy", "define it with"),
+        ("slips.dubled", "did you mean 'slips.doubled'"),
+    ],
+)
+def test_an_unknown_operator_is_named(build, op, advice):
+    tw.ops.operator("slips.doubled")(lambda x: tw.ops.add(x, x))
+    with pytest.raises(tw.Error, match=f"'cpu/{op}/mine' is for the operator '{op}', which does not exist; {advice}"):
+        build(with_members(op=op))
+
+
+def test_a_template_may_be_for_an_operator_of_a_package_that_is_not_imported():
+    tw.Registry(Catalogue(), "mine").add_templates(with_members(op="another.package"))
+
+
 def test_a_missing_schedule_is_named(build):
     with pytest.raises(tw.Error, match="template 'cpu/dense/mine' has no method 'schedule'"):
         build(with_members(tw.Template, op="dense", target="cpu", name="mine"))

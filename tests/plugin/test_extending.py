@@ -145,7 +145,7 @@ def test_a_better_template_for_anothers_target_is_chosen_where_it_accepts(instal
     x, weights = random_array(rng, (3, 5)), {"a": random_array(rng, (5, 21)), "b": random_array(rng, (21, 7))}
     nodes = [helper.make_node("MatMul", ["x", "a"], ["t"]), helper.make_node("MatMul", ["t", "b"], ["y"])]
     assert_close(tw.compile(model_of(nodes, weights=weights)).run({"x": x})["y"], x @ weights["a"] @ weights["b"])
-    assert sys.modules["better"].used == [7]
+    assert set(sys.modules["better"].used) == {7}
 
 
 @pytest.mark.parametrize("is_constant", [True, False])

@@ -30,9 +30,6 @@ def unroll_and_vectorize(s: Schedule, *loops: Loop) -> None:
     s.vectorize(loops[-1])
 
 
-expand = unroll_and_vectorize
-
-
 def inline(s: Schedule, *stages: Tensor | str | None) -> None:
     """Inline each of these stages that the kernel computes. One that is None, or ran while compiling, is left alone.
 

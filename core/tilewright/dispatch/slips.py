@@ -21,6 +21,7 @@ from tilewright.dispatch.stages import Stages
 from tilewright.dispatch.template import Decline, Rule, Template, Workload, title_of
 from tilewright.errors import Error, LimitError
 from tilewright.ir.tensor import Tensor
+from tilewright.ops.definition import is_operator, operator_names
 
 _METHODS = ("check", "estimate", "layouts", "stages_input", "knobs", "variants", "upgrade", "compute", "schedule")
 _MISTAKES = (AttributeError, LookupError, NameError, TypeError, ValueError)
@@ -37,6 +38,8 @@ def checked_instance(cls: Any) -> Template | Rule:
     _require_no_misspelt_member(cls)
     if inspect.isabstract(cls):
         raise Error(f"{title_of(cls)} has no method {' or '.join(map(repr, sorted(cls.__abstractmethods__)))}")
+    if cls.op is not None:
+        _require_known_operator(cls)
     owner: Template | Rule = cls()
     for method in _METHODS:
         if hasattr(Rule if cls.op is None else Template, method):
@@ -78,6 +81,17 @@ def _require_no_misspelt_member(cls: type[Template] | type[Rule]) -> None:
                 f"{title_of(cls)} has '{name}', which overrides nothing and is never used; did you mean '{meant[0]}'? "
                 "If not, start its name with an underscore"
             )
+
+
+def _require_known_operator(cls: type[Template]) -> None:
+    """A name with a dot may be an operator of a package that is not imported yet, so only a near miss is refused."""
+    assert cls.op is not None
+    if is_operator(cls.op):
+        return
+    meant = difflib.get_close_matches(cls.op, operator_names(), n=1, cutoff=0.9 if "." in cls.op else 0.6)
+    if meant or "." not in cls.op:
+        advice = f"did you mean '{meant[0]}'?" if meant else "define it with @tw.ops.operator first"
+        raise Error(f"{title_of(cls)} is for the operator '{cls.op}', which does not exist; {advice}")
 
 
 def _call(owner: Template | Rule, method: str, *args: Any, **kwargs: Any) -> Any:
