@@ -23,7 +23,7 @@ from tilewright.dispatch.knobs import Candidate
 from tilewright.tools.sandbox import Job
 from tilewright.tools.tuning.arguments import feeds_for
 from tilewright.tools.tuning.ranking import Ranking
-from tilewright.tools.tuning.search import Grid, Guided, Search
+from tilewright.tools.tuning.search import GridSearch, GuidedSearch, Search
 from tilewright.tools.tuning.shipping import pack
 from tilewright.tools.tuning.space import Space
 from tilewright.tools.tuning.survey import Subject, survey
@@ -117,9 +117,9 @@ def main() -> None:
                     own = Space({name: first}, space.values)
                     ranker = functools.partial(Ranking([]).scores, shapes)
                     search = (
-                        Guided(own, seed, ranker)
+                        GuidedSearch(own, seed, ranker)
                         if kind == "model"
-                        else (Grid if kind == "grid" else Search)(own, seed)
+                        else (GridSearch if kind == "grid" else Search)(own, seed)
                     )
                     runs.append(replay(search, device, shapes, seen, true))
                 means[kind] = statistics.mean(n for n, _ in runs)

@@ -10,7 +10,7 @@ import pytest
 import tilewright as tw
 from kernel_programs import OPS, random_variant
 from tilewright.tools.kernel_library import read_spec
-from tilewright.tools.kernel_library.variant import Variant
+from tilewright.tools.kernel_library.variant import KernelVariant
 
 BASE = {"op": "conv2d", "window": 3}
 TEXT = """# Für die Kamera
@@ -65,8 +65,8 @@ def test_variants_that_differ_in_any_field_differ_in_name():
     options |= {"pads": list(itertools.product((1, 11), repeat=4)), "multiplier": [1, 11], "bias": [False, True]}
     options |= {"activation": ["none", "relu", "relu6"], "dtype": dtypes, "compute_dtype": dtypes}
     options |= {"tiles": list(itertools.product((0, 1, 11), repeat=3))}
-    assert list(options) == [field.name for field in dataclasses.fields(Variant)]
-    first, named = Variant(*(values[0] for values in options.values())), {}
+    assert list(options) == [field.name for field in dataclasses.fields(KernelVariant)]
+    first, named = KernelVariant(*(values[0] for values in options.values())), {}
     for keys in itertools.combinations(options, 3):
         for values in itertools.product(*map(options.get, keys)):
             variant = dataclasses.replace(first, **dict(zip(keys, values, strict=True)))
@@ -82,7 +82,7 @@ def test_a_name_can_be_read_back_into_its_variant(rng):
         op, dtype, *n, multiplier, bias, activation, exact, a, b, c = re.fullmatch(form, variant.name).groups()
         n, tiles = tuple(map(int, n)), tuple(int(size or 0) for size in (a, b, c))
         rest = int(multiplier or 1), bool(bias), activation or "none", dtype, exact or dtype, tiles
-        assert Variant(op, n[:2], n[2:4], n[4:6], n[6:], *rest) == variant
+        assert KernelVariant(op, n[:2], n[2:4], n[4:6], n[6:], *rest) == variant
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from tilewright.dispatch.knobs import Candidate
 from tilewright.tools.sandbox import Answer
 from tilewright.tools.tuning.finals import Comparison, Pair
 from tilewright.tools.tuning.ranking import Ranking
-from tilewright.tools.tuning.search import Grid, Guided, Search
+from tilewright.tools.tuning.search import GridSearch, GuidedSearch, Search
 from tilewright.tools.tuning.space import Space
 from tilewright.tools.tuning.survey import Survey
 from tilewright.tools.tuning.verdicts import Judge
@@ -41,7 +41,7 @@ def trial(candidate, ratio, kernel="k", outcome="timed"):
 
 
 def guided(space, seed, history=()):
-    return Guided(space, seed, functools.partial(Ranking(history).scores, SHAPES))
+    return GuidedSearch(space, seed, functools.partial(Ranking(history).scores, SHAPES))
 
 
 def trials_to_the_best(search):
@@ -52,7 +52,7 @@ def trials_to_the_best(search):
     raise AssertionError("it was never proposed")
 
 
-@pytest.mark.parametrize("kind", [Search, Grid, guided])
+@pytest.mark.parametrize("kind", [Search, GridSearch, guided])
 def test_a_search_starts_from_the_defaults_and_tries_each_candidate_once(kind):
     search, tried = kind(SMALL, 0), []
     while candidate := search.propose():
@@ -62,7 +62,7 @@ def test_a_search_starts_from_the_defaults_and_tries_each_candidate_once(kind):
     assert len(tried) == len(set(tried)) == SMALL.size() == 7
 
 
-@pytest.mark.parametrize("kind", [Search, Grid, guided])
+@pytest.mark.parametrize("kind", [Search, GridSearch, guided])
 def test_a_template_that_keeps_failing_is_given_up(kind):
     search, names = kind(Space.of({"good": {"a": tw.Choice(1, 2, default=1)}, "bad": KNOBS}), 0), []
     while candidate := search.propose():

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 from tilewright.compiler.models import compile
 from tilewright.errors import Error
 from tilewright.tools.inspection.accuracy import distance
-from tilewright.tools.inspection.peers import PEERS, Run, Shapes
+from tilewright.tools.inspection.peers import PEERS, InputShapes, Runner
 from tilewright.tools.inspection.timing import seconds_for, turns
 from tilewright.tools.sandbox import NOTHING, Job, Sandbox
 
@@ -27,8 +27,8 @@ class Course(NamedTuple):
 
     path: str
     options: Mapping[str, Any]
-    """For `tw.compile`. Its `threads` are every engine's."""
-    fixed: Shapes
+    """The arguments of `tw.compile`. Every engine uses their `threads`."""
+    fixed: InputShapes
     feeds: Mapping[str, Any]
 
 
@@ -39,20 +39,25 @@ class _Round(NamedTuple):
 
 @dataclass(frozen=True)
 class Entrant:
+    """How one engine did in the race."""
+
     engine: str
     status: Literal["ok", "differs", "failed", "missing"]
     version: str = ""
     median_ms: float | None = None
-    """Of its best round."""
+    """The median time of its best round."""
     our_speed: float | None = None
-    """Its time over ours."""
+    """Its time divided by ours."""
     error: float | None = None
     """The worst distance between one of our outputs and its own."""
     detail: str = ""
 
 
 def race(course: Course, seconds: float, tolerance: float) -> list[Entrant]:
-    """The engines take turns, so that a busy spell on the machine slows them alike. We come first in the result."""
+    """Time each installed engine, and list the results with ours first.
+
+    The engines alternate, so that a busy spell on the machine slows them alike.
+    """
     rounds: dict[str, list[_Round]] = {name: [] for name in (_OURS, *PEERS) if importlib.util.find_spec(name)}
     failures: dict[str, str] = {}
     for _ in range(_ROUNDS if seconds else 1):
@@ -77,7 +82,8 @@ def race(course: Course, seconds: float, tolerance: float) -> list[Entrant]:
         elif name in failures:
             entrants.append(Entrant(peer.title, "failed", _version(name), detail=failures[name]))
         else:
-            error, ms = max(map(_error, rounds[_OURS], rounds[name])), median_ms(name)
+            error = max(map(_error, rounds[_OURS], rounds[name]))
+            ms = median_ms(name)
             status: Literal["ok", "differs"] = "ok" if error <= tolerance else "differs"
             entrants.append(Entrant(peer.title, status, _version(name), ms, ms / median_ms(_OURS), error))
     return entrants
@@ -91,7 +97,7 @@ def _round(_: None, engine: str, course: Course, seconds: float) -> _Round:
     return _Round(1e3 * statistics.median(times), run(course.feeds))
 
 
-def _open(engine: str, course: Course) -> Run:
+def _open(engine: str, course: Course) -> Runner:
     if engine != _OURS:
         return PEERS[engine].open(course.path, course.options["threads"], course.fixed)
     model = compile(course.path, **course.options)
@@ -103,7 +109,7 @@ def _error(ours: _Round, theirs: _Round) -> float:
 
 
 def _version(module: str) -> str:
-    """It may have come in a package of another name, such as onnxruntime-gpu."""
+    """A module's version. It is empty if the module came in a package of another name, such as onnxruntime-gpu."""
     try:
         return importlib.metadata.version(module)
     except importlib.metadata.PackageNotFoundError:

@@ -11,14 +11,16 @@ from tilewright.ir.tensor import Array
 from tilewright.runtime.plan import TensorInfo
 from tilewright.target import host
 
-_OPEN_BATCH, _OPEN_SIZE = 1, 128
+_OPEN_BATCH = 1
+_OPEN_SIZE = 128
 
 
 def completed(
     inputs: Sequence[TensorInfo], given: Mapping[str, Array], chosen: Mapping[Size, int] = {}
 ) -> dict[str, Array]:
     """Make up the inputs that are missing, at the open sizes that are `chosen` or that the given ones imply."""
-    feeds, sizes = dict(given), dict(chosen)
+    feeds = dict(given)
+    sizes = dict(chosen)
     for info in inputs:
         sizes.update(zip(info.shape, feeds[info.name].shape if info.name in feeds else (), strict=False))
     rng = np.random.default_rng(0)

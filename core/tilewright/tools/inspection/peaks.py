@@ -19,59 +19,78 @@ from tilewright.target import Target, host
 from tilewright.tools.inspection.timing import turns
 
 _STREAMED_BYTES = 512 << 20
-"""More than the caches hold."""
+"""How much memory the probe reads, which is more than the caches hold."""
 _STREAMS = 8
 _SECONDS = 0.15
 
 
 class Peaks(NamedTuple):
     gflop_s: float
-    """Of float32 multiply-adds, in registers."""
+    """The rate of float32 multiply-adds on values in registers."""
     gb_s: float
-    """Of reads from main memory."""
+    """The rate of reads from main memory."""
 
 
 class PeakMeter:
     def __init__(self, options: Options, target: Target) -> None:
-        """A stand-in is slow and its times mean nothing, so it gets only a token amount of work."""
+        """Build the two probes.
+
+        An emulator is slow and its times mean nothing, so it gets only a token amount of work.
+        """
         is_gpu = isinstance(target, GPUTarget)
         if isinstance(target, GPUTarget):
-            tasks, lanes, rows, vectors, repeats = 32 * target.compute_units, min(target.max_threads, 128), 2, 16, 32
+            tasks = 32 * target.compute_units
+            lanes = min(target.max_threads, 128)
+            rows = 2
+            vectors = 16
+            repeats = 32
         else:
-            tasks, lanes, rows, repeats = 8 * target.threads, target.lanes(DType.FLOAT32), 6, 512
+            tasks = 8 * target.threads
+            lanes = target.lanes(DType.FLOAT32)
+            rows = 6
+            repeats = 512
             vectors = target.vector_registers // 8
         # A short run is less often interrupted, so a CPU reads its bytes a part at a time. A GPU needs them all.
-        depth, parts = 64, 1 if is_gpu else 8
+        depth = 64
+        parts = 1 if is_gpu else 8
         # An odd number of steps keeps the streams out of each other's sets in the cache.
         steps = min(_STREAMED_BYTES, host.memory_bytes() // 16) // (4 * parts * tasks * _STREAMS * lanes) | 1
         if options.is_stand_in:
-            tasks, repeats, depth, steps = 1, 1, 8, 8
+            tasks = 1
+            repeats = 1
+            depth = 8
+            steps = 8
 
-        x, w = placeholder((tasks, vectors, lanes), name="x"), placeholder((depth, rows), name="w")
-        _, k = over = reduction.reduce_axis(repeats, "again"), reduction.reduce_axis(depth, "k")
+        x = placeholder((tasks, vectors, lanes), name="x")
+        w = placeholder((depth, rows), name="w")
+        again = reduction.reduce_axis(repeats, "again")
+        k = reduction.reduce_axis(depth, "k")
+        over = again, k
         shape = tasks, rows, vectors, lanes
         sums = compute(shape, lambda t, row, vector, n: reduction.sum(w[k, row] * x[t, vector, n], over=over))
         flops = 2 * tasks * rows * vectors * lanes * repeats * depth
         self._arithmetic = _Probe([x, w], _schedule(sums, target, kept=x), options, flops)
 
-        data, step = placeholder((tasks, _STREAMS, steps, lanes), name="data"), reduction.reduce_axis(steps, "step")
+        data = placeholder((tasks, _STREAMS, steps, lanes), name="data")
+        step = reduction.reduce_axis(steps, "step")
         sums = compute((tasks, _STREAMS, lanes), lambda t, row, n: reduction.sum(data[t, row, step, n], over=step))
         self._memory = _Probe([data], _schedule(sums, target), options, 4 * tasks * _STREAMS * steps * lanes, parts)
 
     def measure(self) -> Peaks:
-        """The best that this call or an earlier one has seen."""
+        """Run the probes, and return the best rates that this call or an earlier one has seen."""
         return Peaks(self._arithmetic.measure(), self._memory.measure())
 
 
 class _Probe:
     def __init__(self, inputs: list[Tensor], s: Schedule, options: Options, work: int, parts: int = 1) -> None:
         self._model = opened(compile_schedule(inputs, s, options), options)
-        self._work, self._best = work, 0.0
+        self._work = work
+        self._best = 0.0
         shapes = {x.name: [as_index(size).const for size in x.shape] for x in inputs}
         self._feeds = itertools.cycle([{x: np.ones(shapes[x], np.float32) for x in shapes} for _ in range(parts)])
 
     def measure(self) -> float:
-        """The most work in a nanosecond so far."""
+        """Run for a while, and return the most work per nanosecond that any run so far has done."""
         for _ in turns(_SECONDS, least=2):
             nanoseconds = 1e9 * sum(kernel.seconds for kernel in self._model.profile(next(self._feeds)))
             self._best = max(self._best, self._work / max(nanoseconds, 1))
@@ -80,8 +99,10 @@ class _Probe:
 
 def _schedule(sums: Tensor, target: Target, kept: Tensor | None = None) -> Schedule:
     """The first axis of `sums` is the tasks, and the last the lanes. The rest stay in registers, and so does `kept`."""
-    s, is_gpu = Schedule(sums), isinstance(target, GPUTarget)
-    block, loops = s.output, s.loops(s.output)
+    s = Schedule(sums)
+    is_gpu = isinstance(target, GPUTarget)
+    block = s.output
+    loops = s.loops(s.output)
     (task, *tile, lane), depth = loops[: sums.ndim], loops[sums.ndim :]
     if is_gpu:
         s.reorder(lane, *depth, *tile)

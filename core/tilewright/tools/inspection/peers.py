@@ -5,18 +5,19 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-Run = Callable[[Mapping[str, Any]], list[Any]]
-"""From inputs by name to outputs in order."""
-Shapes = Mapping[str, Sequence[int]]
+Runner = Callable[[Mapping[str, Any]], list[Any]]
+"""A function that takes inputs by name, and returns the outputs in order."""
+InputShapes = Mapping[str, Sequence[int]]
 
 
-def open_onnxruntime(path: str, threads: int, fixed: Shapes) -> Run:
-    """`fixed` has the shapes of those inputs whose open sizes are to be known while compiling."""
+def open_onnxruntime(path: str, threads: int, fixed: InputShapes) -> Runner:
+    """Open a model in ONNX Runtime. `fixed` has the shapes of the inputs whose open sizes it may take as known."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     sizes = (pair for x in session.get_inputs() for pair in zip(x.shape, fixed.get(x.name, ()), strict=False))
     if named := {name: size for name, size in sizes if isinstance(name, str)}:
@@ -26,11 +27,12 @@ def open_onnxruntime(path: str, threads: int, fixed: Shapes) -> Run:
     return lambda feeds: session.run(None, feeds)
 
 
-def open_openvino(path: str, threads: int, fixed: Shapes) -> Run:
+def open_openvino(path: str, threads: int, fixed: InputShapes) -> Runner:
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino
 
-    core, model = openvino.Core(), path
+    core = openvino.Core()
+    model = path
     if fixed:
         (read := core.read_model(path)).reshape({name: openvino.PartialShape([*x]) for name, x in fixed.items()})
         model = read
@@ -42,8 +44,8 @@ def open_openvino(path: str, threads: int, fixed: Shapes) -> Run:
 
 class _Peer(NamedTuple):
     title: str
-    open: Callable[[str, int, Shapes], Run]
+    open: Callable[[str, int, InputShapes], Runner]
 
 
 PEERS = {"onnxruntime": _Peer("ONNX Runtime", open_onnxruntime), "openvino": _Peer("OpenVINO", open_openvino)}
-"""By the name of the module, which is also that of the package to install."""
+"""The peers, by the name of their module, which is also that of the package to install."""

@@ -7,8 +7,12 @@ from tilewright.tools.inspection.peaks import Peaks
 from tilewright.tools.inspection.profile import Profile
 from tilewright.tools.inspection.reports import brief
 
-_WIDTH, _HEIGHT = 960, 460
-_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 680, 16, 410
+_WIDTH = 960
+_HEIGHT = 460
+_LEFT = 64
+_RIGHT = 680
+_TOP = 16
+_BOTTOM = 410
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#8c6d31", "#7b68ee")
 _OTHERS = "#888888"
 _NAMED = 5
@@ -16,15 +20,18 @@ _NAMED = 5
 
 
 def colours(profile: Profile) -> dict[str, str]:
-    """For each template, the slowest first."""
+    """A colour for each template, with the slowest first."""
     return {name: (*_COLOURS, _OTHERS)[min(n, len(_COLOURS))] for n, (name, *_) in enumerate(profile.by_template())}
 
 
 class _Axis:
-    """A logarithmic one that holds some values, between two places on the page."""
+    """A logarithmic axis that spans some values, between two positions on the page."""
 
     def __init__(self, values: list[float], start: int, end: int) -> None:
-        self.low, self.high, self._start, self._end = min(values) / 2, max(values) * 2, start, end
+        self.low = min(values) / 2
+        self.high = max(values) * 2
+        self._start = start
+        self._end = end
         powers = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
         steps = (1, 2, 5) if len(powers) < 6 else (1,)
         self.ticks = [tick for p in powers for step in steps if self.low <= (tick := step * 10.0**p) <= self.high]
@@ -37,7 +44,8 @@ class _Axis:
 def roofline(profile: Profile, peaks: Peaks) -> str:
     """A point's area is its time, and it links to its row. A kernel with no arithmetic has no point."""
     rows = sorted((row for row in profile.rows if row.cost.gflop_s and row.cost.bytes), key=lambda row: -row.cost.ms)
-    ridge, colour = peaks.gflop_s / peaks.gb_s, colours(profile)
+    ridge = peaks.gflop_s / peaks.gb_s
+    colour = colours(profile)
     x = _Axis([ridge / 4, ridge * 4, *(row.cost.flops / row.cost.bytes for row in rows)], _LEFT, _RIGHT)
     y = _Axis([peaks.gflop_s, 2 * x.low * peaks.gb_s, *(row.cost.gflop_s for row in rows)], _BOTTOM, _TOP)
 
@@ -46,7 +54,8 @@ def roofline(profile: Profile, peaks: Peaks) -> str:
     parts.append(_text((_LEFT + _RIGHT) / 2, _HEIGHT - 10, "flops per byte"))
     parts.append(_text(14, (_TOP + _BOTTOM) / 2, "GFLOP/s", angle=-90))
 
-    (x0, y0), (x1, y1) = (x(x.low), y(x.low * peaks.gb_s)), (x(ridge), y(peaks.gflop_s))
+    (x0, y0) = (x(x.low), y(x.low * peaks.gb_s))
+    (x1, y1) = (x(ridge), y(peaks.gflop_s))
     parts.append(f'<path d="M{x0} {y0}L{x1} {y1}H{_RIGHT}" fill="none" stroke="currentColor" stroke-width="1.5"/>')
     parts.append(_text(_RIGHT - 4, y1 - 8, f"{peaks.gflop_s:.1f} GFLOP/s", "end"))
     slope = math.degrees(math.atan2(y1 - y0, x1 - x0))
@@ -55,7 +64,8 @@ def roofline(profile: Profile, peaks: Peaks) -> str:
     numbers: dict[tuple[float, float], int] = {}
     for n, row in enumerate(rows):
         cost = row.cost
-        at, radius = (x(cost.flops / cost.bytes), y(cost.gflop_s)), 2.5 + 10 * math.sqrt(cost.ms / rows[0].cost.ms)
+        at = (x(cost.flops / cost.bytes), y(cost.gflop_s))
+        radius = 2.5 + 10 * math.sqrt(cost.ms / rows[0].cost.ms)
         tip = f"{row.number}: {brief(row.nodes)}\n{row.template}\n{cost.ms:.3f} ms, {cost.gflop_s:.1f} GFLOP/s"
         parts.append(
             f'<a href="#k{row.number}"><circle cx="{at[0]}" cy="{at[1]}" r="{radius:.1f}" fill-opacity="0.55" '
@@ -79,5 +89,5 @@ def _line(x1: float, y1: float, x2: float, y2: float) -> str:
 
 
 def _text(x: float, y: float, text: str, anchor: str = "middle", angle: float = 0) -> str:
-    turn = f' transform="rotate({angle:.1f} {x:.1f} {y:.1f})"' if angle else ""
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}"{turn}>{escape(text)}</text>'
+    rotation = f' transform="rotate({angle:.1f} {x:.1f} {y:.1f})"' if angle else ""
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}"{rotation}>{escape(text)}</text>'

@@ -7,11 +7,12 @@ from typing import Any
 
 
 def turns(seconds: float, least: int = 3, most: float = math.inf) -> Iterator[int]:
-    """Counts up for about this long."""
-    turn, end = 0, time.perf_counter() + seconds
-    while turn < least or (turn < most and time.perf_counter() < end):
-        yield turn
-        turn += 1
+    """Count from 0 for about this many seconds, but at least `least` times and at most `most` times."""
+    count = 0
+    end = time.perf_counter() + seconds
+    while count < least or (count < most and time.perf_counter() < end):
+        yield count
+        count += 1
 
 
 def seconds_for(function: Callable[..., object], *arguments: Any) -> float:

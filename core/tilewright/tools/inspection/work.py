@@ -14,7 +14,10 @@ _ARITHMETIC = {"add", "sub", "mul", "div", "min", "max", "sqrt", "exp", "log", "
 
 
 def count_flops(kernel: FusedKernel, sizes: Sizes) -> int:
-    """Those of the operators as they are defined, whatever the template does instead. A multiply-add is two."""
+    """Count the operations in the definitions of a kernel's operators, whatever its template does instead.
+
+    A multiply-add counts as two.
+    """
 
     def operations(values: Iterable[expr.Expr]) -> int:
         return sum(node.op in _ARITHMETIC for node in expr.walk(values))
@@ -27,8 +30,12 @@ def count_flops(kernel: FusedKernel, sizes: Sizes) -> int:
 
 
 def count_bytes(kernel: FusedKernel, sizes: Sizes) -> int:
-    """Each argument once, as it is stored. Of one that has more elements than reads, such as a table, only those."""
-    tree, total = kernel.source.tree, 0
+    """Count each argument's bytes once, as it is stored.
+
+    An argument that has more elements than reads, such as a lookup table, counts only for its reads.
+    """
+    tree = kernel.source.tree
+    total = 0
     reads = dict.fromkeys(tree.inputs, 0)
     for block in blocks_in(tree.body):
         for tensor in (load.args[0] for load in block.loads if load.args[0] in reads):

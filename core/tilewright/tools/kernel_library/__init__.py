@@ -22,7 +22,7 @@ from tilewright.tools.folders import Folder, c_name
 from tilewright.tools.kernel_library.archive import archive
 from tilewright.tools.kernel_library.header import header, struct_fields
 from tilewright.tools.kernel_library.spec import Spec, blaming, read_spec
-from tilewright.tools.kernel_library.variant import Variant
+from tilewright.tools.kernel_library.variant import KernelVariant
 from tilewright.version import __version__
 
 __all__ = ["export_kernels", "read_spec"]
@@ -79,7 +79,7 @@ def _describe(options: Options) -> Target:
     return target
 
 
-def _forced(variant: Variant, target: Target) -> Forced | None:
+def _forced(variant: KernelVariant, target: Target) -> Forced | None:
     """The tiles, as knobs of whichever template the target chooses."""
     if not variant.config:
         return None

@@ -7,7 +7,7 @@ _MAGIC = b"!<arch>\n"
 
 
 def archive(code: bytes, symbols: Sequence[str]) -> bytes:
-    """The index comes first, and gives each symbol the offset of the member that defines it."""
+    """The bytes of the library. Its index comes first, and gives each symbol the offset of the one object file."""
 
     def index(offset: int) -> bytes:
         offsets = struct.pack(f">{len(symbols) + 1}I", len(symbols), *[offset] * len(symbols))
@@ -18,5 +18,5 @@ def archive(code: bytes, symbols: Sequence[str]) -> bytes:
 
 
 def _member(name: str, data: bytes) -> bytes:
-    """It has no date or owner, so that one spec always gives the same bytes."""
+    """One member of an archive. It has no date or owner, so that one spec always gives the same bytes."""
     return f"{name:16}{0:<12}{0:<6}{0:<6}{644:<8}{len(data):<10}`\n".encode() + data + b"\n" * (len(data) % 2)

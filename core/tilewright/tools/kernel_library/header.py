@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tilewright.backends.cpu.llvm.library.table import PROBLEMS
 from tilewright.target import Target
-from tilewright.tools.kernel_library.variant import Variant
+from tilewright.tools.kernel_library.variant import KernelVariant
 
 _HEADER = string.Template("""\
 /* The kernel library `$name`, compiled by tilewright for $target.
@@ -90,7 +90,7 @@ const char* ${name}_message(int code);
 """)
 
 
-def header(name: str, variants: Sequence[Variant], target: Target) -> str:
+def header(name: str, variants: Sequence[KernelVariant], target: Target) -> str:
     features = ", ".join(target.features)
     needs = f"The processor must have {features}." if features else "Any processor of the family will do."
     return _HEADER.substitute(
@@ -104,7 +104,7 @@ def header(name: str, variants: Sequence[Variant], target: Target) -> str:
     )
 
 
-def struct_fields(variant: Variant) -> list[str | int]:
+def struct_fields(variant: KernelVariant) -> list[str | int]:
     """The members of the header's kernel, in order."""
     v = variant
     numbers = *v.window, *v.strides, *v.dilations, *v.pads, v.multiplier, int(v.bias)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.errors import Error
-from tilewright.tools.kernel_library.variant import ACTIVATIONS, DTYPES, OPS, TILES, Variant
+from tilewright.tools.kernel_library.variant import ACTIVATIONS, DTYPES, OPS, TILES, KernelVariant
 
 Spec = str | os.PathLike[str] | Mapping[str, Any]
 _MOST_VARIANTS = 1024
@@ -24,13 +24,14 @@ _EXAMPLE = 'a spec has one or more [[variant]] tables, each with at least op = "
 
 @contextlib.contextmanager
 def blaming(place: str) -> Iterator[None]:
+    """Put `place` in front of the message of any error."""
     try:
         yield
     except Error as problem:
         raise Error(f"{place}: {problem}") from None
 
 
-def read_spec(spec: Spec) -> dict[Variant, str]:
+def read_spec(spec: Spec) -> dict[KernelVariant, str]:
     """The distinct variants, sorted by name, each with the place in the spec that first asks for it."""
     if not isinstance(spec, str | os.PathLike | Mapping):
         raise Error(f"a spec is the path of a TOML file, or a dict of the same form, got {type(spec).__name__}")
@@ -43,7 +44,7 @@ def read_spec(spec: Spec) -> dict[Variant, str]:
             raise Error(f"unknown key {reprlib.repr(strays[0])} at the top; {_EXAMPLE}")
         if not tables or not isinstance(tables, list | tuple) or not all(isinstance(t, Mapping) for t in tables):
             raise Error(f"it lists no variants; {_EXAMPLE}")
-    found: dict[Variant, str] = {}
+    found: dict[KernelVariant, str] = {}
     for number, table in enumerate(tables, start=1):
         op = table.get("op")
         place = f"{source}: variant {number}" + (f" ({op})" if isinstance(op, str) and op in OPS else "")
@@ -66,7 +67,8 @@ def _load(path: Path) -> dict[str, Any]:
         raise Error(f"it is not valid TOML: {problem}") from None
 
 
-def _expand(table: Mapping[str, Any]) -> Iterator[Variant]:
+def _expand(table: Mapping[str, Any]) -> Iterator[KernelVariant]:
+    """The variants of one table, which are all the combinations of its choices."""
     choices = {}
     for key, value in table.items():
         _word(_READERS, key, "key")
@@ -79,7 +81,7 @@ def _expand(table: Mapping[str, Any]) -> Iterator[Variant]:
         raise Error(f"{factors} make {count:,} kernels, and a library holds {_MOST_VARIANTS:,}; shorten the lists")
     for values in itertools.product(*choices.values()):
         fields = dict(zip(choices, values, strict=True))
-        variant = Variant(**{"compute_dtype": fields.get("dtype", Variant.dtype), **fields})
+        variant = KernelVariant(**{"compute_dtype": fields.get("dtype", KernelVariant.dtype), **fields})
         if variant.multiplier != 1 and not variant.is_depthwise:
             raise Error(f"key 'multiplier': only depthwise kernels have one; give {variant.op} a table of its own")
         if strays := [knob for knob in variant.config if (knob == "strip") != variant.is_depthwise]:
@@ -89,7 +91,7 @@ def _expand(table: Mapping[str, Any]) -> Iterator[Variant]:
 
 
 def _each(read: Callable[[Any], Any], value: Any) -> list[Any]:
-    """A list is always a list of choices."""
+    """Read a value, or each value of a list, since a list is always a list of choices."""
     if isinstance(value, list | tuple) and not value:
         raise Error("an empty list makes no kernel; list a value, or leave the key out")
     return list(dict.fromkeys(map(read, value if isinstance(value, list | tuple) else [value])))
@@ -117,7 +119,10 @@ def _flag(value: Any) -> bool:
 
 
 def _sides(names: str, least: int, most: int, value: Any) -> list[Any]:
-    """Each choice is one number for all sides, or an inner list with one for each. So is a tuple of numbers."""
+    """Read the choices for a key that has a number for each side.
+
+    A choice is one number for all sides, or an inner list or a tuple with a number for each.
+    """
     count = len(names.split())
 
     def read(choice: Any) -> tuple[int, ...]:

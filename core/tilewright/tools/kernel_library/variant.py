@@ -23,8 +23,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 @dataclass(frozen=True)
-class Variant:
-    """The fields are the spec's keys, in the order of the header's struct."""
+class KernelVariant:
+    """One kernel's fixed parameters. The fields are the spec's keys, in the order of the header's struct."""
 
     op: str
     window: tuple[int, int]
@@ -38,7 +38,7 @@ class Variant:
     dtype: str = "float32"
     compute_dtype: str = "float32"
     tiles: tuple[int, int, int] = (0, 0, 0)
-    """One for each of `TILES`; 0 leaves it to the template."""
+    """A value for each knob in `TILES`. A 0 leaves that knob to the template."""
 
     @property
     def is_depthwise(self) -> bool:
@@ -50,7 +50,10 @@ class Variant:
 
     @property
     def name(self) -> str:
-        """Every field shows in it, or else has its default, and no two numbers touch."""
+        """A name that no other variant has.
+
+        It shows every field that is not at its default, with letters between numbers.
+        """
         parts = [
             self.op,
             self.dtype,
@@ -65,11 +68,15 @@ class Variant:
         return "_".join(filter(None, parts))
 
     def graph(self, sizes: Sequence[Size] = (), weights: Tensor | None = None) -> Graph:
-        """`sizes` are batch, channels, height, width and filters, or else all open. `weights` may be constant."""
+        """The kernel as a graph.
+
+        `sizes` are batch, channels, height, width and filters, which are otherwise all open.
+        """
         batch, channels, height, width, filters = sizes or map(dim, ("batch", "channels", "height", "width", "filters"))
         leading = [filters, channels] if self.op == "conv2d" else [channels, filters]
         if self.is_depthwise:
-            leading, filters = [channels, self.multiplier], channels * self.multiplier
+            leading = [channels, self.multiplier]
+            filters = channels * self.multiplier
         inputs = [placeholder([batch, channels, height, width], self.dtype, "input")]
         if weights is None:
             inputs.append(weights := placeholder([*leading, *self.window], self.dtype, "weights"))

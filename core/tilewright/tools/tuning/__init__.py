@@ -44,7 +44,7 @@ def tune(
     winograd: bool = True,
     progress: Callable[[Progress], None] | None = None,
 ) -> Tuning:
-    """Tune a model, or one operator as a `Graph`, and add what is found to `log`. No trial in it is done again.
+    """Tune a model, or one operator as a `Graph`, and add what is found to `log`. No trial in the log is repeated.
 
     It ends after `budget` (seconds, or text such as "5m"), or sooner after so many `trials`. `sizes` gives one or more
     values for open sizes, by name, and `inputs` any that cannot be made up. `search` is "model", "random" or "grid";

@@ -24,7 +24,7 @@ _MOST_SIZE_SETS = 16
 
 
 def seconds_of(duration: object, what: str) -> float:
-    """From a number of seconds, or from text such as "90s", "5m" or "1h30m"."""
+    """A duration in seconds, from a number or from text such as "90s", "5m" or "1h30m"."""
     seconds = math.nan
     if isinstance(duration, str) and re.fullmatch(f"(?:{_PART})+", text := duration.strip().lower()[:40]):
         seconds = sum(float(number) * _UNITS.get(unit[:1], 1) for number, unit in re.findall(_PART, text))
@@ -37,7 +37,7 @@ def seconds_of(duration: object, what: str) -> float:
 
 @contextlib.contextmanager
 def needing(extra: str) -> Iterator[None]:
-    """For importing those of our modules that import an optional package."""
+    """Turn a failure to import an optional package into an error that says which extra to install."""
     try:
         yield
     except ImportError as problem:
@@ -51,7 +51,7 @@ def needing(extra: str) -> Iterator[None]:
 def feeds_for(
     signature: Signature, sizes: Mapping[str, int | Iterable[int]] | None, inputs: Mapping[str, Any] | None
 ) -> list[tuple[dict[str, Array], dict[str, int]]]:
-    """The inputs and the open sizes, for each combination of the values in `sizes`."""
+    """The inputs to time with, and the values of the open sizes, for each combination of the values in `sizes`."""
     if not isinstance(sizes, Mapping | None) or not isinstance(inputs, Mapping | None):
         raise Error("sizes and inputs must be dicts by name, such as {'sequence_length': [16, 128]}")
     dims = {dim.name: dim.index for dim in signature.dims if not isinstance(dim, Counted)}

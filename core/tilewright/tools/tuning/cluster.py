@@ -13,18 +13,20 @@ from typing import Any
 
 import distributed as _distributed
 
-from tilewright import __version__
 from tilewright.compiler.log import Device
 from tilewright.errors import Error
 from tilewright.tools.sandbox import Answer, Job, Parcel, Sandbox
 from tilewright.tools.tuning.workers import Settings, identifying
+from tilewright.version import __version__
 
 distributed: Any = _distributed  # Few of its functions have types.
 
-_CONNECT_S, _JOIN_S, _REJOIN_S = 5, 10, 60
+_CONNECT_S = 5
+_JOIN_S = 10
+_REJOIN_S = 60
 _GRACE_S = 360
-"""Past a job's own limit. A worker that takes longer has stopped, without dying."""
-_LOOK_EVERY_S = 0.5
+"""How long past a job's own limit to wait. A worker that takes longer is taken to have hung."""
+_CHECK_EVERY_S = 0.5
 _log = logging.getLogger("tilewright")
 
 
@@ -46,31 +48,34 @@ class _Worker:
 
 
 class Cluster:
+    """Runs jobs on the workers of a Dask scheduler. `workers.Workers` describes the methods."""
+
     def __init__(self, cluster: Any, resource: str, settings: Settings) -> None:
-        """`cluster` is an address, or a `distributed.Client`, which stays open."""
+        """`cluster` is a scheduler's address, or a `distributed.Client`, which is then left open at the end."""
         self._is_ours = isinstance(cluster, str)
         self._client: Any = connect(cluster) if self._is_ours else cluster
         if not isinstance(self._client, distributed.Client):
             raise Error(f"cluster must be a scheduler's address or a distributed.Client, got {cluster!r}")
-        self._address, self._resource = self._client.scheduler.address, resource
+        self._address = self._client.scheduler.address
+        self._resource = resource
         self._probe = identifying(settings)
         self._workers: dict[str, _Worker] = {}
         self._refusals: dict[str, str] = {}
         self._waiting: list[_Running] = []
-        self._found: Device | None = None
-        """What the first worker to be admitted has."""
-        self._next_look = 0.0
+        self._first_device: Device | None = None
+        """The device of the first worker that was admitted. Every other worker must have the same."""
+        self._next_check = 0.0
         self._has_news = threading.Event()
         try:
             end = time.monotonic() + _JOIN_S
-            while not self._found and (self._workers or (time.monotonic() < end and not self._refusals)):
+            while not self._first_device and (self._workers or (time.monotonic() < end and not self._refusals)):
                 self.collect()
-            if not self._found:
+            if not self._first_device:
                 raise Error(self._why_nobody())
         except BaseException:
             self.close()
             raise
-        self.device = self._found
+        self.device = self._first_device
 
     def have_room(self) -> bool:
         return len(self._idle()) > len(self._waiting)
@@ -80,7 +85,7 @@ class Cluster:
 
     def collect(self) -> list[tuple[Job, Answer]]:
         with self._reporting():
-            ended = self._look() if time.monotonic() >= self._next_look else []
+            ended = self._check_membership() if time.monotonic() >= self._next_check else []
             for address in self._idle()[: len(self._waiting)]:
                 self._submit(address, self._waiting.pop(0))
             busy = {address: worker.running for address, worker in self._workers.items() if worker.running}
@@ -92,7 +97,8 @@ class Cluster:
             return ended
 
     def run(self, job: Job) -> Answer:
-        self._waiting, end = [_Running(job)], time.monotonic() + _REJOIN_S
+        self._waiting = [_Running(job)]
+        end = time.monotonic() + _REJOIN_S
         while self._workers or time.monotonic() < end:
             if answers := [answer for ended, answer in self.collect() if ended is job]:
                 return answers[0]
@@ -112,9 +118,9 @@ class Cluster:
     def _idle(self) -> list[str]:
         return [address for address, worker in self._workers.items() if worker.is_admitted and not worker.running]
 
-    def _look(self) -> list[tuple[Job, Answer]]:
-        """Greet the workers that have joined, and take back the jobs of those that have gone."""
-        self._next_look = time.monotonic() + _LOOK_EVERY_S
+    def _check_membership(self) -> list[tuple[Job, Answer]]:
+        """Probe the workers that have joined, and take back the jobs of those that have gone."""
+        self._next_check = time.monotonic() + _CHECK_EVERY_S
         known = self._client.sync(self._client.scheduler.identity, n_workers=-1, callback_timeout=2 * _CONNECT_S)
         present = [at for at, info in known["workers"].items() if info["resources"].get(self._resource, 0) >= 1]
         for address in present:
@@ -124,11 +130,13 @@ class Cluster:
         return [ended for address in [*self._workers] if address not in present for ended in self._lose(address)]
 
     def _submit(self, address: str, running: _Running) -> None:
-        worker, job = self._workers[address], running.job
-        worker.running, running.deadline = running, time.monotonic() + job.limit + _GRACE_S
+        worker = self._workers[address]
+        job = running.job
+        worker.running = running
+        running.deadline = time.monotonic() + job.limit + _GRACE_S
         try:
             if job.parcel.digest not in worker.parcels:
-                (worker.parcels[job.parcel.digest],) = _within(
+                (worker.parcels[job.parcel.digest],) = _call_with_timeout(
                     _GRACE_S, self._client.scatter, [job.parcel.data], [address], direct=False, hash=False, timeout=1
                 )
         except (OSError, KeyError):  # The worker has just gone.
@@ -138,7 +146,7 @@ class Cluster:
             return
         # Dask would take a tuple apart, and look for its own things in it.
         running.future = self._client.submit(
-            _Call(job._replace(parcel=Parcel(job.parcel.digest, b"")), worker.is_new),
+            _RemoteJob(job._replace(parcel=Parcel(job.parcel.digest, b"")), worker.is_new),
             worker.parcels[job.parcel.digest],
             resources={self._resource: 1},
             workers=[address],
@@ -148,6 +156,7 @@ class Cluster:
         worker.is_new = False
 
     def _finish(self, address: str, running: _Running) -> list[tuple[Job, Answer]]:
+        """Take a worker's answer. A new worker's answer is to the probe, and decides whether it is admitted."""
         worker = self._workers[address]
         try:
             answer: Answer = running.future.result(timeout=_CONNECT_S if running.future.done() else 0.01)
@@ -162,11 +171,11 @@ class Cluster:
             self._refuse(address, answer.value)
         elif answer.value[0] != __version__:
             self._refuse(address, f"it has tilewright {answer.value[0]}, and this is {__version__}")
-        elif self._found and answer.value[1] != self._found:
-            self._refuse(address, f"it has {answer.value[1]}, and this run is for {self._found}")
+        elif self._first_device and answer.value[1] != self._first_device:
+            self._refuse(address, f"it has {answer.value[1]}, and this run is for {self._first_device}")
         else:
             worker.is_admitted = True
-            self._found = answer.value[1]
+            self._first_device = answer.value[1]
         return [] if worker.is_admitted else self._lose(address)
 
     def _refuse(self, address: str, reason: str) -> None:
@@ -174,7 +183,7 @@ class Cluster:
         _log.warning("worker %s is left out: %s", address, reason)
 
     def _lose(self, address: str) -> list[tuple[Job, Answer]]:
-        """Its job gets one more try, since it may be what brought the machine down."""
+        """Forget a worker. Its job gets only one more try, since the job may be what brought the machine down."""
         worker = self._workers.pop(address)
         if worker.running is None or not worker.is_admitted:
             return []
@@ -207,13 +216,13 @@ class Cluster:
 
 
 def connect(address: str, ca: str | None = None, cert: str | None = None, key: str | None = None) -> Any:
-    """A client, which listens nowhere. Without these files, TLS goes by Dask's own configuration."""
+    """Open a client, which listens on no port. Without these files, TLS follows Dask's own configuration."""
     try:
         files = {"tls_ca_file": ca, "tls_client_cert": cert, "tls_client_key": key}
         security = distributed.Security(**files, require_encryption=True) if ca or cert or key else None
         if not address.strip():
             raise ValueError("the address is empty")
-        return _within(
+        return _call_with_timeout(
             2 * _CONNECT_S, distributed.Client, address, timeout=_CONNECT_S, security=security, set_as_default=False
         )
     except Exception as problem:  # Its checks of an address and of TLS files raise all kinds.
@@ -224,8 +233,11 @@ def connect(address: str, ca: str | None = None, cert: str | None = None, key: s
         ) from None
 
 
-def _within(seconds: float, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """Dask's own time limits leave out a peer that accepts a connection, and then says nothing."""
+def _call_with_timeout(seconds: float, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Call a function in a thread, with a time limit.
+
+    Dask's own limits do not cover a peer that accepts a connection and then says nothing.
+    """
     future = concurrent.futures.Future[Any]()
 
     def call() -> None:
@@ -240,12 +252,13 @@ def _within(seconds: float, function: Callable[..., Any], *arguments: Any, **opt
     return future.result()
 
 
-_sandbox, _lock = Sandbox(), threading.Lock()
+_sandbox = Sandbox()
+_lock = threading.Lock()
 
 
 @dataclass
-class _Call:
-    """Runs in a Dask worker."""
+class _RemoteJob:
+    """A job as a Dask worker calls it, with the bytes of its parcel."""
 
     job: Job
     is_new: bool

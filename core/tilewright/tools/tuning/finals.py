@@ -1,4 +1,4 @@
-"""The last jobs: the whole model with some candidates in it, timed in turns with the whole model without."""
+"""The last jobs: the whole model with some candidates in it, timed alternately with the whole model without."""
 
 from __future__ import annotations
 
@@ -28,14 +28,14 @@ _ROUNDING = 10
 
 
 class Pair(NamedTuple):
-    """Seconds at one set of sizes."""
+    """The seconds without and with some candidates, at one set of sizes."""
 
     before: float
     after: float
 
     @staticmethod
     def of(before: ArrayLike, after: ArrayLike) -> Pair:
-        """From runs in turns. The median of their ratios cancels the machine's drift."""
+        """Summarise runs that alternated. The median of their ratios cancels any drift in the machine's speed."""
         usual = float(np.median(np.asarray(before)))
         return Pair(usual, usual * float(np.median(np.divide(after, np.maximum(before, 1e-12)))))
 
@@ -47,10 +47,11 @@ class Pair(NamedTuple):
 class Comparison(NamedTuple):
     whole: list[Pair]
     kernels: dict[str, list[Pair]]
-    """Empty if the target has no clock for single kernels."""
+    """The times of each distinct kernel. It is empty if the target cannot time single kernels."""
 
 
 def compare(subject: Subject, lineup: Mapping[str, Candidate], seconds: float) -> Comparison:
+    """Build the model with the candidates in `lineup`, check its outputs, and time it against the default build."""
     options = Options.checked(**subject.settings)
 
     def build(choices: Choices | None) -> tuple[Report, Model]:
@@ -62,7 +63,8 @@ def compare(subject: Subject, lineup: Mapping[str, Candidate], seconds: float) -
     allowed = _ROUNDING * usual_tolerance(default[1], options.precision)
     result = Comparison([], {})
     for feeds in subject.feeds:
-        want, got = default[1].run(feeds), tuned[1].run(feeds)
+        want = default[1].run(feeds)
+        got = tuned[1].run(feeds)
         floats = [] if quantises(subject.graph.nodes) else [name for name in want if want[name].dtype.kind not in "iub"]
         for name in floats:
             if (error := distance(got[name], want[name])) > allowed:
@@ -77,11 +79,12 @@ def compare(subject: Subject, lineup: Mapping[str, Candidate], seconds: float) -
 
 
 def _race(default: Model, tuned: Model, feeds: Feeds, seconds: float) -> tuple[Pair, list[list[list[KernelTime]]]]:
+    """Time two builds alternately. Return their times, and the profiles of each."""
     times: list[list[float]] = [[], []]
     profiles: list[list[list[KernelTime]]] = [[], []]
-    for turn in turns(seconds, LEAST_PAIRS):
-        for side, model in ((1, tuned), (0, default)) if turn % 2 else ((0, default), (1, tuned)):
-            model.run(feeds)  # It has the caches to itself again.
+    for iteration in turns(seconds, LEAST_PAIRS):
+        for side, model in ((1, tuned), (0, default)) if iteration % 2 else ((0, default), (1, tuned)):
+            model.run(feeds)  # This untimed run refills the caches, which the other model has just used.
             times[side].append(seconds_for(model.run, feeds))
             if model.has_clock and len(profiles[side]) < 500:
                 profiles[side].append(model.profile(feeds))

@@ -15,11 +15,14 @@ _TAIL = 1 << 20
 
 
 class Journal:
+    """A tuning log that is open for adding. `records` holds all that it had, and all that has been added."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        """Fails now if the log cannot be read or written."""
+        """Open or create the log, and fail at once if it cannot be read or written."""
         if not isinstance(path, str | os.PathLike):
             raise Error(f"log must be a path, such as 'tuned.jsonl', got {path!r}")
-        self.path, self._is_new = os.fsdecode(path), not os.path.lexists(path)
+        self.path = os.fsdecode(path)
+        self._is_new = not os.path.lexists(path)
         with self._opened():
             contents = LogFile.read(path)
         self.records, self.warnings = log.parse(contents)
@@ -30,7 +33,7 @@ class Journal:
             raise Error(f"{self.path}: it is not a tuning log; give the log a name of its own")
 
     def add(self, records: Sequence[Record]) -> None:
-        """All in one write, which is on the disk when this returns."""
+        """Append records in one write, which is on the disk when this returns. A torn last line is removed first."""
         data = "".join(record.line() for record in records).encode()
         with self._opened() as file:
             size = os.fstat(file).st_size

@@ -16,7 +16,8 @@ from tilewright.compiler.log import VERDICTS, Record, Shapes
 from tilewright.dispatch.knobs import Candidate
 from tilewright.ir.tensor import Array
 
-_LEAST_TRIALS, _MOST_BORROWED = 8, 600
+_LEAST_TRIALS = 8
+_MOST_BORROWED = 600
 _GRADES = 16
 _PARAMETERS = {
     "objective": "lambdarank",
@@ -39,8 +40,10 @@ _Features = dict[Hashable, float]
 
 
 class Ranking:
+    """The ranking model, and all the trials that it may learn from."""
+
     def __init__(self, records: Iterable[Record]) -> None:
-        """`records` are earlier trials, of any kernel on any device."""
+        """Start with earlier trials, which may be of any kernel on any device."""
         self._groups: dict[Hashable, list[Record]] = defaultdict(list)
         for record in records:
             self.learn(record)
@@ -50,8 +53,14 @@ class Ranking:
             self._groups[record.device, record.kernel, record.shapes].append(record)
 
     def scores(self, shapes: Shapes, own: Sequence[Record], candidates: Sequence[Candidate]) -> Sequence[float] | None:
-        """Trains afresh, on a kernel's own trials and on those of the most similar kernels with the same templates."""
-        names, groups, room = {candidate.name for candidate in candidates}, [own], _MOST_BORROWED
+        """Score each candidate, with the fastest highest; or give None if there are too few trials.
+
+        The model is trained afresh, on the kernel's own trials and on those of the most similar kernels that use the
+        same templates.
+        """
+        names = {candidate.name for candidate in candidates}
+        groups = [own]
+        room = _MOST_BORROWED
         others = (group for group in self._groups.values() if not own or group[0][:3] != own[0][:3])
         for group in sorted(others, key=lambda group: math.dist(_size(group[0].shapes[0]), _size(shapes))):
             if len(usable := [trial for trial in group if trial.candidate.name in names][:room]) > 1:
@@ -62,8 +71,7 @@ class Ranking:
             return None
         rows = [_features(trial.candidate, trial.shapes[0]) for group in groups for trial in group]
         columns = {name: n for n, name in enumerate(dict.fromkeys(itertools.chain.from_iterable(rows)))}
-        # A kernel's own trials soon outweigh all that are borrowed.
-        borrowed = min(1, 30 / max(_MOST_BORROWED - room, 1) * 4)
+        borrowed = _borrowed_weight(_MOST_BORROWED - room)
         weights = [1 if len(own) > 1 and n == 0 else borrowed for n, group in enumerate(groups) for _ in group]
         grades = [grade for group in groups for grade in _grades(group)]
         data = lightgbm.Dataset(_table(rows, columns), grades, weight=weights, group=[*map(len, groups)])
@@ -75,8 +83,16 @@ class Ranking:
         return list(model.predict(table, num_threads=1))
 
 
+def _borrowed_weight(count: int) -> float:
+    """The weight of a trial of another kernel. Together they weigh at most as much as 120 of a kernel's own."""
+    return min(1, 120 / max(count, 1))
+
+
 def _grades(group: Sequence[Record]) -> list[int]:
-    """The best gets the top grade. The steps are finest near it, and a failure gets none."""
+    """The relevance label of each trial.
+
+    The fastest gets the top grade, steps are finest near it, and a failure gets 0.
+    """
     best = min((trial.ratio for trial in group if trial.ratio), default=1)
     return [round((_GRADES - 1) * (best / trial.ratio) ** 3) if trial.ratio else 0 for trial in group]
 
@@ -91,7 +107,7 @@ def _table(rows: Sequence[_Features], columns: dict[Hashable, int]) -> Array:
 
 @functools.lru_cache(1024)
 def _size(shapes: Shapes) -> tuple[float, ...]:
-    """The result's rows and columns, and the elements of the first two inputs, as logarithms."""
+    """Logarithms of the rows and columns of a kernel's result, and of the sizes of its first two inputs."""
     *inputs, result = shapes
     counts = [math.prod(result[:-1]), math.prod(result[-1:]), *(math.prod(x) for x in [*inputs, (), ()][:2])]
     return tuple(math.log2(max(count, 0) + 1) for count in counts)
@@ -99,7 +115,7 @@ def _size(shapes: Shapes) -> tuple[float, ...]:
 
 @functools.lru_cache(2048)
 def _features(candidate: Candidate, shapes: Shapes) -> _Features:
-    """Tiles act through their products, and through how evenly they cut the result."""
+    """Describe a candidate by its knobs, their pairwise products, and the share of the result that each wastes."""
     found: _Features = {"template " + candidate.name: 1, **dict(enumerate(_size(shapes)))}
     numbers = {}
     for knob, text in candidate.values:

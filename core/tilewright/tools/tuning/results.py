@@ -12,20 +12,20 @@ class Progress:
     """The nodes of the kernel on trial, or another stage of the work."""
     trials: int
     speedup: float
-    """What the trials so far promise for the whole model."""
+    """The speedup that the trials so far promise for the whole model."""
 
 
 @dataclass(frozen=True)
 class TunedKernel:
     nodes: Sequence[str]
-    """Of its first use."""
+    """The nodes of the kernel's first use in the model."""
     uses: int
     trials: int
-    """Those of earlier runs included."""
+    """The number of trials, those of earlier runs included."""
     template: str
     config: Config
     is_tuned: bool
-    """If not, the template and the config are the defaults."""
+    """Whether a record was kept. If not, the template and the config are the defaults."""
     before_s: float | None
     """Seconds inside the model, for all its uses; None if the target has no clock for single kernels."""
     after_s: float | None
@@ -33,7 +33,7 @@ class TunedKernel:
 
 @dataclass(frozen=True)
 class Tuning:
-    """Times are added up over the sets of sizes."""
+    """The result of `tw.tune`. Its times are totals over the sets of sizes."""
 
     device: str
     """All that the records hold for: the target, its hardware and the options."""

@@ -15,20 +15,26 @@ _Ranker = Callable[[Sequence[Record], Sequence[Candidate]], Sequence[float] | No
 """Given a kernel's trials, a score for each of these candidates, highest for the fastest; None if it cannot say."""
 
 _STRIKES = {"refused": 1, "crashed": 4, "wrong": 4, "timeout": 8}
-_OUT = 8
-"""A template is given up when its failures add up to this, and as many again for each trial that succeeded."""
+_MAX_STRIKES = 8
+"""A template is given up when its strikes reach this. Each trial of it that succeeds takes as many away."""
 
 
 class Search:
-    """Random search. Every kind starts with each template's default, and proposes no candidate twice."""
+    """Random search, and the base of the others.
+
+    Each starts with every template's default, and never repeats itself.
+    """
 
     def __init__(self, space: Space, seed: object) -> None:
-        self.space, self.trials, self._rng = space, list[Record](), random.Random(str(seed))
-        self._taken, self._strikes = set[Candidate](), Counter[str]()
+        self.space = space
+        self.trials = list[Record]()
+        self._rng = random.Random(str(seed))
+        self._taken = set[Candidate]()
+        self._strikes = Counter[str]()
         self._proposals = itertools.chain(space.defaults.values(), self._candidates())
 
     def propose(self) -> Candidate | None:
-        """None when there is nothing left to try."""
+        """The next candidate to try, or None when there is nothing left."""
         found = next(filter(self._is_open, self._proposals), None)
         if found is not None:
             self._taken.add(found)
@@ -38,18 +44,22 @@ class Search:
         self.trials.append(trial)
         self._taken.add(trial.candidate)
         if trial.candidate.name != self.space.default.name:
-            self._strikes[trial.candidate.name] += _STRIKES.get(trial.outcome, -_OUT)
+            self._strikes[trial.candidate.name] += _STRIKES.get(trial.outcome, -_MAX_STRIKES)
 
     def give_up(self, name: str) -> None:
-        self._strikes[name] = _OUT
+        self._strikes[name] = _MAX_STRIKES
 
     def _is_open(self, candidate: Candidate) -> bool:
-        return candidate not in self._taken and self._strikes[candidate.name] < _OUT
+        """Whether a candidate has yet to be tried, and its template has not been given up."""
+        return candidate not in self._taken and self._strikes[candidate.name] < _MAX_STRIKES
 
     def _names(self) -> list[str]:
+        """The templates that still have candidates to try."""
         tried = Counter(candidate.name for candidate in self._taken if candidate in self.space)
         return [
-            name for name in self.space.values if self._strikes[name] < _OUT and tried[name] < self.space.size(name)
+            name
+            for name in self.space.values
+            if self._strikes[name] < _MAX_STRIKES and tried[name] < self.space.size(name)
         ]
 
     def _candidates(self) -> Iterator[Candidate]:
@@ -58,26 +68,29 @@ class Search:
             yield self.space.sample(name, self._rng)
 
 
-class Grid(Search):
+class GridSearch(Search):
+    """Tries every candidate in order."""
+
     def _candidates(self) -> Iterator[Candidate]:
         for name in self.space.values:
-            yield from itertools.takewhile(lambda each: self._strikes[each.name] < _OUT, self.space.grid(name))
+            yield from itertools.takewhile(lambda each: self._strikes[each.name] < _MAX_STRIKES, self.space.grid(name))
 
 
-class Guided(Search):
+class GuidedSearch(Search):
     """Has a ranking model choose among the neighbours of the best so far, and among farther and random candidates."""
 
     def __init__(self, space: Space, seed: object, ranker: _Ranker, hints: Sequence[Candidate] = ()) -> None:
-        """`hints` have won for the same kernel on another device, or at other sizes."""
+        """`hints` are candidates that have won for the same kernel on another device, or at other sizes."""
         super().__init__(space, seed)
-        self._ranker, self._hints = ranker, hints
+        self._ranker = ranker
+        self._hints = hints
 
     def _candidates(self) -> Iterator[Candidate]:
         yield from (hint for hint in self._hints if hint in self.space)
         while names := self._names():
             leaders = self._leaders()
             near = [other for leader in leaders[:2] for other in self.space.neighbours(leader)]
-            far = [self._wander(self._rng.choice(leaders), self._rng.randint(2, 3)) for _ in range(150)]
+            far = [self._mutated(self._rng.choice(leaders), self._rng.randint(2, 3)) for _ in range(150)]
             anywhere = [self.space.sample(self._rng.choice(names), self._rng) for _ in range(150)]
             near, far, anywhere = ([*filter(self._is_open, dict.fromkeys(pool))] for pool in (near, far, anywhere))
             everything = [*dict.fromkeys([*near, *far, *anywhere])]
@@ -95,10 +108,12 @@ class Guided(Search):
             yield from sorted(novel, key=lambda each: min([seen[each.name, v] for v in each.values], default=0))[:1]
 
     def _leaders(self) -> list[Candidate]:
+        """The four fastest candidates so far."""
         timed = sorted((trial.ratio, trial.candidate) for trial in self.trials if trial.ratio)
         return [candidate for _, candidate in timed if candidate in self.space][:4] or [self.space.default]
 
-    def _wander(self, candidate: Candidate, steps: int) -> Candidate:
+    def _mutated(self, candidate: Candidate, steps: int) -> Candidate:
+        """The candidate with random values for up to `steps` of its knobs."""
         values = dict(candidate.values)
         for knob in self._rng.sample([*values], min(steps, len(values))):
             values[knob] = self._rng.choice(self.space.values[candidate.name][knob])

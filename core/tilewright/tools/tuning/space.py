@@ -14,9 +14,9 @@ from tilewright.dispatch.knobs import Candidate, Knobs, as_text
 @dataclass(frozen=True)
 class Space:
     defaults: Mapping[str, Candidate]
-    """Of each template or rule, by its full name. The first is what a compile would choose."""
+    """The default of each template or rule, by its full name. The first is what a compile would choose."""
     values: Mapping[str, Mapping[str, tuple[str, ...]]]
-    """What each one's knobs may be, as text."""
+    """For each template or rule, the values that each of its knobs may take, as text."""
 
     @staticmethod
     def of(owners: Mapping[str, Knobs]) -> Space:
@@ -30,6 +30,7 @@ class Space:
         return next(iter(self.defaults.values()))
 
     def size(self, name: str | None = None) -> int:
+        """The number of candidates of one template or rule, or of them all."""
         return sum(math.prod(map(len, self.values[each].values())) for each in ([name] if name else self.values))
 
     def __contains__(self, candidate: Candidate) -> bool:
@@ -46,7 +47,7 @@ class Space:
         return Candidate(name, tuple((knob, rng.choice(values)) for knob, values in self.values[name].items()))
 
     def neighbours(self, candidate: Candidate) -> list[Candidate]:
-        """Those that differ in one knob."""
+        """The candidates that differ from this one in a single knob."""
         name, values = candidate
         return [
             Candidate(name, (*values[:n], (knob, other), *values[n + 1 :]))

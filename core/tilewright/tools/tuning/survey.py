@@ -48,7 +48,7 @@ class Subject:
     feeds: Sequence[Feeds]
     settings: Settings
     default: tuple[Report, Model] | None = field(default=None, repr=False)
-    """For a worker to keep."""
+    """The build with default configs, which a worker keeps between jobs."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +59,7 @@ class Task:
     nodes: Sequence[str]
     count: int
     share: float
-    """Of the model's time, for all its uses."""
+    """The share of the model's time that all its uses take."""
     shapes: tuple[Shapes, ...]
     space: Space
     specimen: Parcel
@@ -74,16 +74,20 @@ class Survey:
     tasks: list[Task]
     compile_seconds: float
     run_seconds: float
-    """For all the sets of sizes together."""
+    """The time of one run at each set of sizes, added up."""
     warnings: list[str]
 
 
 def survey(subject: Subject) -> Survey:
-    options, start = Options.checked(**subject.settings), time.perf_counter()
+    """Compile and profile the model, and make a task of each distinct kernel that is worth tuning."""
+    options = Options.checked(**subject.settings)
+    start = time.perf_counter()
     report = reports.report_on(subject.graph, options, keep_results=True)
     model = report.artifact.open(options.device)
-    compile_seconds, run_seconds = time.perf_counter() - start, 0.0
-    kernels, shares = defaultdict[str, list[FusedKernel]](list), Counter[str]()
+    compile_seconds = time.perf_counter() - start
+    run_seconds = 0.0
+    kernels = defaultdict[str, list[FusedKernel]](list)
+    shares = Counter[str]()
     for kernel in report.kernels:
         kernels[kernel_key(kernel.group)].append(kernel)
     runs: list[Sequence[Observed | None]] = []
@@ -101,7 +105,8 @@ def survey(subject: Subject) -> Survey:
 
     arena_bytes = max((_arena_bytes(report, part.sizes) for parts in runs for part in parts if part), default=0)
     footprint = report.artifact.weights.size + arena_bytes if len(report.kernels) > 1 else 0
-    tasks, warnings = [], list[str]()
+    tasks = []
+    warnings = list[str]()
     for key, share in shares.most_common():
         if share >= _LEAST_SHARE:
             kernel = max(kernels[key], key=lambda kernel: sum(parts[kernel.part] is not None for parts in runs))
@@ -142,8 +147,12 @@ def _shapes(group: Group, sizes: Sizes) -> Shapes:
 def _cut_out(
     kernel: FusedKernel, report: Report, runs: Sequence[Observed], settings: Settings, footprint: int
 ) -> Specimen:
-    """A tensor that the model keeps as halves or in a texture passes through a copy, so that it is kept so here too."""
-    group, given = kernel.group, [x for x in kernel.group.inputs if not is_constant(x)]
+    """Copy a kernel out of its model, with the inputs that it had there.
+
+    A tensor that the model keeps in float16 or in a texture passes through a copy, so that it is kept so here too.
+    """
+    group = kernel.group
+    given = [x for x in kernel.group.inputs if not is_constant(x)]
     stored = {x: buffer for x, buffer in kernel.buffers.items() if buffer.texture or buffer.dtype is not x.dtype}
     inputs = [placeholder(x.shape, x.dtype, f"x{n}") for n, x in enumerate(given)]
     new = {x: ops.copy(own) if x in stored else own for x, own in zip(given, inputs, strict=True)}
@@ -163,7 +172,7 @@ def _cut_out(
         inputs=inputs,
         copies=[new[x] for x in given if x in stored],
         is_result_copied=group.result in stored,
-        halves={new[x] for x, buffer in stored.items() if x in new and buffer.dtype is not x.dtype},
+        in_float16={new[x] for x, buffer in stored.items() if x in new and buffer.dtype is not x.dtype},
         samples=samples,
         settings=settings,
         thread_limit=report.thread_limit,
@@ -172,8 +181,12 @@ def _cut_out(
 
 
 def _space(kernel: FusedKernel, specimen: Specimen, report: Report, warnings: list[str]) -> Space:
-    registry, first, group = plugins.installed(), kernel.source.uses[0], specimen.group
-    scheduler, owners = Scheduler(registry, report.target, None), {first.owner.full_name: first.knobs}
+    """The candidates for a kernel: the configs of each template or rule that accepts it."""
+    registry = plugins.installed()
+    first = kernel.source.uses[0]
+    group = specimen.group
+    scheduler = Scheduler(registry, report.target, None)
+    owners = {first.owner.full_name: first.knobs}
 
     def knobs(name: str) -> Knobs:
         if not isinstance(first.owner, Template) or group.anchor is None:

@@ -1,4 +1,4 @@
-"""A trial: build one candidate for a kernel, check it against `reference`, and time it in turns with the default."""
+"""A trial: build one candidate for a kernel, check it against `reference`, and time it against the default."""
 
 from __future__ import annotations
 
@@ -34,8 +34,10 @@ from tilewright.tools.inspection.timing import seconds_for, turns
 from tilewright.tools.sandbox import Wrong
 from tilewright.tools.tuning.workers import Settings
 
-_GLANCE_S, _CONFIRM_S = 0.05, 0.15
+_FIRST_TIMING_S = 0.05
+_CONFIRM_S = 0.15
 _HOPELESS = 1.3
+"""Timing stops early for a candidate that takes this many times as long as the default."""
 _MOST_EVICTED = 32 << 20
 _LABEL = "the kernel on trial"
 
@@ -47,7 +49,7 @@ class Sample(NamedTuple):
 
 class _Timing(NamedTuple):
     ratio: float
-    """The time over the default's: the geometric mean over the sets of sizes."""
+    """The candidate's time divided by the default's, as the geometric mean over the sets of sizes."""
     is_confirmed: bool
     """Whether it passed the bar, was then right on other data and sizes too, and was timed afresh and for longer."""
 
@@ -60,13 +62,13 @@ class Specimen:
     template: str | None
     inputs: Sequence[Tensor]
     copies: Sequence[Tensor]
-    """Of the inputs that the model stores in another form than the caller's."""
+    """Copies of those inputs that the model stores in float16 or in a texture."""
     is_result_copied: bool
-    halves: set[Tensor]
+    in_float16: set[Tensor]
     samples: Sequence[Sample]
     settings: Settings
     thread_limit: int | None
-    """As in the model's `Report`."""
+    """The limit on a block's threads that the model was compiled for, as its `Report` gives it."""
     footprint: int
     """The bytes that the model goes through between two uses of the kernel's weights."""
 
@@ -76,11 +78,15 @@ class Specimen:
 
 
 def run_trial(specimen: Specimen, candidate: Candidate, bar: float) -> _Timing:
+    """Check and time a candidate.
+
+    If its ratio to the default is under `bar`, check it harder and time it for longer.
+    """
     bench = specimen.bench
     model = bench.build(candidate)
     for case in bench.cases:
         bench.check(model, case)
-    if (ratio := bench.race(model, _GLANCE_S)) >= bar:
+    if (ratio := bench.race(model, _FIRST_TIMING_S)) >= bar:
         return _Timing(ratio, False)
     for case in bench.harder_cases:
         bench.check(model, case)
@@ -93,15 +99,20 @@ class _Case(NamedTuple):
 
 
 class _Bench:
+    """What a worker keeps for one kernel: its default build, its test cases, and the way to time a candidate."""
+
     def __init__(self, specimen: Specimen) -> None:
-        self._specimen, self._options = specimen, Options.checked(**specimen.settings)
+        self._specimen = specimen
+        self._options = Options.checked(**specimen.settings)
         self._backend, target = plugins.installed().resolve(self._options)
         if specimen.thread_limit is not None:
             limit = LimitError("the model was compiled for fewer threads", threads=specimen.thread_limit)
             target = lowering_for(target).target_within(limit) or target
         self._target = target
         # A run finds each open size on an axis of its own, since the kernel's inputs may hold only multiples of it.
-        self._rulers = [placeholder((dim.index, 0), name=f"size{n}") for n, dim in enumerate(specimen.samples[0].sizes)]
+        self._size_inputs = [
+            placeholder((dim.index, 0), name=f"size{n}") for n, dim in enumerate(specimen.samples[0].sizes)
+        ]
         self._default = self.build(None)
         self._allowed = allowed_error(specimen.group, usual_tolerance(self._default, self._options.precision))
         self.cases = [*map(self._case, specimen.samples)]
@@ -110,15 +121,18 @@ class _Bench:
         self._evict = _evictor(self._options, min(specimen.footprint, _MOST_EVICTED)) if is_cold else None
 
     def build(self, candidate: Candidate | None) -> Model:
-        specimen, registry, group = self._specimen, plugins.installed(), self._specimen.group
-        scheduler, inputs = Scheduler(registry, self._target, None), [*specimen.inputs, *self._rulers]
+        specimen = self._specimen
+        registry = plugins.installed()
+        group = self._specimen.group
+        scheduler = Scheduler(registry, self._target, None)
+        inputs = [*specimen.inputs, *self._size_inputs]
         result = ops.copy(group.result) if specimen.is_result_copied else group.result
         checks = [check for node in group.nodes for stage in stages_of(node) for check in stage.checks]
         program = Program(make_signature({x.name: x for x in inputs}, {"y": result}, checks, []), inputs)
 
         def copy(node: Tensor, stored: Tensor) -> None:
             kernel, arguments = scheduler.kernel_for(Group([node]), None)
-            operands = frozenset(kernel.parameters if stored in specimen.halves else ())
+            operands = frozenset(kernel.parameters if stored in specimen.in_float16 else ())
             program.launch(replace(kernel, operands=operands), arguments, [node], "a copy")
 
         for node in specimen.copies:
@@ -140,11 +154,12 @@ class _Bench:
 
     @functools.cached_property
     def harder_cases(self) -> list[_Case]:
-        """Random data, as a model's own may be mostly zeros; at other sizes too, since one build serves them all.
+        """Cases with random data, since a model's own may be mostly zeros, and with other sizes.
 
-        Only those count that suit the operators, which shows in that the default gets them right.
+        A case is kept only if it suits the operators, which shows in that the default gets it right.
         """
-        rng, (first, *_) = np.random.default_rng(0), self._specimen.samples
+        rng = np.random.default_rng(0)
+        (first, *_) = self._specimen.samples
         changes: list[Callable[[int], int]] = [lambda n: n, lambda n: 1, lambda n: n // 3 + 2, lambda n: n + 1]
         cases = []
         for sizes in dict.fromkeys(tuple(map(change, first.sizes.values())) for change in changes):
@@ -152,7 +167,7 @@ class _Bench:
             known = SizeRewriter(values)
             shapes = [[known.index(as_index(size)).const for size in x.shape] for x in self._specimen.inputs]
             with contextlib.suppress(Error, ValueError, IndexError):
-                arrays = [_like(array, shape, rng) for array, shape in zip(first.arrays, shapes, strict=True)]
+                arrays = [_random_like(array, shape, rng) for array, shape in zip(first.arrays, shapes, strict=True)]
                 self._default.run(self._feeds(Sample(arrays, values)))
                 self.check(self._default, case := self._case(Sample(arrays, values)))
                 cases.append(case)
@@ -162,7 +177,7 @@ class _Bench:
         return statistics.geometric_mean(self._ratio(model, case, seconds / len(self.cases)) for case in self.cases)
 
     def _ratio(self, model: Model, case: _Case, seconds: float) -> float:
-        """The median over pairs of runs, so that it matters little how the machine's speed drifts."""
+        """A build's time divided by the default's. It is the median over pairs of runs, which cancels any drift."""
         out = {"y": np.empty_like(case.want)}
 
         def timed(this: Model, other: Model) -> float:
@@ -182,9 +197,9 @@ class _Bench:
         return statistics.median(ratios)
 
     def _feeds(self, sample: Sample) -> dict[str, Array]:
-        names = [x.name for x in (*self._specimen.inputs, *self._rulers)]
-        rulers = [np.empty((size, 0), np.float32) for size in sample.sizes.values()]
-        return dict(zip(names, [*sample.arrays, *rulers], strict=True))
+        names = [x.name for x in (*self._specimen.inputs, *self._size_inputs)]
+        size_inputs = [np.empty((size, 0), np.float32) for size in sample.sizes.values()]
+        return dict(zip(names, [*sample.arrays, *size_inputs], strict=True))
 
     def _case(self, sample: Sample) -> _Case:
         given = dict(zip(self._specimen.inputs, sample.arrays, strict=True))
@@ -192,8 +207,8 @@ class _Bench:
         return _Case(self._feeds(sample), np.array(want, order="C"))
 
 
-def _like(array: Array, shape: Sequence[int], rng: np.random.Generator) -> Array:
-    """Wide integers may be indices, and single numbers scales, so those keep their values."""
+def _random_like(array: Array, shape: Sequence[int], rng: np.random.Generator) -> Array:
+    """Random data of an array's dtype. Wide integers may be indices and single numbers scales, so those are kept."""
     if array.size == 1 or (array.dtype.kind in "iu" and array.dtype.itemsize > 1):
         return np.resize(array, shape)
     if array.dtype.kind in "iub":
@@ -203,7 +218,7 @@ def _like(array: Array, shape: Sequence[int], rng: np.random.Generator) -> Array
 
 @functools.cache
 def _evictor(options: Options, size: int) -> Callable[[], object]:
-    """Has every thread read its share of so many bytes."""
+    """A function that empties the caches, by having every thread read its share of so many bytes."""
     rows = size // 4096
     data = memory.allocate(rows * 4096, "emptying the caches").view(np.float32).reshape(rows, -1)
     data[:] = 1

@@ -20,10 +20,11 @@ from tilewright.tools.tuning.session import WORTHWHILE
 from tilewright.tools.tuning.survey import Survey
 from tilewright.tools.tuning.workers import Workers
 
-_MOST_HEATS, _FINALS = 3, 2
+_MOST_HEATS = 3
+_FINALS = 2
 _ENOUGH_PAIRS = 500
 _NO_WORSE = 1.02
-"""The most ratio at any one set of sizes."""
+"""A winner's time may be at most this many times the default's, at any one set of sizes."""
 _log = logging.getLogger("tilewright")
 
 _Lineup = dict[str, Candidate]
@@ -33,14 +34,18 @@ _Lineup = dict[str, Candidate]
 class Decision:
     kept: _Lineup
     ratios: dict[tuple[str, Candidate], float]
-    """The last that was measured for each that ran in the model."""
+    """The ratio that was last measured for each candidate that ran in the model."""
     comparison: Comparison
-    """Of the last race. Any that lost in it are left out of `kept`, which can only make the model faster than that."""
+    """The times of the last race. Its losers are left out of `kept`, which can only make the model faster."""
 
 
 class Judge:
+    """Runs the heats and the final. It plans their number and their length from the budget."""
+
     def __init__(self, workers: Workers, subject: Parcel, survey: Survey, budget: float) -> None:
-        self._workers, self._subject, self._compile_seconds = workers, subject, survey.compile_seconds
+        self._workers = workers
+        self._subject = subject
+        self._compile_seconds = survey.compile_seconds
         self._least = LEAST_PAIRS * RUNS_PER_PAIR * survey.run_seconds
         self._planned = max(
             self._least, min(budget / 75, 20, max(_ENOUGH_PAIRS * RUNS_PER_PAIR * survey.run_seconds, 0.3))
@@ -48,13 +53,15 @@ class Judge:
         each = self._compile_seconds + self._planned
         self.heats = _MOST_HEATS if (_MOST_HEATS + _FINALS) * each < budget / 5 else 1
         self.seconds = (self.heats + _FINALS) * each + self._compile_seconds + 1
-        """About how long it will take."""
+        """An estimate of how long `decide` will take."""
 
     def decide(
         self, finalists: Mapping[str, Sequence[Candidate]], end: float, report: Callable[[str], None]
     ) -> Decision:
+        """Choose which finalists to keep, aiming to be done when the monotonic clock reaches `end`."""
         self._workers.renew()
-        heats, ratios = max(map(len, finalists.values()), default=0), dict[tuple[str, Candidate], float]()
+        heats = max(map(len, finalists.values()), default=0)
+        ratios = dict[tuple[str, Candidate], float]()
 
         def race(lineup: _Lineup, rounds_left: int, what: str) -> Comparison | None:
             report(what)
@@ -91,12 +98,13 @@ class Judge:
 
 
 def _ratio(pairs: Sequence[Pair]) -> float:
+    """One ratio for all sets of sizes: their geometric mean, unless one of them has lost too much."""
     worst = max(pair.ratio for pair in pairs)
     return worst if worst > _NO_WORSE else statistics.geometric_mean(pair.ratio for pair in pairs)
 
 
 def _with_only(kept: _Lineup, comparison: Comparison) -> Comparison:
-    """What has not changed has one time, whatever the noise made of it."""
+    """The comparison, with equal times before and after for whatever has not changed, so that no noise shows."""
 
     def shown(pairs: list[Pair], has_changed: bool) -> list[Pair]:
         return pairs if has_changed else [Pair(pair.before, pair.before) for pair in pairs]

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from tilewright import __version__
 from tilewright.compiler.log import Device
 from tilewright.dispatch import plugins
 from tilewright.errors import Error
 from tilewright.runtime.options import Options
 from tilewright.tools.sandbox import NOTHING, Answer, Job, Sandbox
+from tilewright.version import __version__
 
 Settings = Mapping[str, Any]
 """The arguments of `Options.checked`. Each worker fills in its own defaults."""
@@ -16,7 +16,7 @@ Settings = Mapping[str, Any]
 
 class Workers(Protocol):
     device: Device
-    """What every one of them has."""
+    """The device that every one of the workers has."""
 
     def have_room(self) -> bool: ...
 
@@ -38,7 +38,7 @@ class Workers(Protocol):
 
 
 def identifying(settings: Settings) -> Job:
-    """The job whose answer is a worker's release and its `Device`."""
+    """A job that asks a worker for its version of tilewright and its `Device`."""
     return Job(_identify, NOTHING, (dict(settings),), 120)
 
 
@@ -51,10 +51,11 @@ def _identify(_: None, settings: Settings) -> tuple[str, Device]:
 
 
 class Local:
-    """One job at a time, so that nothing disturbs its timing."""
+    """Runs jobs on this machine, one at a time, so that nothing disturbs their timing."""
 
     def __init__(self, settings: Settings) -> None:
-        self._sandbox, self._started = Sandbox(), list[Job]()
+        self._sandbox = Sandbox()
+        self._started = list[Job]()
         try:
             if (answer := self.run(identifying(settings))).failure:
                 raise Error(answer.value)
