@@ -207,7 +207,7 @@ def test_a_device_with_no_float64_refuses_it_and_still_has_every_function(monkey
 
 
 def with_drivers(folder, *names):
-    """An environment in which the system lists just these stand-ins as its drivers."""
+    """An environment in which the system lists just these emulators as its drivers."""
     for name in names:
         (folder / f"{name}.icd").write_text(f"{next(devices.STAND_INS[name].libraries()).resolve()}\n")
     return {**os.environ, "OCL_ICD_VENDORS": str(folder)}
@@ -254,11 +254,11 @@ def test_other_targets_load_no_driver():
 
 
 def test_a_missing_stand_in_names_the_command(monkeypatch):
-    missing = devices.Emulator("The stand-in", lambda: iter(()), "pip install it")
+    missing = devices.Emulator("The emulator", lambda: iter(()), "pip install it")
     monkeypatch.setitem(devices.STAND_INS, "absent", missing)
-    with pytest.raises(tw.Error, match="The stand-in is not installed; pip install it"):
+    with pytest.raises(tw.Error, match="The emulator is not installed; pip install it"):
         tw.compile(small_network(), "opencl", device="absent")
-    assert ("device 'absent'", "The stand-in is not installed", "pip install it") in backend.diagnose(OPENCL)
+    assert ("device 'absent'", "The emulator is not installed", "pip install it") in backend.diagnose(OPENCL)
 
 
 def test_doctor_and_the_other_commands(tmp_path):

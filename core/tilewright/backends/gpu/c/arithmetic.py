@@ -37,6 +37,7 @@ def _integer_literal(dialect: Dialect, number: float, dtype: DType) -> str:
 
 
 def repeats_operands(node: Expr) -> bool:
+    """Whether the text of an operation mentions an operand more than once, so that the operand needs a name."""
     return node.op in ("min", "max") or (node.op in ("abs", "div", "cast") and node.dtype.is_integer)
 
 
@@ -46,12 +47,13 @@ def is_rounded_product(node: Expr) -> bool:
 
 
 def takes_vectors(node: Expr) -> bool:
-    """Whether its text, for vectors of floats, is what it is for one."""
+    """Whether an operation is written the same way for vectors of floats as for single ones."""
     is_arithmetic = node.op not in ("cast", "bitcast", "select", "shuffle") or is_rounded_product(node)
     return node.dtype in (DType.FLOAT32, DType.FLOAT64) and is_arithmetic
 
 
 def apply(dialect: Dialect, node: Expr, *operands: str) -> str:
+    """The text of the operation of `node`, given the text of its operands."""
     op = node.op
     source = node.args[0].dtype
     a = operands[0]

@@ -14,12 +14,15 @@ from tilewright.ir.kernel import Buffer, FlatKernel, Grid
 
 
 class Dialect(abc.ABC):
-    """The abstract methods are all that one thread of scalars needs. `width` is 1 for a scalar."""
+    """A language of the C family. The abstract methods are enough for one thread of scalar code.
+
+    The other methods are needed only for what the target promises. A `width` is a number of lanes, and 1 for a scalar.
+    """
 
     types: ClassVar[Mapping[DType, str]]
     """The name of each type but the 16-bit floats."""
     half: ClassVar[DType] = DType.UINT16
-    """What a variable holds a float16 as: like a bfloat16 its bits, or a float, which `load` and `store` convert."""
+    """How a variable holds a float16: as its bits, or as a float32, which `load` and `store` must then convert."""
     vector_arithmetic: ClassVar[bool] = False
     """Whether operators and functions take vectors of floats. If not, vectors are only loaded and stored."""
 
@@ -33,7 +36,7 @@ class Dialect(abc.ABC):
 
     @abc.abstractmethod
     def parameter(self, buffer: Buffer, name: str, is_written: bool) -> str:
-        """A buffer of booleans has a byte for each, and any but 0 is true.
+        """The declaration of a buffer as a parameter. A buffer of booleans has a byte for each, and any but 0 is true.
 
         Where there are threads, a buffer that `is_written` must not be `restrict`. Other threads reach it by their own
         pointers, and the compiler could move a read of it across a barrier.
@@ -70,7 +73,7 @@ class Dialect(abc.ABC):
         return f"{name}[{offset}]"
 
     def store(self, buffer: Buffer, name: str, offset: str, width: int, value: str) -> str:
-        """A statement."""
+        """The statement that stores a value at an offset in a buffer."""
         return f"{name}[{offset}] = {value};"
 
     def hints(self, loop: LoopFacts) -> Sequence[str]:
@@ -78,18 +81,21 @@ class Dialect(abc.ABC):
         return ()
 
     def position(self, axis: str, grid: Grid) -> str:
-        """Needed if the target has `thread_axes`. This thread's index on one."""
+        """This thread's index on an axis. It is needed if the target has `thread_axes`."""
         raise self._lacks("position")
 
     def shared(self, buffer: Buffer, name: str) -> str:
-        """Needed if threads share memory. The declaration of an array there, aligned to 16 bytes."""
+        """The declaration of an array in shared memory, aligned to 16 bytes. It is needed if threads share memory."""
         raise self._lacks("shared")
 
     def barrier(self, is_global: bool) -> str:
         raise self._lacks("barrier")
 
     def has_vector(self, dtype: DType, width: int) -> bool:
-        """If so, the next three are needed, and `load` and `store` must take that width."""
+        """Whether the language has such a vector. If so, define `vector_type`, `vector` and `lane`.
+
+        `load` and `store` must then take that width too.
+        """
         return False
 
     def vector_type(self, dtype: DType, width: int) -> str:
@@ -108,23 +114,23 @@ class Dialect(abc.ABC):
         return self.has_vector(buffer.dtype, width)
 
     def to_half(self, value: str) -> str:
-        """Needed if the target `converts_float16`. The nearest float16 to a float."""
+        """The float16 that is nearest to a float. It is needed if the target `converts_float16`."""
         raise self._lacks("to_half")
 
     def from_half(self, value: str) -> str:
-        """Needed with `to_half`."""
+        """A float16 as a float. It is needed wherever `to_half` is."""
         raise self._lacks("from_half")
 
     def shuffle(self, value: str, lane: str, grid: Grid) -> str:
-        """Needed if the target has `subgroup_sizes`. The value has 32 or 64 bits."""
+        """The value, of 32 or 64 bits, that another lane has. It is needed if the target has `subgroup_sizes`."""
         raise self._lacks("shuffle")
 
     def intrinsic(self, intrinsic: Intrinsic, sums: Sequence[str], operands: Sequence[str]) -> str:
-        """Needed if the target has `intrinsics`. A statement that adds into the variables `sums`."""
+        """A statement that adds products into the variables `sums`. It is needed if the target has `intrinsics`."""
         raise self._lacks("intrinsic")
 
     def word(self, buffer: Buffer, name: str, offset: str, alignment: int) -> str | None:
-        """If intrinsics take their operands as 32-bit words: the load of one, where that is possible."""
+        """The load of one 32-bit word, if intrinsics take their operands as words and this offset allows it."""
         return None
 
     def operand(self, vector: str) -> str:
@@ -132,7 +138,10 @@ class Dialect(abc.ABC):
         return vector
 
     def read_texel(self, name: str, row: str, column: str) -> str:
-        """Needed if the target uses textures. Four floats, which may be any if the place is outside the image."""
+        """The four floats of a texel, which may be anything outside the image.
+
+        It is needed if the target uses textures.
+        """
         raise self._lacks("read_texel")
 
     def write_texel(self, name: str, row: str, column: str, value: str) -> str:

@@ -8,11 +8,11 @@ from tilewright.ir.index import Atom, Binary, Checked, Index, Product, is_checke
 from tilewright.ir.kernel import no_checks
 from tilewright.ir.printer import format_sum
 
-Check = Callable[[Checked], str]
+CheckPrinter = Callable[[Checked], str]
 
 
-class Indices:
-    """The caller gives each variable and size a name in `text.known`, with the atom as the key."""
+class IndexPrinter:
+    """Writes indices as C. The caller must name each variable and size in `text.known`, with the atom as the key."""
 
     def __init__(self, text: Text, dtype: DType) -> None:
         self.text = text
@@ -20,8 +20,8 @@ class Indices:
         self.type = text.dialect.type(dtype)
         self._unsigned = text.dialect.type(DType.UINT32 if dtype is DType.INT32 else DType.UINT64)
 
-    def value(self, index: Index, check: Check = no_checks) -> str:
-        """A sum, with no brackets around it."""
+    def value(self, index: Index, check: CheckPrinter = no_checks) -> str:
+        """The text of an index, as a sum with no brackets around it."""
         if not index.terms:
             return str(index.const)
         moving = index - index.const
@@ -32,10 +32,12 @@ class Indices:
             total = self._remembered(moving, total) if len(index.terms) > 1 else total
         return format_sum([(False, total), (index.const < 0, str(abs(index.const)))]) if index.const else total
 
-    def simple(self, index: Index, check: Check = no_checks) -> str:
+    def simple(self, index: Index, check: CheckPrinter = no_checks) -> str:
+        """The text of an index as a name or a literal, which is cheap to repeat."""
         return self.text.let(self.type, self.value(index, check), "i")
 
-    def is_negative(self, index: Index, check: Check = no_checks) -> str:
+    def is_negative(self, index: Index, check: CheckPrinter = no_checks) -> str:
+        """The text of the test of a guard."""
         if all(coef < 0 for _, coef in index.terms):
             return f"{self.value(index.const - index, check)} > {index.const}"
         return f"{self.value(index - index.const, check)} < {-index.const}"
@@ -46,11 +48,11 @@ class Indices:
             self.text.known[key] = Value(self.dtype, (name,))
         return name
 
-    def _term(self, atom: Atom, scale: int, check: Check) -> str:
+    def _term(self, atom: Atom, scale: int, check: CheckPrinter) -> str:
         name = self._atom(atom, check)
         return name if scale == 1 else f"{name} * {scale}"
 
-    def _atom(self, atom: Atom, check: Check) -> str:
+    def _atom(self, atom: Atom, check: CheckPrinter) -> str:
         if (found := self.text.known.get(atom)) is not None:
             return found.parts[0]
         if isinstance(atom, Checked):

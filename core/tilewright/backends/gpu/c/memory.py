@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from tilewright.backends.gpu.c.arithmetic import literal
-from tilewright.backends.gpu.c.indices import Check, Indices
+from tilewright.backends.gpu.c.indices import CheckPrinter, IndexPrinter
 from tilewright.backends.gpu.c.text import Text, Value
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
@@ -13,7 +13,7 @@ from tilewright.ir.kernel import Body, Buffer, Lane, local_offsets
 
 
 class MemoryAccess:
-    def __init__(self, text: Text, indices: Indices, body: Body) -> None:
+    def __init__(self, text: Text, indices: IndexPrinter, body: Body) -> None:
         self.text = text
         self.indices = indices
         self.dialect = text.dialect
@@ -21,7 +21,10 @@ class MemoryAccess:
         self._widths = {buffer: self._width(buffer, used) for buffer, used in local_offsets(body).items()}
 
     def _width(self, buffer: Buffer, offsets: Iterable[Index]) -> int:
-        """A thread's array is of vectors if all its offsets are fixed. Compilers then keep it in registers."""
+        """The lanes in each element of a thread's array.
+
+        With only fixed offsets it is of vectors, and stays in registers.
+        """
         atoms = {atom for offset in offsets for atom, _ in offset.terms}
         if not atoms or not all(isinstance(atom, Lane) for atom in atoms):
             return 1
@@ -35,7 +38,10 @@ class MemoryAccess:
         self.text.line(f"{self.dialect.type(buffer.dtype, width)} {self.names[buffer]}[{length}];")
 
     def width(self, access: Expr, lane: Lane | None) -> int:
-        """How many lanes one instruction can move: all, or else 0 if they must go one by one."""
+        """How many lanes of an access one instruction can move.
+
+        This is all of them, or 0 if they must go one by one.
+        """
         buffer, *outer, offset = access.args
         if lane is None or lane not in access.uses:
             return 1
@@ -50,8 +56,8 @@ class MemoryAccess:
             return width if whole else 0
         return width if self.dialect.can_move(buffer, width, alignment(first)) else 0
 
-    def read(self, access: Expr, width: int, check: Check) -> str:
-        """Of `width` elements, from the one that `access` loads."""
+    def read(self, access: Expr, width: int, check: CheckPrinter) -> str:
+        """The text that reads `width` elements, starting at the one that `access` loads."""
         buffer = access.args[0]
         offset = access.args[-1]
         if buffer.texture is not None:
@@ -68,7 +74,8 @@ class MemoryAccess:
         value = self.dialect.load(buffer, self.names[buffer], self.indices.value(offset, check), width)
         return f"({value} != 0)" if buffer.dtype is DType.BOOL else value
 
-    def write(self, access: Expr, width: int, value: str, check: Check) -> str:
+    def write(self, access: Expr, width: int, value: str, check: CheckPrinter) -> str:
+        """The statement that writes `width` elements, starting at the one that `access` loads."""
         buffer, *at = access.args
         if buffer.scope == "local":
             variable = self._variable(buffer, at[0], width, check)
@@ -79,8 +86,11 @@ class MemoryAccess:
             return self.dialect.write_texel(self.names[buffer], places[0], places[1], value)
         return self.dialect.store(buffer, self.names[buffer], places[0], width, value)
 
-    def _variable(self, buffer: Buffer, offset: Index, width: int, check: Check) -> str | None:
-        """None for a fixed place outside the array, which only code that cannot run asks for."""
+    def _variable(self, buffer: Buffer, offset: Index, width: int, check: CheckPrinter) -> str | None:
+        """An element of a thread's array.
+
+        It is None for a fixed place outside the array, which only dead code asks for.
+        """
         name = self.names[buffer]
         stored = self._widths[buffer]
         if offset.terms:
@@ -90,7 +100,7 @@ class MemoryAccess:
         whole = f"{name}[{offset.const // stored}]"
         return whole if width == stored else self.dialect.lane(whole, offset.const % stored)
 
-    def _texel(self, access: Expr, check: Check) -> str:
+    def _texel(self, access: Expr, check: CheckPrinter) -> str:
         key = buffer, row, column = access.args[:3]
         if (found := self.text.known.get(key)) is None:
             at = (self.indices.value(index, check) for index in (row, column))

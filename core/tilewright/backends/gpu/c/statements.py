@@ -1,13 +1,14 @@
-"""A flat kernel as one function.
+"""Prints a flat kernel as one function.
 
-Its parameters are its buffers and then its sizes. If it has sites, the status word follows, and the code of the first.
+Its parameters are its buffers and then its sizes. If it has run-time checks, two more follow: the status word, and the
+error code of its first check.
 """
 
 from tilewright.backends.gpu.c.dialect import Dialect
-from tilewright.backends.gpu.c.indices import Indices
+from tilewright.backends.gpu.c.indices import IndexPrinter
 from tilewright.backends.gpu.c.loops import LoopFacts
 from tilewright.backends.gpu.c.memory import MemoryAccess
-from tilewright.backends.gpu.c.stores import Frame, print_store
+from tilewright.backends.gpu.c.stores import KernelFrame, print_store
 from tilewright.backends.gpu.c.text import Text, Value
 from tilewright.errors import Error
 from tilewright.ir import kernel as flat
@@ -17,12 +18,13 @@ from tilewright.ir.kernel import Allocate, Barrier, Body, Buffer, FlatKernel, Fo
 
 
 def print_kernel(kernel: FlatKernel, dialect: Dialect) -> str:
+    """The source text of a kernel in a dialect of C."""
     if kernel.grid is None:
         raise Error("print_kernel takes kernels that are launched one by one; describe the machine by a GPUTarget")
     text = Text(dialect)
-    indices = Indices(text, DType.INT64 if kernel.grid.reach is None else DType.INT32)
+    indices = IndexPrinter(text, DType.INT64 if kernel.grid.reach is None else DType.INT32)
     memory = MemoryAccess(text, indices, kernel.body)
-    frame = Frame(memory, kernel.grid, kernel.sites, flat.written(kernel.body))
+    frame = KernelFrame(memory, kernel.grid, kernel.sites, flat.written(kernel.body))
 
     parameters = []
     for buffer in kernel.arguments:
@@ -43,13 +45,13 @@ def print_kernel(kernel: FlatKernel, dialect: Dialect) -> str:
     return "\n".join([f"{dialect.header(kernel, parameters)} {{", *text.lines, "}", ""])
 
 
-def _define(indices: Indices, atom: Atom, hint: str) -> str:
+def _define(indices: IndexPrinter, atom: Atom, hint: str) -> str:
     name = indices.text.name(hint)
     indices.text.known[atom] = Value(indices.dtype, (name,))
     return name
 
 
-def _print_body(frame: Frame, body: Body) -> None:
+def _print_body(frame: KernelFrame, body: Body) -> None:
     text = frame.memory.text
     indices = frame.memory.indices
     for statement in body:

@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from tilewright.backends.gpu.c import arithmetic
-from tilewright.backends.gpu.c.indices import Check
+from tilewright.backends.gpu.c.indices import CheckPrinter
 from tilewright.backends.gpu.c.memory import MemoryAccess, alignment
 from tilewright.backends.gpu.c.text import Value
 from tilewright.ir import expr
@@ -19,13 +19,13 @@ from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.kernel import Buffer, Grid, Store, for_all_lanes, is_inside
 from tilewright.ir.rewrite import Rewriter
 
-Guards = tuple[Expr, ...]
+Conditions = tuple[Expr, ...]
 """The conditions under which a value is wanted."""
-_LONG = 100
+_MAX_INLINE_LENGTH = 100
 
 
 @dataclass
-class Frame:
+class KernelFrame:
     """What the stores of one kernel have in common."""
 
     memory: MemoryAccess
@@ -34,10 +34,10 @@ class Frame:
     written: set[Buffer]
     epoch: int = 0
     """Counts the points at which shared memory may have changed."""
-    fragile: dict[Expr, bool] = field(default_factory=dict)
+    needs_guards: dict[Expr, bool] = field(default_factory=dict)
 
 
-def print_store(frame: Frame, store: Store) -> None:
+def print_store(frame: KernelFrame, store: Store) -> None:
     printer = _StorePrinter(frame, store)
     if store.intrinsic is None:
         printer.assign()
@@ -46,7 +46,7 @@ def print_store(frame: Frame, store: Store) -> None:
 
 
 class _StorePrinter:
-    def __init__(self, frame: Frame, store: Store) -> None:
+    def __init__(self, frame: KernelFrame, store: Store) -> None:
         self.frame = frame
         self.store = store
         self.lane = store.lane
@@ -74,18 +74,19 @@ class _StorePrinter:
             self.text.line(f"if (!{self._leaf(store.targets[0], ()).parts[0]}) break;")
 
     def _unrounded(self, value: Expr, target: Expr) -> Expr:
-        """Where float16 is held as float32, a store to memory rounds by itself."""
+        """Drop a cast to float16 where the dialect holds that as float32, since a store to memory rounds anyway."""
         in_memory = target.dtype is DType.FLOAT16 and target.args[0].scope != "local"
         return value.args[0] if in_memory and self.dialect.half is DType.FLOAT32 and value.op == "cast" else value
 
     def _snapshot(self, value: Value, target: Expr) -> Value:
+        """Copy a value to a variable, if a write of this store could change what the value reads."""
         own_reads = (load for load in expr.loads(self.store.values) if load.args[0] is target.args[0])
         if len(self.store.targets) == 1 and all(load is target for load in own_reads):
             return value
         type_ = self.dialect.type(value.dtype, value.width)
         return value._replace(parts=tuple(self.text.copy(type_, part) for part in value.parts))
 
-    def _write(self, target: Expr, value: Value, masks: Guards) -> None:
+    def _write(self, target: Expr, value: Value, masks: Conditions) -> None:
         check = functools.partial(self._checked, guards=())
         if not masks and self.memory.width(target, self.lane) == self.count:
             first = self.at[0].expr(target)
@@ -109,8 +110,8 @@ class _StorePrinter:
         for name, target in zip(names, self.store.targets, strict=True):
             self.text.line(self.memory.write(target, 1, name, check))
 
-    def _word(self, node: Expr, check: Check) -> str | None:
-        """An intrinsic's operand by one load of 32 bits, if it lies so in memory and the dialect has such loads."""
+    def _word(self, node: Expr, check: CheckPrinter) -> str | None:
+        """Read an intrinsic's operand by one 32-bit load, if it lies so in memory and the dialect has such loads."""
         key = self._key(node, ("operand",))
         if key in self.text.known:
             return self.text.known[key].parts[0]
@@ -130,10 +131,10 @@ class _StorePrinter:
     def _operand(self, node: Expr) -> str:
         return self.dialect.operand(self.text.packed(self.value(node, ()), self.count))
 
-    def value(self, node: Expr, guards: Guards) -> Value:
+    def value(self, node: Expr, guards: Conditions) -> Value:
         if node.op == "const":
             return Value(node.dtype, (arithmetic.literal(self.dialect, node.args[0], node.dtype),))
-        if guards and not self._is_fragile(node):
+        if guards and not self._needs_guards(node):
             guards = ()
         for count in range(len(guards), -1, -1):
             found = self.done.get((node, guards[:count])) or self.text.known.get(self._key(node, guards[:count]))
@@ -141,7 +142,7 @@ class _StorePrinter:
                 return found
         found = self._value(node, guards)
         is_read = node.op in ("shuffle", "select") or (node.op == "load" and node.args[0].scope != "local")
-        if is_read or self.readers[node] > 1 or len(found.parts[0]) > _LONG:
+        if is_read or self.readers[node] > 1 or len(found.parts[0]) > _MAX_INLINE_LENGTH:
             found = self.text.named(found)
             if (key := self._key(node, guards)) is not None:
                 self.text.known[key] = found
@@ -149,25 +150,26 @@ class _StorePrinter:
         return found
 
     def _key(self, node: Expr, guards: tuple[object, ...]) -> object:
-        """What later stores may find a value under; None if it may have changed by then."""
+        """The key under which later stores may reuse a value, or None if the value may have changed by then."""
         parts = (part for part in (node, *guards) if isinstance(part, Expr))
         scopes = {buffer.scope for part in parts for buffer in self.frame.written.intersection(part.uses)}
         return None if scopes - {"shared"} else (node, guards, self.frame.epoch if scopes else None)
 
-    def _is_fragile(self, node: Expr) -> bool:
-        if node not in self.frame.fragile:
+    def _needs_guards(self, node: Expr) -> bool:
+        """Whether an expression has a range check, or a load that may be out of range or race with another thread."""
+        if node not in self.frame.needs_guards:
             if node.op == "load" and node.args[0].texture is None:
                 buffer, offset = node.args
                 is_racy = buffer in self.frame.written and buffer.scope != "local"  # It may be another thread's.
-                is_fragile = is_racy or not is_inside(buffer, offset) or is_checked(node)
+                needs_guards = is_racy or not is_inside(buffer, offset) or is_checked(node)
             elif node.op in ("const", "load", "index", "below_zero", "shuffle"):
-                is_fragile = node.op != "shuffle" and is_checked(node)
+                needs_guards = node.op != "shuffle" and is_checked(node)
             else:
-                is_fragile = any(map(self._is_fragile, node.args))
-            self.frame.fragile[node] = is_fragile
-        return self.frame.fragile[node]
+                needs_guards = any(map(self._needs_guards, node.args))
+            self.frame.needs_guards[node] = needs_guards
+        return self.frame.needs_guards[node]
 
-    def _value(self, node: Expr, guards: Guards) -> Value:
+    def _value(self, node: Expr, guards: Conditions) -> Value:
         op = node.op
         args = node.args
         if op in ("load", "index", "below_zero"):
@@ -212,8 +214,11 @@ class _StorePrinter:
         shuffled = self.dialect.shuffle(f"({word}){operands[0]}", lane, self.frame.grid)
         return f"(({self.dialect.type(node.dtype)}){shuffled})"
 
-    def _leaf(self, node: Expr, guards: Guards, *, is_padding: bool = False) -> Value:
-        """Where a guard fails, a load gives zero if it `is_padding`, and otherwise anything."""
+    def _leaf(self, node: Expr, guards: Conditions, *, is_padding: bool = False) -> Value:
+        """Print a load or an index.
+
+        Where a guard fails, a load gives zero if it `is_padding`, and otherwise anything.
+        """
         node = _uniform(node)
         guards = tuple(map(_uniform, guards))
         if expr.FALSE in guards:
@@ -237,10 +242,10 @@ class _StorePrinter:
             text = f"({self._all(guards)} ? {text} : {zero})"
         return Value(node.dtype, (text,), width)
 
-    def _all(self, guards: Guards) -> str:
+    def _all(self, guards: Conditions) -> str:
         return " && ".join([self.value(guard, guards[:n]).parts[0] for n, guard in enumerate(guards)])
 
-    def _checked(self, atom: Checked, guards: Guards) -> str:
+    def _checked(self, atom: Checked, guards: Conditions) -> str:
         if (atom, guards) not in self.done:
             indices = self.memory.indices
             unsigned = self.dialect.type(DType.UINT64)
@@ -253,9 +258,9 @@ class _StorePrinter:
         return self.done[atom, guards].parts[0]
 
 
-def _padded_load(node: Expr) -> tuple[Expr, Guards] | None:
-    """If this is a buffer's element where some conditions on indices hold, and zero elsewhere: those two."""
-    conditions: Guards = ()
+def _padded_load(node: Expr) -> tuple[Expr, Conditions] | None:
+    """Match an element of a buffer that is zero unless some guards hold. Return the load and those guards, or None."""
+    conditions: Conditions = ()
     while node.op == "select" and node.args[2] is expr.const(0, node.dtype):
         conditions = conditions + expr.conjuncts(node.args[0])
         node = node.args[1]
@@ -267,8 +272,8 @@ def _uniform(node: Expr) -> Expr:
     return expr.below_zero(for_all_lanes(node.args[0])) if node.op == "below_zero" else node
 
 
-def _relevant(condition: Expr, node: Expr) -> Guards:
-    """Conditions on data keep no load in range, and matter only to what a checked index reports."""
+def _relevant(condition: Expr, node: Expr) -> Conditions:
+    """The parts of a condition that matter to an expression. Those on data matter only if it has a range check."""
     parts = expr.conjuncts(condition)
     if is_checked(node):
         return parts

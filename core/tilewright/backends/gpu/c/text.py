@@ -17,7 +17,7 @@ class Value(NamedTuple):
     parts: tuple[str, ...]
     """One expression, or one for each lane."""
     width: int = 1
-    """If the one expression is a vector: its lanes."""
+    """The number of lanes, if the one expression is a vector."""
 
     @property
     def is_scalar(self) -> bool:
@@ -52,14 +52,16 @@ class Text:
         self.line("}")
 
     def let(self, type_: str, text: str, hint: str = "v") -> str:
-        """An expression that is cheap to repeat."""
+        """Give an expression a name, unless it is already cheap to repeat. Return the text to use for it."""
         return text if _SIMPLE.fullmatch(text) else self.copy(type_, text, hint)
 
     def copy(self, type_: str, text: str, hint: str = "v") -> str:
+        """Declare a constant that holds an expression's value, and return its name."""
         self.line(f"const {type_} {(name := self.name(hint))} = {text};")
         return name
 
     def named(self, value: Value) -> Value:
+        """The value with each of its expressions given a name, as by `let`."""
         type_ = self.dialect.type(value.dtype, value.width)
         return value._replace(parts=tuple(self.let(type_, part) for part in value.parts))
 

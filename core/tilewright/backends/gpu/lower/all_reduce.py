@@ -1,6 +1,7 @@
 """Folds one partial result per thread, so that every thread ends with the whole.
 
-Lanes swap theirs by shuffles. Other threads go through shared memory, in rounds that each leave an eighth as many.
+The lanes of a subgroup swap their results by shuffles. Other threads exchange them through shared memory, in rounds
+that each leave an eighth as many partial results.
 """
 
 from collections.abc import Mapping, Sequence
@@ -8,12 +9,13 @@ from collections.abc import Mapping, Sequence
 from tilewright.ir import expr
 from tilewright.ir.division import ravel
 from tilewright.ir.expr import Expr
+from tilewright.ir.guards import less_than
 from tilewright.ir.index import Index, Var, as_index, volume
 from tilewright.ir.kernel import Buffer, Store
 from tilewright.ir.tensor import Reducer
 from tilewright.ir.tree import THREAD_AXES
 
-_FAN = 8
+_FAN_IN = 8
 
 
 def all_reduce(
@@ -23,7 +25,10 @@ def all_reduce(
     axes: Mapping[str, Var],
     virtual: tuple[Index, Index],
 ) -> tuple[list[Buffer], list[Store]]:
-    """The shared memory that it takes, and the steps. `virtual` says which virtual thread this is, of how many."""
+    """Reduce `partials` across some thread axes. Return the shared buffers that this needs, and the stores.
+
+    `virtual` has the number of this virtual thread, and how many there are.
+    """
     steps: list[Store] = []
     if "lane" in across:
         for bit in range(axes["lane"].extent.const.bit_length() - 1):
@@ -45,13 +50,13 @@ def all_reduce(
 
     while count > 1:
         scratch += [Buffer("exchange", part.dtype, groups * count, "shared") for part in partials]
-        steps.append(Store(slots(position), partials, (position - count,)))
-        left = -(-count // _FAN)
+        steps.append(Store(slots(position), partials, (less_than(position, count),)))
+        left = -(-count // _FAN_IN)
         if left == 1:
             steps.append(Store(partials, slots(as_index(0))))
         for start in range(left, count, left):
             at = as_index(start) if left == 1 else position + start
-            guards = () if left == 1 else (position - min(left, count - start),)
+            guards = () if left == 1 else (less_than(position, min(left, count - start)),)
             steps.append(Store(partials, reducer.combine(partials, slots(at)), guards))
         count = left
     return scratch, steps

@@ -18,14 +18,14 @@ from tilewright.ir.kernel import Allocate, Barrier, Body, Buffer, For, Statement
 class _Use(NamedTuple):
     buffer: Buffer
     writer: Store | None
-    """None for a read."""
+    """The store that writes the buffer, or None for a read."""
 
 
 MemoryUses = frozenset[_Use]
 
 
 def place_barriers(body: Body, doubled: Set[Buffer]) -> Body:
-    """Tiles that are `doubled` have their barriers already."""
+    """Add the barriers that a body needs. The `doubled` tiles are left out, since they have theirs already."""
     watched = {buffer for buffer in written(body) if buffer.scope != "local"} - doubled
     return _Placer(watched).body(body, frozenset())[0]
 
@@ -35,7 +35,10 @@ class _Placer:
         self.watched = watched
 
     def body(self, body: Body, pending: MemoryUses) -> tuple[Body, MemoryUses]:
-        """`pending` holds the uses since the last barrier."""
+        """Add barriers to a body.
+
+        `pending` holds the uses since the last barrier, and is returned as the body leaves it.
+        """
         result: list[Statement] = []
         for statement in body:
             if isinstance(statement, Barrier):
@@ -59,7 +62,10 @@ class _Placer:
         return tuple(result), pending
 
     def _uses(self, statement: Statement) -> MemoryUses:
-        """A store that adds into its own target only writes it: no other thread has that element."""
+        """The watched buffers that a statement reads and writes.
+
+        A store that adds into its own target counts only as a write, since no other thread has that element.
+        """
         found: set[_Use] = set()
         for store in stores([statement]):
             found.update(_Use(target.args[0], store) for target in store.targets)
@@ -69,8 +75,10 @@ class _Placer:
 
 
 def _clashes(earlier: MemoryUses, later: MemoryUses) -> set[Buffer]:
+    """The buffers that need a barrier between two sets of uses. Two reads, or two writes by one store, need none."""
     return {a.buffer for a in earlier for b in later if a.buffer is b.buffer and a.writer is not b.writer}
 
 
 def _after(barrier: Barrier, pending: MemoryUses) -> MemoryUses:
+    """The uses that are still pending after a barrier."""
     return frozenset(use for use in pending if use.buffer.scope != "shared" and not barrier.is_global)

@@ -14,6 +14,7 @@ from dataclasses import replace
 
 from tilewright.errors import Error
 from tilewright.ir import expr
+from tilewright.ir.guards import less_than
 from tilewright.ir.index import ONE, ZERO, Index
 from tilewright.ir.kernel import (
     Allocate,
@@ -33,6 +34,7 @@ from tilewright.ir.tree import LoopKind
 
 
 def fetch_ahead(loop: For, doubled: Set[Buffer]) -> Body:
+    """Rewrite a loop so that each iteration fetches the `doubled` tiles of the next one."""
     (tiles,) = loop.body
     assert isinstance(tiles, Allocate)
     fetch = tuple(statement for statement in tiles.body if not doubled.isdisjoint(written([statement])))
@@ -43,7 +45,8 @@ def fetch_ahead(loop: For, doubled: Set[Buffer]) -> Body:
 
     def at(position: Index) -> Body:
         moved = rewrite(fetch, Rewriter({loop.var: position}))
-        return map_stores(moved, lambda store: replace(store, guards=(position - loop.extent, *store.guards)))
+        in_range = less_than(position, loop.extent)
+        return map_stores(moved, lambda store: replace(store, guards=(in_range, *store.guards)))
 
     registers: list[Buffer] = []
     loads, stores = _in_two_steps(at(loop.var.index + 1), doubled, registers, ZERO, ONE)
@@ -54,7 +57,10 @@ def fetch_ahead(loop: For, doubled: Set[Buffer]) -> Body:
 def _in_two_steps(
     body: Body, doubled: Set[Buffer], registers: list[Buffer], position: Index, count: Index
 ) -> tuple[Body, Body]:
-    """What fills registers, and what copies them to the tiles. This is iteration `position` of `count`."""
+    """Split a fetch into statements that fill registers, and statements that copy those to the tiles.
+
+    The new registers are added to `registers`. The body is iteration `position` of `count` enclosing iterations.
+    """
     loads: list[Statement] = []
     stores: list[Statement] = []
     for statement in body:

@@ -11,12 +11,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.ir.index import Binary, Index, is_size
+from tilewright.ir.guards import Guard, always_holds
+from tilewright.ir.index import Binary, is_size
 from tilewright.ir.interval import is_negative
 from tilewright.ir.kernel import Allocate, Body, For, If, Statement, Store, for_all_lanes, shortened
 
-GuardedStatement = tuple[list[Index], Statement]
-_SHORT = 16
+GuardedStatement = tuple[list[Guard], Statement]
+_MAX_UNSHORTENED = 16
 """A longer loop is cut short by a guard. A shorter one keeps its constant extent, so that it can be unrolled."""
 
 
@@ -25,9 +26,9 @@ def hoist_guards(body: Body) -> Body:
 
 
 def _lifted(statement: Statement) -> GuardedStatement:
-    """The guards that all of a statement is under, and the statement without them."""
+    """The guards that every store in a statement has, and the statement without them."""
     if isinstance(statement, Store):
-        guards = list(dict.fromkeys(guard for guard in map(for_all_lanes, statement.guards) if guard.hi >= 0))
+        guards = list(dict.fromkeys(guard for guard in map(for_all_lanes, statement.guards) if not always_holds(guard)))
         guards = [guard for guard in guards if not any(_implies(other, guard) for other in guards)]
         masks = tuple(guard for guard in guards if statement.lane in guard.uses)
         return [guard for guard in guards if guard not in masks], replace(statement, guards=masks)
@@ -38,7 +39,7 @@ def _lifted(statement: Statement) -> GuardedStatement:
     first = parts[0][0] if parts else []
     common = [guard for guard in first if var not in guard.uses and all(guard in own for own, _ in parts)]
     parts = _without(parts, common)
-    if isinstance(statement, For) and statement.extent.hi > _SHORT:
+    if isinstance(statement, For) and statement.extent.hi > _MAX_UNSHORTENED:
         for guard in (guard for guard in first if all(guard in own for own, _ in parts)):
             if shorter := shortened(statement, guard):
                 statement = shorter
@@ -46,8 +47,11 @@ def _lifted(statement: Statement) -> GuardedStatement:
     return common, replace(statement, body=_branches(parts))
 
 
-def _implies(known: Index, guard: Index) -> bool:
-    """Whether a bound on a fused loop bounds its outermost part: `i < 12` makes `i // 4 * 2 < 5`."""
+def _implies(known: Guard, guard: Guard) -> bool:
+    """Whether a bound on a fused loop implies a guard on its outermost part, as `i < 12` implies `i
+
+    4 * 2 < 5`.
+    """
     for atom, coef in guard.terms:
         if isinstance(atom, Binary) and atom.op == "div" and coef > 0 and atom.b.lo > 0 and known is not guard:
             limit = atom.a - known
@@ -56,15 +60,16 @@ def _implies(known: Index, guard: Index) -> bool:
     return False
 
 
-def _without(parts: Sequence[GuardedStatement], known: Sequence[Index]) -> list[GuardedStatement]:
+def _without(parts: Sequence[GuardedStatement], known: Sequence[Guard]) -> list[GuardedStatement]:
     return [([guard for guard in own if guard not in known], statement) for own, statement in parts]
 
 
 def _branches(parts: Sequence[GuardedStatement]) -> Body:
+    """Put each run of statements that share a guard under one branch, taking the longest run first."""
     result: list[Statement] = []
     start = 0
     while start < len(parts):
-        runs: Counter[Index] = Counter()
+        runs: Counter[Guard] = Counter()
         for guard in parts[start][0]:
             while start + runs[guard] < len(parts) and guard in parts[start + runs[guard]][0]:
                 runs[guard] += 1

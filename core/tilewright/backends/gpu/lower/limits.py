@@ -28,6 +28,7 @@ from tilewright.ir.rewrite import Rewriter, typical
 
 
 def require_room(kernel: FlatKernel, target: GPUTarget) -> None:
+    """Raise a `LimitError` if a kernel needs more threads or memory than the device has."""
     assert kernel.grid is not None
     threads = kernel.grid.threads
     lanes = kernel.grid.extent("lane").const
@@ -52,7 +53,10 @@ def require_room(kernel: FlatKernel, target: GPUTarget) -> None:
 
 
 def index_reach(body: Body, axes: Mapping[str, Var]) -> Index | None:
-    """A size that no index or part of one can pass; None if it may pass 32 bits while the buffers are still modest."""
+    """An upper bound on every index and every part of one, for a kernel that can use 32-bit indices.
+
+    It is None if an index may pass 32 bits while the buffers are still of a modest size.
+    """
     terms: dict[Atom | None, int] = {}
 
     @functools.cache

@@ -67,7 +67,7 @@ class GPUBuffers(Buffers):
         return scope
 
     def copies(self, tile: Tile, scope: str) -> list[tuple[Index, Size]]:
-        """One for each thread, or virtual thread, that shares the memory but not the contents."""
+        """A tile has a copy for each thread, or virtual thread, that shares the memory but not the contents."""
         storage = self.tree.storage_of(tile.tensor)
         guards = [guard for writer in self.tree.writers(tile.tensor) for guard in writer.conditions]
         used = frozenset().union(*(index.uses for index in (*guards, *(axis.first for axis in storage.region or ()))))
@@ -87,7 +87,7 @@ def texture_for(tensor: Tensor, stored: Stored, target: GPUTarget) -> Texture | 
 
 
 def suits_texture(uses: Sequence[tuple[LoopTree, Tensor]]) -> bool:
-    """Whether the trees write a tensor only by whole texels, and some read of it knows which of the four it wants."""
+    """Whether kernels write a tensor only by whole texels, and some read knows in advance which element it wants."""
     gains = False
     for tree, tensor in uses:
         writers = tree.writers(tensor)
@@ -100,6 +100,7 @@ def suits_texture(uses: Sequence[tuple[LoopTree, Tensor]]) -> bool:
 
 
 def _fixed(loops: Sequence[Loop]) -> set[Var]:
+    """The variables that become constants in the generated code."""
     return {loop.var for loop in loops if loop.kind.is_expanded or loop.extent == 1 or loop.thread == VIRTUAL}
 
 

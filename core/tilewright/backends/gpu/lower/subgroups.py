@@ -1,4 +1,4 @@
-"""Deals a tile in the "subgroup" scope out to the lanes' registers: of L lanes, element e is with lane e % L.
+"""Spreads a tile in the "subgroup" scope over the lanes' registers. With L lanes, lane e % L holds element e.
 
     tile[i*16 + lane] = x[...]          tile[i] = x[...]
     acc += tile[k]                ->    acc += shuffle(tile[k // 16], k % 16)
@@ -65,6 +65,7 @@ class _Spreader:
 
 
 def _shuffles_first(store: Store, guards: tuple[Index, ...]) -> Statement:
+    """Move the shuffles of a store into stores of their own before it, under only the guards that all lanes share."""
     steps: list[Store] = []
 
     def kept(node: Expr) -> Expr:

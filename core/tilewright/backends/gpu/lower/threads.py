@@ -18,6 +18,7 @@ from tilewright.backends.gpu.lower.memory import GPUBuffers
 from tilewright.errors import Error
 from tilewright.ir import expr
 from tilewright.ir.division import ravel
+from tilewright.ir.guards import less_than
 from tilewright.ir.index import ONE, ZERO, Index, Var, as_index, volume
 from tilewright.ir.kernel import Allocate, Body, Buffer, For, Prefetch, Store, rewrite, uses
 from tilewright.ir.rewrite import Rewriter
@@ -51,7 +52,7 @@ class ThreadFlattener(Flattener):
                 self.before.pop(block.reduction_loops[0], None)
 
     def launches(self) -> Iterator[tuple[dict[str, Var], Body, bool]]:
-        """Each launch's axes, its body, and whether its threads are known to keep apart."""
+        """For each launch: its axes, its body, and whether its threads are independent and so need no barriers."""
         for nest in self.tree.body:
             for root in (*self.before.get(nest, ()), nest):
                 self._axes = self._axes_of(root)
@@ -96,14 +97,14 @@ class ThreadFlattener(Flattener):
         return fetch_ahead(body[0], doubled) if doubled and body and isinstance(body[0], For) else body
 
     def prefetches(self, hint: PrefetchHint, spread: Loop) -> list[Prefetch]:
-        """A GPU hides waits by running other threads."""
+        """A GPU has no prefetches, since it hides the wait for memory by running other threads."""
         return []
 
     def store(self, logical: Store, context: Context) -> Body:
         return self._by_threads(self.on_buffers(logical), context)
 
     def _by_threads(self, body: Body, context: Context) -> Body:
-        """Have the right threads, and each virtual thread, run a store."""
+        """Guard a store so that only the right threads run it, and repeat it for each virtual thread."""
         for store in rewrite(body, Rewriter(context.replaced)):
             assert isinstance(store, Store)
             extents = {loop.thread: loop.var.extent for loop in context.bound}
@@ -112,9 +113,9 @@ class ThreadFlattener(Flattener):
             sharers = {"local": (), "subgroup": ("lane",)}.get(target.args[0].scope, THREAD_AXES)
             for axis, var in self._axes.items():
                 if axis in sharers and var not in target.uses:
-                    guards.append(var.index - 1)
+                    guards.append(less_than(var.index, 1))
                 elif axis in THREAD_AXES and extents.get(axis, var.extent) is not var.extent:
-                    guards.append(var.index - extents[axis])
+                    guards.append(less_than(var.index, extents[axis]))
             result: Body = (replace(store, guards=tuple(guards)),)
             for loop in reversed(_virtual(context)):
                 if loop.var in uses(result):
@@ -148,7 +149,7 @@ class ThreadFlattener(Flattener):
 
 
 def _is_apart(root: Node) -> bool:
-    """Whether each thread runs steps of its own from start to end. Otherwise they must all run the same iterations."""
+    """Whether each thread runs serial steps of its own from start to end. If not, all must run the same iterations."""
     blocks = blocks_in([root])
     bound = [loop for loop in loops_in([root]) if loop.thread in THREAD_AXES]
     if not isinstance(blocks[0], StepBlock):
