@@ -7,7 +7,7 @@ from onnx import TensorProto
 from onnx.helper import make_node
 
 import tilewright as tw
-from support import assert_close, configs, onnx_model, random_array
+from support import assert_close, configs, onnx_model, pick, random_array
 from tilewright import ops
 from tilewright.compiler.models import compile_afresh
 from tilewright.runtime.options import Options
@@ -138,3 +138,45 @@ def test_a_cast_that_loses_digits_still_loses_them(cpu, rng, through):
     y = ops.add(x, ops.cast(ops.cast(ops.cast(tw.constant(values), "float32"), through), "float32"))
     want = values.astype("f").astype(tw.DType(through).numpy).astype("f")
     assert_close(tw.build([x], y, cpu)(np.zeros_like(want)), want, 0)
+
+
+def random_source(rng, shape):
+    """A constant of 16-bit floats, or of integers that are dequantised along some axis or none."""
+    dtype = pick(rng, "float16", "bfloat16", "int8", "uint8", "int16")
+    if "float" in dtype:
+        return ops.cast(tw.constant(random_array(rng, shape), dtype), "float32")
+    limits, sizes = np.iinfo(dtype), pick(rng, [], [shape[0], 1], [shape[1]])
+    values, zero = (tw.constant(rng.integers(limits.min, limits.max, each), dtype) for each in (shape, sizes))
+    scale = tw.constant(rng.uniform(-0.1, 0.1, sizes), pick(rng, "float32", "float32", "float16"))
+    return ops.cast(ops.quantisation.dequantise(values, scale, zero), "float32")
+
+
+def random_step(rng, w):
+    rows, columns = w.shape
+    factor = tw.constant(rng.uniform(0.5, 2, pick(rng, [], [rows, 1], [columns])), "float32")
+    steps = [
+        lambda: ops.transpose(w),
+        lambda: ops.reshape(w, [columns, rows]),
+        lambda: ops.pad(w, [(3, 1), (2, 5)], pick(rng, 0, 0, 1.5)),
+        lambda: ops.slice(w, [1, 2], [rows, columns - 1]),
+        lambda: ops.flip(w, 0),
+        lambda: ops.concat([w, random_source(rng, w.shape)], pick(rng, 0, 1)),
+        lambda: ops.concat([w, w], 1),
+        lambda: ops.take(w, tw.constant(rng.permutation(rows)), 0),
+        lambda: ops.multiply(factor, w),
+        lambda: ops.subtract(w, factor),
+        lambda: ops.cast(ops.cast(w, pick(rng, "float16", "bfloat16", "float64", "int32")), "float32"),
+    ]
+    return pick(rng, *steps)()
+
+
+@pytest.mark.seeds(6, 150)
+def test_any_recipe_keeps_its_values(seed):
+    rng = np.random.default_rng(seed)
+    w = random_source(rng, (72, 80))
+    for _ in range(rng.integers(1, 5)):
+        w = random_step(rng, w)
+    x = tw.placeholder((w.shape[1], w.shape[1]))
+    y, identity = ops.dense(x, w), np.eye(w.shape[1], dtype="f")
+    want = tw.build([x], y, "reference")(identity)
+    np.testing.assert_allclose(tw.build([x], y)(identity), want, rtol=5e-7)

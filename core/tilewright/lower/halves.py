@@ -16,7 +16,10 @@ from tilewright.ir.kernel import Body, map_operations
 from tilewright.ir.tensor import Array
 from tilewright.target import Target
 
-_SINGLE, _WORD = DType.FLOAT32, DType.UINT32
+_SINGLE = DType.FLOAT32
+_WORD = DType.UINT32
+_EXACT = ("min", "max", "neg", "abs")
+"""These give one of their operands, but for its sign, so the next operation can take the result without rounding it."""
 
 
 def fits_half(values: Array) -> bool:
@@ -29,18 +32,22 @@ def fits_half(values: Array) -> bool:
 
 
 def widen_halves(body: Body, target: Target) -> Body:
-    return map_operations(body, functools.partial(_in_float32, target.converts_float16))
+    return map_operations(body, functools.partial(_in_float32, target.converts_float16, {}))
 
 
-def _in_float32(native: bool, node: Expr) -> Expr:
+def _in_float32(native: bool, unrounded: dict[Expr, Expr], node: Expr) -> Expr:
+    """`unrounded` has the float32 form of each 16-bit result so far that rounding does not change."""
     operands = [arg for arg in node.args if isinstance(arg, Expr)]
     if node.op in ("load", "select", "bitcast") or all(part.dtype.widened is part.dtype for part in (node, *operands)):
         return node
-    wide = [_widen(operand, native) for operand in operands]
+    wide = [unrounded[operand] if operand in unrounded else _widen(operand, native) for operand in operands]
     if node.op == "cast" and wide[0].dtype is DType.FLOAT64:
         return _narrow(_round_to_odd(wide[0]), node.dtype, native)
     result = wide[0].astype(node.dtype.widened) if node.op == "cast" else make(node.op, node.dtype.widened, *wide)
-    return _narrow(result, node.dtype, native)
+    narrow = _narrow(result, node.dtype, native)
+    if node.op in _EXACT:
+        unrounded[narrow] = result
+    return narrow
 
 
 def _as(dtype: DType, x: Expr) -> Expr:

@@ -19,6 +19,7 @@ from tilewright.backends.cpu.templates import (
     transposed,
     winograd,
 )
+from tilewright.backends.cpu.widening import widen_activation
 from tilewright.dispatch.backend import Backend
 from tilewright.dispatch.plugins import hookimpl
 from tilewright.dispatch.registry import Registry
@@ -41,6 +42,7 @@ def tilewright_register(registry: Registry) -> None:
     registry.add_templates(dense.Dense, dense.NoPack, dense.BatchMatmul, winograd.Winograd)
     registry.add_templates(*attention.Fused.for_ops("attention", "flex_attention"))
     registry.add_templates(dense.Int8Dense, *conv.Int8Conv.for_ops(*plain, "group_conv1d", "group_conv2d"))
+    registry.add_rewrites(widen_activation)
     registry.add_micro_kernels(*micro_kernels.X86)
     registry.add_templates(*narrow.Strip.for_ops(*plain, *grouped), *narrow.Dot.for_ops(*plain), norm.Pieces)
     registry.add_templates(rules.Elementwise, rules.Reduction, rows.Rows, steps.Steps)
