@@ -50,6 +50,8 @@ class Parts:
     zero_point: Expr | None = None
     scale: Expr | None = None
     rounding: DType | None = None
+    has_merged_scales: bool = False
+    """Whether two scales have been multiplied together, which may change an element's last bit."""
 
     def rewritten(self, rewriter: Rewriter) -> Parts:
         zero_point = None if self.zero_point is None else rewriter.expr(self.zero_point)
@@ -133,7 +135,9 @@ class _Tracer:
             return None
         scale = self._inlined(factor).astype(DType.FLOAT32)
         rounding = None if product.dtype is DType.FLOAT32 else product.dtype
-        return replace(parts, scale=scale if parts.scale is None else parts.scale * scale, rounding=rounding)
+        if parts.scale is None:
+            return replace(parts, scale=scale, rounding=rounding)
+        return replace(parts, scale=parts.scale * scale, has_merged_scales=True)
 
     def _selected(self, condition: Expr, then: Expr, otherwise: Expr) -> Parts | None:
         if _is_zero(then) or _is_zero(otherwise):
@@ -182,7 +186,9 @@ def _converted(parts: Parts, dtype: DType) -> Parts | None:
         return parts if _holds(dtype, parts.value.dtype, is_difference=parts.zero_point is not None) else None
     if dtype in (DType.FLOAT32, DType.FLOAT64, parts.rounding):
         return parts
-    return replace(parts, rounding=dtype) if dtype.is_float and parts.rounding is None else None
+    if not dtype.is_float or parts.rounding is not None or parts.has_merged_scales:  # A last bit may decide a tie.
+        return None
+    return replace(parts, rounding=dtype)
 
 
 def _holds(wide: DType, narrow: DType, *, is_difference: bool = False) -> bool:
@@ -225,6 +231,7 @@ def _concatenated(condition: Expr, first: Parts, second: Parts) -> Parts | None:
         zero_point=either(first.zero_point, second.zero_point, expr.const(0, dtype)),
         scale=either(first.scale, second.scale, expr.const(1, DType.FLOAT32)),
         rounding=first.rounding,
+        has_merged_scales=first.has_merged_scales or second.has_merged_scales,
     )
 
 
