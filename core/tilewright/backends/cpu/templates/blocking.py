@@ -113,6 +113,16 @@ class Blocking:
         for_data = self.target.cache_bytes[1] // 4 // (self.steps * self.data_bytes)
         return min(for_data, self.tiles * self.groups // self._wanted_tasks, 16)
 
+    def widening(self, *, is_cheap: bool) -> str:
+        """Where narrow weights are widened: at each "load", or into a copy of a task's "panel" or of the "whole".
+
+        A copy pays once it serves enough row tiles, which takes more of them if widening is only one instruction.
+        """
+        enough = 8 if is_cheap else 2
+        if self.is_resident():
+            return "whole" if self.tiles >= enough else "load"
+        return "panel" if self.task_tiles() >= enough else "load"
+
     def prefetch(self) -> str:
         """What is fetched ahead: the next weights, the next task's result, or nothing.
 

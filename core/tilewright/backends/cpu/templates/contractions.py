@@ -9,6 +9,7 @@ from tilewright.backends.nests import inline
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.stages import Stages
 from tilewright.dispatch.template import Decline, Template, Variant, Workload
+from tilewright.graph.encoded import narrow_dtype
 from tilewright.ir.dtype import DType
 from tilewright.ops.quantisation import BYTES
 from tilewright.schedule import Schedule
@@ -70,8 +71,17 @@ class DrivenTemplate(Template):
         c, kernel = contraction_of(work), self.micro_kernel(work, config)
         batch_axes = len(c.batch_axes) if work.op == "batch_matmul" else None
         sizes = (c.left.size, c.right.size, c.depth, c.depth_shape[-1], c.groups)
-        encodings = (_data_encoding(work, c, kernel), _weight_encoding(work, kernel))
-        return self.product(*sizes, c.dtype, work.target, batch_axes, kernel, *encodings)
+        weight_encoding = _weight_encoding(work, kernel)
+        return self.product(
+            *sizes,
+            c.dtype,
+            work.target,
+            batch_axes,
+            micro_kernel=kernel,
+            data_encoding=_data_encoding(work, c, kernel),
+            weight_encoding=weight_encoding,
+            narrow_weights=_narrow_weights(work, kernel, weight_encoding),
+        )
 
 
 class Int8Template(DrivenTemplate):
@@ -110,9 +120,22 @@ def _data_encoding(work: Workload, c: Contraction, kernel: MicroKernel) -> Encod
 
 
 def _weight_encoding(work: Workload, kernel: MicroKernel) -> Encoding:
-    """Weights are decoded while they are packed if that happens at run time, or if decoding takes many instructions."""
-    encoding = kernel.weights[work.inputs[1].dtype]
-    is_slow = encoding.stored is DType.FLOAT16 and not work.target.converts_float16
-    if kernel.instruction is None and (is_slow or not work.constant[1]):
+    """Weights that are packed at run time are widened by that same copy."""
+    if kernel.instruction is None and not work.constant[1]:
         return Encoding(kernel.sums)
-    return encoding
+    return kernel.weights[work.inputs[1].dtype]
+
+
+def _narrow_weights(work: Workload, kernel: MicroKernel, encoding: Encoding) -> DType | None:
+    """The type in which packed weights are stored, if it is narrower than the one in which they are multiplied.
+
+    The encoding may say so. The compiler also keeps weights narrow that were widened in the model, or that the
+    precision lets it round. A subclass of `Encoding` does its own decoding, which stays at each load.
+    """
+    if not work.constant[1] or type(encoding) is not Encoding:
+        return None
+    stored = encoding.stored
+    if stored is kernel.factors[1] and stored.is_float:
+        rounded = DType.FLOAT16 if work.target.precision == "float16" and stored is DType.FLOAT32 else stored
+        stored = narrow_dtype(work.call.inputs[1]) or rounded
+    return stored if stored.bytes < kernel.factors[1].bytes else None

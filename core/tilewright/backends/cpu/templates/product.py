@@ -24,7 +24,7 @@ from tilewright.backends.cpu.micro_kernels import micro_kernels_for
 from tilewright.backends.cpu.templates import panels
 from tilewright.backends.cpu.templates.blocking import Blocking
 from tilewright.backends.cpu.templates.copies import vectorize_copy
-from tilewright.backends.cpu.templates.tiles import lanes_for, vectorize_by
+from tilewright.backends.cpu.templates.tiles import lanes_for, parallel_knob, vectorize_by
 from tilewright.backends.nests import has_block, is_packed, unroll_and_vectorize
 from tilewright.backends.sizes import round_up
 from tilewright.backends.workloads import FEW_CHANNELS
@@ -55,8 +55,6 @@ _FEW_ROWS = (1, 8, 16)
 """The most rows that each variant is for. Past two register tiles, the defaults do as well as a variant would."""
 _LONG_DEPTH = 128
 """Beside a sum of so many terms, it costs nothing to pass the sums through memory on their way to the epilogue."""
-_TILES_TO_WIDEN_FOR = 8
-"""Where so many row tiles share narrow weights, a widened copy in the L1 cache costs less than widening each load."""
 
 ReadData = Callable[..., Expr]
 """Gives an element of the left operand, by its row, its group and its place along each axis of the depth."""
@@ -82,6 +80,8 @@ class TiledProduct:
     """How the data is converted before the sums read it. With None, they read it where it lies."""
     weight_encoding: Encoding | None = None
     """How the weights are packed. By default, in the type of the sums."""
+    narrow_weights: DType | None = None
+    """The type that the packed weights have in memory, if each load of them must be widened."""
 
     @functools.cached_property
     def kernel(self) -> MicroKernel:
@@ -123,8 +123,8 @@ class TiledProduct:
             "prefetch": Choice("none", "weights", "streams", "result", default=defaults["prefetch"]),
             "prefetch_rows": Choice(False, True, default=defaults["prefetch_rows"]),
         }
-        if self._has_narrow_weights:
-            knobs["widen"] = Choice("registers", "cache", default=defaults["widen"])
+        if self.narrow_weights:
+            knobs["widen"] = Choice("load", "panel", "whole", default=defaults["widen"])
         if self.kernel.lane_steps > 1:
             knobs["step"] = Choice(1, 2, 4, default=self._lane_steps)
         return knobs
@@ -187,17 +187,24 @@ class TiledProduct:
     def _blocked(self, rows: int, vectors: int) -> Config:
         """The defaults of the knobs that cut the product around a register tile."""
         blocking = self._blocking(rows, vectors, self.kernel.factors[1])
-        widens_in_cache = blocking.task_tiles() >= _TILES_TO_WIDEN_FOR
-        if self._has_narrow_weights and not widens_in_cache:
-            blocking = self._blocking(rows, vectors, self._weight_encoding.stored)
+        widening = {}
+        if self.narrow_weights:
+            widening["widen"] = blocking.widening(is_cheap=self._widens_by_one_instruction())
+            if widening["widen"] == "load":
+                blocking = self._blocking(rows, vectors, self.narrow_weights)
         return {
             "row_tiles": blocking.task_tiles(),
             "panels": blocking.task_panels(),
             "slice": round_up(blocking.slice_steps(), self._lane_steps),
             "prefetch": blocking.prefetch(),
             "prefetch_rows": blocking.is_resident(),
-            **({"widen": "cache" if widens_in_cache else "registers"} if self._has_narrow_weights else {}),
+            **widening,
         }
+
+    def _widens_by_one_instruction(self) -> bool:
+        if self.narrow_weights is DType.FLOAT16:
+            return self.target.converts_float16
+        return self.kernel.factors[1].is_integer
 
     def _blocking(self, rows: int, vectors: int, weights: DType) -> Blocking:
         """Count the product in steps and bytes, given the type of the weights that the inner loop loads."""
@@ -294,12 +301,6 @@ class TiledProduct:
         return self.kernel.rows > 1
 
     @property
-    def _has_narrow_weights(self) -> bool:
-        """Whether the weights are stored in a narrower type than they are multiplied in, and decoding is a cast."""
-        stored = self._weight_encoding.stored
-        return self._weight_encoding == Encoding(stored) and stored.bytes < self.kernel.factors[1].bytes
-
-    @property
     def _data_encoding(self) -> Encoding:
         return self.data_encoding or Encoding(self.kernel.factors[0])
 
@@ -383,8 +384,11 @@ class TiledProduct:
             self._spill_sums(s, sums.result, tile)
         step = self.sum_in_registers(s, config, registers, tile, sums.patch)
 
-        if config.get("widen") == "cache" and is_packed(s, sums.packed):
+        widening = config.get("widen") if is_packed(s, sums.packed) else None
+        if widening == "panel":
             self._widen_weights(s, registers, sums.packed, next_weights if config["slice"] else panel)
+        elif widening == "whole":
+            self._widen_weights(s, registers, sums.packed, None)
         if has_block(s, sums.rows) and (stages_rows or self._packs_rows or self.spans_columns(config)):
             self._schedule_rows(s, sums.rows, task, tile_rows)
         if has_block(s, sums.converted) and isinstance(self.run, int) and self.run < FEW_CHANNELS:
@@ -396,7 +400,7 @@ class TiledProduct:
 
         if config["prefetch"] == "result":
             s.prefetch(s.output.tensors[0], task, spread=step, level=2)
-        elif config["prefetch"] == "weights" and is_packed(s, sums.packed):
+        elif config["prefetch"] == "weights" and is_packed(s, sums.packed) and widening != "whole":
             s.prefetch(sums.packed, next_weights, spread=step, level=2)
         for tensor in self._streamed(s, config) if config["prefetch_rows"] else ():
             if any(block.reads(tensor) for block in blocks_in([task])):
@@ -466,9 +470,11 @@ class TiledProduct:
         unroll_and_vectorize(s, row, vector, lane)
         return partial, slices, tile
 
-    def _widen_weights(self, s: Schedule, sums: BlockRef, packed: Tensor, at: Loop) -> None:
-        """Widen a panel or a slice of the weights once, for all of a task's row tiles."""
+    def _widen_weights(self, s: Schedule, sums: BlockRef, packed: Tensor, at: Loop | None) -> None:
+        """Widen the weights into a copy: a panel or a slice in each iteration of `at`, or else all of them first."""
         loops = s.loops(s.cache_read(sums, packed, "arena", at, dtype=self.kernel.factors[1]))
+        if at is None and parallel_knob(loops).default:
+            s.parallel(s.fuse(*loops[:3]))
         if self.kernel.instruction is None:
             unroll_and_vectorize(s, *s.split(loops[-1], [None, self.lanes]))
         else:
