@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from logged_int8 import check_logged_int8_dense
 from support import assert_gives, configs, pick
 from tilewright import ops
 from tilewright.backends.cpu.llvm import machine, statements
@@ -102,6 +103,14 @@ def test_one_build_serves_any_size_of_image(cpu, rng):
     for batch, height, width in [(1, 1, 1), (2, 7, 10), (1, 23, 4)]:
         x = random_bytes(rng, (batch, 12, height, width), "int8")
         assert_gives(kernel, [x], exact_conv(x, w, 2, 1, 1, 1))
+
+
+@on_x86
+def test_a_log_from_before_micro_kernels_still_applies(tmp_path, rng):
+    config = {"instruction": "pmaddwd", "rows": 3, "vectors": 2, "row_tiles": 11, "panels": 1, "prefetch": True}
+    with configs() as used:
+        check_logged_int8_dense(tmp_path, rng, "cpu", "cpu/dense/int8", config)
+    assert used["cpu/dense/int8"].items() >= (config | {"prefetch": "weights"}).items()
 
 
 @pytest.fixture

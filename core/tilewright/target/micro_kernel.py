@@ -89,6 +89,8 @@ class MicroKernel:
                 return f"{role} must map each dtype that it takes to an Encoding, got {encodings!r}"
         if any(encoding.offset for encoding in self.weights.values()):
             return "only the encodings of the data may have an offset"
+        if self.lane_steps not in (1, 2, 4, 8, 16):
+            return f"lane_steps must be a power of two up to 16, got {self.lane_steps!r}"
         if self.instruction is None:
             return None
         if len(self.instruction.loops) not in (2, 3) or self.instruction.lanes != 1:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from logged_int8 import check_logged_int8_dense
 from support import assert_close, assert_gives, assert_matches_reference, configs, random_array
 from tilewright import ops
 
@@ -47,6 +48,26 @@ def test_the_best_instruction_sums_extreme_bytes_exactly(rng, processor, instruc
         )
     assert used["cpu/dense/int8"]["instruction"] == instruction
     assert_close(kernel(data), data.astype("int32") @ weights.astype("int32").T)
+
+
+def test_a_log_that_names_the_former_int8_template_still_applies(tmp_path, rng):
+    config = {"instruction": "sdot", "rows": 12, "columns": 8, "row_tiles": 3, "panels": 5}
+    with configs() as used:
+        check_logged_int8_dense(tmp_path, rng, "arm_cpu:cortex-a76", "arm_cpu/dense/int8", config, "emulated")
+    assert used["cpu/dense/int8"].items() >= {"rows": 12, "vectors": 2, "row_tiles": 3, "panels": 5}.items()
+
+
+@pytest.mark.parametrize("processor", ["cortex-a7", "cortex-a76", "neoverse-v1"])
+def test_int8_with_open_rows_and_a_sliced_depth(rng, processor):
+    weights = rng.integers(-128, 128, (21, 13001), np.int8)
+    x = tw.placeholder((tw.dim("rows"), 13001), "int8")
+    with configs() as used:
+        y = ops.dense(x, tw.constant(weights), out_dtype="int32")
+        kernel = tw.build([x], y, f"arm_cpu:{processor}", threads=2, **EMULATED)
+    assert used["cpu/dense/int8"]["slice"]
+    for rows in (1, 7, 11, 29):
+        data = rng.integers(-128, 128, (rows, 13001), np.int8)
+        assert_close(kernel(data), data.astype("int32") @ weights.astype("int32").T)
 
 
 @on_both

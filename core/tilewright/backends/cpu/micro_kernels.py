@@ -21,12 +21,17 @@ _Emit = Callable[[Builder, Sequence[Value], Value, Value], list[Value]]
 def micro_kernels_for(
     target: Target, data: DType, weights: DType, sums: DType, *, with_instructions: bool
 ) -> dict[str, MicroKernel]:
-    """The target's micro-kernels for these types, by name and the cheapest first; if it has none, the multiply-add."""
+    """The target's micro-kernels for these types, by name and the cheapest first.
+
+    The plain multiply-add is among them unless one of the others costs no more.
+    """
+    plain = multiply_add(sums)
     found: dict[str, MicroKernel] = {}
-    for kernel in sorted(target.micro_kernels, key=lambda kernel: kernel.cost):
-        if kernel.takes(data, weights, sums) and (with_instructions or kernel.instruction is None):
+    for kernel in sorted([*target.micro_kernels, plain], key=lambda kernel: kernel.cost):
+        is_allowed = not found if kernel is plain else with_instructions or kernel.instruction is None
+        if is_allowed and kernel.takes(data, weights, sums):
             found.setdefault(kernel.name, kernel)
-    return found or {"fma": multiply_add(sums)}
+    return found
 
 
 @functools.cache
