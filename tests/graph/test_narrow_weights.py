@@ -65,6 +65,15 @@ def test_under_a_dense_layer(cpu, device, rng, encoding):
     check(rng, cpu, device, encoding, make_node("MatMul", ["x", "w"], ["y"]), x, (123, 250), 1, 0, lambda w: x @ w)
 
 
+def test_every_variant_for_an_open_size_decodes_them(cpu, rng):
+    nodes, weights, real = encoded(rng, "per channel", (123, 250), 1, 0)
+    model = onnx_model([*nodes, make_node("MatMul", ["x", "w"], ["y"])], {"x": ("n", 123)}, weights=weights, opset=21)
+    compiled = tw.compile(model, cpu)
+    for rows in (1, 7, 13, 43):
+        x = random_array(rng, (rows, 123))
+        assert_close(compiled.run({"x": x})["y"], x @ real)
+
+
 @pytest.mark.parametrize("encoding", ["float16", "per channel", "in blocks"])
 def test_under_a_batch_of_products(cpu, device, rng, encoding):
     x = random_array(rng, (3, 5, 61))

@@ -63,14 +63,14 @@ class Buffers:
             self._shapes[tensor], form = tensor.shape, stored.get(tensor, Stored(tensor.dtype))
             size = as_index(volume(tensor.shape))
             self.of[tensor] = Buffer(tree.names[tensor], form.dtype, size, "argument", None, form.texture, position)
-        if arguments:
-            self.of = dict(zip(self.of, arguments, strict=True))
         self._encodings = {tensor: stored[tensor].encoding for tensor in tree.inputs if tensor in stored}
-        self._tables: dict[tuple[Tensor, BlockTable], Buffer] = {}
+        self._tables: dict[tuple[Tensor, BlockTable], Tensor] = {}
         """The scales and zero points of the encoded inputs. They are the kernel's last arguments."""
         for tensor, encoding in self._encodings.items():
             for table in encoding.tables:
                 self._add_table(tensor, table)
+        if arguments:
+            self.of = dict(zip(self.of, arguments, strict=True))
         self.arguments = tuple(self.of.values())
         blocks = blocks_in(tree.body)
         for block in blocks:
@@ -82,13 +82,14 @@ class Buffers:
     def _add_table(self, tensor: Tensor, table: BlockTable) -> None:
         entries = Tensor(f"{self.tree.names[tensor]}.{table.name}", table.shape(tensor.shape), table.dtype)
         buffer = Buffer(entries.name, table.dtype, as_index(volume(entries.shape)), "argument", position=len(self.of))
-        self.of[entries] = self._tables[tensor, table] = buffer
+        self.of[entries] = buffer
+        self._tables[tensor, table] = entries
 
     def read(self, tensor: Tensor, indices: Sequence[Index]) -> Expr:
         """The value of an element, decoded to the tensor's own dtype."""
 
         def entry(table: BlockTable) -> Expr:
-            return expr.load(self._tables[tensor, table], [table.offset(indices, tensor.shape)])
+            return expr.load(self.of[self._tables[tensor, table]], [table.offset(indices, tensor.shape)])
 
         return self._encodings.get(tensor, BlockEncoding()).decode(self.element(tensor, indices), entry, tensor.dtype)
 
