@@ -222,3 +222,23 @@ def test_nested_choices_compile_in_linear_time(rng):
         return value
 
     assert_matches_reference([x], tw.compute((8,), element), [random_array(rng, 8)])
+
+
+def test_a_scatter_overwrites_only_a_tensor_that_nothing_else_needs(target, rng):
+    x, updates = tw.placeholder((9, 5)), tw.placeholder((2, 5))
+    rows = tw.constant([[7], [2]])
+    spare, needed, viewed = ops.exp(x), ops.tanh(x), ops.reshape(ops.negative(x), (9, 5, 1))
+    chain = ops.scatter_nd(ops.scatter_nd(spare, rows, updates), rows, updates, reduction="add")
+    sources = [x, needed, ops.reshape(viewed, (9, 5))]
+    outputs = [chain, *(ops.scatter_nd(source, rows, updates) for source in sources), needed, viewed]
+    _, *scatters = plan_of([x, updates], chain).steps
+    assert [len(step.arguments) for step in scatters] == [3, 3]
+    assert_matches_reference([x, updates], outputs, [random_array(rng, t.shape) for t in (x, updates)], target)
+
+
+def test_the_parts_of_a_split_come_from_few_kernels(target, rng):
+    x = tw.placeholder((tw.dim("n"), 61))
+    parts = ops.split(x, [1, 0, *[3] * 20], 1)
+    assert len(labels([x], parts)) == 2
+    outputs = [*parts[2:], ops.exp(parts[0]), ops.add(parts[5], parts[6]), parts[1]]
+    assert_matches_reference([x], outputs, [random_array(rng, (5, 61))], target)

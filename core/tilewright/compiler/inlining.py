@@ -21,7 +21,9 @@ _MOST_INDEX_WEIGHT = 96
 
 def inline_cheap_stages(s: Schedule, keep: Sequence[Compute]) -> None:
     """Inline every stage that has no arithmetic, or whose arithmetic would not be repeated."""
-    for block in reversed(s.blocks[:-1]):
+    for block in reversed(s.blocks):
+        if any(x in s.tree.outputs for x in block.tensors):
+            continue
         if block.reducer is None and block.tensors[0].source not in keep and not _is_serial(block):
             is_free = all(node.op in _FREE_OPERATIONS or node.dtype == "bool" for node in expr.walk(block.values))
             depth = _depth(block) + max(map(_depth, s.tree.consumers(block)))

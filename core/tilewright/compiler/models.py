@@ -28,6 +28,7 @@ from tilewright.runtime import cache
 from tilewright.runtime.artifact import Artifact, Stale
 from tilewright.runtime.model import Model
 from tilewright.runtime.options import Options
+from tilewright.runtime.state import StatefulModel, checked_pairs, require_pairs
 from tilewright.runtime.undecided import Undecided
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ def compile(
     precision: str = "float32",
     winograd: bool = True,
     records: str | os.PathLike[str] | None = None,
+    state: Mapping[str, str] | None = None,
     progress: Progress | None = None,
 ) -> Model:
     """Compile an ONNX model (a path, bytes or a `ModelProto`), a `Graph`, or what a plugin's front end reads.
@@ -56,10 +58,16 @@ def compile(
     fixes the open sizes of a model's inputs; any left open are chosen at each run. `device` is where to run, for
     targets that have a choice: an index, a name, or "emulated". With `precision="float16"`, tensors are stored as
     float16, and worked on in float32. `winograd=False` has every convolution do all its multiplications. `records` is
-    a log from `tw.tune` to apply.
+    a log from `tw.tune` to apply. `state` maps the name of each input that lives between runs to that of the output
+    which is its next value.
     """
     options = Options.checked(target, threads, device, precision, winograd, records)
-    shapes = _checked_shapes(shapes)
+    options = replace(options, state=checked_pairs({} if state is None else state))
+    compiled = _compile(model, options, _checked_shapes(shapes), progress)
+    return StatefulModel(compiled, options.state) if options.state else compiled
+
+
+def _compile(model: ModelLike, options: Options, shapes: Shapes, progress: Progress | None) -> Model:
     source = _as_source(model)
     if source is None:
         return _graph_through_cache(_read(model, shapes, options), options, progress)
@@ -70,7 +78,10 @@ def compile(
             from tilewright.compiler.specialising import Specialising
 
             files.hold()
-            return Specialising(need, functools.partial(_files_through_cache, files, None), options, shapes)
+            require_pairs(need.declared, options.state)
+            # A run may use any of its variants, so its state is fed back, and is not updated in place.
+            stateless = replace(options, state=())
+            return Specialising(need, functools.partial(_files_through_cache, files, None), stateless, shapes)
 
 
 def compile_afresh(

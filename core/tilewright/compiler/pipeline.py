@@ -26,12 +26,14 @@ from tilewright.graph.divide import Divided
 from tilewright.graph.fuse import Group
 from tilewright.graph.graph import Graph, is_node
 from tilewright.graph.passes import as_imported, optimise
+from tilewright.graph.state import with_state
 from tilewright.ir.tensor import Tensor
 from tilewright.runtime.artifact import Artifact
 from tilewright.runtime.model import Executable, Model
 from tilewright.runtime.on_parts import LoadedPart, PartsExecutable
 from tilewright.runtime.options import Options
 from tilewright.runtime.plan import Plan
+from tilewright.runtime.state import CopyingBack, require_pairs
 from tilewright.target import Target
 
 
@@ -40,6 +42,9 @@ def compile_graph(
 ) -> Artifact | Model:
     """A target that interprets has nothing to store, so it gives a model at once."""
     backend, target = plugins.installed().resolve(options)
+    if options.state:
+        require_pairs(model.signature(), options.state)
+        model = with_state(model, options.state) if isinstance(model, Graph) else model
     if backend.interpreter is None:
         steering = Steering(forced=forced, choices=Choices.of(options, target))
         return compile_with_report(model, backend, target, steering, progress).artifact
@@ -56,7 +61,9 @@ def compile_graph(
 def _interpreted(graph: Graph, backend: Backend, target: Target) -> Executable:
     assert backend.interpreter is not None
     graph = as_imported(graph, target)
-    return backend.interpreter([*graph.inputs.values()], [*graph.counts.values()], [*graph.outputs.values()])
+    inputs = [*graph.inputs.values()]
+    executable = backend.interpreter(inputs, [*graph.counts.values()], graph.results[len(graph.counts) :])
+    return CopyingBack(executable, [*map(inputs.index, graph.updates)]) if graph.updates else executable
 
 
 def compile_with_report(
@@ -97,7 +104,7 @@ def _compile(
     kernels: list[FusedKernel] = []
     for number, part in enumerate(parts):
         for group, step in part.steps.items():
-            buffers = part.program.buffers(step, [*group.inputs, group.result], lowered)
+            buffers = part.program.buffers(step, [*group.inputs, *group.results], lowered)
             kernels.append(FusedKernel(len(kernels), number, group, step.kernel, lowered.kernels[step], buffers))
     optimised = replace(divided, parts=[part.graph for part in parts])
     return Report(artifact, backend, target, optimised, kernels, scheduler.verdicts, None, kept)
@@ -121,6 +128,7 @@ class _PartCompiler:
         ready = set(graph.inputs.values())
         for x in graph.inputs.values():
             self._keep(x)
+        handed_back = len(graph.counts) + len(graph.outputs)
         for position, result in enumerate(graph.results):  # The counts come first, and each ends a phase.
             while is_node(result) and result not in ready:
                 group = next(pending)
@@ -128,19 +136,27 @@ class _PartCompiler:
                     program.alias(group.result, group.inputs[0])
                 else:
                     self._add_kernel(group)
-                ready.add(group.result)
-            if not program.claim(result, position):  # It is an input, a constant or another result.
+                ready.update(group.results)
+            if position < handed_back and not program.claim(result, position):
+                # It is an input, a constant or another result.
                 copy = ops.copy(result)
                 self._add_kernel(Group([copy]))
                 program.claim(copy, position)
             if position < len(graph.counts):
                 program.end_phase()
+        for buffer, update in graph.updates.items():
+            if not program.shares_memory(update, buffer):  # A rewrite has made it something that is not done in place.
+                self._add_kernel(Group([ops.copy(update)]), over=buffer)
         if self._kept is not None:
             self._kept.end_part(program, self._launch_node)
 
-    def _add_kernel(self, group: Group) -> None:
+    def _add_kernel(self, group: Group, over: Tensor | None = None) -> None:
+        """The result is written `over` another tensor's memory, if one is given or the group overwrites one."""
+        if (target := over or group.overwrites) is not None:
+            self.program.update(group.result, target)
         self.steps[group] = self._launch(group)
-        self._keep(group.result)
+        for result in group.results:
+            self._keep(result)
 
     def _keep(self, tensor: Tensor) -> None:
         if self._kept is not None:
@@ -148,7 +164,7 @@ class _PartCompiler:
 
     def _launch(self, group: Group) -> Step:
         kernel, arguments = self._steering.kernel_for(self._scheduler, group)
-        return self.program.launch(kernel, arguments, [group.result], group.label)
+        return self.program.launch(kernel, arguments, group.results, group.label)
 
     def _launch_node(self, node: Tensor) -> None:
         kernel, arguments = self._scheduler.kernel_for(Group([node]), None)

@@ -66,6 +66,9 @@ class Program:
         if self._owners[result] in self.homes:
             self.updated.add(self.homes[self._owners[result]])
 
+    def shares_memory(self, first: Tensor, second: Tensor) -> bool:
+        return self._owners.get(first, first) is self._owners.get(second, second)
+
     def launch(self, kernel: KernelSource, inputs: Sequence[Argument], outputs: Sequence[Tensor], label: str) -> Step:
         owners = (self._owners.get(x, x) if isinstance(x, Tensor) else x for x in (*inputs, *outputs))
         arguments = [Packed(x) if isinstance(x, Tensor) and is_constant(x) else x for x in owners]

@@ -69,6 +69,8 @@ class Scheduler(TemplateChooser):
         structure = (
             template,
             tuned,
+            group.overwrites is not None,
+            len(group.results),
             *((x.shape, x.dtype, is_constant(x)) for x in inputs),
             *((operation_of(node), *map(number.get, call_of(node).inputs)) for node in group.nodes),
         )
@@ -105,16 +107,13 @@ class Scheduler(TemplateChooser):
             if template is not None and node is group.anchor:
                 anchor = self._compute_anchor(node, template, replace(self.workload(call), inputs=inputs), tuned)
                 tensors[node] = anchor.work.stages.result
-            else:
-                tensors[node] = call.definition.applied(inputs)[call.outputs.index(node)]
-        result = tensors[group.result]
-        assert isinstance(result.source, Compute)
-        if len(result.source.tensors) > 1 or (anchor is not None and result.source.reducer is not None):
-            result = ops.copy(result)
+            elif node not in tensors:
+                tensors = dict(zip(call.outputs, call.definition.applied(inputs), strict=True)) | tensors
+        results = [_storable(tensors[node], is_templated=anchor is not None) for node in group.results]
         constants = [tensors[x] for x in group.inputs if is_constant(x) and x not in literals]
-        given = _known_ahead(result, constants)
+        given = _known_ahead(results, constants)
 
-        s = Schedule(result, given=given)
+        s = Schedule(results, given=given, in_place=group.overwrites is not None)
         if anchor is None:
             return s.tree, self._apply(s, None, {}, tuned)
         uses = [anchor.use, *self._apply(s, anchor, anchor.use.config, None)]
@@ -122,7 +121,7 @@ class Scheduler(TemplateChooser):
         for variant in anchor.template.variants(anchor.work, anchor.use.config) if anchor.has_default_config else ():
             if unknown := variant.config.keys() - anchor.use.knobs.keys():
                 raise Error(f"a variant of {anchor.template} sets '{min(unknown)}', which is not one of its knobs")
-            other = Schedule(result, given=given)
+            other = Schedule(results, given=given)
             self._apply(other, anchor, {**anchor.use.config, **variant.config}, None)
             s.tree.variants.append((as_index(variant.size) - variant.at_most - 1, other.tree))
         return s.tree, uses
@@ -153,6 +152,13 @@ class Scheduler(TemplateChooser):
         return uses
 
 
+def _storable(result: Tensor, *, is_templated: bool) -> Tensor:
+    """A result is a stage with one tensor. A template's reduction gets one after it, for the epilogue."""
+    stage = result.source
+    assert isinstance(stage, Compute)
+    return ops.copy(result) if len(stage.tensors) > 1 or (is_templated and stage.reducer is not None) else result
+
+
 def _literal(tensor: Tensor) -> expr.Expr:
     return expr.const(evaluate([tensor])[0].item(), tensor.dtype)
 
@@ -163,11 +169,17 @@ def _placeholder_for(tensor: Tensor, literal: expr.Expr | None) -> Tensor:
     return compute(tensor.shape, lambda *_: literal, name="literal")
 
 
-def _known_ahead(result: Tensor, constants: Sequence[Tensor]) -> set[Tensor]:
-    """The constants, and the results of the stages that need nothing else. The last stage always runs."""
+def _known_ahead(results: Sequence[Tensor], constants: Sequence[Tensor]) -> set[Tensor]:
+    """The constants, and the stages that need nothing else. The kernel's own results are never among them."""
     known = set(constants)
-    for stage in stages([result])[:-1]:
-        if stage.inputs and all(x in known or is_constant(x) for x in stage.inputs) and stage.is_foldable:
+    for stage in stages(results):
+        is_result = any(x in results for x in stage.tensors)
+        if (
+            not is_result
+            and stage.inputs
+            and all(x in known or is_constant(x) for x in stage.inputs)
+            and stage.is_foldable
+        ):
             known.update(stage.tensors)
     return known
 

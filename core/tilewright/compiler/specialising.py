@@ -58,11 +58,8 @@ class Specialising(Model):
         self._locks: dict[int, _Locks] = {}
         """By process, since a fork may come while one is held."""
 
-    def run(self, inputs: Mapping[str, Any], out: Out = None) -> dict[str, Any]:
-        return self._variant(inputs).run(inputs, out)
-
-    def profile(self, inputs: Mapping[str, Any], out: Out = None) -> list[KernelTime]:
-        return self._variant(inputs).profile(inputs, out)
+    def execute(self, inputs: Mapping[str, Any], out: Out, **options: Any) -> tuple[dict[str, Any], list[KernelTime]]:
+        return self._variant(inputs).execute(inputs, out, **options)
 
     def _variant(self, inputs: Mapping[str, Any]) -> Model:
         self._require_names(inputs)

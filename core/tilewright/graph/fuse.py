@@ -1,15 +1,15 @@
-"""Cuts the graph into groups, each of which becomes one kernel with one result.
+"""Cuts the graph into groups, each of which becomes one kernel.
 
 A template's node or a reduction takes along its elementwise tail. Then every other node that has no reduction joins
 its readers, if they are all in one group and it would not be recomputed there. Last, groups that reduce along the same
 rows merge. A node with a serial block stays alone. Nodes are judged by the structure of their computes, so a user's own
-fuse just as ours do.
+fuse just as ours do. A kernel has one result, unless it computes several results of one call, as of a split.
 """
 
 from __future__ import annotations
 
 import heapq
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 
 from tilewright.dispatch.template import Template
@@ -24,6 +24,7 @@ from tilewright.ir.tensor import Compute, Tensor, postorder
 
 _MOST_NODES = 24
 """Bounds the depth of a kernel's expressions."""
+_MOST_RESULTS = 16
 MOST_INPUTS = 64
 """No node brings more inputs to a kernel that would then have more than this. LLVM's time grows with their square."""
 
@@ -31,15 +32,23 @@ MOST_INPUTS = 64
 @dataclass(eq=False)
 class Group:
     nodes: list[Tensor] = field(default_factory=list)
-    """In order; only the last is read from outside."""
+    """In order. The last is the result."""
     anchor: Tensor | None = None
     """The node that has a template."""
     is_serial: bool = False
     template: Template | None = None
+    overwrites: Tensor | None = None
+    """The input whose memory the result takes over, so that only the elements that change are written."""
+    siblings: list[Tensor] = field(default_factory=list)
+    """The nodes before the last that are read from outside too. They are other results of the last one's call."""
 
     @property
     def result(self) -> Tensor:
         return self.nodes[-1]
+
+    @property
+    def results(self) -> list[Tensor]:
+        return [*self.siblings, self.result]
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -58,7 +67,7 @@ class Group:
     @property
     def is_view(self) -> bool:
         """Whether the result is its input's memory under another shape."""
-        return self.anchor is None and all(map(_is_view, self.nodes))
+        return self.anchor is None and not self.siblings and all(map(_is_view, self.nodes))
 
     @property
     def label(self) -> str:
@@ -97,7 +106,40 @@ def fuse(graph: Graph, chooser: Chooser) -> list[Group]:
     groups = list(dict.fromkeys(group_of.values()))
     for group in groups:
         group.nodes.sort(key=position.__getitem__)
-    return sorted(groups, key=lambda group: position[group.result])
+        group.overwrites = _overwritten(group, graph, readers, group_of)
+    return _with_siblings_joined(sorted(groups, key=lambda group: position[group.result]))
+
+
+def _overwritten(
+    group: Group, graph: Graph, readers: Mapping[Tensor, list[Tensor | None]], group_of: Mapping[Tensor, Group]
+) -> Tensor | None:
+    """The input that a group may update in place: a state, or the result of a kernel that nothing else reads."""
+    node = group.result
+    target = call_of(node).aliases.get(node) if group.nodes == [node] else None
+    if target is None:
+        return None
+    is_spare = target in group_of and not group_of[target].is_view and readers[target] == [node]
+    return target if is_spare or graph.updates.get(target) is node else None
+
+
+def _with_siblings_joined(groups: list[Group]) -> list[Group]:
+    """Results of one call that would each be a kernel become one kernel, which runs where the first of them would."""
+    joined: list[Group] = []
+    gathering: dict[Hashable, Group] = {}
+    for group in groups:
+        node = group.result
+        if len(call_of(node).outputs) == 1 or len(group.nodes) > 1 or group.is_view:
+            joined.append(group)
+            continue
+        # A result with other sizes may have to wait until a run has counted those.
+        key = call_of(node), frozenset(dim for stage in stages_of(node) for dim in stage.dims)
+        if key in gathering and len(gathering[key].nodes) < _MOST_RESULTS:
+            gathering[key].siblings.append(gathering[key].result)
+            gathering[key].nodes.append(node)
+        else:
+            gathering[key] = group
+            joined.append(group)
+    return joined
 
 
 def _tail(

@@ -14,7 +14,7 @@ from tilewright.errors import Error
 from tilewright.ir.index import Dim, as_index, given_dims
 from tilewright.ir.operator import Operator
 from tilewright.ir.tensor import Call, Check, Compute, Counted, Definition, Tensor, postorder
-from tilewright.runtime.plan import SIZE_LIMIT, Signature, TensorInfo
+from tilewright.runtime.plan import SIZE_LIMIT, InPlaceState, Signature, TensorInfo
 
 Tensors = Tensor | Sequence[Tensor] | Mapping[str, Tensor]
 
@@ -31,6 +31,9 @@ class Graph:
         """The tensor that gives each size that depends on data, in the order in which a run finds them."""
         self.inherited: tuple[Dim, ...] = ()
         """For a part of a model with branches or loops: the sizes that are known before it starts."""
+        self.updates: dict[Tensor, Tensor] = {}
+        """For each input that is state: the node whose result is written over it."""
+        self.state: tuple[InPlaceState, ...] = ()
         self.templates: dict[Tensor, Template] | None = None
         """The template for each node that has one, once layouts are settled."""
         while True:
@@ -49,13 +52,14 @@ class Graph:
 
     @property
     def results(self) -> list[Tensor]:
-        """What a run hands back: the counts, then the outputs."""
-        return [*self.counts.values(), *self.outputs.values()]
+        """What a run must compute: the counts, then the outputs, and then the updates of its state."""
+        return [*self.counts.values(), *self.outputs.values(), *self.updates.values()]
 
     def with_results(self, replacement: Callable[[Tensor], Tensor]) -> Graph:
         graph = copy.copy(self)
         graph.counts = {dim: replacement(count) for dim, count in self.counts.items()}
         graph.outputs = {name: replacement(output) for name, output in self.outputs.items()}
+        graph.updates = {buffer: replacement(update) for buffer, update in self.updates.items()}
         graph._link()
         return graph
 
@@ -67,7 +71,7 @@ class Graph:
             for check in stage.checks
         ]
         computes = (stage for node in self.nodes for stage in stages_of(node))
-        return make_signature(self.inputs, self.outputs, checks, computes, self.counts, self.inherited)
+        return make_signature(self.inputs, self.outputs, checks, computes, self.counts, self.inherited, self.state)
 
     def readers(self) -> dict[Tensor, list[Tensor | None]]:
         """The nodes that read each tensor, once each. None stands for the caller, who reads the results."""
@@ -93,7 +97,7 @@ class Graph:
         return self.substituted({})
 
     def substituted(self, replacements: Mapping[Tensor, Tensor]) -> Graph:
-        """The graph with other tensors in place of some nodes. A replacement may read nodes that are replaced too."""
+        """The graph with other tensors in place of some. A replacement may read tensors that are replaced too."""
 
         def sources(x: Tensor) -> Sequence[Tensor]:
             if x in replacements:
@@ -101,12 +105,12 @@ class Graph:
             return call_of(x).inputs if is_node(x) else ()
 
         rebuilder = _Rebuilder(self)
-        for x in filter(is_node, postorder(self.results, sources)):
+        for x in postorder(self.results, sources):
             if any(is_node(source) and source not in rebuilder.new for source in sources(x)):
                 raise Error(f"a replacement reads the node that it replaces, or one after it, at {x}")
             if x in replacements:
                 rebuilder.new[x] = rebuilder.new.get(replacements[x], replacements[x])
-            else:
+            elif is_node(x):
                 rebuilder.keep(x)
         return rebuilder.graph()
 
@@ -188,12 +192,13 @@ def make_signature(
     computes: Iterable[Compute],
     counted: Iterable[Counted] = (),
     inherited: tuple[Dim, ...] = (),
+    state: tuple[InPlaceState, ...] = (),
 ) -> Signature:
     distinct: dict[object, Check] = {}
     for check in checks:
         distinct.setdefault(check.condition, check)
     counts = tuple((dim, dim.message) for dim in counted)
-    signature = Signature(infos_of(inputs), infos_of(outputs), tuple(distinct.values()), counts, inherited)
+    signature = Signature(infos_of(inputs), infos_of(outputs), tuple(distinct.values()), counts, inherited, state)
     needed: set[Dim] = set()
     for compute in computes:
         needed |= compute.dims

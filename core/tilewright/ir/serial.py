@@ -128,6 +128,12 @@ class Serial(Compute):
         """
         return not self.dims and _sequential_stores(self.body) <= _MAX_FOLDED_STORES
 
+    @property
+    def overwrites(self) -> Tensor | None:
+        start = self.starts[0]
+        is_read_again = start in self.starts[1:] or any(x.args[0] is start for x in expr.loads(expressions(self.body)))
+        return None if is_read_again else start
+
     def reading(self, inputs: Sequence[Tensor]) -> Compute:
         starts = tuple(inputs[self.inputs.index(start)] for start in self.starts)
         change = self._reader(inputs).expr

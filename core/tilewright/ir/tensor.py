@@ -151,6 +151,11 @@ class Compute:
         """Whether to work it out while compiling, if its inputs are constants."""
         return not self.dims
 
+    @property
+    def overwrites(self) -> Tensor | None:
+        """An input that the result starts as a copy of, and that could therefore be updated in its place."""
+        return None
+
     def reading(self, inputs: Sequence[Tensor]) -> Compute:
         """The same on other inputs. It has no tensors yet."""
         return replace(self, values=tuple(map(self._reader(inputs).expr, self.values)))
@@ -269,6 +274,18 @@ class Call:
         """The inputs that must not be rounded to float16 for storage."""
         slots = (at for key, at in self.definition.slots if key in self.definition.operator.exact)
         return [self.inputs[n] for at in slots for n in ([at] if isinstance(at, int) else at)]
+
+    @property
+    def aliases(self) -> dict[Tensor, Tensor]:
+        """For an output that only changes some elements of an input: that input, whose memory it may take over."""
+        formal = self.definition.inputs
+        if len(self.outputs) != 1 or not self.definition.stages[0]:
+            return {}
+        *earlier, last = self.definition.stages[0]
+        target = last.overwrites
+        if formal.count(target) != 1 or any(target in stage.inputs for stage in earlier):
+            return {}
+        return {self.outputs[0]: self.inputs[formal.index(target)]}
 
     def apply(self, inputs: Sequence[Tensor], **changed: Any) -> Tensor:
         """The same operator on other tensors, and with other attributes if any are given. It must have one result."""

@@ -14,7 +14,7 @@ from tilewright.ir.tensor import Array
 from tilewright.runtime.defaults import overrides, with_defaults
 from tilewright.runtime.device import Device, DeviceArray
 from tilewright.runtime.plan import Signature, TensorInfo
-from tilewright.runtime.sizes import Sizes
+from tilewright.runtime.sizes import Known, Sizes
 from tilewright.target import host
 
 Outputs = Callable[[Sizes], Sequence[Any]]
@@ -43,6 +43,14 @@ class Executable:
         """Do as `run` does, and return the time of each launch that ran. One in a loop has the sum of its times."""
         raise Error("this target has no clock for single kernels; time the whole of run instead")
 
+    def keep(self, array: Array) -> Any:
+        """Put an array where kernels can update it in place from run to run. The caller no longer uses its own."""
+        return array
+
+    def fetch(self, kept: Any) -> Array:
+        """Return the values of what `keep` gave, or of an array that a run left on the device."""
+        return np.asarray(kept)
+
 
 class Model:
     """A compiled model. It may be run from several threads at once, and in a forked child."""
@@ -59,7 +67,8 @@ class Model:
         """Whether `profile` works."""
         self._names = {info.name for info in self.inputs}
         self._output_names = [info.name for info in self.outputs]
-        self._executable = executable
+        self.signature = signature
+        self.executable = executable
         self._sizes = functools.lru_cache(maxsize=64)(functools.partial(Sizes.of_inputs, signature))
 
     def run(self, inputs: Mapping[str, Any], out: Out = None) -> dict[str, Any]:
@@ -68,15 +77,37 @@ class Model:
         Inputs are only read. Outputs are new arrays, except those that `out` supplies by name. On a target that
         takes arrays on its device, those serve as either, and `out="device"` leaves all the outputs there.
         """
-        return self._run(self._executable.run, inputs, out)[0]
+        return self.execute(inputs, out)[0]
 
     def profile(self, inputs: Mapping[str, Any], out: Out = None) -> list[KernelTime]:
         """Run once, and return the time of each kernel by the device's own clock."""
-        if not self.has_clock:
-            raise Error(f"target '{self.target}' has no clock for single kernels; time the whole of run instead")
-        return self._run(self._executable.profile, inputs, out)[1]  # type: ignore[no-any-return]
+        return self.execute(inputs, out, is_timed=True)[1]
 
-    def _run(self, run: Callable[..., Any], inputs: Mapping[str, Any], out: Out) -> tuple[dict[str, Any], Any]:
+    def state(self, capacity: int | None = None, initial: Mapping[str, Any] | None = None) -> Any:
+        """Start a conversation or a stream, for a model that was compiled with `state=`."""
+        raise Error("this model has no state; compile it with state={'name of an input': 'name of an output'}")
+
+    def checked_inputs(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the inputs in order, as contiguous arrays of the right dtypes."""
+        self._require_names(inputs)
+        return {info.name: self._input(info, inputs[info.name]) for info in self.inputs}
+
+    def fetch(self, value: Any) -> Array:
+        """Return an array on this machine with the values of one that may be on the model's device."""
+        return value if isinstance(value, np.ndarray) else self.executable.fetch(self._array(value, "a state"))
+
+    def execute(
+        self,
+        inputs: Mapping[str, Any],
+        out: Out,
+        *,
+        is_timed: bool = False,
+        known: Known = (),
+        starting: Callable[[], None] | None = None,
+    ) -> tuple[dict[str, Any], list[KernelTime]]:
+        """Return the outputs, and each kernel's time if asked. `starting` is called once the arguments are accepted."""
+        if is_timed and not self.has_clock:
+            raise Error(f"target '{self.target}' has no clock for single kernels; time the whole of run instead")
         self._require_names(inputs)
         arrays = [self._input(info, inputs[info.name]) for info in self.inputs]
         stays = isinstance(out, str) and out == "device" and overrides(self._device, Device, "adopt")
@@ -91,10 +122,18 @@ class Model:
                     results[n] = new_output(info, shape, buffer)
             return results
 
-        returned = run(arrays, self._sizes(*[array.shape for array in arrays]), outputs)
+        sizes = self._sizes(*[array.shape for array in arrays], known=known)
+        if starting is not None:
+            outputs(sizes)
+            starting()
+        times = []
+        if is_timed:
+            times = self.executable.profile(arrays, sizes, outputs)
+        else:
+            self.executable.run(arrays, sizes, outputs)
         if out is not None:
             results = [result.value if isinstance(result, DeviceArray) else result for result in results]
-        return dict(zip(self._output_names, results, strict=False)), returned
+        return dict(zip(self._output_names, results, strict=False)), times
 
     def _require_names(self, inputs: Mapping[str, Any]) -> None:
         if type(inputs) is not dict and not isinstance(inputs, Mapping):
@@ -105,7 +144,7 @@ class Model:
             raise Error(f"{', and '.join(problems)}; {self._expected()}")
 
     def _array(self, value: Any, what: str) -> Any:
-        found = self._device.adopt(value, what)
+        found = value if isinstance(value, DeviceArray) else self._device.adopt(value, what)
         return as_array(value, what) if found is None else found
 
     def _input(self, info: TensorInfo, value: Any) -> Any:

@@ -5,6 +5,7 @@ The rest of its memory is kept between runs as `spares` says. Launches are worke
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -22,7 +23,7 @@ from tilewright.runtime.defaults import with_defaults
 from tilewright.runtime.device import Device, DeviceArray, DeviceMemory, KernelCall, Request
 from tilewright.runtime.failures import Failures
 from tilewright.runtime.model import Executable, KernelTime, Outputs
-from tilewright.runtime.plan import ARENA, WEIGHTS, Launch, Phase, Place, Plan, Reserve, RunPart, Swap
+from tilewright.runtime.plan import ARENA, SIZE_LIMIT, WEIGHTS, Launch, Phase, Place, Plan, Reserve, RunPart, Swap
 from tilewright.runtime.sizes import Sizes
 from tilewright.runtime.spares import Reusable, Spares, room_to_grow
 from tilewright.runtime.walker import Walker, as_bytes, swap_entries
@@ -30,6 +31,8 @@ from tilewright.runtime.walker import Walker, as_bytes, swap_entries
 _MOST_RECORDINGS = 32
 """For each phase."""
 _PURPOSE = "a run's tensors"
+_kept_arrays = itertools.count(1)
+"""Numbers the arrays of states. A device need not show addresses, so each gets a negative one of its own."""
 
 
 def _key(place: Place) -> Hashable:
@@ -110,9 +113,28 @@ class DeviceExecutable(Executable):
         self._run(inputs, sizes, outputs, play)
         return [KernelTime(x.label, x.kernel, totals[x]) for x in self.plan.launches if x in totals]
 
-    def _run(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs, play: Callable[[_Recording], None]) -> None:
+    def keep(self, array: Array) -> DeviceArray:
+        self._require_own_process()
+        with self._lock:
+            (memory,) = self.device.allocate([Request(array.nbytes)], "a state")
+            if array.size:
+                self.device.upload(memory, array)
+        return DeviceArray(None, array.shape, array.dtype, -next(_kept_arrays) * SIZE_LIMIT, memory)
+
+    def fetch(self, kept: DeviceArray) -> Array:
+        self._require_own_process()
+        array = np.empty(kept.shape, kept.dtype)
+        if array.size:
+            with self._lock:
+                self.device.download(kept.memory, array)
+        return array
+
+    def _require_own_process(self) -> None:
         if os.getpid() != self._process:
             raise Error("a GPU cannot be used in a forked child; start processes by 'spawn', and compile in each")
+
+    def _run(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs, play: Callable[[_Recording], None]) -> None:
+        self._require_own_process()
         with self._lock:
             space = self.spares.take(0) or _DeviceWorkspace()
             walker = _DeviceWalker(self, space, sizes, outputs, play)
@@ -190,7 +212,7 @@ class _DeviceWalker(Walker):
         if isinstance(array, DeviceArray):
             if array.memory is not None:
                 self._in_place[buffer] = array
-            if not self._has_waited:  # Whatever makes the array may still be running.
+            if array.value is not None and not self._has_waited:  # Whatever makes a caller's array may still run.
                 self._device.wait()
                 self._has_waited = True
 

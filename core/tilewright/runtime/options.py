@@ -51,6 +51,8 @@ class Options:
     is_export: bool = False
     """Whether the code is for another machine, so that this one need not be able to run it."""
     records: LogFile | None = None
+    state: tuple[tuple[str, str], ...] = ()
+    """The name of each input that is kept between runs, and that of the output which is its next value."""
 
     @property
     def is_stand_in(self) -> bool:

@@ -64,6 +64,22 @@ class TensorInfo:
 
 
 @dataclass(frozen=True)
+class InPlaceState:
+    """An input that each run updates where it lies. If it grows along `axis`, its size there is its capacity."""
+
+    name: str
+    axis: int | None = None
+    length: Index = ZERO
+    """The open size that says how many positions are in use when a run starts."""
+    next_length: Index = ZERO
+
+    @property
+    def length_dim(self) -> Dim:
+        assert isinstance(self.length.atom, Dim)
+        return self.length.atom
+
+
+@dataclass(frozen=True)
 class Signature:
     """What a model takes and gives, and the conditions that its sizes must meet."""
 
@@ -74,12 +90,14 @@ class Signature:
     """The sizes that depend on data, in order, each with the message for a negative one."""
     inherited: tuple[Dim, ...] = ()
     """For a part of a model: the sizes that are known before it starts, whether or not its inputs show them."""
+    state: tuple[InPlaceState, ...] = ()
 
     @property
     def initial_dims(self) -> list[Dim]:
         """The symbolic sizes that are known when a run starts."""
         shown = (dim for info in self.inputs for _, dim in info.open_axes)
-        return list(dict.fromkeys([*shown, *self.inherited]))
+        lengths = (kept.length_dim for kept in self.state if kept.axis is not None)
+        return list(dict.fromkeys([*shown, *self.inherited, *lengths]))
 
     @property
     def dims(self) -> list[Dim]:

@@ -25,6 +25,7 @@ from tilewright.ir.tensor import Check
 from tilewright.runtime.plan import (
     Append,
     Branch,
+    InPlaceState,
     Launch,
     LaunchGrid,
     Phase,
@@ -59,12 +60,14 @@ _KIND_OF_CLASS = {statement_class: kind for kind, (statement_class, _) in _KINDS
 def plan_to_json(plan: Plan) -> dict[str, Any]:
     writer = _Writer()
     signature = plan.signature
+    state = [[x.name, x.axis, *writer.sizes([x.length, x.next_length])] for x in signature.state]
     return {
         "sizes": writer.table,
         "inputs": writer.infos(signature.inputs),
         "outputs": writer.infos(signature.outputs),
         "checks": [[writer.condition(check.condition), check.message] for check in signature.checks],
         "counted": [[writer.dim(dim), message] for dim, message in signature.counted],
+        **({"state": state} if state else {}),
         "updated_inputs": list(plan.updated_inputs),
         "body": writer.statements(plan.body),
     }
@@ -77,6 +80,7 @@ def plan_from_json(data: dict[str, Any]) -> Plan:
         reader.infos(data["outputs"]),
         tuple(Check(reader.condition(condition), message) for condition, message in data["checks"]),
         tuple((reader.dim(dim), message) for dim, message in data["counted"]),
+        state=tuple(InPlaceState(name, axis, *reader.sizes(sizes)) for name, axis, *sizes in data.get("state", ())),
     )
     return Plan(signature, reader.statements(data["body"]), tuple(data["updated_inputs"]))
 

@@ -13,6 +13,8 @@ from tilewright.ir.expr import Expr
 from tilewright.ir.index import INT64_LIMIT, Atom, Binary, Dim, Named, Product, Size, as_index, definitions, given_dims
 from tilewright.runtime.plan import SIZE_LIMIT, Signature
 
+Known = tuple[tuple[Dim, int], ...]
+"""Sizes that a run is told, and does not take from the shapes of its inputs: the lengths of its state."""
 TOO_LARGE_MESSAGE = "these sizes are too large for any machine"
 _MOST_EXPLAINED = 12
 """How many of the sizes that led to a failure its message lists."""
@@ -42,10 +44,10 @@ class Sizes:
         """For an executable to keep what it has worked out from these sizes."""
 
     @staticmethod
-    def of_inputs(signature: Signature, *shapes: Sequence[int]) -> Sizes:
+    def of_inputs(signature: Signature, *shapes: Sequence[int], known: Known = ()) -> Sizes:
         """Return the sizes that these shapes of the inputs give, or raise an error if they do not suit the model."""
-        values: dict[Dim, int] = {}
-        origins: dict[Dim, str] = {}
+        values = dict(known)
+        origins = dict.fromkeys(values, "the state")
         for info, shape in zip(signature.inputs, shapes, strict=True):
             if len(shape) != len(info.shape):
                 raise Error(f"input '{info.name}' must have shape {list(info.shape)}, got {list(shape)}")

@@ -69,10 +69,13 @@ def _is_trace_entry(step: object) -> bool:
 
 
 class ScheduleBase:
-    def __init__(self, outputs: Tensor | Sequence[Tensor], *, given: Iterable[Tensor] = ()) -> None:
+    def __init__(
+        self, outputs: Tensor | Sequence[Tensor], *, given: Iterable[Tensor] = (), in_place: bool = False
+    ) -> None:
         """Start with a plain nest for each compute.
 
-        The `given` tensors are read as inputs, however they were defined.
+        The `given` tensors are read as inputs, however they were defined. With `in_place`, the last output is a serial
+        block whose memory already holds the tensor that it starts as, so that is neither an input nor copied.
         """
         results = list(dict.fromkeys([outputs] if isinstance(outputs, Tensor) else outputs))
         given = set(given)
@@ -82,6 +85,10 @@ class ScheduleBase:
         computes = stages(results, given)
         made = {tensor for compute in computes for tensor in compute.tensors}
         inputs = dict.fromkeys(tensor for compute in computes for tensor in compute.inputs if tensor not in made)
+        if in_place:
+            if computes[-1].overwrites not in inputs:
+                raise Error(f"{results[-1]} cannot be computed in place, as it does not start as a copy of an input")
+            del inputs[computes[-1].overwrites]
         self.tree = LoopTree(list(inputs), results)
         self.trace: list[TraceEntry] = []
         """The primitives applied so far, as data that JSON can hold and `replay` can apply."""
@@ -90,7 +97,8 @@ class ScheduleBase:
             self._register(tensor)
         for compute in computes:
             if isinstance(compute, Serial):
-                self.tree.body += self._serial_nests(compute)
+                first_copy, *others = self._serial_nests(compute)
+                self.tree.body += others if in_place and compute is computes[-1] else [first_copy, *others]
                 continue
             block = self._new_block(compute.tensors, compute.axes, compute.values)
             block.reduce_axes = compute.reduce_axes

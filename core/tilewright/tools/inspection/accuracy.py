@@ -78,8 +78,10 @@ def verify(
         if (part := parts[kernel.part]) is None:
             continue
         known, sizes = part
-        group, got = kernel.group, known[kernel.group.result]
-        (want,) = evaluate([group.result], {x: known[x] for x in known if x is not group.result}, sizes.values)
+        group = kernel.group
+        wanted_results = evaluate(group.results, {x: known[x] for x in known if x not in group.results}, sizes.values)
+        pairs = [(known[result], right) for result, right in zip(group.results, wanted_results, strict=True)]
+        got, want = max(pairs, key=lambda pair: (is_wrong(*pair, distance(*pair), tolerance), distance(*pair)))
         error = errors[kernel.number] = distance(got, want)
         allowed = allowed_error(group, tolerance)
         if is_wrong(got, want, error, allowed):

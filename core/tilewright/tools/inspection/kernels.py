@@ -19,7 +19,7 @@ from tilewright.tools.inspection import reports
 class Inspector:
     def __init__(self, report: Report) -> None:
         self._report = report
-        self._names = {kernel.group.result: f"#{kernel.number}" for kernel in report.kernels}
+        self._names = {x: _result_name(kernel, x) for kernel in report.kernels for x in kernel.group.results}
         model = report.model
         self._sources = {input_buffer(n): info.name for n, info in enumerate(model.whole.inputs)} | dict(model.owners)
         """Where the contents of each buffer come from."""
@@ -113,6 +113,11 @@ class Inspector:
     def _assembly(self, launch: FlatKernel) -> str:
         assert self._report.backend.codegen is not None
         return self._report.backend.codegen.assembly(launch, self._report.target)
+
+
+def _result_name(kernel: FusedKernel, result: Tensor) -> str:
+    results = kernel.group.results
+    return f"#{kernel.number}" if len(results) == 1 else f"#{kernel.number}.{results.index(result)}"
 
 
 def _identity(call: Call) -> Hashable:
