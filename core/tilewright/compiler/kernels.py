@@ -55,7 +55,8 @@ def build(
 
 def compile_schedule(inputs: Sequence[Tensor], s: Schedule, options: Options) -> Artifact | Model:
     backend, target = plugins.installed().resolve(options)
-    given, results = named(inputs, "inputs"), named(s.tree.outputs, "outputs")
+    given = named(inputs, "inputs")
+    results = named(s.tree.outputs, "outputs")
     require_inputs(given.values(), s.tree.inputs)
     if computed := [tensor for tensor in s.tree.inputs if is_node(tensor)]:
         raise Error(f"the schedule takes {computed[0]} as given, so it cannot be built alone; use a placeholder for it")

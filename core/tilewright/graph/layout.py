@@ -81,7 +81,8 @@ class _Layouts:
 
     def in_order(self, tensor: Tensor, order: Sequence[int], block: _Block = None) -> Tensor:
         """`tensor` in this form, after leading axes of 1 are added as broadcasting would."""
-        stored, added = self.of(tensor), len(order) - tensor.ndim
+        stored = self.of(tensor)
+        added = len(order) - tensor.ndim
         if block is not None and (*[1] * added, *tensor.shape)[block[0]] == 1:
             source = ops.expand_dims(self.in_order(tensor, order), -1)
         else:
@@ -93,7 +94,8 @@ class _Layouts:
 
     def _copy(self, stored: _Stored, order: Sequence[int], block: _Block) -> Tensor:
         """Each copy is made once, however many tensors it stands for."""
-        source, axes = stored.tensor, tuple(map(stored.order.index, order))
+        source = stored.tensor
+        axes = tuple(map(stored.order.index, order))
         if tuple(order) == stored.order and block == stored.block:
             return source
         key = source, axes, _placed(stored.block, stored.order), _placed(block, order)
@@ -129,7 +131,8 @@ class _Layouts:
         """The results of the node's call in the order of its input, if its operator can work that way."""
         call = call_of(node)
         if call.role is Role.TRANSPOSES:
-            source, axes = self.of(call.inputs[0]), transposed_order(call.attrs["axes"], node.ndim)
+            source = self.of(call.inputs[0])
+            axes = transposed_order(call.attrs["axes"], node.ndim)
             return [_Stored(source.tensor, tuple(map(axes.index, source.order)), _placed(source.block, axes))]
         if call.role is Role.CONSUMES_ALL:
             return [_Stored.plain(call.apply([self.of(call.inputs[0]).tensor]))]
@@ -152,7 +155,8 @@ class _Layouts:
 
     def _following(self, call: Call, lead: Tensor) -> list[_Stored] | None:
         """The call with all its inputs in the form of `lead`."""
-        order, block = self.stored[lead].order, self.stored[lead].block
+        order = self.stored[lead].order
+        block = self.stored[lead].block
         if block is not None and not _suits_blocks(call, lead, *block):
             return None
         attrs: dict[str, Any] = {}
@@ -165,7 +169,8 @@ class _Layouts:
                 attrs[key] = call.attrs[key] and [call.attrs[key][axis] for axis in order] + [neutral] * bool(block)
         elif call.role in _REDUCING:
             reduced = reduced_axes(call.op, call.inputs[0], call.attrs["axis"], call.attrs["exclude"])
-            attrs["exclude"], attrs["axis"] = False, [order.index(axis) for axis in reduced]
+            attrs["exclude"] = False
+            attrs["axis"] = [order.index(axis) for axis in reduced]
             if call.role is Role.REDUCES_IN_ORDER and attrs["axis"] != sorted(attrs["axis"]):
                 return None
             kept = [axis for axis in order if call.attrs["keepdims"] or axis not in reduced]
@@ -179,7 +184,8 @@ class _Layouts:
     def _reshaped(self, node: Tensor) -> _Stored | None:
         """Splitting axes, and merging those that are stored side by side, needs no copy in any order."""
         call = call_of(node)
-        (x,), source = call.inputs, self.of(call.inputs[0])
+        (x,) = call.inputs
+        source = self.of(call.inputs[0])
         moving = [axis for axis in source.order if x.shape[axis] != 1]
         if source.block or moving == sorted(moving) or 0 in x.shape or not (runs := _runs(x.shape, node.shape)):
             return None
@@ -188,7 +194,8 @@ class _Layouts:
             return None
         order = [axis for _, (_, new) in sorted(zip(places, runs, strict=True)) for axis in new]
         # An axis of 1 goes where a batch or a spatial axis would: first if it leads, or else beside its neighbour.
-        lead, last = min(order), max(order)
+        lead = min(order)
+        last = max(order)
         for axis in range(last, lead, -1):
             if axis not in order:
                 order.insert(order.index(axis + 1), axis)
@@ -200,7 +207,8 @@ class _Layouts:
 
     def _transformed(self, call: Call) -> _Stored | None:
         """Making or undoing one last block is, like a transpose, only a change of record."""
-        (x,), (old, new) = call.inputs, (Layout.parse(call.op, call.attrs[key]) for key in ("source", "destination"))
+        (x,) = call.inputs
+        (old, new) = (Layout.parse(call.op, call.attrs[key]) for key in ("source", "destination"))
         blocked, plain = (old, new) if old.blocks else (new, old)
         if plain.blocks or len(blocked.blocks) != 1 or blocked.letters[-1].isupper() or 1 in blocked.blocks.values():
             return None
@@ -229,7 +237,8 @@ def _placed(block: _Block, axes: Sequence[int]) -> _Block:
 
 
 def _worked_axes(call: Call) -> Sequence[int]:
-    rank, axis = call.inputs[0].ndim, call.attrs["axis"]
+    rank = call.inputs[0].ndim
+    axis = call.attrs["axis"]
     return range(len(call.attrs.get("start", range(rank)))) if axis is None else normalise_axes(call.op, axis, rank)
 
 

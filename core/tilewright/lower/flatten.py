@@ -30,19 +30,21 @@ _MOST_PREFETCHES = 64
 
 
 @dataclass(frozen=True)
-class Context:
-    """What is known of the enclosing loops."""
+class LoopContext:
+    """What is known of the loops that enclose a node."""
 
     replaced: dict[Var, Index] = field(default_factory=dict)
-    """The variables of those that leave no loop behind."""
+    """The value of each variable whose loop leaves no `For` behind, such as a vector or a single iteration."""
     lane: Lane | None = None
     bound: tuple[Loop, ...] = ()
 
-    def replacing(self, loop: Loop, value: Index) -> "Context":
+    def replacing(self, loop: Loop, value: Index) -> "LoopContext":
         return replace(self, replaced={**self.replaced, loop.var: value})
 
 
 class Flattener:
+    """Turns the nodes of a loop tree into the statements of a flat kernel."""
+
     def __init__(self, buffers: Buffers) -> None:
         self.buffers = buffers
         self.tree = buffers.tree
@@ -60,21 +62,21 @@ class Flattener:
         return lambda indices: self.buffers.read(tensor, indices)
 
     def whole(self) -> Body:
-        return self.body(None, Context())
+        return self.body(None, LoopContext())
 
-    def body(self, owner: Loop | None, context: Context) -> Body:
+    def body(self, owner: Loop | None, context: LoopContext) -> Body:
         statements = self.nodes(self.tree.body if owner is None else owner.body, context)
         allocated = self.buffers.allocated_in.get(owner)
         return (Allocate(tuple(allocated), statements),) if allocated else statements
 
-    def nodes(self, nodes: Sequence[Node], context: Context) -> Body:
+    def nodes(self, nodes: Sequence[Node], context: LoopContext) -> Body:
         statements: list[Statement] = []
         for node in nodes:
             for part in (*self.before.get(node, ()), node):
                 statements += self.node(part, context)
         return tuple(statements)
 
-    def node(self, node: Node, context: Context) -> Body:
+    def node(self, node: Node, context: LoopContext) -> Body:
         if isinstance(node, StepBlock):
             target, value = map(node.bind_expr, node.values)
             return self.store(Store((target,), (value,), node.conditions, context.lane, exits=node.exits), context)
@@ -92,13 +94,13 @@ class Flattener:
         body = self.loop(node, context) if node.var.extent.hi > 0 else ()
         return self._skipping(self._skipped_loops[node], body, context) if node in self._skipped_loops else body
 
-    def _skipping(self, skip: Skip, body: Body, context: Context) -> Body:
+    def _skipping(self, skip: Skip, body: Body, context: LoopContext) -> Body:
         """The body, in a loop of one iteration that ends at once unless the condition holds."""
         flag = Buffer("test", DType.BOOL, ONE, "local")
         test = self.store(Store((expr.load(flag, [ZERO]),), (skip.condition,), skip.guards, exits=True), context)
         return (Allocate((flag,), (For(Var("once", 1), ONE, LoopKind.SERIAL, test + body),)),)
 
-    def loop(self, loop: Loop, context: Context) -> Body:
+    def loop(self, loop: Loop, context: LoopContext) -> Body:
         if loop.var.extent is ONE and not loop.may_exit:
             context = context.replacing(loop, ZERO)
         elif loop.kind is LoopKind.VECTOR:
@@ -110,11 +112,11 @@ class Flattener:
             return body
         return (For(loop.var, loop.var.extent, loop.kind, body),)
 
-    def store(self, logical: Store, context: Context) -> Body:
+    def store(self, logical: Store, context: LoopContext) -> Body:
         return rewrite(self.on_buffers(logical), Rewriter(context.replaced))
 
     def on_buffers(self, logical: Store) -> Body:
-        """A store on tensors, as one on their buffers; or nothing, if it can never run."""
+        """Turn a store on tensors into one on their buffers, or into nothing if it can never run."""
         targets = tuple(
             self.buffers.element(target.args[0], target.args[1:]) if target.args[0] in self.buffers.of else target
             for target in logical.targets
@@ -154,7 +156,7 @@ class Flattener:
 
 
 def _shared_out(count: Index, extents: Mapping[Var, Size]) -> tuple[Index, Index]:
-    """Share some things among the iterations of a nest. Returns the first of one iteration's, and how many it has."""
+    """Divide `count` items among the iterations of a nest. Return one iteration's first item, and how many it has."""
     first = ZERO
     for var, extent in extents.items():
         count = as_index(ceil_div(count, maximum(extent, 1)))

@@ -36,10 +36,11 @@ def import_model(
     shapes: Mapping[str, Sequence[Size]],
     values: Values = (),
 ) -> tuple[Graph | Divided, set[str]]:
-    """The graph, and the locations of all the external files that it names. `origin` is what errors call the model.
+    """Convert a model. Return its graph, and the locations of all the external files that it names.
 
-    `external` opens those files, or says for each why it cannot. The graph's constants read from them and from `source`
-    whenever their values are needed. Inputs that are in `values` are taken to hold those.
+    `origin` is what errors call the model. `external` opens the external files, or says for each why it cannot. The
+    graph's constants read from those files and from `source` whenever their values are needed. An input that is listed
+    in `values` is compiled as a constant with those values.
     """
     try:
         model, spans = _parse(source, origin)
@@ -52,6 +53,7 @@ def import_model(
 
 
 def _parse(source: Source, origin: str) -> tuple[ModelProto, list[range | None]]:
+    """The model without its weights' data, and where in the file the data of each initializer lies."""
     if not source.size:
         raise Error("it is empty; expected an ONNX model")
     try:
@@ -94,6 +96,7 @@ def _convert(
 
 
 def _declared(info: ValueInfoProto) -> TensorInfo:
+    """An output's dtype and shape as the file declares them."""
     dtype: Any = None
     with contextlib.suppress(Error):
         dtype = dtype_of(info.type.tensor_type.elem_type, info.name)
@@ -102,6 +105,7 @@ def _declared(info: ValueInfoProto) -> TensorInfo:
 
 
 def _inputs(infos: Sequence[ValueInfoProto], shapes: Mapping[str, Sequence[Size]]) -> dict[str, Tensor]:
+    """A placeholder for each input, with the sizes that the caller has fixed through `shapes`."""
     declared = {info.name: _declared_shape(info) for info in infos}
     fixed: dict[Size, Size] = {}
     for name, sizes in shapes.items():
@@ -130,6 +134,7 @@ def _inputs(infos: Sequence[ValueInfoProto], shapes: Mapping[str, Sequence[Size]
 
 
 def _declared_shape(info: ValueInfoProto) -> list[Size] | None:
+    """The shape that the file gives, or None if it gives no rank. An open axis without a name gets its own."""
     if not info.type.tensor_type.HasField("shape"):
         return None
     return [

@@ -18,18 +18,22 @@ _ALONG_AN_AXIS = {"Softmax": ops.softmax, "LogSoftmax": ops.log_softmax, "Hardma
 @converts("LayerNormalization")
 def _layer_norm(node: Node) -> Tensor | tuple[Tensor, ...]:
     stash = dtype_of(node.attribute("stash_type", int, 1), "its statistics")  # We never work in less than float32.
-    x, axis, epsilon = node[0], node.attribute("axis", int, -1), node.attribute("epsilon", float, 1e-5)
+    x = node[0]
+    axis = node.attribute("axis", int, -1)
+    epsilon = node.attribute("epsilon", float, 1e-5)
     result = ops.layer_norm(x, node[1], node.optional(2), axis=axis, epsilon=epsilon)
     if not node.has_more_outputs:
         return result
-    wide, axes = converted(x, x.dtype.widened), range(axis % x.ndim, x.ndim)
+    wide = converted(x, x.dtype.widened)
+    axes = range(axis % x.ndim, x.ndim)
     factor = ops.divide(1, ops.sqrt(ops.add(ops.variance(wide, axes, keepdims=True), epsilon)))
     return result, converted(ops.mean(wide, axes, keepdims=True), stash), converted(factor, stash)
 
 
 @converts("InstanceNormalization")
 def _instance_norm(node: Node) -> Tensor:
-    x, epsilon = node[0], node.attribute("epsilon", float, 1e-5)
+    x = node[0]
+    epsilon = node.attribute("epsilon", float, 1e-5)
     if x.ndim < 3:
         raise Error(f"its data must have a batch, channels and spatial axes, got {list(x.shape)}")
     return _normalised(x, x.shape[1], node[1], node[2], epsilon, per_group=True)
@@ -40,13 +44,15 @@ def _group_norm(node: Node) -> Tensor:
     node.ignore("stash_type")  # The statistics are never narrower than float32.
     if node[0].ndim < 2:
         raise Error(f"its data must have a batch and channels, got {list(node[0].shape)}")
-    groups, epsilon = node.attribute("num_groups", int), node.attribute("epsilon", float, 1e-5)
+    groups = node.attribute("num_groups", int)
+    epsilon = node.attribute("epsilon", float, 1e-5)
     return _normalised(node[0], groups, node[1], node[2], epsilon, per_group=node.opset < 21)
 
 
 def _normalised(x: Tensor, groups: Size, scale: Tensor, bias: Tensor, epsilon: float, *, per_group: bool) -> Tensor:
     image = x if 3 <= x.ndim <= 5 else ops.reshape(x, [*x.shape[:2], volume(x.shape[2:])])
-    result, channels = ops.group_norm(converted(image, x.dtype.widened), groups, epsilon=epsilon), x.shape[1]
+    result = ops.group_norm(converted(image, x.dtype.widened), groups, epsilon=epsilon)
+    channels = x.shape[1]
     for apply, vector in ((ops.multiply, scale), (ops.add, bias)):
         if per_group and groups != channels:
             repeated = ops.broadcast_to(as_vector(vector, groups, 2), [groups, as_index(channels) // groups])
@@ -65,7 +71,8 @@ def _batch_norm(node: Node) -> Tensor:
 
 @converts(*_ALONG_AN_AXIS)
 def _softmax(node: Node) -> Tensor:
-    x, apply = node[0], _ALONG_AN_AXIS[node.op_type]
+    x = node[0]
+    apply = _ALONG_AN_AXIS[node.op_type]
     axis = normalise_axis("softmax", node.attribute("axis", int, -1 if node.opset >= 13 else 1), x.ndim)
     if node.opset >= 13 or axis == x.ndim - 1:
         return apply(x, axis)
@@ -75,7 +82,9 @@ def _softmax(node: Node) -> Tensor:
 
 @converts("LpNormalization")
 def _lp_normalisation(node: Node) -> Tensor:
-    axis, order, x = node.attribute("axis", int, -1), node.choice("p", 2, 1), converted(node[0], node[0].dtype.widened)
+    axis = node.attribute("axis", int, -1)
+    order = node.choice("p", 2, 1)
+    x = converted(node[0], node[0].dtype.widened)
     largest = ops.max(ops.abs(x), axis, keepdims=True)  # Dividing by it first keeps the squares in range.
     scaled = ops.divide(x, ops.where(ops.less(largest, math.inf), largest, 1))
     total = ops.sum(ops.abs(scaled) if order == 1 else ops.multiply(scaled, scaled), axis, keepdims=True)
@@ -85,7 +94,8 @@ def _lp_normalisation(node: Node) -> Tensor:
 
 @converts("LRN")
 def _local_response(node: Node) -> Tensor:
-    x, size = converted(node[0], node[0].dtype.widened), node.attribute("size", int)
+    x = converted(node[0], node[0].dtype.widened)
+    size = node.attribute("size", int)
     if x.ndim < 2:
         raise Error(f"its data must have a batch and channels, got {list(x.shape)}")
     squares = ops.reshape(ops.multiply(x, x), [x.shape[0], 1, x.shape[1], volume(x.shape[2:])])

@@ -31,6 +31,8 @@ from tilewright.onnx.widening import rounding_once
 
 @dataclass
 class Scope:
+    """The names that the nodes of one graph, subgraph or function can see."""
+
     shared: Shared
     opsets: Mapping[str, int]
     tensors: dict[str, Tensor | None]
@@ -38,12 +40,14 @@ class Scope:
     stored: Mapping[str, tuple[TensorProto, range | None]] = field(default_factory=dict)
     outer: Scope | None = None
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
-    """Those of the function that this is part of."""
+    """The attributes of the function call that this scope is part of."""
     label: str = ""
-    """What to call all its nodes, if their own names mean nothing to the user."""
+    """What messages call all the nodes of this scope, if their own names would mean nothing to the user."""
     withheld: dict[str, str] = field(default_factory=dict)
+    """The outputs that a node names but its converter does not give, each with the error for reading it."""
 
     def find(self, name: str) -> Tensor | None:
+        """The tensor with this name, here or in an outer scope. An empty name is an omitted input, and gives None."""
         if name not in self.tensors and name in self.stored:
             self.tensors[name] = self.shared.weights.constant(self.stored[name][0], name, self.stored[name][1])
         if name in self.tensors or not name:
@@ -59,7 +63,7 @@ class Scope:
         return tensor
 
     def subgraph(self, graph: GraphProto, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """The outputs of a node's graph, which sees the names of this scope too."""
+        """Convert a graph that is an attribute of a node, and return its outputs. It sees this scope's names too."""
         stored = {proto.name: (proto, None) for proto in graph.initializer}
         if len(inputs) > len(graph.input) or any(info.name not in stored for info in graph.input[len(inputs) :]):
             raise Malformed(f"its graph '{graph.name}' takes {len(graph.input)} inputs, but gets {len(inputs)}")
@@ -72,6 +76,7 @@ class Scope:
         return [inner.output(info.name) for info in graph.output]
 
     def convert(self, body: GraphProto | FunctionProto) -> None:
+        """Convert each node in order. An error gets the label of its node in front."""
         for position, proto in self.shared.orders.of(body):
             label = f"{name_of(proto, position)} ({proto.op_type})"
             try:
@@ -88,7 +93,8 @@ class Scope:
             self.withheld |= dict.fromkeys(proto.output[len(results) :], f"{label} gives only {len(results)} outputs")
 
     def _results(self, proto: NodeProto, label: str) -> Sequence[Tensor | None]:
-        inputs, attributes = [self.find(name) for name in proto.input], self._attributes_of(proto)
+        inputs = [self.find(name) for name in proto.input]
+        attributes = self._attributes_of(proto)
         if (body := self.shared.functions.get(key_of(proto))) is not None:
             return self._call(body, proto, inputs, attributes, self.label)
         opset = self.opsets.get("", 0)
@@ -99,7 +105,9 @@ class Scope:
     def _converted(
         self, proto: NodeProto, attributes: dict[str, AttributeProto], label: str, inputs: Sequence[Tensor | None]
     ) -> Sequence[Tensor | None]:
-        op, node = op_name(proto), Node(proto, inputs, attributes, self, label)
+        """Convert one node by a built-in converter, by ONNX's function body for it, or by a plugin's converter."""
+        op = op_name(proto)
+        node = Node(proto, inputs, attributes, self, label)
         if op in CONVERTERS:
             if node.opset < OLDEST_OPSET:
                 require_unchanged(proto.op_type, node.opset)
@@ -115,6 +123,7 @@ class Scope:
         return made if isinstance(made, tuple) else (made,)
 
     def _attributes_of(self, proto: NodeProto) -> dict[str, AttributeProto]:
+        """A node's attributes, with references to the enclosing function's attributes resolved."""
         found = {}
         for attribute in proto.attribute:
             if not attribute.ref_attr_name:
@@ -133,6 +142,7 @@ class Scope:
         attributes: Mapping[str, AttributeProto],
         label: str,
     ) -> list[Tensor | None]:
+        """Expand a function in place, in a scope of its own."""
         if any(x is not None for x in inputs[len(body.input) :]):
             raise Error(f"it has {len(inputs)} inputs, but its function takes {len(body.input)}")
         tensors = dict.fromkeys(body.input) | dict(zip(body.input, inputs, strict=False))
@@ -143,7 +153,7 @@ class Scope:
         return [inner.output(name) if used else None for name, used in zip(body.output, proto.output, strict=False)]
 
     def admit(self, results: Sequence[Tensor], label: str) -> None:
-        """Label what is new, and hold it to the limits."""
+        """Label the new tensors behind these results, and check them against the importer's limits."""
         is_fixed = self.shared.is_fixed
         for tensor in postorder(results, lambda x: () if x in is_fixed else _sources(x)):
             if tensor in is_fixed:

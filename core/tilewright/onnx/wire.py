@@ -1,7 +1,7 @@
 """Cuts the weights out of a serialised model before protobuf sees it.
 
 Parsing copies every byte, and the copy would then live beside the packed weights. Left in the file, each tensor is
-read only when its turn comes to be packed.
+read only when it is packed.
 """
 
 from collections.abc import Iterator
@@ -18,11 +18,15 @@ _READ_AHEAD = 1 << 14
 
 
 def without_weights(source: Source) -> tuple[bytes, list[range | None]]:
-    """The model less its initializers' raw data, and where each one's lies. Raises `ValueError` if it is malformed."""
+    """The model without its initializers' raw data, and where the data of each one lies in the source.
+
+    It raises `ValueError` if the model is malformed.
+    """
     spans: list[range | None] = []
     source = _reading_ahead(source)
 
     def copy(span: range, path: tuple[int, ...]) -> bytes:
+        """Copy a message without the field at the end of `path`, which is a chain of nested field numbers."""
         parts = []
         for number, whole, payload in _fields(source, span):
             if number != path[0] or payload is None:
@@ -39,7 +43,7 @@ def without_weights(source: Source) -> tuple[bytes, list[range | None]]:
 
 
 def _reading_ahead(source: Source) -> Source:
-    """The same bytes, for a caller that reads them a few at a time."""
+    """Add a buffer to a source, for a caller that reads a few bytes at a time."""
     offset = 0
     window: bytes | memoryview = b""
 
@@ -54,7 +58,7 @@ def _reading_ahead(source: Source) -> Source:
 
 
 def _fields(source: Source, message: range) -> Iterator[tuple[int, range, range | None]]:
-    """Each field's number, its bytes, and its payload if that has a length."""
+    """For each field of a message: its number, the range of its bytes, and that of its payload if it has a length."""
     start = message.start
     while start < message.stop:
         head = iter(enumerate(source.read(start, 20), start=start + 1))
@@ -76,7 +80,7 @@ def _fields(source: Source, message: range) -> Iterator[tuple[int, range, range 
 
 
 def _varint(head: Iterator[tuple[int, int]]) -> tuple[int, int]:
-    """The next number, and the offset just past it."""
+    """Decode the next variable-length integer. Return it, and the offset just past it."""
     value = 0
     for shift, (end, byte) in zip(range(0, 70, 7), head, strict=False):
         value |= (byte & 0x7F) << shift
@@ -86,4 +90,5 @@ def _varint(head: Iterator[tuple[int, int]]) -> tuple[int, int]:
 
 
 def _encoded(value: int) -> bytes:
+    """Encode a number as a variable-length integer."""
     return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _encoded(value >> 7)

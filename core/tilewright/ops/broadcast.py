@@ -13,13 +13,16 @@ from tilewright.ops.definition import operator
 
 Value = Tensor | float
 _PLAIN_WEIGHT = 7
-"""That of two plain sizes broadcast. Anything longer is hard to read, and gets a name."""
+"""The weight of two plain sizes that are broadcast together. A longer size is hard to read, and gets a name."""
 _MOST_RECALLED = 16
 """How many earlier broadcasts are searched for a size that is being broadcast again."""
 
 
 def broadcast_shapes(op: str, shapes: Sequence[Shape]) -> tuple[Shape, list[Check]]:
-    """A symbolic size may turn out to be 1, and is then broadcast like any other."""
+    """The shape that some shapes broadcast to, and the checks that a run must make on their sizes.
+
+    A symbolic size may turn out to be 1, and is then broadcast like any other.
+    """
     rank = max(map(len, shapes))
     result: list[Size] = [1] * rank
     checks = []
@@ -45,7 +48,7 @@ def broadcast_shapes(op: str, shapes: Sequence[Shape]) -> tuple[Shape, list[Chec
 
 
 def _whichever_is_not_one(a: Index, b: Index) -> Size:
-    """Of two sizes that broadcast, the one that is not 1, even if that is 0."""
+    """A size that equals whichever of two broadcast sizes is not 1, even if that one is 0."""
     size = index.maximum(a, b) * index.minimum(index.minimum(a, b), 1)
     is_long = size.weight > _PLAIN_WEIGHT and size.atom is not None and size not in (a, b)
     return index.named(size) if is_long else abbreviated(size)
@@ -83,7 +86,10 @@ def _is_unit(size: Size, other: Size) -> bool:
 
 
 def _cap(size: Size, other: Size) -> int:
-    """If `size` is `min(other, cap)` for a cap above 1, as a table's slice is, the two broadcast only if equal."""
+    """The constant `cap` if `size` is `min(other, cap)` for a cap above 1, and otherwise 0.
+
+    A slice of a table has such a size, and it broadcasts with `other` only if the two are equal.
+    """
     atom = binary_of(as_index(size).atom)
     if atom and atom.op == "min" and other in (atom.a, atom.b):
         cap = atom.b if other is atom.a else atom.a

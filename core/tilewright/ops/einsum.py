@@ -15,26 +15,30 @@ from tilewright.ops.linear import batch_matmul, matmul
 from tilewright.ops.movement import reshape, transpose
 
 _Labelled = tuple[Tensor, str]
+"""A tensor, and a letter for each of its axes."""
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 _DOTS = 0x100
 """The axes that an ellipsis stands for get the letters from this code on, counting from the right."""
 
 
 def einsum(equation: str, *operands: Tensor) -> Tensor:
-    """As in NumPy. The operands are multiplied from left to right."""
+    """Sum products of the operands as NumPy's `einsum` does. They are multiplied from left to right."""
     require_tensors("einsum", **{f"operand {n}": x for n, x in enumerate(operands)})
     require_same_dtype("einsum", *operands)
     terms, wanted = _parse(equation, operands)
     result, *pending = (_diagonal(converted(x, x.dtype.widened), term) for x, term in zip(operands, terms, strict=True))
     while pending:
-        other, later = pending.pop(0), wanted + "".join(labels for _, labels in pending)
+        other = pending.pop(0)
+        later = wanted + "".join(labels for _, labels in pending)
         result = _product(_summed(result, later + other[1]), _summed(other, later + result[1]), later)
     return converted(_arranged(_summed(result, wanted), wanted), operands[0].dtype)
 
 
 def _parse(equation: str, operands: Sequence[Tensor]) -> tuple[list[str], str]:
+    """The letters of each operand's axes and of the result's, with each ellipsis written out."""
     left, arrow, right = str(equation).replace(" ", "").partition("->")
-    terms, misfit = left.split(","), f"einsum: '{equation}' does not fit {[list(x.shape) for x in operands]}"
+    terms = left.split(",")
+    misfit = f"einsum: '{equation}' does not fit {[list(x.shape) for x in operands]}"
     if len(terms) != len(operands) or not all(map(_TERM.fullmatch, [*terms, right])):
         raise Error(misfit)
     spare = [x.ndim - len(term.replace("...", "")) for x, term in zip(operands, terms, strict=True)]
@@ -49,6 +53,7 @@ def _parse(equation: str, operands: Sequence[Tensor]) -> tuple[list[str], str]:
 
 
 def _diagonal(x: Tensor, labels: str) -> _Labelled:
+    """Take the diagonal along any axes that share a letter."""
     distinct = "".join(dict.fromkeys(labels))
     return x if distinct == labels else _take_diagonal(x, [*map(distinct.index, labels)]), distinct
 
@@ -62,19 +67,24 @@ def _take_diagonal(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def _summed(operand: _Labelled, kept: str) -> _Labelled:
+    """Sum over the axes whose letters are not in `kept`."""
     x, labels = operand
     gone = [n for n, label in enumerate(labels) if label not in kept]
     return reductions.sum(x, gone) if gone else x, "".join(label for label in labels if label in kept)
 
 
 def _arranged(operand: _Labelled, order: str) -> Tensor:
+    """Transpose an operand so that its letters are in this order."""
     return operand[0] if operand[1] == order else transpose(operand[0], [*map(operand[1].index, order)])
 
 
 def _product(left: _Labelled, right: _Labelled, kept: str) -> _Labelled:
+    """Multiply two operands, and sum over the letters that they share, except those in `kept`."""
     batch, inner = ("".join(c for c in left[1] if c in right[1] and (c in kept) == stays) for stays in (True, False))
     rows, columns = ("".join(c for c in a[1] if c not in b[1]) for a, b in ((left, right), (right, left)))
-    a, b, lead = _arranged(left, batch + rows + inner), _arranged(right, batch + columns + inner), len(batch)
+    a = _arranged(left, batch + rows + inner)
+    b = _arranged(right, batch + columns + inner)
+    lead = len(batch)
     heights, widths = a.shape[lead : lead + len(rows)], b.shape[lead : lead + len(columns)]
     if (depth := a.shape[a.ndim - len(inner) :]) != b.shape[b.ndim - len(inner) :]:
         a = broadcast_to(a, b.shape[b.ndim - len(inner) :])

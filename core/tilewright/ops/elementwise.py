@@ -67,14 +67,14 @@ def bias_add(x: Tensor, bias: Tensor, axis: int = 1) -> Tensor:
 
 @operator()
 def as_vector(x: Tensor, size: Size, rank: int) -> Tensor:
-    """A vector that must have this size, as the first of `rank` axes."""
+    """Check that `x` is a vector of this size, and give it `rank - 1` more axes of size 1 at the end."""
     message = f"expected a vector of {size}, got {list(x.shape)}"
     checks = [require(x.ndim == 1, message), require_equal(x.shape[0], size, message)]
     return compute([size, *[1] * (rank - 1)], lambda *at: x[at[0]], name="vector", checks=checks, in_bounds=True)
 
 
 def converted(x: Tensor, dtype: DType) -> Tensor:
-    """`cast`, unless there is nothing to do."""
+    """Cast `x` to `dtype`, unless it has that dtype already."""
     require_tensors("cast", x=x)
     return x if x.dtype is dtype else cast(x, dtype)
 
@@ -84,7 +84,7 @@ def _truth(value: Operand) -> Expr:
 
 
 def _map_floats(op: str, function: Callable[[Expr], Expr], x: Tensor) -> Tensor:
-    """A 16-bit float is rounded once, at the end."""
+    """Apply a function to each float. A 16-bit float is computed on in float32, and rounded once at the end."""
     require_floats(op, x)
     return map_elements(op, lambda value: function(value.astype(x.dtype.widened)).astype(x.dtype), x)
 
@@ -110,11 +110,13 @@ def _binary(op: str, function: Callable[[Expr, Expr], Expr], summary: str) -> Ca
 
 
 def _primitive(op: str, summary: str) -> Callable[[Tensor], Tensor]:
-    """A function that the IR has."""
+    """Make the operator for a function that the IR has."""
     return _unary(op, lambda value: expr.function(op, value), summary)
 
 
 def _derived(function: Callable[[Expr], Expr], summary: str) -> Callable[[Tensor], Tensor]:
+    """Make the operator for a function in `ops.functions`."""
+
     def apply(x: Tensor) -> Tensor:
         return _map_floats(function.__name__, function, x)
 

@@ -1,4 +1,4 @@
-"""Functions of one float element, written over `exp`, `log` and `sqrt`. Each keeps its digits near 0."""
+"""Functions of one float element, written in terms of `exp`, `log` and `sqrt`. Each stays accurate near 0."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ from tilewright.ir.expr import Expr, const, equal, extreme, function, where
 
 
 def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    """The lowest power comes first."""
+    """Evaluate a polynomial by Horner's rule. The coefficient of the lowest power comes first."""
     total = const(coefficients[-1], x.dtype)
     for coefficient in coefficients[-2::-1]:
         total = total * x + coefficient
@@ -39,7 +39,8 @@ def _odd(of_size: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
 
 @_odd
 def sinh(x: Expr) -> Expr:
-    grown, root = expm1(x), function("exp", x * 0.5)
+    grown = expm1(x)
+    root = function("exp", x * 0.5)
     return where(x < 20, (grown + grown / (grown + 1)) * 0.5, root * 0.5 * root)
 
 
@@ -66,7 +67,8 @@ def atanh(x: Expr) -> Expr:
 
 @_odd
 def atan(x: Expr) -> Expr:
-    is_small, is_large = x < math.sqrt(2) - 1, x > math.sqrt(2) + 1
+    is_small = x < math.sqrt(2) - 1
+    is_large = x > math.sqrt(2) + 1
     rest = where(is_small, x, where(is_large, -1 / x, (x - 1) / (x + 1)))
     series = [(-1) ** n / (2 * n + 1) for n in range(20 if x.dtype is DType.FLOAT64 else 9)]
     start = where(is_small, 0, where(is_large, const(math.pi / 2, x.dtype), math.pi / 4))

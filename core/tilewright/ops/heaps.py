@@ -11,21 +11,22 @@ from tilewright.ir.index import Index, Size, as_index
 from tilewright.ir.serial import Steps, Variable
 
 Order = Callable[[Expr, Expr], Expr]
-"""Whether one position goes before another. It may write steps to find out."""
+"""A function that says whether one position goes before another. It may write steps to find out."""
 
 
 def sort_key(value: Expr) -> Expr:
-    """An integer in the order of the values. The two zeros are equal, and all NaNs are equal and the largest."""
+    """An integer that sorts as the value does. The two zeros are equal, and all NaNs are equal and the largest."""
     if not value.dtype.is_float:
         return value.astype(DType.UINT8) if value.dtype is DType.BOOL else value
     wide = value.astype(value.dtype.widened)
     bits = expr.make("bitcast", DType.INT64 if wide.dtype is DType.FLOAT64 else DType.INT32, wide)
-    magnitude, infinity = bits & bits.dtype.highest, int(np.array(np.inf, wide.dtype.numpy).view(bits.dtype.numpy))
+    magnitude = bits & bits.dtype.highest
+    infinity = int(np.array(np.inf, wide.dtype.numpy).view(bits.dtype.numpy))
     return expr.where(magnitude > infinity, infinity + 1, expr.where(bits < 0, -magnitude, magnitude))
 
 
 def by_key(key: Callable[[Expr], Expr], descending: bool = False) -> Order:
-    """Of two with the same key, the lower position goes first."""
+    """The order of positions by their keys. Of two with the same key, the lower position goes first."""
 
     def precedes(a: Expr, b: Expr) -> Expr:
         left, right = (key(b), key(a)) if descending else (key(a), key(b))
@@ -35,10 +36,17 @@ def by_key(key: Callable[[Expr], Expr], descending: bool = False) -> Order:
 
 
 class Heap:
-    """Along one axis of `slots`, with an index for each of the others in `row`. The root goes before all the rest."""
+    """A heap that lies along one axis of `slots`.
+
+    `row` has an index for each other axis. The root precedes the rest.
+    """
 
     def __init__(self, s: Steps, slots: Variable, row: tuple[Index, ...], axis: int, precedes: Order) -> None:
-        self._s, self._slots, self._row, self._axis, self._precedes = s, slots, row, axis, precedes
+        self._s = s
+        self._slots = slots
+        self._row = row
+        self._axis = axis
+        self._precedes = precedes
         self._room: Size = slots.shape[axis]
 
     def __getitem__(self, slot: Index | Expr | int) -> Expr:
@@ -55,11 +63,14 @@ class Heap:
             self.sink(self[parent.value], count, parent.value)
 
     def sink(self, position: Operand, count: Operand, slot: Operand = 0) -> None:
-        """Overwrite a slot of a heap of `count`, and restore its order."""
-        s, last = self._s, expr.as_expr(count) - 1
-        held, at = s.scalar(position, "held"), s.scalar(slot, "at")
+        """Put a position in a slot of a heap that has `count` slots, and sift it down until the order is restored."""
+        s = self._s
+        last = expr.as_expr(count) - 1
+        held = s.scalar(position, "held")
+        at = s.scalar(slot, "at")
         left = at.value * 2 + 1
-        right, is_placed = expr.extreme("min", left + 1, last), s.scalar(False, "is_placed")
+        right = expr.extreme("min", left + 1, last)
+        is_placed = s.scalar(False, "is_placed")
         levels = int(min(as_index(self._room).hi, 2**62)).bit_length()
         with s.loop(levels, "level", until=is_placed.value | (left > last)):
             a, b = s.scalar(self[left], "left"), s.scalar(self[right], "right")

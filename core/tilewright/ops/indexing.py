@@ -32,10 +32,13 @@ def slice(
     steps = [1] * len(axes) if step is None else step
     if not len(start) == len(stop) == len(steps) == len(axes) or not all(isinstance(s, int) and s for s in steps):
         raise Error(f"slice: each axis needs a start, a stop and a step other than 0, got {start}, {stop} and {step}")
-    shape, checks = list(x.shape), list[Check]()
+    shape = list(x.shape)
+    checks = list[Check]()
     walks = {}
     for n, first, last, stride in zip(axes, start, stop, steps, strict=True):
-        size, sign, pace = as_index(x.shape[n]), 1 if stride > 0 else -1, min(abs(stride), _LONGEST)
+        size = as_index(x.shape[n])
+        sign = 1 if stride > 0 else -1
+        pace = min(abs(stride), _LONGEST)
         low, high = (as_index(0), size) if stride > 0 else (as_index(-1), size - 1)
         begin, end = (low, high) if stride > 0 else (high, low)
         begin = begin if first is None else _bound(first, size, low, high, checks)
@@ -51,6 +54,7 @@ def slice(
 
 
 def _bound(bound: Size, size: Index, low: Index, high: Index, checks: list[Check]) -> Index:
+    """Turn a bound of a slice into a position from `low` to `high`. A negative bound counts from the end."""
     if isinstance(bound, int) and abs(bound) >= _FAR and size.terms:
         checks.append(require(size < min(abs(bound), 2**52), f"slice: the axis is longer than the bound {bound}"))
         return high if bound > 0 else low
@@ -111,15 +115,15 @@ def dilate(x: Tensor, strides: Sequence[int], value: float = 0) -> Tensor:
 
 
 def take(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
-    """The slices of `x` at `indices` along an axis, whose place the indices' shape takes.
+    """Pick the slices of `x` at `indices` along an axis. The shape of `indices` takes the place of that axis.
 
-    A negative index counts from the end. One out of range fails the run.
+    A negative index counts from the end. An index that is out of range fails the run.
     """
     return _take(x, indices, *_axis_and_message("take", x, indices, axis))
 
 
 def take_along_axis(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
-    """For each element of `indices`, that of `x` at the same place, but at that index along one axis."""
+    """For each element of `indices`, pick the element of `x` at the same position, but at that index along `axis`."""
     return _take_along_axis(x, indices, *_axis_and_message("take_along_axis", x, indices, axis))
 
 
@@ -132,6 +136,7 @@ def _axis_and_message(op: str, x: Tensor, indices: Tensor, axis: int) -> tuple[i
 
 
 def checked_position(value: Expr, size: Size, message: str) -> Index:
+    """An index from data that counts from the end if it is negative, and that a run checks."""
     position = value.astype(DType.INT64)
     if value.dtype.is_signed:
         position = expr.where(position < 0, position + size, position)
@@ -139,11 +144,12 @@ def checked_position(value: Expr, size: Size, message: str) -> Index:
 
 
 def require_elements(size: Size, shape: Sequence[Size], message: str) -> Check:
+    """Check that an axis of this size has an element to pick, unless the result's shape is empty."""
     return require((as_index(size) > 0) | (as_index(volume(shape)) < 1), message)
 
 
 def require_fit(op: str, x: Tensor, indices: Tensor, axis: int, message: str) -> list[Check]:
-    """That `indices` lies inside `x` on every axis but one, and has something to pick on that."""
+    """Check that `indices` fits inside `x` on every axis but one, and that there is something to pick on that one."""
     misfit = f"{op}: indices of shape {list(indices.shape)} do not fit inside {list(x.shape)}"
     checks = [require(indices.ndim == x.ndim, misfit), require_elements(x.shape[axis], indices.shape, message)]
     return checks + [require(as_index(indices.shape[n]) <= x.shape[n], misfit) for n in range(x.ndim) if n != axis]
@@ -151,7 +157,8 @@ def require_fit(op: str, x: Tensor, indices: Tensor, axis: int, message: str) ->
 
 @operator("take")
 def _take(x: Tensor, indices: Tensor, axis: int, message: str) -> Tensor:
-    shape, after = [*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]], axis + indices.ndim
+    shape = [*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]]
+    after = axis + indices.ndim
 
     def element(*at: Index) -> Expr:
         return x[*at[:axis], checked_position(indices[at[axis:after]], x.shape[axis], message), *at[after:]]
@@ -177,8 +184,10 @@ def take_nd(x: Tensor, indices: Tensor, *, batch_axes: int = 0) -> Tensor:
     misfit = f"take_nd: {indices} cannot index {list(x.shape)} after {batch_axes} shared axes"
     if not (isinstance(depth, int) and indices.dtype.is_integer and 0 <= batch_axes < indices.ndim):
         raise Error(misfit)
-    end, lead = batch_axes + depth, indices.ndim - 1
-    shape, message = [*indices.shape[:-1], *x.shape[end:]], f"take_nd: an index is out of range for {list(x.shape)}"
+    end = batch_axes + depth
+    lead = indices.ndim - 1
+    shape = [*indices.shape[:-1], *x.shape[end:]]
+    message = f"take_nd: an index is out of range for {list(x.shape)}"
     checks = [require(end <= x.ndim, misfit), *(require_equal(x.shape[n], shape[n], misfit) for n in range(batch_axes))]
     checks += [require_elements(size, shape, message) for size in x.shape[batch_axes:end]]
 

@@ -21,7 +21,7 @@ from tilewright.ops.definition import operator
 class Layout:
     text: str
     letters: str
-    """One per axis of the tensor."""
+    """One letter for each axis of the tensor."""
     blocks: dict[str, int]
     """The block size of each blocked axis, by its capital."""
 
@@ -39,7 +39,7 @@ class Layout:
 
     @property
     def plain(self) -> str:
-        """Without its blocks."""
+        """The letters of the layout without its blocks."""
         return "".join(filter(str.isupper, self.letters))
 
     def totals(self, shape: Sequence[Size]) -> dict[str, Size]:
@@ -47,23 +47,24 @@ class Layout:
         return {a: size * self.blocks.get(a, 1) for a, size in zip(self.letters, shape, strict=True) if a.isupper()}
 
     def shape(self, totals: Mapping[str, Size]) -> list[Size]:
+        """The shape of a tensor in this layout, given the whole size of each axis."""
         whole = {a: as_size(as_index(totals[a]) // self.blocks.get(a, 1)) for a in self.plain}
         return [whole[a] if a.isupper() else self.blocks[a.upper()] for a in self.letters]
 
     def join(self, at: Sequence[Index]) -> dict[str, Index]:
-        """An element's position on each whole axis."""
+        """An element's position on each whole axis, given its indices in this layout."""
         here = dict(zip(self.letters, at, strict=True))
         return {a: here[a] * self.blocks.get(a, 1) + here.get(a.lower(), 0) for a in self.plain}
 
     def split(self, whole: Mapping[str, Index]) -> list[Index]:
-        """The reverse of `join`."""
+        """An element's indices in this layout, given its position on each whole axis."""
         blocks = self.blocks
         return [
             whole[a] // blocks.get(a, 1) if a.isupper() else whole[a.upper()] % blocks[a.upper()] for a in self.letters
         ]
 
     def checks(self, op: str, x: Tensor) -> list[Check]:
-        """That `x` is in this layout."""
+        """The checks that the shape of `x` fits this layout."""
         message = f"{op}: the shape {list(x.shape)} is not in the layout {self.text}"
         if x.ndim != len(self.letters):
             raise Error(message)

@@ -56,11 +56,16 @@ def matmul(
 
 
 class BatchProduct:
-    """The checked sizes of one `batch_matmul`, and its reads by role. Templates build their computes on this."""
+    """The checked sizes of one `batch_matmul`, and the reads of its operands.
+
+    Templates build their computes on this.
+    """
 
     def __init__(self, operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> None:
         self._a, self._b = a, b = operands
-        self._flip_a, self._flip_b, self.dtype = attrs["transpose_a"], attrs["transpose_b"], attrs["out_dtype"]
+        self._flip_a = attrs["transpose_a"]
+        self._flip_b = attrs["transpose_b"]
+        self.dtype = attrs["out_dtype"]
         described = f"batch_matmul: {list(a.shape)} and {list(b.shape)}"
         if a.ndim < 2 or b.ndim < 2:
             raise Error(f"{described} must both be matrices, or batches of them")

@@ -10,18 +10,19 @@ from tilewright.ir.tensor import Tensor
 from tilewright.ops.broadcast import Value, map_elements
 from tilewright.ops.definition import operator, require_same_dtype, require_tensors
 
-_WIDE, _WORD = DType.FLOAT64, DType.INT64
+_WIDE = DType.FLOAT64
+_WORD = DType.INT64
 
 
 @operator(elementwise=True)
 def bit_logic(a: Tensor, b: Tensor | int, op: str) -> Tensor:
-    """`op` is "and", "or" or "xor"."""
+    """Combine the bits of `a` and `b`, where `op` is "and", "or" or "xor"."""
     return map_elements(op, lambda x, y: bitwise(op, x, y), a, b)
 
 
 @operator(elementwise=True)
 def shift(x: Tensor, count: Tensor, *, left: bool) -> Tensor:
-    """A count that is negative, or the width or more, shifts every bit out."""
+    """Shift bits left or right. A count that is negative, or is the width or more, shifts every bit out."""
     if not x.dtype.is_integer:
         raise Error(f"shift: it takes integers, got {x.dtype}")
     last = 8 * x.dtype.bytes - 1
@@ -45,9 +46,9 @@ def bitcast(x: Tensor, dtype: DType) -> Tensor:
 
 
 def remainder(a: Tensor, b: Tensor, *, truncated: bool = False) -> Tensor:
-    """What is left of `a / b`, exactly, with the sign of `b`; or if `truncated`, with that of `a`.
+    """The exact remainder of `a / b`. It has the sign of `b`, or that of `a` if `truncated`.
 
-    An integer over 0 leaves itself. Floats need a target that has float64.
+    An integer that is divided by 0 is its own remainder. Floats need a target that has float64.
     """
     require_tensors("remainder", a=a, b=b)
     require_same_dtype("remainder", a, b)
@@ -69,7 +70,10 @@ def _floored(rest: Expr, y: Expr) -> Expr:
 
 @operator("float_remainder")
 def _float_remainder(a: Tensor, b: Tensor, truncated: bool) -> Tensor:
-    """Each float is an integer times a power of two. That of `a` is multiplied in, 62 bits at a time, modulo `b`'s."""
+    """The exact remainder of floats, each of which is an integer times a power of two.
+
+    The integer of `a` is multiplied by the ratio of the two powers, 62 bits at a time, modulo the integer of `b`.
+    """
     k = reduction.reduce_axis({DType.FLOAT16: 2, _WIDE: 35}.get(a.dtype, 6))
 
     def element(x: Expr, y: Expr) -> Expr:
@@ -93,7 +97,10 @@ def _digits_and_exponent(x: Expr) -> tuple[Expr, Expr]:
 
 
 def _modular_product(a: tuple[Expr, ...], b: tuple[Expr, ...]) -> list[Expr]:
-    """Floats estimate the quotient to within a few, so the difference fits although both products wrap."""
+    """Multiply two numbers modulo a third.
+
+    Floats estimate the quotient to within a few, so the difference fits although both products wrap.
+    """
     modulus = extreme("max", a[1], b[1])
     quotient = (a[0].astype(_WIDE) * b[0].astype(_WIDE) / modulus.astype(_WIDE)).astype(_WORD)
     return [_rest(a[0] * b[0] - (quotient - 8) * modulus, modulus), modulus]
@@ -137,9 +144,11 @@ def _to_powers(x: Tensor, exponent: Tensor) -> Tensor:
 
 
 def _float_power(x: Expr, exponent: Expr) -> Expr:
-    """As C's `pow` of two doubles, in the dtype of `x`."""
-    base, power = x.astype(_WIDE), exponent.astype(_WIDE)
-    is_whole, half = equal(expr.function("floor", power), power), power * 0.5
+    """Raise to a power as C's `pow` does for two doubles, and give the result in the dtype of `x`."""
+    base = x.astype(_WIDE)
+    power = exponent.astype(_WIDE)
+    is_whole = equal(expr.function("floor", power), power)
+    half = power * 0.5
     if x.dtype.widened is DType.FLOAT32:  # The error of the quicker way lies in digits that the result drops.
         size = expr.function("exp", expr.function("log", abs(base)) * power)
     else:
@@ -152,5 +161,6 @@ def _float_power(x: Expr, exponent: Expr) -> Expr:
 def _by_squaring(base: Expr, count: Expr) -> Expr:
     result = const(1, base.dtype)
     for bit in range(6):
-        result, base = result * where(equal(count & (1 << bit), 0), 1, base), base * base
+        result = result * where(equal(count & (1 << bit), 0), 1, base)
+        base = base * base
     return result

@@ -67,7 +67,10 @@ def centre(x: Tensor, zero: Tensor) -> Tensor:
 
 @operator(elementwise=True)
 def flip_sign(x: Tensor) -> Tensor:
-    """int8 as uint8 by adding 128, or the reverse. With its zero point flipped too, it stands for the same numbers."""
+    """Turn int8 into uint8 by adding 128, or the reverse.
+
+    If its zero point is flipped too, it means the same numbers.
+    """
     other = BYTES[x.dtype is DType.INT8]
     return map_elements("flip_sign", lambda value: (value.astype(DType.UINT8) ^ 128).astype(other), x)
 

@@ -107,29 +107,35 @@ def _recur(
     coupled: bool,
     resets_product: bool,
 ) -> Tensor:
-    """The outputs, and after them the last states as further steps."""
-    (steps, batch, _), units, dtype = products.shape, r.shape[2], products.dtype
-    ways, gates, s = _DIRECTIONS[direction], _GATES[kind], Steps(kind, in_bounds=True)
-    checks = require_shape(w_shape, [ways, gates * units], f"{kind}: the first two axes of w")
+    """The output of every step, followed by the last states as if they were further steps."""
+    (steps, batch, _) = products.shape
+    units = r.shape[2]
+    dtype = products.dtype
+    directions = _DIRECTIONS[direction]
+    gates = _GATES[kind]
+    s = Steps(kind, in_bounds=True)
+    checks = require_shape(w_shape, [directions, gates * units], f"{kind}: the first two axes of w")
     for name, given, shape in [
-        ("r", r, [ways, gates * units, units]),
-        ("the bias", bias, [ways, 2 * gates * units]),
+        ("r", r, [directions, gates * units, units]),
+        ("the bias", bias, [directions, 2 * gates * units]),
         ("the lengths", lengths, [batch]),
-        ("the first hidden state", hidden, [ways, batch, units]),
-        ("the first cell", cell, [ways, batch, units]),
-        ("the peepholes", peepholes, [ways, 3 * units]),
+        ("the first hidden state", hidden, [directions, batch, units]),
+        ("the first cell", cell, [directions, batch, units]),
+        ("the peepholes", peepholes, [directions, 3 * units]),
     ]:
         checks += require_shape(given.shape, shape, f"{kind}: {name}") if given else []
-    if len(activations) != ways * len(_USUAL[kind]):
+    if len(activations) != directions * len(_USUAL[kind]):
         raise Error(
-            f"{kind}: it needs {len(_USUAL[kind])} activations for each of {ways} directions, got {activations}"
+            f"{kind}: it needs {len(_USUAL[kind])} activations for each of {directions} directions, got {activations}"
         )
 
     def read(tensor: Tensor | None, *at: Index) -> Expr:
         return expr.const(0, dtype) if tensor is None else tensor[at].astype(dtype)
 
     def state(name: str, start: Tensor | None = None) -> Variable:
-        return s.array(compute([ways, batch, units], lambda *at: read(start, *at), name=name, in_bounds=True), name)
+        return s.array(
+            compute([directions, batch, units], lambda *at: read(start, *at), name=name, in_bounds=True), name
+        )
 
     def activate(which: int, value: Expr, bound: float | None = clip) -> Expr:
         value = value if bound is None else expr.extreme("min", expr.extreme("max", value, -bound), bound)
@@ -164,10 +170,12 @@ def _recur(
     def gru(unit: Index) -> Expr:
         if resets_product:
             update, reset, new = from_state(h, unit, 0, 1, 2)
-            update, reset = update + from_input(0, unit), reset + from_input(1, unit)
+            update = update + from_input(0, unit)
+            reset = reset + from_input(1, unit)
             new = from_input(2, unit) + activate(0, reset) * new
         else:
-            (update,), (new,) = sums(h, unit, 0), sums(other, unit, 2)
+            (update,) = sums(h, unit, 0)
+            (new,) = sums(other, unit, 2)
         kept = activate(0, update)
         return (1 - kept) * activate(1, new) + kept * h[way, item, unit]
 
@@ -175,11 +183,15 @@ def _recur(
         return activate(0, sums(h, unit, 0)[0])
 
     weights = compute(
-        [ways, units, gates, units], lambda d, k, g, j: read(r, d, g * units + j, k), name="weights", in_bounds=True
+        [directions, units, gates, units],
+        lambda d, k, g, j: read(r, d, g * units + j, k),
+        name="weights",
+        in_bounds=True,
     )
-    result = s.filled([steps + 1 + (kind == "lstm"), ways, batch, units], expr.const(0, dtype))
-    h, other = state("hidden", hidden), state("cell", cell)
-    with s.loops([ways, batch]) as (way, item):
+    result = s.filled([steps + 1 + (kind == "lstm"), directions, batch, units], expr.const(0, dtype))
+    h = state("hidden", hidden)
+    other = state("cell", cell)
+    with s.loops([directions, batch]) as (way, item):
         length = s.scalar(steps if lengths is None else _length(kind, lengths[item], steps), "length").value
         with s.loop(steps, "step") as step:
             is_backward = way if direction == "bidirectional" else int(direction == "reverse")

@@ -17,6 +17,7 @@ from tilewright.ops.elementwise import converted, multiply, subtract
 
 
 def reduced_axes(op: str, x: Tensor, axis: Axes | None, exclude: bool) -> list[int]:
+    """The axes that a reduction runs over, in order."""
     listed = None if axis is None else normalise_axes(op, axis, x.ndim)
     return [n for n in range(x.ndim) if listed is None or (n in listed) != exclude]
 
@@ -31,6 +32,7 @@ def reduce_axes(
     *,
     needs_elements: bool = False,
 ) -> Tensor:
+    """Reduce some axes of `x` by `fold`, which is given an element and the reduction's axes."""
     over = {n: reduction.reduce_axis(x.shape[n], f"k{n}") for n in reduced_axes(op, x, axis, exclude)}
     kept = [n for n in range(x.ndim) if keepdims or n not in over]
     checks = [require(as_index(x.shape[n]) > 0, f"{op}: axis {n} is empty") for n in over if needs_elements]

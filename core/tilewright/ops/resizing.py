@@ -25,7 +25,7 @@ _OPTIONS = {
     "rounding": ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil"),
 }  # fmt: skip
 _MOST_TAPS = 16
-"""Beyond this, the axes are resampled in turn."""
+"""If one output would read more inputs than this, the axes are resampled one after another."""
 
 
 def scaled(size: Size, scale: float) -> Size:
@@ -96,7 +96,8 @@ def resize(
         if mode == "nearest":
             bias = {"floor": ZERO, "ceil": 2 * bottom - 1, "round_prefer_ceil": bottom}.get(rounding, bottom - 1)
             return cell(top // bottom if bias is ZERO else (2 * top + bias) // (2 * bottom))
-        low, weights = top // bottom, weights_between(mode, _fraction(top, bottom, x.dtype.widened), cubic)
+        low = top // bottom
+        weights = weights_between(mode, _fraction(top, bottom, x.dtype.widened), cubic)
         terms = [cell(low + tap) * weight for tap, weight in weights.items()]
         return sum(terms[1:], terms[0])
 
@@ -113,11 +114,13 @@ def _position(
     old, new = as_index(old), as_index(new)
     if coordinates == "align_corners":
         return output * (old - 1), index.maximum(new - 1, 1)
-    up, down = new, old
+    up = new
+    down = old
     if scale is not None:
         up, down = map(as_index, _terms(scale))
     elif not (factor := new // old).terms and factor * old is new:
-        up, down = factor, as_index(1)
+        up = factor
+        down = as_index(1)
     if coordinates == "asymmetric":
         return output * down, up
     top = (2 * output + 1) * down - (0 if coordinates == "tf_half_pixel_for_nn" else up)
@@ -131,7 +134,7 @@ def _fraction(top: Index, bottom: Index, dtype: DType) -> Expr:
 
 
 def as_cell(whole: Expr) -> Expr:
-    """A whole float as an index. Far ones saturate in int32, so that an offset can be added without overflow."""
+    """A whole float as an index. A distant one saturates in int32, so that an offset can be added without overflow."""
     return whole.astype(DType.INT32).astype(DType.INT64)
 
 
@@ -147,10 +150,12 @@ def weights_between(mode: str, t: Expr, a: float = -0.75) -> dict[int, Expr]:
 
 
 def _near(distance: Expr, a: float) -> Expr:
+    """The weight of cubic interpolation for a cell at a distance of at most 1."""
     return (distance * (a + 2) - (a + 3)) * distance * distance + 1
 
 
 def _far(distance: Expr, a: float) -> Expr:
+    """The weight of cubic interpolation for a cell at a distance between 1 and 2."""
     return (((distance - 5) * distance + 8) * distance - 4) * a
 
 
@@ -171,7 +176,9 @@ def resample(
     outside: float,
 ) -> Tensor:
     """`resize` along one axis, with the rest of ONNX's options. `span` is the part to crop, as two fractions."""
-    old, new, wide = as_index(x.shape[axis]), as_index(size), x.dtype.widened if x.dtype.is_float else DType.FLOAT32
+    old = as_index(x.shape[axis])
+    new = as_index(size)
+    wide = x.dtype.widened if x.dtype.is_float else DType.FLOAT32
     _require_options(x, mode, "half_pixel" if span else coordinates, rounding)
     check = require((old > 0) & (new > 0), f"resize: an axis of {list(x.shape)} is empty, or would be with {size}")
     up, down = (new, old) if scale is None else map(as_index, _terms(scale))
@@ -180,7 +187,7 @@ def resample(
     taps = reduction.reduce_axis(reach * 2)
 
     def place(i: Index) -> tuple[Expr, Expr, Expr]:
-        """The cell at or before it, its fraction, and whether it is inside."""
+        """For an output: the input cell at or before it, its fraction past that cell, and whether it lies inside."""
         if span is None:
             top, bottom = _position(i, old, new, scale, coordinates)
             return as_expr(top // bottom), _fraction(top, bottom, wide), expr.TRUE

@@ -17,7 +17,7 @@ from tilewright.ops.resizing import as_cell, clamped, weights_between
 from tilewright.ops.windows import Ints, per_axis
 
 _MOST_SAMPLES = 4096
-"""Along one side of one bin."""
+"""The limit on the samples along one side of one bin."""
 
 
 @operator(exact=["grid"])
@@ -28,7 +28,8 @@ def grid_sample(
 
     `mode` is "nearest", "linear" or "cubic". `padding` is "zeros", "border" or "reflection".
     """
-    rank, wide = x.ndim - 2, x.dtype.widened if x.dtype.is_float else DType.FLOAT32
+    rank = x.ndim - 2
+    wide = x.dtype.widened if x.dtype.is_float else DType.FLOAT32
     if mode not in ("nearest", "linear", "cubic") or padding not in ("zeros", "border", "reflection"):
         raise Error(f"grid_sample: there is no mode '{mode}' with padding '{padding}'")
     if not grid.dtype.is_float or not (x.dtype.is_float or mode == "nearest"):
@@ -44,8 +45,9 @@ def grid_sample(
         return extreme("min", folded, period - folded) - margin
 
     def taps(at: Sequence[Index], axis: int) -> list[tuple[Expr, Expr, Expr]]:
-        """Each cell along one axis, whether it counts, and its weight."""
-        size, unit = as_index(x.shape[2 + axis]), grid[*at, rank - 1 - axis].astype(wide) + 1
+        """The cells that a sample reads along one axis. Each comes with whether it counts, and its weight."""
+        size = as_index(x.shape[2 + axis])
+        unit = grid[*at, rank - 1 - axis].astype(wide) + 1
         place = unit * 0.5 * (size - 1) if align_corners else (unit * size - 1) * 0.5
         if mode != "cubic" and padding != "zeros":
             place = clamped(place if padding == "border" else reflected(place, size), size - 1)
@@ -101,7 +103,7 @@ def roi_align(
 
 @operator("roi_bins", exact=["boxes"])
 def _bins(boxes: Tensor, size: Sequence[int], scale: float, samples: int, half_pixel: bool) -> Tensor:
-    """For each box and axis: where it starts, a bin's length, and a bin's samples."""
+    """For each box and axis, three numbers: where the box starts, the length of a bin, and the samples in a bin."""
 
     def element(box: Index, axis: Index, which: Index) -> Expr:
         start, end = (boxes[box, n - axis].astype(boxes.dtype.widened) * scale - half_pixel / 2 for n in (1, 3))
@@ -127,12 +129,16 @@ def _most_samples(bins: Tensor, axis: int) -> Size:
 
 @operator("roi_align", exact=["bins"])
 def _pooled(x: Tensor, bins: Tensor, images: Tensor, size: Sequence[int], most: Sequence[Size], mode: str) -> Tensor:
-    wide, steps = x.dtype.widened, [reduction.reduce_axis(count) for count in most]
+    wide = x.dtype.widened
+    steps = [reduction.reduce_axis(count) for count in most]
     checks = [require_equal(bins.shape[0], images.shape[0], "roi_align: each box needs the number of its image")]
     checks.append(require(as_index(volume([x.shape[0], *x.shape[2:]])) > 0, "roi_align: the data is empty"))
 
     def element(box: Index, c: Index, *at: Index) -> Expr:
-        is_used, is_inside, total, taps = expr.TRUE, expr.TRUE, expr.const(1, wide), []
+        is_used = expr.TRUE
+        is_inside = expr.TRUE
+        total = expr.const(1, wide)
+        taps = []
         for axis, (step, side) in enumerate(zip(steps, map(as_index, x.shape[2:]), strict=True)):
             start, length, count = (bins[box, axis, n].astype(wide) for n in range(3))
             place = start + length * at[axis] + (step.astype(wide) + 0.5) * length / count

@@ -12,7 +12,10 @@ from tilewright.ops.definition import normalise_axis, operator, require_floats
 
 @operator()
 def cumsum(x: Tensor, axis: int = 0, *, exclusive: bool = False, reverse: bool = False) -> Tensor:
-    """The sum up to each element: without it if `exclusive`, and from the end if `reverse`."""
+    """The running sum along an axis.
+
+    With `exclusive` it leaves each element itself out, and `reverse` starts at the end.
+    """
     return _scan("cumsum", x, axis, [0], lambda term, total: [total + term], exclusive, reverse)
 
 
@@ -45,8 +48,13 @@ def _scan(
     exclusive: bool = False,
     reverse: bool = False,
 ) -> Tensor:
-    """The result is the first part of the state. A part's next value may not use the parts before it."""
-    along, s = normalise_axis(op, axis, x.ndim), Steps(op)
+    """Carry a state along an axis, and give the state's first part at each position.
+
+    `advance` takes an element and the parts, and gives their next values. Those are stored in order, so the next value
+    of a part may not read the parts before it.
+    """
+    along = normalise_axis(op, axis, x.ndim)
+    s = Steps(op)
     result = s.filled(x.shape, expr.const(0, x.dtype))
     with s.loops(size for n, size in enumerate(x.shape) if n != along) as row:
         state = [s.scalar(expr.const(start, x.dtype.widened), "total") for start in starts]

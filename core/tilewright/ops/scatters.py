@@ -39,10 +39,11 @@ _REDUCTIONS: dict[str | None, Callable[[Expr, Expr], Expr]] = {
 def scatter_along_axis(
     x: Tensor, indices: Tensor, updates: Tensor, axis: int = 0, *, reduction: str | None = None
 ) -> Tensor:
-    """The inverse of `take_along_axis`."""
+    """A copy of `x` with `updates` stored at `indices` along an axis. It is the inverse of `take_along_axis`."""
     op = "scatter_along_axis"
     _require_kinds(op, x, indices, updates, reduction)
-    along, s = normalise_axis(op, axis, x.ndim), Steps(op, in_bounds=True)
+    along = normalise_axis(op, axis, x.ndim)
+    s = Steps(op, in_bounds=True)
     message = _out_of_range(op, x, along)
     checks = require_shape(updates.shape, indices.shape, f"{op}: the updates")
     checks += require_fit(op, x, indices, along, message)
@@ -63,7 +64,8 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str | 
     _require_kinds(op, x, indices, updates, reduction)
     if not indices.ndim or not isinstance(depth := indices.shape[-1], int) or depth > x.ndim:
         raise Error(f"{op}: the last axis of indices {list(indices.shape)} must be a constant of at most {x.ndim}")
-    messages, s = [_out_of_range(op, x, axis) for axis in range(depth)], Steps(op, in_bounds=True)
+    messages = [_out_of_range(op, x, axis) for axis in range(depth)]
+    s = Steps(op, in_bounds=True)
     checks = require_shape(updates.shape, (*indices.shape[:-1], *x.shape[depth:]), f"{op}: the updates")
     checks += [require_elements(x.shape[axis], indices.shape, message) for axis, message in enumerate(messages)]
 
@@ -77,7 +79,7 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str | 
 
 
 def _updated(s: Steps, x: Tensor, each_update: _EachUpdate, reduction: str | None) -> Variable:
-    """Sums and products of 16-bit floats are kept in float32."""
+    """A copy of `x` with every update applied. Sums and products of 16-bit floats are kept in float32."""
     result = s.array(converted(x, x.dtype.widened) if reduction in ("add", "mul") else x)
     if reduction == "mean":
         _average(s, result, each_update)
@@ -88,15 +90,20 @@ def _updated(s: Steps, x: Tensor, each_update: _EachUpdate, reduction: str | Non
 
 
 def _average(s: Steps, result: Variable, each_update: _EachUpdate) -> None:
-    """Each term is divided before it is added, so that no sum overflows. Integers add their remainders apart."""
+    """Replace each updated element by the mean of itself and its updates.
+
+    Each term is divided before it is added, so that no sum overflows. Integers add up their remainders separately.
+    """
     is_float = result.dtype.is_float
     widest_integer = DType.INT64 if result.dtype.is_signed else DType.UINT64
     wide = result.dtype.widened if is_float else widest_integer
-    counts, totals = s.filled(result.shape, 1, "counts"), s.filled(result.shape, expr.const(0, wide), "totals")
+    counts = s.filled(result.shape, 1, "counts")
+    totals = s.filled(result.shape, expr.const(0, wide), "totals")
     rests = None if is_float else s.filled(result.shape, expr.const(0, wide), "rests")
 
     def add(place: Sequence[Index], value: Expr) -> None:
-        value, count = value.astype(wide), counts[place].astype(wide)
+        value = value.astype(wide)
+        count = counts[place].astype(wide)
         totals[place] += value / count
         if rests is not None:
             rests[place] += value - value / count * count

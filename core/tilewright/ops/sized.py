@@ -71,15 +71,17 @@ def arange(start: Bound, stop: Bound | None = None, step: Bound = 1, dtype: DTyp
 
 
 def _length(first: Expr, last: Expr, step: Expr) -> Expr:
-    """-1 where there is none."""
+    """The number of elements in a range, or -1 if the step is 0 or a bound is not finite."""
     if step.dtype.is_float:
         steps = expr.function("ceil", (last - first) / step)
-        valid, count = abs(steps) < math.inf, steps.astype(DType.INT64)
+        valid = abs(steps) < math.inf
+        count = steps.astype(DType.INT64)
     else:
         rising = step > 0
         gap = expr.where(rising, last - first, first - last).astype(DType.UINT64)  # Exact, even past int64.
         steps = expr.extreme("min", (gap - 1) / abs(step).astype(DType.UINT64), 2**62).astype(DType.INT64) + 1
-        valid, count = ~expr.equal(step, 0), expr.where(expr.where(rising, first < last, last < first), steps, 0)
+        valid = ~expr.equal(step, 0)
+        count = expr.where(expr.where(rising, first < last, last < first), steps, 0)
     return expr.where(valid, expr.extreme("max", count, 0), -1)
 
 
@@ -107,7 +109,8 @@ def argwhere(x: Tensor) -> Tensor:
 
     def coordinate(row: Index, axis: Index) -> Expr:
         strides = [volume(x.shape[n + 1 :]) for n in range(x.ndim)]
-        steps, size = group[row] / expr.pick(axis, strides), expr.pick(axis, x.shape)
+        steps = group[row] / expr.pick(axis, strides)
+        size = expr.pick(axis, x.shape)
         return steps - steps / size * size
 
     return compute([found, x.ndim], coordinate, name="argwhere")
@@ -115,7 +118,8 @@ def argwhere(x: Tensor) -> Tensor:
 
 def _running_totals(counts: Tensor, width: Size) -> Tensor:
     """Cut `counts` into rows, and sum along each."""
-    k, (length,) = reduction.reduce_axis(width), counts.shape
+    k = reduction.reduce_axis(width)
+    (length,) = counts.shape
 
     def element(row: Index, column: Index) -> Expr:
         at = row * width + k

@@ -24,7 +24,8 @@ from tilewright.ops.sized import arange, argwhere
 @operator()
 def argsort(x: Tensor, axis: int = -1, *, descending: bool = False, count: Size | None = None) -> Tensor:
     """The int64 indices that put an axis in order; with `count`, only the first so many."""
-    along, s = normalise_axis("argsort", axis, x.ndim), Steps("argsort", in_bounds=True)
+    along = normalise_axis("argsort", axis, x.ndim)
+    s = Steps("argsort", in_bounds=True)
     length = x.shape[along]
     kept = as_index(length if count is None else count)
     check = require((kept >= 0) & (kept <= length), f"argsort: it cannot take {kept} of an axis of {length}")
@@ -50,8 +51,12 @@ def top_k(x: Tensor, k: Size, axis: int = -1, *, largest: bool = True) -> tuple[
 def _first(
     s: Steps, shape: list[Size], axis: int, length: Size, order: Callable[[tuple[Index, ...]], Order]
 ) -> Variable:
-    """Of `length` positions, as many of the first as `shape` has room for. The heap's root is the last of those."""
-    slots, kept = s.array(compute(shape, lambda *at: at[axis], name="positions"), "heap"), as_index(shape[axis])
+    """Sort `length` positions, and keep as many of the first as `shape` has room for.
+
+    The kept positions are in a heap whose root is the last of them in the order.
+    """
+    slots = s.array(compute(shape, lambda *at: at[axis], name="positions"), "heap")
+    kept = as_index(shape[axis])
     with s.loops(shape[:axis] + shape[axis + 1 :]) as row, s.when(kept > 0):
         precedes = order(row)
         heap = Heap(s, slots, row, axis, lambda a, b: precedes(b, a))
@@ -78,10 +83,12 @@ def unique(x: Tensor, axis: int | None = None, *, by_value: bool = True) -> Uniq
     """The distinct elements, or slices along an axis: in rising order `by_value`, or else as they first occur."""
     require_tensors("unique", x=x)
     if axis is None:
-        x, axis = reshape(x, [volume(x.shape)]), 0
+        x = reshape(x, [volume(x.shape)])
+        axis = 0
     along = normalise_axis("unique", axis, x.ndim)
     keys = _slice_keys(x, along)
-    (length, width), order = keys.shape, _sorted_rows(keys)
+    (length, width) = keys.shape
+    order = _sorted_rows(keys)
     k = reduction.reduce_axis(width)
 
     def starts_a_run(i: Index) -> Expr:
@@ -92,17 +99,19 @@ def unique(x: Tensor, axis: int | None = None, *, by_value: bool = True) -> Uniq
     found = argwhere(is_start)
     starts = reshape(found, [count := found.shape[0]])
     ends = compute([count], lambda i: expr.where(i + 1 < count, starts[i + 1], length), name="unique.ends")
-    indices, counts = take(order, starts), subtract(ends, starts)
+    indices = take(order, starts)
+    counts = subtract(ends, starts)
     runs = subtract(cumsum(cast(is_start, DType.INT64)), 1)
     if not by_value:
         moves = argsort(indices)
-        indices, counts = take(indices, moves), take(counts, moves)
+        indices = take(indices, moves)
+        counts = take(counts, moves)
         runs = take(scatter_along_axis(moves, moves, arange(count)), runs)
     return Unique(take(x, indices, along), indices, scatter_along_axis(runs, order, runs), counts)
 
 
 def _slice_keys(x: Tensor, axis: int) -> Tensor:
-    """A row for each slice, and at least one column."""
+    """The sort keys of `x`, with a row for each slice along the axis, and at least one column."""
     others = [*x.shape[:axis], *x.shape[axis + 1 :]]
 
     def key(row: Index, column: Index) -> Expr:
@@ -114,7 +123,8 @@ def _slice_keys(x: Tensor, axis: int) -> Tensor:
 
 @operator("sort_rows")
 def _sorted_rows(keys: Tensor) -> Tensor:
-    (length, width), s = keys.shape, Steps("sort_rows", in_bounds=True)
+    (length, width) = keys.shape
+    s = Steps("sort_rows", in_bounds=True)
 
     def precedes(a: Expr, b: Expr) -> Expr:
         column = s.scalar(0, "column")

@@ -30,10 +30,12 @@ def non_max_suppression(
     `centred` its centre and its size.
     """
     chosen = _choose(boxes, scores, most, iou_threshold, score_threshold, centred)
-    (images, classes, length), s = scores.shape, Steps(_OP, in_bounds=True)
+    (images, classes, length) = scores.shape
+    s = Steps(_OP, in_bounds=True)
     b, c = reduction.reduce_axis(images), reduction.reduce_axis(classes)
     total = compute([], lambda: reduction.sum(chosen[b, c, length], over=[b, c]), name="boxes")
-    rows, row = s.filled([size_from(total), 3], 0), s.scalar(0, "row")
+    rows = s.filled([size_from(total), 3], 0)
+    row = s.scalar(0, "row")
     with s.loops([images, classes]) as at, s.loop(length, until=lambda i: i >= chosen[*at, length]) as i:
         rows[row.value, 0], rows[row.value, 1], rows[row.value, 2] = *at, chosen[*at, length - 1 - i]
         row.value += 1
@@ -49,17 +51,24 @@ def _choose(
     score_threshold: Tensor | float | None,
     centred: bool,
 ) -> Tensor:
-    """(B, C, N + 1): last the number of boxes kept, and before that their positions, backwards."""
+    """Choose the boxes, as a tensor of (B, C, N + 1).
+
+    The last element of a row is the number of boxes that are kept. Their positions come before it, backwards.
+    """
     message = f"{_OP}: it takes float boxes (B, N, 4) and scores (B, C, N), got {boxes} and {scores}"
     if (boxes.ndim, scores.ndim) != (3, 3) or not (boxes.dtype.is_float and scores.dtype.is_float):
         raise Error(message)
-    (images, classes, length), s = scores.shape, Steps(_OP, in_bounds=True)
+    (images, classes, length) = scores.shape
+    s = Steps(_OP, in_bounds=True)
     checks = [require_equal(a, b, message) for a, b in zip(boxes.shape, (images, length, 4), strict=True)]
     edges = compute([images, length], lambda b, i: _edges(boxes, b, i, centred), name="edges", in_bounds=True)
-    slots, hidden = s.filled([images, classes, length + 1], 0, "heap"), s.filled(scores.shape, False, "hidden")
+    slots = s.filled([images, classes, length + 1], 0, "heap")
+    hidden = s.filled(scores.shape, False, "hidden")
     with s.loops([images, classes]) as row:
         heap = Heap(s, slots, row, 2, by_key(lambda i: sort_key(scores[*row, i]), descending=True))
-        waiting, kept, wide = s.scalar(0, "waiting"), s.scalar(0, "kept"), scores.dtype.widened
+        waiting = s.scalar(0, "waiting")
+        kept = s.scalar(0, "kept")
+        wide = scores.dtype.widened
         with s.loop(length) as i:
             score = scores[*row, i].astype(wide)
             with s.when(expr.TRUE if score_threshold is None else score > _number(score_threshold, wide)):
@@ -90,7 +99,7 @@ def _number(value: Tensor | float, dtype: DType) -> Expr:
 
 
 def _edges(boxes: Tensor, image: Index, box: Index, centred: bool) -> tuple[Expr, ...]:
-    """The low corner, the high corner and the area."""
+    """A box as its low corner, its high corner and its area."""
     a, b, c, d = (boxes[image, box, n].astype(boxes.dtype.widened) for n in range(4))
     if centred:
         corners = [a - c / 2, b - d / 2, a + c / 2, b + d / 2]

@@ -21,7 +21,7 @@ _TURNS = [math.ldexp(int(_DIGITS[n : n + 7], 16), -4 * (n + 7)) for n in range(0
 
 @operator(elementwise=True)
 def sin(x: Tensor) -> Tensor:
-    """The sine. It takes no float64, and needs a target that has it."""
+    """The sine. The data cannot be float64, but the target must support float64, in which it is computed."""
     return _map_turns("sin", x, lambda turns: _sine(turns, 7))
 
 
@@ -38,6 +38,7 @@ def tan(x: Tensor) -> Tensor:
 
 
 def _map_turns(op: str, x: Tensor, function: Callable[[Expr], Expr]) -> Tensor:
+    """Apply a function to each angle, which is given to it in turns of a full circle, with the whole turns dropped."""
     if x.dtype.widened is not DType.FLOAT32:
         raise Error(f"{op}: the data must be float32 or a narrower float, got {x.dtype}; cast it first")
 
@@ -49,6 +50,7 @@ def _map_turns(op: str, x: Tensor, function: Callable[[Expr], Expr]) -> Tensor:
 
 
 def _sine(turns: Expr, terms: int) -> Expr:
+    """The sine of an angle that is given in turns, by this many terms of its Taylor series."""
     turns = _fraction(turns)
     angle = expr.where(turns > 0.25, 0.5 - turns, expr.where(turns < -0.25, -0.5 - turns, turns)) * math.tau
     return polynomial(angle * angle, [(-1) ** n / math.factorial(2 * n + 1) for n in range(terms)]) * angle

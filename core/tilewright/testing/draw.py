@@ -10,7 +10,7 @@ from tilewright.ir.index import Size, dim
 from tilewright.ir.tensor import Array, Tensor, constant, placeholder
 
 _T = TypeVar("_T")
-Values: TypeAlias = Callable[[Sequence[int]], Any]
+ValueMaker: TypeAlias = Callable[[Sequence[int]], Any]
 """Makes an input's elements, for any shape that it may take."""
 Maker: TypeAlias = Callable[["Draw"], Tensor | Sequence[Tensor]]
 """A workload: a function that asks a `Draw` for inputs, and returns one or more results of them."""
@@ -36,7 +36,7 @@ class Draw:
         self.arrays: list[Array] = []
         self.sizes: dict[Size, int] = {}
         """The value that each open size has in `arrays`."""
-        self._values: list[Values] = []
+        self._values: list[ValueMaker] = []
 
     def pick(self, *options: _T) -> _T:
         """Choose one of the options at random."""
@@ -58,7 +58,7 @@ class Draw:
         shape: Sequence[int],
         dtype: DTypeLike = "float32",
         open_axes: Container[int] = (),
-        values: Values | None = None,
+        values: ValueMaker | None = None,
     ) -> Tensor:
         """Make a new input. Its `open_axes` may become symbolic, and those of the same size then share a symbol."""
         sizes = [dim(f"n{size}") if self.symbolic and n in open_axes else size for n, size in enumerate(shape)]
@@ -68,11 +68,11 @@ class Draw:
         self.arrays.append(self._values[-1](shape))
         return self.inputs[-1]
 
-    def constant(self, shape: Sequence[int], dtype: DTypeLike = "float32", values: Values | None = None) -> Tensor:
+    def constant(self, shape: Sequence[int], dtype: DTypeLike = "float32", values: ValueMaker | None = None) -> Tensor:
         """Make a constant. Its elements are random, unless `values` gives them."""
         return constant(self._array(shape, dtype, values))
 
-    def weights(self, shape: Sequence[int], dtype: DTypeLike = "float32", values: Values | None = None) -> Tensor:
+    def weights(self, shape: Sequence[int], dtype: DTypeLike = "float32", values: ValueMaker | None = None) -> Tensor:
         """Make a tensor that is usually a constant, and sometimes an input."""
         return self.constant(shape, dtype, values) if self.rng.random() < 0.8 else self.data(shape, dtype, (), values)
 
@@ -84,7 +84,7 @@ class Draw:
         """New data for the inputs, with these values for the open sizes."""
         return [values(shape) for values, shape in zip(self._values, self.shapes_at(sizes), strict=True)]
 
-    def _array(self, shape: Sequence[int], dtype: DTypeLike, values: Values | None) -> Array:
+    def _array(self, shape: Sequence[int], dtype: DTypeLike, values: ValueMaker | None) -> Array:
         if values is None:
             return random_array(self.rng, shape, dtype)
         return np.array(values(shape), as_dtype(dtype).numpy, order="C")

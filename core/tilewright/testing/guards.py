@@ -1,4 +1,7 @@
-"""Runs compiled code so that a stray access shows: between bands that must not change, and against pages that fault."""
+"""Runs compiled code so that a stray access shows.
+
+Arrays lie between bands of marked bytes, which must not change, or against pages that fault when they are touched.
+"""
 
 import ctypes
 import math
@@ -30,8 +33,9 @@ _MARK, _UNWRITTEN = 0xA5, 0xFF
 
 
 def fenced(array: Any, at_start: bool = False) -> Array:
-    """A copy that touches an unreadable page, so that any access past that end crashes the process."""
-    array, page = np.asarray(array), mmap.PAGESIZE
+    """A copy of an array that ends, or starts, at an unreadable page, so that any access past that end crashes."""
+    array = np.asarray(array)
+    page = mmap.PAGESIZE
     room = -(-array.nbytes // page) * page
     block = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
     for fence in (0, page + room):
@@ -47,13 +51,15 @@ class Relinking(Codegen):
     """A code generator that keeps the kernels' code, to link it for a second Plan."""
 
     def __init__(self, codegen: Codegen) -> None:
-        self._codegen, self.loader = codegen, codegen.loader
+        self._codegen = codegen
+        self.loader = codegen.loader
 
     def compile(self, kernels: Iterable[FlatKernel], count: int, target: Target) -> list[bytes]:
         return self._codegen.compile(kernels, count, target)
 
     def link(self, plan: Plan, kernels: dict[str, bytes], target: Target) -> dict[str, bytes]:
-        self._kernels, self._target = dict(kernels), target
+        self._kernels = dict(kernels)
+        self._target = target
         return self._codegen.link(plan, kernels, target)
 
     def again(self, artifact: Artifact, plan: Plan) -> Artifact:
@@ -61,16 +67,18 @@ class Relinking(Codegen):
 
 
 class Guarded:
-    """One build, loaded as it is and also with each tensor between its kernels in the open."""
+    """One build, loaded twice: as it is, and with each intermediate made an output so that it can be guarded."""
 
     def __init__(self, artifact: Artifact, codegen: Relinking, device: str | None) -> None:
-        self._artifact, self._plain = artifact, artifact.load(device)
+        self._artifact = artifact
+        self._plain = artifact.load(device)
         self._signature, self._exposed = artifact.plan.signature, self._plain
         if not isinstance(self._plain, DeviceExecutable) and (plan := _exposed(artifact.plan)) is not None:
-            self._signature, self._exposed = plan.signature, codegen.again(artifact, plan).load(device)
+            self._signature = plan.signature
+            self._exposed = codegen.again(artifact, plan).load(device)
 
-    def runs(self, arrays: Sequence[Array], is_stand_in: bool) -> Iterator[Sequence[Array]]:
-        """The outputs of each of a few runs. The bands come first, since they can say what was overrun."""
+    def runs(self, arrays: Sequence[Array], is_emulated: bool) -> Iterator[Sequence[Array]]:
+        """Run in a few ways, and yield the outputs of each. The run with bands is first, since it names the overrun."""
         signature = self._artifact.plan.signature
         if isinstance(self._plain, DeviceExecutable):
             device = _BandedDevice(self._plain.device)
@@ -79,7 +87,7 @@ class Guarded:
             yield outputs
         else:
             yield _run_between_bands(self._exposed, self._signature, arrays)[: len(signature.outputs)]
-        is_copied = is_stand_in or isinstance(self._plain, DeviceExecutable)
+        is_copied = is_emulated or isinstance(self._plain, DeviceExecutable)
         yield _run(self._plain, signature, arrays, lambda array, _: fenced(array))
         if not is_copied:
             yield _run(self._plain, signature, arrays, lambda array, _: fenced(array, at_start=True))
@@ -156,7 +164,8 @@ class _BandedDevice(Device):
     """Puts a band after each buffer. An image needs none, since it has no addresses."""
 
     def __init__(self, device: Device) -> None:
-        self._device, self.name = device, device.name
+        self._device = device
+        self.name = device.name
         self._buffers: list[tuple[DeviceMemory, int]] = []
 
     def upload(self, memory: DeviceMemory, array: Array) -> None:

@@ -9,11 +9,11 @@ import numpy as np
 
 from tilewright import ops
 from tilewright.ir.tensor import Array, Tensor
-from tilewright.testing.draw import Draw, Maker, Values
+from tilewright.testing.draw import Draw, Maker, ValueMaker
 
 
 def window(draw: Draw, rank: int) -> tuple[list[int], list[int], dict[str, Any]]:
-    """Its extents, the sizes of an image that it fits, and its options."""
+    """Draw a window. Return its extents, the sizes of an image that it fits, and its options."""
     dilation = [draw.pick(1, 1, 2) for _ in range(rank)]
     padding = draw.pick(0, "SAME", "SAME_LOWER", *[[draw.pick(0, 1, 2, 3) for _ in range(2 * rank)]] * 3)
     taps = [draw.pick(1, 2, 3, 3, 5 if rank < 3 else 1) for _ in range(rank)]
@@ -24,7 +24,7 @@ def window(draw: Draw, rank: int) -> tuple[list[int], list[int], dict[str, Any]]
 
 
 def image(draw: Draw, channels: int, sizes: Sequence[int], dtype: str = "float32") -> tuple[Tensor, str]:
-    """With its channels first or last; and its layout."""
+    """Draw an image with its channels first or last. Return it and its layout."""
     spatial = "DHW"[-len(sizes) :]
     layout = draw.pick(f"NC{spatial}", f"N{spatial}C")
     by_letter = {"N": draw.size(1, 1, 3), "C": channels, **dict(zip(spatial, sizes, strict=True))}
@@ -33,7 +33,7 @@ def image(draw: Draw, channels: int, sizes: Sequence[int], dtype: str = "float32
 
 
 def with_epilogue(draw: Draw, result: Tensor) -> Tensor:
-    """Half of the time: a bias, a residual and a relu."""
+    """Add a bias, a residual and a relu to a result, half of the time."""
     shape = [size for size in result.shape if isinstance(size, int)]
     if draw.flag() or len(shape) < result.ndim or result.dtype == "bool":
         return result
@@ -41,7 +41,7 @@ def with_epilogue(draw: Draw, result: Tensor) -> Tensor:
     return ops.relu(ops.add(ops.add(result, bias), draw.data(shape, result.dtype)))
 
 
-def _whole_range(draw: Draw, dtype: str) -> Values | None:
+def _whole_range(draw: Draw, dtype: str) -> ValueMaker | None:
     if dtype not in ("int8", "uint8"):
         return None
     return partial(draw.rng.integers, np.iinfo(dtype).min, np.iinfo(dtype).max + 1)
@@ -52,7 +52,7 @@ def _weights(draw: Draw, shape: Sequence[int], dtype: str) -> Tensor:
 
 
 def _dtypes(draw: Draw) -> tuple[str, str, str | None]:
-    """Of a product's data, weights and result."""
+    """Draw the dtypes of a product's data, weights and result."""
     if draw.rng.random() < 0.2:
         return draw.pick("int8", "int8", "uint8"), draw.pick("int8", "int8", "uint8"), "int32"
     dtype = draw.floats()
@@ -60,7 +60,8 @@ def _dtypes(draw: Draw) -> tuple[str, str, str | None]:
 
 
 def _conv(draw: Draw, groups: int, channels: int, filters: int, shape: tuple[list[int], list[int], Any]) -> Tensor:
-    (taps, sizes, options), (data, weights, result) = shape, _dtypes(draw)
+    (taps, sizes, options) = shape
+    (data, weights, result) = _dtypes(draw)
     x, layout = image(draw, groups * channels, sizes, data)
     w_shape = [groups * filters, channels, *taps] if layout[1] == "C" else [*taps, channels, groups * filters]
     w = _weights(draw, w_shape, weights)
@@ -84,32 +85,40 @@ def depthwise(draw: Draw, rank: int = 2) -> Tensor:
 
 
 def packed_depthwise(draw: Draw) -> Tensor:
-    (taps, sizes, options), blocks, block = window(draw, 2), draw.size(1, 2, 5), draw.pick(2, 3, 4)
+    (taps, sizes, options) = window(draw, 2)
+    blocks = draw.size(1, 2, 5)
+    block = draw.pick(2, 3, 4)
     x = draw.data([draw.pick(1, 2), blocks * block, *sizes], open_axes=[0, 2, 3])
     return ops.depthwise_conv2d(x, draw.weights([blocks, draw.pick(1, 2, 3), *taps, block]), **options)
 
 
 def _conv_3x3(draw: Draw) -> Tensor:
-    sizes, padding = [draw.size(3, 5, 6, 13, 18) for _ in "hw"], draw.pick(0, 1, 2, [0, 0, 1, 1], [2, 0, 0, 1])
+    sizes = [draw.size(3, 5, 6, 13, 18) for _ in "hw"]
+    padding = draw.pick(0, 1, 2, [0, 0, 1, 1], [2, 0, 0, 1])
     return _conv(draw, 1, draw.size(1, 4, 6, 20, 70), draw.size(1, 5, 8, 37, 70), ([3, 3], sizes, {"padding": padding}))
 
 
 def blocked_conv(draw: Draw) -> Tensor:
     taps, sizes, options = window(draw, 2)
-    chunks, lanes, dtype = draw.size(1, 2, 5), draw.pick(4, 4, 3), draw.floats()
+    chunks = draw.size(1, 2, 5)
+    lanes = draw.pick(4, 4, 3)
+    dtype = draw.floats()
     x = draw.data([draw.pick(1, 2), chunks, *sizes, lanes], dtype, [0, 2, 3])
     return ops.conv2d_nchwc(x, draw.weights([draw.size(1, 2, 3, 9), chunks, *taps, lanes, 4], dtype), **options)
 
 
 def _int8_conv(draw: Draw, is_grouped: bool = False) -> Tensor:
-    """Channels in fours: plain or packed data, with plain or packed weights."""
-    (taps, sizes, options), groups = window(draw, 2), draw.pick(2, 3) if is_grouped else 1
+    """A convolution whose channels come in fours, with plain or packed data and plain or packed weights."""
+    (taps, sizes, options) = window(draw, 2)
+    groups = draw.pick(2, 3) if is_grouped else 1
     x = [draw.pick(1, 2), groups * 4 * draw.size(1, 2, 3, 9), *sizes]
     w = [groups * 4 * draw.size(1, 2, 5, 9), x[1] // groups, *taps]
     if draw.flag():
-        x, options["layout"] = [x[0], x[1] // 4, *sizes, 4], "NCHW4c"
+        x = [x[0], x[1] // 4, *sizes, 4]
+        options["layout"] = "NCHW4c"
     if draw.flag():
-        w, options["weight_layout"] = [w[0] // 4, w[1] // 4, *taps, 4, 4], "OIHW4o4i"
+        w = [w[0] // 4, w[1] // 4, *taps, 4, 4]
+        options["weight_layout"] = "OIHW4o4i"
     data = draw.data(x, "int8", [0, 2, 3], _whole_range(draw, "int8"))
     return ops.conv(data, _weights(draw, w, "int8"), groups=groups, out_dtype="int32", **options)
 
@@ -127,8 +136,11 @@ def conv_transpose(draw: Draw, rank: int = 2) -> Tensor:
 
 
 def deformable_conv(draw: Draw) -> Tensor:
-    (taps, sizes, options), groups, sharing = window(draw, 2), draw.pick(1, 1, 2), draw.pick(1, 2)
-    images, channels = draw.pick(1, 2), 2 * draw.size(1, 2, 5)
+    (taps, sizes, options) = window(draw, 2)
+    groups = draw.pick(1, 1, 2)
+    sharing = draw.pick(1, 2)
+    images = draw.pick(1, 2)
+    channels = 2 * draw.size(1, 2, 5)
     x = draw.data([images, channels, *sizes], open_axes=[0])
     w = draw.weights([groups * draw.size(1, 5, 18), channels // groups, *taps])
     outputs: Any = ops.conv(x, w, groups=groups, **options).shape[2:]
@@ -139,8 +151,9 @@ def deformable_conv(draw: Draw) -> Tensor:
 
 
 def conv_chain(draw: Draw) -> Tensor:
-    """A graph pass gathers these, but only if their maps overflow the caches."""
-    wide, (has_first, has_last) = draw.pick(45, 48), draw.pick((True, True), (True, False), (False, True))
+    """A chain of convolutions. The compiler makes one only where the maps overflow the caches."""
+    wide = draw.pick(45, 48)
+    (has_first, has_last) = draw.pick((True, True), (True, False), (False, True))
     y = draw.data([1, draw.pick(3, 4) if has_first else wide, draw.pick(157, 190), 83], open_axes=[0])
     if has_first:
         y = ops.relu(ops.conv(y, draw.constant([wide, draw.arrays[0].shape[1], 1, 1])))
@@ -149,7 +162,8 @@ def conv_chain(draw: Draw) -> Tensor:
 
 
 def dense(draw: Draw) -> Tensor:
-    depth, (data, weights, result) = draw.size(1, 7, 16, 40, 131), _dtypes(draw)
+    depth = draw.size(1, 7, 16, 40, 131)
+    (data, weights, result) = _dtypes(draw)
     rows = draw.pick([], *[[draw.size(1, 2, 13, 50)]] * 2, [3, draw.size(1, 2, 5, 23)])
     x = draw.data([*rows, depth], data, draw.pick([0], [0, 1], [0, 1, 2]), _whole_range(draw, data))
     shape = [draw.size(1, 9, 12, 50, 101), depth]
@@ -159,7 +173,8 @@ def dense(draw: Draw) -> Tensor:
 
 
 def batch_matmul(draw: Draw) -> Tensor:
-    batch, dtype = [draw.pick(1, 2, 3) for _ in range(draw.pick(0, 1, 2))], draw.floats()
+    batch = [draw.pick(1, 2, 3) for _ in range(draw.pick(0, 1, 2))]
+    dtype = draw.floats()
     rows, columns, depth = (draw.size(1, 5, 8, 19, 70) for _ in range(3))
     flip_a, flip_b = draw.flag(), draw.flag()
     a = draw.data([*batch, *[rows, depth][:: -1 if flip_a else 1]], dtype, range(4))
@@ -170,7 +185,7 @@ def batch_matmul(draw: Draw) -> Tensor:
 
 
 def flex_attention(draw: Draw) -> Tensor:
-    """A rewrite gathers these, where a template wants them."""
+    """One fused node, as a rewrite makes it where a template wants it."""
     batch = [draw.pick(1, 3) for _ in range(draw.pick(0, 1, 2))]
     queries, keys, depth, width = (draw.size(2, 7, 20, 67) for _ in range(4))
     q, k, v = (draw.data([*batch, *end]) for end in [(queries, depth), (keys, depth), (keys, width)])
@@ -189,7 +204,8 @@ def attention(draw: Draw) -> Tensor:
     def with_holes(shape: Sequence[int]) -> Array:
         return np.where(np.arange(shape[-1]) % 3 == 1, -np.inf, draw.rng.standard_normal(shape))
 
-    batch, dtype = [draw.pick(1, 3) for _ in range(draw.pick(0, 1, 2))], draw.pick("float32", "float32", "float64")
+    batch = [draw.pick(1, 3) for _ in range(draw.pick(0, 1, 2))]
+    dtype = draw.pick("float32", "float32", "float64")
     queries, keys, depth, width = (draw.size(1, 7, 20, 67) for _ in range(4))
     q, k, v = (draw.data([*batch, *end], dtype, range(4)) for end in [(queries, depth), (keys, depth), (keys, width)])
     mask = draw.data(draw.pick([queries, keys], [keys]), dtype, [0, 1], with_holes) if draw.flag() else None
@@ -275,7 +291,7 @@ LAYERS: dict[str, list[Maker]] = {
     ]
     for rank in (1, 2, 3)
 }
-"""By the name of a template's operator, or of a rule. One that is listed twice is drawn twice as often."""
+"""The workloads for each operator's templates, and for each rule. One that is listed twice is drawn twice as often."""
 LAYERS |= {
     "conv2d": [*[conv] * 5, _conv_3x3, _int8_conv, blocked_conv],
     "group_conv2d": [*[_group_conv] * 5, partial(_int8_conv, is_grouped=True)],

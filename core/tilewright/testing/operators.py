@@ -15,7 +15,8 @@ def _on(shapes: str, build: Callable[..., Any], *dtypes: str, between: tuple[flo
 
     def make(draw: Draw) -> Any:
         sizes = {"a": draw.pick(2, 3), "b": draw.size(5, 7), "c": draw.size(13, 19, 37), "d": draw.size(4, 9)}
-        dtype, values = draw.pick(*dtypes or ["float32"]), partial(draw.rng.uniform, *between) if between else None
+        dtype = draw.pick(*dtypes or ["float32"])
+        values = partial(draw.rng.uniform, *between) if between else None
         inputs = []
         for shape in shapes.split(","):
             open_axes = [n for n, letter in enumerate(shape) if letter in sizes]
@@ -77,7 +78,8 @@ def _recurrent(draw: Draw) -> Tensor:
     return ops.recurrent(kind, draw.data([4, 3, 7], open_axes=[0, 1]), w, r)[0]
 
 
-_NUMBERS, _POSITIVE = ("float32", "float32", "int32", "int64", "int8"), (0.1, 3)
+_NUMBERS = ("float32", "float32", "int32", "int64", "int8")
+_POSITIVE = (0.1, 3)
 
 _FAMILIES: list[tuple[str, Callable[[Any], Maker]]] = [
     ("abs copy flip negative relu transpose batch_flatten shape_of", lambda op: _on("abc", op, *_NUMBERS)),

@@ -31,15 +31,21 @@ from tilewright.tools.inspection.accuracy import root_mean_square
 from tilewright.tools.inspection.reports import config_text
 
 _TOLERANCES = {2: 1e-2, 4: 1e-4, 8: 1e-7}
-"""By the bytes of a workload's narrowest float."""
+"""The relative tolerance, by the number of bytes in a workload's narrowest float."""
 _MOST_LINES = 12
 
 
 class Trial:
-    def __init__(self, draw: Draw, results: Sequence[Tensor], options: Options, tell: Callable[[str], object]) -> None:
-        """`tell` is given the trial's description before each step that may crash or hang."""
+    """One workload, with its inputs and the configs that it was last built with."""
+
+    def __init__(
+        self, draw: Draw, results: Sequence[Tensor], options: Options, announce: Callable[[str], object]
+    ) -> None:
+        """`announce` is given the trial's description before each step that may crash or hang."""
         self.graph = Graph(draw.inputs, {f"y{n}": result for n, result in enumerate(results)})
-        self._draw, self._options, self._tell = draw, options, tell
+        self._draw = draw
+        self._options = options
+        self._announce = announce
         self._configs: list[str] = []
         self._arrays = draw.arrays
 
@@ -52,14 +58,14 @@ class Trial:
         return "\n".join([*lines, f"shapes: {shapes}", *configs[:_MOST_LINES]])
 
     def build(self, forced: str | None, is_random: bool) -> None:
-        """With the template or rule of this full name, and with every knob at its default or at random."""
+        """Compile the workload, forcing the template or rule of this full name, with default or random knobs."""
 
         def configure(owner: Template | Rule, knobs: Knobs) -> Config:
             config = {
                 name: self._draw.pick(*knob.values) if is_random else knob.default for name, knob in knobs.items()
             }
             self._configs.append(f"{owner.full_name} {config_text(config)}".strip())
-            self._tell(str(self))
+            self._announce(str(self))
             return config
 
         self._configs.clear()
@@ -77,7 +83,7 @@ class Trial:
             self._built = Guarded(report.artifact, codegen, self._options.device)
 
     def verify(self) -> None:
-        """Raises a `tw.Error` that says what is wrong."""
+        """Run the build at a few sizes, and raise a `tw.Error` that says what is wrong, if anything is."""
         reference = build(self._draw.inputs, [*self.graph.outputs.values()], "reference")
         for sizes in self._sizes():
             self._arrays = self._draw.arrays if sizes == self._draw.sizes else self._draw.arrays_at(sizes)
@@ -87,14 +93,14 @@ class Trial:
                 if sizes == self._draw.sizes:
                     raise
                 continue  # The data does not suit these sizes, as an index that is now out of range.
-            self._tell(str(self))
-            with _heeding_the_checker() if self._options.device == "oclgrind" else contextlib.nullcontext():
+            self._announce(str(self))
+            with _failing_on_oclgrind_reports() if self._options.device == "oclgrind" else contextlib.nullcontext():
                 for outputs in self._runs():
                     for name, got, want in zip(self.graph.outputs, outputs, wants, strict=True):
                         _compare(name, got, want, self._tolerance())
 
     def unsupported_dtype(self) -> str | None:
-        """Why the target cannot even copy some dtype of the workload, though it can copy another."""
+        """Why the target cannot even copy some dtype of the workload, provided that it can copy another."""
         values = (value for node in self.graph.nodes for stage in stages_of(node) for value in stage.values)
         dtypes = sorted({part.dtype for part in expr.walk(list(values))})
         refusals = [f"{dtype} is not supported: {why}" for dtype in dtypes if (why := _refusal(dtype, self._options))]
@@ -108,8 +114,9 @@ class Trial:
             yield from self._built.runs(self._arrays, self._options.is_stand_in)
 
     def _sizes(self) -> list[Mapping[Size, int]]:
-        """Those that were drawn; then, as far as the operators allow, larger ones, ones, and a zero."""
-        drawn, signature = self._draw.sizes, self.graph.signature()
+        """The sizes to run at: those that were drawn and, where the operators allow, larger ones, ones and a zero."""
+        drawn = self._draw.sizes
+        signature = self.graph.signature()
         found: list[Mapping[Size, int]] = [drawn]
         larger = {size: value + 1 + n % 3 for n, (size, value) in enumerate(drawn.items())}
         for wanted in (larger, dict.fromkeys(drawn, 1), dict.fromkeys(list(drawn)[:1], 0)):
@@ -129,6 +136,7 @@ class Trial:
 
 
 def _refusal(dtype: DType, options: Options) -> str | None:
+    """The error from compiling a plain copy of this dtype, or None if that works."""
     x = placeholder((3,), dtype)
     try:
         compile_graph(Graph([x], ops.flip(x)), options)
@@ -147,8 +155,8 @@ def _compare(name: str, got: Array, want: Array, tolerance: float) -> None:
         with np.errstate(all="ignore"):
             got, want = got.astype(float), want.astype(float)
             # A sum's rounding goes by the size of its terms. Many results show that size, and a few may not.
-            telling = want[np.isfinite(want) & (want != 0)]
-            scale = max(root_mean_square(telling), float(telling.size < 32))
+            informative = want[np.isfinite(want) & (want != 0)]
+            scale = max(root_mean_square(informative), float(informative.size < 32))
             wrong = ~np.isclose(got, want, tolerance, tolerance * scale, equal_nan=True)
     if wrong.any():
         at = tuple(np.argwhere(np.atleast_1d(wrong))[0].tolist())[: want.ndim]
@@ -159,8 +167,8 @@ def _compare(name: str, got: Array, want: Array, tolerance: float) -> None:
 
 
 @contextlib.contextmanager
-def _heeding_the_checker() -> Iterator[None]:
-    """Oclgrind reports races, strays and divergent barriers on standard error, and raises nothing."""
+def _failing_on_oclgrind_reports() -> Iterator[None]:
+    """Raise an error if Oclgrind reports a race, a stray access or a divergent barrier. It only prints those."""
     with tempfile.TemporaryFile() as log:
         saved = os.dup(2)
         os.dup2(log.fileno(), 2)

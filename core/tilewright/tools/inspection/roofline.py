@@ -54,8 +54,10 @@ def roofline(profile: Profile, peaks: Peaks) -> str:
     parts.append(_text((_LEFT + _RIGHT) / 2, _HEIGHT - 10, "flops per byte"))
     parts.append(_text(14, (_TOP + _BOTTOM) / 2, "GFLOP/s", angle=-90))
 
-    (x0, y0) = (x(x.low), y(x.low * peaks.gb_s))
-    (x1, y1) = (x(ridge), y(peaks.gflop_s))
+    x0 = x(x.low)
+    y0 = y(x.low * peaks.gb_s)
+    x1 = x(ridge)
+    y1 = y(peaks.gflop_s)
     parts.append(f'<path d="M{x0} {y0}L{x1} {y1}H{_RIGHT}" fill="none" stroke="currentColor" stroke-width="1.5"/>')
     parts.append(_text(_RIGHT - 4, y1 - 8, f"{peaks.gflop_s:.1f} GFLOP/s", "end"))
     slope = math.degrees(math.atan2(y1 - y0, x1 - x0))

@@ -13,7 +13,8 @@ class ARMCodegen(LLVMCodegen):
 
     def link(self, plan: Plan, kernels: dict[str, bytes], target: tw.Target) -> dict[str, bytes]:
         assert isinstance(target, ARMTarget)
-        code, kind = super().link(plan, kernels, target), family(target.triple)
+        code = super().link(plan, kernels, target)
+        kind = family(target.triple)
         if target.stand_in is None:
             return code
         del code[POOL_OBJECT]

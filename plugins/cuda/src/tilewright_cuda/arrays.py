@@ -38,7 +38,10 @@ class CUDAArray:
     """An output that was left on the GPU. PyTorch, CuPy and Numba take it in place, and so does another run."""
 
     def __init__(self, device: "CUDADevice", pointer: Pointer, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-        self.shape, self.dtype, self._device, self._pointer = shape, dtype, device, pointer
+        self.shape = shape
+        self.dtype = dtype
+        self._device = device
+        self._pointer = pointer
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -74,7 +77,8 @@ class CUDADevice(Device, abc.ABC):
         try:
             if (interface := getattr(value, "__cuda_array_interface__", None)) is None:
                 return None
-            shape, (address, is_read_only) = tuple(map(int, interface["shape"])), interface["data"]
+            shape = tuple(map(int, interface["shape"]))
+            (address, is_read_only) = interface["data"]
             dtype = value.dtype if isinstance(value, CUDAArray) else np.dtype(interface["typestr"])
             dtype = DType.BFLOAT16.numpy if dtype == "V2" else dtype  # The protocol has no name for it.
             steps = [math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))]

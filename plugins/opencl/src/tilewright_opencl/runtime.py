@@ -27,7 +27,8 @@ def _built_now(artifact: Artifact, device: devices.Device) -> bytes:
     """An export may have been planned for another device, so it is first held to this one's limits."""
     steps = [step for phase in artifact.plan.phases for step in phase.steps]
     try:
-        source, limit = artifact.code["source"].decode(), (device.image2d_max_height, device.image2d_max_width)
+        source = artifact.code["source"].decode()
+        limit = (device.image2d_max_height, device.image2d_max_width)
         for lanes in sorted(set(re.findall(r"intel_reqd_sub_group_size\((\d+)\)", source))):
             if int(lanes) not in devices.subgroup_sizes(device):
                 raise LimitError(f"{devices.name(device)} has no sub-groups of {lanes} threads")
@@ -43,7 +44,9 @@ def _built_now(artifact: Artifact, device: devices.Device) -> bytes:
 class OpenCLDevice(Device):
     def __init__(self, device: devices.Device, binary: bytes) -> None:
         self.name = devices.name(device)
-        self._cl, self._device, self._context = devices.api(), device, devices.context(device)
+        self._cl = devices.api()
+        self._device = device
+        self._context = devices.context(device)
         with self._reporting():
             self._queue = self._cl.CommandQueue(self._context)
             kernels = programs.load(binary, device).all_kernels() if binary else []
@@ -60,7 +63,8 @@ class OpenCLDevice(Device):
             raise Error(f"{self.name} failed ({problem}); check its driver, or use another device") from None
 
     def allocate(self, requests: Sequence[Request], purpose: str) -> list[_Memory]:
-        sizes, device = [request.bytes for request in requests], self._device
+        sizes = [request.bytes for request in requests]
+        device = self._device
         if sum(sizes) > device.global_mem_size or max(sizes) > device.max_mem_alloc_size:
             raise Error(
                 f"{self.name} is out of memory: cannot allocate {sum(sizes) >> 20:,} MB for {purpose}, the largest "

@@ -36,7 +36,7 @@ from tilewright.ir.tree import (
     loops_around,
     loops_in,
 )
-from tilewright.lower.flatten import Context, Flattener
+from tilewright.lower.flatten import Flattener, LoopContext
 
 
 class ThreadFlattener(Flattener):
@@ -56,7 +56,7 @@ class ThreadFlattener(Flattener):
         for nest in self.tree.body:
             for root in (*self.before.get(nest, ()), nest):
                 self._axes = self._axes_of(root)
-                yield self._axes, self.node(root, Context()), _is_apart(root)
+                yield self._axes, self.node(root, LoopContext()), _is_apart(root)
 
     def _axes_of(self, root: Node) -> dict[str, Var]:
         extents: dict[str, Index] = {}
@@ -76,7 +76,7 @@ class ThreadFlattener(Flattener):
             extents[loop.thread] = max(known, loop.var.extent, key=lambda extent: extent.const)
         return {axis: Var(axis, extent) for axis, extent in extents.items() if extent is not ONE}
 
-    def node(self, node: Node, context: Context) -> Body:
+    def node(self, node: Node, context: LoopContext) -> Body:
         if isinstance(node, Block) and node in self._partials:
             assert node.reducer is not None
             values = node.reducer.combine(self._partials[node], [*map(node.bind_expr, node.values)])
@@ -91,7 +91,7 @@ class ThreadFlattener(Flattener):
             context = context.replacing(node, self._axes[node.thread].index if node.thread in self._axes else ZERO)
         return self.body(node, replace(context, bound=(*context.bound, node))) if node.var.extent.hi > 0 else ()
 
-    def loop(self, loop: Loop, context: Context) -> Body:
+    def loop(self, loop: Loop, context: LoopContext) -> Body:
         body = super().loop(loop, context)
         doubled = self._doubled.intersection(self.buffers.allocated_in.get(loop, ()))
         return fetch_ahead(body[0], doubled) if doubled and body and isinstance(body[0], For) else body
@@ -100,10 +100,10 @@ class ThreadFlattener(Flattener):
         """A GPU has no prefetches, since it hides the wait for memory by running other threads."""
         return []
 
-    def store(self, logical: Store, context: Context) -> Body:
+    def store(self, logical: Store, context: LoopContext) -> Body:
         return self._by_threads(self.on_buffers(logical), context)
 
-    def _by_threads(self, body: Body, context: Context) -> Body:
+    def _by_threads(self, body: Body, context: LoopContext) -> Body:
         """Guard a store so that only the right threads run it, and repeat it for each virtual thread."""
         for store in rewrite(body, Rewriter(context.replaced)):
             assert isinstance(store, Store)
@@ -123,7 +123,7 @@ class ThreadFlattener(Flattener):
             return result
         return ()
 
-    def _reduce_across_threads(self, top: Node, block: Block, context: Context) -> Body:
+    def _reduce_across_threads(self, top: Node, block: Block, context: LoopContext) -> Body:
         """Each thread folds its own terms in registers, and then they all fold each other's."""
         assert block.reducer is not None
         reducing = block.reduction_loops
@@ -162,5 +162,5 @@ def _is_apart(root: Node) -> bool:
     return False
 
 
-def _virtual(context: Context) -> tuple[Loop, ...]:
+def _virtual(context: LoopContext) -> tuple[Loop, ...]:
     return tuple(loop for loop in context.bound if loop.thread == VIRTUAL)
