@@ -14,7 +14,6 @@ from control_models import BOOL, FLOAT, INT64, decoder, graph, loop_body, random
 from support import assert_close, onnx_model, random_array, run_onnxruntime, run_python
 from tilewright.compiler.models import compile_afresh
 from tilewright.runtime import native
-from tilewright.runtime.abi import Outcome
 from tilewright.runtime.model import Model
 from tilewright.runtime.options import Options
 from tilewright.runtime.plan import Phase, ReadSize, SetSizes, While
@@ -349,18 +348,15 @@ def test_a_profile_sums_each_kernel_over_the_iterations():
         assert [time.seconds > 0 for time in times if time.label == "node 'minus' (Neg)"] == [True] * (turns > 0)
 
 
-def test_a_loop_is_one_native_call_once_its_memory_is_in_place(monkeypatch, rng):
+def test_a_growing_loop_keeps_its_memory_for_the_next_run(monkeypatch, rng):
     source = growing(["turns", "yes"], limit=40)
     model = tw.compile(source)
     feeds = {"x": random_array(rng, (1, 5)), "turns": np.array(30)}
     model.run(feeds)
     model.run(feeds)  # The carried buffers have changed places, and the other one has now grown too.
-    outcomes, advance = [], native._NativeFrame.advance
-    monkeypatch.setattr(native._NativeFrame, "advance", lambda frame: outcomes.append(advance(frame)) or outcomes[-1])
+    monkeypatch.setattr(native._NativeFrame, "reallocate", lambda *_: pytest.fail("it asks for more than its outputs"))
     for got, want in zip(model.run(feeds).values(), run_onnxruntime(source, feeds), strict=True):
         assert_close(got, want)
-    requests = [outcome for outcome in outcomes if outcome != Outcome.PAUSED]
-    assert requests == [Outcome.NEEDS_MEMORY, Outcome.NEEDS_MEMORY, Outcome.DONE], "it asks only for its two outputs"
 
 
 def exported(model, folder):

@@ -15,7 +15,7 @@ from tilewright.runtime.sizes import Sizes
 
 
 class RunFrame(abc.ABC):
-    """A frame for `tw_run`, wherever it lies. A subclass fills it for a run, and then calls `finish`."""
+    """A frame for `tw_run`, wherever it lies. A subclass fills it for a run, and then calls `advance` and `finish`."""
 
     def __init__(self, plan: Plan, layout: FrameLayout, slots: Any) -> None:
         self.plan = plan
@@ -35,10 +35,10 @@ class RunFrame(abc.ABC):
     def place_output(self, array: Array) -> int:
         """Return the address to which the code is to write one of the caller's outputs."""
 
-    def finish(self, sizes: Sizes, outputs: Outputs) -> None:
-        """Call the code until the run ends. `sizes` are those of the inputs."""
+    def finish(self, outcome: int, sizes: Sizes, outputs: Outputs) -> None:
+        """Take a run to its end, given what its first call returned. `sizes` are those of the inputs."""
         slots = self.slots
-        while outcome := self.advance():
+        while outcome != Outcome.DONE:
             if outcome > 0:
                 found = {dim: int(slots[slot]) for dim, slot in self.layout.dims.items()}
                 raise Failures(self.plan).error(outcome, sizes.updated(found))
@@ -50,6 +50,7 @@ class RunFrame(abc.ABC):
                     slots[record + Record.DATA] = self.place_output(outputs(sizes)[position])
                 else:
                     self._grow(record, int(slots[Context.WANTED_BYTES]), int(slots[Context.KEPT_BYTES]))
+            outcome = self.advance()
 
     def reserve_first_arena(self, sizes: Sizes) -> None:
         """Give a new frame the arena that the run would ask for first, which saves a call."""

@@ -82,9 +82,10 @@ class NativeExecutable(Executable):
         if POOL.threads < artifact.threads:
             POOL.grow(artifact.threads, artifact.code[abi.POOL_OBJECT])
         if sizes.notes is None:
-            sizes.notes = first_arena_bytes(artifact.plan, sizes, artifact.threads)
-        if sizes.notes > host.memory_bytes():
-            raise Error(host.too_large(sizes.notes, _PURPOSE))
+            needed = first_arena_bytes(artifact.plan, sizes, artifact.threads)
+            if needed > host.memory_bytes():
+                raise Error(host.too_large(needed, _PURPOSE))
+            sizes.notes = needed
         frame = self._spares.take(sizes.notes) or _NativeFrame(artifact.plan, self._layout, self._entry)
         slots = frame.slots
         try:
@@ -93,7 +94,8 @@ class NativeExecutable(Executable):
                 frame.ready_for = wanted
             slots[self._layout.callers] = [*map(memory.address, inputs), *map(memory.address, outputs(sizes))]
             slots[_RESUME] = 0
-            frame.finish(sizes, outputs)
+            if outcome := self._entry(slots):
+                frame.finish(outcome, sizes, outputs)
         finally:
             if frame.size != frame.noted_size:
                 frame.noted_size = frame.size

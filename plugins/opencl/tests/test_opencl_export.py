@@ -24,6 +24,17 @@ def test_an_export_of_format_1_still_runs(device):
         model.run({"x": x[:4], "ids": ids})
 
 
+def test_an_export_of_format_1_with_a_branch_in_a_loop_still_runs(device):
+    """The folder is as release 0.1.0 wrote it. An iteration appends `x` if its flag is set, and the fifth stops."""
+    model = tw.load(Path(__file__).with_name("format1_loop"), device=device)
+    x, flags = np.array([0, 7]), np.array([True, False, True, True, False, True])
+    for count, copies, iterations in ((3, 3, 3), (0, 1, 0), (9, 4, 5)):
+        got = model.run({"x": x, "flags": flags, "count": np.array(count)})
+        assert [array.tolist() for array in got.values()] == [[0, 7] * copies, list(range(iterations)), [[1]]]
+    with pytest.raises(tw.Error, match=r"node 'loop' \(Loop\): iteration 2: node 'pick'.*out of range"):
+        model.run({"x": x, "flags": flags[:2], "count": np.array(3)})
+
+
 def test_an_export_needs_no_driver_and_runs_on_any_device(tmp_path, monkeypatch, rng):
     with monkeypatch.context() as patch:
         patch.delattr(devices, "api")

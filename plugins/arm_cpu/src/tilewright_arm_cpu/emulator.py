@@ -251,7 +251,7 @@ class EmulatedExecutable(Executable):
                 memory = _MemoryFile(_SYSTEMS[self._family], file)
                 frame = _EmulatedFrame(self._artifact, memory, functools.partial(self._execute, program, file))
                 frame.start(inputs, sizes, outputs)
-                frame.finish(sizes, outputs)
+                frame.finish(frame.advance(), sizes, outputs)
                 for address, array in frame.written:
                     memory.read_into(address, array)
         except OSError as problem:
