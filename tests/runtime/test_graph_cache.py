@@ -63,9 +63,11 @@ def test_an_equal_graph_hits_and_one_that_differs_misses(difference):
             assert_close(got, want)
 
 
-def test_names_and_options_are_in_the_key():
+def test_names_and_options_are_in_the_key(monkeypatch):
     assert run(graph_of(ops.relu), threads=1)[1]
     assert run(graph_of(ops.relu, "other"), threads=1)[1]
+    assert run(graph_of(ops.relu), threads=2)[1]
+    monkeypatch.setenv("CC", "another-compiler")
     assert run(graph_of(ops.relu), threads=2)[1]
 
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.metadata
 import importlib.util
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -16,6 +17,9 @@ from tilewright.runtime.jit import host_processor
 from tilewright.runtime.options import Options
 from tilewright.target import host
 
+_TOOLCHAIN_VARIABLES = ("CC", "CFLAGS", "CXX", "CXXFLAGS", "LDFLAGS")
+"""By convention these choose the compiler and its flags, for a backend that generates C."""
+
 
 def combine(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
@@ -25,7 +29,8 @@ def of_settings(options: Options, shapes: Mapping[str, Sequence[Size]]) -> str:
     sizes = sorted(
         (name, [size if isinstance(size, int) else str(size) for size in shape]) for name, shape in shapes.items()
     )
-    return combine(options, sizes, _of_installation())
+    toolchain = [os.environ.get(name) for name in _TOOLCHAIN_VARIABLES]
+    return combine(options, sizes, toolchain, _of_installation())
 
 
 @functools.cache
