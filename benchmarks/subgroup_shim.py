@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from unittest import mock
 
 from tilewright.ir.kernel import FlatKernel, Grid
-from tilewright_opencl import backend, devices
+from tilewright_opencl import devices, dialect
 from tilewright_opencl.dialect import PRELUDE, OpenCLC
 
 _SHUFFLE = """
@@ -21,7 +21,7 @@ __attribute__((overloadable)) TYPE shuffle_in(__local long* room, int lanes, TYP
 """
 
 
-class _Shimmed(OpenCLC):
+class _WithoutSubgroups(OpenCLC):
     def header(self, kernel: FlatKernel, parameters: Sequence[str]) -> str:
         return re.sub(r"intel_reqd_sub_group_size\(\d+\)", "", super().header(kernel, parameters))
 
@@ -39,6 +39,6 @@ def subgroups_in_local_memory() -> Iterator[None]:
     shuffles = "".join(_SHUFFLE.replace("TYPE", name) for name in ("int", "uint", "long", "ulong", "float", "double"))
     with (
         mock.patch.object(devices, "subgroup_sizes", return_value=(8, 16)),
-        mock.patch.multiple(backend, OpenCLC=_Shimmed, PRELUDE=PRELUDE + shuffles),
+        mock.patch.multiple(dialect, OpenCLC=_WithoutSubgroups, PRELUDE=PRELUDE + shuffles),
     ):
         yield

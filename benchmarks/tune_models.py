@@ -43,6 +43,8 @@ def measure(table: tables.Table, path: Path, log: Path, budget: float, threads: 
 
     result = tw.tune(path, log=log, budget=budget, threads=threads, progress=watch)
     quarter = len(memory) // 4
+    if not quarter:
+        sys.exit(f"{path.stem}: only {result.trials} trials fit in {budget:g} s; give it a larger --budget")
     held = list(memory.values())
     early = max(held[quarter : 2 * quarter])
     late = max(held[-quarter:])
