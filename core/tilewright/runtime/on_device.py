@@ -308,15 +308,21 @@ class _DeviceWalker(Walker):
     def _make_room(self, requests: dict[Hashable, Request]) -> None:
         """Replace the allocations that are too small.
 
-        A device may hold the slots of the arena in one block, so if one of those is replaced, all are.
+        A device may make one block of those that it is given together, which is freed only when all are. So if one of
+        the arena's slots or the caller's arrays is replaced, then so is each that holds nothing yet.
         """
         capacity = self._space.capacity
         short = [key for key, request in requests.items() if request.bytes > capacity.get(key, -1)]
-        if any(isinstance(key, tuple) for key in short):
-            self._replace({key: request for key, request in requests.items() if isinstance(key, tuple)})
+        together = {key: request for key, request in requests.items() if self._is_replaced_with_arena(key)}
+        if any(key in together for key in short):
+            self._replace(together)
         for key in short:
-            if isinstance(key, str):
+            if key not in together:
                 self._replace({key: requests[key]})
+
+    def _is_replaced_with_arena(self, key: Hashable) -> bool:
+        is_unwritten_output = key in self._plan.output_buffers and key not in self.used
+        return isinstance(key, tuple) or key in self._to_upload or is_unwritten_output
 
     def _replace(self, requests: dict[Hashable, Request]) -> None:
         space = self._space

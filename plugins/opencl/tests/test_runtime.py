@@ -12,14 +12,17 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pyopencl as cl
 import pytest
+from onnx.helper import make_node
 
 import tilewright as tw
-from support import assert_close, random_array, run_onnxruntime, run_python, small_network
+from control_models import BOOL, FLOAT, loop_body
+from support import assert_close, onnx_model, random_array, run_onnxruntime, run_python, small_network
 from tilewright import ops
 from tilewright.plugin.backend import Options
-from tilewright.runtime import walker
+from tilewright.runtime import on_device
 from tilewright_opencl import backend, devices, programs
 from tilewright_opencl.plugin import OPENCL
+from tilewright_opencl.runtime import OpenCLDevice
 
 OPEN = ("n", 8, 20, 20)
 
@@ -143,7 +146,7 @@ def test_out_of_device_memory(monkeypatch):
 def test_sizes_past_32_bit_offsets_are_refused(monkeypatch, device):
     x = tw.placeholder((tw.dim("n"),))
     kernel = tw.build([x], ops.relu(x), "opencl", device=device)
-    monkeypatch.setattr(walker, "NARROW_LIMIT", 10_000)
+    monkeypatch.setattr(on_device, "NARROW_LIMIT", 10_000)
     assert kernel(np.ones(5, "f")).sum() == 5
     with pytest.raises(tw.Error, match="too large for 32-bit offsets; compile for those very sizes"):
         kernel(np.ones(50_000, "f"))
@@ -163,7 +166,7 @@ def test_an_empty_constant_shares_no_place_with_a_weight(device, rng):
 
 
 def test_a_failed_build_shows_the_log(monkeypatch, device):
-    monkeypatch.setattr(backend, "PRELUDE", "no such code;")
+    monkeypatch.setattr("tilewright_opencl.dialect.PRELUDE", "no such code;")
     with pytest.raises(tw.Error, match=r"(?s)compiler of .* failed; update its driver.*Its log: .*unknown type name"):
         tw.compile(small_network(), "opencl", device=device)
 
@@ -307,3 +310,27 @@ def test_a_stand_in_keeps_to_the_lesser_limit_on_each_side_of_an_image():
     actual = devices.find("emulated", "", "")
     typical = dataclasses.replace(OPENCL, image_limit=(8, 2 * actual.image2d_max_width))
     assert backend.describe(typical, Options("opencl", 1, "emulated")).image_limit == (8, actual.image2d_max_width)
+
+
+def test_a_run_allocates_once_and_a_loop_leaves_its_tensors_on_the_device(monkeypatch, device, rng):
+    calls = []
+
+    def counted(name):
+        method = getattr(OpenCLDevice, name)
+        monkeypatch.setattr(OpenCLDevice, name, lambda *arguments: calls.append(name) or method(*arguments))
+
+    plain = tw.compile(small_network(), "opencl", device=device)
+    body = loop_body([make_node("Neg", ["a"], ["b"])], {"a": FLOAT}, {"on": BOOL, "b": FLOAT})
+    feeds = {"x": random_array(rng, (5, 3)), "count": np.array(21)}
+    source = onnx_model([make_node("Loop", ["count", "", "x"], ["y"], body=body)], feeds)
+    looping = tw.compile(source, "opencl", device=device)
+    looping.run(feeds)
+    for name in ("allocate", "upload", "download", "record"):
+        counted(name)
+
+    plain.run({"x": random_array(rng, (1, 8, 20, 20))})
+    assert calls == ["allocate", "record", "upload", "download"]
+    calls.clear()
+    assert_close(looping.run(feeds)["y"], -feeds["x"], 0)
+    assert [name for name in calls if name != "record"] == ["upload", "download"]
+    assert calls.count("record") <= 4
