@@ -79,6 +79,20 @@ def test_conv_with_random_configs(cpu, seed):
     assert_gives(kernel, [x], exact_conv(x, w, groups=groups, **options), message=str(used))
 
 
+@pytest.mark.seeds(2, 40)
+def test_batch_matmul_with_random_configs(cpu, seed):
+    rng, (left, right) = np.random.default_rng([seed, len(cpu)]), SIGNS[seed % 4]
+    rows, columns, depth = pick(rng, 1, 7, 30), pick(rng, 1, 19, 70), pick(rng, 1, 4, 18, 131)
+    a, b = random_bytes(rng, (3, rows, depth), left), random_bytes(rng, (3, depth, columns), right)
+    flips = {"transpose_a": pick(rng, False, True), "transpose_b": pick(rng, False, True)}
+    arrays = [np.ascontiguousarray(x.mT) if flip else x for x, flip in zip((a, b), flips.values(), strict=True)]
+    inputs = [tw.placeholder(x.shape, x.dtype) for x in arrays]
+    with configs(rng if seed % 3 and cpu.startswith("cpu") else None) as used:
+        kernel = tw.build(inputs, ops.batch_matmul(*inputs, out_dtype="int32", **flips), cpu, threads=2)
+    assert not cpu.startswith("cpu") or "instruction" in used["cpu/batch_matmul/pack"]
+    assert_gives(kernel, arrays, a.astype("int32") @ b.astype("int32"), message=str(used))
+
+
 def test_one_build_serves_any_number_of_rows(cpu, rng):
     w = random_bytes(rng, (50, 36), "int8")
     kernel = build_dense([tw.dim("batch"), tw.dim("rows"), 36], "uint8", w, cpu)

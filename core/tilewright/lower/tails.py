@@ -162,7 +162,8 @@ def _partial_tiles(loop: For, known: frozenset[Guard]) -> list[_PartialTile]:
             # On an edge, outer + low < 0 <= outer + high; and outer moves in steps, which may leave one value or none.
             values = range(-high + (outer.const + high) % outer.stride, -low, outer.stride)
             first_is_inside = less_than(outer + low, 0)
-            entered = first_is_inside in known or is_negative(first_is_inside)
+            is_known = _in_lowest_terms(first_is_inside) in map(_in_lowest_terms, known)
+            entered = is_known or is_negative(first_is_inside)
             tile = found.setdefault((outer, low, high), _PartialTile(outer, high, values if entered else None))
             tile.guards.add(guard)
     return list(found.values())

@@ -121,7 +121,7 @@ def _int8(
             emit=functools.partial(emit, signs),
         ),
         registers=lambda tile: tile.rows * tile.vectors + operands(tile) * (2 if is_widened else 1),
-        cycles=lambda tile: max(tile.rows * tile.vectors / 2, 4) + 0.4 * operands(tile),
+        cycles=lambda tile: max(tile.rows * tile.vectors / 2, 4) + 0.4 * operands(tile) + 1,  # The loop takes one.
         cost=cost,
     )
 

@@ -13,6 +13,9 @@ from tilewright.target import Target
 _SHORTEST_SLICED_RUN = 32
 _MOST_ROW_TILES = 36
 _ALL_ROW_TILES = 128
+_MOST_PACKED_TILES = 16
+_PANELS_TO_PACK_FOR = 16
+"""Packing a tile's rows takes about as long as multiplying them by one panel, so it should serve this many."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,9 +112,14 @@ class Blocking:
         return most
 
     def _most_tiles_to_pack(self) -> int:
-        """Packed rows must stay in the L2 cache. Tasks are made by cutting the rows first, which repeats no packing."""
+        """Packed rows must stay in the L2 cache, and there must be tasks enough.
+
+        Cutting the columns repeats the packing. Cutting the rows fetches large weights again, which costs more unless
+        few panels would be left to a task.
+        """
         for_data = self.target.cache_bytes[1] // 4 // (self.steps * self.data_bytes)
-        return min(for_data, self.tiles * self.groups // self._wanted_tasks, 16)
+        column_blocks = 1 if self._weights_fit_l2 else max(self.panels // _PANELS_TO_PACK_FOR, 1)
+        return min(for_data, self.tiles * self.groups * column_blocks // self._wanted_tasks, _MOST_PACKED_TILES)
 
     def widening(self, *, is_cheap: bool) -> str:
         """Where narrow weights are widened: at each "load", or into a copy of a task's "panel" or of the "whole".
@@ -126,9 +134,10 @@ class Blocking:
     def prefetch(self) -> str:
         """What is fetched ahead: the next weights, the next task's result, or nothing.
 
-        Weights that one tile reads once are left to the hardware, as several "streams".
+        Weights that one tile reads once are left to the hardware, as several "streams". So are those of a task
+        that packs its rows: it reads many panels in the order of memory, and its inner loop has no slot to spare.
         """
-        if self.packs_panels:
+        if self.packs_panels or self.packs_rows:
             return "none"
         if not self.is_resident():
             return "weights" if self.tiles > 1 else "streams"

@@ -56,7 +56,7 @@ class DrivenTemplate(Template):
         return False
 
     def micro_kernels(self, work: Workload) -> dict[str, MicroKernel]:
-        """Those that take the workload, by name and the cheapest first. Only `int8` has those for 8-bit integers."""
+        """Those that take the workload, by name and the cheapest first. Those for int8 need `multiplies_bytes`."""
         data, weights = (x.dtype for x in work.inputs)
         is_allowed = self.multiplies_bytes or data not in BYTES or weights not in BYTES
         return micro_kernels_for(work.target, data, weights, work.attrs["out_dtype"], with_instructions=is_allowed)

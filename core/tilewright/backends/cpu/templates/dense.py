@@ -55,4 +55,5 @@ class BatchMatmul(DrivenTemplate, op="batch_matmul", target="cpu", name="pack"):
     """Each task packs a panel of the right operand, and runs the rows of the left one past it."""
 
     reads_moved = True
+    multiplies_bytes = True
     stage_name = "product"

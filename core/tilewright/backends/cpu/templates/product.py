@@ -197,7 +197,7 @@ class TiledProduct:
             "panels": blocking.task_panels(),
             "slice": round_up(blocking.slice_steps(), self._lane_steps),
             "prefetch": blocking.prefetch(),
-            "prefetch_rows": blocking.is_resident(),
+            "prefetch_rows": blocking.is_resident() and not self._packs_rows,
             **widening,
         }
 
@@ -396,7 +396,7 @@ class TiledProduct:
             s.parallel(s.fuse(*pixels[:-1]))
             s.unroll(channel)
         if self.batch_axes is not None and has_block(s, sums.packed):
-            vectorize_copy(s, s.block(sums.packed), s.compute_at(sums.packed, panel), self.lanes)
+            self._schedule_packing(s, sums.packed, panel)
 
         if config["prefetch"] == "result":
             s.prefetch(s.output.tensors[0], task, spread=step, level=2)
@@ -469,6 +469,14 @@ class TiledProduct:
         s.reorder(group, slices, tile, row, vector, lane)
         unroll_and_vectorize(s, row, vector, lane)
         return partial, slices, tile
+
+    def _schedule_packing(self, s: Schedule, packed: Tensor, panel: Loop) -> None:
+        """Have each task pack its own panels."""
+        loops = s.compute_at(packed, panel)
+        if self.kernel.instruction is None:
+            vectorize_copy(s, s.block(packed), loops, self.lanes)
+        else:
+            unroll_and_vectorize(s, *loops[-2:])
 
     def _widen_weights(self, s: Schedule, sums: BlockRef, packed: Tensor, at: Loop | None) -> None:
         """Widen the weights into a copy: a panel or a slice in each iteration of `at`, or else all of them first."""
