@@ -50,6 +50,13 @@ def test_the_best_instruction_sums_extreme_bytes_exactly(rng, processor, instruc
     assert_close(kernel(data), data.astype("int32") @ weights.astype("int32").T)
 
 
+@pytest.mark.parametrize(("rows", "columns"), [(1, 12), (5, 1)])
+def test_int8_takes_a_lone_row_or_column_with_an_epilogue(rng, rows, columns):
+    x, w = tw.placeholder((rows, 9), "int8"), tw.constant(random_array(rng, (columns, 9), "int8"))
+    y = ops.dense(x, w, tw.constant(random_array(rng, (columns,), "int32")), out_dtype="int32")
+    assert_matches_reference([x], y, [random_array(rng, x.shape, "int8")], ARM64[2], template="int8", **EMULATED)
+
+
 def test_a_log_that_names_the_former_int8_template_still_applies(tmp_path, rng):
     config = {"instruction": "sdot", "rows": 12, "columns": 8, "row_tiles": 3, "panels": 5}
     with configs() as used:

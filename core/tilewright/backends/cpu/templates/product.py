@@ -38,7 +38,7 @@ from tilewright.ir.expr import Expr
 from tilewright.ir.index import Index, Size, as_index, ceil_div, minimum, volume
 from tilewright.ir.rewrite import typical
 from tilewright.ir.tensor import Tensor
-from tilewright.ir.tree import Loop, blocks_in
+from tilewright.ir.tree import Block, Loop, blocks_in
 from tilewright.schedule import Schedule
 from tilewright.schedule.base import BlockRef
 from tilewright.target import Target
@@ -232,7 +232,8 @@ class TiledProduct:
         """Compute the sums as (row, group, column), in whole panels. With `stages_rows`, each task copies its rows.
 
         The stages are `packed`, the weights; `converted`, the data's image in the micro-kernel's form; `rows`, the
-        same as a row for each window; and `patch`, the data of a few steps in registers. The last three may be None.
+        same as a row for each window; `patch`, the data of a few steps in registers; and `excess`, what an offset in
+        the data adds to the sums. All but the first may be None.
         """
         *window, channels = c.depth_shape
         taps = [reduction.reduce_axis(size, "tap") for size in window]
@@ -254,23 +255,14 @@ class TiledProduct:
             read = functools.partial(self._read_in_place, c)
         read, patch = self.by_lane(config, shape, read)
 
-        def weight(group: Index, column: Index) -> Expr:
-            stored = read_packed(group, over, column)
-            return self._weight_encoding.decode(stored, self.kernel.factors[1]).astype(self.dtype)
-
         def accumulate(row: Index, group: Index, column: Index) -> Expr:
-            data = read(row, group, *taps, channel).astype(self.dtype)
-            return reduction.sum(data * weight(group, column), over=over)
+            data = read(row, group, *taps, channel)
+            weight = self._weight_encoding.decode(read_packed(group, over, column), self.kernel.factors[1])
+            return reduction.sum(data.astype(self.dtype) * weight.astype(self.dtype), over=over)
 
         columns = round_up(self.columns, self._packed_width(config))
         sums = compute([shape[0], c.groups, columns], accumulate, name=f"{name}.acc", in_bounds=True)
-        excess = None
-        if offset := self._data_encoding.offset:
-
-            def offset_share(group: Index, column: Index) -> Expr:
-                return reduction.sum(weight(group, column) * offset, over=over)
-
-            excess = compute([c.groups, self.columns], offset_share, name=f"{name}.excess", in_bounds=True)
+        excess = self._excess(c, f"{name}.excess") if self._data_encoding.offset else None
         return Stages(sums, packed=packed, converted=converted, rows=rows, patch=patch, excess=excess)
 
     def result(self, c: Contraction, sums: Stages, name: str, axes: str | None = None) -> Stages:
@@ -321,6 +313,16 @@ class TiledProduct:
             return panels.pack_operands(name, *sizes, weight, self.kernel.instruction)
         packed = panels.pack_panels(name, *sizes, weight)
         return packed, functools.partial(panels.panel_element, packed)
+
+    def _excess(self, c: Contraction, name: str) -> Tensor:
+        """What the offset of the data adds to the sums of each group and column."""
+        over = [reduction.reduce_axis(size, "k") for size in c.depth_shape]
+
+        def element(group: Index, column: Index) -> Expr:
+            weight = c.right.element(group, column, over).astype(self.dtype)
+            return reduction.sum(weight * self._data_encoding.offset, over=over)
+
+        return compute([c.groups, self.columns], element, name=name, in_bounds=True)
 
     def _read_in_place(self, c: Contraction, row: Index, group: Index, *at: Index) -> Expr:
         return c.left.element(group, row, at)
@@ -374,7 +376,12 @@ class TiledProduct:
         task = s.fuse(*blocks)
         s.parallel(task)
         is_unrolled = not config["slice"] and self._unrolls_epilogue()
-        unroll_and_vectorize(s, *([row] if is_unrolled else []), vector, lane)
+        if is_unrolled:
+            unroll_and_vectorize(s, row, vector, lane)
+        elif _rounds_to_16_bits(s.output):  # Each rounding waits for the last, so several vectors must be in flight.
+            s.vectorize(s.fuse(vector, lane))
+        else:
+            unroll_and_vectorize(s, vector, lane)
 
         registers: BlockRef = sums.result
         next_weights = task if config["panels"] == 1 else panel
@@ -454,7 +461,8 @@ class TiledProduct:
     def _spill_sums(self, s: Schedule, sums: Tensor, tile: Loop) -> None:
         """Copy a tile's registers to memory, from which a loop over its rows can read them."""
         row, _, column = s.loops(s.cache_read(s.output, sums, at=tile))[-3:]
-        unroll_and_vectorize(s, row, *s.split(column, [None, self.lanes]))
+        # The sums are computed for all that these loops span, so the splits round a lone row or column up to a step's.
+        unroll_and_vectorize(s, *s.split(row, [None, self.kernel.rows]), *s.split(column, [None, self.lanes]))
 
     def _slice_depth(
         self, s: Schedule, config: Config, sums: Tensor, panel: Loop, tile_rows: int
@@ -515,6 +523,13 @@ class TiledProduct:
             if self.groups == 1 and x.ndim > 1 and volume(x.shape[:-1]) == self.rows and x.shape[-1] in widths
             if self._planned_rows * typical(x.shape[-1]) * x.dtype.bytes > least
         ]
+
+
+def _rounds_to_16_bits(block: Block) -> bool:
+    """Whether a block does arithmetic in float16 or bfloat16."""
+    return any(
+        node.op not in ("load", "cast") and node.dtype.widened is not node.dtype for node in expr.walk(block.values)
+    )
 
 
 def _prefetch_result(s: Schedule, task: Loop, spread: Loop) -> None:
