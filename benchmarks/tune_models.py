@@ -18,7 +18,7 @@ import tilewright as tw
 from open_sizes import burst
 from race import distance, feeds
 from tilewright.tools.inspection.reports import brief, config_text
-from tilewright.tools.tuning import Progress
+from tilewright.tools.tuning import TuningProgress
 
 LEAST_RATE = 150
 MOST_LATENESS = 0.1
@@ -38,7 +38,7 @@ def measure(table: tables.Table, path: Path, log: Path, budget: float, threads: 
     """Tune a model, add its row to the table, and return whether the run met the aims."""
     memory: dict[int, float] = {}
 
-    def watch(progress: Progress) -> None:
+    def watch(progress: TuningProgress) -> None:
         memory.setdefault(progress.trials, megabytes())
 
     result = tw.tune(path, log=log, budget=budget, threads=threads, progress=watch)

@@ -127,7 +127,7 @@ def test_a_damaged_line_gets_one_warning_and_the_rest_count(applied, default, lo
         ({"config": {"rows": 3.0}}, "must be one of"),
         ({"config": {"rows": True}}, "must be one of"),
         ({"device": {"name": "Another Processor"}}, "Another Processor, threads=2 are not applied"),
-        ({"device": {"stand_in": True}}, "on a stand-in"),
+        ({"device": {"stand_in": True}}, "on an emulator"),
         ({"device": {"threads": 8}}, "threads=8 are not applied"),
         ({"device": {"target": "cpu:znver9"}}, "cpu:znver9"),
         ({"device": {"precision": "float16"}}, "float16 are not applied"),

@@ -22,7 +22,7 @@ TIMED = ("timed", "confirmed")
 FAILED = ("refused", "wrong", "crashed", "timeout")
 VERDICTS = ("kept", "dropped")
 
-Shapes = tuple[tuple[int, ...], ...]
+KernelShapes = tuple[tuple[int, ...], ...]
 
 
 class Device(NamedTuple):
@@ -43,7 +43,7 @@ class Device(NamedTuple):
 
     def __str__(self) -> str:
         parts = [
-            f"{self.target} on {'a stand-in, ' if self.stand_in else ''}{self.name}",
+            f"{self.target} on {'an emulator, ' if self.stand_in else ''}{self.name}",
             f"threads={self.threads}" if self.threads else "",
             "" if self.precision == "float32" else self.precision,
             "" if self.winograd else "no Winograd",
@@ -56,7 +56,7 @@ class Record(NamedTuple):
 
     device: Device
     kernel: str
-    shapes: tuple[Shapes, ...]
+    shapes: tuple[KernelShapes, ...]
     """The shapes of the kernel's inputs and result, at each set of sizes that was timed."""
     candidate: Candidate
     outcome: str

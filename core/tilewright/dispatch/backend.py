@@ -48,7 +48,7 @@ class Finding(NamedTuple):
     subject: str
     detail: str
     remedy: str | None = None
-    """If it is missing: how to get it."""
+    """How to get the thing, if it is missing."""
 
     @staticmethod
     def of(subject: str, look: Callable[[], str]) -> "Finding":

@@ -14,7 +14,7 @@ from tilewright.ir.expr import Expr
 from tilewright.ir.index import Atom, Binary, Checked, Index, Product, Var
 from tilewright.ir.tensor import Array, Tensor
 
-Conditions = tuple[tuple[Expr, bool], ...]
+TakenBranches = tuple[tuple[Expr, bool], ...]
 """The conditions of the enclosing `where`s, and which way each went."""
 _EVERYWHERE = np.array(True)
 
@@ -46,12 +46,12 @@ class GridEvaluator:
         self.arrays = arrays
         self.shape = tuple(var.extent.const for var in variables)
         self._unit = (1,) * len(variables)
-        self._done: dict[tuple[Expr, Conditions | None], Array] = {}
+        self._done: dict[tuple[Expr, TakenBranches | None], Array] = {}
         self._reads_out_of_range = 0
         self.live: Array = _EVERYWHERE
         """A mask of the points whose values are wanted. A read that is out of range at another point is no error."""
 
-    def value(self, node: Expr, path: Conditions = ()) -> Array:
+    def value(self, node: Expr, path: TakenBranches = ()) -> Array:
         """The values of an expression under some conditions. They are cached.
 
         Only an expression that reads out of range depends on the conditions, so any other is evaluated just once.
@@ -66,7 +66,7 @@ class GridEvaluator:
         self._done[node, None if before == self._reads_out_of_range else path] = found
         return found
 
-    def _value(self, node: Expr, path: Conditions) -> Any:
+    def _value(self, node: Expr, path: TakenBranches) -> Any:
         op, args = node.op, node.args
         if op == "const":
             return np.full(self._unit, args[0], node.dtype.numpy)
@@ -85,10 +85,10 @@ class GridEvaluator:
         operands = (self.value(arg, path).astype(arg.dtype.widened.numpy, copy=False) for arg in args)
         return np.asarray(_OPERATIONS[op](*operands)).astype(node.dtype.numpy, copy=False)
 
-    def _index(self, index: Index, path: Conditions) -> Array:
+    def _index(self, index: Index, path: TakenBranches) -> Array:
         return sum((self._atom(atom, path) * coef for atom, coef in index.terms), np.full(self._unit, index.const))
 
-    def _atom(self, atom: Atom, path: Conditions) -> Any:
+    def _atom(self, atom: Atom, path: TakenBranches) -> Any:
         if isinstance(atom, Var):
             return np.arange(atom.extent.const).reshape([-1 if var is atom else 1 for var in self.variables])
         if isinstance(atom, Product):
@@ -99,7 +99,7 @@ class GridEvaluator:
         assert isinstance(atom, Checked)
         return self._in_range(self.value(atom.value, path), atom.extent.const, path, atom.site.message)
 
-    def _in_range(self, positions: Array, size: int, path: Conditions, message: str) -> Array:
+    def _in_range(self, positions: Array, size: int, path: TakenBranches, message: str) -> Array:
         """Check positions along an axis.
 
         One that is out of range is an error if it is really read, and otherwise becomes 0.
@@ -115,7 +115,7 @@ class GridEvaluator:
             raise Error(message)
         return np.where(outside, 0, positions)
 
-    def _load(self, tensor: Tensor, indices: Sequence[Index], path: Conditions) -> Array:
+    def _load(self, tensor: Tensor, indices: Sequence[Index], path: TakenBranches) -> Array:
         """Read a tensor at every point. A read that is linear in the variables and in range is a view, with no copy."""
         array = self.arrays[tensor]
         if not indices:
@@ -129,12 +129,12 @@ class GridEvaluator:
             return as_strided(first, shape, strides, writeable=False)
         return self._gather(tensor, indices, path)
 
-    def _gather(self, tensor: Tensor, indices: Sequence[Index], path: Conditions) -> Array:
+    def _gather(self, tensor: Tensor, indices: Sequence[Index], path: TakenBranches) -> Array:
         array = self.arrays[tensor]
         places = self.places(tensor, indices, path)
         return np.asarray(array[places]) if array.size else np.zeros(self._unit, array.dtype)
 
-    def places(self, tensor: Tensor, indices: Sequence[Index], path: Conditions) -> tuple[Array, ...]:
+    def places(self, tensor: Tensor, indices: Sequence[Index], path: TakenBranches) -> tuple[Array, ...]:
         """The positions that a load reads, as one array for each axis of the tensor."""
         places = []
         for axis, (index, size) in enumerate(zip(indices, self.arrays[tensor].shape, strict=True)):

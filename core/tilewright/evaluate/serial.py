@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.evaluate.grid import Conditions, GridEvaluator
+from tilewright.evaluate.grid import GridEvaluator, TakenBranches
 from tilewright.ir import expr
 from tilewright.ir.index import Atom, Index, Var
 from tilewright.ir.rewrite import Rewriter
@@ -74,11 +74,11 @@ class _StatementEvaluator(GridEvaluator):
         self.positions = positions
         self.live = live
 
-    def _index(self, index: Index, path: Conditions) -> Array:
+    def _index(self, index: Index, path: TakenBranches) -> Array:
         return super()._index(index, path) if index.atom is None else self._atom(index.atom, path)
 
-    def _atom(self, atom: Atom, path: Conditions) -> Any:
+    def _atom(self, atom: Atom, path: TakenBranches) -> Any:
         return self.positions[atom] if isinstance(atom, Var) else super()._atom(atom, path)
 
-    def _load(self, tensor: Tensor, indices: Sequence[Index], path: Conditions) -> Array:
+    def _load(self, tensor: Tensor, indices: Sequence[Index], path: TakenBranches) -> Array:
         return self._gather(tensor, indices, path) if indices else self.arrays[tensor]

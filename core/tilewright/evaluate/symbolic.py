@@ -47,7 +47,7 @@ class DependsOnData(Error):
 _Elements = dict[tuple[int, ...], Expr]
 
 
-class _Folded(NamedTuple):
+class _SymbolicTensor(NamedTuple):
     """The elements of a tensor, each as an expression in the symbolic sizes."""
 
     elements: _Elements
@@ -55,7 +55,7 @@ class _Folded(NamedTuple):
     """The lengths of axes that the elements were computed from. A run fails if one is negative, so none is."""
 
 
-_folded: weakref.WeakKeyDictionary[Tensor, _Folded | str] = weakref.WeakKeyDictionary()
+_folded: weakref.WeakKeyDictionary[Tensor, _SymbolicTensor | str] = weakref.WeakKeyDictionary()
 """Each tensor is folded once, however many others read it. A string says why it does not fold."""
 
 
@@ -82,7 +82,7 @@ def _symbolic_inputs(tensor: Tensor) -> list[Tensor]:
     return [x for x in inputs_of(tensor) if origin_of(x) is Origin.SIZES]
 
 
-def _result_for(tensor: Tensor) -> _Folded:
+def _result_for(tensor: Tensor) -> _SymbolicTensor:
     if isinstance(result := _folded[tensor], str):
         raise DependsOnData(result)
     return result
@@ -116,12 +116,12 @@ class _Folder(OperationRewriter):
             lengths += [-check.condition.args[0] - 1 for check in stage.checks if check.condition.op == "below_zero"]
         self._lengths = tuple(dict.fromkeys(lengths))[:_MAX_LENGTHS]
 
-    def results(self) -> dict[Tensor, _Folded]:
+    def results(self) -> dict[Tensor, _SymbolicTensor]:
         if isinstance(self._stage, Serial):
             self._fold_serial(self._stage)
         else:
             self._fold(self._stage)
-        return {x: _Folded(self.elements[x], self._lengths) for x in self._stage.tensors}
+        return {x: _SymbolicTensor(self.elements[x], self._lengths) for x in self._stage.tensors}
 
     def _fold(self, stage: Compute) -> None:
         self.elements.update({tensor: {} for tensor in stage.tensors})

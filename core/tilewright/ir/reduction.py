@@ -10,7 +10,7 @@ from tilewright.ir.expr import Expr, Memory, Operand, as_expr
 from tilewright.ir.index import Index, Size, Var
 from tilewright.ir.tensor import Reducer, as_shape, placeholder
 
-Axes: TypeAlias = Index | Sequence[Index]
+ReduceAxes: TypeAlias = Index | Sequence[Index]
 Combiner: TypeAlias = Callable[[tuple[Expr, ...], tuple[Expr, ...]], Sequence[Expr]]
 
 
@@ -43,7 +43,7 @@ def reduce_axis(extent: Size, name: str = "k") -> Index:
 
 
 def reduce(
-    values: Sequence[Operand], *, over: Axes, identity: Sequence[Operand], combine: Combiner, name: str = "reduce"
+    values: Sequence[Operand], *, over: ReduceAxes, identity: Sequence[Operand], combine: Combiner, name: str = "reduce"
 ) -> tuple[Expr, ...]:
     """Fold tuples of `values` over some axes. Schedules reorder the terms, so `combine` must not mind their order."""
     terms = tuple(map(as_expr, values))
@@ -67,36 +67,36 @@ def reduce(
     return tuple(expr.load(Pending(reduction, which), ()) for which in range(len(terms)))
 
 
-def _fold(name: str, value: Expr, over: Axes, identity: float, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+def _fold(name: str, value: Expr, over: ReduceAxes, identity: float, combine: Callable[[Expr, Expr], Expr]) -> Expr:
     """Reduce with one accumulator."""
     return reduce([value], over=over, identity=[identity], combine=lambda a, b: [combine(a[0], b[0])], name=name)[0]
 
 
-def sum(value: Operand, *, over: Axes) -> Expr:
+def sum(value: Operand, *, over: ReduceAxes) -> Expr:
     """The sum. 16-bit floats are added in float32, and rounded once."""
     value = as_expr(value)
     return _fold("sum", value.astype(value.dtype.widened), over, 0, lambda a, b: a + b).astype(value.dtype)
 
 
-def prod(value: Operand, *, over: Axes) -> Expr:
+def prod(value: Operand, *, over: ReduceAxes) -> Expr:
     """The product. 16-bit floats are multiplied in float32, and rounded once."""
     value = as_expr(value)
     return _fold("prod", value.astype(value.dtype.widened), over, 1, lambda a, b: a * b).astype(value.dtype)
 
 
-def max(value: Operand, *, over: Axes) -> Expr:
+def max(value: Operand, *, over: ReduceAxes) -> Expr:
     """The largest value; NaN if any is."""
     value = as_expr(value)
     return _fold("max", value, over, value.dtype.lowest, lambda a, b: expr.extreme("max", a, b))
 
 
-def min(value: Operand, *, over: Axes) -> Expr:
+def min(value: Operand, *, over: ReduceAxes) -> Expr:
     """The smallest value; NaN if any is."""
     value = as_expr(value)
     return _fold("min", value, over, value.dtype.highest, lambda a, b: expr.extreme("min", a, b))
 
 
-def arg_extreme(op: str, value: Expr, position: Index, *, over: Axes, last: bool = False) -> Expr:
+def arg_extreme(op: str, value: Expr, position: Index, *, over: ReduceAxes, last: bool = False) -> Expr:
     """The `position` of the first (or last) largest (`op` "max") or smallest value. A NaN wins, as in NumPy."""
 
     def combine(a: tuple[Expr, ...], b: tuple[Expr, ...]) -> list[Expr]:

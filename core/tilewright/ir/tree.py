@@ -59,7 +59,7 @@ class Loop:
     thread: str | None = None
     intrinsic: Intrinsic | None = None
     prefetches: list[PrefetchHint] = field(default_factory=list)
-    body: list[Node] = field(default_factory=list)
+    body: list[TreeNode] = field(default_factory=list)
     parent: Loop | None = None
     is_ordered: bool = False
     """Whether it is a loop of a serial block whose iterations may see each other's stores."""
@@ -169,7 +169,7 @@ class StepBlock(Block):
         return tuple(map(self.bind, self.values[0].args[1:]))
 
 
-Node: TypeAlias = Loop | Block
+TreeNode: TypeAlias = Loop | Block
 
 
 @dataclass(frozen=True)
@@ -194,7 +194,7 @@ class Storage:
     is_double: bool = False
 
 
-def descendants(nodes: Sequence[Node]) -> Iterator[Node]:
+def descendants(nodes: Sequence[TreeNode]) -> Iterator[TreeNode]:
     """Every loop and block in or under `nodes`, in the order in which they run."""
     pending = list(nodes)[::-1]
     while pending:
@@ -203,15 +203,15 @@ def descendants(nodes: Sequence[Node]) -> Iterator[Node]:
             pending += node.body[::-1]
 
 
-def blocks_in(nodes: Sequence[Node]) -> list[Block]:
+def blocks_in(nodes: Sequence[TreeNode]) -> list[Block]:
     return [node for node in descendants(nodes) if isinstance(node, Block)]
 
 
-def loops_in(nodes: Sequence[Node]) -> list[Loop]:
+def loops_in(nodes: Sequence[TreeNode]) -> list[Loop]:
     return [node for node in descendants(nodes) if isinstance(node, Loop)]
 
 
-def loops_around(node: Node) -> list[Loop]:
+def loops_around(node: TreeNode) -> list[Loop]:
     """The loops that enclose a node, outermost first."""
     loops = []
     while node.parent is not None:
@@ -225,7 +225,7 @@ def path_to(loop: Loop) -> list[Loop]:
     return [*loops_around(loop), loop]
 
 
-def nest(loops: Sequence[Loop], body: Sequence[Node]) -> list[Node]:
+def nest(loops: Sequence[Loop], body: Sequence[TreeNode]) -> list[TreeNode]:
     """Put `body` inside `loops`, outermost first."""
     nodes = list(body)
     for loop in reversed(loops):
@@ -242,7 +242,7 @@ class LoopTree:
 
     inputs: list[Tensor]
     outputs: list[Tensor]
-    body: list[Node] = field(default_factory=list)
+    body: list[TreeNode] = field(default_factory=list)
     storage: dict[Tensor, Storage] = field(default_factory=dict)
     names: dict[Tensor, str] = field(default_factory=dict)
     """A name for each tensor that no other has."""
@@ -255,24 +255,24 @@ class LoopTree:
         """Every tensor that a block writes."""
         return list(dict.fromkeys(tensor for block in blocks_in(self.body) for tensor in block.tensors))
 
-    def siblings(self, node: Node) -> list[Node]:
+    def siblings(self, node: TreeNode) -> list[TreeNode]:
         return self.body if node.parent is None else node.parent.body
 
-    def insert(self, nodes: Sequence[Node], beside: Node, *, after: bool = False) -> None:
+    def insert(self, nodes: Sequence[TreeNode], beside: TreeNode, *, after: bool = False) -> None:
         siblings = self.siblings(beside)
         position = siblings.index(beside) + after
         siblings[position:position] = nodes
         for node in nodes:
             node.parent = beside.parent
 
-    def remove(self, node: Node) -> None:
+    def remove(self, node: TreeNode) -> None:
         self.siblings(node).remove(node)
 
-    def position(self, node: Node) -> int:
+    def position(self, node: TreeNode) -> int:
         """The number of the top-level nest that holds `node`."""
         return self.body.index([*loops_around(node), node][0])
 
-    def in_one_nest(self, a: Node, b: Node) -> bool:
+    def in_one_nest(self, a: TreeNode, b: TreeNode) -> bool:
         return self.position(a) == self.position(b)
 
     def writers(self, tensor: Tensor) -> list[Block]:
@@ -295,7 +295,7 @@ class LoopTree:
         for tensor in block.tensors:
             self.storage[tensor] = replace(self.storage_of(tensor), **changes)
 
-    def substitute(self, nodes: Sequence[Node], variables: Mapping[Var, Index]) -> None:
+    def substitute(self, nodes: Sequence[TreeNode], variables: Mapping[Var, Index]) -> None:
         """Replace loop variables in everything under `nodes`."""
         step = Rewriter(variables)
         for block in blocks_in(nodes):

@@ -20,7 +20,7 @@ from tilewright.ir.interval import covering, is_negative
 from tilewright.ir.kernel import Allocate, Body, Buffer, For, Lane, Prefetch, Statement, Store, lane, rewrite
 from tilewright.ir.rewrite import LoadRule, Rewriter, typical
 from tilewright.ir.tensor import Tensor
-from tilewright.ir.tree import Block, Loop, LoopKind, Node, PrefetchHint, StepBlock, blocks_in, loops_in, path_to
+from tilewright.ir.tree import Block, Loop, LoopKind, PrefetchHint, StepBlock, TreeNode, blocks_in, loops_in, path_to
 from tilewright.lower.buffers import Buffers
 from tilewright.lower.skips import Skip, skip_for
 from tilewright.schedule.intrinsics import instruction
@@ -50,10 +50,10 @@ class Flattener:
         self.tree = buffers.tree
         self.target = buffers.target
         self.to_buffers = Rewriter(loads={tensor: self._reads(tensor) for tensor in buffers.of})
-        self.before: dict[Node, list[Node]] = {}
+        self.before: dict[TreeNode, list[TreeNode]] = {}
         for block in blocks_in(self.tree.body):
             if block.reducer is not None and block.initialises:
-                top: Node = next(iter(block.reduction_loops), block)
+                top: TreeNode = next(iter(block.reduction_loops), block)
                 self.before[top] = mirror(block, top, initialiser(block, block.name))
         self._skips = {block: skip for block in blocks_in(self.tree.body) if (skip := skip_for(block))}
         self._skipped_loops = {block.reduction_loops[0]: skip for block, skip in self._skips.items()}
@@ -69,14 +69,14 @@ class Flattener:
         allocated = self.buffers.allocated_in.get(owner)
         return (Allocate(tuple(allocated), statements),) if allocated else statements
 
-    def nodes(self, nodes: Sequence[Node], context: LoopContext) -> Body:
+    def nodes(self, nodes: Sequence[TreeNode], context: LoopContext) -> Body:
         statements: list[Statement] = []
         for node in nodes:
             for part in (*self.before.get(node, ()), node):
                 statements += self.node(part, context)
         return tuple(statements)
 
-    def node(self, node: Node, context: LoopContext) -> Body:
+    def node(self, node: TreeNode, context: LoopContext) -> Body:
         if isinstance(node, StepBlock):
             target, value = map(node.bind_expr, node.values)
             return self.store(Store((target,), (value,), node.conditions, context.lane, exits=node.exits), context)

@@ -73,13 +73,13 @@ def identify(source: Source, origin: str) -> str | None:
 
 def _members(source: Source) -> list[str]:
     try:
-        with zipfile.ZipFile(_Reader(source)) as archive:
+        with zipfile.ZipFile(_SourceAsFile(source)) as archive:
             return archive.namelist()
     except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError):
         return []
 
 
-class _Reader(io.RawIOBase):
+class _SourceAsFile(io.RawIOBase):
     """A source as a file object, so that an archive's list is read without the rest of it."""
 
     def __init__(self, source: Source) -> None:

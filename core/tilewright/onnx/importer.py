@@ -20,7 +20,7 @@ from tilewright.onnx.protos import ModelProto, ValueInfoProto
 from tilewright.onnx.scope import Scope
 from tilewright.onnx.shared import Shared
 from tilewright.onnx.survey import survey
-from tilewright.onnx.tensors import Weights, dtype_of, external_locations
+from tilewright.onnx.tensors import StoredTensors, dtype_of, external_locations
 from tilewright.onnx.wire import without_weights
 from tilewright.runtime.options import Values
 from tilewright.runtime.plan import Signature, TensorInfo
@@ -45,7 +45,7 @@ def import_model(
     try:
         model, spans = _parse(source, origin)
         locations = external_locations(model)
-        weights = Weights(source, origin, {} if external is None else external(locations))
+        weights = StoredTensors(source, origin, {} if external is None else external(locations))
         return _convert(model, spans, weights, shapes, values), locations
     except Error as problem:
         problem.args = (f"{origin}: {str(problem).removeprefix(f'{origin}: ')}",)
@@ -74,7 +74,11 @@ def _parse(source: Source, origin: str) -> tuple[ModelProto, list[range | None]]
 
 
 def _convert(
-    model: ModelProto, spans: list[range | None], weights: Weights, shapes: Mapping[str, Sequence[Size]], values: Values
+    model: ModelProto,
+    spans: list[range | None],
+    weights: StoredTensors,
+    shapes: Mapping[str, Sequence[Size]],
+    values: Values,
 ) -> Graph | Divided:
     graph = model.graph
     functions = {(domain_of(each), each.name, each.overload): each for each in model.functions}

@@ -8,14 +8,14 @@ from tilewright.ir.tensor import Tensor
 from tilewright.onnx.functions import FunctionKey
 from tilewright.onnx.order import Orders
 from tilewright.onnx.protos import FunctionProto
-from tilewright.onnx.tensors import Weights
+from tilewright.onnx.tensors import StoredTensors
 
 
 @dataclass
 class Shared:
     """What all the scopes of one model share."""
 
-    weights: Weights
+    weights: StoredTensors
     functions: Mapping[FunctionKey, FunctionProto]
     inputs: Mapping[str, Tensor]
     counted: dict[Tensor, list[Size]] = field(default_factory=dict)

@@ -58,7 +58,7 @@ def _external_fields(proto: TensorProto) -> dict[str, str]:
     return {"location": "", "offset": "0"} | {entry.key: str(entry.value) for entry in proto.external_data}
 
 
-class Weights:
+class StoredTensors:
     """Makes constants of stored tensors. Their values stay in the file until they are needed."""
 
     def __init__(self, source: Source, origin: str, external: Mapping[str, Source | str]) -> None:

@@ -11,7 +11,7 @@ from tilewright.ir.index import ZERO, Index, Named, Size, abbreviated, as_index,
 from tilewright.ir.tensor import Check, Shape, Tensor, as_shape
 from tilewright.ops.definition import operator
 
-Value = Tensor | float
+TensorOrNumber = Tensor | float
 _PLAIN_WEIGHT = 7
 """The weight of two plain sizes that are broadcast together. A longer size is hard to read, and gets a name."""
 _MOST_RECALLED = 16
@@ -111,7 +111,7 @@ def broadcast_positions(source: Shape, shape: Shape, at: Sequence[Index]) -> lis
     return positions
 
 
-def map_elements(op: str, function: Callable[..., Operand], *values: Value) -> Tensor:
+def map_elements(op: str, function: Callable[..., Operand], *values: TensorOrNumber) -> Tensor:
     """Broadcast the tensors among `values` against each other, and apply `function` to their elements."""
     tensors = [value for value in values if isinstance(value, Tensor)]
     if not tensors:

@@ -10,13 +10,13 @@ from tilewright.ir.expr import Expr, Operand
 from tilewright.ir.index import Size
 from tilewright.ir.tensor import Tensor
 from tilewright.ops import functions
-from tilewright.ops.broadcast import Value, map_elements
+from tilewright.ops.broadcast import TensorOrNumber, map_elements
 from tilewright.ops.definition import Params, normalise_axis, operator, require_floats, require_tensors
 
 _COMMUTATIVE = ("add", "multiply", "maximum", "minimum", "equal", "not_equal", "logical_and", "logical_or")
 
 
-def clip(x: Tensor, low: Value | None = None, high: Value | None = None) -> Tensor:
+def clip(x: Tensor, low: TensorOrNumber | None = None, high: TensorOrNumber | None = None) -> Tensor:
     """`min(max(x, low), high)`; either bound may be left out."""
     raised = x if low is None else maximum(x, low)
     return raised if high is None else minimum(raised, high)
@@ -29,7 +29,7 @@ def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
 
 
 @operator(elementwise=True)
-def leaky_relu(x: Tensor, slope: Value = 0.01) -> Tensor:
+def leaky_relu(x: Tensor, slope: TensorOrNumber = 0.01) -> Tensor:
     """`x * slope` where `x` is negative, and `x` elsewhere."""
     return map_elements("leaky_relu", lambda value, factor: expr.where(value < 0, value * factor, value), x, slope)
 
@@ -53,7 +53,7 @@ def gelu(x: Tensor, *, approximate: bool = False) -> Tensor:
 
 
 @operator(elementwise=True)
-def where(condition: Tensor, a: Value, b: Value) -> Tensor:
+def where(condition: Tensor, a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
     """`a` where the condition holds, and `b` elsewhere."""
     return map_elements("where", expr.where, condition, a, b)
 
@@ -102,8 +102,10 @@ def _unary(op: str, function: Callable[[Expr], Expr], summary: str) -> Callable[
     return _named(op, summary, apply)
 
 
-def _binary(op: str, function: Callable[[Expr, Expr], Expr], summary: str) -> Callable[[Value, Value], Tensor]:
-    def apply(a: Value, b: Value) -> Tensor:
+def _binary(
+    op: str, function: Callable[[Expr, Expr], Expr], summary: str
+) -> Callable[[TensorOrNumber, TensorOrNumber], Tensor]:
+    def apply(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
         return map_elements(op, function, a, b)
 
     return _named(op, summary, apply)

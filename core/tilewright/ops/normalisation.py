@@ -21,7 +21,7 @@ def _wide(op: str, x: Tensor) -> Tensor:
     return converted(x, x.dtype.widened)
 
 
-def largest(value: Expr, over: reduction.Axes) -> Expr:
+def largest(value: Expr, over: reduction.ReduceAxes) -> Expr:
     """A maximum that skips NaN, which is quicker. In a softmax, a NaN reaches the sum anyway."""
 
     def combine(a: tuple[Expr, ...], b: tuple[Expr, ...]) -> list[Expr]:
@@ -54,7 +54,8 @@ def layer_norm(
     x: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5
 ) -> Tensor:
     """`(x - mean) / sqrt(variance + epsilon) * scale + bias`, with the statistics over `axis` and all after it."""
-    wide, axes = _wide("layer_norm", x), range(normalise_axis("layer_norm", axis, x.ndim), x.ndim)
+    wide = _wide("layer_norm", x)
+    axes = range(normalise_axis("layer_norm", axis, x.ndim), x.ndim)
     distance = subtract(wide, reductions.mean(wide, axes, keepdims=True))
     variance = reductions.mean(multiply(distance, distance), axes, keepdims=True)
     result = multiply(distance, divide(1, sqrt(add(variance, epsilon))))
@@ -67,7 +68,9 @@ class Grouping:
     """The checked sizes of one `group_norm`, and its reads by role. Templates build their computes on this."""
 
     def __init__(self, x: Tensor, attrs: Mapping[str, Any]) -> None:
-        self.x, self.groups, self.epsilon = x, attrs["groups"], attrs["epsilon"]
+        self.x = x
+        self.groups = attrs["groups"]
+        self.epsilon = attrs["epsilon"]
         self.layout = attrs["layout"] or default_layout("group_norm", x)
         self.spatial = spatial_letters(self.layout)
         sizes = sizes_by_letter("group_norm", x, self.layout, "NC" + self.spatial)
@@ -86,7 +89,7 @@ class Grouping:
         return 1 / expr.function("sqrt", variance + self.epsilon)
 
     def result(self, mean: Callable[[Index, Index], Expr], factor: Callable[[Index, Index], Expr]) -> Tensor:
-        """From the statistics of each image and channel."""
+        """The normalised tensor, given the mean and the factor for each image and channel."""
 
         def element(*at: Index) -> Expr:
             n, c, *cells = arrange("NC" + self.spatial, dict(zip(self.layout, at, strict=True)))

@@ -7,7 +7,7 @@ from tilewright.ir import expr, reduction
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr, bitwise, const, equal, extreme, make, where
 from tilewright.ir.tensor import Tensor
-from tilewright.ops.broadcast import Value, map_elements
+from tilewright.ops.broadcast import TensorOrNumber, map_elements
 from tilewright.ops.definition import operator, require_same_dtype, require_tensors
 
 _WIDE = DType.FLOAT64
@@ -107,7 +107,7 @@ def _modular_product(a: tuple[Expr, ...], b: tuple[Expr, ...]) -> list[Expr]:
 
 
 @operator(elementwise=True)
-def power(x: Tensor, exponent: Value) -> Tensor:
+def power(x: Tensor, exponent: TensorOrNumber) -> Tensor:
     """`x` to a power, in the dtype of `x`. Integers take only whole numbers that are not negative, or a tensor.
 
     A tensor of exponents may have any dtype. With floats it needs a target that has float64.

@@ -18,7 +18,18 @@ from tilewright.ir.printer import format_tree
 from tilewright.ir.rewrite import Rewriter, redirect
 from tilewright.ir.serial import Assign, Serial, SerialStatement, mapped, stored_to
 from tilewright.ir.tensor import Compute, Tensor, stages
-from tilewright.ir.tree import Block, Loop, LoopTree, Node, StepBlock, Storage, blocks_in, loops_around, loops_in, nest
+from tilewright.ir.tree import (
+    Block,
+    Loop,
+    LoopTree,
+    StepBlock,
+    Storage,
+    TreeNode,
+    blocks_in,
+    loops_around,
+    loops_in,
+    nest,
+)
 
 BlockRef: TypeAlias = Block | Tensor | str
 """A block, the tensor that it computes, or its name."""
@@ -32,7 +43,9 @@ Self = TypeVar("Self", bound="ScheduleBase")
 class ScheduleError(Error):
     """A primitive's refusal. It names the primitive, its subject and the reason, and may suggest alternatives."""
 
-    def __init__(self, primitive: str, subject: object, reason: str, try_instead: Iterable[Node | str] = ()) -> None:
+    def __init__(
+        self, primitive: str, subject: object, reason: str, try_instead: Iterable[TreeNode | str] = ()
+    ) -> None:
         self.primitive = primitive
         self.reason = reason
         place = repr(subject)
@@ -234,7 +247,7 @@ class ScheduleBase:
         name = tensors[0].name if len(tensors) == 1 else tensors[0].name.rpartition(".")[0]
         return Block(self._unique_name("block", name), tensors, tuple(axes), tuple(values))
 
-    def _plain_nest(self, block: Block) -> list[Node]:
+    def _plain_nest(self, block: Block) -> list[TreeNode]:
         """Give a block one loop per axis."""
         loops = [self._new_loop(axis.name, axis.extent) for axis in block.axes]
         loops += [self._new_loop(axis.name, axis.extent, block.tensors[0]) for axis in block.reduce_axes]
@@ -242,7 +255,7 @@ class ScheduleBase:
         block.steps = [Rewriter({axis: loop.var.index for axis, loop in zip(axes, loops, strict=True)})]
         return nest(loops, [block])
 
-    def _serial_nests(self, serial: Serial) -> list[Node]:
+    def _serial_nests(self, serial: Serial) -> list[TreeNode]:
         """The nests of a serial block: a plain one that fills each array, and then those of the steps."""
         tensors = {x: Tensor(x.name, x.shape, x.dtype, serial) for x in (*serial.arrays, *stored_to(serial.body))}
         tensors[serial.arrays[0]] = serial.tensors[0]
@@ -253,12 +266,14 @@ class ScheduleBase:
             nodes += self._plain_nest(self._new_block([tensors[array]], axes, [start[[a.index for a in axes]]]))
         return nodes + self._steps(mapped(serial.body, redirect(tensors).expr), {})
 
-    def _steps(self, body: Iterable[SerialStatement], around: Mapping[Var, Loop], *, exits: bool = False) -> list[Node]:
+    def _steps(
+        self, body: Iterable[SerialStatement], around: Mapping[Var, Loop], *, exits: bool = False
+    ) -> list[TreeNode]:
         """Turn the statements of a serial block into loops and blocks.
 
         `around` has the enclosing loops by their variables.
         """
-        nodes: list[Node] = []
+        nodes: list[TreeNode] = []
         for statement in body:
             if isinstance(statement, Assign):
                 tensor = self._register(statement.target.args[0])
@@ -279,13 +294,13 @@ class ScheduleBase:
             nodes += nest([loop], test + self._steps(statement.body, inner))
         return nodes
 
-    def _own_nest(self, name: str, block: Block, *, moving: bool = True) -> Node:
+    def _own_nest(self, name: str, block: Block, *, moving: bool = True) -> TreeNode:
         """The outermost of the loops that hold this block alone, or else the block itself.
 
         It refuses a block that cannot leave its place, because a producer or a consumer shares its loops.
         """
         self._require_undecomposed(name, block)
-        top: Node = block
+        top: TreeNode = block
         while top.parent is not None and len(top.parent.body) == 1:
             top = top.parent
         for producer in self.tree.producers(block):

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from tilewright.ir.index import Var
 from tilewright.ir.rewrite import Rewriter
-from tilewright.ir.tree import Block, Loop, Node, loops_around, nest
+from tilewright.ir.tree import Block, Loop, TreeNode, loops_around, nest
 
 
-def mirror(source: Block, top: Node, follower: Block, rename: Callable[[str], str] = str) -> list[Node]:
+def mirror(source: Block, top: TreeNode, follower: Block, rename: Callable[[str], str] = str) -> list[TreeNode]:
     """Nest `follower` in copies of the spatial loops from `top` down to `source`, so that it visits the same elements.
 
     `follower.steps` must already carry its axes to those of `source`.

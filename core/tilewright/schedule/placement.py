@@ -13,7 +13,7 @@ from tilewright.ir.tree import (
     Block,
     Loop,
     LoopKind,
-    Node,
+    TreeNode,
     blocks_in,
     loops_around,
     loops_in,
@@ -127,7 +127,7 @@ class PlacementPrimitives(ScheduleBase):
 
     def _place_after(self, block: Block, producer: Block, loop: Loop, axes: dict[Var, Index]) -> list[Loop]:
         """Put an elementwise block inside `loop`, after its producer, in copies of the producer's spatial loops."""
-        path: list[Node] = [*loops_around(producer), producer]
+        path: list[TreeNode] = [*loops_around(producer), producer]
         top = path[path.index(loop) + 1]
         block.steps = [Rewriter(axes)]
         nodes = mirror(producer, top, block, lambda name: self._unique_name("loop", name))

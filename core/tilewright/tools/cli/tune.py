@@ -19,7 +19,7 @@ from tilewright.tools.cli.options import JSON, input_options, model_options
 from tilewright.tools.cli.terminal import print_json, print_table, print_wide_table, printable
 
 if TYPE_CHECKING:
-    from tilewright.tools.tuning import Progress, Tuning
+    from tilewright.tools.tuning import Tuning, TuningProgress
 
 _LINE_EVERY_S = 30
 _FILE = click.Path(exists=True, dir_okay=False)
@@ -109,7 +109,7 @@ def tune(model: Path, inputs: tuple[str, ...], as_json: bool, **options: Any) ->
 
 
 @contextlib.contextmanager
-def _display(budget: float) -> Iterator[Callable[[Progress], None]]:
+def _display(budget: float) -> Iterator[Callable[[TuningProgress], None]]:
     """Show progress on standard error: as a bar on a terminal, and otherwise as a line now and then."""
     from rich.console import Console
     from rich.live import Live
@@ -117,10 +117,10 @@ def _display(budget: float) -> Iterator[Callable[[Progress], None]]:
     from rich.table import Column, Table
     from rich.text import Text
 
-    from tilewright.tools.tuning import Progress
+    from tilewright.tools.tuning import TuningProgress
 
     console = Console(stderr=True)
-    latest = Progress("starting", 0, 1)
+    latest = TuningProgress("starting", 0, 1)
     start = time.monotonic()
     next_line = start + _LINE_EVERY_S
 
@@ -136,7 +136,7 @@ def _display(budget: float) -> Iterator[Callable[[Progress], None]]:
         row.add_row("Tuning", bar, figures(), Text(printable(latest.activity), "dim"))
         return row
 
-    def report(progress: Progress) -> None:
+    def report(progress: TuningProgress) -> None:
         nonlocal latest, next_line
         latest = progress
         if console.is_terminal:

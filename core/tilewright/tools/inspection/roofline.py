@@ -24,7 +24,7 @@ def colours(profile: Profile) -> dict[str, str]:
     return {name: (*_COLOURS, _OTHERS)[min(n, len(_COLOURS))] for n, (name, *_) in enumerate(profile.by_template())}
 
 
-class _Axis:
+class _LogAxis:
     """A logarithmic axis that spans some values, between two positions on the page."""
 
     def __init__(self, values: list[float], start: int, end: int) -> None:
@@ -46,8 +46,8 @@ def roofline(profile: Profile, peaks: Peaks) -> str:
     rows = sorted((row for row in profile.rows if row.cost.gflop_s and row.cost.bytes), key=lambda row: -row.cost.ms)
     ridge = peaks.gflop_s / peaks.gb_s
     colour = colours(profile)
-    x = _Axis([ridge / 4, ridge * 4, *(row.cost.flops / row.cost.bytes for row in rows)], _LEFT, _RIGHT)
-    y = _Axis([peaks.gflop_s, 2 * x.low * peaks.gb_s, *(row.cost.gflop_s for row in rows)], _BOTTOM, _TOP)
+    x = _LogAxis([ridge / 4, ridge * 4, *(row.cost.flops / row.cost.bytes for row in rows)], _LEFT, _RIGHT)
+    y = _LogAxis([peaks.gflop_s, 2 * x.low * peaks.gb_s, *(row.cost.gflop_s for row in rows)], _BOTTOM, _TOP)
 
     parts = [_line(x(tick), _TOP, x(tick), _BOTTOM) + _text(x(tick), _BOTTOM + 16, f"{tick:g}") for tick in x.ticks]
     parts += [_line(_LEFT, y(t), _RIGHT, y(t)) + _text(_LEFT - 6, y(t) + 4, f"{t:g}", "end") for t in y.ticks]

@@ -14,10 +14,10 @@ from tilewright.errors import Error
 from tilewright.runtime.options import LogFile, Options
 from tilewright.tools.tuning.arguments import feeds_for, needing, seconds_of
 from tilewright.tools.tuning.journal import Journal
-from tilewright.tools.tuning.results import Progress, TunedKernel, Tuning
+from tilewright.tools.tuning.results import TunedKernel, Tuning, TuningProgress
 from tilewright.tools.tuning.workers import Local, Workers
 
-__all__ = ["Progress", "TunedKernel", "Tuning", "tune"]
+__all__ = ["TunedKernel", "Tuning", "TuningProgress", "tune"]
 
 _SEARCHES = ("model", "random", "grid")
 
@@ -42,7 +42,7 @@ def tune(
     device: str | int | None = None,
     precision: str = "float32",
     winograd: bool = True,
-    progress: Callable[[Progress], None] | None = None,
+    progress: Callable[[TuningProgress], None] | None = None,
 ) -> Tuning:
     """Tune a model, or one operator as a `Graph`, and add what is found to `log`. No trial in the log is repeated.
 
@@ -79,7 +79,7 @@ def tune(
         earlier = [(journal.records[:], journal.warnings), *(parse(LogFile.read(path)) for path in paths)]
         for warning in (warning for _, warnings in earlier for warning in warnings):
             logging.getLogger("tilewright").warning("%s", warning)
-        report(Progress("starting", 0, 1))
+        report(TuningProgress("starting", 0, 1))
         workers = Local(settings) if cluster is None else _cluster(cluster, resource or target, settings)
         stack.callback(workers.close)
         graph = as_graph(model, shapes)

@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterable, Sequence
 import lightgbm
 import numpy as np
 
-from tilewright.compiler.log import VERDICTS, Record, Shapes
+from tilewright.compiler.log import VERDICTS, KernelShapes, Record
 from tilewright.dispatch.knobs import Candidate
 from tilewright.ir.tensor import Array
 
@@ -52,7 +52,9 @@ class Ranking:
         if record.outcome not in VERDICTS and record.shapes and record.shapes[0]:
             self._groups[record.device, record.kernel, record.shapes].append(record)
 
-    def scores(self, shapes: Shapes, own: Sequence[Record], candidates: Sequence[Candidate]) -> Sequence[float] | None:
+    def scores(
+        self, shapes: KernelShapes, own: Sequence[Record], candidates: Sequence[Candidate]
+    ) -> Sequence[float] | None:
         """Score each candidate, with the fastest highest; or give None if there are too few trials.
 
         The model is trained afresh, on the kernel's own trials and on those of the most similar kernels that use the
@@ -106,7 +108,7 @@ def _table(rows: Sequence[_Features], columns: dict[Hashable, int]) -> Array:
 
 
 @functools.lru_cache(1024)
-def _size(shapes: Shapes) -> tuple[float, ...]:
+def _size(shapes: KernelShapes) -> tuple[float, ...]:
     """Logarithms of the rows and columns of a kernel's result, and of the sizes of its first two inputs."""
     *inputs, result = shapes
     counts = [math.prod(result[:-1]), math.prod(result[-1:]), *(math.prod(x) for x in [*inputs, (), ()][:2])]
@@ -114,7 +116,7 @@ def _size(shapes: Shapes) -> tuple[float, ...]:
 
 
 @functools.lru_cache(2048)
-def _features(candidate: Candidate, shapes: Shapes) -> _Features:
+def _features(candidate: Candidate, shapes: KernelShapes) -> _Features:
     """Describe a candidate by its knobs, their pairwise products, and the share of the result that each wastes."""
     found: _Features = {"template " + candidate.name: 1, **dict(enumerate(_size(shapes)))}
     numbers = {}

@@ -7,7 +7,7 @@ from tilewright.dispatch.knobs import Config
 
 
 @dataclass(frozen=True)
-class Progress:
+class TuningProgress:
     activity: str
     """The nodes of the kernel on trial, or another stage of the work."""
     trials: int

@@ -18,7 +18,7 @@ from tilewright.graph.divide import Divided
 from tilewright.graph.graph import Graph
 from tilewright.tools.sandbox import Job
 from tilewright.tools.tuning.journal import Journal
-from tilewright.tools.tuning.results import Progress, TunedKernel, Tuning
+from tilewright.tools.tuning.results import TunedKernel, Tuning, TuningProgress
 from tilewright.tools.tuning.search import GridSearch, GuidedSearch, Search
 from tilewright.tools.tuning.session import KernelState, Session
 from tilewright.tools.tuning.shipping import pack
@@ -53,7 +53,7 @@ class TuningRun:
     history: Sequence[Record]
     """The records of this log, and of the logs of the warm start."""
     ranking: Ranking | None
-    report: Callable[[Progress], None]
+    report: Callable[[TuningProgress], None]
 
     def tune(
         self, graph: Graph | Divided, runs: Sequence[tuple[Feeds, Mapping[str, int]]], settings: Settings
@@ -61,7 +61,7 @@ class TuningRun:
         plan = self.plan
         workers = self.workers
         end = plan.start + plan.budget
-        self.report(Progress("compiling and profiling the model", 0, 1))
+        self.report(TuningProgress("compiling and profiling the model", 0, 1))
         subject = pack(Subject(graph, [feeds for feeds, _ in runs], settings), graph.nodes, counts=True)
         answer = workers.run(Job(survey, subject, (), _SURVEY_LIMIT_S))
         if answer.failure:

@@ -12,7 +12,7 @@ from tilewright.compiler.log import Record
 from tilewright.dispatch.knobs import Candidate
 from tilewright.tools.sandbox import Answer, Job
 from tilewright.tools.tuning.journal import Journal
-from tilewright.tools.tuning.results import Progress
+from tilewright.tools.tuning.results import TuningProgress
 from tilewright.tools.tuning.search import Search
 from tilewright.tools.tuning.survey import Task
 from tilewright.tools.tuning.trial import run_trial
@@ -85,7 +85,7 @@ class Session:
         self._hangs = Counter[str]()
         self.outcomes = Counter[str]()
 
-    def spend(self, end: float, most: float, report: Callable[[Progress], None]) -> None:
+    def spend(self, end: float, most: float, report: Callable[[TuningProgress], None]) -> None:
         """Run trials until the monotonic clock reaches `end`, `most` are done, or every candidate has been tried."""
         while (left := end - time.monotonic()) > 0:
             while self._workers.have_room() and self.outcomes.total() + len(self._running) < most and self._start(left):
@@ -96,9 +96,9 @@ class Session:
             for job, answer in self._workers.collect():
                 self._finish(job, answer)
 
-    def progress(self, activity: str) -> Progress:
+    def progress(self, activity: str) -> TuningProgress:
         saved = sum(entry.task.share * (1 - entry.best) for entry in self._entries)
-        return Progress(activity, self.outcomes.total(), 1 / (1 - saved))
+        return TuningProgress(activity, self.outcomes.total(), 1 / (1 - saved))
 
     def _start(self, left: float) -> bool:
         """Start one trial, with `left` seconds of the budget remaining.

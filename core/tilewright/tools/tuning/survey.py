@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright import ops
 from tilewright.compiler.keeping import Observed
-from tilewright.compiler.log import Shapes
+from tilewright.compiler.log import KernelShapes
 from tilewright.compiler.records import kernel_key
 from tilewright.compiler.report import FusedKernel, Report
 from tilewright.compiler.scheduling import Scheduler
@@ -60,7 +60,7 @@ class Task:
     count: int
     share: float
     """The share of the model's time that all its uses take."""
-    shapes: tuple[Shapes, ...]
+    shapes: tuple[KernelShapes, ...]
     space: Space
     specimen: Parcel
 
@@ -140,7 +140,7 @@ def _arena_bytes(report: Report, sizes: Sizes) -> int:
     return max((size for (size,) in filter(None, known)), default=0)
 
 
-def _shapes(group: Group, sizes: Sizes) -> Shapes:
+def _shapes(group: Group, sizes: Sizes) -> KernelShapes:
     return tuple(tuple(sizes[size] for size in x.shape) for x in (*group.inputs, group.result))
 
 

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from tilewright import Error
 
-Device: TypeAlias = Any
+DriverDevice: TypeAlias = Any
 DRIVER_ADVICE = "install its OpenCL driver, or use device='emulated' to run on the CPU"
 
 _SUB_GROUP_SIZES_INTEL = 0x4108
@@ -59,7 +59,7 @@ def api() -> Any:
     return pyopencl
 
 
-def installed() -> list[Device]:
+def installed() -> list[DriverDevice]:
     """The devices of all installed drivers. A number in `device=` is a position in this list."""
     cl = api()
     found = []
@@ -75,7 +75,7 @@ def installed() -> list[Device]:
     return found
 
 
-def find(wanted: str | None, target: str, vendor: str, kind: str = "GPU") -> Device:
+def find(wanted: str | None, target: str, vendor: str, kind: str = "GPU") -> DriverDevice:
     """Find a device by an emulator's name, an index, or part of its name.
 
     None is this vendor's first GPU or accelerator.
@@ -105,7 +105,7 @@ def find(wanted: str | None, target: str, vendor: str, kind: str = "GPU") -> Dev
 
 
 @functools.cache
-def _emulated_device(which: str) -> Device:
+def _emulated_device(which: str) -> DriverDevice:
     """Load an emulator directly.
 
     A driver's objects carry their own table of functions, so the loader need not know it.
@@ -130,35 +130,35 @@ def _emulated_device(which: str) -> Device:
         raise Error(f"{emulator.title} does not start ({problem}); {emulator.remedy}") from None
 
 
-def context(device: Device) -> Any:
+def context(device: DriverDevice) -> Any:
     """The device's one context, which all models share."""
     with _lock:
         return _context(device)
 
 
 @functools.cache
-def _context(device: Device) -> Any:
+def _context(device: DriverDevice) -> Any:
     try:
         return api().Context([device])
     except api().Error as problem:
         raise Error(f"{name(device)} cannot be opened ({problem}); check its driver, or use another device") from None
 
 
-def name(device: Device) -> str:
+def name(device: DriverDevice) -> str:
     return str(device.name).strip()
 
 
-def identity(device: Device) -> str:
+def identity(device: DriverDevice) -> str:
     """A text that names all that a program's binary depends on."""
     return " | ".join([name(device), device.platform.name, device.version, device.driver_version])
 
 
-def summary(device: Device) -> str:
+def summary(device: DriverDevice) -> str:
     fp16 = "fp16" if "cl_khr_fp16" in device.extensions.split() else "no fp16"
     return f"{name(device)}, {device.version.strip()}, {device.global_mem_size >> 20:,} MB, {fp16}"
 
 
-def subgroup_sizes(device: Device) -> tuple[int, ...]:
+def subgroup_sizes(device: DriverDevice) -> tuple[int, ...]:
     """The sizes of subgroup that a kernel may require, under Intel's extensions."""
     if not {"cl_intel_subgroups", "cl_intel_required_subgroup_size"} <= set(device.extensions.split()):
         return ()
@@ -170,7 +170,7 @@ def subgroup_sizes(device: Device) -> tuple[int, ...]:
     return tuple(size for size in sizes if size)
 
 
-def image_dtypes(device: Device) -> tuple[str, ...]:
+def image_dtypes(device: DriverDevice) -> tuple[str, ...]:
     cl = api()
     if not device.image_support:
         return ()

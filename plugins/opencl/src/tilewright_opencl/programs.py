@@ -22,7 +22,7 @@ _BY_EXTENSION = {
 """Some compilers define the macro of an extension that their device lacks, so these go by the device's own list."""
 
 
-def build(source: str, plan: Plan, device: devices.Device) -> bytes:
+def build(source: str, plan: Plan, device: devices.DriverDevice) -> bytes:
     cl = devices.api()
     if "cl_khr_fp64" not in device.extensions.split() and re.search(r"\bdouble\d*\b", source):
         raise Error(f"the model uses float64, which {devices.name(device)} lacks; cast to float32, or use target 'cpu'")
@@ -37,14 +37,14 @@ def build(source: str, plan: Plan, device: devices.Device) -> bytes:
         ) from None
 
 
-def load(binary: bytes, device: devices.Device) -> Any:
+def load(binary: bytes, device: devices.DriverDevice) -> Any:
     try:
         return _built(devices.api().Program(devices.context(device), [device], [binary]), device)
     except devices.api().Error as problem:
         raise Stale(f"{devices.name(device)} does not take the stored program ({problem}); compile it again") from None
 
 
-def _built(program: Any, device: devices.Device) -> Any:
+def _built(program: Any, device: devices.DriverDevice) -> Any:
     cl = devices.api()
     options = ["-w"]
     if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
@@ -59,7 +59,7 @@ def _built(program: Any, device: devices.Device) -> Any:
         return program.build(options, cache_dir=False)  # Our own cache holds the binary.
 
 
-def _require_room(program: Any, plan: Plan, device: devices.Device) -> None:
+def _require_room(program: Any, plan: Plan, device: devices.DriverDevice) -> None:
     """Refuse a built kernel that exceeds a limit.
 
     One with many registers may get fewer threads than the device allows.

@@ -23,7 +23,7 @@ def load(artifact: Artifact, wanted: str | None) -> DeviceExecutable:
     return DeviceExecutable(artifact, OpenCLDevice(device, artifact.code["binary"]))
 
 
-def _built_now(artifact: Artifact, device: devices.Device) -> bytes:
+def _built_now(artifact: Artifact, device: devices.DriverDevice) -> bytes:
     """An export may have been planned for another device, so it is first held to this one's limits."""
     steps = [step for phase in artifact.plan.phases for step in phase.steps]
     try:
@@ -42,7 +42,7 @@ def _built_now(artifact: Artifact, device: devices.Device) -> bytes:
 
 
 class OpenCLDevice(Device):
-    def __init__(self, device: devices.Device, binary: bytes) -> None:
+    def __init__(self, device: devices.DriverDevice, binary: bytes) -> None:
         self.name = devices.name(device)
         self._cl = devices.api()
         self._device = device

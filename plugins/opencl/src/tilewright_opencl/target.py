@@ -17,5 +17,5 @@ class OpenCLTarget(GPUTarget):
     image_limit: tuple[int, int] = (16384, 16384)
     """The most rows and columns of a 2-D image; zeros if there are no images."""
     image_dtypes: tuple[str, ...] = ("float32", "float16")
-    """Those that an RGBA image can hold."""
+    """The dtypes that an RGBA image can hold."""
     intrinsics: tuple[Intrinsic, ...] = (DOT4,)

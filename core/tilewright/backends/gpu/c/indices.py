@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tilewright.backends.gpu.c.text import Text, Value
+from tilewright.backends.gpu.c.text import CValue, Text
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import Atom, Binary, Checked, Index, Product, is_checked
 from tilewright.ir.kernel import no_checks
@@ -45,7 +45,7 @@ class IndexPrinter:
     def _remembered(self, key: Atom | Index, text: str) -> str:
         name = self.text.let(self.type, text, "i")
         if not is_checked(key):
-            self.text.known[key] = Value(self.dtype, (name,))
+            self.text.known[key] = CValue(self.dtype, (name,))
         return name
 
     def _term(self, atom: Atom, scale: int, check: CheckPrinter) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from tilewright.backends.gpu.c.arithmetic import literal
 from tilewright.backends.gpu.c.indices import CheckPrinter, IndexPrinter
-from tilewright.backends.gpu.c.text import Text, Value
+from tilewright.backends.gpu.c.text import CValue, Text
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import Index, is_checked
@@ -104,7 +104,7 @@ class MemoryAccess:
         key = buffer, row, column = access.args[:3]
         if (found := self.text.known.get(key)) is None:
             at = (self.indices.value(index, check) for index in (row, column))
-            found = self.text.named(Value(DType.FLOAT32, (self.dialect.read_texel(self.names[buffer], *at),), 4))
+            found = self.text.named(CValue(DType.FLOAT32, (self.dialect.read_texel(self.names[buffer], *at),), 4))
             if not is_checked(row) and not is_checked(column):
                 self.text.known[key] = found
         return found.parts[0]

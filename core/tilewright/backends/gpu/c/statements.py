@@ -9,7 +9,7 @@ from tilewright.backends.gpu.c.indices import IndexPrinter
 from tilewright.backends.gpu.c.loops import LoopFacts
 from tilewright.backends.gpu.c.memory import MemoryAccess
 from tilewright.backends.gpu.c.stores import KernelFrame, print_store
-from tilewright.backends.gpu.c.text import Text, Value
+from tilewright.backends.gpu.c.text import CValue, Text
 from tilewright.errors import Error
 from tilewright.ir import kernel as flat
 from tilewright.ir.dtype import DType
@@ -47,7 +47,7 @@ def print_kernel(kernel: FlatKernel, dialect: Dialect) -> str:
 
 def _define(indices: IndexPrinter, atom: Atom, hint: str) -> str:
     name = indices.text.name(hint)
-    indices.text.known[atom] = Value(indices.dtype, (name,))
+    indices.text.known[atom] = CValue(indices.dtype, (name,))
     return name
 
 
@@ -77,5 +77,5 @@ def _print_body(frame: KernelFrame, body: Body) -> None:
             for hint in text.dialect.hints(LoopFacts(statement)):
                 text.line(hint)
             with text.block(f"for ({indices.type} {name} = 0; {name} < {extent}; ++{name})"):
-                text.known[statement.var] = Value(indices.dtype, (name,))
+                text.known[statement.var] = CValue(indices.dtype, (name,))
                 _print_body(frame, statement.body)

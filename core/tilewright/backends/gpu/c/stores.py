@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from tilewright.backends.gpu.c import arithmetic
 from tilewright.backends.gpu.c.indices import CheckPrinter
 from tilewright.backends.gpu.c.memory import MemoryAccess, alignment
-from tilewright.backends.gpu.c.text import Value
+from tilewright.backends.gpu.c.text import CValue
 from tilewright.ir import expr
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
@@ -55,7 +55,7 @@ class _StorePrinter:
         self.dialect = frame.memory.dialect
         self.count = store.lane.extent.const if store.lane else 1
         self.at = [Rewriter({store.lane: as_index(n)}) for n in range(self.count)]
-        self.done: dict[object, Value] = {}
+        self.done: dict[object, CValue] = {}
         self.stored = [*map(expr.rounded, store.values)]
         """A compiler can see through a variable, and would merge a product into the sum of a later store."""
         self.readers = Counter(arg for node in expr.walk(self.stored) for arg in node.args if isinstance(arg, Expr))
@@ -78,7 +78,7 @@ class _StorePrinter:
         in_memory = target.dtype is DType.FLOAT16 and target.args[0].scope != "local"
         return value.args[0] if in_memory and self.dialect.half is DType.FLOAT32 and value.op == "cast" else value
 
-    def _snapshot(self, value: Value, target: Expr) -> Value:
+    def _snapshot(self, value: CValue, target: Expr) -> CValue:
         """Copy a value to a variable, if a write of this store could change what the value reads."""
         own_reads = (load for load in expr.loads(self.store.values) if load.args[0] is target.args[0])
         if len(self.store.targets) == 1 and all(load is target for load in own_reads):
@@ -86,7 +86,7 @@ class _StorePrinter:
         type_ = self.dialect.type(value.dtype, value.width)
         return value._replace(parts=tuple(self.text.copy(type_, part) for part in value.parts))
 
-    def _write(self, target: Expr, value: Value, masks: Conditions) -> None:
+    def _write(self, target: Expr, value: CValue, masks: Conditions) -> None:
         check = functools.partial(self._checked, guards=())
         if not masks and self.memory.width(target, self.lane) == self.count:
             first = self.at[0].expr(target)
@@ -125,15 +125,15 @@ class _StorePrinter:
         word = self.dialect.word(buffer, self.memory.names[buffer], offset, alignment(first))
         if word is None or key is None:
             return word
-        self.text.known[key] = self.text.named(Value(DType.UINT32, (word,)))
+        self.text.known[key] = self.text.named(CValue(DType.UINT32, (word,)))
         return self.text.known[key].parts[0]
 
     def _operand(self, node: Expr) -> str:
         return self.dialect.operand(self.text.packed(self.value(node, ()), self.count))
 
-    def value(self, node: Expr, guards: Conditions) -> Value:
+    def value(self, node: Expr, guards: Conditions) -> CValue:
         if node.op == "const":
-            return Value(node.dtype, (arithmetic.literal(self.dialect, node.args[0], node.dtype),))
+            return CValue(node.dtype, (arithmetic.literal(self.dialect, node.args[0], node.dtype),))
         if guards and not self._needs_guards(node):
             guards = ()
         for count in range(len(guards), -1, -1):
@@ -169,7 +169,7 @@ class _StorePrinter:
             self.frame.needs_guards[node] = needs_guards
         return self.frame.needs_guards[node]
 
-    def _value(self, node: Expr, guards: Conditions) -> Value:
+    def _value(self, node: Expr, guards: Conditions) -> CValue:
         op = node.op
         args = node.args
         if op in ("load", "index", "below_zero"):
@@ -187,11 +187,11 @@ class _StorePrinter:
             operands = [self.value(expr.rounded(arg) if op == "sub" else arg, guards) for arg in args]
         return self._operation(node, operands)
 
-    def _operation(self, node: Expr, operands: list[Value]) -> Value:
+    def _operation(self, node: Expr, operands: list[CValue]) -> CValue:
         if arithmetic.repeats_operands(node):
             operands = [*map(self.text.named, operands)]
         if all(operand.is_scalar for operand in operands):
-            return Value(node.dtype, (self._apply(node, *(operand.parts[0] for operand in operands)),))
+            return CValue(node.dtype, (self._apply(node, *(operand.parts[0] for operand in operands)),))
         if self.dialect.vector_arithmetic and self.dialect.has_vector(node.dtype, self.count):
             chooses = node.op == "select" and operands[0].is_scalar
             if chooses or arithmetic.takes_vectors(node):
@@ -200,9 +200,9 @@ class _StorePrinter:
                     texts.insert(0, operands[0].parts[0])
                 if arithmetic.repeats_operands(node):
                     texts = [self.text.let(self.dialect.type(node.dtype, self.count), text) for text in texts]
-                return Value(node.dtype, (self._apply(node, *texts),), self.count)
+                return CValue(node.dtype, (self._apply(node, *texts),), self.count)
         lanes = zip(*(self.text.lanes(operand, self.count) for operand in operands), strict=True)
-        return Value(node.dtype, tuple(self._apply(node, *parts) for parts in lanes))
+        return CValue(node.dtype, tuple(self._apply(node, *parts) for parts in lanes))
 
     def _apply(self, node: Expr, *operands: str) -> str:
         if node.op != "shuffle":
@@ -214,7 +214,7 @@ class _StorePrinter:
         shuffled = self.dialect.shuffle(f"({word}){operands[0]}", lane, self.frame.grid)
         return f"(({self.dialect.type(node.dtype)}){shuffled})"
 
-    def _leaf(self, node: Expr, guards: Conditions, *, is_padding: bool = False) -> Value:
+    def _leaf(self, node: Expr, guards: Conditions, *, is_padding: bool = False) -> CValue:
         """Print a load or an index.
 
         Where a guard fails, a load gives zero if it `is_padding`, and otherwise anything.
@@ -222,25 +222,25 @@ class _StorePrinter:
         node = _uniform(node)
         guards = tuple(map(_uniform, guards))
         if expr.FALSE in guards:
-            return Value(node.dtype, (arithmetic.literal(self.dialect, 0, node.dtype),))
+            return CValue(node.dtype, (arithmetic.literal(self.dialect, 0, node.dtype),))
         guards = tuple(guard for guard in guards if guard is not expr.TRUE)
         width = self.memory.width(node, self.lane) if node.op == "load" else int(self.lane not in node.uses)
         if not width or any(self.lane in guard.uses for guard in guards):
             whole = expr.where(expr.all_of(guards), node, expr.const(0, node.dtype)) if is_padding else node
             kept = () if is_padding else guards
             lanes = (self.value(at.expr(whole), tuple(map(at.expr, kept))) for at in self.at)
-            return Value(node.dtype, tuple(value.parts[0] for value in lanes))
+            return CValue(node.dtype, tuple(value.parts[0] for value in lanes))
         check = functools.partial(self._checked, guards=guards)
         indices = self.memory.indices
         if node.op == "index":
-            return Value(node.dtype, (f"(({self.dialect.type(node.dtype)})({indices.value(node.args[0], check)}))",))
+            return CValue(node.dtype, (f"(({self.dialect.type(node.dtype)})({indices.value(node.args[0], check)}))",))
         if node.op != "load":
-            return Value(node.dtype, (f"({indices.is_negative(node.args[0], check)})",))
+            return CValue(node.dtype, (f"({indices.is_negative(node.args[0], check)})",))
         text = self.memory.read(self.at[0].expr(node), width, check)
         if guards and node.args[0].texture is None:
             zero = self.text.packed(self.value(expr.const(0, node.dtype), ()), width)
             text = f"({self._all(guards)} ? {text} : {zero})"
-        return Value(node.dtype, (text,), width)
+        return CValue(node.dtype, (text,), width)
 
     def _all(self, guards: Conditions) -> str:
         return " && ".join([self.value(guard, guards[:n]).parts[0] for n, guard in enumerate(guards)])
@@ -254,7 +254,7 @@ class _StorePrinter:
             report = self.dialect.report("status", f"first_site + {self.frame.sites.index(atom.site)}")
             self.text.line(f"if (!{inside}{f' && {self._all(guards)}' if guards else ''}) {report}")
             position = self.text.let(indices.type, f"{inside} ? {value} : 0", "i")
-            self.done[atom, guards] = Value(indices.dtype, (position,))
+            self.done[atom, guards] = CValue(indices.dtype, (position,))
         return self.done[atom, guards].parts[0]
 
 

@@ -12,7 +12,7 @@ from tilewright.ir.dtype import DType
 _SIMPLE = re.compile(r"\w+(\[\d+\])?(\.\w+)?|[\d.]+(e[-+]\d+)?f?")
 
 
-class Value(NamedTuple):
+class CValue(NamedTuple):
     dtype: DType
     parts: tuple[str, ...]
     """One expression, or one for each lane."""
@@ -28,7 +28,7 @@ class Text:
     def __init__(self, dialect: Dialect) -> None:
         self.dialect = dialect
         self.lines: list[str] = []
-        self.known: dict[Hashable, Value] = {}
+        self.known: dict[Hashable, CValue] = {}
         """Values that are in scope, and that nothing can change."""
         self._numbers = itertools.count()
         self._depth = 1
@@ -60,19 +60,19 @@ class Text:
         self.line(f"const {type_} {(name := self.name(hint))} = {text};")
         return name
 
-    def named(self, value: Value) -> Value:
+    def named(self, value: CValue) -> CValue:
         """The value with each of its expressions given a name, as by `let`."""
         type_ = self.dialect.type(value.dtype, value.width)
         return value._replace(parts=tuple(self.let(type_, part) for part in value.parts))
 
-    def lanes(self, value: Value, count: int) -> list[str]:
+    def lanes(self, value: CValue, count: int) -> list[str]:
         """An expression for each lane."""
         if len(value.parts) == count and value.width == 1:
             return list(value.parts)
         (text,) = self.named(value).parts
         return [text if value.is_scalar else self.dialect.lane(text, n) for n in range(count)]
 
-    def packed(self, value: Value, width: int) -> str:
+    def packed(self, value: CValue, width: int) -> str:
         """One expression for all the lanes."""
         if value.width == width and len(value.parts) == 1:
             return value.parts[0]

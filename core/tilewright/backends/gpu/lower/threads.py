@@ -29,9 +29,9 @@ from tilewright.ir.tree import (
     Block,
     Loop,
     LoopKind,
-    Node,
     PrefetchHint,
     StepBlock,
+    TreeNode,
     blocks_in,
     loops_around,
     loops_in,
@@ -45,7 +45,7 @@ class ThreadFlattener(Flattener):
         self._doubled = buffers.doubled
         self._axes: dict[str, Var] = {}
         self._partials: dict[Block, tuple[expr.Expr, ...]] = {}
-        self._across_threads: dict[Node, Block] = {}
+        self._across_threads: dict[TreeNode, Block] = {}
         for block in blocks_in(self.tree.body):
             if any(loop.thread for loop in block.reduction_loops):
                 self._across_threads[block.reduction_loops[0]] = block
@@ -58,7 +58,7 @@ class ThreadFlattener(Flattener):
                 self._axes = self._axes_of(root)
                 yield self._axes, self.node(root, LoopContext()), _is_apart(root)
 
-    def _axes_of(self, root: Node) -> dict[str, Var]:
+    def _axes_of(self, root: TreeNode) -> dict[str, Var]:
         extents: dict[str, Index] = {}
         for loop in loops_in([root]):
             if loop.kind is LoopKind.PARALLEL:
@@ -76,7 +76,7 @@ class ThreadFlattener(Flattener):
             extents[loop.thread] = max(known, loop.var.extent, key=lambda extent: extent.const)
         return {axis: Var(axis, extent) for axis, extent in extents.items() if extent is not ONE}
 
-    def node(self, node: Node, context: LoopContext) -> Body:
+    def node(self, node: TreeNode, context: LoopContext) -> Body:
         if isinstance(node, Block) and node in self._partials:
             assert node.reducer is not None
             values = node.reducer.combine(self._partials[node], [*map(node.bind_expr, node.values)])
@@ -123,7 +123,7 @@ class ThreadFlattener(Flattener):
             return result
         return ()
 
-    def _reduce_across_threads(self, top: Node, block: Block, context: LoopContext) -> Body:
+    def _reduce_across_threads(self, top: TreeNode, block: Block, context: LoopContext) -> Body:
         """Each thread folds its own terms in registers, and then they all fold each other's."""
         assert block.reducer is not None
         reducing = block.reduction_loops
@@ -148,7 +148,7 @@ class ThreadFlattener(Flattener):
         return (Allocate((*registers, *scratch), body + self.store(Store(targets, values, guards), context)),)
 
 
-def _is_apart(root: Node) -> bool:
+def _is_apart(root: TreeNode) -> bool:
     """Whether each thread runs serial steps of its own from start to end. If not, all must run the same iterations."""
     blocks = blocks_in([root])
     bound = [loop for loop in loops_in([root]) if loop.thread in THREAD_AXES]
