@@ -5,13 +5,14 @@ import json
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeAlias, TypeVar
 
 import xxhash
 
 from tilewright.errors import Error
 from tilewright.ir.tensor import Array
 from tilewright.runtime import memory
+from tilewright.runtime.weights import Weights
 
 FILE = "manifest.json"
 PENDING = "tilewright-pending"
@@ -23,8 +24,21 @@ _AGAIN = "copy it again, or export it again"
 _Result = TypeVar("_Result")
 
 
-def digest(data: bytes | Array) -> str:
-    return xxhash.xxh3_128_hexdigest(data if isinstance(data, bytes) else data.data)
+Contents: TypeAlias = bytes | Array | Weights
+"""What a file holds. Weights are written and hashed one at a time, so that they are never copied into one block."""
+
+
+def pieces_of(contents: Contents) -> list[bytes | memoryview]:
+    if isinstance(contents, Weights):
+        return [array.data for array in contents.arrays]
+    return [contents if isinstance(contents, bytes) else contents.data]
+
+
+def digest(contents: Contents) -> str:
+    checksum = xxhash.xxh3_128()
+    for piece in pieces_of(contents):
+        checksum.update(piece)
+    return checksum.hexdigest()
 
 
 def encode(fields: dict[str, Any], kind: str = EXPORT) -> bytes:

@@ -9,8 +9,8 @@ from tilewright.compiler.models import ModelLike, Shapes, compile_afresh
 from tilewright.compiler.progress import Progress
 from tilewright.dispatch import plugins
 from tilewright.errors import Error
-from tilewright.ir.tensor import Array
 from tilewright.runtime.artifact import Artifact
+from tilewright.runtime.manifest import Contents
 from tilewright.runtime.options import Options
 from tilewright.runtime.plan_json import plan_to_json
 from tilewright.tools.folders import Folder, c_name
@@ -47,7 +47,7 @@ def export(
     assert isinstance(artifact, Artifact)
 
     fields: dict[str, Any] = {"tilewright": __version__, "name": name, "target": artifact.target}
-    files: dict[str, bytes | Array] = {f"{name}.weights": artifact.weights.joined()}
+    files: dict[str, Contents] = {f"{name}.weights": artifact.weights}
     if (library := backend.codegen.package(artifact, name, described)) is not None:
         files |= library
         fields |= {"triple": described.triple, "library": f"lib{name}.so"}

@@ -19,7 +19,6 @@ from typing import Any
 
 from tilewright.durable import replacing, sync_folder
 from tilewright.errors import Error
-from tilewright.ir.tensor import Array
 from tilewright.runtime import manifest
 
 _STAGING = ".writing-"
@@ -80,14 +79,16 @@ class Folder:
         return earlier
 
     def write(
-        self, files: Mapping[str, bytes | Array], fields: Mapping[str, Any], *, must_match: bool = False
+        self, files: Mapping[str, manifest.Contents], fields: Mapping[str, Any], *, must_match: bool = False
     ) -> list[Path]:
         """Write the files, and a manifest of them and of `fields`. Returns their paths.
 
         With `must_match`, an earlier export is replaced only if its inputs and outputs have the same names.
         """
         folder = self.path
-        listing = {file: [len(data), manifest.digest(data)] for file, data in files.items()}
+        listing = {
+            file: [sum(map(len, manifest.pieces_of(data))), manifest.digest(data)] for file, data in files.items()
+        }
         files = {**files, manifest.FILE: manifest.encode({**fields, "files": listing}, self.kind)}
         try:
             with _locked(folder):
@@ -197,14 +198,14 @@ def _locked(folder: Path) -> Iterator[None]:
             os.close(descriptor)
 
 
-def _commit(folder: Path, files: Mapping[str, bytes | Array]) -> None:
+def _commit(folder: Path, files: Mapping[str, manifest.Contents]) -> None:
     """Write the files to a staging folder, and commit them all by renaming that to the pending folder."""
     staging = folder / f"{_STAGING}{os.urandom(4).hex()}"
     try:
         staging.mkdir()
         for name, data in files.items():
             with (staging / name).open("xb") as file:
-                file.write(data if isinstance(data, bytes) else data.data)
+                file.writelines(manifest.pieces_of(data))
                 file.flush()
                 os.fsync(file.fileno())
         sync_folder(staging)

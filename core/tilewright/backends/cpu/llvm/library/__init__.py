@@ -21,7 +21,7 @@ def package(artifact: Artifact, name: str, target: Target) -> dict[str, bytes]:
     modules = [
         emit_run(standalone, name, messages),
         emit_plan(standalone.plan, target),
-        emit_model(name, artifact.weights.joined(), messages, target),
+        emit_model(name, artifact.weights, messages, target),
         *(text.decode() for text in artifact.code.values()),
     ]
     code = objects.one_object(modules, {f"{name}_{function}" for function in _FUNCTIONS}, target)

@@ -4,7 +4,7 @@ import numpy as np
 
 from tilewright.backends.cpu.llvm.library import arenas
 from tilewright.backends.cpu.llvm.library.support import Messages, with_support
-from tilewright.ir.tensor import Array
+from tilewright.runtime.weights import Weights
 from tilewright.target import Target
 
 # A model is {weights, threads}.
@@ -131,16 +131,21 @@ define void @${name}_free(ptr %data) nounwind {
 """
 
 
-def emit_model(name: str, weights: Array, messages: Messages, target: Target) -> str:
+def emit_model(name: str, weights: Weights, messages: Messages, target: Target) -> str:
     sizes = {"BYTES": weights.size, "ONE_MORE": weights.size + 1, "WORDS": weights.size // 8}
     constants = sizes | arenas.CONSTANTS | {"CHECKSUM": _checksum(weights)}
     return with_support(arenas.SOURCE + _MODEL, name, messages, target, **constants)
 
 
-def _checksum(weights: Array) -> int:
+def _checksum(weights: Weights) -> int:
     """Each 64-bit word, folded, times an odd number that depends on its place; so a change of any one word shows."""
-    words, total = weights.view("<u8"), 0
-    for start in range(0, words.size, 1 << 18):
-        part = words[start : start + (1 << 18)]
-        total += int(((part ^ part >> 29) * (2 * np.arange(start, start + part.size, dtype=np.uint64) + 1)).sum())
+    total = 0
+    first = 0
+    for array in weights.arrays:
+        words = array.view("<u8")
+        for start in range(0, words.size, 1 << 18):
+            part = words[start : start + (1 << 18)]
+            places = np.arange(first, first + part.size, dtype=np.uint64)
+            total += int(((part ^ part >> 29) * (2 * places + 1)).sum())
+            first += part.size
     return total % 2**64
