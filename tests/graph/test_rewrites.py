@@ -120,7 +120,7 @@ def test_equal_nodes_are_computed_once_and_unequal_ones_are_not_merged(rng):
     assert_matches_reference([x], [ops.divide(1, ops.multiply(x, n)) for n in numbers], [random_array(rng, x.shape)])
 
 
-def test_an_operators_function_runs_once_for_like_calls_until_a_kernel_needs_it(rng):
+def test_an_operators_function_runs_once_for_like_calls(rng):
     runs = []
 
     @ops.operator("mine.shifted")
@@ -132,9 +132,15 @@ def test_an_operators_function_runs_once_for_like_calls_until_a_kernel_needs_it(
     x = y = tw.placeholder((5,))
     for _ in range(20):
         y = shifted(y)
-    assert len(runs) == 1
     tw.build([x], y)
-    assert len(runs) == 2
+    assert len(runs) == 1
+
+
+def test_like_calls_in_one_schedule_have_arrays_and_axes_of_their_own(rng):
+    x = tw.placeholder((6, 6))
+    y = ops.transpose(ops.transpose(ops.cumsum(ops.cumsum(x, 0), 0)))
+    data = random_array(rng, x.shape)
+    assert_close(tw.build([x], tw.Schedule(y))(data), data.cumsum(0).cumsum(0))
 
 
 def test_an_attribute_that_can_change_is_read_at_each_call(rng):

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tilewright.errors import Error
@@ -20,6 +20,7 @@ from tilewright.ir.index import (
     Product,
     Size,
     Uses,
+    Var,
     as_index,
     checked,
     definitions,
@@ -146,9 +147,20 @@ class SizeRewriter(Rewriter):
         return super()._atom(atom)
 
 
+def fresh_variables(variables: Iterable[Var]) -> dict[Var, Var]:
+    """A new variable like each of these. They are made in the same order, which decides how sums are written."""
+    return {old: type(old)(old.name, old.extent) for old in sorted(variables, key=lambda var: var.serial)}
+
+
+def renaming(variables: Mapping[Var, Var], memories: Mapping[Any, Memory]) -> Rewriter:
+    """A rewriter that puts other variables, and other memories, in place of these."""
+    indices = {old: new.index for old, new in variables.items()}
+    return Rewriter(indices, {old: functools.partial(load, new) for old, new in memories.items()})
+
+
 def redirect(memories: Mapping[Any, Memory]) -> Rewriter:
     """A rewriter that makes each load from a key of `memories` read the same element of that key's value."""
-    return Rewriter(loads={old: functools.partial(load, new) for old, new in memories.items()})
+    return renaming({}, memories)
 
 
 def typical(size: Size, guess: int = 128) -> int:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
@@ -19,6 +19,7 @@ from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr, Operand, as_expr
 from tilewright.ir.index import Index, IndexLike, Size, Var, as_index, volume
 from tilewright.ir.reduction import Pending
+from tilewright.ir.rewrite import fresh_variables, renaming
 from tilewright.ir.tensor import Check, Compute, Tensor, as_shape
 
 _MAX_FOLDED_STORES = 1 << 12
@@ -27,9 +28,9 @@ _MAX_FOLDED_STORES = 1 << 12
 class Variable(Tensor):
     """A tensor that steps may store to."""
 
-    def __init__(self, name: str, shape: Sequence[Size], dtype: DType, owner: Steps) -> None:
+    def __init__(self, name: str, shape: Sequence[Size], dtype: DType, owner: Steps | None) -> None:
         super().__init__(name, shape, dtype)
-        self._owner: Steps | None = owner
+        self._owner = owner
 
     def __setitem__(self, key: IndexLike | Expr | Sequence[IndexLike | Expr], value: Operand) -> None:
         if self._owner is None:
@@ -89,10 +90,12 @@ def expressions(body: Iterable[SerialStatement]) -> list[Expr]:
     return [part for each in parts for part in each]
 
 
-def mapped(body: Iterable[SerialStatement], change: Callable[[Expr], Expr]) -> tuple[SerialStatement, ...]:
-    """A copy of `body` with `change` applied to each of its expressions."""
+def mapped(
+    body: Iterable[SerialStatement], change: Callable[[Expr], Expr], variables: Mapping[Var, Var] = {}
+) -> tuple[SerialStatement, ...]:
+    """A copy of `body` with `change` applied to each of its expressions, and with other `variables` for its loops."""
     return tuple(
-        replace(s, condition=change(s.condition), body=mapped(s.body, change))
+        Repeat(variables.get(s.var, s.var), change(s.condition), mapped(s.body, change, variables), s.is_independent)
         if isinstance(s, Repeat)
         else Assign(change(s.target), change(s.value))
         for s in body
@@ -135,9 +138,20 @@ class Serial(Compute):
         return None if is_read_again else start
 
     def reading(self, inputs: Sequence[Tensor]) -> Compute:
-        starts = tuple(inputs[self.inputs.index(start)] for start in self.starts)
-        change = self._reader(inputs).expr
-        return replace(self, values=tuple(map(change, self.values)), starts=starts, body=mapped(self.body, change))
+        """The copy has arrays and scalars of its own too."""
+        own = {x: Variable(x.name, x.shape, x.dtype, None) for x in (*self.arrays, *stored_to(self.body))}
+        tensors: dict[Tensor, Tensor] = dict(zip(self.inputs, inputs, strict=True))
+        counters = (statement.var for statement in statements(self.body) if isinstance(statement, Repeat))
+        variables = fresh_variables((*self.axes, *counters))
+        change = renaming(variables, {**tensors, **own}).expr
+        return replace(
+            self,
+            axes=tuple(variables[axis] for axis in self.axes),
+            values=tuple(map(change, self.values)),
+            arrays=tuple(own[array] for array in self.arrays),
+            starts=tuple(tensors[start] for start in self.starts),
+            body=mapped(self.body, change, variables),
+        )
 
 
 def _sequential_stores(body: Iterable[SerialStatement]) -> float:

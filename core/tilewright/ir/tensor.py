@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -18,7 +17,7 @@ from tilewright.ir.dtype import DType, DTypeLike, as_dtype
 from tilewright.ir.expr import Expr, Memory
 from tilewright.ir.index import Dim, Index, IndexLike, Site, Size, Var, as_index, as_size, checked, intern_dim, is_size
 from tilewright.ir.operator import Operator, Role
-from tilewright.ir.rewrite import Rewriter, redirect
+from tilewright.ir.rewrite import Rewriter, fresh_variables, renaming
 
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[Size, ...]
@@ -40,7 +39,7 @@ class Tensor(Memory):
     def source(self) -> Compute | Constant | None:
         """Where its values come from; None for an input. An operator's computes are built when this is first read."""
         if self._source is None and self.call is not None:
-            self.call.build_computes()
+            self.call.build_computes(self)
         return self._source
 
     @property
@@ -157,11 +156,15 @@ class Compute:
         return None
 
     def reading(self, inputs: Sequence[Tensor]) -> Compute:
-        """The same on other inputs. It has no tensors yet."""
-        return replace(self, values=tuple(map(self._reader(inputs).expr, self.values)))
-
-    def _reader(self, inputs: Sequence[Tensor]) -> Rewriter:
-        return redirect(dict(zip(self.inputs, inputs, strict=True)))
+        """The same on other inputs, with index variables of its own. It has no tensors yet."""
+        tensors = dict(zip(self.inputs, inputs, strict=True))
+        variables = fresh_variables((*self.axes, *self.reduce_axes))
+        return replace(
+            self,
+            axes=tuple(variables[axis] for axis in self.axes),
+            reduce_axes=tuple(variables[axis] for axis in self.reduce_axes),
+            values=tuple(map(renaming(variables, tensors).expr, self.values)),
+        )
 
     def named(self, name: str) -> tuple[Tensor, ...]:
         """Make the tensors that hold the results."""
@@ -252,6 +255,8 @@ class Call:
     label: str = ""
     """What errors call it, such as the name of an ONNX node."""
     outputs: tuple[Tensor, ...] = ()
+    _own_tensors: dict[Tensor, Tensor] = field(default_factory=dict, init=False, repr=False)
+    """What stands for each of the definition's tensors, as far as the computes have been built."""
 
     @property
     def op(self) -> str:
@@ -292,20 +297,19 @@ class Call:
         (result,) = self.definition.applied(inputs, self.label, **changed)
         return result
 
-    def build_computes(self) -> None:
-        """Give each output its own computes, which read this call's inputs."""
-        built = self.definition.results(self.inputs)
-        ours = {result: output for result, output in zip(built, self.outputs, strict=True) if output.call is self}
-        moved: dict[Tensor, Tensor] = {}
-        for stage in stages(built, self.inputs):
-            reads_moved = any(x in moved for x in stage.inputs)
-            if not reads_moved and not any(x in ours for x in stage.tensors):
+    def build_computes(self, output: Tensor) -> None:
+        """Give an output its own copy of the definition's computes. Outputs share the stages that they both need."""
+        own = self._own_tensors
+        if not own:
+            formal = (*self.definition.inputs, *self.definition.outputs)
+            own.update(dict(zip(formal, (*self.inputs, *self.outputs), strict=True)))  # At once, for other threads.
+        for stage in self.definition.stages[self.outputs.index(output)]:
+            if all(x in own and own[x]._source is not None for x in stage.tensors):
                 continue
-            twin = stage.reading([moved.get(x, x) for x in stage.inputs]) if reads_moved else copy.copy(stage)
-            twin.tensors = tuple(ours.get(x) or Tensor(x.name, x.shape, x.dtype) for x in stage.tensors)
-            for old, new in zip(stage.tensors, twin.tensors, strict=True):
-                new._source = twin
-                moved[old] = new
+            twin = stage.reading([own.get(x, x) for x in stage.inputs])
+            twin.tensors = tuple(own.setdefault(x, Tensor(x.name, x.shape, x.dtype)) for x in stage.tensors)
+            for tensor in twin.tensors:
+                tensor._source = twin
 
 
 def as_shape(shape: Iterable[Size], what: str) -> Shape:
