@@ -41,6 +41,7 @@ bench: .venv/.tox
 	$(RUN) exports -- $(FILES) $(call record,exports)
 	$(RUN) kernel-library -- $(call record,kernel-library)
 	$(RUN) run-costs -- $(call record,run-costs)
+	$(RUN) state -- $(call record,state)
 	$(RUN) import-time -- $(call record,import-time)
 
 bench-families: .venv/.tox
