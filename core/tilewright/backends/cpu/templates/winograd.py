@@ -41,7 +41,7 @@ _OPEN_SIDE = 28
 """The size of map to plan for when it is symbolic."""
 _FEW_TILES = 64
 """One task can take so many tiles, so it is the only one to transform its panel of filters."""
-_ROWS_PER_TRANSFORM = 10
+_ROWS_PER_TRANSFORM = 12
 """Transforming filters at run time takes about as long as multiplying them by so many tiles."""
 
 
