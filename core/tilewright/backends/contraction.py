@@ -87,7 +87,8 @@ class Contraction:
         depth = round_up(self.depth, step)
         left = self._operand("product.left", self.left, rows, depth, run)
         right = self._operand("product.right", self.right, columns, depth, run)
-        k, wide = reduction.reduce_axis(depth, "k"), self.dtype.widened
+        k = reduction.reduce_axis(depth, "k")
+        wide = self.dtype.widened
 
         def factor(operand: Tensor, side: Side, group: Index, position: Index) -> Expr:
             at = [k // run, position * run + k % run] if side.is_constant else [position, k]
@@ -122,7 +123,8 @@ class Contraction:
         def position(axes: Sequence[int]) -> Index:
             return ravel([at[n] for n in axes], [self.shape[n] for n in axes])
 
-        group, sides = position(self.batch_axes), []
+        group = position(self.batch_axes)
+        sides = []
         for side in (self.left, self.right):
             here = position(side.axes)
             if side.holds_groups:
@@ -161,8 +163,10 @@ class Contraction:
             return replace(side, axes=[n + 1 for n in side.axes], read=read)
 
         batch_axes = [0, *(n + 1 for n in self.batch_axes)]
-        shape, dtype = [slices, *self.shape], self.dtype.widened
-        left, right = cut(self.left), cut(self.right)
+        shape = [slices, *self.shape]
+        dtype = self.dtype.widened
+        left = cut(self.left)
+        right = cut(self.right)
         return Contraction(shape, dtype, left, right, share, slices * self.groups, batch_axes, self.image)
 
 
@@ -203,7 +207,8 @@ def _unwidened(value: Expr) -> Expr:
 
 
 def _dense(work: Workload) -> Contraction:
-    (x, w), dtype = work.inputs, work.attrs["out_dtype"]
+    x, w = work.inputs
+    dtype = work.attrs["out_dtype"]
     rows = x.shape[:-1]
     left = Side(range(len(rows)), volume(rows), lambda _, row, k: x[*unravel(row, rows), k], is_depth_contiguous=True)
     right = Side([len(rows)], w.shape[0], lambda _, column, k: w[column, k], work.constant[1])
@@ -266,9 +271,12 @@ def _windows(c: Convolution, outputs: Sequence[Size]) -> Windows:
 
 def _deformable(work: Workload) -> Contraction:
     """The result is NCHW, so the pixels are the columns. The template must inline the stage `image`."""
-    result, w, groups = work.call.apply(work.inputs), work.inputs[2], work.attrs["groups"]
+    result = work.call.apply(work.inputs)
+    w = work.inputs[2]
+    groups = work.attrs["groups"]
     samples = stages([result], work.inputs)[0].tensors[0]
-    pixels, depth = [result.shape[0], *result.shape[2:]], [*w.shape[2:], w.shape[1]]
+    pixels = [result.shape[0], *result.shape[2:]]
+    depth = [*w.shape[2:], w.shape[1]]
     filters = as_size(as_index(w.shape[0]) // groups)
 
     def weight(group: Index, filter_: Index, k: Index) -> Expr:
@@ -276,7 +284,8 @@ def _deformable(work: Workload) -> Contraction:
         return w[group * filters + filter_, channel, *taps]
 
     def sample(group: Index, pixel: Index, k: Index) -> Expr:
-        (image, *outputs), (*taps, channel) = unravel(pixel, pixels), unravel(k, depth)
+        image, *outputs = unravel(pixel, pixels)
+        *taps, channel = unravel(k, depth)
         return samples[image, group * w.shape[1] + channel, *taps, *outputs]
 
     left = Side([1], filters, weight, work.constant[2], groups != 1)

@@ -36,7 +36,8 @@ class Bands(Template, op="conv_chain", target="cpu", name="bands"):
     """The 1x1 convolution before the depthwise one is repeated for the rows that two bands share."""
 
     def check(self, work: Workload) -> None:
-        links, target = _links(work), work.target
+        links = _links(work)
+        target = work.target
         if [*links] not in (["expand", "depthwise"], ["depthwise", "project"], ["expand", "depthwise", "project"]):
             raise Decline("it takes one depthwise convolution, and 1x1 ones beside it")
         for role, c in links.items():
@@ -46,10 +47,12 @@ class Bands(Template, op="conv_chain", target="cpu", name="bands"):
                 raise Decline("the maps must be static, and have several rows, columns and channels")
         if target.precision != "float32":
             raise Decline("the constants between the convolutions would be rounded to float16")
-        c, l2_bytes = links["depthwise"], target.cache_bytes[1]
+        c = links["depthwise"]
+        l2_bytes = target.cache_bytes[1]
         if any(typical(volume(link.w.shape)) * c.dtype.bytes > l2_bytes // 8 for link in links.values()):
             raise Decline("the weights, which every row reads, are too large")
-        down, band = c.axes[0], _band(links, target)
+        down = c.axes[0]
+        band = _band(links, target)
         shared = ((typical(down.window) - 1) * down.dilation + 1 - down.stride) / (band * down.stride)
         if "expand" in links and shared * typical(links["expand"].group_channels) > target.vector_bytes // 4:
             raise Decline("the rows that bands share would cost more than the cache saves")
@@ -106,7 +109,8 @@ class Bands(Template, op="conv_chain", target="cpu", name="bands"):
 
 def _links(work: Workload) -> dict[str, Convolution]:
     """The convolutions by role, in order."""
-    values, links = list(work.inputs), dict[str, Convolution]()
+    values = list(work.inputs)
+    links: dict[str, Convolution] = {}
     for step in work.attrs["steps"]:
         if step.op in _CONVOLUTIONS:
             pointwise_role = "project" if links else "expand"
@@ -121,7 +125,8 @@ def _band(links: dict[str, Convolution], target: Target) -> int:
     c = links["depthwise"]
     if "expand" not in links:
         return 1
-    rows, row_bytes = typical(c.shape[1]), typical(volume(c.x.shape[2:])) * c.dtype.bytes
+    rows = typical(c.shape[1])
+    row_bytes = typical(volume(c.x.shape[2:])) * c.dtype.bytes
     most = max((target.cache_bytes[1] // 2 // row_bytes - typical(c.axes[0].window)) // c.axes[0].stride + 1, 1)
     each = math.ceil(target.threads / typical(c.batch, 1))
     return even_tile(rows, math.ceil(rows / (math.ceil(rows / most / each) * each)))

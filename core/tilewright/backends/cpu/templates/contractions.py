@@ -32,7 +32,8 @@ class DrivenTemplate(Template):
         return self.micro_kernel(work, {}).cost
 
     def knobs(self, work: Workload) -> Knobs:
-        knobs, kernels = self.tiled(work, {}).knobs(), self.micro_kernels(work)
+        knobs = self.tiled(work, {}).knobs()
+        kernels = self.micro_kernels(work)
         if all(kernel.instruction is None for kernel in kernels.values()) and len(kernels) == 1:
             return knobs
         return {"instruction": Choice(*kernels, default=next(iter(kernels))), **knobs}
@@ -41,7 +42,8 @@ class DrivenTemplate(Template):
         return self.tiled(work, config).variants(config)
 
     def compute(self, work: Workload, config: Config) -> Stages:
-        c, product = contraction_of(work), self.tiled(work, config)
+        c = contraction_of(work)
+        product = self.tiled(work, config)
         sums = product.sums(c, config, self.stage_name, stages_rows=self.stages_rows(work))
         return product.result(c, sums, self.stage_name)
 
@@ -68,7 +70,8 @@ class DrivenTemplate(Template):
 
     def tiled(self, work: Workload, config: Config) -> TiledProduct:
         """The driver for a workload."""
-        c, kernel = contraction_of(work), self.micro_kernel(work, config)
+        c = contraction_of(work)
+        kernel = self.micro_kernel(work, config)
         batch_axes = len(c.batch_axes) if work.op == "batch_matmul" else None
         sizes = (c.left.size, c.right.size, c.depth, c.depth_shape[-1], c.groups)
         weight_encoding = _weight_encoding(work, kernel)

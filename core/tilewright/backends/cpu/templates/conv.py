@@ -45,7 +45,8 @@ class Conv(DrivenTemplate, target="cpu", name="direct"):
         return super().variants(work, config) if is_static else []
 
     def knobs(self, work: Workload) -> Knobs:
-        c, knobs = Convolution(work.inputs, work.attrs), super().knobs(work)
+        c = Convolution(work.inputs, work.attrs)
+        knobs = super().knobs(work)
         taps = typical(volume(axis.window for axis in c.axes))
         # With few channels, a tap is too little work to pay for a test of its padding; unless the tests are few too.
         has_few_tests = taps <= 9 and typical(c.filters) <= knobs["vectors"].default * self.tiled(work, {}).lanes

@@ -34,18 +34,18 @@ class DotOperands:
     """A convolution without groups, as `Dot` sees it."""
 
     shape: Sequence[Size]
-    """Of the result, once its channels are last."""
+    """The shape of the result, with its channels last."""
     spatial: str
     channels: Size
     dtype: DType
-    """Of the sums."""
+    """The type of the sums."""
     period: Sequence[int]
     """Outputs that are this far apart use the same weights."""
     window: Sequence[Size]
     data: Callable[[Index, Sequence[Index], Sequence[Index], Index], Expr]
-    """By image, output, tap and channel."""
+    """Gives an element of the data, by image, output, tap and channel."""
     weight: Callable[[Sequence[Index], Sequence[Index], Index, Index], Expr]
-    """By place in the period, tap, channel and filter."""
+    """Gives a weight, by place in the period, tap, channel and filter."""
     image: Callable[[], Tensor | None] = lambda: None
     """Gives the stage that pads the data, if there is one."""
 
@@ -77,7 +77,8 @@ class Dot(Template, target="cpu", name="dot"):
     def estimate(self, work: Workload) -> float:
         """The direct template takes a step for each channel, whatever the number of filters."""
         t = self.operands(work)
-        taps, channels = typical(volume(t.window)), typical(t.channels)
+        taps = typical(volume(t.window))
+        channels = typical(t.channels)
         steps = taps * math.ceil(channels / work.target.lanes(t.dtype))
         return typical(t.shape[-1]) * (steps + _FOLD_STEPS) / (taps * channels) + _packing(work)
 
@@ -87,13 +88,15 @@ class Dot(Template, target="cpu", name="dot"):
     def knobs(self, work: Workload) -> Knobs:
         """In a strip of whole periods, each output's weights are known while compiling."""
         t = self.operands(work)
-        most, period = min((work.target.vector_registers - 1) // (typical(t.shape[-1]) + 1) - 1, 8), t.period[-1]
+        most = _longest_dot_strip(typical(t.shape[-1]), work.target.vector_registers)
+        period = t.period[-1]
         strip = even_tile(ceil_div(t.shape[-2], period), max(most // period, 1)) * (period if period <= 8 else 1)
         return {"strip": Choice(*range(1, 9), default=strip)}
 
     def compute(self, work: Workload, config: Config) -> Stages:
         t = self.operands(work)
-        lanes, rank = lanes_for(t.channels, t.dtype, work.target), len(t.spatial)
+        lanes = lanes_for(t.channels, t.dtype, work.target)
+        rank = len(t.spatial)
         chunks = ceil_div(t.channels, lanes)
 
         def pack(*at: Index) -> Expr:
@@ -101,11 +104,13 @@ class Dot(Template, target="cpu", name="dot"):
             return expr.where(channel < t.channels, t.weight(at[:rank], at[rank:-3], channel, at[-2]), 0)
 
         packed = compute([*t.period, *t.window, chunks, t.shape[-1], lanes], pack, name="conv.packed", in_bounds=True)
-        *taps, chunk = over = [reduction.reduce_axis(size) for size in (*t.window, chunks)]
+        over = [reduction.reduce_axis(size) for size in (*t.window, chunks)]
+        *taps, chunk = over
 
         def accumulate(*at: Index) -> Expr:
             image, *outputs, filter_, lane = at
-            channel, phases = chunk * lanes + lane, map(Index.__mod__, outputs, t.period)
+            channel = chunk * lanes + lane
+            phases = [output % period for output, period in zip(outputs, t.period, strict=True)]
             data = expr.where(channel < t.channels, t.data(image, outputs, taps, channel), 0)
             return reduction.sum(data * packed[*phases, *over, filter_, lane], over=over)
 
@@ -115,14 +120,16 @@ class Dot(Template, target="cpu", name="dot"):
         while lanes > 1:
             lanes //= min(lanes, 4)
             fold = Stages(_folded(fold.result, lanes), source=fold)
-        dtype, axes = work.attrs["out_dtype"] or work.inputs[0].dtype, f"n{t.spatial.lower()}c"
+        dtype = work.attrs["out_dtype"] or work.inputs[0].dtype
+        axes = f"n{t.spatial.lower()}c"
         result = compute(t.shape, lambda *at: fold.result[*at, 0].astype(dtype), name="conv", axes=axes, in_bounds=True)
         return Stages(result, image=t.image(), registers=acc, sums=sums, fold=fold)
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
         *rows, column, filter_ = s.loops(s.output)
         strip, column = s.split(column, [None, config["strip"]])
-        s.parallel(task := s.fuse(*rows, strip))
+        task = s.fuse(*rows, strip)
+        s.parallel(task)
         fold = work.stages.fold
         while fold.source is not None:
             unroll_and_vectorize(s, *s.compute_at(fold.result, task)[-2:])
@@ -142,7 +149,8 @@ class Strip(Template, target="cpu", name="strip"):
 
     def check(self, work: Workload) -> None:
         c = Convolution(work.inputs, work.attrs)
-        sizes, lanes = (c.group_filters, c.group_channels, c.axes[-1].window), work.target.lanes(c.dtype)
+        sizes = (c.group_filters, c.group_channels, c.axes[-1].window)
+        lanes = work.target.lanes(c.dtype)
         if not c.dtype.is_float or not all(isinstance(size, int) for size in (*sizes, c.groups)):
             raise Decline("it takes only floats, with a static window and static numbers of channels and filters")
         filters, channels, window = map(typical, sizes)
@@ -153,8 +161,9 @@ class Strip(Template, target="cpu", name="strip"):
 
     def estimate(self, work: Workload) -> float:
         """The direct template does a multiply-add for each load, and has one group in a vector."""
-        c, strip = Convolution(work.inputs, work.attrs), self.knobs(work)["strip"].default
-        across, groups = c.axes[-1], self._groups(work)
+        across = Convolution(work.inputs, work.attrs).axes[-1]
+        strip = self.knobs(work)["strip"].default
+        groups = self._groups(work)
         window = typical(across.window)
         loads = len({spot * across.stride + tap * across.dilation for spot in range(strip) for tap in range(window)})
         cost = 0.6 + 0.5 * (loads + window) / (int(strip) * window)
@@ -171,8 +180,10 @@ class Strip(Template, target="cpu", name="strip"):
 
     def compute(self, work: Workload, config: Config) -> Stages:
         c = Convolution(work.inputs, work.attrs)
-        lanes, taps = lanes_for(c.filters, c.dtype, work.target), c.taps()
-        channel, window = reduction.reduce_axis(c.group_channels, "kc"), [axis.window for axis in c.axes]
+        lanes = lanes_for(c.filters, c.dtype, work.target)
+        taps = c.taps()
+        channel = reduction.reduce_axis(c.group_channels, "kc")
+        window = [axis.window for axis in c.axes]
 
         def rotated(filter_: Index, step: Index) -> Index:
             """The channel that a filter takes at a step. Rotations within and among fours are the quickest shuffles."""
@@ -211,9 +222,14 @@ class Strip(Template, target="cpu", name="strip"):
         inline(s, work.stages.image)
 
     def _groups(self, work: Workload) -> int:
-        """How many share a vector."""
+        """How many groups share a vector."""
         c = Convolution(work.inputs, work.attrs)
         return work.target.lanes(c.dtype) // typical(c.group_filters)
+
+
+def _longest_dot_strip(filters: int, registers: int) -> int:
+    """Each output of a strip takes a register for each filter and one for its data, and the weights take as many."""
+    return min((registers - 1) // (filters + 1) - 1, 8)
 
 
 def _packing(work: Workload) -> float:

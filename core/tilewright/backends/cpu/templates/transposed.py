@@ -18,6 +18,7 @@ from tilewright.ir import expr, reduction
 from tilewright.ir.compute import compute
 from tilewright.ir.division import ravel, unravel
 from tilewright.ir.expr import Expr
+from tilewright.ir.guards import less_than
 from tilewright.ir.index import ZERO, Index, Size, ceil_div, volume
 from tilewright.ir.rewrite import typical
 from tilewright.ops.transposed import Transposition
@@ -25,21 +26,25 @@ from tilewright.schedule import Schedule
 
 
 class _Phased(Transposition):
+    """A transposed convolution's sizes, with its reads by phase. It declines one that is empty."""
+
     def __init__(self, work: Workload) -> None:
         super().__init__(work.inputs, work.attrs)
         if volume(self.shape) == 0 or volume(self.w.shape) == 0:
             raise Decline("the result or the weights are empty")
-        self.target, self.wide = work.target, self.dtype.widened
+        self.target = work.target
+        self.wide = self.dtype.widened
         self.strides = [axis.stride for axis in self.axes]
         self.is_depthwise = self.groups != 1 and self.group_channels == 1
         self.pixels: list[Size] = [self.batch, *(ceil_div(axis.outputs, axis.stride) for axis in self.axes)]
-        """Those of one phase."""
+        """The extents of the outputs that have one phase."""
 
     @property
     def product(self) -> TiledProduct:
         depth = volume([self.group_channels, *(axis.steps for axis in self.axes)])
         parts = volume([*self.strides, self.groups])
-        rows, batch_axes = volume(self.pixels), len(self.axes) + 1
+        rows = volume(self.pixels)
+        batch_axes = len(self.axes) + 1
         return TiledProduct(rows, self.group_filters, depth, 1, parts, self.wide, self.target, batch_axes)
 
     @property
@@ -101,8 +106,10 @@ class PhasedProduct(Template, target="cpu", name="direct"):
 
         def unpack(*at: Index) -> Expr:
             n, *outputs, c = at
-            (spots, phases), group = t.spots_and_phases(outputs), t.group_of(c)
-            pixel, part = ravel([n, *spots], t.pixels), ravel([*phases, group], parts)
+            spots, phases = t.spots_and_phases(outputs)
+            group = t.group_of(c)
+            pixel = ravel([n, *spots], t.pixels)
+            part = ravel([*phases, group], parts)
             return sums.result[pixel, part, c - group * t.group_filters].astype(t.dtype)
 
         return Stages(compute(t.shape, unpack, name="conv", axes=t.layout.lower(), in_bounds=True), sums=sums)
@@ -113,7 +120,7 @@ class PhasedProduct(Template, target="cpu", name="direct"):
         # Some phases have fewer taps than others. Their last step would add only zeros, so it is left out.
         phases = unravel(acc.axes[1].index, [*t.strides, t.groups])
         each = zip(t.axes, phases, acc.reduce_axes, strict=False)
-        acc.domain = tuple(axis.tap(phase, step.index) - axis.window for axis, phase, step in each)
+        acc.domain = tuple(less_than(axis.tap(phase, step.index), axis.window) for axis, phase, step in each)
 
         image, *outputs, channel = s.loops(s.output)
         parts = [s.split(loop, [None, stride]) for loop, stride in zip(outputs, t.strides, strict=True)]
@@ -134,7 +141,8 @@ class PhasedDot(narrow.Dot):
         def data(image: Index, outputs: Sequence[Index], steps: Sequence[Index], channel: Index) -> Expr:
             return t.operand(image, *t.spots_and_phases(outputs), steps, channel)
 
-        shape, steps = [t.batch, *(axis.outputs for axis in t.axes), t.filters], [axis.steps for axis in t.axes]
+        shape = [t.batch, *(axis.outputs for axis in t.axes), t.filters]
+        steps = [axis.steps for axis in t.axes]
         return narrow.DotOperands(shape, t.spatial, t.group_channels, t.wide, t.strides, steps, data, t.weight)
 
 
@@ -151,15 +159,18 @@ class PhasedDepthwise(Template, target="cpu", name="depthwise"):
     def knobs(self, work: Workload) -> Knobs:
         """In a strip of whole strides, each output's phase is known while compiling."""
         across = _Phased(work).axes[-1]
-        knobs, strip = stencil.knobs(across.outputs), 8 // across.stride * across.stride or 8
+        knobs = stencil.knobs(across.outputs)
+        strip = 8 // across.stride * across.stride or 8
         return {**knobs, "strip": Choice(*knobs["strip"].values, default=strip)}
 
     def compute(self, work: Workload, config: Config) -> Stages:
         t = _Phased(work)
-        lanes, steps = lanes_for(t.filters, t.wide, t.target), t.steps()
+        lanes = lanes_for(t.filters, t.wide, t.target)
+        steps = t.steps()
 
         def weight(_: Index, at: Sequence[Index], filter_: Index) -> Expr:
-            group, rank = t.group_of(filter_), len(t.axes)
+            group = t.group_of(filter_)
+            rank = len(t.axes)
             return t.weight(at[:rank], at[rank:], group, filter_ - group * t.group_filters)
 
         packed = pack_panels("conv.packed", 1, [*t.strides, *(a.steps for a in t.axes)], t.filters, lanes, weight)
