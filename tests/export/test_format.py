@@ -107,7 +107,8 @@ def every_construct():
 
 def test_version_2_is_written_and_read_as_it_was():
     stored = manifest.read(FORMAT1.with_name("format2"))
-    assert json.loads(manifest.encode({"plan": plan_to_json(every_construct())})) == stored
+    plan = every_construct()  # Its sizes must stay alive, since a product orders its factors by their age.
+    assert json.loads(manifest.encode({"plan": plan_to_json(plan)})) == stored
     assert json.loads(manifest.encode({"plan": plan_to_json(plan_from_json(stored["plan"]))})) == stored
 
 

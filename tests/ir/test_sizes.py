@@ -6,12 +6,14 @@ import operator
 import random
 
 import pytest
-from tilewright.runtime.size_json import SizeReader, SizeWriter
 
 import tilewright as tw
 from tilewright.ir import index
 from tilewright.ir.index import is_nonnegative
 from tilewright.ir.rewrite import SizeRewriter
+from tilewright.runtime.plan import Plan, Reserve, Signature
+from tilewright.runtime.plan_json import plan_from_json, plan_to_json
+from tilewright.runtime.sizes import Sizes
 
 N, M = tw.dim("n"), tw.dim("m")
 POINTS = list(itertools.product([0, 1, 2, 3, 7, 20], [0, 1, 2, 5]))
@@ -46,12 +48,15 @@ def random_sizes(rnd, count):
 
 @pytest.mark.seeds(20, 1000)
 def test_values_bounds_and_proofs_hold(seed):
-    made, writer = random_sizes(random.Random(seed), 60), SizeWriter()
-    stored, table = json.loads(json.dumps([[writer.size(size) for size, _ in made], writer.table]))
-    reader, runs = SizeReader(table), [SizeRewriter({N.atom: n, M.atom: m}) for n, m in POINTS]
-    for (size, values), data in zip(made, stored, strict=True):
-        assert [run.index(size).const for run in runs] == values, size
-        assert reader.size(data) is size
+    made = random_sizes(random.Random(seed), 60)
+    plan = Plan(Signature((), ()), tuple(Reserve("buffer", size) for size, _ in made))
+    stored = plan_from_json(json.loads(json.dumps(plan_to_json(plan))))
+    rewriters = [SizeRewriter({N.atom: n, M.atom: m}) for n, m in POINTS]
+    runs = [Sizes(plan.signature, {N.atom: n, M.atom: m}, {}) for n, m in POINTS]
+    for (size, values), statement in zip(made, stored.body, strict=True):
+        assert [rewriter.index(size).const for rewriter in rewriters] == values, size
+        assert [run[size] for run in runs] == values, size
+        assert statement.bytes is size
         assert size.lo <= min(values) <= max(values) <= size.hi, size
         assert min(values) >= 0 or not is_nonnegative(size), size
         assert size.weight <= 40

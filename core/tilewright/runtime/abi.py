@@ -17,7 +17,7 @@ program and an emulator with no C library.
 import enum
 
 from tilewright.ir.index import Dim
-from tilewright.runtime.plan import ARENA, WEIGHTS, Plan, ReadSize, Reserve, SetSizes, Signature, Swap, While
+from tilewright.runtime.plan import ARENA, WEIGHTS, Append, Plan, ReadSize, Reserve, SetSizes, Signature, Swap, While
 
 ENTRY = "tw_run"
 POOL_OBJECT = "pool"
@@ -89,7 +89,7 @@ class FrameLayout:
         dims = plan.signature.dims
         for statement in plan.statements:
             match statement:
-                case Reserve():
+                case Reserve() | Append():
                     buffers.append(statement.buffer)
                 case Swap():
                     buffers += [statement.first, statement.second]

@@ -226,15 +226,13 @@ class _DeviceWalker(Walker):
         swap_entries(self._space.memory, statement.first, statement.second)
         swap_entries(self._space.capacity, statement.first, statement.second)
 
-    def read(self, buffer: str, size: int) -> Array:
-        if buffer in self.appended:
-            return np.frombuffer(self.appended[buffer], np.uint8)
+    def read_computed(self, buffer: str, size: int) -> Array:
         if isinstance(self._to_upload.get(buffer), np.ndarray):
-            return as_bytes(self._to_upload[buffer])
+            return as_bytes(self._to_upload[buffer])[:size]
         data = np.empty(size, np.uint8)
         if size:
             if buffer in self._to_upload:
-                self._make_room({buffer: Request(size)})
+                self._make_room({buffer: Request(self._to_upload[buffer].nbytes)})
                 self._upload(buffer)
             self._device.download(self._memory(buffer), data)
         return data

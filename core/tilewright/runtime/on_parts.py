@@ -76,7 +76,5 @@ class _PartsWalker(Walker):
     def swap(self, statement: Swap) -> None:
         swap_entries(self._arrays, statement.first, statement.second)
 
-    def read(self, buffer: str, size: int) -> Array:
-        if buffer in self.appended:
-            return np.frombuffer(self.appended[buffer], np.uint8)
-        return as_bytes(self._arrays[buffer])
+    def read_computed(self, buffer: str, size: int) -> Array:
+        return as_bytes(self._arrays[buffer])[:size]

@@ -85,12 +85,10 @@ class Sizes:
 
     def checked(self) -> Sizes:
         """Make each of the signature's checks that the sizes so far can decide."""
-        for check in self._signature.checks:
-            try:
-                holds = self.holds(check.condition)
-            except _UnknownSize:
-                continue
-            if not holds:
+        signature = self._signature
+        phase = sum(dim in self.values for dim, _ in signature.counted)
+        for check in signature.checks:
+            if signature.phase_of(check.condition.uses) <= phase and not self.holds(check.condition):
                 raise Error(check.message + self.explain(check.condition.uses))
         return self
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import abc
 from typing import TypeVar, assert_never
 
+import numpy as np
+
 from tilewright.ir.tensor import Array, Check
 from tilewright.runtime.failures import Failures
 from tilewright.runtime.plan import (
@@ -70,10 +72,20 @@ class Walker(abc.ABC):
             raise self.failures.error(self.failures.first[statement] + (value >= SIZE_LIMIT), self.sizes)
 
     def _append(self, statement: Append) -> None:
+        buffer = statement.buffer
+        offset = self.sizes[statement.offset]
         data = self.read(statement.source, self.sizes[statement.bytes])
-        if not self.sizes[statement.offset]:
-            self.appended[statement.buffer] = bytearray()
-        self.appended[statement.buffer] += data.data
+        if not offset:
+            self.appended[buffer] = bytearray()
+        elif len(self.appended.get(buffer, b"")) != offset:
+            self.appended[buffer] = bytearray(self.read(buffer, offset).data)
+        self.appended[buffer] += data.data
+
+    def read(self, buffer: str, size: int) -> Array:
+        """Return the first `size` bytes of a buffer, on the host."""
+        if buffer in self.appended:
+            return np.frombuffer(self.appended[buffer], np.uint8)[:size]
+        return self.read_computed(buffer, size)
 
     def _repeat(self, loop: While) -> None:
         self.sizes = self.sizes.updated({loop.iteration: 0})
@@ -94,8 +106,8 @@ class Walker(abc.ABC):
         """Exchange the memory of two buffers."""
 
     @abc.abstractmethod
-    def read(self, buffer: str, size: int) -> Array:
-        """Return the first `size` bytes of a buffer, on the host."""
+    def read_computed(self, buffer: str, size: int) -> Array:
+        """Do as `read` does, for an input or a buffer that a kernel wrote."""
 
 
 def swap_entries(entries: dict[_Key, _Value], first: _Key, second: _Key) -> None:

@@ -81,9 +81,9 @@ def verify(
         group = kernel.group
         wanted_results = evaluate(group.results, {x: known[x] for x in known if x not in group.results}, sizes.values)
         pairs = [(known[result], right) for result, right in zip(group.results, wanted_results, strict=True)]
-        got, want = max(pairs, key=lambda pair: (is_wrong(*pair, distance(*pair), tolerance), distance(*pair)))
-        error = errors[kernel.number] = distance(got, want)
         allowed = allowed_error(group, tolerance)
+        got, want = _worst(pairs, allowed)
+        error = errors[kernel.number] = distance(got, want)
         if is_wrong(got, want, error, allowed):
             at = np.unravel_index(np.argmax(_gaps(got, want)), got.shape)
             faults.append(
@@ -102,6 +102,17 @@ def verify(
         if error > tolerance and not quantises(graph.nodes)
     ]
     return _Verification(errors, outputs, faults[0] if faults else None)
+
+
+def _worst(pairs: Sequence[tuple[Array, Array]], allowed: float) -> tuple[Array, Array]:
+    """Return the result that is furthest from its right value, with that value. Wrong results come first."""
+
+    def badness(pair: tuple[Array, Array]) -> tuple[bool, float]:
+        got, want = pair
+        error = distance(got, want)
+        return is_wrong(got, want, error, allowed), error
+
+    return max(pairs, key=badness)
 
 
 def allowed_error(group: Group, tolerance: float) -> float:
