@@ -59,7 +59,7 @@ def test_values_bounds_and_proofs_hold(seed):
         assert statement.bytes is size
         assert size.lo <= min(values) <= max(values) <= size.hi, size
         assert min(values) >= 0 or not is_nonnegative(size), size
-        assert size.weight <= 40
+        assert size.complexity <= 40
 
 
 def test_plainly_equal_sizes_are_one_object():

@@ -8,7 +8,7 @@ from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir.index import volume
 from tilewright.ir.rewrite import typical
 from tilewright.ir.tensor import Constant, stages
-from tilewright.lower.halves import fits_half
+from tilewright.lower.float16 import fits_float16
 from tilewright.ops.convolution import Convolution
 from tilewright.ops.windows import default_layout, spatial_letters
 
@@ -38,7 +38,7 @@ def require_float16(work: Workload) -> None:
     if any(x.dtype not in allowed for x in work.inputs):
         raise Decline("it takes float16 operands, or float32 ones with precision='float16'")
     for x in work.inputs:
-        if isinstance(x.source, Constant) and x.dtype != "float16" and not fits_half(x.source.read()):
+        if isinstance(x.source, Constant) and x.dtype != "float16" and not fits_float16(x.source.read()):
             raise Decline("its weights are too large or too small for float16")
 
 

@@ -16,7 +16,7 @@ _FREE_OPERATIONS = ("load", "const", "index", "select", "cast")
 _FUNCTION_SIZES = {"exp": 1, "log": 1, "tanh": 1, "erf": 1, "pow": 3}
 """How many polynomials lowering expands each function to."""
 _MOST_READS = 40
-_MOST_INDEX_WEIGHT = 96
+_MAX_INDEX_COMPLEXITY = 96
 
 
 def inline_cheap_stages(s: Schedule, keep: Sequence[Compute]) -> None:
@@ -58,6 +58,6 @@ def _has_compounded(s: Schedule, block: Block) -> bool:
         reads = [load.args[1:] for load in expr.loads(consumer.values) if load.args[0] in block.tensors]
         if len(reads) > _MOST_READS and len(expr.loads(block.values)) > 1:
             return True
-        if any(sum(index.weight for index in indices) > _MOST_INDEX_WEIGHT for indices in reads):
+        if any(sum(index.complexity for index in indices) > _MAX_INDEX_COMPLEXITY for indices in reads):
             return True
     return False

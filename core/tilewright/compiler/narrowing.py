@@ -37,7 +37,8 @@ class Narrowed(NamedTuple):
 
 def narrowed(packed: Packed) -> Narrowed | None:
     """Return the narrow form of a weight, or None if it has none that is smaller than the weight itself."""
-    actual, whole = dict(packed.constants), packed.recipe
+    actual = dict(packed.constants)
+    whole = packed.recipe
     traced = trace(whole, actual)
     if traced is None or traced.parts.value.dtype.bytes >= whole.dtype.bytes:
         return None
@@ -80,7 +81,8 @@ def _block_extent(entry: Expr, axis: Var) -> int:
     divisors = {divisor for index in indices for divisor in _divisors_in(index)}
     candidates = {n for divisor in divisors for n in range(2, min(divisor, length) + 1) if divisor % n == 0}
     for extent in sorted(candidates, reverse=True):
-        outer, inner = Var("block", -(-length // extent)), Var("within", extent)
+        outer = Var("block", -(-length // extent))
+        inner = Var("within", extent)
         if inner not in Rewriter({axis: outer.index * extent + inner.index}).expr(entry).uses:
             return extent
     return 1

@@ -98,7 +98,8 @@ class Specialising(Model):
         return model
 
     def _key(self, inputs: Mapping[str, Any]) -> _Key:
-        values, ranks = [], []
+        values = []
+        ranks = []
         for info in self.inputs:
             if info.name in self._ranks:
                 ranks.append((info.name, as_array(inputs[info.name], f"input '{info.name}'").ndim))

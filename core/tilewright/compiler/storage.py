@@ -19,7 +19,7 @@ from tilewright.ir.rewrite import typical
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.tree import StepBlock
 from tilewright.lower import Stored, lowering_for
-from tilewright.lower.halves import fits_half
+from tilewright.lower.float16 import fits_float16
 from tilewright.target import Target
 
 _LARGE = 4096
@@ -89,7 +89,7 @@ def _may_be_float16(argument: Argument, uses: _Uses) -> bool:
     is_operand = any(tensor in step.kernel.operands for step, tensor in uses)
     if isinstance(argument, Packed):
         is_table = sum(size != 1 for size in argument.recipe.shape) > 1 and _is_large(argument.recipe)
-        return (is_operand or is_table) and fits_half(argument.value())
+        return (is_operand or is_table) and fits_float16(argument.value())
     writers = (block for step, tensor in uses for block in step.kernel.tree.writers(tensor))
     return is_operand and not any(block.reducer or isinstance(block, StepBlock) for block in writers)
 

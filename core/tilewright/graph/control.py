@@ -33,7 +33,9 @@ class Control:
     """Make one before its subgraphs. Whatever they read of the `outer` tensors is worked out before it starts."""
 
     def __init__(self, label: str, outer: Container[Tensor]) -> None:
-        self.label, self._outer, self._serial = label, outer, Dim("now").serial
+        self.label = label
+        self._outer = outer
+        self._serial = Dim("now").serial
         self.steering: list[Tensor] = []
         """The conditions and the count that a run must read before it starts."""
         self.operands: list[Tensor] = []
@@ -61,7 +63,8 @@ class Control:
             return [] if item is self or self._is_outer(item) else sources(item)
 
         reached = postorder(list[Item](results), inner_sources)
-        self.captured, self._outer = [*filter(self._is_outer, reached)], ()
+        self.captured = [*filter(self._is_outer, reached)]
+        self._outer = ()
 
 
 def sources(item: Item) -> list[Item]:
@@ -121,7 +124,7 @@ class Iteration(NamedTuple):
     """What a loop's body gives."""
 
     again: Tensor | None
-    """Whether to go on. None is always."""
+    """Whether to run another iteration. With None, the body never stops the loop."""
     carried: Sequence[Tensor]
     rows: Sequence[Tensor]
 
@@ -177,7 +180,8 @@ class Repetition(Control):
         while True:
             given = zip(self.initial, shapes, strict=True)
             self.carried = [Outcome(self, x.name, shape, x.dtype) for x, shape in given]
-            self.last, changes = body(self.number, self.carried), list[list[tuple[Size, Size]]]()
+            self.last = body(self.number, self.carried)
+            changes = list[list[tuple[Size, Size]]]()
             for number, (before, after) in enumerate(zip(self.carried, self.last.carried, strict=True)):
                 _require_alike(before, after, f"carried value {number}, before and after an iteration,")
                 changes.append(list(zip(before.shape, after.shape, strict=True)))

@@ -120,7 +120,8 @@ class _Tracer:
         return None
 
     def _centred(self, minuend: Expr, subtrahend: Expr) -> Parts | None:
-        parts, zero_point = self._split(minuend), without_widening(self._inlined(subtrahend))
+        parts = self._split(minuend)
+        zero_point = without_widening(self._inlined(subtrahend))
         if parts is None or parts.zero_point is not None or zero_point.dtype is not parts.value.dtype:
             return None
         return replace(parts, zero_point=zero_point)
@@ -144,7 +145,8 @@ class _Tracer:
             inside, element = (~condition, otherwise) if _is_zero(then) else (condition, then)
             parts = self._split(element)
             return parts and _padded(parts, inside)
-        first, second = self._split(then), self._split(otherwise)
+        first = self._split(then)
+        second = self._split(otherwise)
         return first and second and _concatenated(condition, first, second)
 
     def _inlined(self, node: Expr) -> Expr:
@@ -258,4 +260,4 @@ def _is_zero(node: Expr) -> bool:
 
 
 def _is_too_complex(load: Expr) -> bool:
-    return sum(index.weight for index in load.args[1:]) > _MAX_INDEX_COMPLEXITY
+    return sum(index.complexity for index in load.args[1:]) > _MAX_INDEX_COMPLEXITY

@@ -49,7 +49,8 @@ def plan_arena(lifetimes: Sequence[Lifetime], phases: int) -> tuple[list[Index],
             slot.held.add(life.bytes)
         slot.busy_until = life.last
         chosen.append(slot)
-    offsets, totals = {}, [ZERO] * phases
+    offsets = {}
+    totals = [ZERO] * phases
     for slot in slots:
         offsets[slot] = totals[-1]
         totals[slot.phase :] = [as_index(abbreviated(totals[-1] + slot.bytes))] * (phases - slot.phase)

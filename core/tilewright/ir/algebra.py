@@ -50,17 +50,17 @@ _expressions: InternTable[Expr] = InternTable()
 class Atom:
     """A term of an index that addition cannot see into.
 
-    `lo` and `hi` are its inclusive bounds, which are infinite where they are unknown. `weight` is the number of
+    `lo` and `hi` are its inclusive bounds, which are infinite where they are unknown. `complexity` is the number of
     atoms that it takes to write this one out in full. `serial` rises with each new atom, and orders an index's terms.
     """
 
-    __slots__ = ("__weakref__", "hi", "lo", "serial", "uses", "weight")
+    __slots__ = ("__weakref__", "complexity", "hi", "lo", "serial", "uses")
 
     def __init__(self, lo: float, hi: float, uses: Uses, complexity: int = 1) -> None:
         self.serial = next(_serials)
         self.lo, self.hi = lo, hi
         self.uses = uses
-        self.weight = complexity
+        self.complexity = complexity
 
     @property
     def index(self) -> Index:
@@ -125,7 +125,7 @@ class Product(Atom):
             corners = [a * b if a and b else 0 for a in (lo, hi) for b in (factor.lo, factor.hi)]
             lo, hi = min(corners), max(corners)
         uses: Uses = frozenset().union(*(factor.uses for factor in factors))
-        super().__init__(lo, hi, uses, sum(factor.weight for factor in factors))
+        super().__init__(lo, hi, uses, sum(factor.complexity for factor in factors))
 
 
 class Binary(Atom):
@@ -136,7 +136,7 @@ class Binary(Atom):
     def __init__(self, op: str, a: Index, b: Index) -> None:
         self.op = op
         self.a, self.b = a, b
-        super().__init__(*_binary_bounds(op, a, b), a.uses | b.uses, 1 + a.weight + b.weight)
+        super().__init__(*_binary_bounds(op, a, b), a.uses | b.uses, 1 + a.complexity + b.complexity)
 
 
 def _binary_bounds(op: str, a: Index, b: Index) -> tuple[float, float]:
@@ -204,9 +204,9 @@ class Index:
         return None
 
     @property
-    def weight(self) -> int:
+    def complexity(self) -> int:
         """The number of atoms that it takes to write this index out in full."""
-        return sum([atom.weight for atom, _ in self.terms])
+        return sum([atom.complexity for atom, _ in self.terms])
 
     @property
     def stride(self) -> int:
@@ -266,7 +266,7 @@ class Index:
         if other is ONE:
             return self
         if other.terms and is_size(self) and is_size(other):
-            complexity = self.weight * (len(other.terms) + 1) + other.weight * (len(self.terms) + 1)
+            complexity = self.complexity * (len(other.terms) + 1) + other.complexity * (len(self.terms) + 1)
             if complexity > _MAX_PRODUCT_COMPLEXITY:
                 self = with_named_terms(self)
                 other = with_named_terms(other)
@@ -383,7 +383,7 @@ def with_named_terms(size: Index) -> Index:
 
     The constant and the common factor stay outside the name, so that it still shows what the size is divisible by.
     """
-    if size.weight == 1:
+    if size.complexity == 1:
         return size
     stride = size.stride
     terms = tuple((atom, coef // stride) for atom, coef in size.terms)
@@ -410,7 +410,7 @@ def monomial(factors: Sequence[Atom], coef: int) -> Index:
 def binary(op: str, a: Index, b: Index) -> Index:
     """The atom `op(a, b)`, with no simplification. If that is a complex size, the result is a name for it."""
     result = plain_binary(op, a, b)
-    is_complex = result.terms[0][0].weight > _MAX_BINARY_COMPLEXITY
+    is_complex = result.terms[0][0].complexity > _MAX_BINARY_COMPLEXITY
     return named(result) if is_complex and is_size(result) else result
 
 

@@ -86,7 +86,7 @@ def volume(sizes: Iterable[IndexLike]) -> Size:
 def abbreviated(size: IndexLike) -> Size:
     """The size, with a name in place of its terms if they are many. Operators that add sizes end with this."""
     index = as_index(size)
-    return as_size(with_named_terms(index) if index.weight > _MAX_SUM_COMPLEXITY else index)
+    return as_size(with_named_terms(index) if index.complexity > _MAX_SUM_COMPLEXITY else index)
 
 
 def definitions(uses: Iterable[object], known: Container[object] = ()) -> list[Named]:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tilewright.ir import expr
 from tilewright.ir.algebra import format_guard
-from tilewright.ir.algebra import format_sum as format_sum
 from tilewright.ir.index import Index
 from tilewright.ir.rewrite import Rewriter, redirect
 from tilewright.ir.tensor import Tensor

@@ -39,12 +39,11 @@ class Variable(Tensor):
 
     @property
     def value(self) -> Expr:
-        """Of a scalar."""
+        """The value of a scalar variable."""
         return self[()]
 
     @value.setter
     def value(self, value: Operand) -> None:
-        """The value of a scalar variable."""
         self[()] = value
 
 

@@ -12,8 +12,8 @@ from tilewright.ir.tensor import Tensor
 from tilewright.ir.tree import LoopTree
 from tilewright.lower.buffers import Buffers, Stored
 from tilewright.lower.flatten import Flattener
+from tilewright.lower.float16 import widen_16_bit_floats
 from tilewright.lower.functions import expand_functions
-from tilewright.lower.halves import widen_halves
 from tilewright.lower.power import expand_float64_powers
 from tilewright.lower.registers import promote_registers
 from tilewright.lower.tails import place_tails
@@ -48,7 +48,7 @@ class Lowering(Generic[Machine]):
     def _lower_body(self, buffers: Buffers) -> Body:
         """The passes, in order."""
         body = Flattener(buffers).whole()
-        body = widen_halves(body, self.target)
+        body = widen_16_bit_floats(body, self.target)
         body = expand_float64_powers(body)
         body = expand_functions(body)
         body = place_tails(body)

@@ -48,6 +48,8 @@ class Tile:
 
 
 class Buffers:
+    """The buffer of each tensor in a loop tree, and the layout of its elements there."""
+
     def __init__(
         self, tree: LoopTree, target: Target, stored: Mapping[Tensor, Stored], arguments: Sequence[Buffer] = ()
     ) -> None:
@@ -60,7 +62,8 @@ class Buffers:
         self.allocated_in: dict[Loop | None, list[Buffer]] = {}
         self.bytes = {"arena": ZERO, "worker": ZERO}
         for position, tensor in enumerate((*tree.inputs, *tree.outputs)):
-            self._shapes[tensor], form = tensor.shape, stored.get(tensor, Stored(tensor.dtype))
+            self._shapes[tensor] = tensor.shape
+            form = stored.get(tensor, Stored(tensor.dtype))
             size = as_index(volume(tensor.shape))
             self.of[tensor] = Buffer(tree.names[tensor], form.dtype, size, "argument", None, form.texture, position)
         self._encodings = {tensor: stored[tensor].encoding for tensor in tree.inputs if tensor in stored}
@@ -136,6 +139,7 @@ class Buffers:
         self.allocated_in.setdefault(around[-1] if around else None, []).append(self.of[tensor])
 
     def scope(self, tile: Tile, wanted: str | None) -> str:
+        """Choose where a tile is kept, or check the scope that the schedule wants. Small private tiles are local."""
         size = tile.bytes
         across_threads = any(loop.kind is LoopKind.PARALLEL for loop in tile.inner_loops(tile.users))
         if wanted is None:
@@ -152,7 +156,7 @@ class Buffers:
         return wanted
 
     def copies(self, tile: Tile, scope: str) -> list[tuple[Index, Size]]:
-        """If several of a tile are live at once: for each way in which they differ, which one this is, of how many."""
+        """The loops for which a tile needs a copy in each iteration, each as its variable and its extent."""
         return [(loop.var.index, loop.extent) for loop in tile.around if loop.kind is LoopKind.VECTOR]
 
 

@@ -22,7 +22,8 @@ from tilewright.ops.definition import normalise_axes
 from tilewright.ops.sized import sizes
 from tilewright.runtime.undecided import MOST_VALUES, Undecided
 
-_SHORT_ITERATIONS, _SHORT_TENSORS = 32, 1000
+_SHORT_ITERATIONS = 32
+_SHORT_TENSORS = 1000
 _GROWING_ITERATIONS = 4
 """Iterations of different shapes cannot share their kernels."""
 
@@ -35,7 +36,8 @@ def _if(node: Node) -> tuple[Tensor, ...]:
     condition = _one(node[0], "condition", DType.BOOL)
     if (taken := _known(condition)) is not None:
         return tuple(node.scope.subgraph(branches[taken], []))
-    choice, results = Conditional(node.label, {*node.scope.shared.is_fixed}), []
+    choice = Conditional(node.label, {*node.scope.shared.is_fixed})
+    results = []
     try:
         for branch in branches:
             with _apart(node):
@@ -50,7 +52,8 @@ def _if(node: Node) -> tuple[Tensor, ...]:
 
 @converts("Loop")
 def _loop(node: Node) -> tuple[Tensor, ...]:
-    graph, initial = node.attribute("body", GraphProto), [node[n] for n in range(2, len(node.inputs))]
+    graph = node.attribute("body", GraphProto)
+    initial = [node[n] for n in range(2, len(node.inputs))]
     if len(graph.output) <= len(initial):
         raise Error(f"its body must give a condition and {len(initial)} carried values")
     passed = _passed_on(node, graph, 2, 1, len(initial))
@@ -72,7 +75,8 @@ def _loop(node: Node) -> tuple[Tensor, ...]:
 def _scan(node: Node) -> tuple[Tensor, ...]:
     if node.opset < 9:
         raise Error("its batched form of opset 8 is not supported; convert the model to opset 9 or later")
-    graph, inputs = node.attribute("body", GraphProto), node.all_inputs()
+    graph = node.attribute("body", GraphProto)
+    inputs = node.all_inputs()
     scanned = node.attribute("num_scan_inputs", int)
     if not 0 < scanned <= len(inputs) or len(graph.output) < len(inputs) - scanned:
         raise Error(f"it cannot scan {scanned} of {len(inputs)} inputs with a body of {len(graph.output)} outputs")
@@ -148,11 +152,14 @@ def _repeated(
                 _specialise(node, x, what)
             return value
 
-        shared, most = node.scope.shared, math.inf if count is None else decided(count, "trip count")
+        shared = node.scope.shared
+        most = math.inf if count is None else decided(count, "trip count")
         if not may_unroll or most is None or (_SHORT_ITERATIONS < most < math.inf and not is_forced):
             return None
-        last, rows = Iteration(condition, initial, []), list[Sequence[Tensor]]()
-        start, controls = len(shared.is_fixed), shared.controls
+        last = Iteration(condition, initial, [])
+        rows = list[Sequence[Tensor]]()
+        start = len(shared.is_fixed)
+        controls = shared.controls
         while len(rows) < most and (going := last.again is None or decided(last.again, "condition")):
             grows = any(a.shape != b.shape for a, b in zip(initial, last.carried, strict=True))
             made = len(shared.is_fixed) - start + len(rows)
@@ -173,7 +180,8 @@ def _repeated(
             return body(number, carried)
 
     node.scope.admit([*filter(None, (count, condition))], node.label)
-    outer, length = {*node.scope.shared.is_fixed}, None
+    outer = {*node.scope.shared.is_fixed}
+    length = None
     with contextlib.suppress(Error):
         if results := unrolled(is_forced=False):
             return results
@@ -210,7 +218,7 @@ def _one(x: Tensor, what: str, dtype: DType) -> Tensor:
 
 
 def _known(x: Tensor) -> int | None:
-    """Its one value, unless only a run can tell."""
+    """The one value of a tensor, or None if only a run can tell."""
     with contextlib.suppress(DependsOnData):
         if isinstance(value := sizes_in(x)[0], int):
             return value
@@ -218,7 +226,7 @@ def _known(x: Tensor) -> int | None:
 
 
 def _specialise(node: Node, tensor: Tensor, what: str) -> None:
-    """Ask for the values of the inputs that decide it, if they are short. Floats would compile at each run."""
+    """Ask to compile for the values of the small inputs that decide it. Floats would change at every run."""
     leaves = {x for x in (tensor, *(x for stage in stages([tensor]) for x in stage.inputs)) if x.source is None}
     names = [name for name, x in node.scope.shared.inputs.items() if x in leaves]
     is_short = all(as_index(volume(x.shape)).hi <= MOST_VALUES and not x.dtype.is_float for x in leaves)

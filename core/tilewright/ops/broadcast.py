@@ -12,8 +12,8 @@ from tilewright.ir.tensor import Check, Shape, Tensor, as_shape
 from tilewright.ops.definition import operator
 
 TensorOrNumber = Tensor | float
-_PLAIN_WEIGHT = 7
-"""The weight of two plain sizes that are broadcast together. A longer size is hard to read, and gets a name."""
+_PLAIN_COMPLEXITY = 7
+"""The complexity of two plain sizes broadcast together. A longer size is hard to read, and gets a name."""
 _MOST_RECALLED = 16
 """How many earlier broadcasts are searched for a size that is being broadcast again."""
 
@@ -50,7 +50,7 @@ def broadcast_shapes(op: str, shapes: Sequence[Shape]) -> tuple[Shape, list[Chec
 def _whichever_is_not_one(a: Index, b: Index) -> Size:
     """A size that equals whichever of two broadcast sizes is not 1, even if that one is 0."""
     size = index.maximum(a, b) * index.minimum(index.minimum(a, b), 1)
-    is_long = size.weight > _PLAIN_WEIGHT and size.atom is not None and size not in (a, b)
+    is_long = size.complexity > _PLAIN_COMPLEXITY and size.atom is not None and size not in (a, b)
     return index.named(size) if is_long else abbreviated(size)
 
 

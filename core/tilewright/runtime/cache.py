@@ -234,7 +234,8 @@ def _entry_contents(artifact: Artifact, name: str) -> list[bytes | memoryview]:
 
 def _read_header(file: BinaryIO) -> tuple[dict[str, Any], bytes, bytes]:
     """The header, its text, and the checksum that the entry should have."""
-    prefix, size = file.read(_PREFIX.size), os.fstat(file.fileno()).st_size
+    prefix = file.read(_PREFIX.size)
+    size = os.fstat(file.fileno()).st_size
     if len(prefix) < _PREFIX.size or not prefix.startswith(_MAGIC):
         raise Error("it is not a compiled model")
     _, version, header_size, expected = _PREFIX.unpack(prefix)

@@ -14,6 +14,7 @@ class Undecided(Error):
 
     def __init__(self, message: str, values: Iterable[str] = (), ranks: Iterable[str] = ()) -> None:
         super().__init__(message)
-        self.values, self.ranks = frozenset(values), frozenset(ranks)
+        self.values = frozenset(values)
+        self.ranks = frozenset(ranks)
         self.declared = Signature((), ())
         """The inputs and the outputs, as far as the file tells."""

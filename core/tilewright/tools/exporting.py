@@ -59,6 +59,9 @@ def export(
 
 
 def _name(name: str | None, model: object) -> str:
-    """A single letter is never the default: `m.onnx` would give libm.so, and `x.onnx` the X_OK of unistd.h."""
+    """Choose the export's name. It is never one letter by default, since `m.onnx` would give libm.so.
+
+    Likewise, `x.onnx` would define the X_OK of unistd.h.
+    """
     chosen = c_name(name, model, "model")
     return f"model_{chosen}" if name is None and len(chosen) == 1 else chosen

@@ -20,7 +20,9 @@ TILEWRIGHT_INTERFACE = 1
 
 class _Interpreter(Executable):
     def __init__(self, inputs: Sequence[Tensor], counts: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        self._inputs, self._counts, self._outputs = inputs, counts, outputs
+        self._inputs = inputs
+        self._counts = counts
+        self._outputs = outputs
 
     def run(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs) -> None:
         given = dict(zip(self._inputs, inputs, strict=True))

@@ -114,9 +114,9 @@ def _report(model: Path, shapes: dict[str, list[int]], **options: Any) -> Report
 def _time_runs(model: Model, feeds: dict[str, Array], seconds: float) -> dict[str, float]:
     import numpy as np
 
-    from tilewright.tools.inspection.timing import seconds_for, turns
+    from tilewright.tools.inspection.timing import iterations, seconds_for
 
-    times = [1e3 * seconds_for(model.run, feeds) for _ in turns(seconds)]
+    times = [1e3 * seconds_for(model.run, feeds) for _ in iterations(seconds)]
     best, median, slow = np.quantile(times, [0, 0.5, 0.9]).tolist()
     return {"runs": len(times), "median_ms": median, "best_ms": best, "p90_ms": slow}
 

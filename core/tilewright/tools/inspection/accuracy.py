@@ -18,20 +18,22 @@ from tilewright.runtime.model import Model
 from tilewright.runtime.options import Options
 from tilewright.tools.inspection import reports
 
-_TIGHT, _LOOSE = 1e-4, 1e-2
+_TIGHT = 1e-4
+_LOOSE = 1e-2
 
 
 def distance(got: Array, want: Array) -> float:
     """The relative L2 error. It is infinite unless the shapes agree, and so does each NaN and infinity."""
     if got.shape != want.shape:
         return math.inf
-    gaps, want = _gaps(got, want), want.astype(float)
+    gaps = _gaps(got, want)
+    want = want.astype(float)
     scale = root_mean_square(np.where(np.isfinite(want), want, 0))
     return root_mean_square(gaps) / scale if scale else root_mean_square(gaps) * math.sqrt(gaps.size)
 
 
 def root_mean_square(values: Array) -> float:
-    """Of float64 values, even those whose squares would overflow or vanish."""
+    """The root mean square of float64 values, even those whose squares would overflow or underflow."""
     largest = float(max(values.max(initial=0), -values.min(initial=0)))
     if not 0 < largest < math.inf:
         return largest
@@ -39,7 +41,7 @@ def root_mean_square(values: Array) -> float:
 
 
 def is_wrong(got: Array, want: Array, error: float, allowed: float) -> bool:
-    """`error` is their distance, which is too coarse for wide integers that must be equal."""
+    """Whether a result is wrong. `error` is its distance, which is too coarse for integers that must be equal."""
     return error > allowed if allowed else not np.array_equal(got, want, equal_nan=True)
 
 
@@ -53,23 +55,23 @@ def _gaps(got: Array, want: Array) -> Array:
 
 
 def usual_tolerance(model: Model, precision: str) -> float:
-    has_halves = any(info.dtype.is_float and info.dtype.bytes == 2 for info in (*model.inputs, *model.outputs))
-    return _LOOSE if has_halves or precision == "float16" else _TIGHT
+    has_16_bit_floats = any(info.dtype.is_float and info.dtype.bytes == 2 for info in (*model.inputs, *model.outputs))
+    return _LOOSE if has_16_bit_floats or precision == "float16" else _TIGHT
 
 
 @dataclass(frozen=True)
 class _Verification:
     kernels: Mapping[int, float]
-    """By number, the distance from `reference` of each one that ran, given the very inputs that it had."""
+    """For each kernel that ran, by number: its distance from `reference`, given the very inputs that it had."""
     outputs: Mapping[str, float]
-    """Each one's distance from `reference`, which ran the model as it was before any pass."""
+    """Each output's distance from `reference`, which ran the model as it was before any pass."""
     fault: str | None
 
 
 def verify(
     graph: Graph | Divided, report: Report, model: Model, feeds: Mapping[str, Array], tolerance: float
 ) -> _Verification:
-    """`model` is the report's, and was compiled from `graph` to keep its kernels' results."""
+    """Check each kernel against `reference`. `model` must be the report's, compiled to keep its kernels' results."""
     results = model.run(feeds)
     parts = reports.observed(report, results)
     errors: dict[int, float] = {}

@@ -14,7 +14,7 @@ from tilewright.compiler.models import compile
 from tilewright.errors import Error
 from tilewright.tools.inspection.accuracy import distance
 from tilewright.tools.inspection.peers import PEERS, InputShapes, Runner
-from tilewright.tools.inspection.timing import seconds_for, turns
+from tilewright.tools.inspection.timing import iterations, seconds_for
 from tilewright.tools.sandbox import NOTHING, Job, Sandbox
 
 _OURS = "tilewright"
@@ -93,7 +93,7 @@ def _round(_: None, engine: str, course: Course, seconds: float) -> _Round:
     os.environ["OMP_NUM_THREADS"] = str(course.options["threads"])  # The sandbox's 1 would hold back a peer.
     run = _open(engine, course)
     run(course.feeds)
-    times = [seconds_for(run, course.feeds) for _ in turns(seconds)]
+    times = [seconds_for(run, course.feeds) for _ in iterations(seconds)]
     return _Round(1e3 * statistics.median(times), run(course.feeds))
 
 

@@ -33,12 +33,13 @@ class Inspector:
         """The operators that several nodes would have become if a template had accepted, by the first of those."""
 
     def outputs(self) -> dict[str, str]:
-        """Where each comes from."""
+        """Where each output comes from."""
         return {info.name: self._sources[output_buffer(n)] for n, info in enumerate(self._report.model.whole.outputs)}
 
     def select(self, wanted: Sequence[str]) -> list[FusedKernel]:
         """The kernels with these numbers, or with these texts in their nodes' names. By default, all."""
-        kernels, chosen = self._report.kernels, set[FusedKernel]()
+        kernels = self._report.kernels
+        chosen = set[FusedKernel]()
         for text in wanted:
             if text.removeprefix("#").isdecimal():
                 found = [kernel for kernel in kernels if str(kernel.number) == text.removeprefix("#")]
@@ -53,8 +54,9 @@ class Inspector:
         return [kernel for kernel in kernels if kernel in chosen or not wanted]
 
     def describe(self, kernel: FusedKernel, parts: Collection[str]) -> dict[str, Any]:
-        """`parts` names the costly extras: why, tree, lowered, code and assembly."""
-        group, launches = kernel.group, kernel.launches
+        """Describe one kernel. `parts` names the costly extras to add: why, tree, lowered, code and assembly."""
+        group = kernel.group
+        launches = kernel.launches
         extras: dict[str, Callable[[], object]] = {
             "why": lambda: self._choices(kernel),
             "tree": lambda: format_tree(kernel.source.tree),
@@ -83,7 +85,8 @@ class Inspector:
         return self._names.get(tensor, f"constant{list(tensor.shape)}")
 
     def _graph(self, kernel: FusedKernel) -> list[str]:
-        own, lines = {node: f"%{n}" for n, node in enumerate(kernel.group.nodes)}, []
+        own = {node: f"%{n}" for n, node in enumerate(kernel.group.nodes)}
+        lines = []
         for node, name in own.items():
             call = call_of(node)
             arguments = [own.get(x) or self._name(x) for x in call.inputs]
@@ -92,7 +95,7 @@ class Inspector:
         return lines
 
     def _choices(self, kernel: FusedKernel) -> list[dict[str, Any]]:
-        """One for each operator that has templates, and for each block that was left to the rules."""
+        """The choices that were made: one for each operator with templates, and for each block left to the rules."""
         uses = kernel.source.uses
         choices = [
             _choice(f"operator {call.op}, which these nodes begin", self._report.verdicts[call], None)
@@ -126,16 +129,20 @@ def _identity(call: Call) -> Hashable:
 
 
 def _choice(subject: str, verdicts: Sequence[Verdict], use: Use | None) -> dict[str, Any]:
-    candidates, chosen = [], use and use.owner
+    candidates = []
+    chosen = use and use.owner
     for candidate, estimate, reason in verdicts:
         if candidate is chosen:
-            outcome, reason = "chosen", "by a tuning record" if use and use.is_tuned else None
+            outcome = "chosen"
+            reason = "by a tuning record" if use and use.is_tuned else None
         elif reason is not None:
             outcome = "declined"
         elif use and use.is_tuned:
-            outcome, reason = "passed over", "a tuning record names another"
+            outcome = "passed over"
+            reason = "a tuning record names another"
         else:
             is_tie = any(other.candidate is chosen and other.estimate == estimate for other in verdicts)
-            outcome, reason = "passed over", "an earlier one costs the same" if is_tie else "another costs less"
+            outcome = "passed over"
+            reason = "an earlier one costs the same" if is_tie else "another costs less"
         candidates.append({"name": candidate.full_name, "outcome": outcome, "estimate": estimate, "reason": reason})
     return {"subject": subject, "candidates": candidates}

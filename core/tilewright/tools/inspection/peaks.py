@@ -16,7 +16,7 @@ from tilewright.ir.tensor import Tensor, placeholder
 from tilewright.runtime.options import Options
 from tilewright.schedule import Schedule
 from tilewright.target import Target, host
-from tilewright.tools.inspection.timing import turns
+from tilewright.tools.inspection.timing import iterations
 
 _STREAMED_BYTES = 512 << 20
 """How much memory the probe reads, which is more than the caches hold."""
@@ -91,7 +91,7 @@ class _Probe:
 
     def measure(self) -> float:
         """Run for a while, and return the most work per nanosecond that any run so far has done."""
-        for _ in turns(_SECONDS, least=2):
+        for _ in iterations(_SECONDS, least=2):
             nanoseconds = 1e9 * sum(kernel.seconds for kernel in self._model.profile(next(self._feeds)))
             self._best = max(self._best, self._work / max(nanoseconds, 1))
         return self._best

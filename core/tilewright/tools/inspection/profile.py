@@ -12,7 +12,7 @@ from tilewright.ir.tensor import Array
 from tilewright.runtime.model import KernelTime, Model
 from tilewright.tools.inspection import reports, work
 from tilewright.tools.inspection.peaks import PeakMeter, Peaks
-from tilewright.tools.inspection.timing import turns
+from tilewright.tools.inspection.timing import iterations
 
 _MOST_RUNS = 1000
 
@@ -56,7 +56,7 @@ class _Row:
     template: str = ""
     config: Config = field(default_factory=dict)
     shape: Sequence[Size] = ()
-    """Of its result, in the layout that is stored."""
+    """The shape of its result, in the layout that it is stored in."""
 
     @property
     def family(self) -> str:
@@ -69,7 +69,7 @@ class Profile:
     rows: Sequence[_Row]
     runs: int
     peaks: Peaks | None
-    """None for an export, which has no record of its kernels' work."""
+    """The machine's peaks. They are None for an export, which has no record of its kernels' work."""
 
     @property
     def total(self) -> Cost:
@@ -96,7 +96,7 @@ def profile_model(
     """Each time is a median, over as many runs as fit in `seconds`. The peaks are tried both before and after."""
     if meter is not None:
         meter.measure()
-    runs = [model.profile(feeds) for _ in turns(seconds, most=_MOST_RUNS)]
+    runs = [model.profile(feeds) for _ in iterations(seconds, most=_MOST_RUNS)]
     if report is None:
         launches = enumerate(zip(*runs, strict=True))
         rows = [_Row(n, [x[0].label], Cost(statistics.median(1e3 * y.seconds for y in x))) for n, x in launches]
@@ -110,7 +110,8 @@ def profile_model(
             shape = [sizes[size] for size in shape]
             if cost.ms or len(part_sizes) == 1:  # Otherwise it is in a branch that was not taken.
                 cost = Cost(cost.ms, work.count_flops(kernel, sizes), work.count_bytes(kernel, sizes))
-        template, config = reports.templates_of(kernel), reports.config_of(kernel)
+        template = reports.templates_of(kernel)
+        config = reports.config_of(kernel)
         rows.append(_Row(kernel.number, reports.nodes_of(kernel), cost, template, config, shape))
     return Profile(rows, len(runs), meter.measure() if meter else None)
 

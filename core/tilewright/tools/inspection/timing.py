@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 
-def turns(seconds: float, least: int = 3, most: float = math.inf) -> Iterator[int]:
+def iterations(seconds: float, least: int = 3, most: float = math.inf) -> Iterator[int]:
     """Count from 0 for about this many seconds, but at least `least` times and at most `most` times."""
     count = 0
     end = time.perf_counter() + seconds

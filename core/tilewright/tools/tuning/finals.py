@@ -17,7 +17,7 @@ from tilewright.dispatch.knobs import Candidate
 from tilewright.runtime.model import KernelTime, Model
 from tilewright.runtime.options import Options
 from tilewright.tools.inspection.accuracy import distance, quantises, usual_tolerance
-from tilewright.tools.inspection.timing import seconds_for, turns
+from tilewright.tools.inspection.timing import iterations, seconds_for
 from tilewright.tools.sandbox import Wrong
 from tilewright.tools.tuning.survey import Feeds, Subject, seconds_by_kernel
 
@@ -82,7 +82,7 @@ def _race(default: Model, tuned: Model, feeds: Feeds, seconds: float) -> tuple[P
     """Time two builds alternately. Return their times, and the profiles of each."""
     times: list[list[float]] = [[], []]
     profiles: list[list[list[KernelTime]]] = [[], []]
-    for iteration in turns(seconds, LEAST_PAIRS):
+    for iteration in iterations(seconds, LEAST_PAIRS):
         for side, model in ((1, tuned), (0, default)) if iteration % 2 else ((0, default), (1, tuned)):
             model.run(feeds)  # This untimed run refills the caches, which the other model has just used.
             times[side].append(seconds_for(model.run, feeds))

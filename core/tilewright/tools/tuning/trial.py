@@ -30,7 +30,7 @@ from tilewright.runtime import memory
 from tilewright.runtime.model import Model
 from tilewright.runtime.options import Options
 from tilewright.tools.inspection.accuracy import allowed_error, distance, is_wrong, usual_tolerance
-from tilewright.tools.inspection.timing import seconds_for, turns
+from tilewright.tools.inspection.timing import iterations, seconds_for
 from tilewright.tools.sandbox import Wrong
 from tilewright.tools.tuning.workers import Settings
 
@@ -190,7 +190,7 @@ class _Bench:
             return seconds_for(this.run, case.feeds, out)
 
         ratios = []
-        for _ in turns(seconds):
+        for _ in iterations(seconds):
             ratios.append(timed(model, self._default) / timed(self._default, model))
             if len(ratios) >= 3 and min(ratios) >= _HOPELESS:
                 break

@@ -22,8 +22,11 @@ from tilewright import Error
 from tilewright.plugin.native import ENTRY, ZEROS_REACH, Context, FrameLayout, RunFrame
 from tilewright.plugin.runtime import Array, Artifact, Device, Executable, Outputs, Sizes, memory_bytes
 
-_BASE, _PAGE, _HEADER = 0x5000_0000, 1 << 16, 1 << 20
-_READ_WRITE, _SHARED_FIXED = 3, 0x11
+_BASE = 0x5000_0000
+_PAGE = 1 << 16
+_HEADER = 1 << 20
+_READ_WRITE = 3
+_SHARED_FIXED = 0x11
 _CALL_SLOTS = 8
 """The header starts with so many 8-byte slots, and each system call that follows has as many."""
 _FRAME_SLOT, _OUTCOME_SLOT, _CALL_COUNT_SLOT = range(3)
@@ -104,10 +107,11 @@ run:
 
 def tools(family: str) -> tuple[str, str]:
     """The paths of qemu and of the linker."""
-    qemu, linker = shutil.which(f"qemu-{family}") or shutil.which(f"qemu-{family}-static"), shutil.which("ld.lld")
+    qemu = shutil.which(f"qemu-{family}") or shutil.which(f"qemu-{family}-static")
+    linker = shutil.which("ld.lld")
     if qemu is None or linker is None:
         missing = " and ".join(name for name, path in ((f"qemu-{family}", qemu), ("ld.lld", linker)) if path is None)
-        raise Error(f"the stand-in needs {missing} on the PATH; apt-get install qemu-user lld")
+        raise Error(f"the emulator needs {missing} on the PATH; apt-get install qemu-user lld")
     return qemu, linker
 
 

@@ -1,4 +1,4 @@
-"""Opens a compiled model, on this processor or on the stand-in."""
+"""Opens a compiled model, on this processor or on the emulator."""
 
 from tilewright.plugin.native import NativeExecutable
 from tilewright.plugin.runtime import Artifact, Executable

@@ -167,7 +167,8 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
 
     def _product(self, work: Workload, tile: int) -> TiledProduct:
         c = Convolution(work.inputs, work.attrs)
-        rows, channels = WinogradTiles(c, tile).count, c.group_channels
+        rows = WinogradTiles(c, tile).count
+        channels = c.group_channels
         return self.product(rows, c.filters, channels, channels, 1, c.dtype, work.target)
 
 

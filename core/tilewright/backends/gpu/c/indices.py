@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from tilewright.backends.gpu.c.text import CValue, Text
+from tilewright.ir.algebra import format_sum
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import Atom, Binary, Checked, Index, Product, is_checked
 from tilewright.ir.kernel import no_checks
-from tilewright.ir.printer import format_sum
 
 CheckPrinter = Callable[[Checked], str]
 

@@ -18,7 +18,7 @@ from tilewright.ir.tensor import Tensor
 from tilewright.ir.tree import LoopTree
 from tilewright.lower import Lowering
 from tilewright.lower.buffers import Stored
-from tilewright.lower.halves import widen_halves
+from tilewright.lower.float16 import widen_16_bit_floats
 from tilewright.lower.power import expand_float64_powers
 from tilewright.lower.unroll import unroll
 
@@ -31,7 +31,7 @@ class GPULowering(Lowering[GPUTarget]):
         for axes, body, is_apart in ThreadFlattener(buffers).launches():
             body = spread_over_lanes(body, axes)
             body = body if is_apart else place_barriers(body, buffers.doubled)
-            body = widen_halves(body, self.target)
+            body = widen_16_bit_floats(body, self.target)
             body = expand_float64_powers(body)
             grid = Grid(axes, index_reach(body, axes))
             body = hoist_guards(unroll(body))

@@ -22,7 +22,7 @@ _EXACT = ("min", "max", "neg", "abs")
 """These give one of their operands, but for its sign, so the next operation can take the result without rounding it."""
 
 
-def fits_half(values: Array) -> bool:
+def fits_float16(values: Array) -> bool:
     """Whether float16 would only round these: none overflows, they do not underflow, and whole numbers stay exact."""
     sizes = np.abs(values[np.isfinite(values)])
     largest = float(sizes.max(initial=0))
@@ -31,7 +31,7 @@ def fits_half(values: Array) -> bool:
     return largest == 0 or 1e-3 <= largest <= 65504
 
 
-def widen_halves(body: Body, target: Target) -> Body:
+def widen_16_bit_floats(body: Body, target: Target) -> Body:
     return map_operations(body, functools.partial(_in_float32, target.converts_float16, {}))
 
 
@@ -80,12 +80,14 @@ def _narrow(x: Expr, dtype: DType, native: bool) -> Expr:
     bits = _as(_WORD, x)
     magnitude = bits & 0x7FFFFFFF
     if dtype is DType.BFLOAT16:
-        short, nan = _drop_bits(magnitude, 16), 0x7FC0
+        short = _drop_bits(magnitude, 16)
+        nan = 0x7FC0
     else:
         # Adding 0.5 has the hardware round to float16's smallest step, which is then the unit in the last place.
         subnormal = _as(_WORD, abs(x) + 0.5) - (126 << 23)
         short = where(magnitude < 113 << 23, subnormal, _drop_bits(magnitude - ((127 - 15) << 23), 13))
-        short, nan = where(magnitude >= 143 << 23, 0x7C00, short), 0x7E00
+        short = where(magnitude >= 143 << 23, 0x7C00, short)
+        nan = 0x7E00
     signed = where(magnitude > 0x7F800000, nan, short) | (bitwise("shr", bits, 16) & 0x8000)
     return _as(dtype, signed.astype(DType.UINT16))
 
@@ -97,5 +99,6 @@ def _drop_bits(bits: Expr, count: int) -> Expr:
 def _round_to_odd(x: Expr) -> Expr:
     """A float64 as the float32 from which a second rounding gives what one alone would."""
     nearest = x.astype(_SINGLE)
-    back, bits = nearest.astype(x.dtype), _as(_WORD, nearest)
+    back = nearest.astype(x.dtype)
+    bits = _as(_WORD, nearest)
     return _as(_SINGLE, where(equal(back, x), bits, where(abs(back) > abs(x), bits - 1, bits) | 1))
