@@ -217,5 +217,6 @@ def test_a_log_of_format_1_still_applies(log, caplog):
     with configs() as used:
         tw.compile(small_network(), "cpu:x86-64", threads=2, records=log)
     assert standing(records)
-    assert any(used.get(candidate.name) == candidate.config for candidate, *_ in standing(records).values())
+    best = [candidates[0] for candidates in standing(records).values()]
+    assert any(used.get(each.name, {}).items() >= each.config.items() for each in best)  # Newer knobs get defaults.
     assert not caplog.text
