@@ -149,3 +149,19 @@ def test_a_layer_of_attention_is_two_kernels(rng):
     with configs() as used:
         assert len(check(*model_of(lines, {"x": random_array(rng, (1, 2, 7, 19))}, constants))) == 2
     assert {name.split("/")[1] for name in used} == {"dense", "flex_attention"}
+
+
+def test_scores_that_are_rounded_down_are_divided_exactly(rng):
+    feeds = {"q": np.float32([[41], [82]]), "kt": np.float32([[1, 0, 2]]), "v": random_array(rng, (3, 19))}
+    lines = [PRODUCT, "a = Div s c", "t = Floor a", SOFTMAX, BLEND]
+    model, _ = model_of(lines, feeds, {"c": np.float32(41)})
+    weights = np.exp(np.float32([[1, 0, 2], [2, 0, 4]]))
+    assert_close(tw.compile(model).run(feeds)["y"], weights / weights.sum(1, keepdims=True) @ feeds["v"])
+
+
+def test_sibling_products_keep_the_signs_of_their_zeros():
+    x = tw.placeholder((2, 3), name="x")
+    products = [tw.ops.dense(x, tw.constant(np.full((4, 3), n, np.float32))) for n in (1, 2)]
+    results = [tw.ops.multiply(product, zero) for product, zero in zip(products, (0.0, -0.0), strict=True)]
+    first, second = tw.compile(tw.Graph([x], results)).run({"x": np.ones((2, 3), np.float32)}).values()
+    assert not np.signbit(first).any() and np.signbit(second).all()

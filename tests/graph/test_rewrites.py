@@ -182,3 +182,35 @@ def test_a_long_row_of_reshapes_becomes_none():
     for n in range(500):
         y = ops.reshape(y, (4, 6) if n % 2 else (2, 12))
     assert kernels([x], ops.exp(y)) == ["exp"]
+
+
+def test_a_size_from_data_may_stay_inside_an_operator():
+    @ops.operator("mine.sum_of_positions")
+    def sum_of_positions(x: tw.Tensor) -> tw.Tensor:
+        return ops.sum(ops.argwhere(x))
+
+    x, y = tw.placeholder((4,)), tw.placeholder((4,))
+    sums = tw.build([x, y], [*map(sum_of_positions, (x, y))])(np.float32([1, 0, 2, 3]), np.float32([0, 0, 5, 0]))
+    assert [*map(int, sums)] == [5, 2]
+
+
+def test_an_operator_may_read_data_that_is_not_among_its_inputs():
+    x, y = tw.placeholder((2,)), tw.placeholder((2,))
+
+    @ops.operator("mine.blended")
+    def blended(terms: dict) -> tw.Tensor:
+        return ops.add(terms["first"], y)
+
+    result = blended({"first": ops.negative(x)})
+    assert tw.build([x, y], result)(np.float32([1, 2]), np.float32([10, 30])).tolist() == [9, 28]
+
+
+def test_an_operators_function_runs_again_for_the_next_model():
+    @ops.operator("mine.scaled")
+    def scaled(x: tw.Tensor) -> tw.Tensor:
+        return ops.multiply(x, factor)
+
+    x, graphs = tw.placeholder((1,), name="x"), []
+    for factor in (2, 3):
+        graphs.append(tw.Graph([x], {"y": scaled(x)}))
+        assert tw.compile(graphs[-1]).run({"x": np.float32([5])})["y"] == 5 * factor

@@ -190,3 +190,14 @@ def test_a_model_with_a_branch_keeps_its_state():
     for adds in (True, True, False):
         state.run(feeds | {"adds": np.array(adds)})
     assert state["total"].tolist() == [2, 8, 18]
+
+
+def test_a_cache_that_is_joined_in_steps_grows_in_place():
+    """PyTorch's TorchScript exporter first joins the old keys with nothing."""
+    past, new = tw.placeholder((tw.dim("length"),), name="past"), tw.placeholder((1,), name="new")
+    present = ops.concat([ops.concat([ops.concat([past]), new]), ops.negative(new)])
+    state = tw.compile(tw.Graph([past, new], {"present": present}), state={"past": "present"}).state()
+    for number in (1, 2):
+        state.run({"new": np.float32([number])})
+    state.rewind(3)
+    assert state["past"].tolist() == [1, -1, 2]

@@ -14,6 +14,7 @@ from tilewright.errors import Error
 from tilewright.ir.index import Dim, as_index, given_dims
 from tilewright.ir.operator import Operator
 from tilewright.ir.tensor import Call, Check, Compute, Counted, Definition, Tensor, postorder
+from tilewright.ops.definition import forget_outside_definitions
 from tilewright.runtime.plan import SIZE_LIMIT, InPlaceState, Signature, TensorInfo
 
 Tensors = Tensor | Sequence[Tensor] | Mapping[str, Tensor]
@@ -36,6 +37,7 @@ class Graph:
         self.state: tuple[InPlaceState, ...] = ()
         self.templates: dict[Tensor, Template] | None = None
         """The template for each node that has one, once layouts are settled."""
+        forget_outside_definitions()
         while True:
             self._link()
             used = (dim for node in self.nodes for stage in stages_of(node) for dim in stage.dims)

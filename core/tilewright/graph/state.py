@@ -34,7 +34,7 @@ def with_state(graph: Graph, pairs: Sequence[tuple[str, str]]) -> Graph:
             length = as_index(past.shape[axis])
             capacity = dim(f"capacity of {length}")
             buffer = placeholder([*past.shape[:axis], capacity, *past.shape[axis + 1 :]], past.dtype, past.name)
-            _, *parts = call_of(present).inputs
+            _, *parts = _joined_parts(present, axis)
             updated = write_at(buffer, parts[0] if len(parts) == 1 else ops.concat(parts, axis), axis, length)
             call_of(updated).label = call_of(present).label
             # The old positions never change, so their readers need not run before the update.
@@ -56,14 +56,27 @@ def with_state(graph: Graph, pairs: Sequence[tuple[str, str]]) -> Graph:
 def _appended_axis(past: Tensor, present: Tensor) -> int | None:
     """The axis along which `present` is `past` and then more, if its length is an open size of its own."""
     concat = made_by(present, "concat")
-    if concat is None or len(concat.inputs) < 2 or concat.inputs[0] is not past:
+    if concat is None:
         return None
-    axis: int = concat.attrs["axis"] % past.ndim
+    axis: int = concat.attrs["axis"] % present.ndim
+    first, *others = _joined_parts(present, axis)
+    if first is not past or not others:
+        return None
     length = as_index(past.shape[axis]).atom
     if not isinstance(length, Dim) or isinstance(length, Named) or past.shape.count(length.index) > 1:
         return None
     grows_by_data = any(isinstance(size, Counted) for size in given_dims(as_index(present.shape[axis]).uses))
     return None if grows_by_data else axis
+
+
+def _joined_parts(whole: Tensor, axis: int) -> list[Tensor]:
+    """The tensors that `whole` joins along an axis. Exporters may join the first of them in steps, or with nothing."""
+    first = whole
+    others: list[Tensor] = []
+    while (concat := made_by(first, "concat")) and concat.attrs["axis"] % whole.ndim == axis:
+        first = concat.inputs[0]
+        others[:0] = concat.inputs[1:]
+    return [first, *others]
 
 
 def _overwrites(present: Tensor, past: Tensor) -> bool:

@@ -29,6 +29,8 @@ _declared = {"compute"}
 """The names of all the operators that have been declared so far, plugins' included."""
 _definitions: weakref.WeakValueDictionary[Hashable, Definition] = weakref.WeakValueDictionary()
 """By operator, attributes and input types. Each lasts for as long as some call uses it."""
+_outside_definitions: weakref.WeakValueDictionary[Hashable, Definition] = weakref.WeakValueDictionary()
+"""The same for operators that are not built in. These last only until a graph is complete."""
 _IMMUTABLE = (type(None), bool, int, str, bytes, enum.Enum, np.dtype, type, Index, Expr, Operation)
 
 
@@ -107,14 +109,15 @@ def _applied(operator: Operator, /, **arguments: Any) -> Any:
         else:
             attrs[key] = value
     identity = operator, tuple(slots), _identity(tuple(sorted(attrs.items()))), input_types(inputs)
-    definition = _definitions.get(identity)
+    known = _definitions if operator.name in _built_in else _outside_definitions
+    definition = known.get(identity)
     if definition is None:
         before = Var("before", 1)
         definition = _defined(operator, attrs, tuple(slots), inputs)
-        if _makes_sizes(definition, before.serial):
-            # A size from data belongs to the tensor that counts it, so each call needs its own, and is no one node.
+        if _makes_sizes(definition, before.serial) or _reads_other_data(definition):
+            # Such a call is no one node: its results need more than its inputs, so its parts join the graph instead.
             return operator.define(**definition.arguments(inputs))
-        definition = _definitions.setdefault(identity, definition)
+        definition = known.setdefault(identity, definition)
     results = definition.call(inputs)
     return results if definition.gives_tuple else results[0]
 
@@ -142,10 +145,28 @@ def _defined(
 
 
 def _makes_sizes(definition: Definition, since: int) -> bool:
-    """Whether some result has a size from data that was made after the index variable with this serial number."""
-    sizes = (size for output in definition.outputs for size in output.shape if isinstance(size, Index))
-    counted = (dim for dim in given_dims(used for size in sizes for used in size.uses) if isinstance(dim, Counted))
-    return any(dim.serial > since for dim in counted)
+    """Whether some compute has a size from data that was made after the index variable with this serial number."""
+    used = (dim for stages in definition.stages for stage in stages for dim in stage.dims)
+    return any(isinstance(dim, Counted) and dim.serial > since for dim in given_dims(used))
+
+
+def _reads_other_data(definition: Definition) -> bool:
+    """Whether it reads run-time data that is not among its inputs, as from a closure or from a dict."""
+    read = {x for stages in definition.stages for stage in stages for x in stage.inputs}
+    return any(not x.is_computed and not x.is_constant for x in read.difference(definition.inputs))
+
+
+def forget_outside_definitions() -> None:
+    """Make the next call of each operator that is not built in run its function again.
+
+    Such a function may read a variable or call a helper that has changed since, as it does in a notebook.
+    """
+    _outside_definitions.clear()
+
+
+def same_attributes(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    """Whether two calls' attributes are sure to mean the same."""
+    return _identity(tuple(sorted(first.items()))) == _identity(tuple(sorted(second.items())))
 
 
 def _identity(value: Any) -> Hashable:

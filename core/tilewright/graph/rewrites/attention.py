@@ -26,6 +26,7 @@ from tilewright.ops.elementwise import converted
 
 _PRODUCTS = ("batch_matmul", "dense")
 _CHEAP = ("add", "subtract", "multiply", "divide", "cast", "where", "logical_not", "equal", "less", "greater")
+_STEPPED = ("floor", "ceil", "round", "equal", "less", "less_equal", "greater", "greater_equal")
 _MOST_PREPARING_STEPS = 6
 _ORDINARY_DIVISORS = (1e-9, 1e9)
 
@@ -96,6 +97,7 @@ def _in_one_precision(nodes: Sequence[Tensor], *, is_widened: bool) -> Tensor | 
         return converted(x, x.dtype.widened) if is_widened else x
 
     dtypes: set[DType] = set()
+    may_invert = not any(map(_is_stepped, nodes))
     for node in nodes:
         call = call_of(node)
         inputs = [*map(operand, call.inputs)]
@@ -103,13 +105,19 @@ def _in_one_precision(nodes: Sequence[Tensor], *, is_widened: bool) -> Tensor | 
             new[node] = ops.batch_matmul(*inputs, out_dtype=node.dtype)
         elif call.op == "cast" and is_widened:
             new[node] = converted(inputs[0], node.dtype.widened)
-        elif call.op == "divide" and (factor := _reciprocal_of_divisor(node)):
+        elif call.op == "divide" and may_invert and (factor := _reciprocal_of_divisor(node)):
             new[node] = ops.multiply(inputs[0], factor)
         else:
             new[node] = call.apply(inputs)
         if call.op in (*_PRODUCTS, "softmax"):
             dtypes.update(x.dtype for x in (*inputs, new[node]))
     return new[nodes[-1]] if dtypes in ({DType.FLOAT32}, {DType.FLOAT64}) else None
+
+
+def _is_stepped(node: Tensor) -> bool:
+    """Whether the last bit of an operand can move the result by a whole step. A quotient before it must be exact."""
+    op = call_of(node).op
+    return op in _STEPPED or (op == "cast" and not node.dtype.is_float)
 
 
 def _reciprocal_of_divisor(quotient: Tensor) -> float | None:

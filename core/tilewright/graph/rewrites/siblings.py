@@ -6,7 +6,7 @@ The one product reads its data once, and has more columns to share among threads
 while compiling. The split copies nothing, since the kernels after it read their parts in place.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from tilewright import ops
 from tilewright.dispatch.rewrites import Const, Match, Op, Value, keeps_elements, rewrite
 from tilewright.graph.graph import call_of, is_constant, is_node, joined_labels, made_by
 from tilewright.graph.matching import Operand, operands_of
-from tilewright.ir.tensor import Tensor, constant
+from tilewright.ir.tensor import Call, Tensor, constant
+from tilewright.ops.definition import same_attributes
 
 _NEUTRAL = {"multiply": 1.0, "divide": 1.0, "add": -0.0}
 """For steps that only some of the products have: the operand that leaves every float as it is."""
@@ -23,11 +24,14 @@ _LONGEST_EPILOGUE = 12
 
 @rewrite("merge_products", Op("dense", Value("x"), Const()))
 def merge_products(match: Match) -> dict[Tensor, Tensor] | None:
-    epilogues = {product: _epilogue(product, match) for product in _siblings(match.result, match)}
-    products = [product for product, nodes in epilogues.items() if _is_read_in_place(nodes[-1], match)]
-    if len(products) < 2 or match.result is not products[0] or not _weights_always_go_together(products, match):
+    """The first of the siblings merges them all. The others must find that out quickly, since there may be hundreds."""
+    siblings = _siblings(match.result, match)
+    if not _may_merge(match.result, match) or next(siblings, None) is not match.result:
         return None
-    ends = [epilogues[product][-1] for product in products]
+    products = [match.result, *siblings]
+    if len(products) < 2 or not _weights_always_go_together(products, match):
+        return None
+    ends = [_end_of_epilogue(product, match) for product in products]
     merged = _Merger(products).merged(ends)
     if merged is None:
         return None
@@ -35,35 +39,34 @@ def merge_products(match: Match) -> dict[Tensor, Tensor] | None:
     return dict(zip(ends, parts, strict=True))
 
 
-def _siblings(product: Tensor, match: Match) -> list[Tensor]:
-    """The products of the same data with constant weights of the same dtype, this one included."""
+def _siblings(product: Tensor, match: Match) -> Iterator[Tensor]:
+    """The products that could be merged with this one, which is among them: they have its data and its dtypes."""
     call = call_of(product)
     x, weights = call.inputs
-
-    def is_alike(other: Tensor | None) -> bool:
-        sibling = None if other is None else made_by(other, "dense")
+    for reader in filter(None, match.readers(x)):
+        sibling = made_by(reader, "dense")
         if sibling is None or sibling.inputs[0] is not x or sibling.attrs != call.attrs:
-            return False
+            continue
         own = sibling.inputs[1]
-        return (
-            is_constant(own)
-            and own.dtype is weights.dtype
-            and own.shape[1] == weights.shape[1]
-            and own.shape[0] not in (0, 1)
-        )
-
-    return [reader for reader in match.readers(x) if reader is not None and is_alike(reader)]
+        if own.dtype is weights.dtype and own.shape[1] == weights.shape[1] and _may_merge(reader, match):
+            yield reader
 
 
-def _epilogue(product: Tensor, match: Match) -> list[Tensor]:
-    """The product, and the elementwise nodes after it for as long as each is the only reader of the one before."""
-    nodes = [product]
-    while len(nodes) <= _LONGEST_EPILOGUE:
-        reader, *others = match.readers(nodes[-1])
-        if reader is None or others or not keeps_elements(reader, nodes[-1]):
+def _may_merge(product: Tensor, match: Match) -> bool:
+    weights = call_of(product).inputs[1]
+    has_columns = is_constant(weights) and weights.shape[0] not in (0, 1)
+    return has_columns and _is_read_in_place(_end_of_epilogue(product, match), match)
+
+
+def _end_of_epilogue(product: Tensor, match: Match) -> Tensor:
+    """Follows the elementwise nodes after a product for as long as each is the only reader of the one before."""
+    end = product
+    for _ in range(_LONGEST_EPILOGUE):
+        reader, *others = match.readers(end)
+        if reader is None or others or not keeps_elements(reader, end):
             break
-        nodes.append(reader)
-    return nodes
+        end = reader
+    return end
 
 
 def _is_read_in_place(result: Tensor, match: Match) -> bool:
@@ -107,11 +110,7 @@ class _Merger:
         if depth > 2 * _LONGEST_EPILOGUE:
             return None
         calls = [call_of(part) for part in parts if is_node(part) and call_of(part).elementwise]
-        if len(calls) < len(parts) or any(
-            call.definition.operator is not calls[0].definition.operator for call in calls
-        ):
-            return self._merged_with_neutral(parts, depth)
-        if any(call.attrs != calls[0].attrs or len(call.inputs) != len(calls[0].inputs) for call in calls):
+        if len(calls) < len(parts) or not all(_is_same_step(call, calls[0]) for call in calls):
             return self._merged_with_neutral(parts, depth)
         inputs = []
         for column in zip(*map(_inputs_in_order, parts), strict=True):
@@ -150,6 +149,16 @@ class _Merger:
             )
             return result
         return None
+
+
+def _is_same_step(call: Call, other: Call) -> bool:
+    """Whether both calls work out one result in the same way from their operands."""
+    is_same_operator = call.definition.operator is other.definition.operator and len(call.outputs) == 1
+    return (
+        is_same_operator
+        and call.definition.slots == other.definition.slots
+        and same_attributes(call.attrs, other.attrs)
+    )
 
 
 def _inputs_in_order(node: Tensor) -> list[Tensor]:
