@@ -7,6 +7,12 @@ from onnx.helper import make_node
 
 import tilewright as tw
 from support import assert_close, configs, onnx_model, random_array
+from tilewright.compiler.choosing import TemplateChooser
+from tilewright.compiler.models import as_graph
+from tilewright.dispatch import plugins
+from tilewright.graph.passes import optimise
+from tilewright.runtime.options import Options
+from tilewright.tools.inspection.accuracy import allowed_error
 
 HEADS, QUERIES, KEYS, DEPTH = 3, 13, 37, 10
 PRODUCT, BLEND = "s = MatMul q kt", "y = MatMul p v"
@@ -92,6 +98,28 @@ def test_attention_on_plain_matrices_is_one_kernel(rng):
     assert len(check(*model_of(SPELLINGS["scale first"], feeds, CONSTANTS))) == 1
 
 
+def test_attention_as_keras_writes_it_is_fused(rng):
+    nodes = [
+        make_node("Einsum", ["k", "q"], ["s"], equation="aecd,abcd->acbe"),
+        make_node("Softmax", ["s"], ["p"]),
+        make_node("Einsum", ["p", "v"], ["y"], equation="acbe,aecd->abcd"),
+    ]
+    lengths = {"q": QUERIES, "k": KEYS, "v": KEYS}
+    feeds = {name: random_array(rng, (2, length, HEADS, DEPTH)) for name, length in lengths.items()}
+    with configs() as used:
+        check(onnx_model(nodes, feeds), feeds)
+    assert any("flex_attention" in name for name in used)
+
+
+def test_a_quantisation_inside_an_attention_is_allowed_its_ties(rng):
+    lines = [PRODUCT, "a = QuantizeLinear s c", "t = DequantizeLinear a c", SOFTMAX, BLEND]
+    feeds = {"q": random_array(rng, (13, 10)), "kt": random_array(rng, (10, 37)), "v": random_array(rng, (37, 19))}
+    _, target = plugins.installed().resolve(Options("cpu", 1))
+    graph = as_graph(model_of(lines, feeds, CONSTANTS)[0], None)
+    _, (group,) = optimise(graph, target, TemplateChooser(plugins.installed(), target, None))
+    assert allowed_error(group, 1e-4) > 1e-4
+
+
 def test_weights_that_depend_on_the_scores_too_stay_right(rng):
     lines = ["kt = Transpose k", PRODUCT, "w = Softmax s", "p = Mul w s", BLEND]
     assert len(check(*model_of(lines, attention_feeds(rng), CONSTANTS))) > 1
@@ -164,4 +192,5 @@ def test_sibling_products_keep_the_signs_of_their_zeros():
     products = [tw.ops.dense(x, tw.constant(np.full((4, 3), n, np.float32))) for n in (1, 2)]
     results = [tw.ops.multiply(product, zero) for product, zero in zip(products, (0.0, -0.0), strict=True)]
     first, second = tw.compile(tw.Graph([x], results)).run({"x": np.ones((2, 3), np.float32)}).values()
-    assert not np.signbit(first).any() and np.signbit(second).all()
+    assert not np.signbit(first).any()
+    assert np.signbit(second).all()

@@ -30,7 +30,10 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
     while pending:
         other = pending.pop(0)
         later = wanted + "".join(labels for _, labels in pending)
-        result = _product(_summed(result, later + other[1]), _summed(other, later + result[1]), later)
+        left, right = _summed(result, later + other[1]), _summed(other, later + result[1])
+        if not pending and _gives_columns(left, right, wanted):
+            left, right = right, left
+        result = _product(left, right, later)
     return converted(_arranged(_summed(result, wanted), wanted), operands[0].dtype)
 
 
@@ -76,6 +79,12 @@ def _summed(operand: _Labelled, kept: str) -> _Labelled:
 def _arranged(operand: _Labelled, order: str) -> Tensor:
     """Transpose an operand so that its letters are in this order."""
     return operand[0] if operand[1] == order else transpose(operand[0], [*map(operand[1].index, order)])
+
+
+def _gives_columns(left: _Labelled, right: _Labelled, wanted: str) -> bool:
+    """Whether a batched product must take `left` second, so that its rows need no transpose, as attention's scores."""
+    is_batched = any(label in left[1] and label in right[1] for label in wanted)
+    return is_batched and wanted[-1] not in right[1] and not right[0].is_constant
 
 
 def _product(left: _Labelled, right: _Labelled, kept: str) -> _Labelled:

@@ -12,7 +12,7 @@ from tilewright.compiler.report import Report
 from tilewright.evaluate import evaluate
 from tilewright.graph.divide import Divided
 from tilewright.graph.fuse import Group
-from tilewright.graph.graph import Graph, call_of
+from tilewright.graph.graph import Graph, stages_of
 from tilewright.ir.tensor import Array, Tensor
 from tilewright.runtime.model import Model
 from tilewright.runtime.options import Options
@@ -125,5 +125,8 @@ def allowed_error(group: Group, tolerance: float) -> float:
 
 def quantises(nodes: Sequence[Tensor]) -> bool:
     """Whether floats become short integers. A value near a tie then goes either way, and later layers spread that."""
-    short = (node for node in nodes if node.dtype.is_integer and node.dtype.bytes <= 2)
-    return any(x.dtype.is_float for node in short for x in call_of(node).inputs)
+    for stage in (stage for node in nodes for stage in stages_of(node)):  # It may be a step inside an attention.
+        is_short = any(x.dtype.is_integer and x.dtype.bytes <= 2 for x in stage.tensors)
+        if is_short and any(x.dtype.is_float for x in stage.inputs):
+            return True
+    return False
