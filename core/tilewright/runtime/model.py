@@ -69,7 +69,9 @@ class Model:
         self._output_names = [info.name for info in self.outputs]
         self.signature = signature
         self.executable = executable
-        self._sizes = functools.lru_cache(maxsize=64)(functools.partial(Sizes.of_inputs, signature))
+        self._sizes = functools.lru_cache(maxsize=64)(
+            lambda known, *shapes: Sizes.of_inputs(signature, *shapes, known=known)
+        )
 
     def run(self, inputs: Mapping[str, Any], out: Out = None) -> dict[str, Any]:
         """Map each input's name to a NumPy array or a DLPack tensor, and get each output by name, in order.
@@ -122,7 +124,7 @@ class Model:
                     results[n] = new_output(info, shape, buffer)
             return results
 
-        sizes = self._sizes(*[array.shape for array in arrays], known=known)
+        sizes = self._sizes(known, *[array.shape for array in arrays])
         if starting is not None:
             outputs(sizes)
             starting()

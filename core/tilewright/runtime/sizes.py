@@ -14,7 +14,7 @@ from tilewright.ir.index import INT64_LIMIT, Atom, Binary, Dim, Named, Product, 
 from tilewright.runtime.plan import SIZE_LIMIT, Signature
 
 Known = tuple[tuple[Dim, int], ...]
-"""Sizes that a run is told, and does not take from the shapes of its inputs: the lengths of its state."""
+"""Sizes that a run is told, and does not take from the shapes of its inputs, such as the lengths of its state."""
 TOO_LARGE_MESSAGE = "these sizes are too large for any machine"
 _MOST_EXPLAINED = 12
 """How many of the sizes that led to a failure its message lists."""

@@ -29,6 +29,7 @@ from tilewright.lower import lowering_for
 from tilewright.runtime import memory
 from tilewright.runtime.model import Model
 from tilewright.runtime.options import Options
+from tilewright.runtime.sizes import Known
 from tilewright.tools.inspection.accuracy import allowed_error, distance, is_wrong, usual_tolerance
 from tilewright.tools.inspection.timing import iterations, seconds_for
 from tilewright.tools.sandbox import Wrong
@@ -95,6 +96,7 @@ def run_trial(specimen: Specimen, candidate: Candidate, bar: float) -> _Timing:
 
 class _Case(NamedTuple):
     feeds: dict[str, Array]
+    sizes: Known
     want: Array
 
 
@@ -109,10 +111,6 @@ class _Bench:
             limit = LimitError("the model was compiled for fewer threads", threads=specimen.thread_limit)
             target = lowering_for(target).target_within(limit) or target
         self._target = target
-        # A run finds each open size on an axis of its own, since the kernel's inputs may hold only multiples of it.
-        self._size_inputs = [
-            placeholder((dim.index, 0), name=f"size{n}") for n, dim in enumerate(specimen.samples[0].sizes)
-        ]
         self._default = self.build(None)
         self._allowed = allowed_error(specimen.group, usual_tolerance(self._default, self._options.precision))
         self.cases = [*map(self._case, specimen.samples)]
@@ -125,10 +123,13 @@ class _Bench:
         registry = plugins.installed()
         group = self._specimen.group
         scheduler = Scheduler(registry, self._target, None)
-        inputs = [*specimen.inputs, *self._size_inputs]
+        inputs = specimen.inputs
         result = ops.copy(group.result) if specimen.is_result_copied else group.result
         checks = [check for node in group.nodes for stage in stages_of(node) for check in stage.checks]
-        program = Program(make_signature({x.name: x for x in inputs}, {"y": result}, checks, []), inputs)
+        # A run is told each open size, since the kernel's inputs may hold only multiples of it.
+        dims = tuple(specimen.samples[0].sizes)
+        signature = make_signature({x.name: x for x in inputs}, {"y": result}, checks, [], inherited=dims)
+        program = Program(signature, inputs)
 
         def copy(node: Tensor, stored: Tensor) -> None:
             kernel, arguments = scheduler.kernel_for(Group([node]), None)
@@ -147,7 +148,7 @@ class _Bench:
 
     def check(self, model: Model, case: _Case) -> None:
         got = np.full(case.want.shape, 77).astype(case.want.dtype)  # So that no right value is there by chance.
-        model.run(case.feeds, {"y": got})
+        model.execute(case.feeds, {"y": got}, known=case.sizes)
         error = distance(got, case.want)
         if is_wrong(got, case.want, error, self._allowed):
             raise Wrong(f"it differs from reference by {error:.1e}, where {self._allowed:g} is allowed")
@@ -168,7 +169,7 @@ class _Bench:
             shapes = [[known.index(as_index(size)).const for size in x.shape] for x in self._specimen.inputs]
             with contextlib.suppress(Error, ValueError, IndexError):
                 arrays = [_random_like(array, shape, rng) for array, shape in zip(first.arrays, shapes, strict=True)]
-                self._default.run(self._feeds(Sample(arrays, values)))
+                self._default.execute(self._feeds(arrays), None, known=tuple(values.items()))
                 self.check(self._default, case := self._case(Sample(arrays, values)))
                 cases.append(case)
         return cases
@@ -184,10 +185,11 @@ class _Bench:
             # In a model, a kernel finds its data in the cache, and its weights gone. The other one brings the data.
             if self._evict:
                 self._evict()
-            (other if self._evict else this).run(case.feeds, out)
+            (other if self._evict else this).execute(case.feeds, out, known=case.sizes)
             if this.has_clock:
-                return sum(step.seconds for step in this.profile(case.feeds, out) if step.label == _LABEL) or 1e-9
-            return seconds_for(this.run, case.feeds, out)
+                _, times = this.execute(case.feeds, out, is_timed=True, known=case.sizes)
+                return sum(time.seconds for time in times if time.label == _LABEL) or 1e-9
+            return seconds_for(functools.partial(this.execute, known=case.sizes), case.feeds, out)
 
         ratios = []
         for _ in iterations(seconds):
@@ -196,15 +198,13 @@ class _Bench:
                 break
         return statistics.median(ratios)
 
-    def _feeds(self, sample: Sample) -> dict[str, Array]:
-        names = [x.name for x in (*self._specimen.inputs, *self._size_inputs)]
-        size_inputs = [np.empty((size, 0), np.float32) for size in sample.sizes.values()]
-        return dict(zip(names, [*sample.arrays, *size_inputs], strict=True))
+    def _feeds(self, arrays: Sequence[Array]) -> dict[str, Array]:
+        return {x.name: array for x, array in zip(self._specimen.inputs, arrays, strict=True)}
 
     def _case(self, sample: Sample) -> _Case:
         given = dict(zip(self._specimen.inputs, sample.arrays, strict=True))
         (want,) = evaluate([self._specimen.group.result], given, sample.sizes)
-        return _Case(self._feeds(sample), np.array(want, order="C"))
+        return _Case(self._feeds(sample.arrays), tuple(sample.sizes.items()), np.array(want, order="C"))
 
 
 def _random_like(array: Array, shape: Sequence[int], rng: np.random.Generator) -> Array:

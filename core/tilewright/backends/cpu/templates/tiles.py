@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tilewright.backends.cpu.parallelism import PARALLEL_POINTS
 from tilewright.backends.sizes import covering_power
 from tilewright.dispatch.knobs import Choice
 from tilewright.ir.dtype import DType
@@ -11,14 +12,12 @@ from tilewright.schedule import Schedule
 from tilewright.target import Target
 
 TASKS_PER_THREAD = 4
-_PARALLEL_POINTS = 1 << 14
-"""Below this many elements, other threads cost more than they save."""
 
 
 def parallel_knob(loops: Sequence[Loop]) -> Choice:
     """A knob for whether to run some loops on several threads. The default is to do so unless they are short."""
     points = volume(loop.extent for loop in loops)
-    return Choice(False, True, default=not isinstance(points, int) or points >= _PARALLEL_POINTS)
+    return Choice(False, True, default=not isinstance(points, int) or points >= PARALLEL_POINTS)
 
 
 def lanes_for(size: Size, dtype: DType, target: Target) -> int:
