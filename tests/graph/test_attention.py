@@ -168,6 +168,18 @@ def test_a_weight_that_is_also_used_alone_is_not_joined(rng):
     assert products_among(check(*projections(rng, steps, outputs=("q0", "k0", "v0", "y")))) == 4
 
 
+@pytest.mark.parametrize(("activation", "count"), [("Tanh", 2), ("Relu", 4)])
+def test_shared_weights_are_joined_at_every_use_or_at_none(activation, count, rng):
+    first = ["a = MatMul x wq", "b = MatMul x wk"]
+    second = ["z = Transpose a", "c = MatMul z wq", "d = MatMul z wk", "e = Tanh c", f"f = {activation} d"]
+    constants = {name: random_array(rng, (19, 19)) / 4 for name in ("wq", "wk")}
+    model, feeds = model_of([*first, *second], {"x": random_array(rng, (1, 2, 19, 19))}, constants, "bef")
+    _, target = plugins.installed().resolve(Options("cpu", 1))
+    graph, _ = optimise(as_graph(model, None), target, TemplateChooser(plugins.installed(), target, None))
+    assert sum(node.call.op == "dense" for node in graph.nodes) == count
+    check(model, feeds)
+
+
 def test_a_layer_of_attention_is_two_kernels(rng):
     steps = ["q = Add q0 bq", "k = Add k0 bk", "v = Add v0 bv", "kt = Transpose k", *SPELLINGS["scale after"]]
     constants = {"c": np.float32(0.1)}

@@ -214,3 +214,11 @@ def test_an_operators_function_runs_again_for_the_next_model():
     for factor in (2, 3):
         graphs.append(tw.Graph([x], {"y": scaled(x)}))
         assert tw.compile(graphs[-1]).run({"x": np.float32([5])})["y"] == 5 * factor
+
+
+def test_a_rewrite_may_take_many_rounds_if_each_makes_the_graph_smaller(rng):
+    x = y = tw.placeholder((1, 2, 4, 4))
+    for _ in range(60):
+        y = ops.pad(y, [(0, 0), (0, 0), (0, 1), (0, 0)])
+    y = ops.conv2d_nchw(y, tw.constant(random_array(rng, (2, 2, 3, 3))))
+    assert_matches_reference([x], [y], [random_array(rng, x.shape)])

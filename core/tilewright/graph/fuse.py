@@ -188,7 +188,7 @@ def _may_join(
         for r in readers
         if r is not None
         for stage in stages_of(r)
-        for load in _loads(stage, formal_input(r, node))
+        for load in stage.loads_of(formal_input(r, node))
     ]
     if len(reads) > 1 and not all(reader is not None and _reads_in_place(reader, node) for reader in readers):
         return _only_moves(node) and len(reads) <= 3
@@ -218,10 +218,6 @@ def _shares_rows(producer: Group, consumer: Group) -> bool:
     return bool(reductions) and all(node.shape[:-1] == rows for node in nodes)
 
 
-def _loads(stage: Compute, source: Tensor) -> list[expr.Expr]:
-    return [load for load in expr.loads(stage.values) if load.args[0] is source]
-
-
 def _single_stage(node: Tensor) -> Compute | None:
     stage, *others = stages_of(node)
     return None if others or stage.reducer or isinstance(stage, Serial) else stage
@@ -234,7 +230,7 @@ def _reads_in_place(node: Tensor, source: Tensor) -> bool:
         return False
     return all(
         index is axis.index or (index is ZERO and size == 1)
-        for load in _loads(stage, formal_input(node, source))
+        for load in stage.loads_of(formal_input(node, source))
         for index, axis, size in zip(load.args[1:], stage.axes, node.shape, strict=True)
     )
 

@@ -20,6 +20,7 @@ from tilewright.ir.tensor import Call, Tensor, postorder
 from tilewright.target import Target
 
 _MOST_ROUNDS = 50
+"""Rounds that leave the graph smaller than it has ever been do not count, since those must come to an end."""
 
 
 def apply_rewrites(
@@ -32,7 +33,9 @@ def apply_rewrites(
     """`tidy` runs after each sweep that changed the graph. With no `chooser`, no operator has a template."""
     sweeper = _Sweeper(graph, target, chooser)
     last_to_change = None
-    for _ in range(_MOST_ROUNDS):
+    fewest_nodes = len(graph.nodes)
+    rounds = 0
+    while rounds < _MOST_ROUNDS:
         changers = []
         for rewrite in rewrites:
             if replacements := sweeper.replacements(rewrite):
@@ -42,6 +45,8 @@ def apply_rewrites(
                 return sweeper.graph
         if not changers:
             return sweeper.graph
+        rounds += len(sweeper.graph.nodes) >= fewest_nodes
+        fewest_nodes = min(fewest_nodes, len(sweeper.graph.nodes))
     names = " and ".join(f"'{rewrite.name}'" for rewrite in changers)
     raise Error(
         f"the graph was still being changed by {names} after {_MOST_ROUNDS} rounds; "

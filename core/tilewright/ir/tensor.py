@@ -136,6 +136,17 @@ class Compute:
     def __post_init__(self) -> None:
         self.inputs: tuple[Tensor, ...] = tuple(dict.fromkeys(load.args[0] for load in expr.loads(self.values)))
 
+    def loads_of(self, source: Tensor) -> Sequence[Expr]:
+        """The places where its values read this input."""
+        return self._loads.get(source, ())
+
+    @functools.cached_property
+    def _loads(self) -> dict[Tensor, list[Expr]]:
+        loads: dict[Tensor, list[Expr]] = {}
+        for load in expr.loads(self.values):
+            loads.setdefault(load.args[0], []).append(load)
+        return loads
+
     @property
     def dims(self) -> set[Dim]:
         """The symbolic sizes that it depends on."""

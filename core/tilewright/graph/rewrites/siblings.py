@@ -24,19 +24,26 @@ _LONGEST_EPILOGUE = 12
 
 @rewrite("merge_products", Op("dense", Value("x"), Const()))
 def merge_products(match: Match) -> dict[Tensor, Tensor] | None:
-    """The first of the siblings merges them all. The others must find that out quickly, since there may be hundreds."""
+    """One match merges all the siblings, at every use of their weights, so that no weight is stored twice.
+
+    The other matches must find that out quickly, since there may be hundreds.
+    """
+    is_first_use = match.readers(call_of(match.result).inputs[1])[0] is match.result
     siblings = _siblings(match.result, match)
-    if not _may_merge(match.result, match) or next(siblings, None) is not match.result:
+    if not is_first_use or not _may_merge(match.result, match) or next(siblings, None) is not match.result:
         return None
-    products = [match.result, *siblings]
-    if len(products) < 2 or not _weights_always_go_together(products, match):
+    weights = [call_of(product).inputs[1] for product in (match.result, *siblings)]
+    if len(weights) < 2:
         return None
-    ends = [_end_of_epilogue(product, match) for product in products]
-    merged = _Merger(products).merged(ends)
-    if merged is None:
-        return None
-    parts = ops.split(merged, [product.shape[-1] for product in products], -1)
-    return dict(zip(ends, parts, strict=True))
+    replacements: dict[Tensor, Tensor] = {}
+    for products in _joint_uses(weights, match):
+        ends = [_end_of_epilogue(product, match) for product in products]
+        merged = _Merger(products).merged(ends)
+        if merged is None:
+            return None
+        parts = ops.split(merged, [product.shape[-1] for product in products], -1)
+        replacements.update(zip(ends, parts, strict=True))
+    return replacements
 
 
 def _siblings(product: Tensor, match: Match) -> Iterator[Tensor]:
@@ -81,12 +88,20 @@ def _is_read_in_place(result: Tensor, match: Match) -> bool:
     return True
 
 
-def _weights_always_go_together(products: Sequence[Tensor], match: Match) -> bool:
-    """Whether every use of these weights can be merged in the same way. Otherwise they would be stored twice."""
-    weights = [call_of(product).inputs[1] for product in products]
-    uses = [[reader and made_by(reader, "dense") for reader in match.readers(w)] for w in weights]
-    data = [{call and call.inputs[0] for call in calls} for calls in uses]
-    return None not in data[0] and all(each == data[0] for each in data)
+def _joint_uses(weights: list[Tensor], match: Match) -> list[list[Tensor]]:
+    """For each tensor that these weights multiply, its product with each. Empty unless they have no other use."""
+    uses: dict[Tensor, list[Tensor]] = {}
+    for own in weights:
+        for reader in match.readers(own):
+            call = None if reader is None else made_by(reader, "dense")
+            if reader is None or call is None or not _may_merge(reader, match):
+                return []
+            uses.setdefault(call.inputs[0], []).append(reader)
+    for products in uses.values():
+        calls = [*map(call_of, products)]
+        if [call.inputs[1] for call in calls] != weights or any(call.attrs != calls[0].attrs for call in calls):
+            return []
+    return [*uses.values()]
 
 
 class _Merger:
