@@ -12,6 +12,7 @@ import tilewright as tw
 from c_programs import CProgram
 from growing_graphs import FAMILIES, Builder, build
 from support import assert_close, random_array, run_onnxruntime
+from tilewright.ops import definition
 
 FEWER_LAYERS = {"strided_convolutions": 4, "pool_and_resize": 4, "wide_concat": 4, "concat_inputs": 4}
 
@@ -50,6 +51,7 @@ def test_further_layers_take_no_more_work_than_earlier_ones(name):
 
     def calls(layers):
         proto, profile = build(name, layers), cProfile.Profile()
+        definition._definitions.clear()  # Or it would gain from the smaller models' work.
         profile.runcall(tw.compile, proto, "reference")
         return pstats.Stats(profile).total_calls
 

@@ -13,6 +13,7 @@ import pytest
 import tilewright as tw
 from support import run_python
 from tilewright import ops, testing
+from tilewright.ops import definition
 from tilewright.testing.operators import OPERATORS
 from tilewright.testing.trial import _compare
 
@@ -42,6 +43,7 @@ def test_every_operator_has_a_workload_that_calls_it():
     assert OPERATORS.keys() == set(ops.__all__) - {"operator"}
     for name, maker in OPERATORS.items():
         code, called = getattr(getattr(ops, name), "__wrapped__", getattr(ops, name)).__code__, set()
+        definition._definitions.clear()  # Or an earlier call of the same kind would stand for this one.
         sys.setprofile(lambda frame, *_, called=called: called.add(frame.f_code))
         try:
             maker(testing.Draw(0))
