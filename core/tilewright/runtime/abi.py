@@ -30,7 +30,7 @@ ZEROS_REACH = 128 << 10
 """A read of padding is sent to a block of zeros, and may land this many bytes to either side of its middle."""
 
 
-class Outcome(enum.IntEnum):
+class RunOutcome(enum.IntEnum):
     """What `tw_run` returns, unless it fails. A failure is its positive number among the Plan's `Failures`."""
 
     DONE = 0
@@ -62,13 +62,13 @@ class Context(enum.IntEnum):
     WANTED_BYTES = 12
     KEPT_BYTES = 13
     USED_BYTES = 14
-    """The sum of `Record.NEEDED` over the buffers."""
+    """The sum of `BufferRecord.NEEDED` over the buffers."""
     PAUSE_AT = 15
     OVERFLOWED = 16
     """Not zero once some arithmetic on sizes has overflowed."""
 
 
-class Record(enum.IntEnum):
+class BufferRecord(enum.IntEnum):
     """The slots that a frame has for each buffer. For the weights, the inputs and the outputs only `DATA` counts."""
 
     DATA = 0
@@ -78,7 +78,7 @@ class Record(enum.IntEnum):
 
 
 class FrameLayout:
-    """A frame is a `Context`, a `Record` for each buffer, and the value of each size. All start as zeros.
+    """A frame is a `Context`, a `BufferRecord` for each buffer, and the value of each size. All start as zeros.
 
     The records are those of the weights, the inputs, the outputs, the arena and the Plan's own buffers, in that order.
     The sizes are the signature's, then the Plan's own, and then the named sizes that the code works out.
@@ -99,15 +99,15 @@ class FrameLayout:
                     dims += statement.dims
                 case While():
                     dims.append(statement.iteration)
-        self.records = {name: len(Context) + len(Record) * n for n, name in enumerate(dict.fromkeys(buffers))}
+        self.records = {name: len(Context) + len(BufferRecord) * n for n, name in enumerate(dict.fromkeys(buffers))}
         """The slot at which each buffer's record starts."""
         self.weights = self.records[WEIGHTS]
-        self.first_input = self.weights + len(Record)
-        self.first_output = self.first_input + len(Record) * len(plan.input_buffers)
+        self.first_input = self.weights + len(BufferRecord)
+        self.first_output = self.first_input + len(BufferRecord) * len(plan.input_buffers)
         self.arena = self.records[ARENA]
-        self.callers = slice(self.first_input, self.arena, len(Record))
+        self.callers = slice(self.first_input, self.arena, len(BufferRecord))
         """The slots that have the addresses of the inputs and then the outputs."""
-        self.first_size = len(Context) + len(Record) * len(self.records)
+        self.first_size = len(Context) + len(BufferRecord) * len(self.records)
         self.dims: dict[Dim, int] = {dim: slot for slot, dim in enumerate(dict.fromkeys(dims), self.first_size)}
         """The slot of each size, but for the named ones."""
         self.first_named = self.first_size + len(self.dims)

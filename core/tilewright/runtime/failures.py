@@ -15,7 +15,7 @@ TOO_LARGE = 1
 
 
 @dataclass(frozen=True)
-class Failure:
+class RunFailure:
     message: str
     enclosing: Enclosing = ()
     uses: frozenset[object] = frozenset()
@@ -50,21 +50,21 @@ class Failures:
     """
 
     def __init__(self, plan: Plan) -> None:
-        self.all = [Failure(TOO_LARGE_MESSAGE)]
+        self.all = [RunFailure(TOO_LARGE_MESSAGE)]
         """In the order of their numbers, which start at 1."""
         self.first: dict[object, int] = {}
         """The first number of each statement or launch that can fail."""
         for statement, enclosing in walk(plan.body):
             if isinstance(statement, Check):
-                self._add(statement, [Failure(statement.message, enclosing, statement.condition.uses)])
+                self._add(statement, [RunFailure(statement.message, enclosing, statement.condition.uses)])
             elif isinstance(statement, ReadSize) and statement.message is not None:
-                too_large = Failure(TOO_LARGE_MESSAGE, enclosing, oversized=statement.dim)
-                self._add(statement, [Failure(statement.message, enclosing), too_large])
+                too_large = RunFailure(TOO_LARGE_MESSAGE, enclosing, oversized=statement.dim)
+                self._add(statement, [RunFailure(statement.message, enclosing), too_large])
             elif isinstance(statement, Phase):
                 for launch in statement.steps:
-                    self._add(launch, [Failure(f"{launch.label}: {site}", enclosing) for site in launch.sites])
+                    self._add(launch, [RunFailure(f"{launch.label}: {site}", enclosing) for site in launch.sites])
 
-    def _add(self, owner: object, failures: list[Failure]) -> None:
+    def _add(self, owner: object, failures: list[RunFailure]) -> None:
         self.first[owner] = len(self.all) + 1
         self.all += failures
 

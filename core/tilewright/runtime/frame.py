@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright.ir.index import as_index, given_dims
 from tilewright.ir.tensor import Array
-from tilewright.runtime.abi import Context, FrameLayout, Outcome, Record
+from tilewright.runtime.abi import BufferRecord, Context, FrameLayout, RunOutcome
 from tilewright.runtime.failures import Failures
 from tilewright.runtime.model import Outputs
 from tilewright.runtime.plan import Plan
@@ -38,16 +38,16 @@ class RunFrame(abc.ABC):
     def finish(self, outcome: int, sizes: Sizes, outputs: Outputs) -> None:
         """Take a run to its end, given what its first call returned. `sizes` are those of the inputs."""
         slots = self.slots
-        while outcome != Outcome.DONE:
+        while outcome != RunOutcome.DONE:
             if outcome > 0:
                 found = {dim: int(slots[slot]) for dim, slot in self.layout.dims.items()}
                 raise Failures(self.plan).error(outcome, sizes.updated(found))
-            if outcome == Outcome.NEEDS_MEMORY:
+            if outcome == RunOutcome.NEEDS_MEMORY:
                 record = int(slots[Context.WANTED_RECORD])
-                position = (record - self.layout.first_output) // len(Record)
+                position = (record - self.layout.first_output) // len(BufferRecord)
                 if position < len(self.plan.signature.outputs):
                     sizes = self._with_sizes_of_output(sizes, position)
-                    slots[record + Record.DATA] = self.place_output(outputs(sizes)[position])
+                    slots[record + BufferRecord.DATA] = self.place_output(outputs(sizes)[position])
                 else:
                     self._grow(record, int(slots[Context.WANTED_BYTES]), int(slots[Context.KEPT_BYTES]))
             outcome = self.advance()
@@ -64,10 +64,10 @@ class RunFrame(abc.ABC):
 
     def _grow(self, record: int, size: int, kept: int) -> None:
         slots = self.slots
-        old = int(slots[record + Record.DATA])
-        slots[record + Record.DATA] = 0  # The old memory is gone even if the new cannot be had.
-        slots[record + Record.DATA] = self.reallocate(old, size, kept)
-        slots[record + Record.CAPACITY] = size
+        old = int(slots[record + BufferRecord.DATA])
+        slots[record + BufferRecord.DATA] = 0  # The old memory is gone even if the new cannot be had.
+        slots[record + BufferRecord.DATA] = self.reallocate(old, size, kept)
+        slots[record + BufferRecord.CAPACITY] = size
 
 
 def first_arena_bytes(plan: Plan, sizes: Sizes, threads: int) -> int:

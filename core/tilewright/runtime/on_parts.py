@@ -10,7 +10,7 @@ import numpy as np
 from tilewright.errors import Error
 from tilewright.ir.tensor import Array
 from tilewright.runtime.device import Device
-from tilewright.runtime.failures import Failure, Failures
+from tilewright.runtime.failures import Failures, RunFailure
 from tilewright.runtime.model import Executable, Outputs, new_output
 from tilewright.runtime.plan import Enclosing, Phase, Plan, Reserve, RunPart, Signature, Swap, TensorInfo, walk
 from tilewright.runtime.sizes import Sizes
@@ -62,7 +62,7 @@ class _PartsWalker(Walker):
             sizes = self.sizes.for_part(signature)
             executable.run([*map(self._tensor, signature.inputs)], sizes, outputs)
         except Error as problem:
-            problem.args = (Failure(str(problem), self._executable.enclosing[statement]).text(self.sizes),)
+            problem.args = (RunFailure(str(problem), self._executable.enclosing[statement]).text(self.sizes),)
             raise
         self._arrays.update(zip((info.name for info in signature.outputs), results, strict=True))
 

@@ -20,7 +20,7 @@ from tilewright.ir.expr import Expr
 from tilewright.ir.index import INT64_LIMIT, ZERO, Atom, Binary, Dim, Index, Named, Product, definitions
 from tilewright.ir.tensor import Check
 from tilewright.runtime import abi
-from tilewright.runtime.abi import Context, FrameLayout, Outcome, Record
+from tilewright.runtime.abi import BufferRecord, Context, FrameLayout, RunOutcome
 from tilewright.runtime.failures import TOO_LARGE, Failures
 from tilewright.runtime.plan import (
     ARENA,
@@ -82,7 +82,7 @@ class _PlanEmitter:
 
     def emit(self) -> None:
         self._statements(self._plan.body)
-        self._end_block(i64(Outcome.DONE))
+        self._end_block(i64(RunOutcome.DONE))
 
     # Blocks
 
@@ -143,7 +143,7 @@ class _PlanEmitter:
         return self._code.at(_FRAME, slot)
 
     def _data(self, buffer: str) -> Value:
-        return self._code.load("ptr", self._at(self.layout.records[buffer] + Record.DATA))
+        return self._code.load("ptr", self._at(self.layout.records[buffer] + BufferRecord.DATA))
 
     # Sizes
 
@@ -251,7 +251,7 @@ class _PlanEmitter:
     def _require_room(self, buffer: str, size: Value, kept: Value) -> None:
         self._fail_on_overflow()
         has_room = self._call("i1", "has_room", i64(self.layout.records[buffer]), size, kept)
-        self._return_if(self._code.binary("xor", has_room, TRUE), i64(Outcome.NEEDS_MEMORY))
+        self._return_if(self._code.binary("xor", has_room, TRUE), i64(RunOutcome.NEEDS_MEMORY))
 
     def _reserve(self, statement: Reserve) -> None:
         self._prepare(statement.bytes.uses, may_ask=True)
@@ -263,7 +263,7 @@ class _PlanEmitter:
 
         def ask() -> None:
             code.pack([i64(self.layout.records[statement.buffer]), size, i64(0)], self._at(Context.WANTED_RECORD))
-            code.leave(i64(Outcome.NEEDS_MEMORY))
+            code.leave(i64(RunOutcome.NEEDS_MEMORY))
 
         self._fail_on_overflow()
         code.branch(code.binary("icmp eq", self._data(statement.buffer), NULL), ask)
@@ -316,8 +316,8 @@ class _PlanEmitter:
 
     def _address(self, place: Place) -> Value:
         code = self._code
-        start = code.known.get((Record.DATA, place.buffer))
-        start = start or code.remember((Record.DATA, place.buffer), self._data(place.buffer))
+        start = code.known.get((BufferRecord.DATA, place.buffer))
+        start = start or code.remember((BufferRecord.DATA, place.buffer), self._data(place.buffer))
         if place.buffer == WEIGHTS and not self._is_export:
             return code.slot(start, self._weight_slots[place.offset.const], "ptr")
         return code.offset(start, "i8", Indices(code).value(place.offset))
@@ -358,7 +358,7 @@ class _PlanEmitter:
         self._prepare(())
         code = self._code
         first, second = self.layout.records[statement.first], self.layout.records[statement.second]
-        for field in Record:
+        for field in BufferRecord:
             one = code.load("i64", self._at(first + field))
             code.store(code.load("i64", self._at(second + field)), self._at(first + field))
             code.store(one, self._at(second + field))

@@ -2,7 +2,7 @@
 
 import string
 
-from tilewright.runtime.abi import Context, Outcome, Record
+from tilewright.runtime.abi import BufferRecord, Context, RunOutcome
 from tilewright.runtime.plan import SIZE_LIMIT
 from tilewright.runtime.spares import MOST_HEADROOM
 
@@ -217,11 +217,11 @@ go:
 """,
 }
 _CONSTANTS = {
-    **{member.name: int(member) for members in (Context, Record, Outcome) for member in members},
+    **{member.name: int(member) for members in (Context, BufferRecord, RunOutcome) for member in members},
     "CONTINUE": CONTINUE,
     "MOST_HEADROOM": MOST_HEADROOM,
     "PAUSE_NANOSECONDS": _PAUSE_NANOSECONDS,
-    "RECORD_SLOTS": len(Record),
+    "RECORD_SLOTS": len(BufferRecord),
     "SIZE_LIMIT": SIZE_LIMIT,
 }
 

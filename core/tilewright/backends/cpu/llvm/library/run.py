@@ -16,7 +16,7 @@ from tilewright.backends.cpu.llvm.library.calling import CFunction, StandalonePl
 from tilewright.backends.cpu.llvm.library.support import Messages
 from tilewright.ir.index import as_index
 from tilewright.runtime import abi
-from tilewright.runtime.abi import Context, Outcome, Record
+from tilewright.runtime.abi import BufferRecord, Context, RunOutcome
 from tilewright.runtime.failures import Failures
 from tilewright.runtime.plan import SIZE_LIMIT, TensorInfo
 
@@ -83,8 +83,10 @@ class _RunFunction(CFunction):
         result = code.here("i32", 0, f"call i32 @serve({_INPUTS}, {_OUTPUTS}, {frame}, {arena})")
         code.perform("tw_give", code.load("ptr", arena))
 
-        first_own = self._layout.arena + len(Record)
-        with code.loop(i64(0), i64((self._layout.first_size - first_own) // len(Record)), may_be_empty=True) as number:
+        first_own = self._layout.arena + len(BufferRecord)
+        with code.loop(
+            i64(0), i64((self._layout.first_size - first_own) // len(BufferRecord)), may_be_empty=True
+        ) as number:
             code.perform("free", code.load("ptr", self._record(frame, first_own, number)))
         code.branch(code.binary("icmp ne", result, i32(0)), functools.partial(self._free_outputs, frame))
         if signature.counted:
@@ -105,7 +107,7 @@ class _RunFunction(CFunction):
                 code.perform("free", code.load("ptr", tensor))
                 code.store(NULL, tensor)
 
-            code.branch(code.binary("icmp ne", self._field(record, Record.CAPACITY), i64(0)), free)
+            code.branch(code.binary("icmp ne", self._field(record, BufferRecord.CAPACITY), i64(0)), free)
 
     def emit_serve(self) -> None:
         """Emit the part of a run that can fail. What it allocates stays in the frame, for `emit_run` to free."""
@@ -115,7 +117,7 @@ class _RunFunction(CFunction):
         failure_codes = self._table([self._failure_codes()])
         with code.loop(i64(0), i64(2**63 - 1), may_be_empty=False):
             outcome = code.call("i64", abi.ENTRY, _FRAME)
-            code.break_unless(code.binary("icmp ne", outcome, i64(Outcome.DONE)))
+            code.break_unless(code.binary("icmp ne", outcome, i64(RunOutcome.DONE)))
 
             def fail(outcome: Value = outcome) -> None:
                 code.leave(self._code_at(code.offset(failure_codes, "i64", outcome), -1))
@@ -202,7 +204,7 @@ class _RunFunction(CFunction):
         code = self.code
         outputs = zip(self._signature.outputs, self._standalone.output_slots, strict=True)
         table = self._table([self._row("output", info, slots) for info, slots in outputs])
-        position = code.binary("udiv", code.binary("sub", slot, i64(self._layout.first_output)), i64(len(Record)))
+        position = code.binary("udiv", code.binary("sub", slot, i64(self._layout.first_output)), i64(len(BufferRecord)))
         row = self._row_at(table, position)
         tensor = self._tensor(_OUTPUTS, position)
         self.fail_if("uge", size, i64(SIZE_LIMIT), "NO_MEMORY")
@@ -216,7 +218,7 @@ class _RunFunction(CFunction):
             data = code.call("ptr", "tw_allocate", size)
             self.fail_if("eq", data, NULL, "NO_MEMORY")
             code.pack([data, size], tensor)
-            code.store(i64(1), code.at(record, Record.CAPACITY))
+            code.store(i64(1), code.at(record, BufferRecord.CAPACITY))
 
         code.branch(code.binary("icmp eq", code.load("ptr", tensor), NULL), allocate)
         code.store(self._checked_data(tensor, row, size), record)
@@ -240,7 +242,7 @@ class _RunFunction(CFunction):
         return self.code.offset(tensors, f"[{_TensorField.SHAPE + self._most_axes} x i64]", position)
 
     def _record(self, frame: Value, first: int, number: Value) -> Value:
-        return self.code.offset(self.code.at(frame, first), f"[{len(Record)} x i64]", number)
+        return self.code.offset(self.code.at(frame, first), f"[{len(BufferRecord)} x i64]", number)
 
     def _field(self, array: Value, slot: int) -> Value:
         return self.code.load("i64", self.code.at(array, slot))

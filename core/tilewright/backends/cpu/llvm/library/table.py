@@ -14,7 +14,7 @@ from tilewright.backends.cpu.llvm.library.support import GENERAL, Messages, most
 from tilewright.ir.index import as_index
 from tilewright.lower.buffers import ALIGNMENT
 from tilewright.runtime import abi
-from tilewright.runtime.abi import Context, Outcome, Record
+from tilewright.runtime.abi import BufferRecord, Context, RunOutcome
 from tilewright.runtime.artifact import Artifact
 from tilewright.runtime.failures import TOO_LARGE
 from tilewright.target import Target
@@ -201,7 +201,7 @@ class _KernelFunction(CFunction):
         shapes = [[indices.value(as_index(size)) for size in info.shape] for info in signature.inputs]
         for position, (shape, slots) in enumerate(zip(shapes, standalone.input_slots, strict=True)):
             data = code.slot(_JOB, _Job.INPUT + position, "ptr")
-            code.store(data, code.at(frame, layout.first_input + len(Record) * position))
+            code.store(data, code.at(frame, layout.first_input + len(BufferRecord) * position))
             for size, slot in zip(shape, slots, strict=True):
                 if slot is not None:
                     code.store(size, code.at(frame, slot))
@@ -210,7 +210,7 @@ class _KernelFunction(CFunction):
         code.pack([code.slot(_JOB, _Job.ARENA, "ptr"), i64(most)], code.at(frame, layout.arena))
 
         outcome = code.call("i64", f"plan{number}", frame)
-        self.fail_if("eq", outcome, i64(Outcome.DONE), _OK)
+        self.fail_if("eq", outcome, i64(RunOutcome.DONE), _OK)
         self.fail_if("eq", outcome, i64(TOO_LARGE), "TOO_LARGE")
         self.fail_if("sgt", outcome, i64(0), "NO_OUTPUT")
         shapes.append([code.load("i64", code.at(frame, slot)) for slot in standalone.output_slots[0]])
