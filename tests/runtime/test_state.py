@@ -125,6 +125,8 @@ def test_mistakes_are_named(model, rng):
         (lambda: tw.compile(decoder(), state={"past_k": "k", "past_v": "k"}), "an output of its own"),
         (lambda: model.state(0), "capacity must be a positive whole number"),
         (lambda: model.state(initial={"past_k": x[0]}), "cannot start as"),
+        (lambda: model.state(initial={"past_k": x[:, :1]}), "cannot start as"),
+        (lambda: model.state(2**50).run({"x": x}), "no memory for state 'past_k'"),
         (lambda: model.state(1, {"past_k": x}), "would need 2 positions"),
         (lambda: model.state(initial={"past_k": x}).run({"x": x}), "initial values of the same length"),
         (lambda: model.state()["past_k"], "no shape until the first run"),

@@ -224,7 +224,9 @@ class State:
     def _checked(self, name: str, value: Any) -> Array:
         self._require_known(name)
         info, array = self._infos[name], as_array(value, f"state '{name}'")
-        if array.dtype.name != info.dtype.numpy.name or array.ndim != len(info.shape):
+        sizes = zip(info.shape, array.shape, strict=False)
+        has_fixed_sizes = all(size == given for size, given in sizes if isinstance(size, int))
+        if array.dtype.name != info.dtype.numpy.name or array.ndim != len(info.shape) or not has_fixed_sizes:
             raise Error(f"state {info} cannot start as {array.dtype}{list(array.shape)}")
         return np.array(array, info.dtype.numpy, order="C")
 
@@ -255,7 +257,10 @@ def _sizes_shown_by(given: Sequence[tuple[TensorInfo, Any]]) -> dict[Dim, int]:
 
 
 def _zeros(info: TensorInfo, shape: tuple[int, ...]) -> Array:
-    array: Array = new_output(info, shape, None)
+    try:
+        array: Array = new_output(info, shape, None)
+    except Error:
+        raise Error(f"there is no memory for state '{info.name}' of shape {list(shape)}; use less capacity") from None
     array.fill(0)
     return array
 
