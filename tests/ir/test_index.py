@@ -9,7 +9,7 @@ import pytest
 import tilewright as tw
 from tilewright.ir import index
 from tilewright.ir.division import ravel, recombine, unravel
-from tilewright.ir.index import Binary, Product, Var, as_index
+from tilewright.ir.index import Binary, ProductAtom, Var, as_index
 from tilewright.ir.interval import interval, is_negative
 from tilewright.ir.rewrite import Rewriter
 
@@ -18,7 +18,7 @@ def value_of(x, env):
     """Evaluates the normal form as it stands, with no help from the simplifier."""
 
     def atom_value(atom):
-        if isinstance(atom, Product):
+        if isinstance(atom, ProductAtom):
             return atom_value(atom.factors[0]) * atom_value(index.product(atom.factors[1:]))
         if isinstance(atom, Binary):
             a, b = value_of(atom.a, env), value_of(atom.b, env)

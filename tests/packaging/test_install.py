@@ -118,7 +118,7 @@ def test_the_core_runs_a_model_alone_and_with_a_plugin_that_can_be_removed(tmp_p
     needed = ["opencl", plugin] if plugin in ON_OPENCL else [plugin]
     run(scripts / "pip", "install", "--quiet", *map(requirement, needed))
     assert targets() == {"cpu", "reference", *needed}
-    with_tools = bare | {"env": bare["env"] | {"PATH": f"{scripts}:{os.environ['PATH']}"}}  # For the stand-ins.
+    with_tools = bare | {"env": bare["env"] | {"PATH": f"{scripts}:{os.environ['PATH']}"}}  # For the emulators.
     run(scripts / "python", "-c", SMALL_MODEL, "arm_cpu:cortex-a53" if plugin == "arm_cpu" else plugin, **with_tools)
 
     run(scripts / "pip", "uninstall", "--quiet", "--yes", project(plugin)["name"])

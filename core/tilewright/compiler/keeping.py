@@ -43,7 +43,7 @@ class Observed(NamedTuple):
 class _Kept:
     tensor: Tensor
     name: str
-    """Of its buffer, and of the output."""
+    """The name of its buffer, and of the output."""
     length: Dim
     """Its number of elements when it was last copied."""
 

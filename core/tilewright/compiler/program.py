@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.compiler.steps import Argument, KernelSource, Packed, Step
-from tilewright.compiler.storage import Storage
+from tilewright.compiler.storage import StorageChooser
 from tilewright.compiler.weights import room
 from tilewright.graph.graph import is_constant
 from tilewright.graph.memory import Lifetime, plan_arena
@@ -35,7 +35,7 @@ class LoweredSteps:
 
     kernels: Mapping[Step, Sequence[FlatKernel]]
     """A step launches one kernel on a CPU, and one for each loop nest on a GPU."""
-    storage: Storage
+    storage: StorageChooser
     offsets: Mapping[Packed, int]
     """Where each constant lies among the weights."""
 
@@ -120,9 +120,11 @@ class Program:
 
         def place(owner: object, buffer: Buffer) -> Place:
             if isinstance(owner, Packed):
-                name, offset = WEIGHTS, as_index(lowered.offsets[owner])
+                name = WEIGHTS
+                offset = as_index(lowered.offsets[owner])
             else:
-                name, offset = self.homes.get(owner, ARENA), in_arena.get(owner, ZERO)
+                name = self.homes.get(owner, ARENA)
+                offset = in_arena.get(owner, ZERO)
             return Place(name, offset, _bytes(buffer), buffer.texture and (buffer.texture, buffer.dtype))
 
         by_phase: list[list[Launch]] = [[] for _ in arena_bytes]
@@ -142,7 +144,7 @@ class Program:
         return planning.plain_graph(self.signature, phases, self._outputs)
 
 
-def _arguments(step: Step, kernel: FlatKernel, storage: Storage) -> Iterator[tuple[object, Buffer]]:
+def _arguments(step: Step, kernel: FlatKernel, storage: StorageChooser) -> Iterator[tuple[object, Buffer]]:
     """Yield each buffer of a kernel, with what it holds: one of the step's arguments, or a temporary of the step."""
     arguments = storage.arguments(step)
     for buffer in kernel.arguments:

@@ -36,7 +36,7 @@ class _Choice(NamedTuple):
     tables: tuple[Packed, ...] = ()
 
 
-class Storage:
+class StorageChooser:
     """How the arguments of a model's kernels are stored."""
 
     def __init__(self, choices: dict[Argument, _Choice]) -> None:
@@ -58,7 +58,7 @@ class Storage:
         return [*(choice.passed for choice in choices), *(table for choice in choices for table in choice.tables)]
 
 
-def choose_storage(steps: Sequence[Step], visible: Container[object], target: Target) -> Storage:
+def choose_storage(steps: Sequence[Step], visible: Container[object], target: Target) -> StorageChooser:
     """The `visible` tensors are the caller's, and stay as they are."""
     users: dict[Argument, list[tuple[Step, Tensor]]] = {}
     for step in steps:
@@ -70,7 +70,7 @@ def choose_storage(steps: Sequence[Step], visible: Container[object], target: Ta
             choices[argument] = _Choice(argument, Stored(_tensor_of(argument).dtype))
         else:
             choices[argument] = _choose(argument, uses, target)
-    return Storage(choices)
+    return StorageChooser(choices)
 
 
 def _choose(argument: Argument, uses: _Uses, target: Target) -> _Choice:

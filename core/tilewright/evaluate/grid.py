@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 from tilewright.errors import Error
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import Atom, Binary, Checked, Index, Product, Var
+from tilewright.ir.index import Atom, Binary, Checked, Index, ProductAtom, Var
 from tilewright.ir.tensor import Array, Tensor
 
 TakenBranches = tuple[tuple[Expr, bool], ...]
@@ -91,7 +91,7 @@ class GridEvaluator:
     def _atom(self, atom: Atom, path: TakenBranches) -> Any:
         if isinstance(atom, Var):
             return np.arange(atom.extent.const).reshape([-1 if var is atom else 1 for var in self.variables])
-        if isinstance(atom, Product):
+        if isinstance(atom, ProductAtom):
             return functools.reduce(np.multiply, (self._atom(factor, path) for factor in atom.factors))
         if isinstance(atom, Binary):
             a, b = self._index(atom.a, path), self._index(atom.b, path)

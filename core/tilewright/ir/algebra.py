@@ -112,7 +112,7 @@ class Named(Dim):
         """A cache for `typical`. It maps a guess to this size's value if every open size were that guess."""
 
 
-class Product(Atom):
+class ProductAtom(Atom):
     """Two or more atoms multiplied."""
 
     __slots__ = ("factors",)
@@ -392,14 +392,14 @@ def with_named_terms(size: Index) -> Index:
 
 def factors_of(atom: Atom) -> tuple[Atom, ...]:
     """The factors of a product. Any other atom is its own one factor."""
-    return atom.factors if isinstance(atom, Product) else (atom,)
+    return atom.factors if isinstance(atom, ProductAtom) else (atom,)
 
 
 def product(factors: Iterable[Atom]) -> Atom:
     """The atom that is the product of one or more others."""
     atoms = tuple(sorted(factors, key=lambda atom: atom.serial))
     key = tuple(atom.serial for atom in atoms)
-    return atoms[0] if len(key) == 1 else _atoms.get(key) or _atoms.add(key, Product(atoms))
+    return atoms[0] if len(key) == 1 else _atoms.get(key) or _atoms.add(key, ProductAtom(atoms))
 
 
 def monomial(factors: Sequence[Atom], coef: int) -> Index:
@@ -790,7 +790,7 @@ def format_sum(parts: Iterable[tuple[bool, str]]) -> str:
 def _format_atom(atom: Atom, alone: bool = False) -> str:
     if isinstance(atom, Var | Dim):
         return atom.name
-    if isinstance(atom, Product):
+    if isinstance(atom, ProductAtom):
         return "*".join(sorted(map(_format_atom, atom.factors)))
     if isinstance(atom, Checked):
         return f"checked({atom.value}, {atom.extent})"

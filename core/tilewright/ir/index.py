@@ -25,7 +25,7 @@ from tilewright.ir.algebra import (
     Index,
     IndexLike,
     Named,
-    Product,
+    ProductAtom,
     Site,
     Terms,
     Uses,
@@ -47,10 +47,11 @@ from tilewright.ir.algebra import (
 )
 
 __all__ = [
-    "INT64_LIMIT", "ONE", "ZERO", "Atom", "Binary", "Checked", "Dim", "Index", "IndexLike", "Named", "Product", "Site",
-    "Size", "Terms", "Uses", "Var", "abbreviated", "as_index", "as_size", "binary", "binary_of", "ceil_div", "checked",
-    "definitions", "dim", "factors_of", "from_sorted_terms", "given_dims", "intern_dim", "is_checked", "is_nonnegative",
-    "is_size", "linear", "maximum", "minimum", "monomial", "named", "plain_binary", "product", "tight_bounds", "volume",
+    "INT64_LIMIT", "ONE", "ZERO", "Atom", "Binary", "Checked", "Dim", "Index", "IndexLike", "Named", "ProductAtom",
+    "Site", "Size", "Terms", "Uses", "Var", "abbreviated", "as_index", "as_size", "binary", "binary_of", "ceil_div",
+    "checked", "definitions", "dim", "factors_of", "from_sorted_terms", "given_dims", "intern_dim", "is_checked",
+    "is_nonnegative", "is_size", "linear", "maximum", "minimum", "monomial", "named", "plain_binary", "product",
+    "tight_bounds", "volume",
 ]  # fmt: skip
 
 Size: TypeAlias = Index | int

@@ -14,7 +14,7 @@ from tilewright.ir.index import (
     Dim,
     Index,
     IndexLike,
-    Product,
+    ProductAtom,
     Var,
     as_index,
     is_size,
@@ -85,7 +85,7 @@ def _atom_interval(atom: Atom, running: Set[object]) -> Interval | None:
         return Interval(atom.index, ZERO)
     if isinstance(atom, Var):
         return Interval(ZERO, atom.extent - 1)
-    if isinstance(atom, Product):
+    if isinstance(atom, ProductAtom):
         return _product_interval(atom, running)
     assert isinstance(atom, Binary)
     a, b = interval(atom.a, running), interval(atom.b, running)
@@ -110,7 +110,7 @@ def _atom_interval(atom: Atom, running: Set[object]) -> Interval | None:
     return Interval(a.first % atom.b, a.span) if crossings is ZERO else Interval(ZERO, atom.b - 1)
 
 
-def _product_interval(atom: Product, running: Set[object]) -> Interval | None:
+def _product_interval(atom: ProductAtom, running: Set[object]) -> Interval | None:
     moving = [factor for factor in atom.factors if not is_size(factor.index)]
     found = _atom_interval(moving[0], running) if len(moving) == 1 else None
     for factor in atom.factors:

@@ -17,7 +17,7 @@ from tilewright.ir.index import (
     Dim,
     Index,
     Named,
-    Product,
+    ProductAtom,
     Size,
     Uses,
     Var,
@@ -97,7 +97,7 @@ class Rewriter:
             if isinstance(atom, Binary):
                 a, b = self.index(atom.a), self.index(atom.b)
                 result = _BINARY[atom.op](a, ONE if atom.op in ("div", "mod") and b.hi < 1 else b)
-            elif isinstance(atom, Product):
+            elif isinstance(atom, ProductAtom):
                 result = ONE
                 for factor in atom.factors:
                     result *= self.index(factor.index)

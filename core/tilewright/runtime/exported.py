@@ -66,7 +66,8 @@ def _load(folder: Path, fields: dict[str, Any], device: str | int | None, thread
 
 
 def _require_architecture(folder: Path, triple: str) -> None:
-    wanted, here = family(triple), family(platform.machine())
+    wanted = family(triple)
+    here = family(platform.machine())
     if ctypes.sizeof(ctypes.c_void_p) == 4:  # A 32-bit system often runs on a 64-bit kernel.
         here = {"aarch64": "arm", "x86_64": "i386"}.get(here, here)
     if wanted != here:
@@ -82,7 +83,8 @@ def _check_unused_files(folder: Path, fields: dict[str, Any]) -> None:
 
 class _LibraryExecutable(Executable):
     def __init__(self, folder: Path, fields: dict[str, Any], plan: Plan, threads: int) -> None:
-        self._plan, self._threads = plan, threads
+        self._plan = plan
+        self._threads = threads
         self._handle = ctypes.c_void_p()
         library = _library(folder, fields)
         open_, self._run, close, self._message, self._free = (
@@ -109,7 +111,8 @@ class _LibraryExecutable(Executable):
         if sizes.notes > host.memory_bytes():  # In a container the library would be promised it, and then killed.
             raise Error(host.too_large(sizes.notes, "the model's intermediate tensors"))
         known = list(outputs(sizes))
-        results, counts = self._tensors(known), (ctypes.c_int64 * len(self._plan.signature.counted))()
+        results = self._tensors(known)
+        counts = (ctypes.c_int64 * len(self._plan.signature.counted))()
         if code := self._run(self._handle, self._tensors(inputs), results, counts):
             raise Error(self._message(code).decode(errors="replace"))
         try:

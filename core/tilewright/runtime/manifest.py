@@ -17,7 +17,8 @@ from tilewright.runtime.weights import Weights
 FILE = "manifest.json"
 PENDING = "tilewright-pending"
 """The subfolder that holds those files of the latest export that have not yet been moved into place."""
-EXPORT, KERNEL_LIBRARY = "export", "kernel library"
+EXPORT = "export"
+KERNEL_LIBRARY = "kernel library"
 _FORMAT_VERSIONS = (1, 2)
 """Version 2 has the Plan as statements. A kernel library's manifest has no Plan, and is still of version 1."""
 _AGAIN = "copy it again, or export it again"

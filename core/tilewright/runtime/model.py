@@ -58,7 +58,8 @@ class Model:
     def __init__(self, signature: Signature, executable: Executable, target: str, threads: int) -> None:
         self.inputs: tuple[TensorInfo, ...] = signature.inputs
         self.outputs: tuple[TensorInfo, ...] = signature.outputs
-        self.target, self.threads = target, threads
+        self.target = target
+        self.threads = threads
         executable = with_defaults(executable, Executable)
         self._device = with_defaults(executable.device, Device)
         self.device: str = host.processor_name() if executable.device is None else self._device.name
@@ -151,7 +152,8 @@ class Model:
 
     def _input(self, info: TensorInfo, value: Any) -> Any:
         array = value if type(value) is np.ndarray else self._array(value, f"input '{info.name}'")
-        dtype, is_ours = info.dtype.numpy, type(array) is not np.ndarray and isinstance(array, DeviceArray)
+        dtype = info.dtype.numpy
+        is_ours = type(array) is not np.ndarray and isinstance(array, DeviceArray)
         if array.dtype == dtype and (is_ours or ((flags := array.flags).c_contiguous and flags.aligned)):
             return array
         if is_ours or array.dtype.name != dtype.name:
@@ -203,10 +205,12 @@ class Kernel:
     """A built compute or schedule. Call it with an array per input; it returns the output, or a tuple of them."""
 
     def __init__(self, model: Model, *, returns_tuple: bool) -> None:
-        self._model, self._returns_tuple = model, returns_tuple
+        self._model = model
+        self._returns_tuple = returns_tuple
 
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
-        inputs, outputs = self._model.inputs, self._model.outputs
+        inputs = self._model.inputs
+        outputs = self._model.outputs
         if len(arrays) != len(inputs):
             raise Error(f"the kernel takes {len(inputs)} arrays ({', '.join(map(str, inputs))}), got {len(arrays)}")
         feeds = {info.name: array for info, array in zip(inputs, arrays, strict=True)}

@@ -29,7 +29,7 @@ from tilewright.runtime.spares import Reusable, Spares, room_to_grow
 from tilewright.runtime.walker import Walker, as_bytes, swap_entries
 
 _MOST_RECORDINGS = 32
-"""For each phase."""
+"""How many recordings are kept for each phase."""
 _PURPOSE = "a run's tensors"
 _kept_arrays = itertools.count(1)
 """Numbers the arrays of states. A device need not show addresses, so each gets a negative one of its own."""

@@ -19,7 +19,7 @@ from typing import Any, cast
 from tilewright.ir import expr, index
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import Atom, Binary, Dim, Index, Named, Product, Size, as_index, as_size
+from tilewright.ir.index import Atom, Binary, Dim, Index, Named, ProductAtom, Size, as_index, as_size
 from tilewright.ir.kernel import Texture
 from tilewright.ir.tensor import Check
 from tilewright.runtime.plan import (
@@ -110,7 +110,7 @@ class _Writer:
         if isinstance(atom, Named):
             for named in index.definitions([atom], self._rows):
                 self._add(named, ["named", named.name, self.size(named.definition)])
-        elif isinstance(atom, Product):
+        elif isinstance(atom, ProductAtom):
             self._add(atom, ["mul", *map(self.dim, atom.factors)])
         elif isinstance(atom, Binary):
             self._add(atom, [atom.op, self.size(atom.a), self.size(atom.b)])

@@ -34,7 +34,8 @@ class _Pool:
                 self.parallel = library.address("tw_parallel")
             if not self.address:
                 size = (abi.MAX_THREADS + 1) * abi.POOL_RECORD_BYTES
-                self.address, self.threads = _keep_forever(memory.allocate(size, "the thread pool")).ctypes.data, 1
+                self.address = _keep_forever(memory.allocate(size, "the thread pool")).ctypes.data
+                self.threads = 1
             while self.threads < threads:
                 if errno := self._start(self.address, self.threads):
                     raise Error(f"cannot start {threads} threads ({os.strerror(errno)}); ask for fewer")

@@ -10,7 +10,18 @@ from typing import Any
 
 from tilewright.errors import Error
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import INT64_LIMIT, Atom, Binary, Dim, Named, Product, Size, as_index, definitions, given_dims
+from tilewright.ir.index import (
+    INT64_LIMIT,
+    Atom,
+    Binary,
+    Dim,
+    Named,
+    ProductAtom,
+    Size,
+    as_index,
+    definitions,
+    given_dims,
+)
 from tilewright.runtime.plan import SIZE_LIMIT, Signature
 
 Known = tuple[tuple[Dim, int], ...]
@@ -132,7 +143,7 @@ class Sizes:
                     raise Error(f"{TOO_LARGE_MESSAGE}: {size.definition} would be {value}")
                 self._worked_out[size] = value
             return self._worked_out[atom]
-        if isinstance(atom, Product):
+        if isinstance(atom, ProductAtom):
             return math.prod(map(self._atom, atom.factors))
         if isinstance(atom, Binary):
             return _ARITHMETIC[atom.op](self[atom.a], self[atom.b])

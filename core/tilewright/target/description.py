@@ -32,7 +32,7 @@ class Target:
     converts_float16: bool = False
     """Whether instructions convert between float16 and float32."""
     cache_bytes: tuple[int, int] = (32 << 10, 256 << 10)
-    """One core's level 1 and level 2 data caches."""
+    """The sizes of one core's L1 and L2 data caches."""
     cache_line: int = 64
     local_bytes: int = 16 << 10
     """The most that one buffer may take of a thread's stack or private memory."""
@@ -41,11 +41,11 @@ class Target:
     thread_axes: tuple[str, ...] = ()
     """What a loop can be bound to."""
     intrinsics: tuple[Intrinsic, ...] = ()
-    """Those that the code generator can emit."""
+    """The intrinsics that the code generator can emit."""
     micro_kernels: tuple[MicroKernel, ...] = ()
     """Those of the registered micro-kernels that run on it."""
     precision: str = "float32"
-    """With "float16", weights and the tensors between kernels are stored as halves."""
+    """With "float16", weights and the tensors between kernels are stored in float16."""
     allows_winograd: bool = True
     """Whether a template may use Winograd's method, which rounds differently from the plain sum."""
     is_export: bool = False

@@ -1,4 +1,4 @@
-"""Whole models under qemu: through the stand-in, and as exports in C programs."""
+"""Whole models under qemu: through the emulator, and as exports in C programs."""
 
 import subprocess
 
@@ -53,19 +53,19 @@ def test_a_quantised_model_runs_on_the_best_instruction(rng, processor, instruct
 
 
 @pytest.mark.parametrize("shared", [False, True])
-@pytest.mark.parametrize(("processor", "family", "stand_in"), FAMILIES)
-def test_a_c_program_runs_an_export_at_several_sizes(tmp_path, rng, processor, family, stand_in, shared):
+@pytest.mark.parametrize(("processor", "family", "emulated_as"), FAMILIES)
+def test_a_c_program_runs_an_export_at_several_sizes(tmp_path, rng, processor, family, emulated_as, shared):
     source = small_network(("n", 8, "h", "w"))
     tw.export(source, tmp_path / "out", f"arm_cpu:{processor}")
-    program = c_program(tmp_path / "out", family, stand_in, shared)
+    program = c_program(tmp_path / "out", family, emulated_as, shared)
     for threads, shape in [(1, (1, 8, 3, 3)), (3, (2, 8, 23, 17)), (2, (5, 8, 7, 11))]:
         feeds = {"x": random_array(rng, shape)}
         assert_close(program.run(feeds, threads).outputs[0], run_onnxruntime(source, feeds)[0])
     assert "input 'x' must have shape [n, 8, h, w]" in program.run([np.zeros((1, 7, 5, 5), "f")]).message
 
 
-@pytest.mark.parametrize(("processor", "family", "stand_in"), FAMILIES)
-def test_an_export_needs_only_the_c_library(tmp_path, rng, processor, family, stand_in):
+@pytest.mark.parametrize(("processor", "family", "emulated_as"), FAMILIES)
+def test_an_export_needs_only_the_c_library(tmp_path, rng, processor, family, emulated_as):
     """These take a library call on 32-bit ARM. Some of the integers round twice on their way to a float."""
     twice = [sign * (2**60 + 2**36 + low) for sign in (1, -1) for low in (0, 1)]
     whole = np.concatenate([rng.integers(-(2**63), 2**63 - 1, 60) >> rng.integers(0, 63, 60), twice])
@@ -88,7 +88,7 @@ def test_an_export_needs_only_the_c_library(tmp_path, rng, processor, family, st
     undefined = check([COMPILERS[family].replace("gcc", "nm"), "-u", tmp_path / "out/model.o"]).decode()
     assert "__" not in undefined
     assert "floor" not in undefined
-    for got, want in zip(c_program(tmp_path / "out", family, stand_in).run([whole]).outputs, wants, strict=True):
+    for got, want in zip(c_program(tmp_path / "out", family, emulated_as).run([whole]).outputs, wants, strict=True):
         assert_close(got, want, 0)
 
 

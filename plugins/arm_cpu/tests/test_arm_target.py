@@ -1,4 +1,4 @@
-"""Choosing a processor, the stand-in's own workings, and the code of the default kernels."""
+"""Choosing a processor, the emulator's own workings, and the code of the default kernels."""
 
 import dataclasses
 import shutil
@@ -88,16 +88,16 @@ def test_a_second_start_compiles_nothing_and_runs_from_several_threads(monkeypat
 
 
 @pytest.mark.parametrize("processor", ["cortex-a53", "cortex-a7"])
-def test_the_stand_in_catches_a_stray_read(processor):
+def test_the_emulator_catches_a_stray_read(processor):
     x = tw.placeholder((tw.dim("n"),))
     y = tw.compute(x.shape, lambda i: x[i + 1], in_bounds=True)
     with pytest.raises(tw.Error, match="stopped: Segmentation fault"):
         tw.build([x], y, f"arm_cpu:{processor}", device="emulated")(np.ones(5, "f"))
 
 
-def test_the_stand_in_lacks_what_its_processor_lacks(monkeypatch):
+def test_the_emulator_lacks_what_its_processor_lacks(monkeypatch):
     monkeypatch.setitem(
-        described.PROCESSORS, "cortex-a55", described.PROCESSORS["cortex-a55"]._replace(stand_in="cortex-a53")
+        described.PROCESSORS, "cortex-a55", described.PROCESSORS["cortex-a55"]._replace(emulated_as="cortex-a53")
     )
     x = tw.placeholder((8, 8), "int8")
     with pytest.raises(tw.Error, match="stopped: Illegal instruction"):

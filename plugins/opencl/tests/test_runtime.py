@@ -258,7 +258,7 @@ def test_other_targets_load_no_driver():
 
 def test_a_missing_stand_in_names_the_command(monkeypatch):
     missing = devices.Emulator("The emulator", lambda: iter(()), "pip install it")
-    monkeypatch.setitem(devices.STAND_INS, "absent", missing)
+    monkeypatch.setitem(devices.EMULATORS, "absent", missing)
     with pytest.raises(tw.Error, match="The emulator is not installed; pip install it"):
         tw.compile(small_network(), "opencl", device="absent")
     assert ("device 'absent'", "The emulator is not installed", "pip install it") in backend.diagnose(OPENCL)

@@ -45,4 +45,4 @@ def tilewright_register(registry: Registry) -> None:
     registry.add_rewrites(widen_activation)
     registry.add_micro_kernels(*micro_kernels.X86)
     registry.add_templates(*narrow.Strip.for_ops(*plain, *grouped), *narrow.Dot.for_ops(*plain), norm.Pieces)
-    registry.add_templates(rules.Elementwise, rules.Reduction, rows.Rows, steps.Steps)
+    registry.add_templates(rules.Elementwise, rules.Reduction, rows.Rows, steps.SerialRule)

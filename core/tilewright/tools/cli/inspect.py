@@ -33,7 +33,7 @@ _TEXTS = {"tree": "loop tree", "lowered": "lowered kernel", "code": "code", "ass
 @click.option("--code", is_flag=True, help="Show the generated code: LLVM IR, OpenCL C or CUDA.")
 @click.option("--assembly", is_flag=True, help="Show the assembly, for a CPU.")
 @click.option("--verify", is_flag=True, help="Run it, and name the first kernel that differs from 'reference'.")
-@click.option("--tolerance", type=click.FloatRange(min=0), help="For --verify. By default 1e-4, or 1e-2 with halves.")
+@click.option("--tolerance", type=click.FloatRange(min=0), help="For --verify. By default 1e-4, or 1e-2 with float16.")
 @JSON
 def inspect(
     model: Path,
@@ -66,7 +66,8 @@ def inspect(
     graph = as_graph(model, shapes)
     with progress_bar() as progress:
         report = reports.report_on(graph, options if verify else _without_device(options), progress, verify)
-    inspector, signature = Inspector(report), graph.signature()
+    inspector = Inspector(report)
+    signature = graph.signature()
     kernels = [inspector.describe(kernel, parts) for kernel in inspector.select(wanted)]
     found: dict[str, Any] = {
         "model": str(model),
@@ -94,7 +95,8 @@ def inspect(
     if check is not None and check.fault is not None:
         raise Error(check.fault)
     if check is not None and not as_json:
-        worst, end = max(check.kernels.values(), default=0), max(check.outputs.values())
+        worst = max(check.kernels.values(), default=0)
+        end = max(check.outputs.values())
         why = ", as quantising spreads each tie that goes the other way" if end > found["tolerance"] else ""
         click.echo(f"\nEvery kernel matches reference, to within {worst:.1e}. The outputs are within {end:.1e}{why}.")
 
@@ -112,7 +114,10 @@ def _type(tensor: dict[str, Any]) -> str:
 
 
 def _without_device(options: Options) -> Options:
-    """Where a target cannot run here, the code that an export would have: for a typical device or the stand-in."""
+    """Options that need no device.
+
+    If the target cannot run here, they are those of an export for a typical device or for the emulator.
+    """
     from tilewright.dispatch import plugins
 
     exports = [replace(options, is_export=True, device=device) for device in (None, "emulated")]
@@ -126,7 +131,8 @@ def _without_device(options: Options) -> Options:
 def _print_graph(found: dict[str, Any]) -> None:
     from tilewright.tools.inspection.reports import brief
 
-    kernels, distinct = found["kernels"], {tuple(kernel["launches"]) for kernel in found["kernels"]}
+    kernels = found["kernels"]
+    distinct = {tuple(kernel["launches"]) for kernel in found["kernels"]}
     summary = {
         "model": found["model"],
         "target": found["target"],

@@ -12,7 +12,7 @@ from tilewright.graph.graph import call_of, stages_of
 from tilewright.ir import expr, index
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import Atom, Binary, Checked, Dim, Index, Named, Product, Var
+from tilewright.ir.index import Atom, Binary, Checked, Dim, Index, Named, ProductAtom, Var
 from tilewright.ir.tensor import Array, Compute, Constant, Counted, Tensor, placeholder, stages
 from tilewright.tools.sandbox import Parcel
 
@@ -63,7 +63,7 @@ _Recipe = Atom | tuple[Callable[..., Any], tuple[Any, ...]]
 
 def _recipe(atom: Atom) -> _Recipe:
     """The normal form of a product, a minimum or a maximum depends on the order in which its atoms were made."""
-    if isinstance(atom, Product):
+    if isinstance(atom, ProductAtom):
         return index.volume, ([factor.index for factor in atom.factors],)
     if isinstance(atom, Binary):
         if atom.op in ("min", "max"):

@@ -15,9 +15,9 @@ class ARMCodegen(LLVMCodegen):
         assert isinstance(target, ARMTarget)
         code = super().link(plan, kernels, target)
         kind = family(target.triple)
-        if target.stand_in is None:
+        if target.emulated_as is None:
             return code
         del code[POOL_OBJECT]
         driver = compile_module(emulator.emit_driver(kind), target.triple)
         program = emulator.link(kind, [driver, *code.values()])
-        return {"program": program, "stand-in": f"{kind} {target.stand_in}".encode()}
+        return {"program": program, "stand-in": f"{kind} {target.emulated_as}".encode()}

@@ -19,11 +19,12 @@ class _Processor(NamedTuple):
     cache_kilobytes: tuple[int, int]
     """Level 1, and one core's share of level 2, in the usual configuration."""
     is_in_order: bool
-    stand_in: str
+    emulated_as: str
     """The processor of qemu's with the fewest features beyond these."""
 
 
-_DOT, _MATRIX = ("dotprod",), ("dotprod", "i8mm")
+_DOT = ("dotprod",)
+_MATRIX = ("dotprod", "i8mm")
 PROCESSORS = {
     "armv7": _Processor("arm", ("neon",), (32, 128), True, "cortex-a9"),
     "cortex-a7": _Processor("arm", ("neon", "vfp4", "hwdiv-arm"), (32, 128), True, "cortex-a7"),
@@ -47,7 +48,7 @@ _LLVM_NAMES = {"armv7": "cortex-a9", "aarch64": "generic"}
 class ARMTarget(tw.Target):
     is_in_order: bool = False
     """Such a core cannot load while it multiplies, so every load costs time."""
-    stand_in: str | None = None
+    emulated_as: str | None = None
     """Where the code is emulated: the processor that qemu is to be."""
     label: str = ""
 
@@ -69,12 +70,16 @@ def describe(options: Options) -> ARMTarget:
     is_emulated = options.device == "emulated" and not options.is_export
     if not options.variant and is_arm_host() and not is_emulated:
         known = PROCESSORS.get(model, PROCESSORS[_ANY[family(triple)]])
-        name, processor, caches = model, known._replace(family=family(triple), features=present), cache_bytes()
+        name = model
+        processor = known._replace(family=family(triple), features=present)
+        caches = cache_bytes()
         if family(triple) != "aarch64":
             model = "cortex-a7" if "vfp4" in present else "cortex-a9"
     else:
         name = options.variant or "aarch64"
-        processor, model, caches = PROCESSORS[name], _LLVM_NAMES.get(name, name), None
+        processor = PROCESSORS[name]
+        model = _LLVM_NAMES.get(name, name)
+        caches = None
         if is_emulated:
             emulator.tools(processor.family)
         elif not options.is_export:
@@ -93,13 +98,13 @@ def describe(options: Options) -> ARMTarget:
         converts_float16=processor.family == "aarch64" or "vfp4" in processor.features,
         cache_bytes=caches or (processor.cache_kilobytes[0] << 10, processor.cache_kilobytes[1] << 10),
         is_in_order=processor.is_in_order,
-        stand_in=processor.stand_in if is_emulated else None,
+        emulated_as=processor.emulated_as if is_emulated else None,
     )
 
 
 def _require_runnable(name: str, wanted: str, features: tuple[str, ...]) -> None:
     triple, _, present = host_processor()
-    way_out = "run it on the stand-in with device='emulated', or export it with 'tilewright export'"
+    way_out = "run it on the emulator with device='emulated', or export it with 'tilewright export'"
     if family(triple) != wanted:
         raise tw.Error(f"'arm_cpu:{name}' is for {wanted}, and this machine is {platform.machine()}; {way_out}")
     if missing := [feature for feature in features if feature not in present]:
@@ -114,7 +119,7 @@ def diagnose() -> list[Finding]:
         _, model, features = host_processor()
         findings.append(Finding("processor", f"{model}, with {', '.join(features) or 'plain NEON'}"))
     for wanted, name in _ANY.items():
-        findings.append(Finding.of(f"stand-in for {name}", functools.partial(_tools_found, wanted)))
+        findings.append(Finding.of(f"emulator for {name}", functools.partial(_tools_found, wanted)))
     return findings
 
 

@@ -26,7 +26,8 @@ class CUDACodegen:
 
     def link(self, plan: Plan, kernels: dict[str, bytes], target: tw.Target) -> dict[str, bytes]:
         assert isinstance(target, CUDATarget)
-        texts, names = {name: text.decode() for name, text in kernels.items()}, list(kernels)
+        texts = {name: text.decode() for name, text in kernels.items()}
+        names = list(kernels)
         modules = [names[n : n + _KERNELS_PER_MODULE] for n in range(0, len(names), _KERNELS_PER_MODULE)]
         sources = ["\n".join([ON_THE_GPU, PRELUDE, *(texts[name] for name in module)]) for module in modules]
         is_emulated = target.device == "emulated" and not target.is_export

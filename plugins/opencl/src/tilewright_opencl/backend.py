@@ -50,7 +50,7 @@ def describe(typical: OpenCLTarget, options: Options) -> OpenCLTarget:
         image_limit=(device.image2d_max_height, device.image2d_max_width) if device.image_support else (0, 0),
         image_dtypes=devices.image_dtypes(device),
     )
-    if options.device not in devices.STAND_INS:
+    if options.device not in devices.EMULATORS:
         return actual
     rows, columns = map(min, actual.image_limit, typical.image_limit)
     return replace(
@@ -71,12 +71,12 @@ def diagnose(typical: OpenCLTarget) -> Iterable[Finding]:
         yield Finding("default device", f"no {typical.vendor or 'OpenCL'} {typical.kind}", devices.DRIVER_ADVICE)
     if not typical.vendor:
         yield from (Finding(f"device {n}", devices.summary(device)) for n, device in enumerate(devices.installed()))
-        for name in devices.STAND_INS:
+        for name in devices.EMULATORS:
             yield Finding.of(f"device '{name}'", functools.partial(_stand_in_summary, name))
 
 
 def _stand_in_summary(name: str) -> str:
-    return f"{devices.STAND_INS[name].title}: {devices.summary(devices.find(name, '', ''))}"
+    return f"{devices.EMULATORS[name].title}: {devices.summary(devices.find(name, '', ''))}"
 
 
 class _Codegen:

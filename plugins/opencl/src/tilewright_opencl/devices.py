@@ -39,7 +39,7 @@ def _oclgrind_libraries() -> Iterator[Path]:
         yield from Path(folder).glob("liboclgrind-rt-icd.*")
 
 
-STAND_INS = {
+EMULATORS = {
     "emulated": Emulator(
         "Intel's OpenCL runtime for CPUs", _intel_libraries, "pip install './plugins/opencl[emulator]'"
     ),
@@ -80,7 +80,7 @@ def find(wanted: str | None, target: str, vendor: str, kind: str = "GPU") -> Dri
 
     None is this vendor's first GPU or accelerator.
     """
-    if wanted in STAND_INS:
+    if wanted in EMULATORS:
         api()
         with _lock:
             return _emulated_device(wanted)
@@ -110,7 +110,7 @@ def _emulated_device(which: str) -> DriverDevice:
 
     A driver's objects carry their own table of functions, so the loader need not know it.
     """
-    emulator = STAND_INS[which]
+    emulator = EMULATORS[which]
     path = next((path for path in emulator.libraries() if path.exists()), None)
     if path is None:
         raise Error(f"{emulator.title} is not installed; {emulator.remedy}")

@@ -17,7 +17,7 @@ from tilewright.backends.cpu.llvm.indices import Indices
 from tilewright.backends.cpu.llvm.plan_support import CONTINUE, emit_dispatcher, emit_support
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import INT64_LIMIT, ZERO, Atom, Binary, Dim, Index, Named, Product, definitions
+from tilewright.ir.index import INT64_LIMIT, ZERO, Atom, Binary, Dim, Index, Named, ProductAtom, definitions
 from tilewright.ir.tensor import Check
 from tilewright.runtime import abi
 from tilewright.runtime.abi import BufferRecord, Context, FrameLayout, RunOutcome
@@ -180,7 +180,7 @@ class _PlanEmitter:
         code = self._code
         if isinstance(atom, Dim):
             return self._load(atom)
-        if isinstance(atom, Product):
+        if isinstance(atom, ProductAtom):
             return functools.reduce(functools.partial(self._checked, "mul"), map(self._atom, atom.factors))
         assert isinstance(atom, Binary)
         a = self._size(atom.a)
@@ -366,7 +366,9 @@ class _PlanEmitter:
         self._has_effects = True
 
     def _branch(self, statement: Branch) -> None:
-        then, otherwise, join = self._new_block(), self._new_block(), self._new_block()
+        then = self._new_block()
+        otherwise = self._new_block()
+        join = self._new_block()
         holds = self._decide(statement.condition)
         self._go_to(self._code.select(holds, then, otherwise))
         for block, statements in ((then, statement.then), (otherwise, statement.otherwise)):
@@ -376,7 +378,9 @@ class _PlanEmitter:
         self._start_block(join)
 
     def _while(self, loop: While) -> None:
-        test, body, after = self._new_block(), self._new_block(), self._new_block()
+        test = self._new_block()
+        body = self._new_block()
+        after = self._new_block()
         self._assign(loop.iteration, i64(0))
         self._go_to(test)
         self._start_block(test)

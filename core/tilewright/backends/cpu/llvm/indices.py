@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from tilewright.backends.cpu.llvm.builder import FALSE, TRUE, Builder, Value, i64, memory_type, vector_literal
-from tilewright.ir.index import Atom, Binary, Checked, Index, Named, Product, Terms, definitions, is_checked
+from tilewright.ir.index import Atom, Binary, Checked, Index, Named, ProductAtom, Terms, definitions, is_checked
 from tilewright.ir.kernel import Buffer, Lane, no_checks
 
 RangeCheck = Callable[[Checked], Value]
@@ -77,7 +77,7 @@ class Indices:
             for size in definitions([atom], self.code.known):
                 self.code.remember(size, self.value(size.definition))
             return self.code.known[atom]
-        if isinstance(atom, Product):
+        if isinstance(atom, ProductAtom):
             factors = sorted((self.atom(factor, check) for factor in atom.factors), key=lambda factor: factor.depth)
             value = self.code.fold("mul nsw", factors)
         else:

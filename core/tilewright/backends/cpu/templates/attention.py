@@ -61,7 +61,8 @@ class Fused(Template, op="attention", target="cpu", name="fused"):
             raise Decline("the steps around its softmax are too many for one expression")
 
     def knobs(self, work: Workload) -> Knobs:
-        parts, target = Attention(work.call, work.inputs), work.target
+        parts = Attention(work.call, work.inputs)
+        target = work.target
         most_vectors = (target.vector_registers - 1) // (_ROWS + 1)
 
         def vectors(columns: Size) -> int:
@@ -76,9 +77,12 @@ class Fused(Template, op="attention", target="cpu", name="fused"):
 
     def compute(self, work: Workload, config: Config) -> Stages:
         parts = Attention(work.call, work.inputs)
-        first, second, dtype = parts.first, parts.second, parts.first.dtype
+        first = parts.first
+        second = parts.second
+        dtype = parts.first.dtype
         lanes = work.target.lanes(dtype)
-        groups, keys = volume(second.batch), first.columns
+        groups = volume(second.batch)
+        keys = first.columns
         rows = round_up(first.rows, config["rows"] * config["row_tiles"])
         columns = round_up(keys, lanes)
         d = reduction.reduce_axis(first.depth, "d")
@@ -117,7 +121,8 @@ class Fused(Template, op="attention", target="cpu", name="fused"):
             return expr.where(column < keys, parts.weight(probability, place_in(parts.weights, row, group, column)), 0)
 
         def result(*at: Index) -> Expr:
-            row, group = at[-2], ravel(at[:-2], second.batch)
+            row = at[-2]
+            group = ravel(at[:-2], second.batch)
             blended = blend[row, group, at[-1]]
             return (blended if edits_weights else blended * share[row, group, 0]).astype(parts.result.dtype)
 

@@ -31,7 +31,7 @@ class Blocking:
     steps: int
     """The micro-kernel's steps along the whole depth."""
     run_steps: int
-    """Those along the depth's innermost axis."""
+    """The micro-kernel's steps along the depth's innermost axis."""
     weight_bytes: int
     """What one step of a tile reads of the packed weights."""
     data_bytes: int

@@ -14,7 +14,7 @@ from tilewright.schedule import Schedule
 from tilewright.target import Target
 
 
-class Steps(Rule, target="cpu", name="steps"):
+class SerialRule(Rule, target="cpu", name="steps"):
     """Threads over the outer independent loops, and vectors along each one that stores to neighbouring elements."""
 
     is_for_steps = True

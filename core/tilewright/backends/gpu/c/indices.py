@@ -5,7 +5,7 @@ from collections.abc import Callable
 from tilewright.backends.gpu.c.text import CValue, Text
 from tilewright.ir.algebra import format_sum
 from tilewright.ir.dtype import DType
-from tilewright.ir.index import Atom, Binary, Checked, Index, Product, is_checked
+from tilewright.ir.index import Atom, Binary, Checked, Index, ProductAtom, is_checked
 from tilewright.ir.kernel import no_checks
 
 CheckPrinter = Callable[[Checked], str]
@@ -57,7 +57,7 @@ class IndexPrinter:
             return found.parts[0]
         if isinstance(atom, Checked):
             return check(atom)
-        if isinstance(atom, Product):
+        if isinstance(atom, ProductAtom):
             return self._remembered(atom, " * ".join([self._atom(factor, check) for factor in atom.factors]))
         assert isinstance(atom, Binary), f"'{atom.index}' is not defined here"
         a = self.simple(atom.a, check)

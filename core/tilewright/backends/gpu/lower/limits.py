@@ -15,7 +15,7 @@ from tilewright.ir.index import (
     Checked,
     Dim,
     Index,
-    Product,
+    ProductAtom,
     Var,
     as_index,
     is_size,
@@ -72,7 +72,7 @@ def index_reach(body: Body, axes: Mapping[str, Var]) -> Index | None:
             return maximum(atom.index, -atom.index)
         if isinstance(atom, Var | Checked):
             return of_index(atom.extent)
-        if isinstance(atom, Product):
+        if isinstance(atom, ProductAtom):
             return as_index(volume(map(of_atom, atom.factors)))
         assert isinstance(atom, Binary)
         a = of_index(atom.a)

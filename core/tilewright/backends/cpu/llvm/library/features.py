@@ -12,11 +12,14 @@ _OLDER = {"x86_64": "cpu:x86-64-v2", "aarch64": "arm_cpu:cortex-a53", "arm": "ar
 
 def emit_check(target: Target) -> str:
     """`ptr tw_missing()` gives a message that names those which this processor lacks, or null."""
-    module, family = Module(), extensions.family(target.triple)
-    code, after = Builder(module), f"; export for an older one, such as {_OLDER.get(family)}"
+    module = Module()
+    family = extensions.family(target.triple)
+    code = Builder(module)
+    after = f"; export for an older one, such as {_OLDER.get(family)}"
     room = len(_BEFORE + after) + sum(len(name) + 1 for name in target.features) + 1
     module.functions.append(f"@missing = internal global [{room} x i8] zeroinitializer")
-    text, kept = code.alloca(f"[{room} x i8]", 8), Value("ptr", "@missing")
+    text = code.alloca(f"[{room} x i8]", 8)
+    kept = Value("ptr", "@missing")
 
     def append(words: str, function: str = "strcat") -> None:
         code.perform(function, text, module.string_constant(words), result="ptr")
@@ -25,7 +28,8 @@ def emit_check(target: Target) -> str:
         code.leave(code.call("ptr", "strcpy", kept, text))
 
     if target.features:
-        found, everything = (_ask_x86 if family == "x86_64" else _ask_arm)(code, target), TRUE
+        found = (_ask_x86 if family == "x86_64" else _ask_arm)(code, target)
+        everything = TRUE
         append(_BEFORE, "strcpy")
         for name, is_there in found.items():
             code.branch(is_there, lambda: None, functools.partial(append, f" {name}"))
@@ -44,14 +48,17 @@ def _has(code: Builder, word: Value, bits: int) -> Value:
 def _ask_x86(code: Builder, target: Target) -> dict[str, Value]:
     @functools.cache
     def cpuid(leaf: int, subleaf: int) -> list[Value]:
-        type_, registers = "{i32, i32, i32, i32}", "={ax},={bx},={cx},={dx},{ax},{cx}"
+        type_ = "{i32, i32, i32, i32}"
+        registers = "={ax},={bx},={cx},={dx},{ax},{cx}"
         result = code.here(type_, 0, f'call {type_} asm "cpuid", "{registers}"(i32 {leaf}, i32 {subleaf})')
         return [code.here("i32", 0, f"extractvalue {result}, {n}") for n in range(4)]
 
-    saved, read = code.pack([i32(0)]), 'call i32 asm sideeffect "xgetbv", "={ax},{cx},~{dx}"(i32 0)'
+    saved = code.pack([i32(0)])
+    read = 'call i32 asm sideeffect "xgetbv", "={ax},{cx},~{dx}"(i32 0)'
     may_read = _has(code, cpuid(1, 0)[2], _SYSTEM_SAVES)
     code.branch(may_read, lambda: code.store(code.here("i32", 0, read), saved))
-    state, found = code.load("i32", saved), {}
+    state = code.load("i32", saved)
+    found = {}
     for name in target.features:
         leaf, subleaf, register, bit, registers = extensions.X86[name]
         is_set = code.binary("and", _has(code, cpuid(leaf, subleaf)[register], 1 << bit), _has(code, state, registers))
@@ -60,17 +67,20 @@ def _ask_x86(code: Builder, target: Target) -> dict[str, Value]:
 
 
 def _ask_arm(code: Builder, target: Target) -> dict[str, Value]:
-    family, found = extensions.family(target.triple), {}
+    family = extensions.family(target.triple)
+    found = {}
     for name in target.features:
         if "apple" in target.triple:
             found[name] = _ask_macos(code, extensions.MACOS[name])
         else:
-            (entry, bit), word = extensions.ARM[family][name], "i32" if family == "arm" else "i64"
+            (entry, bit) = extensions.ARM[family][name]
+            word = "i32" if family == "arm" else "i64"
             found[name] = _has(code, code.call(word, "getauxval", Value(word, str(entry))), 1 << bit)
     return found
 
 
 def _ask_macos(code: Builder, key: str) -> Value:
-    answer, size = code.pack([i32(0)]), code.pack([i64(4)])
+    answer = code.pack([i32(0)])
+    size = code.pack([i64(4)])
     code.perform("sysctlbyname", code.module.string_constant(key), answer, size, NULL, i64(0), result="i32")
     return _has(code, code.load("i32", answer), 1)

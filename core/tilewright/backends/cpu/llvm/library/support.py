@@ -23,7 +23,8 @@ CODES = {name: code for code, name in enumerate(GENERAL)}
 class Messages:
     def __init__(self, named: Mapping[str, str] = GENERAL, owner: str = "model") -> None:
         self.unknown = f"that is no code of this {owner}'s"
-        self.texts, self.named = list(named.values()), {name: code for code, name in enumerate(named)}
+        self.texts = list(named.values())
+        self.named = {name: code for code, name in enumerate(named)}
 
     def add(self, text: str) -> int:
         """Return a new code, which has this message."""
@@ -231,7 +232,8 @@ def most_bytes(target: Target) -> int:
 
 def with_support(source: str, name: str, messages: Messages, target: Target, **constants: object) -> str:
     """A module of the shared functions and `source`, in which `$size` is C's size_t and each code has its name."""
-    module, is_wide = Module(), most_bytes(target) > 2**32
+    module = Module()
+    is_wide = most_bytes(target) > 2**32
     texts = [module.string_constant(text) for text in (*messages.texts, messages.unknown)]
     module.functions.append(f"@messages = constant [{len(texts)} x ptr] [{', '.join(map(str, texts))}]")
     constants |= {
