@@ -206,3 +206,12 @@ def test_sibling_products_keep_the_signs_of_their_zeros():
     first, second = tw.compile(tw.Graph([x], results)).run({"x": np.ones((2, 3), np.float32)}).values()
     assert not np.signbit(first).any()
     assert np.signbit(second).all()
+
+
+def test_one_of_two_sibling_products_may_be_divided_by_an_open_size():
+    x = tw.placeholder((tw.dim("rows"), 3), name="x")
+    first, second = (tw.ops.dense(x, tw.constant(np.full((4, 3), n, np.float32))) for n in (1, 2))
+    graph = tw.Graph([x], {"mean": tw.ops.divide(first, x.shape[0]), "plain": second})
+    results = tw.compile(graph).run({"x": np.ones((2, 3), np.float32)})
+    assert (results["mean"] == 1.5).all()
+    assert (results["plain"] == 6).all()

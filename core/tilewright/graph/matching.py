@@ -14,9 +14,11 @@ from typing import Any
 from tilewright.dispatch.rewrites import Chain, Const, Number, OneOf, Op, Pattern, Value
 from tilewright.graph.fold import number_in
 from tilewright.graph.graph import call_of, is_constant, is_node
+from tilewright.ir.expr import Expr
+from tilewright.ir.index import Index
 from tilewright.ir.tensor import Call, Tensor, postorder
 
-Operand = Tensor | float
+Operand = Tensor | float | Index | Expr
 Readers = Mapping[Tensor, Sequence[Tensor | None]]
 
 _LONGEST_CHAIN = 24
@@ -59,19 +61,26 @@ def root_ops(pattern: Pattern) -> set[str] | None:
 
 
 def operands_of(call: Call) -> list[Operand]:
-    """A call's inputs. An elementwise operator may have Python numbers among them, which are its attributes."""
+    """A call's inputs. An elementwise operator may have numbers and open sizes among them, which are its attributes."""
     if not call.elementwise:
         return list(call.inputs)
     arguments = call.definition.arguments(call.inputs)
     in_order = (arguments[name] for name in call.definition.operator.positional)
-    return [value for value in in_order if isinstance(value, Tensor | int | float)]
+    return [value for value in in_order if isinstance(value, Tensor | int | float | Index | Expr)]
+
+
+def number_of(operand: Operand) -> float | None:
+    """The value of a Python number, or of a constant that has one element."""
+    if isinstance(operand, Tensor):
+        return number_in(operand)
+    return operand if isinstance(operand, int | float) else None
 
 
 def _match(pattern: Pattern, operand: Operand, found: Found) -> Iterator[Found]:
     if isinstance(pattern, Value):
         yield from found.naming(pattern.name, operand)
     elif isinstance(pattern, Number):
-        number = number_in(operand) if isinstance(operand, Tensor) else operand
+        number = number_of(operand)
         if number is not None:
             yield from found.naming(pattern.name, number)
     elif isinstance(pattern, OneOf):

@@ -14,7 +14,7 @@ from tilewright import ops
 from tilewright.dispatch.rewrites import Chain, Match, Op, Value, keeps_elements, rewrite
 from tilewright.graph.fold import number_in, value_of
 from tilewright.graph.graph import call_of, is_node, made_by, stages_of
-from tilewright.graph.matching import operands_of
+from tilewright.graph.matching import number_of, operands_of
 from tilewright.ir import expr
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import volume
@@ -123,7 +123,7 @@ def _is_stepped(node: Tensor) -> bool:
 def _reciprocal_of_divisor(quotient: Tensor) -> float | None:
     """Dividing every score would take about as long as its exponential, so an ordinary number is inverted once."""
     dividend, divisor = operands_of(call_of(quotient))
-    number = number_in(divisor) if isinstance(divisor, Tensor) else divisor
+    number = number_of(divisor)
     if number is None or not quotient.dtype.is_float or getattr(dividend, "shape", None) != quotient.shape:
         return None
     least, most = _ORDINARY_DIVISORS

@@ -190,6 +190,7 @@ def _last_step(node: Tensor, op: str) -> tuple[Tensor, Operand] | None:
     first, second = operands_of(call)
     orders = [(first, second), (second, first)] if call.definition.operator.is_commutative else [(first, second)]
     for x, known in orders:
-        if isinstance(x, Tensor) and x.shape == node.shape and (not isinstance(known, Tensor) or is_constant(known)):
+        is_known = is_constant(known) if isinstance(known, Tensor) else isinstance(known, int | float)
+        if isinstance(x, Tensor) and x.shape == node.shape and is_known:
             return x, known
     return None
