@@ -212,7 +212,7 @@ def test_a_device_with_no_float64_refuses_it_and_still_has_every_function(monkey
 def with_drivers(folder, *names):
     """An environment in which the system lists just these emulators as its drivers."""
     for name in names:
-        (folder / f"{name}.icd").write_text(f"{next(devices.STAND_INS[name].libraries()).resolve()}\n")
+        (folder / f"{name}.icd").write_text(f"{next(devices.EMULATORS[name].libraries()).resolve()}\n")
     return {**os.environ, "OCL_ICD_VENDORS": str(folder)}
 
 
