@@ -6,7 +6,7 @@ import numpy as np
 
 import tilewright as tw
 from support import assert_close
-from tilewright.compiler.log import Device
+from tilewright.compiler.log import DeviceKey
 from tilewright.dispatch import plugins
 from tilewright.runtime.options import Options
 
@@ -21,7 +21,7 @@ def check_logged_int8_dense(folder, rng, target, template, config, device=None):
         "config": config,
         "kernel": "x0: int8[29,37]; w1: int8[21,37]; dense(x0, w1, out_dtype=int32)",
         "shapes": [],
-        "device": Device.of(options, plugins.installed().resolve(options)[1])._asdict(),
+        "device": DeviceKey.of(options, plugins.installed().resolve(options)[1])._asdict(),
         "time": 1,
     }
     (folder / "log.jsonl").write_text(json.dumps(record) + "\n")

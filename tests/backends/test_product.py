@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from support import assert_gives, assert_matches_reference, configs, python_blocks, random_array
+from support import CPU_TARGETS, assert_gives, assert_matches_reference, configs, python_blocks, random_array
 from tilewright import ops
 from tilewright.compiler.pipeline import compile_with_report
 from tilewright.compiler.steering import Steering
@@ -110,11 +110,12 @@ def test_a_slip_in_a_micro_kernel_is_named(change, message):
         ("bfloat16", {"widen": "whole", "prefetch": "weights"}),
     ],
 )
-def test_16_bit_operands_give_the_sums_of_their_values(cpu, rng, dtype, config):
+@pytest.mark.parametrize("processor", CPU_TARGETS)
+def test_16_bit_operands_give_the_sums_of_their_values(processor, rng, dtype, config):
     data, w = (random_array(rng, shape).astype(tw.DType(dtype).numpy) for shape in [(29, 150), (133, 150)])
     x = tw.placeholder(data.shape, dtype)
     options = {"template": "pack", "config": config}
-    kernel = tw.build([x], ops.dense(x, tw.constant(w), out_dtype="float32"), cpu, threads=2, **options)
+    kernel = tw.build([x], ops.dense(x, tw.constant(w), out_dtype="float32"), processor, threads=2, **options)
     assert_gives(kernel, [data], data.astype("float32") @ w.astype("float32").T)
 
 

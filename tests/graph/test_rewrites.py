@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from support import assert_close, assert_matches_reference, python_blocks, random_array
+from support import assert_close, assert_matches_reference, compiled, python_blocks, random_array
 from tilewright import ops
 from tilewright.compiler.choosing import TemplateChooser
 from tilewright.dispatch import plugins
@@ -120,20 +120,16 @@ def test_equal_nodes_are_computed_once_and_unequal_ones_are_not_merged(rng):
     assert_matches_reference([x], [ops.divide(1, ops.multiply(x, n)) for n in numbers], [random_array(rng, x.shape)])
 
 
-def test_an_operators_function_runs_once_for_like_calls(rng):
-    runs = []
-
+def test_like_calls_share_a_definition_and_a_kernel():
     @ops.operator("mine.shifted")
     def shifted(x: tw.Tensor) -> tw.Tensor:
-        runs.append(x)
         k = tw.reduce_axis(x.shape[0])
         return tw.compute(x.shape, lambda i: tw.sum(x[k] * x[i], over=k))
 
-    x = y = tw.placeholder((5,))
-    for _ in range(20):
-        y = shifted(y)
-    tw.build([x], y)
-    assert len(runs) == 1
+    x = tw.placeholder((5,))
+    assert ops.exp(x).call.definition is ops.exp(ops.exp(x)).call.definition
+    launches = compiled([x], shifted(shifted(shifted(x)))).plan.launches
+    assert (len(launches), len({launch.kernel for launch in launches})) == (3, 1)
 
 
 def test_like_calls_in_one_schedule_have_arrays_and_axes_of_their_own(rng):

@@ -21,7 +21,7 @@ KERNEL = "x0: float32[~1000,37]; w1: float32[45,37]; w2: float32[45]; dense(x0, 
 
 def here(target="cpu", **options):
     options = Options(target, 2, **options)
-    return log_format.Device.of(options, plugins.installed().resolve(options)[1])._asdict()
+    return log_format.DeviceKey.of(options, plugins.installed().resolve(options)[1])._asdict()
 
 
 def line(config=None, device=None, **changes):
@@ -212,7 +212,7 @@ def test_a_log_of_format_1_still_applies(log, caplog):
     assert (len(records), warnings) == (len(stored.read_text().splitlines()), [])
     assert "".join(record.line() for record in records) == stored.read_text()
     log.write_text(
-        "".join(record._replace(device=log_format.Device(**here("cpu:x86-64"))).line() for record in records)
+        "".join(record._replace(device=log_format.DeviceKey(**here("cpu:x86-64"))).line() for record in records)
     )
     with configs() as used:
         tw.compile(small_network(), "cpu:x86-64", threads=2, records=log)

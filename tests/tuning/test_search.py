@@ -8,7 +8,7 @@ import time
 import pytest
 
 import tilewright as tw
-from tilewright.compiler.log import Device, Record
+from tilewright.compiler.log import DeviceKey, Record
 from tilewright.dispatch.knobs import Candidate
 from tilewright.tools.sandbox import Answer
 from tilewright.tools.tuning.finals import Comparison, Pair
@@ -18,7 +18,7 @@ from tilewright.tools.tuning.space import Space
 from tilewright.tools.tuning.survey import Survey
 from tilewright.tools.tuning.verdicts import Judge
 
-DEVICE, SHAPES = Device("made up", "cpu", False, 1, "float32", True), ((64, 64), (64, 64))
+DEVICE, SHAPES = DeviceKey("made up", "cpu", False, 1, "float32", True), ((64, 64), (64, 64))
 KNOBS = {
     "rows": tw.Choice(*range(1, 9), default=1),
     "columns": tw.Choice(1, 2, 4, 8, 16, default=1),

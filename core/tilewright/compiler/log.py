@@ -25,7 +25,7 @@ VERDICTS = ("kept", "dropped")
 KernelShapes = tuple[tuple[int, ...], ...]
 
 
-class Device(NamedTuple):
+class DeviceKey(NamedTuple):
     """All that a kernel's time depends on besides the kernel. A record holds only where all of this is the same."""
 
     name: str
@@ -37,9 +37,11 @@ class Device(NamedTuple):
     winograd: bool
 
     @staticmethod
-    def of(options: Options, target: Target) -> Device:
+    def of(options: Options, target: Target) -> DeviceKey:
         threads = target.host_threads
-        return Device(target.hardware, str(target), options.is_stand_in, threads, options.precision, options.winograd)
+        return DeviceKey(
+            target.hardware, str(target), options.is_stand_in, threads, options.precision, options.winograd
+        )
 
     def __str__(self) -> str:
         parts = [
@@ -54,7 +56,7 @@ class Device(NamedTuple):
 class Record(NamedTuple):
     """A trial of one candidate for one kernel, or the verdict on a candidate after it ran in the whole model."""
 
-    device: Device
+    device: DeviceKey
     kernel: str
     shapes: tuple[KernelShapes, ...]
     """The shapes of the kernel's inputs and result, at each set of sizes that was timed."""
@@ -127,7 +129,7 @@ def _record(fields: Any, where: str) -> Record | None:
                 f"{_FORMAT_VERSION}; upgrade tilewright, or use another log"
             )
         kinds = (str, str, bool, int, str, bool)
-        device = Device(*map(_typed, map(fields["device"].__getitem__, Device._fields), kinds))
+        device = DeviceKey(*map(_typed, map(fields["device"].__getitem__, DeviceKey._fields), kinds))
         shapes = tuple(tuple(tuple(_typed(n, int) for n in shape) for shape in each) for each in fields["shapes"])
         candidate = Candidate.of(_typed(fields["template"], str), _typed(fields["config"], dict))
         outcome = fields["outcome"]

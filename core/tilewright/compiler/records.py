@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from tilewright.compiler import fingerprint, log
-from tilewright.compiler.log import Device, Record
+from tilewright.compiler.log import DeviceKey, Record
 from tilewright.dispatch.knobs import Candidate
 from tilewright.errors import Error
 from tilewright.graph.fuse import Group
@@ -87,7 +87,7 @@ class Choices:
         if options.records is None:
             return None
         records, warnings = log.parse(options.records)
-        return _Logged(options.records.path, records, Device.of(options, target), options.is_export, warnings)
+        return _Logged(options.records.path, records, DeviceKey.of(options, target), options.is_export, warnings)
 
     def build(self, group: Group, build: Callable[[Candidate | None], _Built]) -> _Built:
         return build(self.chosen.get(kernel_key(group)))
@@ -103,7 +103,9 @@ class Choices:
 class _Logged(Choices):
     """Whatever in a log cannot be applied gets a warning, and the default."""
 
-    def __init__(self, path: str, records: list[Record], device: Device, is_export: bool, warnings: list[str]) -> None:
+    def __init__(
+        self, path: str, records: list[Record], device: DeviceKey, is_export: bool, warnings: list[str]
+    ) -> None:
         self._path, self._records, self._device = path, records, device
         self._warnings, self._seen = dict.fromkeys(warnings), set[str]()
         # An export runs on a machine that cannot be asked for its name.

@@ -21,7 +21,7 @@ from tilewright.errors import Error
 from tilewright.ir.tensor import Tensor
 from tilewright.target import Target
 
-Phase: TypeAlias = Literal["imported", "quantised", "folded", "laid_out"]
+RewritePhase: TypeAlias = Literal["imported", "quantised", "folded", "laid_out"]
 """When a rewrite runs. `graph/passes.py` has the order, and says what the graph is like in each."""
 
 
@@ -147,17 +147,17 @@ class Rewrite:
     name: str
     pattern: Op | OneOf
     replace: Callable[[Match], Replacement]
-    phase: Phase = "folded"
+    phase: RewritePhase = "folded"
     target: str | None = None
     """The key that a target must have for it to apply. With None, it applies on every target."""
 
 
 def rewrite(
-    name: str, pattern: Op | OneOf, *, phase: Phase = "folded", target: str | None = None
+    name: str, pattern: Op | OneOf, *, phase: RewritePhase = "folded", target: str | None = None
 ) -> Callable[[Callable[[Match], Replacement]], Rewrite]:
     """Make a function into a `Rewrite`, for `registry.add_rewrites`."""
     if not isinstance(pattern, Op | OneOf):
         raise Error(f"the pattern of rewrite '{name}' must be an Op or a OneOf, got {pattern!r}")
-    if phase not in get_args(Phase):
-        raise Error(f"the phase of rewrite '{name}' must be one of {', '.join(get_args(Phase))}, got {phase!r}")
+    if phase not in get_args(RewritePhase):
+        raise Error(f"the phase of rewrite '{name}' must be one of {', '.join(get_args(RewritePhase))}, got {phase!r}")
     return lambda replace: Rewrite(name, pattern, replace, phase, target)

@@ -14,7 +14,6 @@ from tilewright.errors import Error
 from tilewright.ir.index import Dim, as_index, given_dims
 from tilewright.ir.operator import Operator
 from tilewright.ir.tensor import Call, Check, Compute, Counted, Definition, Tensor, postorder
-from tilewright.ops.definition import forget_outside_definitions
 from tilewright.runtime.plan import SIZE_LIMIT, InPlaceState, Signature, TensorInfo
 
 Tensors = Tensor | Sequence[Tensor] | Mapping[str, Tensor]
@@ -37,7 +36,6 @@ class Graph:
         self.state: tuple[InPlaceState, ...] = ()
         self.templates: dict[Tensor, Template] | None = None
         """The template for each node that has one, once layouts are settled."""
-        forget_outside_definitions()
         while True:
             self._link()
             used = (dim for node in self.nodes for stage in stages_of(node) for dim in stage.dims)
@@ -278,4 +276,4 @@ def formal_input(node: Tensor, source: Tensor) -> Tensor:
 def operation_of(node: Tensor) -> Hashable:
     """Equal for two nodes only if they would compute the same from the same inputs."""
     call = call_of(node)
-    return call.definition, call.outputs.index(node)
+    return call.definition.identity, call.outputs.index(node)

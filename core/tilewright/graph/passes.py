@@ -12,7 +12,7 @@ import functools
 from collections.abc import Iterable
 
 from tilewright.dispatch import plugins
-from tilewright.dispatch.rewrites import Phase, Rewrite
+from tilewright.dispatch.rewrites import Rewrite, RewritePhase
 from tilewright.graph.chooser import Chooser
 from tilewright.graph.fold import fold_constants
 from tilewright.graph.fuse import Group, fuse
@@ -42,7 +42,7 @@ def optimise(graph: Graph, target: Target, chooser: Chooser) -> tuple[Graph, lis
     return graph, fuse(graph, chooser)
 
 
-def _rewrites(phase: Phase, target: Target) -> list[Rewrite]:
+def _rewrites(phase: RewritePhase, target: Target) -> list[Rewrite]:
     """Plugins' rewrites come before the built-in ones, so that they can take a pattern for themselves."""
     registered: Iterable[Rewrite] = plugins.installed().rewrites.values()
     chosen = (each for each in registered if each.phase == phase and each.target in (None, *target.keys))

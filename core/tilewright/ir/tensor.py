@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypeVar
 
@@ -203,6 +203,8 @@ class Definition:
     redefine: Callable[..., Any]
     """Applies the operator to other kinds of inputs or to other attributes, all given by keyword."""
     gives_tuple: bool = False
+    identity: Hashable = field(default_factory=object)
+    """Equal for two definitions only if they have the same operator, attributes and input types."""
 
     @functools.cached_property
     def stages(self) -> list[list[Compute]]:

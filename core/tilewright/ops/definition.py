@@ -28,9 +28,7 @@ _built_in = {"compute"}
 _declared = {"compute"}
 """The names of all the operators that have been declared so far, plugins' included."""
 _definitions: weakref.WeakValueDictionary[Hashable, Definition] = weakref.WeakValueDictionary()
-"""By operator, attributes and input types. Each lasts for as long as some call uses it."""
-_outside_definitions: weakref.WeakValueDictionary[Hashable, Definition] = weakref.WeakValueDictionary()
-"""The same for operators that are not built in. These last only until a graph is complete."""
+"""Those of the built-in operators, by their identities. Each lasts for as long as some call uses it."""
 _IMMUTABLE = (type(None), bool, int, str, bytes, enum.Enum, np.dtype, type, Index, Expr, Operation)
 
 
@@ -94,7 +92,7 @@ _signature = functools.lru_cache(maxsize=1024)(inspect.signature)
 
 
 def _applied(operator: Operator, /, **arguments: Any) -> Any:
-    """A call of an operator. Its function runs only if no other call has had the same attributes and input types."""
+    """A call of an operator. A built-in one's function runs only once for the same attributes and input types."""
     inputs: list[Tensor] = []
     slots: list[tuple[str, int | range]] = []
     attrs: dict[str, Any] = {}
@@ -109,15 +107,16 @@ def _applied(operator: Operator, /, **arguments: Any) -> Any:
         else:
             attrs[key] = value
     identity = operator, tuple(slots), _identity(tuple(sorted(attrs.items()))), input_types(inputs)
-    known = _definitions if operator.name in _built_in else _outside_definitions
-    definition = known.get(identity)
+    definition = _definitions.get(identity)
     if definition is None:
         before = Var("before", 1)
         definition = _defined(operator, attrs, tuple(slots), inputs)
         if _makes_sizes(definition, before.serial) or _reads_other_data(definition):
             # Such a call is no one node: its results need more than its inputs, so its parts join the graph instead.
             return operator.define(**definition.arguments(inputs))
-        definition = known.setdefault(identity, definition)
+        definition.identity = identity
+        if operator.name in _built_in:  # Another's function may read a variable that changes, as in a notebook.
+            definition = _definitions.setdefault(identity, definition)
     results = definition.call(inputs)
     return results if definition.gives_tuple else results[0]
 
@@ -154,14 +153,6 @@ def _reads_other_data(definition: Definition) -> bool:
     """Whether it reads run-time data that is not among its inputs, as from a closure or from a dict."""
     read = {x for stages in definition.stages for stage in stages for x in stage.inputs}
     return any(not x.is_computed and not x.is_constant for x in read.difference(definition.inputs))
-
-
-def forget_outside_definitions() -> None:
-    """Make the next call of each operator that is not built in run its function again.
-
-    Such a function may read a variable or call a helper that has changed since, as it does in a notebook.
-    """
-    _outside_definitions.clear()
 
 
 def same_attributes(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 
 import distributed as _distributed
 
-from tilewright.compiler.log import Device
+from tilewright.compiler.log import DeviceKey
 from tilewright.errors import Error
 from tilewright.tools.sandbox import Answer, Job, Parcel, Sandbox
 from tilewright.tools.tuning.workers import Settings, identifying
@@ -62,7 +62,7 @@ class Cluster:
         self._workers: dict[str, _Worker] = {}
         self._refusals: dict[str, str] = {}
         self._waiting: list[_Running] = []
-        self._first_device: Device | None = None
+        self._first_device: DeviceKey | None = None
         """The device of the first worker that was admitted. Every other worker must have the same."""
         self._next_check = 0.0
         self._has_news = threading.Event()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from tilewright.compiler.log import Device
+from tilewright.compiler.log import DeviceKey
 from tilewright.dispatch import plugins
 from tilewright.errors import Error
 from tilewright.runtime.options import Options
@@ -15,7 +15,7 @@ Settings = Mapping[str, Any]
 
 
 class Workers(Protocol):
-    device: Device
+    device: DeviceKey
     """The device that every one of the workers has."""
 
     def have_room(self) -> bool: ...
@@ -38,16 +38,16 @@ class Workers(Protocol):
 
 
 def identifying(settings: Settings) -> Job:
-    """A job that asks a worker for its version of tilewright and its `Device`."""
+    """A job that asks a worker for its version of tilewright and its `DeviceKey`."""
     return Job(_identify, NOTHING, (dict(settings),), 120)
 
 
-def _identify(_: None, settings: Settings) -> tuple[str, Device]:
+def _identify(_: None, settings: Settings) -> tuple[str, DeviceKey]:
     options = Options.checked(**settings)
     backend, target = plugins.installed().resolve(options)
     if backend.codegen is None:
         raise Error(f"target '{options.target}' has no kernels to tune; use 'cpu'")
-    return __version__, Device.of(options, target)
+    return __version__, DeviceKey.of(options, target)
 
 
 class Local:
@@ -62,7 +62,7 @@ class Local:
         except BaseException:
             self.close()
             raise
-        self.device: Device = answer.value[1]
+        self.device: DeviceKey = answer.value[1]
 
     def have_room(self) -> bool:
         return not self._started
