@@ -5,10 +5,10 @@ median of the bursts.
 """
 
 import argparse
+import functools
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 import onnxruntime
@@ -49,12 +49,12 @@ def workloads() -> Iterator[tuple[str, ModelProto, int]]:
     yield f"One of {ITERATIONS:,} iterations of a `Loop`", loop(), ITERATIONS
 
 
-def burst(run: Callable[..., Any], inputs: dict[str, Any]) -> float:
+def burst(run: Callable[[], object]) -> float:
     """The mean time of the runs in 10 ms, in seconds."""
     runs = 0
     start = time.perf_counter()
     while (elapsed := time.perf_counter() - start) < 0.01 or not runs:
-        run(None, inputs)
+        run()
         runs += 1
     return elapsed / runs
 
@@ -70,7 +70,7 @@ def main() -> None:
     for title, model, divisor in workloads():
         sessions = [engine.InferenceSession(model.SerializeToString(), options) for engine in (tw, onnxruntime)]
         np.testing.assert_allclose(*(session.run(None, inputs)[0] for session in sessions))
-        bursts = [[burst(session.run, inputs) for session in sessions] for _ in range(BURSTS)]
+        bursts = [[burst(functools.partial(session.run, None, inputs)) for session in sessions] for _ in range(BURSTS)]
         table.add(
             title, *(tables.figure(1e6 * statistics.median(each) / divisor) for each in zip(*bursts, strict=True))
         )

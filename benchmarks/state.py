@@ -6,17 +6,16 @@ its bursts.
 
 import argparse
 import statistics
-import time
 from collections.abc import Callable
 
 import numpy as np
 
 import tables
 import tilewright as tw
+from run_costs import BURSTS, burst
 
 LENGTHS = (16, 2000)
 HEADS, DEPTH = 12, 64
-BURSTS = 21
 
 
 def appending() -> tw.Graph:
@@ -39,16 +38,6 @@ def steps_at(length: int) -> dict[str, Callable[[], object]]:
     in_place()
     np.testing.assert_array_equal(state["past"], plain.run({"past": past, "new": new})["present"])
     return {"As state": in_place, "Fed back": lambda: plain.run({"past": past, "new": new})}
-
-
-def burst(step: Callable[[], object]) -> float:
-    """The mean time of the steps in 10 ms, in seconds."""
-    count = 0
-    start = time.perf_counter()
-    while (elapsed := time.perf_counter() - start) < 0.01 or not count:
-        step()
-        count += 1
-    return elapsed / count
 
 
 def main() -> None:
