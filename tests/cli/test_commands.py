@@ -126,4 +126,5 @@ def test_starting_imports_no_library_no_plugin_and_none_of_the_compiler(statemen
     script = f"import sys; before = set(sys.modules); {statement}; print(); print(*set(sys.modules) - before)"
     modules = run_python(script).splitlines()[-1].split()
     assert {name.partition(".")[0] for name in modules} - sys.stdlib_module_names == {"tilewright", *allowed}
-    assert {name.split(".")[1] for name in modules if name.startswith("tilewright.")} <= {"errors", "cli"}
+    ours = [name for name in modules if name.startswith("tilewright.") and not name.startswith("tilewright.tools.cli")]
+    assert set(ours) <= {"tilewright.errors", "tilewright.tools", "tilewright.version"}

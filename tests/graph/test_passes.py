@@ -242,3 +242,10 @@ def test_the_parts_of_a_split_come_from_few_kernels(target, rng):
     assert len(labels([x], parts)) == 2
     outputs = [*parts[2:], ops.exp(parts[0]), ops.add(parts[5], parts[6]), parts[1]]
     assert_matches_reference([x], outputs, [random_array(rng, (5, 61))], target)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_large_constants_are_joined_in_order(rng, axis):
+    parts = [random_array(rng, [size, 301][:: 1 - 2 * axis]) for size in (70, 0, 1, 133, 59)]
+    joined = ops.concat([tw.constant(part) for part in parts], axis)
+    np.testing.assert_array_equal(tw.build([], joined)(), np.concatenate(parts, axis))

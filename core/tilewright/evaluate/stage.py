@@ -18,6 +18,7 @@ from tilewright.target import host
 
 _MOST_POINTS = 1 << 24
 """Larger grids are evaluated in pieces, to bound memory."""
+_FEW_POINTS = 1 << 14
 
 
 def evaluate_stage(stage: Compute, arrays: Mapping[Tensor, Array], sizes: Rewriter) -> list[Array]:
@@ -66,7 +67,8 @@ def _evaluate(
 ) -> list[Array]:
     """Evaluate at every point, and reduce.
 
-    A reduction with too many points is done in two halves, to bound the memory.
+    A reduction with too many points is done in two halves, to bound the memory. A large concatenation is done a part
+    at a time, so that its reads are views.
     """
     is_sum = reducer is not None and reducer.is_sum
     factors = list(values[0].args) if is_sum and values[0].op == "mul" else values
@@ -75,14 +77,19 @@ def _evaluate(
     if reducer is not None and not is_sum:
         points = math.prod(var.extent.const for var in variables)
     widest = max(spatial, key=lambda var: var.extent.const, default=None)
+    cut = None
     if points > _MOST_POINTS and reducer is not None and widest is not None and widest.extent.const > 1:
-        middle = widest.extent.const // 2
-        halves = []
-        for first, extent in ((0, middle), (middle, widest.extent.const - middle)):
-            half = Var(widest.name, extent)
-            shifted = [*map(Rewriter({widest: half.index + first}).expr, values)]
-            halves.append(_evaluate(shifted, [half if v is widest else v for v in spatial], reducing, reducer, arrays))
-        return [np.concatenate(pair, spatial.index(widest)) for pair in zip(*halves, strict=True)]
+        cut = widest, widest.extent.const // 2
+    elif points > _FEW_POINTS and reducer is None:
+        cut = _seam(values[0])
+    if cut is not None:
+        axis, middle = cut
+        pieces = []
+        for first, extent in ((0, middle), (middle, axis.extent.const - middle)):
+            piece = Var(axis.name, extent)
+            shifted = [*map(Rewriter({axis: piece.index + first}).expr, values)]
+            pieces.append(_evaluate(shifted, [piece if v is axis else v for v in spatial], reducing, reducer, arrays))
+        return [np.concatenate(pair, spatial.index(axis)) for pair in zip(*pieces, strict=True)]
 
     grid = GridEvaluator(variables, arrays)
     shape = grid.shape[: len(spatial)]
@@ -90,6 +97,18 @@ def _evaluate(
         return [np.broadcast_to(_sum([*map(grid.value, factors)], grid.shape, len(spatial)), shape)]
     results = [np.broadcast_to(grid.value(value), grid.shape) for value in values]
     return results if reducer is None else _fold([result.reshape(*shape, -1) for result in results], reducer)
+
+
+def _seam(value: Expr) -> tuple[Var, int] | None:
+    """If a value is one thing before some position on an axis and another from there on: the axis and the position."""
+    if value.op != "select" or value.args[0].op != "below_zero":
+        return None
+    (difference,) = value.args[0].args
+    if len(difference.terms) != 1:
+        return None
+    ((axis, factor),) = difference.terms
+    is_inside = isinstance(axis, Var) and factor == 1 and 0 < -difference.const < axis.extent.const
+    return (axis, -difference.const) if is_inside else None
 
 
 def _sum(factors: list[Array], shape: tuple[int, ...], kept: int) -> Array:
