@@ -18,7 +18,7 @@ import numpy as np
 
 import tables
 import tilewright as tw
-from tilewright.compiler.log import Device, KernelShapes, Record
+from tilewright.compiler.log import DeviceKey, KernelShapes, Record
 from tilewright.dispatch.knobs import Candidate
 from tilewright.tools.sandbox import Job
 from tilewright.tools.tuning.arguments import feeds_for
@@ -54,7 +54,9 @@ def workloads() -> Iterator[tuple[str, tw.Graph, tuple[str, ...]]]:
     yield "conv 3x3/2, 64 to 128 at 28x28", tw.Graph(x, y), ("rows", "vectors", "row_tiles", "prefetch")
 
 
-def measure(graph: tw.Graph, knobs: tuple[str, ...], cache: Path) -> tuple[Space, Device, KernelShapes, Times, Times]:
+def measure(
+    graph: tw.Graph, knobs: tuple[str, ...], cache: Path
+) -> tuple[Space, DeviceKey, KernelShapes, Times, Times]:
     workers = Local(SETTINGS)
     subject = Subject(graph, [feeds_for(graph.signature(), None, None)[0][0]], SETTINGS)
     task = workers.run(Job(survey, pack(subject, graph.nodes, counts=True), (), 600)).value.tasks[0]
@@ -80,7 +82,7 @@ def measure(graph: tw.Graph, knobs: tuple[str, ...], cache: Path) -> tuple[Space
     return space, workers.device, task.shapes[0], seen, true
 
 
-def replay(search: Search, device: Device, shapes: KernelShapes, seen: Times, true: Times) -> tuple[int, float]:
+def replay(search: Search, device: DeviceKey, shapes: KernelShapes, seen: Times, true: Times) -> tuple[int, float]:
     """The trials until one is close to the best, and how far from it the best of the first `TRIALS` is."""
     least = min(true.values())
     tried = list[float]()
