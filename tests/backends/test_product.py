@@ -124,7 +124,7 @@ def test_weights_that_a_model_widens_are_widened_once_for_many_rows(rng, rows, w
     data, w = random_array(rng, (rows, 700)), random_array(rng, (515, 700), "float16")
     x = tw.placeholder(data.shape)
     with configs() as used:
-        kernel = tw.build([x], ops.dense(x, ops.cast(tw.constant(w), "float32")), threads=2)
+        kernel = tw.build([x], ops.dense(x, ops.cast(tw.constant(w), "float32")), CPU_TARGETS[-1], threads=2)
     assert used["cpu/dense/pack"]["widen"] == widen
     assert_gives(kernel, [data], data @ w.astype("float32").T, 1e-3)
 

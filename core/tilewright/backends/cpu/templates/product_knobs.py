@@ -161,7 +161,8 @@ class ProductKnobs:
         blocking = self._blocking(rows, vectors, self.kernel.factors[1])
         widening = {}
         if self.narrow_weights:
-            widening["widen"] = blocking.widening(is_cheap=self._widens_by_one_instruction())
+            is_cheap = self._widens_by_one_instruction()
+            widening["widen"] = "load" if self._widens_for_free() else blocking.widening(is_cheap=is_cheap)
             if widening["widen"] == "load":
                 blocking = self._blocking(rows, vectors, self.narrow_weights)
         return {
@@ -172,6 +173,10 @@ class ProductKnobs:
             "prefetch_rows": blocking.is_resident() and not self._packs_rows,
             **widening,
         }
+
+    def _widens_for_free(self) -> bool:
+        """AMD's Zen cores convert float16 on other pipes than they multiply on, so a widened copy would save nothing."""
+        return self.narrow_weights is DType.FLOAT16 and self.target.model.startswith("znver")
 
     def _widens_by_one_instruction(self) -> bool:
         if self.narrow_weights is DType.FLOAT16:
