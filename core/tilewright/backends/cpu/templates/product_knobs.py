@@ -175,7 +175,7 @@ class ProductKnobs:
         }
 
     def _widens_for_free(self) -> bool:
-        """AMD's Zen cores convert float16 on other pipes than they multiply on, so a widened copy would save nothing."""
+        """AMD's Zen cores convert float16 on other pipes than they multiply on, so a widened copy saves nothing."""
         return self.narrow_weights is DType.FLOAT16 and self.target.model.startswith("znver")
 
     def _widens_by_one_instruction(self) -> bool:
