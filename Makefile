@@ -56,7 +56,7 @@ bench-published: .venv/.tox
 	$(RUN) generate -- models/published/gpt2_*.onnx $(call record,generate)
 
 bench-scaling: .venv/.tox
-	$(RUN) compile-scaling -- transformer position_bias unet unnamed_axes strided_convolutions reflections \
+	$(RUN) compile-scaling -- transformer position_bias unet unnamed_axes reflections \
 		$(call record,compile-scaling)
 	$(RUN) compile-scaling -- unnamed_axes branches --nodes 50 --stage export $(call record,export-scaling)
 	$(RUN) node-tests -- $(call record,node-tests)
