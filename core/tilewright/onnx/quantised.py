@@ -1,4 +1,4 @@
-"""Converters for quantised operators. Products are written on centred int32; `graph/quantised.py` narrows them."""
+"""Converters for quantised operators. Products are written on centred int32, and the graph's rewrites narrow them."""
 
 from tilewright import ops
 from tilewright.errors import Error

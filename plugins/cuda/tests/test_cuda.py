@@ -15,7 +15,7 @@ from gpu_schedules import across_threads, random_schedule
 from networks import network
 from support import assert_close, assert_gives, compiled, configs, onnx_model, random_array
 from tilewright import ops
-from tilewright.compiler.log import Device
+from tilewright.compiler.log import DeviceKey
 from tilewright.dispatch import plugins
 from tilewright.runtime.artifact import Artifact
 from tilewright.runtime.options import Options
@@ -176,7 +176,7 @@ def test_a_log_and_a_program_may_use_a_former_name(device, rng, tmp_path, caplog
             "out_dtype=float32, out_layout=NHWC, padding=0, stride=1, weight_layout=HWIO)"
         )
     options = Options("cuda", 2, device)
-    here = Device.of(options, plugins.installed().resolve(options)[1])._asdict()
+    here = DeviceKey.of(options, plugins.installed().resolve(options)[1])._asdict()
     record = {"format": 1, "outcome": "kept", "ratio": 0.5, "template": former, "config": {"rows": 4}, "time": 1}
     (log := tmp_path / "log.jsonl").write_text(json.dumps(record | {"kernel": kernel, "shapes": [], "device": here}))
     data = random_array(rng, x.shape)
