@@ -54,7 +54,7 @@ class Control:
             return item.newest < self._serial
         return (item.serial if isinstance(item, Dim) else item._serial) < self._serial
 
-    def _is_settled(self, size: Size) -> bool:
+    def is_settled(self, size: Size) -> bool:
         """Whether it is known before the subgraphs run."""
         return all(isinstance(dim, Dim) and self._is_outer(dim) for dim in as_index(size).uses)
 
@@ -106,7 +106,7 @@ class Conditional(Control):
 
         def merged(in_then: Size, in_otherwise: Size) -> Size:
             """A size that both sides know in advance stays. Any other becomes a run-time size, one for each pair."""
-            if in_then == in_otherwise and self._is_settled(in_then):
+            if in_then == in_otherwise and self.is_settled(in_then):
                 return in_then
             if (in_then, in_otherwise) not in opened:
                 opened[in_then, in_otherwise] = self.new_size()
@@ -160,7 +160,7 @@ class Repetition(Control):
         if length is None or condition is not None or self.last.again is not None:
             length = self.new_size("iterations")
         self.stacks: list[Tensor] = []
-        opened = {size: self.new_size() for row in self.last.rows for size in row.shape if not self._is_settled(size)}
+        opened = {size: self.new_size() for row in self.last.rows for size in row.shape if not self.is_settled(size)}
         for row in self.last.rows:
             self.stacks.append(Outcome(self, row.name, [length, *(opened.get(n, n) for n in row.shape)], row.dtype))
         self.steering = [*filter(None, (count, condition))]
@@ -185,8 +185,8 @@ class Repetition(Control):
             for number, (before, after) in enumerate(zip(self.carried, self.last.carried, strict=True)):
                 _require_alike(before, after, f"carried value {number}, before and after an iteration,")
                 changes.append(list(zip(before.shape, after.shape, strict=True)))
-            moving = dict.fromkeys((m, n) for pairs in changes for m, n in pairs if m != n or not self._is_settled(m))
-            if len({size for size, _ in moving if not self._is_settled(size)}) == len(moving):
+            moving = dict.fromkeys((m, n) for pairs in changes for m, n in pairs if m != n or not self.is_settled(m))
+            if len({size for size, _ in moving if not self.is_settled(size)}) == len(moving):
                 return
             opened = {pair: self.new_size() for pair in moving}
             shapes = [[opened.get(pair, pair[0]) for pair in pairs] for pairs in changes]

@@ -2,10 +2,11 @@
 
 from tilewright.onnx import (
     arithmetic,
-    control,
+    branches,
     images,
     indexing,
     layers,
+    loops,
     norms,
     ordered,
     quantised,
@@ -18,6 +19,6 @@ from tilewright.onnx.importer import import_model
 from tilewright.onnx.node import CONVERTERS
 
 __all__ = [
-    "CONVERTERS", "arithmetic", "control", "images", "import_model", "indexing", "layers", "norms", "ordered",
-    "quantised", "recurrent", "reductions", "shapes", "signals",
+    "CONVERTERS", "arithmetic", "branches", "images", "import_model", "indexing", "layers", "loops", "norms",
+    "ordered", "quantised", "recurrent", "reductions", "shapes", "signals",
 ]  # fmt: skip

@@ -1,14 +1,14 @@
-"""Converters for `If`, `Loop` and `Scan`. Known branches and short loops are written out in place."""
+"""Converters for `Loop` and `Scan`. Short loops are written out in place."""
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from tilewright import ops
 from tilewright.errors import Error
 from tilewright.evaluate import evaluate
 from tilewright.evaluate.symbolic import DependsOnData, sizes_in
-from tilewright.graph.control import Conditional, Iteration, LoopBody, Malformed, Repetition
+from tilewright.graph.control import Iteration, LoopBody, Malformed, Repetition
 from tilewright.graph.graph import call_of
 from tilewright.ir import expr
 from tilewright.ir.compute import compute, require_equal
@@ -18,6 +18,7 @@ from tilewright.ir.tensor import Compute, Tensor, constant, stages
 from tilewright.onnx.limits import MOST_UNROLLED
 from tilewright.onnx.node import Node, converts
 from tilewright.onnx.protos import GraphProto
+from tilewright.onnx.subgraphs import apart, known_value, one_value, specialise_on
 from tilewright.ops.definition import normalise_axes
 from tilewright.ops.sized import sizes
 from tilewright.runtime.undecided import MOST_VALUES, Undecided
@@ -26,28 +27,6 @@ _SHORT_ITERATIONS = 32
 _SHORT_TENSORS = 1000
 _GROWING_ITERATIONS = 4
 """Iterations of different shapes cannot share their kernels."""
-
-
-@converts("If")
-def _if(node: Node) -> tuple[Tensor, ...]:
-    branches = [node.attribute(name, GraphProto) for name in ("else_branch", "then_branch")]
-    if len(branches[0].output) != len(branches[1].output):
-        raise Error("its branches must have the same number of outputs")
-    condition = _one(node[0], "condition", DType.BOOL)
-    if (taken := _known(condition)) is not None:
-        return tuple(node.scope.subgraph(branches[taken], []))
-    choice = Conditional(node.label, {*node.scope.shared.is_fixed})
-    results = []
-    try:
-        for branch in branches:
-            with _apart(node):
-                results.append(node.scope.subgraph(branch, []))
-        return tuple(choice.define(condition, *results))
-    except (Undecided, Malformed):
-        raise
-    except Error:
-        _specialise(node, condition, "condition")
-        raise
 
 
 @converts("Loop")
@@ -60,13 +39,13 @@ def _loop(node: Node) -> tuple[Tensor, ...]:
 
     def body(number: Tensor, changing: Sequence[Tensor]) -> Iteration:
         again, *results = node.scope.subgraph(graph, [number, constant(True), *_merged(initial, passed, changing)])
-        again = _one(again, "body's condition", DType.BOOL)
+        again = one_value(again, "body's condition", DType.BOOL)
         return Iteration(
-            None if _known(again) else again, _others(results[: len(initial)], passed), results[len(initial) :]
+            None if known_value(again) else again, _others(results[: len(initial)], passed), results[len(initial) :]
         )
 
-    count = node.optional(0) and _one(node[0], "trip count", DType.INT64)
-    condition = node.optional(1) and _one(node[1], "condition", DType.BOOL)
+    count = node.optional(0) and one_value(node[0], "trip count", DType.INT64)
+    condition = node.optional(1) and one_value(node[1], "condition", DType.BOOL)
     carried, stacks = _repeated(node, count, condition, _others(initial, passed), body)
     return *_merged(initial, passed, carried), *stacks
 
@@ -148,8 +127,8 @@ def _repeated(
 
     def unrolled(is_forced: bool) -> tuple[list[Tensor], list[Tensor]] | None:
         def decided(x: Tensor, what: str) -> int | None:
-            if (value := _known(x)) is None and is_forced:
-                _specialise(node, x, what)
+            if (value := known_value(x)) is None and is_forced:
+                specialise_on(node, x, what)
             return value
 
         shared = node.scope.shared
@@ -175,8 +154,8 @@ def _repeated(
             return [*initial], [_zeros([0, *x.shape], x.dtype) for x in body(constant(0, DType.INT64), initial).rows]
         return [*last.carried], [ops.concat([ops.expand_dims(x, 0) for x in xs]) for xs in zip(*rows, strict=True)]
 
-    def apart(number: Tensor, carried: Sequence[Tensor]) -> Iteration:
-        with _apart(node):
+    def body_apart(number: Tensor, carried: Sequence[Tensor]) -> Iteration:
+        with apart(node):
             return body(number, carried)
 
     node.scope.admit([*filter(None, (count, condition))], node.label)
@@ -187,9 +166,9 @@ def _repeated(
             return results
     with contextlib.suppress(DependsOnData):
         length = None if count is None else as_size(maximum(sizes_in(count)[0], 0))
-    start = None if condition is None or _known(condition) else condition
+    start = None if condition is None or known_value(condition) else condition
     try:
-        outputs = Repetition(node.label, outer, is_strict).define(count, length, start, initial, apart)
+        outputs = Repetition(node.label, outer, is_strict).define(count, length, start, initial, body_apart)
     except (Undecided, Malformed):
         raise
     except Error:
@@ -197,45 +176,6 @@ def _repeated(
             return results
         raise
     return outputs[: len(initial)], outputs[len(initial) :]
-
-
-@contextlib.contextmanager
-def _apart(node: Node) -> Iterator[None]:
-    """For a subgraph that may not run, so that nothing else comes to depend on the sizes that it reads from data."""
-    shared = node.scope.shared
-    shared.controls += 1
-    counted = dict(shared.counted)
-    try:
-        yield
-    finally:
-        shared.counted = counted
-
-
-def _one(x: Tensor, what: str, dtype: DType) -> Tensor:
-    if (isinstance(count := volume(x.shape), int) and count != 1) or x.dtype is not dtype:
-        raise Malformed(f"its {what} must be one {dtype}, not {x}")
-    return x if isinstance(count, int) else ops.reshape(x, [])
-
-
-def _known(x: Tensor) -> int | None:
-    """The one value of a tensor, or None if only a run can tell."""
-    with contextlib.suppress(DependsOnData):
-        if isinstance(value := sizes_in(x)[0], int):
-            return value
-    return None
-
-
-def _specialise(node: Node, tensor: Tensor, what: str) -> None:
-    """Ask to compile for the values of the small inputs that decide it. Floats would change at every run."""
-    leaves = {x for x in (tensor, *(x for stage in stages([tensor]) for x in stage.inputs)) if x.source is None}
-    names = [name for name, x in node.scope.shared.inputs.items() if x in leaves]
-    is_short = all(as_index(volume(x.shape)).hi <= MOST_VALUES and not x.dtype.is_float for x in leaves)
-    if names and len(names) == len(leaves) and is_short:
-        raise Undecided(
-            f"the values of input '{names[0]}' decide its {what}, and so a rank or a shape; only tw.compile can take "
-            f"the model, at its first run; make that input a constant of the model",
-            names,
-        )
 
 
 def _worked_out(node: Node, x: Tensor) -> Tensor:
