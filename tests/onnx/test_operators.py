@@ -240,14 +240,19 @@ def test_operator(op, feeds, options):
     check(op, feeds, **options)
 
 
+def standard_converters():
+    """The converters without those of ONNX Runtime's own operators, which have their own tests and page."""
+    return {op: each for op, each in CONVERTERS.items() if ".microsoft." not in each.__module__}
+
+
 def test_every_operator_has_a_case_here_or_in_onnx():
     theirs = {op_name(node) for test in node_tests() if has_plain_tensors(test) for node in test.model.graph.node}
-    assert {*CONVERTERS, *EXPANDED} - theirs - {case[0] for case in CASES} == set()
+    assert {*standard_converters(), *EXPANDED} - theirs - {case[0] for case in CASES} == set()
 
 
 def test_the_table_in_the_docs_is_current(request):
     families = {}
-    for op, converter in CONVERTERS.items():
+    for op, converter in standard_converters().items():
         families.setdefault(f"`{converter.__module__.rpartition('.')[2]}.py`", []).append(op)
     rows = [*sorted(families.items()), ("ONNX's function bodies", EXPANDED)]
     table = "| Defined by | Operators |\n| --- | --- |\n" + "".join(

@@ -28,6 +28,9 @@ def tilewright_register(registry):
     registry.add_converters(
         converter("Shift", "com.example")(lambda node: shift(node[0], node.opset)),
         converter("Halves")(lambda node: tuple(tw.ops.multiply(node[0], k) for k in (0.5, int(node.values(1))))),
+        converter("Gelu", "com.microsoft")(lambda node: shift(node[0], 10)),
+        converter("Softsign")(lambda node: shift(node[0], 200)),
+        converter("Sign", "ai.onnx")(lambda node: shift(node[0], 3000)),
         converter("Raises", "com.example")(lambda node: {}["key"]),
         converter("Forgets", "com.example")(lambda node: None),
     )
@@ -120,6 +123,19 @@ def test_converters_see_their_own_opset_and_may_give_several_outputs(install_plu
     assert_close(tw.compile(alone, target).run({"x": x})["y"], x + 3)
     two = model_of([helper.make_node("Halves", ["x", "k"], ["y", "z"])], outputs=["y", "z"], weights={"k": 3})
     assert_close(np.stack([*tw.compile(two, target).run({"x": x}).values()]), np.stack([x / 2, x * 3]))
+
+
+def test_a_plugins_converter_comes_before_a_built_in_one(install_plugin, rng):
+    install_plugin("others", OTHERS)
+    nodes = [
+        helper.make_node("Gelu", ["x"], ["a"], domain="com.microsoft"),
+        helper.make_node("Softsign", ["a"], ["b"]),
+        helper.make_node("Sign", ["b"], ["y"]),
+    ]
+    model = model_of(nodes)
+    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    x = random_array(rng, (3, 5))
+    assert_close(tw.compile(model, "reference").run({"x": x})["y"], x + 3210)
 
 
 @pytest.mark.parametrize(

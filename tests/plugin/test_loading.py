@@ -51,8 +51,6 @@ BAD = {
     "    registry.add_operators(operator('conv_chain'))": "operator 'conv_chain' is built in",
     "    registry.add_operators(print)": "must be a function that is marked with @tw.ops.operator()",
     "    registry.add_converters(converter('Next', 'com.example')(print))": f"ONNX operator 'com.example.Next' {BOTH}",
-    "    registry.add_converters(converter('Relu', 'ai.onnx')(print))": "ONNX operator 'Relu' is built in",
-    "    registry.add_converters(converter('Celu')(print))": "ONNX operator 'Celu' is built in",
     "    registry.add_converters(converter(print))": "converter takes the names of an operator and a domain",
     "    registry.add_converters(print)": "must be a function that is marked with @tilewright.plugin.onnx.converter",
 }

@@ -1,4 +1,4 @@
-"""The converters that plugins add."""
+"""The converters beyond the standard ones: ours for ONNX Runtime's operators, and those that plugins add."""
 
 from collections.abc import Callable
 
@@ -14,21 +14,27 @@ def converter(op_type: str, domain: str = "") -> Callable[[Converter], registry.
     if not isinstance(op_type, str) or not isinstance(domain, str):
         raise Error("converter takes the names of an operator and a domain, as in @converter('Mix', 'com.example')")
     name = op_type if domain in ("", "ai.onnx") else f"{domain}.{op_type}"
-    if name in CONVERTERS or name in EXPANDED:
-        raise Error(f"ONNX operator '{name}' is built in, so a plugin cannot convert it")
     return lambda function: registry.PluginConverter(name, function)
+
+
+def is_built_in(name: str) -> bool:
+    """Whether the core converts this operator. A name that the standard lacks loads ONNX Runtime's operators."""
+    if name in CONVERTERS or name in EXPANDED:
+        return True
+    import tilewright.onnx.microsoft  # noqa: F401
+
+    return name in CONVERTERS
 
 
 def is_added(name: str) -> bool:
     return name in plugins.installed().converters
 
 
-def convert_added(name: str, node: Node, opset: int | None) -> tuple[Tensor, ...]:
-    """`opset` is the version of the node's domain. Whatever goes wrong in a plugin's code is laid at its door."""
-    if opset is None:
+def convert_added(name: str, node: Node) -> tuple[Tensor, ...]:
+    """Convert a node by a plugin's converter. Whatever goes wrong in a plugin's code is laid at its door."""
+    if not node.opset:
         raise Error("the model names no version of its domain; add that to the model's opset_import")
     installed = plugins.installed()
-    node.opset = opset
     owner = f"the converter of plugin '{installed.plugin_of['ONNX operator', name]}'"
     try:
         made = installed.converters[name].convert(node)

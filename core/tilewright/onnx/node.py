@@ -9,12 +9,14 @@ from tilewright.errors import Error
 from tilewright.evaluate.origins import MOST_ELEMENTS, Origin, constant_value, origin_of
 from tilewright.ir.index import as_index, volume
 from tilewright.ir.tensor import Array, Tensor, stages
+from tilewright.onnx.functions import domain_of
 from tilewright.onnx.protos import AttributeProto, GraphProto, NodeProto, TensorProto
 from tilewright.onnx.shared import Shared
 from tilewright.runtime.undecided import MOST_VALUES, Undecided
 
 T = TypeVar("T")
-Converter = Callable[["Node"], Tensor | tuple[Tensor, ...]]
+Converter = Callable[["Node"], Tensor | tuple[Tensor | None, ...]]
+"""A converter gives its node's outputs, with None for an optional one that it does not compute."""
 
 CONVERTERS: dict[str, Converter] = {}
 
@@ -33,7 +35,10 @@ _KINDS: dict[Any, tuple[int, str, Callable[[Any], Any]]] = {
 
 
 def converts(*op_types: str) -> Callable[[Converter], Converter]:
-    """Register the decorated function as the converter of these ONNX operators."""
+    """Register the decorated function as the converter of these ONNX operators.
+
+    An operator outside the default domain is named with its domain in front, as in "com.microsoft.Gelu".
+    """
 
     def register(converter: Converter) -> Converter:
         CONVERTERS.update(dict.fromkeys(op_types, converter))
@@ -71,7 +76,7 @@ class Node:
         label: str,
     ) -> None:
         self.op_type = proto.op_type
-        self.opset = scope.opsets.get("", 0)
+        self.opset = scope.opsets.get(domain_of(proto), 0)
         self.output_name = proto.output[0]
         self.output_count = len(proto.output)
         self.has_more_outputs = any(proto.output[1:])
@@ -79,6 +84,7 @@ class Node:
         self.scope = scope
         self.label = label
         self._unread = unread
+        self._outputs = proto.output
 
     def __getitem__(self, position: int) -> Tensor:
         if (tensor := self.optional(position)) is None:
@@ -88,6 +94,10 @@ class Node:
     def optional(self, position: int) -> Tensor | None:
         """The input at this position, or None if the node omits it."""
         return self.inputs[position] if position < len(self.inputs) else None
+
+    def has_output(self, position: int) -> bool:
+        """Whether the node gives a name to the output at this position."""
+        return position < len(self._outputs) and bool(self._outputs[position])
 
     def all_inputs(self) -> list[Tensor]:
         """Every input. There must be at least one, and none may be omitted."""

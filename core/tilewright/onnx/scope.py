@@ -11,9 +11,8 @@ from tilewright.errors import Error
 from tilewright.graph.control import Malformed
 from tilewright.ir.index import as_index
 from tilewright.ir.tensor import Compute, Tensor, postorder
-from tilewright.onnx.extensions import convert_added, is_added
+from tilewright.onnx.extensions import convert_added, is_added, is_built_in
 from tilewright.onnx.functions import (
-    EXPANDED,
     domain_of,
     key_of,
     op_name,
@@ -89,7 +88,11 @@ class Scope:
             except Error as problem:
                 problem.args = (f"{label}: {problem}",)
                 raise problem from None
-            self.tensors.update((name, x) for name, x in zip(proto.output, results, strict=False) if name)
+            for number, (name, result) in enumerate(zip(proto.output, results, strict=False)):
+                if name and result is None:
+                    self.withheld[name] = f"{label} does not give its output {number}"
+                elif name:
+                    self.tensors[name] = result
             self.withheld |= dict.fromkeys(proto.output[len(results) :], f"{label} gives only {len(results)} outputs")
 
     def _results(self, proto: NodeProto, label: str) -> Sequence[Tensor | None]:
@@ -100,24 +103,27 @@ class Scope:
         opset = self.opsets.get("", 0)
         if opset > NEWEST_OPSET:
             raise Error(f"it is in opset {opset}, and opsets {OLDEST_OPSET} to {NEWEST_OPSET} are supported")
-        return rounding_once(op_name(proto), inputs, functools.partial(self._converted, proto, attributes, label))
+        convert = functools.partial(self._converted, proto, attributes, label)
+        op = op_name(proto)
+        return convert(inputs) if is_added(op) else rounding_once(op, inputs, convert)
 
     def _converted(
         self, proto: NodeProto, attributes: dict[str, AttributeProto], label: str, inputs: Sequence[Tensor | None]
     ) -> Sequence[Tensor | None]:
-        """Convert one node by a built-in converter, by ONNX's function body for it, or by a plugin's converter."""
+        """Convert one node by a plugin's converter, or else by a built-in one or by ONNX's function body for it."""
         op = op_name(proto)
         node = Node(proto, inputs, attributes, self, label)
-        if op in CONVERTERS:
-            if node.opset < OLDEST_OPSET:
+        made: Tensor | tuple[Tensor | None, ...]
+        if is_added(op):
+            made = convert_added(op, node)
+        elif not is_built_in(op):
+            raise Error("this operator is not supported")
+        elif op in CONVERTERS:
+            if not domain_of(proto) and node.opset < OLDEST_OPSET:
                 require_unchanged(proto.op_type, node.opset)
             made = CONVERTERS[op](node)
-        elif op in EXPANDED:
-            return self._call(standard_body(proto, attributes, inputs, self.opsets), proto, inputs, attributes, label)
-        elif is_added(op):
-            made = convert_added(op, node, self.opsets.get(domain_of(proto)))
         else:
-            raise Error("this operator is not supported")
+            return self._call(standard_body(proto, attributes, inputs, self.opsets), proto, inputs, attributes, label)
         if attributes:  # One that no converter read might have changed the result.
             raise Error(f"its attribute '{next(iter(attributes))}' is not supported")
         return made if isinstance(made, tuple) else (made,)

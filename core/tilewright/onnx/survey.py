@@ -4,10 +4,9 @@ from collections.abc import Iterable, Mapping
 
 from tilewright.dispatch import plugins
 from tilewright.errors import Error
-from tilewright.onnx.extensions import is_added
-from tilewright.onnx.functions import EXPANDED, FunctionKey, key_of, op_name
+from tilewright.onnx.extensions import is_added, is_built_in
+from tilewright.onnx.functions import FunctionKey, key_of, op_name
 from tilewright.onnx.limits import MOST_NESTING, MOST_NODES
-from tilewright.onnx.node import CONVERTERS
 from tilewright.onnx.order import name_of
 from tilewright.onnx.protos import FunctionProto, GraphProto, NodeProto
 
@@ -31,7 +30,7 @@ def survey(graph: GraphProto, functions: Mapping[FunctionKey, FunctionProto]) ->
             if key in functions:
                 if key not in sizes:
                     sizes[key] = count(functions[key].node, depth + 1, f"{name} ({op})")
-            elif op not in CONVERTERS and op not in EXPANDED and not is_added(op):
+            elif not is_added(op) and not is_built_in(op):
                 missing.setdefault(op, []).append(name)
             inner = (count(a.g.node, depth + 1, f"{name} ({op})") for a in node.attribute if a.HasField("g"))
             total += 1 + sizes.get(key, 0) + sum(inner)
