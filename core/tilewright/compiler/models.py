@@ -28,6 +28,7 @@ from tilewright.runtime import cache
 from tilewright.runtime.artifact import Artifact, Stale
 from tilewright.runtime.model import Model
 from tilewright.runtime.options import Options
+from tilewright.runtime.randomness import checked_seed
 from tilewright.runtime.state import StatefulModel, checked_pairs, require_pairs
 from tilewright.runtime.undecided import Undecided
 
@@ -50,6 +51,7 @@ def compile(
     winograd: bool = True,
     records: str | os.PathLike[str] | None = None,
     state: Mapping[str, str] | None = None,
+    seed: int | None = None,
     progress: Progress | None = None,
 ) -> Model:
     """Compile an ONNX model (a path, bytes or a `ModelProto`), a `Graph`, or what a plugin's front end reads.
@@ -59,11 +61,13 @@ def compile(
     targets that have a choice: an index, a name, or "emulated". With `precision="float16"`, tensors are stored as
     float16, and worked on in float32. `winograd=False` has every convolution do all its multiplications. `records` is
     a log from `tw.tune` to apply. `state` maps the name of each input that lives between runs to that of the output
-    which is its next value.
+    which is its next value. With a `seed`, a model with random operators goes through the same sequence of values.
     """
     options = Options.checked(target, threads, device, precision, winograd, records)
     options = replace(options, state=checked_pairs({} if state is None else state))
+    seed = checked_seed(seed)
     compiled = _compile(model, options, _checked_shapes(shapes), progress)
+    compiled.reseed(seed)
     return StatefulModel(compiled, options.state) if options.state else compiled
 
 

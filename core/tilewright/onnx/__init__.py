@@ -10,6 +10,7 @@ from tilewright.onnx import (
     norms,
     ordered,
     quantised,
+    random,
     recurrent,
     reductions,
     shapes,
@@ -20,5 +21,5 @@ from tilewright.onnx.node import CONVERTERS
 
 __all__ = [
     "CONVERTERS", "arithmetic", "branches", "images", "import_model", "indexing", "layers", "loops", "norms",
-    "ordered", "quantised", "recurrent", "reductions", "shapes", "signals",
+    "ordered", "quantised", "random", "recurrent", "reductions", "shapes", "signals",
 ]  # fmt: skip

@@ -96,6 +96,7 @@ def _convert(
         need.declared = Signature(infos_of(inputs), tuple(map(_declared, graph.output)))
         raise
     outputs = {info.name: scope.output(info.name) for info in graph.output}
+    inputs = inputs | scope.shared.draws.inputs
     return divide(inputs, outputs) if scope.shared.controls else Graph(inputs, outputs)
 
 

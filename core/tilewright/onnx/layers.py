@@ -8,7 +8,7 @@ from tilewright import ops
 from tilewright.errors import Error
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import as_index, as_size
-from tilewright.ir.tensor import Tensor, constant
+from tilewright.ir.tensor import Tensor
 from tilewright.onnx.lists import read_integers, read_sizes
 from tilewright.onnx.node import Node, converts
 from tilewright.ops.elementwise import converted
@@ -210,13 +210,3 @@ def _columns_to_image(node: Node) -> Tensor:
 @converts("Einsum")
 def _einsum(node: Node) -> Tensor:
     return ops.einsum(node.attribute("equation", str), *node.all_inputs())
-
-
-@converts("Dropout")
-def _dropout(node: Node) -> Tensor | tuple[Tensor, ...]:
-    node.ignore("ratio", "seed")
-    if node.optional(2) is not None and node.values(2).any() and (node.optional(1) is None or node.values(1).any()):
-        raise Error("training mode is not supported; export the model in eval mode")
-    if not node.has_more_outputs:
-        return node[0]
-    return node[0], ops.broadcast_to(constant(1, "bool" if node.opset >= 10 else node[0].dtype), node[0].shape)

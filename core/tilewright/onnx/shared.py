@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from tilewright.ir.index import Size
 from tilewright.ir.tensor import Tensor
+from tilewright.onnx.draws import Draws
 from tilewright.onnx.functions import FunctionKey
 from tilewright.onnx.order import Orders
 from tilewright.onnx.protos import FunctionProto
@@ -23,6 +24,7 @@ class Shared:
     is_fixed: dict[Tensor, bool] = field(default_factory=dict)
     """For each result so far, whether it will be folded to a constant."""
     orders: Orders = field(default_factory=Orders)
+    draws: Draws = field(default_factory=Draws)
     folded: int = 0
     """By how many elements the folded constants exceed the constants that they are made from."""
     controls: int = 0

@@ -49,6 +49,10 @@ def _map_turns(op: str, x: Tensor, function: Callable[[Expr], Expr]) -> Tensor:
     return map_elements(op, element, x)
 
 
+def sine_of_turns(turns: Expr) -> Expr:
+    return _sine(turns, 11 if turns.dtype is DType.FLOAT64 else 7)
+
+
 def _sine(turns: Expr, terms: int) -> Expr:
     """The sine of an angle that is given in turns, by this many terms of its Taylor series."""
     turns = _fraction(turns)

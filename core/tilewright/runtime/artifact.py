@@ -31,6 +31,8 @@ class Artifact:
     """Digests of the external files that the model names, by their locations."""
     warnings: Sequence[str] = ()
     """What the compile had to say. A cache hit says it again."""
+    seed: int | None = None
+    """For an export with a C interface: the seed of its runs, if it was given one."""
 
     def warn(self) -> None:
         for warning in self.warnings:

@@ -22,6 +22,7 @@ from tilewright.runtime.model import Executable, Model, Outputs
 from tilewright.runtime.options import Options
 from tilewright.runtime.plan import Plan
 from tilewright.runtime.plan_json import plan_from_json
+from tilewright.runtime.randomness import checked_seed
 from tilewright.runtime.sizes import Sizes
 from tilewright.runtime.weights import Weights
 from tilewright.target import host
@@ -35,12 +36,28 @@ _NO_WEIGHTS = 2
 _DLCLOSE = ctypes.CDLL(None).dlclose
 
 
-def load(folder: str | os.PathLike[str], *, device: str | int | None = None, threads: int | None = None) -> Model:
-    """The model in a folder that `tw.export` wrote. It holds machine code, so load only what you would run."""
+def load(
+    folder: str | os.PathLike[str],
+    *,
+    device: str | int | None = None,
+    threads: int | None = None,
+    seed: int | None = None,
+) -> Model:
+    """The model in a folder that `tw.export` wrote. It holds machine code, so load only what you would run.
+
+    `seed` is as for `tw.compile`. It defaults to the seed that the export was given, if any.
+    """
     if not isinstance(folder, str | os.PathLike):
         raise Error(f"load takes the path of an export's folder, got {type(folder).__name__}")
     path = Path(os.fsdecode(folder))
-    return manifest.consistently(path, lambda fields: _load(path, fields, device, threads))
+    seed = checked_seed(seed)
+
+    def load_seeded(fields: dict[str, Any]) -> Model:
+        model = _load(path, fields, device, threads)
+        model.reseed(fields.get("seed") if seed is None else seed)
+        return model
+
+    return manifest.consistently(path, load_seeded)
 
 
 def _load(folder: Path, fields: dict[str, Any], device: str | int | None, threads: int | None) -> Model:
@@ -87,8 +104,9 @@ class _LibraryExecutable(Executable):
         self._threads = threads
         self._handle = ctypes.c_void_p()
         library = _library(folder, fields)
+        run = "run_seeded" if plan.signature.is_random else "run"
         open_, self._run, close, self._message, self._free = (
-            library.functions[f"{fields['name']}_{name}"] for name in ("open", "run", "close", "message", "free")
+            library.functions[f"{fields['name']}_{name}"] for name in ("open", run, "close", "message", "free")
         )
         self._message.restype = ctypes.c_char_p
         self._tensor = _tensor_type(abi.tensor_rank(plan.signature))
@@ -113,7 +131,11 @@ class _LibraryExecutable(Executable):
         known = list(outputs(sizes))
         results = self._tensors(known)
         counts = (ctypes.c_int64 * len(self._plan.signature.counted))()
-        if code := self._run(self._handle, self._tensors(inputs), results, counts):
+        seed_and_run = []
+        if self._plan.signature.is_random:
+            *inputs, numbers = inputs
+            seed_and_run = [*map(ctypes.c_uint64, numbers.tolist())]
+        if code := self._run(self._handle, self._tensors(inputs), results, counts, *seed_and_run):
             raise Error(self._message(code).decode(errors="replace"))
         try:
             for count in counts:

@@ -13,7 +13,8 @@ from tilewright.errors import Error
 from tilewright.ir.tensor import Array
 from tilewright.runtime.defaults import overrides, with_defaults
 from tilewright.runtime.device import Device, DeviceArray
-from tilewright.runtime.plan import Signature, TensorInfo
+from tilewright.runtime.plan import SEED_INPUT, Signature, TensorInfo
+from tilewright.runtime.randomness import RandomStream
 from tilewright.runtime.sizes import Known, Sizes
 from tilewright.target import host
 
@@ -56,7 +57,7 @@ class Model:
     """A compiled model. It may be run from several threads at once, and in a forked child."""
 
     def __init__(self, signature: Signature, executable: Executable, target: str, threads: int) -> None:
-        self.inputs: tuple[TensorInfo, ...] = signature.inputs
+        self.inputs: tuple[TensorInfo, ...] = signature.given_inputs
         self.outputs: tuple[TensorInfo, ...] = signature.outputs
         self.target = target
         self.threads = threads
@@ -70,6 +71,9 @@ class Model:
         self._output_names = [info.name for info in self.outputs]
         self.signature = signature
         self.executable = executable
+        self.random_stream = RandomStream()
+        """Seeds the runs. A model that runs through other models gives each of those this same object."""
+        self._is_random = signature.is_random
         self._sizes = functools.lru_cache(maxsize=64)(
             lambda known, *shapes: Sizes.of_inputs(signature, *shapes, known=known)
         )
@@ -85,6 +89,10 @@ class Model:
     def profile(self, inputs: Mapping[str, Any], out: Out = None) -> list[KernelTime]:
         """Run once, and return the time of each kernel by the device's own clock."""
         return self.execute(inputs, out, is_timed=True)[1]
+
+    def reseed(self, seed: int | None) -> None:
+        """Start the sequence of random values again, as if the model had just been compiled with this seed."""
+        self.random_stream.restart(seed)
 
     def state(self, capacity: int | None = None, initial: Mapping[str, Any] | None = None) -> Any:
         """Start a conversation or a stream, for a model that was compiled with `state=`."""
@@ -129,6 +137,8 @@ class Model:
         if starting is not None:
             outputs(sizes)
             starting()
+        if self._is_random:
+            arrays.append(np.array(self.random_stream.next_run(), SEED_INPUT.dtype.numpy))
         times = []
         if is_timed:
             times = self.executable.profile(arrays, sizes, outputs)
@@ -183,7 +193,7 @@ class Model:
         return given
 
     def __copy__(self) -> Self:
-        """A model's answers never change and any thread may run it, so it serves as its own copy."""
+        """A model never changes and any thread may run it, so it serves as its own copy."""
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:

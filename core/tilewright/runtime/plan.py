@@ -63,6 +63,10 @@ class TensorInfo:
         return as_index(volume(self.shape)) * self.dtype.bytes
 
 
+SEED_INPUT = TensorInfo("<seed>", DType.UINT64, (2,))
+"""The last input of a model with random operators, which callers do not give. See `randomness.py`."""
+
+
 @dataclass(frozen=True)
 class InPlaceState:
     """An input that each run updates where it lies. If it grows along `axis`, its size there is its capacity."""
@@ -91,6 +95,16 @@ class Signature:
     inherited: tuple[Dim, ...] = ()
     """For a part of a model: the sizes that are known before it starts, whether or not its inputs show them."""
     state: tuple[InPlaceState, ...] = ()
+
+    @property
+    def is_random(self) -> bool:
+        """Whether the model has random operators."""
+        return bool(self.inputs) and self.inputs[-1].name == SEED_INPUT.name
+
+    @property
+    def given_inputs(self) -> tuple[TensorInfo, ...]:
+        """The inputs that a caller gives."""
+        return self.inputs[:-1] if self.is_random else self.inputs
 
     @property
     def initial_dims(self) -> list[Dim]:

@@ -59,7 +59,7 @@ class Sizes:
         """Return the sizes that these shapes of the inputs give, or raise an error if they do not suit the model."""
         values = dict(known)
         origins = dict.fromkeys(values, "the state")
-        for info, shape in zip(signature.inputs, shapes, strict=True):
+        for info, shape in zip(signature.given_inputs, shapes, strict=True):
             if len(shape) != len(info.shape):
                 raise Error(f"input '{info.name}' must have shape {list(info.shape)}, got {list(shape)}")
             if max(shape, default=0) >= SIZE_LIMIT:
@@ -68,7 +68,7 @@ class Sizes:
                 values.setdefault(dim, shape[axis])
                 origins.setdefault(dim, f"axis {axis} of '{info.name}'")
         sizes = Sizes(signature, values, origins)
-        for info, shape in zip(signature.inputs, shapes, strict=True):
+        for info, shape in zip(signature.given_inputs, shapes, strict=True):
             for axis, (size, actual) in enumerate(zip(info.shape, shape, strict=True)):
                 if sizes[size] != actual:
                     raise Error(

@@ -32,6 +32,7 @@ class StatefulModel(Model):
         inputs = tuple(info for info in inner.inputs if info.name not in self.pairs)
         outputs = tuple(info for info in inner.outputs if info.name not in self.pairs.values())
         super().__init__(Signature(inputs, outputs), inner.executable, inner.target, inner.threads)
+        self.random_stream = inner.random_stream
         self.device = inner.device
         self.has_clock = inner.has_clock
 

@@ -13,6 +13,7 @@ from tilewright.runtime.artifact import Artifact
 from tilewright.runtime.manifest import Contents
 from tilewright.runtime.options import Options
 from tilewright.runtime.plan_json import plan_to_json
+from tilewright.runtime.randomness import checked_seed
 from tilewright.tools.folders import Folder, c_name
 from tilewright.version import __version__
 
@@ -29,6 +30,7 @@ def export(
     precision: str = "float32",
     winograd: bool = True,
     records: str | os.PathLike[str] | None = None,
+    seed: int | None = None,
     progress: Progress | None = None,
 ) -> list[Path]:
     """Compile a model into a folder, and return the paths of its files. The arguments are those of `tw.compile`.
@@ -37,6 +39,7 @@ def export(
     to plan for, and any number may run it. The folder must be new, empty or an earlier export of the same name.
     """
     options = replace(Options.checked(target, threads, device, precision, winograd, records), is_export=True)
+    seed = checked_seed(seed)
     is_named = name is not None
     name = _name(name, model)
     output = Folder(folder, name)
@@ -47,8 +50,10 @@ def export(
     assert isinstance(artifact, Artifact)
 
     fields: dict[str, Any] = {"tilewright": __version__, "name": name, "target": artifact.target}
+    if seed is not None:
+        fields["seed"] = seed
     files: dict[str, Contents] = {f"{name}.weights": artifact.weights}
-    if (library := backend.codegen.package(artifact, name, described)) is not None:
+    if (library := backend.codegen.package(replace(artifact, seed=seed), name, described)) is not None:
         files |= library
         fields |= {"triple": described.triple, "library": f"lib{name}.so"}
     else:

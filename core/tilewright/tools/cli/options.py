@@ -19,6 +19,7 @@ PRECISION = click.option(
     help="With float16, tensors are stored in 16 bits.",
 )
 RECORDS = click.option("--records", type=click.Path(readable=False), help="A log from 'tilewright tune' to apply.")
+SEED = click.option("--seed", type=click.IntRange(0, 2**64 - 1), help="Make the values of random operators repeatable.")
 JSON = click.option("--json", "as_json", is_flag=True, help="Print the same as JSON.")
 
 

@@ -72,6 +72,7 @@ def verify(
     graph: Graph | Divided, report: Report, model: Model, feeds: Mapping[str, Array], tolerance: float
 ) -> _Verification:
     """Check each kernel against `reference`. `model` must be the report's, compiled to keep its kernels' results."""
+    model.reseed(0)
     results = model.run(feeds)
     parts = reports.observed(report, results)
     errors: dict[int, float] = {}
@@ -95,7 +96,9 @@ def verify(
                 f"see it with --kernel {kernel.number} --tree"
             )
     plain = Options("reference", 1)
-    wanted = opened(compile_graph(graph, plain), plain).run(feeds)
+    reference = opened(compile_graph(graph, plain), plain)
+    reference.reseed(0)
+    wanted = reference.run(feeds)
     outputs = {name: distance(results[name], want) for name, want in wanted.items()}
     faults += [
         f"every kernel matches reference, but output '{name}' differs by {error:.1e} where {tolerance:g} is allowed. "

@@ -4,6 +4,7 @@ import contextlib
 import importlib.metadata
 import importlib.util
 import math
+import operator
 import os
 import statistics
 from collections.abc import Mapping
@@ -35,6 +36,8 @@ class Course(NamedTuple):
 class _Round(NamedTuple):
     median_ms: float
     outputs: list[Any]
+    is_random: list[bool]
+    """For each output, whether it changed from one run to the next."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Entrant:
     """How one engine did in the race."""
 
     engine: str
-    status: Literal["ok", "differs", "failed", "missing"]
+    status: Literal["ok", "differs", "random", "failed", "missing"]
     version: str = ""
     median_ms: float | None = None
     """The median time of its best round."""
@@ -83,18 +86,24 @@ def race(course: Course, seconds: float, tolerance: float) -> list[Entrant]:
             entrants.append(Entrant(peer.title, "failed", _version(name), detail=failures[name]))
         else:
             error = max(map(_error, rounds[_OURS], rounds[name]))
+            random_outputs = sum(map(operator.and_, rounds[_OURS][0].is_random, rounds[name][0].is_random))
             ms = median_ms(name)
-            status: Literal["ok", "differs"] = "ok" if error <= tolerance else "differs"
-            entrants.append(Entrant(peer.title, status, _version(name), ms, ms / median_ms(_OURS), error))
+            status: Literal["ok", "differs", "random"] = "ok" if error <= tolerance else "differs"
+            detail = ""
+            if random_outputs and status == "ok":
+                status = "random"
+                detail = f"{random_outputs} of them change at each run, and were not compared"
+            entrants.append(Entrant(peer.title, status, _version(name), ms, ms / median_ms(_OURS), error, detail))
     return entrants
 
 
 def _round(_: None, engine: str, course: Course, seconds: float) -> _Round:
     os.environ["OMP_NUM_THREADS"] = str(course.options["threads"])  # The sandbox's 1 would hold back a peer.
     run = _open(engine, course)
-    run(course.feeds)
+    first = run(course.feeds)
     times = [seconds_for(run, course.feeds) for _ in iterations(seconds)]
-    return _Round(1e3 * statistics.median(times), run(course.feeds))
+    last = run(course.feeds)
+    return _Round(1e3 * statistics.median(times), last, [distance(a, b) > 0 for a, b in zip(first, last, strict=True)])
 
 
 def _open(engine: str, course: Course) -> Runner:
@@ -105,7 +114,11 @@ def _open(engine: str, course: Course) -> Runner:
 
 
 def _error(ours: _Round, theirs: _Round) -> float:
-    return max(map(distance, ours.outputs, theirs.outputs)) if len(ours.outputs) == len(theirs.outputs) else math.inf
+    """The worst distance between the outputs. Engines have generators of their own, so random ones are left out."""
+    if len(ours.outputs) != len(theirs.outputs):
+        return math.inf
+    outputs = zip(ours.outputs, theirs.outputs, ours.is_random, theirs.is_random, strict=True)
+    return max((distance(a, b) for a, b, *are_random in outputs if not all(are_random)), default=0.0)
 
 
 def _version(module: str) -> str:

@@ -40,7 +40,7 @@ def observed(report: Report, results: Mapping[str, Array]) -> Sequence[Observed 
 def sizes_by_part(report: Report, feeds: Mapping[str, Array]) -> list[Sizes | None]:
     """Return the sizes of each part in a run. They are None for a part in a loop, or one that earlier parts size."""
     model = report.model
-    inputs = {input_buffer(position): feeds[info.name] for position, info in enumerate(model.whole.inputs)}
+    inputs = {input_buffer(position): feeds[info.name] for position, info in enumerate(model.whole.given_inputs)}
     initial = Sizes.of_inputs(model.whole, *(array.shape for array in inputs.values()))
     found: list[Sizes | None] = [None] * len(model.parts)
     for statement, enclosing in walk(model.body):

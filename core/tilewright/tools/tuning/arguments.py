@@ -68,7 +68,7 @@ def feeds_for(
         raise Error(
             f"the sizes make {count} combinations, and each trial times them all; name {_MOST_SIZE_SETS} at most"
         )
-    infos = {info.name: info for info in signature.inputs}
+    infos = {info.name: info for info in signature.given_inputs}
     given = {name: np.asarray(value) for name, value in (inputs or {}).items()}
     for name, array in given.items():
         if name not in infos:
@@ -79,7 +79,7 @@ def feeds_for(
             raise Error(f"input '{name}' sets the size '{clash.pop()}' already; give either that input or the size")
     found = []
     for values in itertools.product(*chosen.values()):
-        feeds = completed(signature.inputs, given, dict(zip(chosen, values, strict=True)))
+        feeds = completed(signature.given_inputs, given, dict(zip(chosen, values, strict=True)))
         known = Sizes.of_inputs(signature, *(feeds[name].shape for name in infos))
         found.append((feeds, {dim.name: value for dim, value in known.values.items()}))
     return found

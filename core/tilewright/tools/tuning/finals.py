@@ -63,7 +63,9 @@ def compare(subject: Subject, lineup: Mapping[str, Candidate], seconds: float) -
     allowed = _ROUNDING * usual_tolerance(default[1], options.precision)
     result = Comparison([], {})
     for feeds in subject.feeds:
+        default[1].reseed(0)
         want = default[1].run(feeds)
+        tuned[1].reseed(0)
         got = tuned[1].run(feeds)
         floats = [] if quantises(subject.graph.nodes) else [name for name in want if want[name].dtype.kind not in "iub"]
         for name in floats:

@@ -9,7 +9,7 @@ from tilewright.backends.cpu.llvm.library.support import Messages
 from tilewright.runtime.artifact import Artifact
 from tilewright.target import Target
 
-_FUNCTIONS = ("open", "run", "close", "message", "free")
+_FUNCTIONS = ("open", "run", "run_seeded", "close", "message", "free")
 
 
 def package(artifact: Artifact, name: str, target: Target) -> dict[str, bytes]:
@@ -19,7 +19,7 @@ def package(artifact: Artifact, name: str, target: Target) -> dict[str, bytes]:
     signature = artifact.plan.signature
     standalone = StandalonePlan.of(artifact.plan)
     modules = [
-        emit_run(standalone, name, messages),
+        emit_run(standalone, name, messages, artifact.seed, target),
         emit_plan(standalone.plan, target),
         emit_model(name, artifact.weights, messages, target),
         *(text.decode() for text in artifact.code.values()),
@@ -28,6 +28,6 @@ def package(artifact: Artifact, name: str, target: Target) -> dict[str, bytes]:
     return {
         f"{name}.o": code,
         f"lib{name}.so": objects.shared_library(code, linker),
-        f"{name}.h": sources.header(name, signature, artifact.target, target.features).encode(),
+        f"{name}.h": sources.header(name, signature, artifact.target, target.features, artifact.seed).encode(),
         "example.c": sources.example(name, signature).encode(),
     }

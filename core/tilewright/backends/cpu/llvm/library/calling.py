@@ -38,7 +38,7 @@ class StandalonePlan:
         unbound = set(signature.initial_dims)
         body: list[PlanStatement] = []
         input_dims: list[list[Dim | None]] = []
-        for position, info in enumerate(signature.inputs):
+        for position, info in enumerate(signature.given_inputs):
             input_dims.append([])
             for axis, size in enumerate(map(as_index, info.shape)):
                 dim = None

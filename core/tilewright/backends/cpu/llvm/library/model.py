@@ -7,7 +7,7 @@ from tilewright.backends.cpu.llvm.library.support import Messages, with_support
 from tilewright.runtime.weights import Weights
 from tilewright.target import Target
 
-# A model is {weights, threads}.
+# A model is {weights, threads, runs}.
 _MODEL = """
 declare ptr @fopen(ptr, ptr)
 declare $size @fread(ptr, $size, $size, ptr)
@@ -67,7 +67,7 @@ no_weights:
   ret i32 $NO_WEIGHTS
 allocate:
   %weights = call ptr @tw_allocate(i64 $BYTES)
-  %model = call ptr @calloc($size 2, $size 8)
+  %model = call ptr @calloc($size 3, $size 8)
   %no_room = icmp eq ptr %weights, null
   %no_model = icmp eq ptr %model, null
   %no_memory = or i1 %no_room, %no_model

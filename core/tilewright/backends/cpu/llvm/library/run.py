@@ -13,17 +13,21 @@ import numpy as np
 
 from tilewright.backends.cpu.llvm.builder import FALSE, NULL, Module, Value, i32, i64
 from tilewright.backends.cpu.llvm.library.calling import CFunction, StandalonePlan, misfit_message
-from tilewright.backends.cpu.llvm.library.support import Messages
+from tilewright.backends.cpu.llvm.library.support import Messages, most_bytes
 from tilewright.ir.index import as_index
 from tilewright.runtime import abi
 from tilewright.runtime.abi import BufferRecord, Context, RunOutcome
 from tilewright.runtime.failures import Failures
-from tilewright.runtime.plan import SIZE_LIMIT, TensorInfo
+from tilewright.runtime.plan import SIZE_LIMIT, TensorInfo, input_buffer
+from tilewright.target import Target
 
 _MODEL = Value("ptr", "%model")
 _INPUTS = Value("ptr", "%inputs")
 _OUTPUTS = Value("ptr", "%outputs")
 _COUNTS = Value("ptr", "%counts")
+_SEED = Value("i64", "%seed")
+_RUN_NUMBER = Value("i64", "%run")
+_ARGUMENTS = (_MODEL, _INPUTS, _OUTPUTS, _COUNTS)
 _FRAME = Value("ptr", "%frame")
 _ARENA = Value("ptr", "%arena")
 
@@ -31,6 +35,8 @@ _ARENA = Value("ptr", "%arena")
 class _ModelField(enum.IntEnum):
     WEIGHTS = 0
     THREADS = 1
+    RUNS = 2
+    """How many runs a model with random operators has started."""
 
 
 class _TensorField(enum.IntEnum):
@@ -55,11 +61,32 @@ class _Column(enum.IntEnum):
     """For each axis, its slot in the frame; or, if its size is fixed, the complement of that size."""
 
 
-def emit_run(standalone: StandalonePlan, name: str, messages: Messages) -> str:
+def emit_run(standalone: StandalonePlan, name: str, messages: Messages, seed: int | None, target: Target) -> str:
     module = Module()
     _RunFunction(module, messages, standalone).emit_serve()
     _RunFunction(module, messages, standalone).emit_run(name)
+    if standalone.plan.signature.is_random:
+        _emit_next_run(CFunction(module, messages), name, seed, target)
     return str(module)
+
+
+def _emit_next_run(function: CFunction, name: str, seed: int | None, target: Target) -> None:
+    """Emit `NAME_run` for a model with random operators. It does in C what `RandomStream` does in Python."""
+    code = function.code
+    function.fail_if("eq", _MODEL, NULL, "BAD_ARGUMENT")
+    slot = code.pack([i64(seed or 0)])
+    if seed is None:
+        length = i64(8) if most_bytes(target) > 2**32 else i32(8)
+        no_entropy = i32(function.messages.add("the system gives no random seed; export the model with a seed"))
+        function.fail_if("ne", code.call("i32", "getentropy", slot, length), i32(0), no_entropy)
+    number = code.here("i64", 0, f"atomicrmw add {code.at(_MODEL, _ModelField.RUNS)}, i64 1 monotonic, align 8")
+    arguments = _listed([*_ARGUMENTS, code.load("i64", slot), number])
+    result = code.here("i32", 0, f"call i32 @{name}_run_seeded({arguments})")
+    code.finish(f"i32 @{name}_run({_listed(_ARGUMENTS)})", result)
+
+
+def _listed(values: Sequence[Value]) -> str:
+    return ", ".join(map(str, values))
 
 
 class _RunFunction(CFunction):
@@ -74,11 +101,16 @@ class _RunFunction(CFunction):
         """Each run has its own frame and memory, so that runs may overlap."""
         code = self.code
         signature = self._signature
-        for pointer, is_used in ((_MODEL, True), (_INPUTS, signature.inputs), (_OUTPUTS, signature.outputs)):
+        for pointer, is_used in ((_MODEL, True), (_INPUTS, signature.given_inputs), (_OUTPUTS, signature.outputs)):
             if is_used:
                 self.fail_if("eq", pointer, NULL, "BAD_ARGUMENT")
         frame = self.new_frame(self._layout, code.slot(_MODEL, _ModelField.THREADS, "i64"))
         code.store(code.slot(_MODEL, _ModelField.WEIGHTS, "ptr"), code.at(frame, self._layout.weights))
+        header = f"i32 @{name}_run({_listed(_ARGUMENTS)})"
+        if signature.is_random:
+            header = f"i32 @{name}_run_seeded({_listed([*_ARGUMENTS, _SEED, _RUN_NUMBER])})"
+            seed_record = self._layout.records[input_buffer(len(signature.given_inputs))]
+            code.store(code.pack([_SEED, _RUN_NUMBER]), code.at(frame, seed_record))
         arena = code.pack([NULL])
         result = code.here("i32", 0, f"call i32 @serve({_INPUTS}, {_OUTPUTS}, {frame}, {arena})")
         code.perform("tw_give", code.load("ptr", arena))
@@ -94,7 +126,7 @@ class _RunFunction(CFunction):
             arguments = _COUNTS, first, i64(8 * len(signature.counted)), FALSE
             copy = functools.partial(code.perform, "llvm.memcpy.p0.p0.i64", *arguments)
             code.branch(code.binary("icmp ne", _COUNTS, NULL), copy)
-        code.finish(f"i32 @{name}_run({_MODEL}, {_INPUTS}, {_OUTPUTS}, {_COUNTS})", result)
+        code.finish(header, result)
 
     def _free_outputs(self, frame: Value) -> None:
         """Free the outputs that this run allocated, which `_place_output` marks by a capacity."""
@@ -136,7 +168,7 @@ class _RunFunction(CFunction):
             self._row(
                 "input", info, [~as_index(n).const if x is None else x for x, n in zip(slots, info.shape, strict=True)]
             )
-            for info, slots in zip(self._signature.inputs, self._standalone.input_slots, strict=True)
+            for info, slots in zip(self._signature.given_inputs, self._standalone.input_slots, strict=True)
         ]
         table = self._table(rows)
         with code.loop(i64(0), i64(len(rows)), may_be_empty=True) as position:

@@ -60,7 +60,7 @@ int ${name}_open(const char* weights_path, int threads, ${name}_model** model);
  * `counts` may be NULL, or gets the ${NAME}_COUNTS sizes that came from data.
  * Several threads may run one model at once, and so may a forked child. */
 int ${name}_run(${name}_model* model, const ${name}_tensor* inputs, ${name}_tensor* outputs, int64_t* counts);
-
+$run_seeded
 void ${name}_free(void* data);
 
 /* Frees the model, on which no run may still be going. NULL is allowed.
@@ -74,6 +74,13 @@ const char* ${name}_message(int code);
 }
 #endif
 #endif
+""")
+
+_RUN_SEEDED = string.Template("""
+/* The model has random operators. ${name}_run $source.
+ * This function instead gives the values of run number `run`, counted from 0, of a model with this seed. */
+int ${name}_run_seeded(${name}_model* model, const ${name}_tensor* inputs, ${name}_tensor* outputs, int64_t* counts,
+    uint64_t seed, uint64_t run);
 """)
 
 _EXAMPLE = string.Template("""\
@@ -113,18 +120,20 @@ $inputs
 _SIZES_TO_TRY = (8, 32, 64, 128, 224, 256, 384, 512, *range(1, 512))
 
 
-def header(name: str, signature: Signature, target: str, features: Sequence[str]) -> str:
-    sides = ("input", signature.inputs), ("output", signature.outputs)
+def header(name: str, signature: Signature, target: str, features: Sequence[str], seed: int | None) -> str:
+    sides = ("input", signature.given_inputs), ("output", signature.outputs)
     tensors = [f" *     {side} {n}: {_comment(str(info))}" for side, infos in sides for n, info in enumerate(infos)]
     needs = f"The processor must have {', '.join(features)}." if features else "Any processor of the family will do."
+    source = "takes a seed from the system at each call" if seed is None else f"goes through the runs of seed {seed}"
     return _HEADER.substitute(
         name=name,
         NAME=name.upper(),
         target=_comment(target),
         needs=textwrap.fill(needs, 117, initial_indent=" * ", subsequent_indent=" * "),
         tensors="\n".join(tensors),
-        inputs=len(signature.inputs),
+        inputs=len(signature.given_inputs),
         outputs=len(signature.outputs),
+        run_seeded=_RUN_SEEDED.substitute(name=name, source=source) if signature.is_random else "",
         counts=len(signature.counted),
         rank=abi.tensor_rank(signature),
         codes=",\n".join(f"  {name.upper()}_{word} = {code}" for word, code in CODES.items()),
@@ -133,7 +142,7 @@ def header(name: str, signature: Signature, target: str, features: Sequence[str]
 
 def example(name: str, signature: Signature) -> str:
     def lines() -> Iterator[str]:
-        for info, shape in zip(signature.inputs, _example_shapes(signature), strict=True):
+        for info, shape in zip(signature.given_inputs, _example_shapes(signature), strict=True):
             size = " * ".join([f"INT64_C({info.dtype.bytes})", *map(str, shape)])
             sizes = ", ".join(map(str, shape or [0]))
             yield f"      {{NULL, {size}, {len(shape)}, {{{sizes}}}}}, /* {_comment(str(info))} */"
@@ -144,12 +153,12 @@ def example(name: str, signature: Signature) -> str:
 
 def _example_shapes(signature: Signature) -> list[list[int]]:
     """Shapes that pass the model's checks: a batch of 1 if that can be, and one value for all other open sizes."""
-    batches = {as_index(info.shape[0]).atom for info in signature.inputs if len(info.shape) > 1}
+    batches = {as_index(info.shape[0]).atom for info in signature.given_inputs if len(info.shape) > 1}
 
     def shapes(batch: int, other: int) -> list[list[int]]:
         values: dict[Dim, int] = {dim: batch if dim in batches else other for dim in signature.dims}
         sizes = Sizes(signature, values, {})
-        return [[sizes[size] for size in info.shape] for info in signature.inputs]
+        return [[sizes[size] for size in info.shape] for info in signature.given_inputs]
 
     for size in _SIZES_TO_TRY:
         for candidate in (shapes(1, size), shapes(size, size)):
