@@ -10,12 +10,13 @@ from tilewright.evaluate.origins import MOST_ELEMENTS, Origin, constant_value, o
 from tilewright.ir.index import as_index, volume
 from tilewright.ir.tensor import Array, Tensor, stages
 from tilewright.onnx.functions import domain_of
-from tilewright.onnx.protos import AttributeProto, GraphProto, NodeProto, TensorProto
+from tilewright.onnx.protos import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
 from tilewright.onnx.shared import Shared
+from tilewright.onnx.values import Container, Value
 from tilewright.runtime.undecided import MOST_VALUES, Undecided
 
 T = TypeVar("T")
-Converter = Callable[["Node"], Tensor | tuple[Tensor | None, ...]]
+Converter = Callable[["Node"], Value | tuple[Value | None, ...]]
 """A converter gives its node's outputs, with None for an optional one that it does not compute."""
 
 CONVERTERS: dict[str, Converter] = {}
@@ -29,6 +30,7 @@ _KINDS: dict[Any, tuple[int, str, Callable[[Any], Any]]] = {
     list[float]: (AttributeProto.FLOATS, "floats", list),
     list[str]: (AttributeProto.STRINGS, "strings", lambda texts: [text.decode(errors="replace") for text in texts]),
     TensorProto: (AttributeProto.TENSOR, "t", lambda proto: proto),
+    SparseTensorProto: (AttributeProto.SPARSE_TENSOR, "sparse_tensor", lambda proto: proto),
     GraphProto: (AttributeProto.GRAPH, "g", lambda proto: proto),
 }
 """The type of each kind of attribute, the field that holds its value, and what makes that a value of the kind."""
@@ -53,7 +55,10 @@ class NodeScope(Protocol):
     shared: Shared
     opsets: Mapping[str, int]
 
-    def subgraph(self, graph: GraphProto, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def find(self, name: str) -> Value | None:
+        """The value with this name, here or in an outer scope."""
+
+    def subgraph(self, graph: GraphProto, inputs: Sequence[Value]) -> list[Value]:
         """Convert a graph that is an attribute of the node, and return its outputs."""
 
     def admit(self, results: Sequence[Tensor], label: str) -> None:
@@ -63,14 +68,14 @@ class NodeScope(Protocol):
 class Node:
     """One ONNX node, as a converter reads it. `node[n]` is its n-th input.
 
-    Reading an attribute takes it out of `unread`, and any that is left there at the end is an error. `inputs`, `scope`
-    and `label` are for the built-in converters alone.
+    Reading an attribute takes it out of `unread`, and any that is left there at the end is an error. `inputs`,
+    `operands`, `scope` and `label` are for the built-in converters alone.
     """
 
     def __init__(
         self,
         proto: NodeProto,
-        inputs: Sequence[Tensor | None],
+        operands: Sequence[Value | None],
         unread: dict[str, AttributeProto],
         scope: NodeScope,
         label: str,
@@ -80,7 +85,7 @@ class Node:
         self.output_name = proto.output[0]
         self.output_count = len(proto.output)
         self.has_more_outputs = any(proto.output[1:])
-        self.inputs = inputs
+        self.operands = operands
         self.scope = scope
         self.label = label
         self._unread = unread
@@ -93,7 +98,20 @@ class Node:
 
     def optional(self, position: int) -> Tensor | None:
         """The input at this position, or None if the node omits it."""
-        return self.inputs[position] if position < len(self.inputs) else None
+        value = self.operands[position] if position < len(self.operands) else None
+        if isinstance(value, Container):
+            raise Error(f"its input {position} must be a tensor, not {value.kind}")
+        return value
+
+    @property
+    def inputs(self) -> list[Tensor | None]:
+        """Every input as a tensor, with None for one that is omitted."""
+        return [*map(self.optional, range(len(self.operands)))]
+
+    def operand(self, position: int) -> Value:
+        """The input at this position, which may be a sequence or an optional."""
+        value = self.operands[position] if position < len(self.operands) else None
+        return self[position] if value is None else value
 
     def has_output(self, position: int) -> bool:
         """Whether the node gives a name to the output at this position."""
@@ -101,7 +119,7 @@ class Node:
 
     def all_inputs(self) -> list[Tensor]:
         """Every input. There must be at least one, and none may be omitted."""
-        return [self[position] for position in range(max(len(self.inputs), 1))]
+        return [self[position] for position in range(max(len(self.operands), 1))]
 
     def is_constant(self, position: int) -> bool:
         """Whether the values of an input are known while compiling."""

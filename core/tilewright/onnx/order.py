@@ -50,13 +50,19 @@ def _sorted(nodes: list[NodeProto]) -> list[tuple[int, NodeProto]]:
 
 def _reads(node: NodeProto) -> list[str]:
     """A node's inputs, and the names that its subgraphs take from outside themselves."""
-    names = list(node.input)
-    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
-        own = {info.name for info in graph.input} | {stored.name for stored in graph.initializer}
-        made = {name for inner in graph.node for name in inner.output}
-        for inner in graph.node:
-            # A node cannot read its own result, so a name that it both reads and writes is an outer one.
-            written = set(inner.output)
-            names += [name for name in _reads(inner) if name not in own and (name not in made or name in written)]
-        names += [info.name for info in graph.output if info.name not in own and info.name not in made]
+    graphs = (attribute.g for attribute in node.attribute if attribute.HasField("g"))
+    return list(dict.fromkeys([*node.input, *(name for graph in graphs for name in outer_names(graph))]))
+
+
+def outer_names(graph: GraphProto) -> list[str]:
+    """The names that a subgraph takes from outside itself."""
+    own = {info.name for info in graph.input} | {stored.name for stored in graph.initializer}
+    own |= {sparse.values.name for sparse in graph.sparse_initializer}
+    made = {name for inner in graph.node for name in inner.output}
+    names = []
+    for inner in graph.node:
+        # A node cannot read its own result, so a name that it both reads and writes is an outer one.
+        written = set(inner.output)
+        names += [name for name in _reads(inner) if name not in own and (name not in made or name in written)]
+    names += [info.name for info in graph.output if info.name not in own and info.name not in made]
     return list(dict.fromkeys(names))

@@ -20,11 +20,13 @@ from tilewright.onnx.functions import (
     require_unchanged,
     standard_body,
 )
-from tilewright.onnx.limits import MOST_AXES, MOST_FOLDED, MOST_NODES, NEWEST_OPSET, OLDEST_OPSET
+from tilewright.onnx.limits import MOST_AXES, MOST_FOLDED, MOST_NESTING, MOST_NODES, NEWEST_OPSET, OLDEST_OPSET
 from tilewright.onnx.node import CONVERTERS, Node
 from tilewright.onnx.order import name_of
 from tilewright.onnx.protos import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto
 from tilewright.onnx.shared import Shared
+from tilewright.onnx.sparse import dense_constant
+from tilewright.onnx.values import Value, tensors_in
 from tilewright.onnx.widening import rounding_once
 
 
@@ -34,7 +36,7 @@ class Scope:
 
     shared: Shared
     opsets: Mapping[str, int]
-    tensors: dict[str, Tensor | None]
+    tensors: dict[str, Value | None]
     """None is an optional input that a function was not given."""
     stored: Mapping[str, tuple[TensorProto, range | None]] = field(default_factory=dict)
     outer: Scope | None = None
@@ -44,9 +46,11 @@ class Scope:
     """What messages call all the nodes of this scope, if their own names would mean nothing to the user."""
     withheld: dict[str, str] = field(default_factory=dict)
     """The outputs that a node names but its converter does not give, each with the error for reading it."""
+    depth: int = 0
+    """How many subgraphs this scope is inside."""
 
-    def find(self, name: str) -> Tensor | None:
-        """The tensor with this name, here or in an outer scope. An empty name is an omitted input, and gives None."""
+    def find(self, name: str) -> Value | None:
+        """The value with this name, here or in an outer scope. An empty name is an omitted input, and gives None."""
         if name not in self.tensors and name in self.stored:
             self.tensors[name] = self.shared.weights.constant(self.stored[name][0], name, self.stored[name][1])
         if name in self.tensors or not name:
@@ -56,12 +60,12 @@ class Scope:
             raise Error(self.withheld.get(name, unknown))
         return self.outer.find(name)
 
-    def output(self, name: str) -> Tensor:
-        if (tensor := self.find(name)) is None:
+    def output(self, name: str) -> Value:
+        if (value := self.find(name)) is None:
             raise Error(f"its output '{name}' has no value")
-        return tensor
+        return value
 
-    def subgraph(self, graph: GraphProto, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def subgraph(self, graph: GraphProto, inputs: Sequence[Value]) -> list[Value]:
         """Convert a graph that is an attribute of a node, and return its outputs. It sees this scope's names too."""
         stored = {proto.name: (proto, None) for proto in graph.initializer}
         if len(inputs) > len(graph.input) or any(info.name not in stored for info in graph.input[len(inputs) :]):
@@ -69,13 +73,18 @@ class Scope:
         self.shared.subgraph_nodes += len(graph.node) + 1
         if self.shared.subgraph_nodes > MOST_NODES:
             raise Malformed(f"reading the model's subgraphs takes over {MOST_NODES:,} nodes; nest fewer loops")
-        tensors: dict[str, Tensor | None] = {info.name: x for info, x in zip(graph.input, inputs, strict=False)}
-        inner = replace(self, tensors=tensors, stored=stored, outer=self, withheld={})
+        if self.depth > MOST_NESTING:
+            raise Malformed(f"subgraphs nest over {MOST_NESTING} deep, or a function's graph refers to itself")
+        tensors: dict[str, Value | None] = {info.name: x for info, x in zip(graph.input, inputs, strict=False)}
+        inner = replace(self, tensors=tensors, stored=stored, outer=self, withheld={}, depth=self.depth + 1)
         inner.convert(graph)
         return [inner.output(info.name) for info in graph.output]
 
     def convert(self, body: GraphProto | FunctionProto) -> None:
         """Convert each node in order. An error gets the label of its node in front."""
+        for sparse in body.sparse_initializer if isinstance(body, GraphProto) else ():
+            if sparse.values.name not in self.tensors:
+                self.tensors[sparse.values.name] = dense_constant(self.shared, sparse, sparse.values.name)
         for position, proto in self.shared.orders.of(body):
             label = f"{name_of(proto, position)} ({proto.op_type})"
             try:
@@ -84,7 +93,7 @@ class Scope:
                 if not names or len(set(names)) < len(names) or is_taken:
                     raise Error("its output needs a name that nothing else has")
                 results = self._results(proto, self.label or label)
-                self.admit([result for result in results if result is not None], self.label or label)
+                self.admit(tensors_in(results), self.label or label)
             except Error as problem:
                 problem.args = (f"{label}: {problem}",)
                 raise problem from None
@@ -95,7 +104,7 @@ class Scope:
                     self.tensors[name] = result
             self.withheld |= dict.fromkeys(proto.output[len(results) :], f"{label} gives only {len(results)} outputs")
 
-    def _results(self, proto: NodeProto, label: str) -> Sequence[Tensor | None]:
+    def _results(self, proto: NodeProto, label: str) -> Sequence[Value | None]:
         inputs = [self.find(name) for name in proto.input]
         attributes = self._attributes_of(proto)
         if (body := self.shared.functions.get(key_of(proto))) is not None:
@@ -108,12 +117,12 @@ class Scope:
         return convert(inputs) if is_added(op) else rounding_once(op, inputs, convert)
 
     def _converted(
-        self, proto: NodeProto, attributes: dict[str, AttributeProto], label: str, inputs: Sequence[Tensor | None]
-    ) -> Sequence[Tensor | None]:
+        self, proto: NodeProto, attributes: dict[str, AttributeProto], label: str, inputs: Sequence[Value | None]
+    ) -> Sequence[Value | None]:
         """Convert one node by a plugin's converter, or else by a built-in one or by ONNX's function body for it."""
         op = op_name(proto)
         node = Node(proto, inputs, attributes, self, label)
-        made: Tensor | tuple[Tensor | None, ...]
+        made: Value | tuple[Value | None, ...]
         if is_added(op):
             made = convert_added(op, node)
         elif not is_built_in(op):
@@ -123,7 +132,8 @@ class Scope:
                 require_unchanged(proto.op_type, node.opset)
             made = CONVERTERS[op](node)
         else:
-            return self._call(standard_body(proto, attributes, inputs, self.opsets), proto, inputs, attributes, label)
+            body = standard_body(proto, attributes, node.inputs, self.opsets)
+            return self._call(body, proto, inputs, attributes, label)
         if attributes:  # One that no converter read might have changed the result.
             raise Error(f"its attribute '{next(iter(attributes))}' is not supported")
         return made if isinstance(made, tuple) else (made,)
@@ -135,8 +145,6 @@ class Scope:
             if not attribute.ref_attr_name:
                 found[attribute.name] = attribute
             elif (given := self.attributes.get(attribute.ref_attr_name)) is not None:
-                if given.HasField("g"):
-                    raise Error(f"its graph '{attribute.name}' is an attribute of a function; inline that function")
                 found[attribute.name] = given
         return found
 
@@ -144,17 +152,18 @@ class Scope:
         self,
         body: FunctionProto,
         proto: NodeProto,
-        inputs: Sequence[Tensor | None],
+        inputs: Sequence[Value | None],
         attributes: Mapping[str, AttributeProto],
         label: str,
-    ) -> list[Tensor | None]:
-        """Expand a function in place, in a scope of its own."""
+    ) -> list[Value | None]:
+        """Expand a function in place, in a scope of its own. A graph that is passed to it sees the caller's names too."""
         if any(x is not None for x in inputs[len(body.input) :]):
             raise Error(f"it has {len(inputs)} inputs, but its function takes {len(body.input)}")
         tensors = dict.fromkeys(body.input) | dict(zip(body.input, inputs, strict=False))
         given = {default.name: default for default in body.attribute_proto} | dict(attributes)
         opsets = {**self.opsets, **opsets_in(body.opset_import)}
-        inner = Scope(self.shared, opsets, tensors, attributes=given, label=label)
+        outer = self if any(attribute.HasField("g") for attribute in attributes.values()) else None
+        inner = Scope(self.shared, opsets, tensors, outer=outer, attributes=given, label=label, depth=self.depth)
         inner.convert(body)
         return [inner.output(name) if used else None for name, used in zip(body.output, proto.output, strict=False)]
 
