@@ -38,7 +38,8 @@ def _loop(node: Node) -> tuple[Tensor, ...]:
     passed = _passed_on(node, graph, 2, 1, len(initial))
 
     def body(number: Tensor, changing: Sequence[Tensor]) -> Iteration:
-        again, *results = node.scope.subgraph(graph, [number, constant(True), *_merged(initial, passed, changing)])
+        with node.scope.shared.draws.within(number):
+            again, *results = node.scope.subgraph(graph, [number, constant(True), *_merged(initial, passed, changing)])
         again = one_value(again, "body's condition", DType.BOOL)
         return Iteration(
             None if known_value(again) else again, _others(results[: len(initial)], passed), results[len(initial) :]
@@ -77,7 +78,8 @@ def _scan(node: Node) -> tuple[Tensor, ...]:
     def body(number: Tensor, carried: Sequence[Tensor]) -> Iteration:
         back = ops.subtract(ops.reshape(sizes([length - 1]), []), number)
         items = [_item(x, axis, back if backwards else number) for x, axis, backwards in walks]
-        results = node.scope.subgraph(graph, [*carried, *items])
+        with node.scope.shared.draws.within(number):
+            results = node.scope.subgraph(graph, [*carried, *items])
         return Iteration(None, results[: len(initial)], results[len(initial) :])
 
     carried, stacks = _repeated(node, count, None, initial, body, may_unroll=not others)

@@ -92,7 +92,8 @@ class Scope:
                 is_taken = any(name in self.tensors or name in self.stored for name in names)
                 if not names or len(set(names)) < len(names) or is_taken:
                     raise Error("its output needs a name that nothing else has")
-                results = self._results(proto, self.label or label)
+                with self.shared.draws.within(names[0]):
+                    results = self._results(proto, self.label or label)
                 self.admit(tensors_in(results), self.label or label)
             except Error as problem:
                 problem.args = (f"{label}: {problem}",)
@@ -156,7 +157,7 @@ class Scope:
         attributes: Mapping[str, AttributeProto],
         label: str,
     ) -> list[Value | None]:
-        """Expand a function in place, in a scope of its own. A graph that is passed to it sees the caller's names too."""
+        """Expand a function in place, in a scope of its own. A graph passed to it also sees the caller's names."""
         if any(x is not None for x in inputs[len(body.input) :]):
             raise Error(f"it has {len(inputs)} inputs, but its function takes {len(body.input)}")
         tensors = dict.fromkeys(body.input) | dict(zip(body.input, inputs, strict=False))
