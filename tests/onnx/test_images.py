@@ -178,14 +178,13 @@ def test_group_norm_has_a_scale_for_each_group_before_opset_21(rng):
 @pytest.mark.parametrize(
     ("op", "given", "attributes", "message"),
     [
-        ("Resize", np.float32([1, 1, 2, 2]), {"coordinate_transformation_mode": "tf_crop_and_resize"}, "give it sizes"),
         ("Resize", np.float32([1, 1, 2, 2]), {"keep_aspect_ratio_policy": "square"}, "not 'square'"),
         ("Resize", np.float32([1, 1, 0, 2]), {}, "a scale must lie between"),
         ("Resize", np.float32([2, 2]), {}, "one for each of 4 axes"),
         ("Pad", np.array([0, 0, 4, 0, 0, 0, 0, 0]), {"mode": "reflect"}, "too short"),
         ("Pad", np.zeros(8, int), {"mode": "mirror"}, "not 'mirror'"),
         ("Split", np.array([3]), {"axis": 1}, "cannot be cut into parts of"),
-        ("ConvTranspose", np.ones((2, 1, 1, 1), "f"), {"strides": [2, 2], "auto_pad": "SAME_UPPER"}, "give it pads"),
+        ("ConvTranspose", np.ones((2, 1, 1, 1), "f"), {"strides": [2, 2], "output_shape": [9, 9]}, "a stride or more"),
     ],
 )
 def test_what_is_not_handled_is_refused(op, given, attributes, message):

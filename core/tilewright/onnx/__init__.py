@@ -5,6 +5,7 @@ from tilewright.onnx import (
     branches,
     images,
     indexing,
+    integer_products,
     layers,
     loops,
     norms,
@@ -13,6 +14,7 @@ from tilewright.onnx import (
     random,
     recurrent,
     reductions,
+    resizing,
     shapes,
     signals,
 )
@@ -20,6 +22,6 @@ from tilewright.onnx.importer import import_model
 from tilewright.onnx.node import CONVERTERS
 
 __all__ = [
-    "CONVERTERS", "arithmetic", "branches", "images", "import_model", "indexing", "layers", "loops", "norms",
-    "ordered", "quantised", "random", "recurrent", "reductions", "shapes", "signals",
+    "CONVERTERS", "arithmetic", "branches", "images", "import_model", "indexing", "integer_products", "layers", "loops",
+    "norms", "ordered", "quantised", "random", "recurrent", "reductions", "resizing", "shapes", "signals",
 ]  # fmt: skip

@@ -6,8 +6,10 @@ from typing import Any
 
 from tilewright import ops
 from tilewright.errors import Error
+from tilewright.ir.compute import compute, require
 from tilewright.ir.dtype import DType
-from tilewright.ir.index import as_index, as_size
+from tilewright.ir.expr import Expr
+from tilewright.ir.index import Index, Size, as_index, maximum, minimum
 from tilewright.ir.tensor import Tensor
 from tilewright.onnx.lists import read_integers, read_sizes
 from tilewright.onnx.node import Node, converts
@@ -171,31 +173,54 @@ def multiply_matrices(a: Tensor, b: Tensor) -> Tensor:
 def _conv_transpose(node: Node) -> Tensor:
     x = node[0]
     w = node[1]
-    bias = node.optional(2)
     options = _window(node)
     _require_window(node, w)
-    extra = node.attribute("output_padding", list[int], [0] * (x.ndim - 2))
+    padding = options.pop("padding")
+    options["output_padding"] = node.attribute("output_padding", list[int], [0] * (x.ndim - 2))
+    options["groups"] = node.attribute("group", int, 1)
+    options["out_dtype"] = _sum_dtype(x, w)
     wanted = node.attribute("output_shape", list[int], None)
-    auto_pad = options.pop("padding")
-    options |= {"output_padding": extra, "groups": node.attribute("group", int, 1)}
-    pads = [0] * 2 * len(extra) if isinstance(auto_pad, str) else auto_pad
-    if wanted or auto_pad in ("SAME", "SAME_LOWER"):
-        whole = ops.conv_transpose(x, w, **options).shape[2:]
-        same = [size * stride for size, stride in zip(x.shape[2:], options["stride"], strict=True)]
-        sizes = wanted[-len(whole) :] if wanted else same
-        excess = [as_size(as_index(a) - b) for a, b in zip(whole, sizes, strict=False)]
-        if wanted and len(excess) == len(extra):  # The far end grows, as by output_padding.
-            each = zip(excess, options["stride"], strict=True)
-            short = [-total if isinstance(total, int) and -stride < total < 0 else 0 for total, stride in each]
-            options["output_padding"] = [*map(operator.add, extra, short)]
-            excess = [*map(operator.add, excess, short)]
-        totals = [total for total in excess if isinstance(total, int) and total >= 0]
-        if len(totals) != len(whole) or (node.opset < 11 and any(total % 2 for total in totals)):
-            raise Error(f"its auto_pad or output_shape amounts to pads of {excess} in all; give it pads instead")
-        before = [(total + (auto_pad != "SAME")) // 2 for total in totals]
-        pads = [*before, *(total - first for total, first in zip(totals, before, strict=True))]
-    sums = ops.conv_transpose(x, w, padding=pads, out_dtype=_sum_dtype(x, w), **options)
-    return converted(with_bias(sums, bias), x.dtype)
+    if wanted or padding in ("SAME", "SAME_LOWER"):
+        sums = _transposed_to_size(x, w, wanted, options, crops_end_more=padding == "SAME")
+    else:
+        sums = ops.conv_transpose(x, w, padding=0 if padding == "VALID" else padding, **options)
+    return converted(with_bias(sums, node.optional(2)), x.dtype)
+
+
+def _transposed_to_size(
+    x: Tensor, w: Tensor, wanted: list[int] | None, options: dict[str, Any], *, crops_end_more: bool
+) -> Tensor:
+    """A transposed convolution that is cropped evenly to the `wanted` sizes, or else to its stride times its input's.
+
+    Where a wanted size is larger than the whole result, by less than a stride, the far end grows instead.
+    """
+    strides = options["stride"]
+    whole = [as_index(size) for size in ops.conv_transpose(x, w, **options).shape[2:]]
+    sizes: list[Size] = [minimum(a * stride, b) for a, stride, b in zip(x.shape[2:], strides, whole, strict=True)]
+    if wanted:
+        if len(wanted) not in (len(whole), x.ndim) or min(wanted[-len(whole) :]) < 1:
+            raise Error(f"its output_shape must hold a positive size for each spatial axis, not {wanted}")
+        sizes = [*wanted[-len(whole) :]]
+    excess = [a - b for a, b in zip(whole, sizes, strict=True)]
+    before = [(maximum(total, 0) + (not crops_end_more)) // 2 for total in excess]
+    message = f"its output_shape {wanted} is a stride or more larger than the whole result, {whole}"
+    checks = [require(total + stride > 0, message) for total, stride in zip(excess, strides, strict=True)]
+
+    def grown(cells: list[int]) -> dict[str, Any]:
+        return options | {"output_padding": [*map(operator.add, options["output_padding"], cells)]}
+
+    if not any(total.terms for total in excess):
+        heads = [as_index(cells).const for cells in before]
+        tails = [max(total.const, 0) - head for total, head in zip(excess, heads, strict=True)]
+        return ops.conv_transpose(x, w, padding=heads + tails, **grown([max(-total.const, 0) for total in excess]))
+
+    # Each run decides the pads, so the result is cut from the largest that it might be.
+    largest = ops.conv_transpose(x, w, **grown([stride - 1 for stride in strides]))
+
+    def element(*at: Index) -> Expr:
+        return largest[*at[:2], *map(operator.add, at[2:], before)]
+
+    return compute([*largest.shape[:2], *sizes], element, name="crop", checks=checks, in_bounds=True)
 
 
 @converts("Col2Im")

@@ -1,19 +1,18 @@
-"""Converters for quantised operators. Products are written on centred int32, and the graph's rewrites narrow them."""
+"""Converters for the operators that quantise and dequantise."""
 
 from tilewright import ops
 from tilewright.errors import Error
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import as_index, ceil_div, volume
 from tilewright.ir.tensor import Tensor, constant
-from tilewright.onnx.layers import convolve, multiply_matrices, with_bias
 from tilewright.onnx.node import Node, converts
 from tilewright.onnx.tensors import dtype_of
 from tilewright.ops.definition import normalise_axis
 from tilewright.ops.elementwise import as_vector, converted
-from tilewright.ops.quantisation import BYTES, centre, dequantise, fit_bytes, quantise
+from tilewright.ops.quantisation import dequantise, fit_bytes, quantise
 
 
-def _along(parameter: Tensor, x: Tensor, axis: int | None) -> Tensor:
+def along(parameter: Tensor, x: Tensor, axis: int | None) -> Tensor:
     """Shape a scale or a zero point to broadcast to `x`. It has one value, or one for each position along `axis`."""
     if volume(parameter.shape) == 1:
         return ops.reshape(parameter, []) if parameter.ndim else parameter
@@ -44,7 +43,7 @@ def _scale_and_zero(node: Node, dtype: DType) -> tuple[Tensor, Tensor]:
     if block:
         zero = constant(0, dtype) if node.optional(2) is None else _in_blocks(node[2], node[0], axis, block)
         return _in_blocks(node[1], node[0], axis, block), zero
-    return _along(node[1], node[0], axis), _along(node.optional(2) or constant(0, dtype), node[0], axis)
+    return along(node[1], node[0], axis), along(node.optional(2) or constant(0, dtype), node[0], axis)
 
 
 def _output_dtype(node: Node) -> DType | None:
@@ -73,44 +72,12 @@ def _dequantize(node: Node) -> Tensor:
 
 @converts("DynamicQuantizeLinear")
 def _dynamic_quantize(node: Node) -> tuple[Tensor, ...]:
-    fit = fit_bytes(node[0])
+    return quantise_dynamically(node[0])
+
+
+def quantise_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` as uint8, with the scale and the zero point that just span its values and 0."""
+    fit = fit_bytes(x)
     scale, zero = (ops.reshape(ops.slice(fit, [n], [n + 1]), []) for n in (0, 1))
     zero = ops.cast(zero, DType.UINT8)
-    return quantise(node[0], scale, zero), scale, zero
-
-
-def _centred(x: Tensor, zero: Tensor | None, axis: int | None) -> Tensor:
-    """An int8 or uint8 operand minus its zero point, as int32."""
-    if x.dtype not in BYTES:
-        raise Error(f"its operands must be int8 or uint8, not {x.dtype}")
-    return centre(x, constant(0, x.dtype) if zero is None else _along(zero, x, axis))
-
-
-@converts("MatMulInteger")
-def _matmul_integer(node: Node) -> Tensor:
-    a, b = node[0], node[1]
-    rows, columns = -2 if a.ndim > 1 else None, -1 if b.ndim > 1 else None
-    return multiply_matrices(_centred(a, node.optional(2), rows), _centred(b, node.optional(3), columns))
-
-
-@converts("ConvInteger")
-def _conv_integer(node: Node) -> Tensor:
-    return convolve(node, _centred(node[0], node.optional(2), None), _centred(node[1], node.optional(3), 0))
-
-
-@converts("QLinearMatMul", "QLinearConv")
-def _linear_product(node: Node) -> Tensor:
-    x = _centred(node[0], node[2], None)
-    w = node[3]
-    if node.op_type == "QLinearConv":
-        sums = with_bias(convolve(node, x, _centred(w, node[5], 0)), node.optional(8))
-        axis = 1
-    else:
-        sums = multiply_matrices(x, _centred(w, node[5], -1 if w.ndim > 1 else None))
-        axis = -1
-    x_scale, w_scale, y_scale = (
-        converted(_along(node[position], sums, along), DType.FLOAT32)
-        for position, along in ((1, None), (4, axis if w.ndim > 1 else None), (6, None))
-    )
-    steps = ops.multiply(ops.cast(sums, DType.FLOAT32), ops.divide(ops.multiply(x_scale, w_scale), y_scale))
-    return quantise(steps, None, _along(node[7], sums, None))
+    return quantise(x, scale, zero), scale, zero

@@ -1,5 +1,10 @@
-"""Resampling along any axes. Positions are exact ratios of sizes, so no rounding can move a cell."""
+"""Resampling along any axes.
 
+Positions are exact ratios of sizes, so no rounding can move a cell. Only a scale or a crop that is a tensor places its
+samples in floats.
+"""
+
+import math
 from collections.abc import Sequence
 from fractions import Fraction
 
@@ -12,8 +17,11 @@ from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr, Operand, as_expr
 from tilewright.ir.index import ZERO, Index, Size, as_index, as_size, ceil_div
 from tilewright.ir.operator import Role
-from tilewright.ir.tensor import Tensor
+from tilewright.ir.tensor import Check, Tensor, size_from
 from tilewright.ops.definition import operator
+
+Scale = float | tuple[int, int]
+"""A number, or a numerator and a denominator."""
 
 _TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
 _OPTIONS = {
@@ -26,14 +34,38 @@ _OPTIONS = {
 }  # fmt: skip
 _MOST_TAPS = 16
 """If one output would read more inputs than this, the axes are resampled one after another."""
+_TIE_WIDTH = 1e-6
+"""A float position whose fraction is this close to a half counts as lying between two cells, as in ONNX Runtime."""
+_SMALL_DENOMINATOR = 16
+"""A product with such a ratio cannot be rounded up to a whole float32 unless it is over half a million."""
 
 
-def scaled(size: Size, scale: float) -> Size:
-    """`floor(size * scale)`. For a static size the product is a float32, as in ONNX's inference of shapes."""
-    ratio = _ratio(scale)
-    if isinstance(size, int):
-        return int(np.float32(size) * np.float32(scale))
-    return as_size(as_index(size) * ratio.numerator // ratio.denominator)
+def scaled(size: Size, scale: float | Tensor) -> Size:
+    """`floor(size * scale)`, where the product is a float32, as in ONNX Runtime. The scale may be a 0-d tensor."""
+    if not isinstance(scale, Tensor):
+        ratio = _ratio(scale)
+        if isinstance(size, int):
+            return int(np.float32(size) * np.float32(scale))
+        if _is_exact(size, scale, ratio):
+            return as_size(size * ratio.numerator // ratio.denominator)
+
+    def count() -> Expr:
+        factor = scale[()] if isinstance(scale, Tensor) else expr.const(scale, DType.FLOAT32)
+        product = (as_expr(size).astype(DType.FLOAT32) * factor).astype(DType.INT64)
+        return expr.where((factor > 0) & (factor < math.inf), product, -1)
+
+    return size_from(compute([], count, name="resize"), "resize: a scale must be positive and finite")
+
+
+def _is_exact(size: Index, scale: float, ratio: Fraction) -> bool:
+    """Whether an open size times a float32 scale has the same floor as it has times the ratio that the scale means.
+
+    If the float32 is too far below the ratio, a whole product can round down: 60 * 1.05 gives 62.999996.
+    """
+    if Fraction(float(np.float32(scale))) <= ratio * (1 - Fraction(1, 2**25)):
+        return False
+    is_whole = size // ratio.denominator * ratio.denominator is size
+    return is_whole or ratio.numerator == 1 == ratio.denominator.bit_count() or ratio.denominator <= _SMALL_DENOMINATOR
 
 
 def _ratio(scale: float) -> Fraction:
@@ -44,7 +76,7 @@ def _ratio(scale: float) -> Fraction:
     return simple if np.float32(float(simple)) == np.float32(scale) else Fraction(float(np.float32(scale)))
 
 
-def _terms(scale: float | tuple[int, int]) -> tuple[int, int]:
+def _terms(scale: Scale) -> tuple[int, int]:
     return scale if isinstance(scale, tuple) else _ratio(scale).as_integer_ratio()
 
 
@@ -60,7 +92,7 @@ def _require_options(x: Tensor, mode: str, coordinates: str, rounding: str) -> N
 def resize(
     x: Tensor,
     sizes: Sequence[Size | None],
-    scales: Sequence[float | tuple[int, int] | None] | None = None,
+    scales: Sequence[Scale | None] | None = None,
     *,
     mode: str = "nearest",
     coordinates: str = "half_pixel",
@@ -81,8 +113,7 @@ def resize(
             alone = [size if axis == n else None for axis in range(x.ndim)]
             x = resize(x, alone, scales, mode=mode, coordinates=coordinates, cubic=cubic)
         return x
-    empty = f"resize: an axis of {list(x.shape)} is empty, or would be in {list(sizes)}"
-    checks = [require((as_index(x.shape[n]) > 0) & (as_index(size) > 0), empty) for n, size in axes.items()]
+    checks = [_require_cells(x, n, size) for n, size in axes.items()]
 
     def sample(at: list[Index], left: list[int]) -> Expr:
         if not left:
@@ -107,9 +138,14 @@ def resize(
     )
 
 
-def _position(
-    output: Index, old: Size, new: Size, scale: float | tuple[int, int] | None, coordinates: str
-) -> tuple[Index, Index]:
+def _require_cells(x: Tensor, axis: int, size: Size) -> Check:
+    """Check that a new size is not negative, and that there are cells to fill it from."""
+    new = as_index(size)
+    is_possible = (new >= 0) & ((as_index(x.shape[axis]) > 0) | (new < 1))
+    return require(is_possible, f"resize: axis {axis} of {list(x.shape)} is empty, or cannot have the size {size}")
+
+
+def _position(output: Index, old: Size, new: Size, scale: Scale | None, coordinates: str) -> tuple[Index, Index]:
     """Where an output lies in the input, as a numerator and a denominator."""
     old, new = as_index(old), as_index(new)
     if coordinates == "align_corners":
@@ -123,10 +159,26 @@ def _position(
         down = as_index(1)
     if coordinates == "asymmetric":
         return output * down, up
-    top = (2 * output + 1) * down - (0 if coordinates == "tf_half_pixel_for_nn" else up)
+    top = (2 * output + 1) * down - up
+    if coordinates == "tf_half_pixel_for_nn":  # It shifts the samples by half a cell, unless the axis keeps its size.
+        top += up * index.minimum(index.maximum(up - down, down - up), 1)
     if coordinates == "half_pixel_symmetric":
         top += old * up - new * down
     return top * (index.minimum(new - 1, 1) if coordinates == "pytorch_half_pixel" else 1), 2 * up
+
+
+def _float_position(output: Index, old: Index, new: Index, scale: Expr, coordinates: str) -> Expr:
+    """Where an output lies in the input, for a float32 scale. Each step rounds as it does in ONNX Runtime."""
+    at = output.astype(DType.FLOAT32)
+    if coordinates == "asymmetric":
+        return at / scale
+    if coordinates == "tf_half_pixel_for_nn":
+        return expr.where(expr.equal(scale, 1), at, (at + 0.5) / scale)
+    centre = (at + 0.5) / scale - 0.5
+    if coordinates == "half_pixel_symmetric":
+        length = old.astype(DType.FLOAT32)
+        return expr.rounded(length / 2 * (1 - new.astype(DType.FLOAT32) / (scale * length))) + centre
+    return expr.where(new > 1, centre, 0) if coordinates == "pytorch_half_pixel" else centre
 
 
 def _fraction(top: Index, bottom: Index, dtype: DType) -> Expr:
@@ -159,12 +211,12 @@ def _far(distance: Expr, a: float) -> Expr:
     return (((distance - 5) * distance + 8) * distance - 4) * a
 
 
-@operator(exact=["span"])
+@operator(exact=["scale", "span"])
 def resample(
     x: Tensor,
     axis: int,
     size: Size,
-    scale: float | tuple[int, int] | None,
+    scale: Scale | Tensor | None,
     span: Tensor | None,
     *,
     mode: str,
@@ -175,21 +227,38 @@ def resample(
     exclude_outside: bool,
     outside: float,
 ) -> Tensor:
-    """`resize` along one axis, with the rest of ONNX's options. `span` is the part to crop, as two fractions."""
+    """`resize` along one axis, with the rest of ONNX's options.
+
+    The scale may be a 0-d float32 tensor. `span` is the part to crop, as two fractions. The rounding may also be
+    "ceil_if_shrinking", which is "ceil" for a scale under 1 and otherwise "floor".
+    """
     old = as_index(x.shape[axis])
     new = as_index(size)
     wide = x.dtype.widened if x.dtype.is_float else DType.FLOAT32
-    _require_options(x, mode, "half_pixel" if span else coordinates, rounding)
-    check = require((old > 0) & (new > 0), f"resize: an axis of {list(x.shape)} is empty, or would be with {size}")
-    up, down = (new, old) if scale is None else map(as_index, _terms(scale))
+    follows_scale = rounding == "ceil_if_shrinking"
+    _require_options(x, mode, "half_pixel" if span else coordinates, "floor" if follows_scale else rounding)
+    check = _require_cells(x, axis, size)
+    if isinstance(scale, Tensor):
+        factor = scale[()]
+        ratio = None
+        up = 2 * new - 1  # The new size may have been rounded up, so this ratio is at most the scale.
+        down = 2 * old
+    else:
+        ratio = scale
+        up, down = (new, old) if scale is None else map(as_index, _terms(scale))
+        factor = up.astype(wide) / down
     reach = as_index(2 if mode == "cubic" else 1)
-    reach = index.maximum(reach, ceil_div(reach * down, up)) if antialias else reach
+    reach = index.maximum(reach, ceil_div(reach * down, index.maximum(up, 1))) if antialias else reach
     taps = reduction.reduce_axis(reach * 2)
+    is_placed_by_float = isinstance(scale, Tensor) and span is None and coordinates != "align_corners"
 
     def place(i: Index) -> tuple[Expr, Expr, Expr]:
         """For an output: the input cell at or before it, its fraction past that cell, and whether it lies inside."""
+        if is_placed_by_float:
+            low = expr.function("floor", at := _float_position(i, old, new, factor, coordinates))
+            return as_cell(low), (at - low).astype(wide), expr.TRUE
         if span is None:
-            top, bottom = _position(i, old, new, scale, coordinates)
+            top, bottom = _position(i, old, new, ratio, coordinates)
             return as_expr(top // bottom), _fraction(top, bottom, wide), expr.TRUE
         start, end = (span[n].astype(wide) for n in (0, 1))
         spread = expr.where(new > 1, (end - start) * i * (old - 1) / (new - 1), (end - start) * (old - 1) * 0.5)
@@ -198,10 +267,21 @@ def resample(
 
     def weight(i: Index, tap: Index) -> Expr:
         low, t, _ = place(i)
-        d = abs(t - (tap - reach + 1)) * (expr.extreme("min", up.astype(wide) / down, 1) if antialias else 1)
+        d = abs(t - (tap - reach + 1)) * (expr.extreme("min", factor.astype(wide), 1) if antialias else 1)
         value = 1 - d if mode == "linear" else expr.where(d <= 1, _near(d, cubic), _far(d, cubic))
         counts = (low + tap >= reach - 1) & (low + tap < old + reach - 1) if exclude_outside else expr.TRUE
         return expr.where(counts & (d < (1 if mode == "linear" else 2)), value, 0)
+
+    def goes_up(t: Expr) -> Expr:
+        """Whether the nearest cell is the one after a position with this fraction."""
+        tie = _TIE_WIDTH if is_placed_by_float else 0
+        return {
+            "floor": expr.FALSE,
+            "ceil": t > 0,
+            "ceil_if_shrinking": (t > 0) & (factor < 1),
+            "round_prefer_ceil": t >= 0.5 - tie,
+            "round_prefer_floor": t > 0.5 + tie,
+        }[rounding]
 
     def element(*at: Index) -> Expr:
         low, t, is_inside = place(i := at[axis])
@@ -210,8 +290,8 @@ def resample(
             return x[*at[:axis], clamped(cell, old - 1), *at[axis + 1 :]]
 
         if mode == "nearest":
-            goes_up = {"floor": expr.FALSE, "ceil": t > 0, "round_prefer_ceil": t >= 0.5}.get(rounding, t > 0.5)
-            return expr.where(is_inside, read(low + goes_up.astype(DType.INT64)), outside)
+            fill = expr.const(outside, wide).astype(x.dtype)
+            return expr.where(is_inside, read(low + goes_up(t).astype(DType.INT64)), fill)
         value = read(low + (taps - reach + 1)).astype(wide)
         term = expr.where(expr.equal(weights[i, taps], 0), 0, value * weights[i, taps])
         return expr.where(is_inside, reduction.sum(term, over=taps) / totals[i], outside).astype(x.dtype)
