@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +34,7 @@ class File:
         self._descriptor: int | None = None
         self._held: memoryview | None = None
         self._digests: list[bytes] = []
+        self._version: tuple[int, ...] | None = None
         if isinstance(source, bytes):
             self._held = memoryview(source)
             self.size = len(source)
@@ -72,9 +73,9 @@ class File:
             self._descriptor = None
 
     def is_at(self, path: Path) -> bool:
-        """Whether `path` still leads to this file, with no sign of a write since it was opened."""
+        """Whether `path` still leads to this file, with no sign of a write since it was opened. Bytes never change."""
         try:
-            return _version(path.stat()) == self._version
+            return self._version is None or _version(path.stat()) == self._version
         except OSError:
             return False
 
@@ -111,19 +112,28 @@ class File:
 class ModelFiles:
     """A model's file or its bytes, and the files of weights that it names. Each is opened and hashed once."""
 
-    def __init__(self, source: Path | bytes) -> None:
-        self.origin = str(source) if isinstance(source, Path) else "the model"
+    def __init__(
+        self, source: Path | bytes, path: Path | None = None, in_memory: Mapping[str, bytes] | None = None
+    ) -> None:
+        """If `source` is bytes, its weights are looked for as those of a model at `path` are.
+
+        `in_memory` has the contents of files of weights by their locations. It comes before the disk.
+        """
+        path = source if isinstance(source, Path) else path
+        self.origin = "the model" if path is None else str(path)
         """What errors call the model."""
         self._path: Path | None = None
         """The model's path in its real folder, so that a later chdir or a swapped link does not move the weights."""
         self.named: set[str] = set()
         """The locations of the external files that the front end has asked for."""
+        self._in_memory = {location: File(data, location) for location, data in (in_memory or {}).items()}
         self._external: dict[str, File | str] = {}
         self._by_path: dict[Path, File] = {}
         try:
             if isinstance(source, Path):
                 _require_file(source)
-                self._path = Path(os.path.realpath(source.parent), source.name)
+            if path is not None:
+                self._path = Path(os.path.realpath(path.parent), path.name)
             self.model = File(source, f"{self.origin}: it")
         except (OSError, ValueError) as problem:
             cause = getattr(problem, "strerror", problem)
@@ -170,6 +180,8 @@ class ModelFiles:
         return self._external[location]
 
     def _open_external(self, location: str) -> File | str:
+        if location in self._in_memory:
+            return self._in_memory[location]
         if self._path is None:
             return "is a separate file; pass the model's path, not its bytes"
         if (path := resolve_weights(self._path, location)) is None:

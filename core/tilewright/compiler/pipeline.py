@@ -88,6 +88,8 @@ def _compile(
     scheduler = Scheduler(plugins.installed(), target, steering.forced)
     kept = KeptResults() if steering.keeps_results else None
     parts = []
+    if progress is not None:
+        progress(0, 1, "optimising the graph")
     for graph in divided.parts:
         signature = divided.whole if isinstance(model, Graph) else graph.signature()
         program = Program(signature, [*graph.inputs.values()], [*graph.inputs, *graph.outputs])

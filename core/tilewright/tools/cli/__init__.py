@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 import click
 
 from tilewright.errors import Error
+from tilewright.terminal import printable
 from tilewright.tools.cli.bench import bench
 from tilewright.tools.cli.check import check
 from tilewright.tools.cli.exports import export, kernels
 from tilewright.tools.cli.inspect import inspect
 from tilewright.tools.cli.listings import cache, doctor, targets, templates
 from tilewright.tools.cli.run import run
-from tilewright.tools.cli.terminal import printable
 from tilewright.tools.cli.tune import tune
 from tilewright.version import __version__
 

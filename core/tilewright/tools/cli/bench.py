@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tilewright.errors import Error
+from tilewright.terminal import progress_bar
 from tilewright.tools.cli.options import JSON, RECORDS, input_options, model_options
 from tilewright.tools.cli.run import open_model
-from tilewright.tools.cli.terminal import print_json, print_table, print_wide_table, progress_bar
+from tilewright.tools.cli.terminal import print_json, print_table, print_wide_table
 
 if TYPE_CHECKING:
     from tilewright.compiler.report import Report

@@ -6,8 +6,9 @@ from typing import Any
 
 import click
 
+from tilewright.terminal import printable, progress_bar
 from tilewright.tools.cli.options import DEVICE, PRECISION
-from tilewright.tools.cli.terminal import print_table, printable, progress_bar
+from tilewright.tools.cli.terminal import print_table
 
 
 @click.command()

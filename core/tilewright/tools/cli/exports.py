@@ -6,8 +6,9 @@ from typing import Any
 
 import click
 
+from tilewright.terminal import progress_bar
 from tilewright.tools.cli.options import RECORDS, TARGET, model_options
-from tilewright.tools.cli.terminal import print_table, progress_bar
+from tilewright.tools.cli.terminal import print_table
 
 
 @click.command()

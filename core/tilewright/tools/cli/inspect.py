@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tilewright.errors import Error
+from tilewright.terminal import printable, progress_bar
 from tilewright.tools.cli.options import JSON, RECORDS, input_options, model_options
-from tilewright.tools.cli.terminal import print_json, print_table, print_wide_table, printable, progress_bar
+from tilewright.tools.cli.terminal import print_json, print_table, print_wide_table
 
 if TYPE_CHECKING:
     from tilewright.runtime.options import Options

@@ -10,7 +10,7 @@ import click
 
 from tilewright.errors import Error
 from tilewright.tools.cli.options import RECORDS, input_options, model_options
-from tilewright.tools.cli.terminal import print_table, progress_bar
+from tilewright.tools.cli.terminal import print_table
 
 if TYPE_CHECKING:
     from tilewright.ir.tensor import Array
@@ -29,8 +29,7 @@ def open_model(model: Path, options: dict[str, Any]) -> Model:
         return load(model, device=options["device"], threads=options["threads"])
     from tilewright.compiler.models import compile
 
-    with progress_bar() as report:
-        return compile(model, **options, progress=report)
+    return compile(model, **options, progress=True)
 
 
 @click.command()

@@ -1,14 +1,10 @@
-"""Tables and progress bars. Names come from users' files, so they are shown as text and never as markup."""
+"""Tables and JSON. Names come from users' files, so they are shown as text and never as markup."""
 
-import contextlib
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
-
-def printable(text: str) -> str:
-    """The text with each control character escaped, so that a name from a file cannot command the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+from tilewright.terminal import printable
 
 
 def print_json(data: object) -> None:
@@ -51,30 +47,3 @@ def print_wide_table(headings: Sequence[str], rows: Iterable[Sequence[object]], 
         console.print(Text(text.rstrip(), "bold" if line is headings else ""), soft_wrap=True)
         if rest := "  ".join(filter(None, line[fitting:])):
             console.print(Padding(Text(rest, "dim", overflow="fold"), (0, 0, 0, widths[0] + 2), expand=False))
-
-
-@contextlib.contextmanager
-def progress_bar(title: str = "Compiling") -> Iterator[Callable[[int, int, str], None]]:
-    """A progress bar on standard error, if that is a terminal.
-
-    It appears at the first report, so a cache hit has none.
-    """
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-    from rich.table import Column
-
-    console = Console(stderr=True)
-    label = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1))
-    columns = (TextColumn(title), BarColumn(30), MofNCompleteColumn(), label)
-    bar = Progress(*columns, console=console, transient=True, expand=True, disable=not console.is_terminal)
-    task = bar.add_task("", total=None)
-
-    def report(done: int, total: int, what: str) -> None:
-        bar.update(task, completed=done, total=total, description=printable(what))
-        bar.start()
-
-    try:
-        yield report
-    finally:
-        if bar.live.is_started:
-            bar.stop()

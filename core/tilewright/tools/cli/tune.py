@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tilewright.errors import Error
+from tilewright.terminal import printable
 from tilewright.tools.cli.options import JSON, input_options, model_options
-from tilewright.tools.cli.terminal import print_json, print_table, print_wide_table, printable
+from tilewright.tools.cli.terminal import print_json, print_table, print_wide_table
 
 if TYPE_CHECKING:
     from tilewright.tools.tuning import Tuning, TuningProgress
