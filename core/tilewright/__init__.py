@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from tilewright import ops
     from tilewright.compiler.kernels import build
     from tilewright.compiler.models import compile
-    from tilewright.compiler.session import InferenceSession
     from tilewright.dispatch.backend import Backend
     from tilewright.dispatch.knobs import Choice, Config
     from tilewright.dispatch.plugins import hookimpl
@@ -30,6 +29,8 @@ if TYPE_CHECKING:
     from tilewright.ir.serial import Steps
     from tilewright.ir.tensor import Tensor, constant, placeholder, size_from
     from tilewright.ir.tree import Block, Loop
+    from tilewright.onnxruntime.patch import patch_onnxruntime
+    from tilewright.onnxruntime.session import InferenceSession
     from tilewright.runtime.exported import load
     from tilewright.runtime.model import Kernel, Model
     from tilewright.schedule import Schedule, ScheduleError
@@ -44,14 +45,13 @@ __all__ = [
     "Kernel", "LimitError", "Loop", "Model", "Registry", "Rule", "Schedule", "ScheduleError", "Stages", "Steps",
     "Target", "Template", "Tensor", "Variant", "Workload", "build", "ceil", "compile", "compute", "const", "constant",
     "dim", "equal", "erf", "exp", "export", "export_kernels", "floor", "hookimpl", "load", "log", "max", "maximum",
-    "min", "minimum", "ops", "placeholder", "prod", "reduce", "reduce_axis", "require", "require_equal", "round",
-    "size_from", "sqrt", "sum", "tanh", "tune", "where",
+    "min", "minimum", "ops", "patch_onnxruntime", "placeholder", "prod", "reduce", "reduce_axis", "require",
+    "require_equal", "round", "size_from", "sqrt", "sum", "tanh", "tune", "where",
 ]  # fmt: skip
 
 _MODULES = {
     "compiler.kernels": "build",
     "compiler.models": "compile",
-    "compiler.session": "InferenceSession",
     "dispatch.backend": "Backend",
     "dispatch.knobs": "Choice Config",
     "dispatch.plugins": "hookimpl",
@@ -70,6 +70,8 @@ _MODULES = {
     "ir.tensor": "Tensor constant placeholder size_from",
     "ir.tree": "Block Loop",
     "tools.kernel_library": "export_kernels",
+    "onnxruntime.patch": "patch_onnxruntime",
+    "onnxruntime.session": "InferenceSession",
     "runtime.exported": "load",
     "runtime.model": "Kernel Model",
     "schedule": "Schedule ScheduleError",
@@ -80,7 +82,7 @@ _MODULES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name):
-        if name in ("ops", "onnx"):
+        if name in ("ops", "onnx", "onnxruntime"):
             return importlib.import_module(f"{__name__}.{name}")
         for module, names in _MODULES.items():
             if name in names.split():

@@ -1,4 +1,4 @@
-"""The errors that tilewright raises on purpose."""
+"""The errors that tilewright raises on purpose, and how to show a message safely."""
 
 
 class Error(Exception):
@@ -12,3 +12,8 @@ class LimitError(Error):
         super().__init__(message)
         self.threads = threads
         """If a kernel turned out to allow fewer threads than the device does: how many."""
+
+
+def printable(text: str) -> str:
+    """The text with each control character escaped, so that a name from a file cannot command the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from tilewright.errors import printable
+
 if TYPE_CHECKING:
     from rich.progress import Progress
 
@@ -18,11 +20,6 @@ QUIET_SECONDS = 2.0
 
 _screen = threading.Lock()
 """Held by the bar that is showing. The bars of several threads would draw over each other."""
-
-
-def printable(text: str) -> str:
-    """The text with each control character escaped, so that a name from a file cannot command the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 @contextlib.contextmanager

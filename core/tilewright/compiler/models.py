@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tilewright.compiler import fingerprint
 from tilewright.compiler.files import ModelFiles
-from tilewright.compiler.progress import Progress
+from tilewright.compiler.progress import Progress, reporting
 from tilewright.dispatch.front_end import ReadOptions
 from tilewright.dispatch.front_end import Shapes as Shapes
 from tilewright.errors import Error
@@ -52,7 +52,7 @@ def compile(
     records: str | os.PathLike[str] | None = None,
     state: Mapping[str, str] | None = None,
     seed: int | None = None,
-    progress: Progress | None = None,
+    progress: Progress | bool | None = None,
 ) -> Model:
     """Compile an ONNX model (a path, bytes or a `ModelProto`), a `Graph`, or what a plugin's front end reads.
 
@@ -62,6 +62,7 @@ def compile(
     float16, and worked on in float32. `winograd=False` has every convolution do all its multiplications. `records` is
     a log from `tw.tune` to apply. `state` maps the name of each input that lives between runs to that of the output
     which is its next value. With a `seed`, a model with random operators goes through the same sequence of values.
+    A long compile shows a bar on a terminal, unless `progress` is False, or is a function to report to instead.
     """
     options = Options.checked(target, threads, device, precision, winograd, records)
     options = replace(options, state=checked_pairs({} if state is None else state))
@@ -71,11 +72,14 @@ def compile(
     return StatefulModel(compiled, options.state) if options.state else compiled
 
 
-def _compile(model: ModelLike, options: Options, shapes: Shapes, progress: Progress | None) -> Model:
-    source = _as_source(model)
-    if source is None:
-        return _graph_through_cache(_read(model, shapes, options), options, progress)
-    with contextlib.closing(ModelFiles(source)) as files:
+def _compile(model: ModelLike, options: Options, shapes: Shapes, progress: Progress | bool | None) -> Model:
+    files = model if isinstance(model, ModelFiles) else None
+    if (source := as_source(model)) is not None:
+        files = ModelFiles(source)
+    if files is None:
+        with reporting(progress) as report:
+            return _graph_through_cache(_read(model, shapes, options), options, report)
+    with contextlib.closing(files):
         try:
             return _files_through_cache(files, progress, options, shapes)
         except Undecided as need:
@@ -85,7 +89,7 @@ def _compile(model: ModelLike, options: Options, shapes: Shapes, progress: Progr
             require_pairs(need.declared, options.state)
             # A run may use any of its variants, so its state is fed back, and is not updated in place.
             stateless = replace(options, state=())
-            return Specialising(need, functools.partial(_files_through_cache, files, None), stateless, shapes)
+            return Specialising(need, functools.partial(_files_through_cache, files, progress), stateless, shapes)
 
 
 def compile_afresh(
@@ -93,11 +97,12 @@ def compile_afresh(
 ) -> Artifact | Model:
     """Compile with no cache, and without loading the result."""
     shapes = _checked_shapes(shapes)
-    source = _as_source(model)
-    if source is None:
-        return _compile_graph(_read(model, shapes, options), options, progress)
-    with contextlib.closing(ModelFiles(source)) as files:
-        return _compile_files(files, options, shapes, progress)
+    source = as_source(model)
+    with reporting(progress) as report:
+        if source is None:
+            return _compile_graph(_read(model, shapes, options), options, report)
+        with contextlib.closing(ModelFiles(source)) as files:
+            return _compile_files(files, options, shapes, report)
 
 
 def as_graph(model: ModelLike, shapes: Shapes | None) -> Graph | Divided:
@@ -105,7 +110,7 @@ def as_graph(model: ModelLike, shapes: Shapes | None) -> Graph | Divided:
     from tilewright.compiler.reading import read_model
 
     options = ReadOptions(_checked_shapes(shapes))
-    source = _as_source(model)
+    source = as_source(model)
     if source is None:
         return read_model(model, options)
     with contextlib.closing(ModelFiles(source)) as files:
@@ -118,9 +123,12 @@ def opened(result: Artifact | Model, options: Options) -> Model:
     return result.open(options.device) if isinstance(result, Artifact) else result
 
 
-def _files_through_cache(files: ModelFiles, progress: Progress | None, options: Options, shapes: Shapes) -> Model:
+def _files_through_cache(
+    files: ModelFiles, progress: Progress | bool | None, options: Options, shapes: Shapes
+) -> Model:
     key = fingerprint.combine("file", fingerprint.of_settings(options, shapes), files.model.digest)
-    return _through_cache(key, files.digests, options, lambda: _compile_files(files, options, shapes, progress))
+    with reporting(progress) as report:
+        return _through_cache(key, files.digests, options, lambda: _compile_files(files, options, shapes, report))
 
 
 def _graph_through_cache(graph: Graph | Divided, options: Options, progress: Progress | None) -> Model:
@@ -193,7 +201,7 @@ def _checked_shapes(shapes: Shapes | None) -> Shapes:
     return {name: as_shape(shape, f"input '{name}'") for name, shape in (shapes or {}).items()}
 
 
-def _as_source(model: Any) -> Path | bytes | None:
+def as_source(model: Any) -> Path | bytes | None:
     """Return the path or the bytes of a model that is a file, and None for any other."""
     if isinstance(model, str | os.PathLike):
         return Path(os.fsdecode(model))

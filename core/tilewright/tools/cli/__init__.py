@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from tilewright.errors import Error
-from tilewright.terminal import printable
+from tilewright.errors import Error, printable
 from tilewright.tools.cli.bench import bench
 from tilewright.tools.cli.check import check
 from tilewright.tools.cli.exports import export, kernels

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tilewright.errors import Error
-from tilewright.terminal import progress_bar
 from tilewright.tools.cli.options import JSON, RECORDS, input_options, model_options
 from tilewright.tools.cli.run import open_model
 from tilewright.tools.cli.terminal import print_json, print_table, print_wide_table
@@ -106,6 +105,7 @@ def _report(model: Path, shapes: dict[str, list[int]], **options: Any) -> Report
     """Compile without the cache, to get the record of the compiler's choices that a profile needs."""
     from tilewright.compiler.models import as_graph
     from tilewright.runtime.options import Options
+    from tilewright.terminal import progress_bar
     from tilewright.tools.inspection.reports import report_on
 
     with progress_bar() as progress:

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from tilewright.terminal import printable, progress_bar
+from tilewright.errors import printable
 from tilewright.tools.cli.options import DEVICE, PRECISION
 from tilewright.tools.cli.terminal import print_table
 
@@ -24,6 +24,7 @@ from tilewright.tools.cli.terminal import print_table
 @click.option("--list", "only_list", is_flag=True, help="Print the cases' ids, and run nothing.")
 def check(target: str, timeout: int, only_list: bool, **options: Any) -> None:
     """Check a target's operators, templates, fusion and small models against reference."""
+    from tilewright.terminal import progress_bar
     from tilewright.testing import cases
     from tilewright.testing.isolation import outcomes
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import click
 
-from tilewright.terminal import progress_bar
 from tilewright.tools.cli.options import RECORDS, TARGET, model_options
 from tilewright.tools.cli.terminal import print_table
 
@@ -43,6 +42,8 @@ def kernels(spec: Path, output: Path | None, only_list: bool, **options: Any) ->
 
 
 def _write(exporter: Callable[..., list[Path]], source: Path, folder: Path, options: dict[str, Any]) -> None:
+    from tilewright.terminal import progress_bar
+
     with progress_bar() as report:
         paths = exporter(source, folder, **options, progress=report)
     print_table(["file", "bytes"], [(path, f"{path.stat().st_size:,}") for path in paths])

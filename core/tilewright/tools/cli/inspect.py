@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tilewright.errors import Error
-from tilewright.terminal import printable, progress_bar
+from tilewright.errors import Error, printable
 from tilewright.tools.cli.options import JSON, RECORDS, input_options, model_options
 from tilewright.tools.cli.terminal import print_json, print_table, print_wide_table
 
@@ -52,6 +51,7 @@ def inspect(
     """
     from tilewright.compiler.models import as_graph
     from tilewright.runtime.options import Options
+    from tilewright.terminal import progress_bar
     from tilewright.tools.cli import arrays
     from tilewright.tools.inspection import accuracy, reports
     from tilewright.tools.inspection.feeds import completed

@@ -4,7 +4,7 @@ import itertools
 import json
 from collections.abc import Iterable, Sequence
 
-from tilewright.terminal import printable
+from tilewright.errors import printable
 
 
 def print_json(data: object) -> None:

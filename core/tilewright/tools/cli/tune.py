@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tilewright.errors import Error
-from tilewright.terminal import printable
+from tilewright.errors import Error, printable
 from tilewright.tools.cli.options import JSON, input_options, model_options
 from tilewright.tools.cli.terminal import print_json, print_table, print_wide_table
 
