@@ -8,6 +8,8 @@ import pytest
 import tilewright as tw
 from support import assert_gives
 
+DTYPES = [dtype for dtype in tw.DType if not dtype.is_storage_only]
+
 
 def edge_values(dtype):
     if dtype == "bool":
@@ -25,7 +27,7 @@ def truncating_divide(a, b, dtype):
     return np.array([value % 2**64 for value in exact], "uint64").astype(dtype)
 
 
-@pytest.mark.parametrize("dtype", [dtype for dtype in tw.DType if dtype != "bool"])
+@pytest.mark.parametrize("dtype", [dtype for dtype in DTYPES if dtype != "bool"])
 def test_arithmetic_agrees_with_numpy(cpu, dtype):
     a, b = (grid.ravel() for grid in np.meshgrid(edge_values(dtype), edge_values(dtype)))
     x, y = tw.placeholder(a.shape, dtype), tw.placeholder(a.shape, dtype)
@@ -45,7 +47,7 @@ def test_arithmetic_agrees_with_numpy(cpu, dtype):
         assert_gives(tw.build([x, y], s, where), [a, b], want, 0)
 
 
-@pytest.mark.parametrize("source", list(tw.DType))
+@pytest.mark.parametrize("source", DTYPES)
 def test_casts_truncate_and_saturate(cpu, source):
     values = edge_values(source)
     x = tw.placeholder(values.shape, source)
@@ -59,10 +61,10 @@ def test_casts_truncate_and_saturate(cpu, source):
         with np.errstate(all="ignore"):
             return values.astype(dtype.numpy)
 
-    s = tw.Schedule(tw.compute(values.shape, lambda i: tuple(x[i].astype(dtype) for dtype in tw.DType)))
+    s = tw.Schedule(tw.compute(values.shape, lambda i: tuple(x[i].astype(dtype) for dtype in DTYPES)))
     s.vectorize(s.split(s.loops(s.output)[0], [None, 4])[1])
     for where in (cpu, "reference"):
-        assert_gives(tw.build([x], s, where), [values], tuple(map(expected, tw.DType)), 0)
+        assert_gives(tw.build([x], s, where), [values], tuple(map(expected, DTYPES)), 0)
 
 
 def flushed(values):

@@ -67,12 +67,13 @@ def test_a_model_outlives_its_file(target, tmp_path, rng):
 
 def test_all_unsupported_operators_are_listed_at_once():
     nodes = [
-        make_node("Det", ["x"], ["a"], "first"),
-        make_node("Det", ["a"], ["b"]),
+        make_node("StringNormalizer", ["x"], ["a"], "first"),
+        make_node("StringNormalizer", ["a"], ["b"]),
         make_node("Relu", ["b"], ["c"], domain="com.example"),
-        make_node("Bernoulli", ["c"], ["y"]),
+        make_node("ImageDecoder", ["c"], ["y"]),
     ]
-    with pytest.raises(tw.Error, match=r"Bernoulli \(node 3\), Det \(node 'first' and 1 more\), com.example.Relu"):
+    listed = r"ImageDecoder \(node 3\), StringNormalizer \(node 'first' and 1 more\), com.example.Relu"
+    with pytest.raises(tw.Error, match=listed):
         tw.compile(onnx_model(nodes, {"x": (2, 2)}))
 
 
@@ -106,7 +107,7 @@ def test_weights_shorter_than_their_shape_are_refused(target):
         tw.compile(model, target).run({"x": np.zeros((1, 8, 20, 20), "f")})
 
 
-@pytest.mark.parametrize("dtype", list(tw.DType))
+@pytest.mark.parametrize("dtype", [dtype for dtype in tw.DType if not dtype.is_storage_only])
 def test_weights_stored_as_numbers_are_read(dtype):
     values = np.array(
         [0, 1, 1] if dtype == "bool" else [0, 3, 1.5 if dtype.is_float else min(dtype.highest, 2**40)], dtype.numpy

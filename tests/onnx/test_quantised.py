@@ -198,7 +198,7 @@ def test_attention_fuses_between_products_that_share_their_bytes(rng):
         ("QuantizeLinear", [np.ones((4, 3), "f")], {"block_size": 3}, "does not fit a block_size"),
         ("QuantizeLinear", [np.ones(5, "f")], {}, "vector of 6"),
         ("QuantizeLinear", [np.ones((4, 6), "f")], {}, "one value, or be a vector"),
-        ("QuantizeLinear", [np.float32(1)], {"output_dtype": 22}, "int4"),
+        ("QuantizeLinear", [np.float32(1)], {"output_dtype": 8}, "unsupported type string"),
         ("QuantizeLinear", [np.float32(1), np.int8(0)], {"output_dtype": 2}, "zero point is int8"),
         ("QuantizeLinear", [np.float32(1), np.int32(0)], {}, "8 or 16 bits"),
         ("DequantizeLinear", [np.float32(1)], {}, "must be integers"),

@@ -126,7 +126,8 @@ class GridEvaluator:
             shape = [size if any(step) else 1 for size, step in zip(self.shape, steps, strict=True)]
             strides = [sum(a * b for a, b in zip(step, array.strides, strict=True)) for step in steps]
             first = array[tuple(slice(index.const, None) for index in indices)]
-            return as_strided(first, shape, strides, writeable=False)
+            bits = first.view(f"u{array.itemsize}")  # `as_strided` does not know every type of ml_dtypes.
+            return as_strided(bits, shape, strides, writeable=False).view(array.dtype)
         return self._gather(tensor, indices, path)
 
     def _gather(self, tensor: Tensor, indices: Sequence[Index], path: TakenBranches) -> Array:
@@ -147,6 +148,8 @@ class GridEvaluator:
 
 def _cast(values: Array, dtype: DType) -> Array:
     """Convert as a kernel does. A float that becomes an integer is truncated and saturated, and NaN becomes 0."""
+    if dtype.is_storage_only and dtype.widened.is_integer:
+        return _cast(values, dtype.widened).astype(dtype.numpy)
     if values.dtype.kind != "f" or not dtype.is_integer:
         return values.astype(dtype.numpy)
     low, high = values <= float(dtype.lowest), values >= float(dtype.highest)

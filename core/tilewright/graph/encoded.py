@@ -3,7 +3,7 @@
     pack(transpose(dequantise(q, scale, zero)))  ->  values = pack(transpose(q)), and tables of scales and zero points
 
 A folded constant is only a recipe: a chain of computes that has not been evaluated. This module follows a recipe from
-its sources. Where each step only moves, pads, concatenates, widens, centres or scales narrow
+its sources. Where each step only moves, pads, concatenates, widens, looks up, centres or scales narrow
 values, the moves are applied to the values alone, and the arithmetic is left for the kernel that loads them. Steps are
 judged by their expressions, so this serves every operator and every template, a plugin's too.
 """
@@ -16,6 +16,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
+from tilewright.evaluate.grid import GridEvaluator
 from tilewright.graph.fold import recipe_of
 from tilewright.ir import expr
 from tilewright.ir.compute import compute
@@ -27,6 +30,7 @@ from tilewright.ir.tensor import Compute, Tensor, postorder
 
 _MAX_INDEX_COMPLEXITY = 200
 """Each move may multiply the atoms in the index of a scale, so a long chain of moves is not followed past this."""
+_CODE_DTYPES = (DType.UINT2, DType.UINT4)
 
 
 def trace(weight: Tensor, actual: Mapping[Tensor, Tensor] = {}) -> Traced | None:
@@ -35,7 +39,7 @@ def trace(weight: Tensor, actual: Mapping[Tensor, Tensor] = {}) -> Traced | None
 
 
 def narrow_dtype(weight: Tensor) -> DType | None:
-    """Return the type of 8 or 16 bits that a constant's values come from, and that a large one is stored in."""
+    """Return the type of 2 to 16 bits that a constant's values come from, and that a large one is stored in."""
     traced = trace(weight)
     return traced and traced.parts.value.dtype
 
@@ -52,6 +56,8 @@ class Parts:
     rounding: DType | None = None
     has_merged_scales: bool = False
     """Whether two scales have been multiplied together, which may change an element's last bit."""
+    codebook: tuple[float, ...] = ()
+    """If given, `value` is a position in this list of float32 numbers, and stands for the number there."""
 
     def rewritten(self, rewriter: Rewriter) -> Parts:
         zero_point = None if self.zero_point is None else rewriter.expr(self.zero_point)
@@ -111,20 +117,40 @@ class _Tracer:
         if node.op == "cast":
             parts = self._split(node.args[0])
             return parts and _converted(parts, node.dtype)
-        if node.op == "sub" and node.dtype is DType.INT32:
+        if node.op == "sub" and node.dtype in (DType.INT32, DType.FLOAT32):
             return self._centred(*node.args)
         if node.op == "mul" and node.dtype.widened is DType.FLOAT32:
             return self._scaled(node)
         if node.op == "select":
-            return self._selected(*node.args)
+            return self._looked_up(node) or self._selected(*node.args)
         return None
 
     def _centred(self, minuend: Expr, subtrahend: Expr) -> Parts | None:
+        """An integer zero point must have the type of the values. A float one may be any number."""
         parts = self._split(minuend)
-        zero_point = without_widening(self._inlined(subtrahend))
-        if parts is None or parts.zero_point is not None or zero_point.dtype is not parts.value.dtype:
+        if parts is None or parts.zero_point is not None or parts.scale is not None or parts.codebook:
             return None
-        return replace(parts, zero_point=zero_point)
+        zero_point = self._inlined(subtrahend)
+        if minuend.dtype.is_float:
+            is_quantised = parts.value.dtype.bytes == 1
+            return replace(parts, zero_point=zero_point) if is_quantised else None
+        zero_point = without_widening(zero_point)
+        return replace(parts, zero_point=zero_point) if zero_point.dtype is parts.value.dtype else None
+
+    def _looked_up(self, node: Expr) -> Parts | None:
+        """A float32 that depends on nothing but one code of a few bits is given by a list of all that it can be."""
+        loads = expr.loads([node])
+        if node.dtype is not DType.FLOAT32 or len(loads) != 1 or loads[0].dtype not in _CODE_DTYPES:
+            return None
+        (load,) = loads
+        parts = self._split(load)
+        codes = np.arange(1 << load.dtype.bits).astype(load.dtype.numpy)
+        table = Tensor("codes", codes.shape, load.dtype)
+        position = Var("code", codes.size)
+        entry = Rewriter(loads={load.args[0]: lambda _: table[position.index]}).expr(node)
+        if parts is None or parts.table_loads or entry.uses != {table, position}:
+            return None
+        return replace(parts, codebook=tuple(GridEvaluator([position], {table: codes}).value(entry).tolist()))
 
     def _scaled(self, product: Expr) -> Parts | None:
         """The factor that comes from the larger tensor has the values, and the other is their scale."""
@@ -176,15 +202,16 @@ def _plain_stage(tensor: Tensor) -> Compute | None:
 
 def _as_source(tensor: Tensor) -> Traced | None:
     size = volume(tensor.shape)
-    if tensor.dtype.bytes > 2 or tensor.dtype is DType.BOOL or not isinstance(size, int):
+    has_no_zero = tensor.dtype is DType.FLOAT8_E8M0FNU  # It serves as a scale, and could not be padded.
+    if tensor.dtype.bytes > 2 or tensor.dtype is DType.BOOL or has_no_zero or not isinstance(size, int):
         return None
     axes = tuple(Var(f"i{number}", extent) for number, extent in enumerate(tensor.shape))
     return Traced(axes, Parts(expr.load(tensor, [axis.index for axis in axes]), size))
 
 
 def _converted(parts: Parts, dtype: DType) -> Parts | None:
-    """Apply a cast. It must change no value, unless it rounds a scaled one to a 16-bit float."""
-    if parts.scale is None:
+    """Apply a cast. It must change no value, unless it rounds a float32 one to a 16-bit float."""
+    if parts.scale is None and not parts.codebook and not _has_float_zero_point(parts):
         return parts if _holds(dtype, parts.value.dtype, is_difference=parts.zero_point is not None) else None
     if dtype in (DType.FLOAT32, DType.FLOAT64, parts.rounding):
         return parts
@@ -193,23 +220,37 @@ def _converted(parts: Parts, dtype: DType) -> Parts | None:
     return replace(parts, rounding=dtype)
 
 
+def _has_float_zero_point(parts: Parts) -> bool:
+    return parts.zero_point is not None and parts.zero_point.dtype.is_float
+
+
 def _holds(wide: DType, narrow: DType, *, is_difference: bool = False) -> bool:
     """Whether `wide` holds every value of `narrow` exactly, or else every difference of two such values."""
     if wide is narrow:
         return not is_difference
-    if wide.bytes <= narrow.bytes:
+    if wide.bits <= narrow.bits or wide.is_storage_only:
         return False
+    if narrow is DType.FLOAT8_E8M0FNU:
+        return wide.is_float and wide is not DType.FLOAT16
     if wide.is_float:
         return narrow.is_float or narrow.bytes <= 2
-    return narrow.is_integer and (wide.is_signed or not (narrow.is_signed or is_difference))
+    is_unsigned = not (narrow.is_signed or is_difference)
+    return narrow.widened.is_integer and wide.is_integer and (wide.is_signed or is_unsigned)
 
 
-def _padded(parts: Parts, inside: Expr) -> Parts:
+def _padded(parts: Parts, inside: Expr) -> Parts | None:
     """Pad with zeros. Padding takes the scale and the zero point of a neighbour, so that it breaks no block."""
     tables = (load.args[0] for load in parts.table_loads)
     clamped = parts.rewritten(Rewriter(loads={table: functools.partial(_load_nearest, table) for table in tables}))
-    padding = expr.const(0, parts.value.dtype) if clamped.zero_point is None else clamped.zero_point
-    return replace(clamped, value=expr.where(inside, parts.value, padding))
+    if parts.codebook and 0 not in parts.codebook:
+        return None
+    padding = expr.const(parts.codebook.index(0) if parts.codebook else 0, parts.value.dtype)
+    zero_point = clamped.zero_point
+    if zero_point is not None and _has_float_zero_point(parts):  # No value need equal it, so it is padded too.
+        zero_point = expr.where(inside, zero_point, 0)
+    elif zero_point is not None:
+        padding = zero_point
+    return replace(clamped, value=expr.where(inside, parts.value, padding), zero_point=zero_point)
 
 
 def _load_nearest(table: Tensor, indices: Sequence[Index]) -> Expr:
@@ -219,7 +260,10 @@ def _load_nearest(table: Tensor, indices: Sequence[Index]) -> Expr:
 
 def _concatenated(condition: Expr, first: Parts, second: Parts) -> Parts | None:
     dtype = first.value.dtype
-    if second.value.dtype is not dtype or first.rounding is not second.rounding:
+    if second.value.dtype is not dtype or first.rounding is not second.rounding or first.codebook != second.codebook:
+        return None
+    zero_dtypes = {parts.zero_point.dtype for parts in (first, second) if parts.zero_point is not None}
+    if len(zero_dtypes) > 1:
         return None
 
     def either(a: Expr | None, b: Expr | None, neutral: Expr) -> Expr | None:
@@ -230,10 +274,11 @@ def _concatenated(condition: Expr, first: Parts, second: Parts) -> Parts | None:
     return Parts(
         value=expr.where(condition, first.value, second.value),
         source_size=max(first.source_size, second.source_size),
-        zero_point=either(first.zero_point, second.zero_point, expr.const(0, dtype)),
+        zero_point=either(first.zero_point, second.zero_point, expr.const(0, next(iter(zero_dtypes), dtype))),
         scale=either(first.scale, second.scale, expr.const(1, DType.FLOAT32)),
         rounding=first.rounding,
         has_merged_scales=first.has_merged_scales or second.has_merged_scales,
+        codebook=first.codebook,
     )
 
 
@@ -250,9 +295,15 @@ def _tensor_of(element: Expr, axes: Sequence[Var], name: str) -> Tensor:
 
 
 def without_widening(node: Expr) -> Expr:
+    """Drop the outermost casts that change no value, on both sides of a choice too."""
     while node.op == "cast" and _holds(node.dtype, node.args[0].dtype):
         node = node.args[0]
-    return node
+    if node.op != "select":
+        return node
+    then, otherwise = map(without_widening, node.args[1:])
+    if _is_zero(otherwise) and then.dtype.lowest <= 0:
+        otherwise = expr.const(0, then.dtype)
+    return expr.where(node.args[0], then, otherwise) if then.dtype is otherwise.dtype else node
 
 
 def _is_zero(node: Expr) -> bool:

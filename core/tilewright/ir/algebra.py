@@ -560,6 +560,8 @@ class Expr:
     Integers wrap. Their division rounds toward zero, and gives 0 for a zero divisor. A float cast to an integer is
     truncated and saturated, and NaN becomes 0. An operation on 16-bit floats is done in float32 and then rounded.
     An `add` of a `mul` may round just once, as a multiply-add, unless a cast to their own dtype stands between them.
+    A cast to a storage-only integer keeps the low bits of the cast to int32. One to a storage-only float rounds as
+    ml_dtypes does.
     """
 
     __slots__ = ("__weakref__", "args", "depth", "dtype", "op", "uses")
@@ -673,7 +675,7 @@ def make(op: str, dtype: DType, *args: Any) -> Expr:
 def const(value: float, dtype: DTypeLike) -> Expr:
     """A literal of the given type."""
     dtype = as_dtype(dtype)
-    if dtype.widened is not dtype:
+    if dtype.widened is not dtype and dtype.widened.is_float:
         with np.errstate(over="ignore"):
             value = float(np.array(float(value)).astype(dtype.numpy))
     elif dtype.is_float:
@@ -730,6 +732,8 @@ def unify(op: str, a: Operand, b: Operand) -> tuple[Expr, Expr]:
 def _require_numeric(op: str, value: Expr) -> Expr:
     if value.dtype is DType.BOOL:
         raise Error(f"{op} needs numbers, but '{value}' is bool; convert it with .astype")
+    if value.dtype.is_storage_only:
+        raise Error(f"{op} cannot take {value.dtype}, which is only for storage; cast it to {value.dtype.widened}")
     return value
 
 
@@ -740,7 +744,7 @@ def arithmetic(op: str, a: Operand, b: Operand) -> Expr:
 
 def bitwise(op: str, a: Operand, b: Operand) -> Expr:
     a, b = unify(op, a, b)
-    if a.dtype.is_float:
+    if a.dtype.is_float or a.dtype.is_storage_only:
         raise Error(f"{op} needs bools or integers, got {a.dtype}")
     return make(op, a.dtype, a, b)
 

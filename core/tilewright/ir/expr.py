@@ -27,8 +27,8 @@ from tilewright.ir.index import Binary, Checked, Index, factors_of, is_checked
 
 __all__ = [
     "FALSE", "TRUE", "Expr", "Memory", "Operand", "all_of", "arithmetic", "as_expr", "below_zero", "bitwise", "compare",
-    "conjuncts", "const", "equal", "extreme", "from_index", "function", "load", "loads", "make", "pick", "rounded",
-    "walk", "where", "whole_power",
+    "conjuncts", "const", "equal", "extreme", "from_index", "function", "load", "loads", "look_up", "make", "pick",
+    "rounded", "walk", "where", "whole_power",
 ]  # fmt: skip
 
 
@@ -56,6 +56,15 @@ def pick(position: Index, values: Sequence[Operand]) -> Expr:
     for n in reversed(range(len(values) - 1)):
         result = where(position <= n, values[n], result)
     return result
+
+
+def look_up(code: Expr, codebook: Sequence[float]) -> Expr:
+    """The float32 at position `code` of a short list, whose length is a power of two. It reads no memory."""
+    choices = [const(number, DType.FLOAT32) for number in codebook]
+    for bit in range(len(codebook).bit_length() - 1):
+        is_clear = equal(code.astype(DType.INT32) & 1 << bit, 0)
+        choices = [where(is_clear, *choices[n : n + 2]) for n in range(0, len(choices), 2)]
+    return choices[0]
 
 
 def all_of(conditions: Iterable[Expr]) -> Expr:

@@ -16,6 +16,7 @@ from tilewright.lower.float16 import widen_16_bit_floats
 from tilewright.lower.functions import expand_functions
 from tilewright.lower.power import expand_float64_powers
 from tilewright.lower.registers import promote_registers
+from tilewright.lower.storage_types import expand_storage_types
 from tilewright.lower.tails import place_tails
 from tilewright.lower.unroll import unroll
 from tilewright.target import Target
@@ -48,6 +49,7 @@ class Lowering(Generic[Machine]):
     def _lower_body(self, buffers: Buffers) -> Body:
         """The passes, in order."""
         body = Flattener(buffers).whole()
+        body = expand_storage_types(body)
         body = widen_16_bit_floats(body, self.target)
         body = expand_float64_powers(body)
         body = expand_functions(body)

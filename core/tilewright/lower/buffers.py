@@ -12,7 +12,7 @@ from tilewright.ir.index import ZERO, Index, Size, as_index, ceil_div, maximum, 
 from tilewright.ir.kernel import Buffer, Texture
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.tree import Block, Loop, LoopKind, LoopTree, blocks_in, loops_around
-from tilewright.lower.encoding import BlockEncoding, BlockTable
+from tilewright.lower.encoding import BitPacking, BlockEncoding, BlockTable
 from tilewright.target import Target
 
 ALIGNMENT = 64
@@ -21,6 +21,16 @@ _SMALL_TILE_BYTES = 4096
 
 def aligned(size: Size) -> Index:
     return as_index(ceil_div(size, ALIGNMENT)) * ALIGNMENT
+
+
+def _buffer_dtype(dtype: DType) -> DType:
+    """A kernel holds the values of a storage-only type as their bytes."""
+    return DType.UINT8 if dtype.is_storage_only else dtype
+
+
+def _as_dtype(load: Expr, dtype: DType) -> Expr:
+    """Return what a load from a buffer means, given the type of the values in the buffer."""
+    return expr.make("bitcast", dtype, load) if dtype.is_storage_only else load
 
 
 @dataclass(frozen=True)
@@ -61,16 +71,18 @@ class Buffers:
         self.of: dict[Tensor, Buffer] = {}
         self.allocated_in: dict[Loop | None, list[Buffer]] = {}
         self.bytes = {"arena": ZERO, "worker": ZERO}
+        self._forms = stored
         for position, tensor in enumerate((*tree.inputs, *tree.outputs)):
-            self._shapes[tensor] = tensor.shape
-            form = stored.get(tensor, Stored(tensor.dtype))
-            size = as_index(volume(tensor.shape))
-            self.of[tensor] = Buffer(tree.names[tensor], form.dtype, size, "argument", None, form.texture, position)
-        self._encodings = {tensor: stored[tensor].encoding for tensor in tree.inputs if tensor in stored}
+            form = self._form(tensor)
+            packing = self.packing(tensor)
+            self._shapes[tensor] = tensor.shape if packing is None else packing.shape(tensor.shape)
+            size = as_index(volume(self._shapes[tensor]))
+            dtype = _buffer_dtype(form.dtype)
+            self.of[tensor] = Buffer(tree.names[tensor], dtype, size, "argument", None, form.texture, position)
         self._tables: dict[tuple[Tensor, BlockTable], Tensor] = {}
         """The scales and zero points of the encoded inputs. They are the kernel's last arguments."""
-        for tensor, encoding in self._encodings.items():
-            for table in encoding.tables:
+        for tensor in tree.inputs:
+            for table in self._form(tensor).encoding.tables:
                 self._add_table(tensor, table)
         if arguments:
             self.of = dict(zip(self.of, arguments, strict=True))
@@ -82,9 +94,17 @@ class Buffers:
                 if tensor not in self.of:
                     self._allocate(tensor, users)
 
+    def _form(self, tensor: Tensor) -> Stored:
+        return self._forms.get(tensor) or Stored(tensor.dtype)
+
+    def packing(self, tensor: Tensor) -> BitPacking | None:
+        """How a tensor's elements share bytes, if they do."""
+        return self._form(tensor).encoding.packing
+
     def _add_table(self, tensor: Tensor, table: BlockTable) -> None:
         entries = Tensor(f"{self.tree.names[tensor]}.{table.name}", table.shape(tensor.shape), table.dtype)
-        buffer = Buffer(entries.name, table.dtype, as_index(volume(entries.shape)), "argument", position=len(self.of))
+        size = as_index(volume(entries.shape))
+        buffer = Buffer(entries.name, _buffer_dtype(table.dtype), size, "argument", position=len(self.of))
         self.of[entries] = buffer
         self._tables[tensor, table] = entries
 
@@ -92,9 +112,15 @@ class Buffers:
         """The value of an element, decoded to the tensor's own dtype."""
 
         def entry(table: BlockTable) -> Expr:
-            return expr.load(self.of[self._tables[tensor, table]], [table.offset(indices, tensor.shape)])
+            offset = table.offset(indices, tensor.shape)
+            return _as_dtype(expr.load(self.of[self._tables[tensor, table]], [offset]), table.dtype)
 
-        return self._encodings.get(tensor, BlockEncoding()).decode(self.element(tensor, indices), entry, tensor.dtype)
+        form = self._form(tensor)
+        if (packing := form.encoding.packing) is None:
+            value = _as_dtype(self.element(tensor, indices), form.dtype)
+        else:
+            value = packing.value_in(self.element(tensor, packing.byte_at(indices)), indices)
+        return form.encoding.decode(value, entry, tensor.dtype)
 
     def element(self, tensor: Tensor, indices: Sequence[Index]) -> Expr:
         """The load of an element, in the dtype that it is stored in."""
@@ -133,7 +159,7 @@ class Buffers:
         self._copies[tensor] = [at for at, _ in copies]
         self._shapes[tensor] = [*(count for _, count in copies), *shape]
         size = as_index(volume(maximum(extent, 0) for extent in self._shapes[tensor]))
-        self.of[tensor] = Buffer(tile.name, tensor.dtype, size, scope, self.bytes.get(scope))
+        self.of[tensor] = Buffer(tile.name, _buffer_dtype(tensor.dtype), size, scope, self.bytes.get(scope))
         if scope in self.bytes:
             self.bytes[scope] += aligned(size * tensor.dtype.bytes)
         self.allocated_in.setdefault(around[-1] if around else None, []).append(self.of[tensor])

@@ -15,6 +15,7 @@ from tilewright.errors import Error
 from tilewright.ir import expr
 from tilewright.ir.division import ravel
 from tilewright.ir.dtype import DType
+from tilewright.ir.expr import Expr
 from tilewright.ir.index import ONE, ZERO, Dim, Index, Size, Var, as_index, ceil_div, maximum, minimum, volume
 from tilewright.ir.interval import covering, is_negative
 from tilewright.ir.kernel import Allocate, Body, Buffer, For, Lane, Prefetch, Statement, Store, lane, rewrite
@@ -123,7 +124,7 @@ class Flattener:
         )
         values = logical.values
         if logical.intrinsic is None:
-            values = tuple(value.astype(target.dtype) for value, target in zip(values, targets, strict=True))
+            values = tuple(_as_stored(value, target.dtype) for value, target in zip(values, targets, strict=True))
         guards = tuple(guard for guard in dict.fromkeys(logical.guards) if not is_negative(guard))
         return rewrite((replace(logical, targets=targets, values=values, guards=guards),), self.to_buffers)
 
@@ -134,11 +135,13 @@ class Flattener:
         running = {loop.var for loop in loops_in(hint.ahead.body)}
         path = path_to(spread)
         steps = path[path.index(hint.ahead) + 1 :]
-        line = max(self.target.cache_line // buffer.dtype.bytes, 1)
+        packing = self.buffers.packing(hint.tensor)
+        per_byte = 1 if packing is None else packing.per_byte
+        line = max(self.target.cache_line // buffer.dtype.bytes, 1) * per_byte
         ahead = Rewriter({hint.ahead.var: hint.ahead.var.index + hint.distance}).index
         across = covering([at[-1] for at in accesses], running, shape[-1])
         if across.span.terms or across.span + 1 is as_index(shape[-1]):
-            run = covering([ravel(at, shape) for at in accesses], running, buffer.size)
+            run = covering([ravel(at, shape) for at in accesses], running, buffer.size * per_byte)
             _, share = _shared_out(run.span + 1, {loop.var: loop.extent for loop in steps})
             # Where an open size ends a loop early, each iteration that runs takes a larger share.
             own_start, _ = _shared_out(run.span + 1, {loop.var: _iterations_run(loop, spread) for loop in steps})
@@ -152,7 +155,12 @@ class Flattener:
             row = ahead(rows.first) + ravel([loop.var.index for loop in steps], extents) * count
             columns = range(0, across.span.const + 1, line)
             offsets = [(row + n) * shape[-1] + ahead(across.first) + k for n in range(count) for k in columns]
-        return [Prefetch(buffer, offset, hint.level) for offset in offsets[:_MOST_PREFETCHES]]
+        return [Prefetch(buffer, offset // per_byte, hint.level) for offset in offsets[:_MOST_PREFETCHES]]
+
+
+def _as_stored(value: Expr, dtype: DType) -> Expr:
+    """Convert a value to the dtype of the buffer that it is written to."""
+    return expr.make("bitcast", dtype, value) if value.dtype.is_storage_only else value.astype(dtype)
 
 
 def _shared_out(count: Index, extents: Mapping[Var, Size]) -> tuple[Index, Index]:

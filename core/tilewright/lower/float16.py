@@ -42,7 +42,7 @@ def _in_float32(native: bool, unrounded: dict[Expr, Expr], node: Expr) -> Expr:
         return node
     wide = [unrounded[operand] if operand in unrounded else _widen(operand, native) for operand in operands]
     if node.op == "cast" and wide[0].dtype is DType.FLOAT64:
-        return _narrow(_round_to_odd(wide[0]), node.dtype, native)
+        return _narrow(round_to_odd(wide[0]), node.dtype, native)
     result = wide[0].astype(node.dtype.widened) if node.op == "cast" else make(node.op, node.dtype.widened, *wide)
     narrow = _narrow(result, node.dtype, native)
     if node.op in _EXACT:
@@ -80,23 +80,24 @@ def _narrow(x: Expr, dtype: DType, native: bool) -> Expr:
     bits = _as(_WORD, x)
     magnitude = bits & 0x7FFFFFFF
     if dtype is DType.BFLOAT16:
-        short = _drop_bits(magnitude, 16)
+        short = drop_bits(magnitude, 16)
         nan = 0x7FC0
     else:
         # Adding 0.5 has the hardware round to float16's smallest step, which is then the unit in the last place.
         subnormal = _as(_WORD, abs(x) + 0.5) - (126 << 23)
-        short = where(magnitude < 113 << 23, subnormal, _drop_bits(magnitude - ((127 - 15) << 23), 13))
+        short = where(magnitude < 113 << 23, subnormal, drop_bits(magnitude - ((127 - 15) << 23), 13))
         short = where(magnitude >= 143 << 23, 0x7C00, short)
         nan = 0x7E00
     signed = where(magnitude > 0x7F800000, nan, short) | (bitwise("shr", bits, 16) & 0x8000)
     return _as(dtype, signed.astype(DType.UINT16))
 
 
-def _drop_bits(bits: Expr, count: int) -> Expr:
+def drop_bits(bits: Expr, count: int) -> Expr:
+    """Shift right, rounding to nearest with ties to even."""
     return bitwise("shr", bits + (bitwise("shr", bits, count) & 1) + ((1 << count - 1) - 1), count)
 
 
-def _round_to_odd(x: Expr) -> Expr:
+def round_to_odd(x: Expr) -> Expr:
     """A float64 as the float32 from which a second rounding gives what one alone would."""
     nearest = x.astype(_SINGLE)
     back = nearest.astype(x.dtype)

@@ -9,9 +9,7 @@ from tilewright.errors import Error
 from tilewright.ir.index import volume
 from tilewright.ir.tensor import Tensor
 from tilewright.onnx.node import Node, converts
-from tilewright.onnx.tensors import dtype_of
-from tilewright.ops.elementwise import converted
-from tilewright.ops.numbers import bit_logic, bitcast, shift
+from tilewright.ops.numbers import bit_logic, shift
 
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Abs": ops.abs, "Erf": ops.erf, "Exp": ops.exp, "Log": ops.log, "Neg": ops.negative, "Relu": ops.relu,
@@ -66,24 +64,12 @@ def _shift(node: Node) -> Tensor:
     return shift(node[0], node[1], left=direction == "LEFT")
 
 
-@converts("BitCast")
-def _bitcast(node: Node) -> Tensor:
-    return bitcast(node[0], dtype_of(node.attribute("to", int), "its result"))
-
-
 @converts("IsInf")
 def _is_infinite(node: Node) -> Tensor:
     # Nothing equals NaN.
     high = math.inf if node.attribute("detect_positive", bool, True) else math.nan
     low = -math.inf if node.attribute("detect_negative", bool, True) else math.nan
     return ops.logical_or(ops.equal(node[0], high), ops.equal(node[0], low))
-
-
-@converts("Cast", "CastLike")
-def _cast(node: Node) -> Tensor:
-    node.ignore("saturate", "round_mode")  # They concern only 8-bit floats.
-    dtype = node[1].dtype if node.op_type == "CastLike" else dtype_of(node.attribute("to", int), "its result")
-    return converted(node[0], dtype)
 
 
 @converts("Where")

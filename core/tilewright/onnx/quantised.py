@@ -3,10 +3,12 @@
 from tilewright import ops
 from tilewright.errors import Error
 from tilewright.ir.dtype import DType
-from tilewright.ir.index import as_index, ceil_div, volume
+from tilewright.ir.index import volume
 from tilewright.ir.tensor import Tensor, constant
+from tilewright.onnx.casts import to_narrow_float
 from tilewright.onnx.node import Node, converts
 from tilewright.onnx.tensors import dtype_of
+from tilewright.ops.blocks import dequantise_blocks, repeat_blocks
 from tilewright.ops.definition import normalise_axis
 from tilewright.ops.elementwise import as_vector, converted
 from tilewright.ops.quantisation import dequantise, fit_bytes, quantise
@@ -23,29 +25,6 @@ def along(parameter: Tensor, x: Tensor, axis: int | None) -> Tensor:
     return as_vector(parameter, x.shape[axis], x.ndim - axis)
 
 
-def _in_blocks(parameter: Tensor, x: Tensor, axis: int, block: int) -> Tensor:
-    """Expand a scale or a zero point, which has one value for each block along an axis, to the shape of `x`."""
-    axis = normalise_axis("quantisation", axis, x.ndim)
-    before = x.shape[:axis]
-    length = x.shape[axis]
-    after = x.shape[axis + 1 :]
-    count = ceil_div(length, max(block, 1))
-    pairs = zip(parameter.shape, (*before, count, *after), strict=False)
-    if block < 0 or parameter.ndim != x.ndim or any(not (as_index(a) - b).terms and a != b for a, b in pairs):
-        raise Error(f"'{parameter.name}' of shape {list(parameter.shape)} does not fit a block_size of {block}")
-    repeated = ops.broadcast_to(ops.reshape(parameter, [*before, count, 1, *after]), [*before, count, block, *after])
-    return ops.slice(ops.reshape(repeated, [*before, count * block, *after]), [0], [length], axis=[axis])
-
-
-def _scale_and_zero(node: Node, dtype: DType) -> tuple[Tensor, Tensor]:
-    axis = node.attribute("axis", int, 1)
-    block = node.attribute("block_size", int, 0)
-    if block:
-        zero = constant(0, dtype) if node.optional(2) is None else _in_blocks(node[2], node[0], axis, block)
-        return _in_blocks(node[1], node[0], axis, block), zero
-    return along(node[1], node[0], axis), along(node.optional(2) or constant(0, dtype), node[0], axis)
-
-
 def _output_dtype(node: Node) -> DType | None:
     code = node.attribute("output_dtype", int, 0)
     return dtype_of(code, "its result") if code else None
@@ -53,21 +32,57 @@ def _output_dtype(node: Node) -> DType | None:
 
 @converts("QuantizeLinear")
 def _quantize(node: Node) -> Tensor:
-    node.ignore("saturate")  # It concerns only 8-bit floats.
-    dtype = _output_dtype(node)
-    scale, zero = _scale_and_zero(node, dtype or DType.UINT8)
-    if dtype not in (None, zero.dtype):
+    x = node[0]
+    axis = node.attribute("axis", int, 1)
+    block = node.attribute("block_size", int, 0)
+    saturate = node.attribute("saturate", bool, True)
+
+    def spread(parameter: Tensor) -> Tensor:
+        if not block or not parameter.ndim:
+            return along(parameter, x, axis)
+        return repeat_blocks(parameter, x.shape, axis=normalise_axis("quantisation", axis, x.ndim), block=block)
+
+    zero = node.optional(2)
+    dtype = _output_dtype(node) or (DType.UINT8 if zero is None else zero.dtype)
+    if zero is not None and zero.dtype is not dtype:
         raise Error(f"its output_dtype is {dtype}, but its zero point is {zero.dtype}")
-    code = node.attribute("precision", int, 0)
-    return quantise(node[0], converted(scale, dtype_of(code, "its division") if code else scale.dtype), zero)
+    scale = converted(spread(node[1]), _precision(node))
+    if dtype.float_format is not None:
+        steps = converted(ops.divide(converted(x, scale.dtype), scale), DType.FLOAT32)
+        if zero is not None:
+            steps = ops.add(steps, ops.cast(spread(zero), DType.FLOAT32))
+        return to_narrow_float(steps, dtype, saturate=saturate)
+    zero = spread(zero or constant(0, dtype))
+    if not dtype.is_storage_only:
+        return quantise(x, scale, zero)
+    return ops.cast(ops.clip(quantise(x, scale, ops.cast(zero, DType.INT8)), dtype.lowest, dtype.highest), dtype)
+
+
+def _precision(node: Node) -> DType:
+    """The type in which a QuantizeLinear divides."""
+    if code := node.attribute("precision", int, 0):
+        return dtype_of(code, "its division")
+    return node[1].dtype if node[1].dtype.is_float else DType.FLOAT32
 
 
 @converts("DequantizeLinear")
 def _dequantize(node: Node) -> Tensor:
-    scale, zero = _scale_and_zero(node, node[0].dtype)
-    if (dtype := _output_dtype(node)) is None or dtype is scale.dtype:
-        return dequantise(node[0], scale, zero)
-    return converted(dequantise(node[0], converted(scale, scale.dtype.widened), zero), dtype)
+    x = node[0]
+    scale = node[1]
+    axis = node.attribute("axis", int, 1)
+    dtype = _output_dtype(node) or (scale.dtype if scale.dtype.is_float else scale.dtype.widened)
+    if (block := node.attribute("block_size", int, 0)) and scale.ndim:
+        axis = normalise_axis("quantisation", axis, x.ndim)
+        return converted(dequantise_blocks(x, scale, node.optional(2), axis=axis, block=block), dtype)
+    scale = along(scale, x, axis)
+    zero = along(node.optional(2) or constant(0, x.dtype), x, axis)
+    if x.dtype.is_storage_only and x.dtype.widened.is_integer and zero.dtype is x.dtype:
+        # As int8, they can meet 8-bit activations in an integer product. They are still stored as they came.
+        x = ops.cast(x, DType.INT8)
+        zero = ops.cast(zero, DType.INT8)
+    if dtype is scale.dtype:
+        return dequantise(x, scale, zero)
+    return converted(dequantise(x, converted(scale, scale.dtype.widened), zero), dtype)
 
 
 @converts("DynamicQuantizeLinear")

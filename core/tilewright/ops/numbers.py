@@ -38,7 +38,7 @@ def shift(x: Tensor, count: Tensor, *, left: bool) -> Tensor:
 @operator(elementwise=True, exact=["x"])
 def bitcast(x: Tensor, dtype: DType) -> Tensor:
     """The same bits as another dtype of that width."""
-    if dtype.bytes != x.dtype.bytes:
+    if dtype.bits != x.dtype.bits:
         raise Error(f"bitcast: {x.dtype} and {dtype} differ in width")
     if DType.BOOL in (dtype, x.dtype):
         return map_elements("bitcast", lambda value: value.astype(dtype), x)

@@ -23,7 +23,7 @@ def quantise(x: Tensor, scale: Tensor | None, zero: Tensor) -> Tensor:
     """`round(x / scale) + zero`, with ties to even, saturated to the dtype of `zero`. NaN gives the lowest value."""
     if not zero.dtype.is_integer or zero.dtype.bytes > 2:
         raise Error(f"quantise: the zero point must be an integer of 8 or 16 bits, got {zero.dtype}")
-    _require_float("quantise", scale or x)
+    require_scale("quantise", scale or x)
 
     def element(value: Expr, point: Expr, step: Expr | None = None) -> Expr:
         steps = (value if step is None else value.astype(step.dtype) / step).astype(DType.FLOAT32)
@@ -38,11 +38,11 @@ def quantise(x: Tensor, scale: Tensor | None, zero: Tensor) -> Tensor:
 @operator(elementwise=True)
 def dequantise(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     """`(x - zero) * scale`, in the dtype of `scale`."""
-    _require_integers("dequantise", x, zero)
-    _require_float("dequantise", scale)
+    require_quantised("dequantise", x, zero)
+    require_scale("dequantise", scale)
 
     def element(value: Expr, step: Expr, point: Expr) -> Expr:
-        return (_centred(value, point).astype(DType.FLOAT32) * step.astype(DType.FLOAT32)).astype(scale.dtype)
+        return (centred(value, point).astype(DType.FLOAT32) * step.astype(DType.FLOAT32)).astype(scale.dtype)
 
     return map_elements("dequantise", element, x, scale, zero)
 
@@ -52,7 +52,7 @@ def add_dequantised(a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_sca
     """The sum of two `dequantise`s in float32. As one node, it reads both as integers however the graph is cut."""
 
     def element(*parts: Expr) -> Expr:
-        first, second = (_centred(x, zero).astype(DType.FLOAT32) * scale for x, scale, zero in (parts[:3], parts[3:]))
+        first, second = (centred(x, zero).astype(DType.FLOAT32) * scale for x, scale, zero in (parts[:3], parts[3:]))
         return expr.rounded(first) + expr.rounded(second)
 
     return map_elements("add_dequantised", element, a, a_scale, a_zero, b, b_scale, b_zero)
@@ -60,9 +60,9 @@ def add_dequantised(a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_sca
 
 @operator(elementwise=True)
 def centre(x: Tensor, zero: Tensor) -> Tensor:
-    """`x - zero`, in int32."""
-    _require_integers("centre", x, zero)
-    return map_elements("centre", _centred, x, zero)
+    """`x - zero`, in int32 if they are integers."""
+    require_quantised("centre", x, zero)
+    return map_elements("centre", centred, x, zero)
 
 
 @operator(elementwise=True)
@@ -102,16 +102,18 @@ def fit_bytes(x: Tensor) -> Tensor:
     return compute([2], element, name="fit_bytes", in_bounds=True)
 
 
-def _centred(value: Expr, zero: Expr) -> Expr:
-    return value.astype(DType.INT32) - zero.astype(DType.INT32)
+def centred(value: Expr, zero: Expr) -> Expr:
+    """`value - zero`, in float32 if either is a float, and otherwise in int32."""
+    exact = DType.FLOAT32 if value.dtype.widened.is_float or zero.dtype.widened.is_float else DType.INT32
+    return value.astype(exact) - zero.astype(exact)
 
 
-def _require_integers(op: str, x: Tensor, zero: Tensor) -> None:
-    if not x.dtype.is_integer or x.dtype.highest >= 2**31:
-        raise Error(f"{op}: the data must be integers that fit int32, got {x.dtype}")
-    require_same_dtype(op, x, zero)
+def require_quantised(op: str, x: Tensor, zero: Tensor | None) -> None:
+    if not x.dtype.is_storage_only and (not x.dtype.is_integer or x.dtype.highest >= 2**31):
+        raise Error(f"{op}: the data must be integers that fit int32, or floats of at most 8 bits, got {x.dtype}")
+    require_same_dtype(op, x, zero or x)
 
 
-def _require_float(op: str, scale: Tensor) -> None:
+def require_scale(op: str, scale: Tensor) -> None:
     if scale.dtype.widened is not DType.FLOAT32:
         raise Error(f"{op}: the scale must be float32, float16 or bfloat16, got {scale.dtype}")

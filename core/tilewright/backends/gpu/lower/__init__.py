@@ -20,6 +20,7 @@ from tilewright.lower import Lowering
 from tilewright.lower.buffers import Stored
 from tilewright.lower.float16 import widen_16_bit_floats
 from tilewright.lower.power import expand_float64_powers
+from tilewright.lower.storage_types import expand_storage_types
 from tilewright.lower.unroll import unroll
 
 
@@ -29,6 +30,7 @@ class GPULowering(Lowering[GPUTarget]):
         buffers = GPUBuffers(tree, self.target, stored)
         kernels: list[FlatKernel] = []
         for axes, body, is_apart in ThreadFlattener(buffers).launches():
+            body = expand_storage_types(body)
             body = spread_over_lanes(body, axes)
             body = body if is_apart else place_barriers(body, buffers.doubled)
             body = widen_16_bit_floats(body, self.target)
