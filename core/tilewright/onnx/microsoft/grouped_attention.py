@@ -1,0 +1,252 @@
+"""ONNX Runtime's GroupQueryAttention, in which a group of query heads shares each head of keys and values.
+
+The heads of a group become rows of one matrix, so the fused kernel reads each key once for all of them:
+
+    queries   (batch, key heads, length * group, head size)      the row of a token's head is token * group + member
+    keys      (batch, key heads, total length, head size)
+
+Each entry of the batch has its own number of tokens. Those come from data, so they decide masks and not shapes.
+"""
+
+import math
+from dataclasses import dataclass
+
+from tilewright import ops
+from tilewright.errors import Error
+from tilewright.ir import index
+from tilewright.ir.dtype import DType
+from tilewright.ir.index import Size, as_index, as_size
+from tilewright.ir.tensor import Tensor, constant
+from tilewright.onnx.microsoft.cache_formats import cache_formats
+from tilewright.onnx.microsoft.heads import as_int32, blend, by_token, numbers, scaled_scores, swap_heads_and_tokens
+from tilewright.onnx.microsoft.operands import positive_attribute, read_size, refuse_inputs, widened, with_rank
+from tilewright.onnx.microsoft.rotary import rotate, rows_at
+from tilewright.onnx.node import Node, converts
+from tilewright.ops.attention_masks import bias_of_grouped_heads, mask_outside_span
+from tilewright.ops.elementwise import converted
+from tilewright.ops.kv_cache import append_to_cache, checked_lengths
+
+
+@dataclass(frozen=True)
+class _Step:
+    """Where one call's tokens lie in their sequences. Each tensor is int32, with the shape (batch, 1)."""
+
+    length: Size
+    """The number of queries in each entry, padding included."""
+    total: Size
+    """No entry has more tokens than this once the step is done."""
+    before: Tensor
+    """The number of tokens before the first query."""
+    after: Tensor
+    """The number of tokens once the step is done."""
+    is_prompt: Tensor
+    """One bool, which says that the step starts its sequences."""
+
+    @property
+    def positions(self) -> Tensor:
+        """The position of each query, as (batch, length)."""
+        return ops.add(self.before, numbers(self.length))
+
+
+@dataclass(frozen=True)
+class _Cache:
+    """The keys or the values of a node, once the new ones have joined those of its past."""
+
+    attended: Tensor
+    present: Tensor
+    evicted: Tensor | None = None
+    """For a sliding cache, how many tokens of each entry come before the first row of `attended`."""
+
+
+@converts("com.microsoft.GroupQueryAttention")
+def _group_query_attention(node: Node) -> tuple[Tensor | None, ...]:
+    refuse_inputs(node, q_norm_weight=14, k_norm_weight=15)
+    node.ignore("qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon")
+    heads = positive_attribute(node, "num_heads")
+    key_heads = positive_attribute(node, "kv_num_heads")
+    if heads % key_heads:
+        raise Error(f"its num_heads, {heads}, must be a multiple of its kv_num_heads, {key_heads}")
+    group = heads // key_heads
+    window = node.attribute("local_window_size", int, -1)
+    q, k, v = _tokens(node, heads, key_heads)
+    batch, length, _, head_size = q.shape
+    step = _step_of(node, batch, length)
+    q, k = _rotated(node, step, q, k)
+
+    slides = node.attribute("sliding_window_cache", bool, False)
+    key_format, value_format = cache_formats(node, key_heads)
+    new = [key_format.encode(swap_heads_and_tokens(k)), value_format.encode(swap_heads_and_tokens(v))]
+    if slides:
+        keys, values = (_slid(node[3 + n], x, step, window) for n, x in enumerate(new))
+    else:
+        keys, values = (_appended(node.optional(3 + n), x, step) for n, x in enumerate(new))
+
+    grouped = swap_heads_and_tokens(ops.reshape(q, [batch, length, key_heads, group * head_size]))
+    queries = ops.reshape(grouped, [batch, key_heads, length * group, head_size])
+    attended = [key_format.decode(keys.attended), value_format.decode(values.attended)]
+    blended, scores = _attend(node, step, queries, *attended, evicted=keys.evicted, group=group, window=window)
+    by_head = ops.reshape(converted(blended, q.dtype), [batch, key_heads, length, group * head_size])
+    output = ops.reshape(swap_heads_and_tokens(by_head), [batch, length, heads * head_size])
+    if scores is not None:
+        by_member = ops.reshape(converted(scores, q.dtype), [batch, key_heads, length, group, step.total])
+        scores = ops.reshape(ops.transpose(by_member, [0, 1, 3, 2, 4]), [batch, heads, length, step.total])
+    return output, keys.present, values.present, scores
+
+
+def _tokens(node: Node, heads: int, key_heads: int) -> list[Tensor]:
+    """The queries, the new keys and the new values, each as (batch, length, heads, head size)."""
+    query = with_rank(node[0], "query", 3)
+    batch, length, width = query.shape
+    if node.optional(1) is None:
+        size = as_index(width) // (heads + 2 * key_heads)
+        parts = ops.split(query, [heads * size, key_heads * size, key_heads * size], 2)
+        return [by_token(x, batch, count) for x, count in zip(parts, (heads, key_heads, key_heads), strict=True)]
+    q = by_token(query, batch, heads)
+    # A layer that reads another layer's cache has no new keys. Any other has as many as it has queries.
+    added = with_rank(node[1], "key", 3).shape[1]
+    added = length if added == length else as_size(length * index.minimum(added, 1))
+    return [q, *(ops.reshape(node[n], [batch, added, key_heads, q.shape[3]]) for n in (1, 2))]
+
+
+def _step_of(node: Node, batch: Size, length: Size) -> _Step:
+    total = read_size(node, "total_sequence_length", 6)
+    last = ops.reshape(converted(node[5], DType.INT32), [batch, 1])
+    after = ops.add(checked_lengths(last, total - 1, "a value of seqlens_k is not under total_sequence_length"), 1)
+    if (counts := node.optional(16)) is not None:
+        counts = ops.reshape(converted(counts, DType.INT32), [batch, 1])
+        valid = checked_lengths(counts, length, "a value of query_seqlens is over the length of the query")
+        return _Step(length, total, ops.subtract(after, valid), after, constant([False]))
+    is_prompt = ops.equal(as_int32(length), as_int32(total))
+    # An entry with fewer tokens than queries is a prompt that is padded at its end.
+    return _Step(length, total, ops.relu(ops.subtract(after, as_int32(length))), after, is_prompt)
+
+
+def _rotated(node: Node, step: _Step, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    """The queries and the keys, with their rotary embedding if the node has one."""
+    interleaved = node.attribute("rotary_interleaved", int, 0) == 1
+    if node.attribute("do_rotary", int, 0) != 1:
+        return q, k
+    positions = step.positions
+    if (given := node.optional(9)) is not None:
+        given = ops.slice(with_rank(converted(given, DType.INT32), "position_ids", 2), [0], [step.length], axis=1)
+        from_first = ops.add(ops.slice(given, [0, 0], [1, 1]), numbers(step.length))
+        positions = ops.reshape(ops.where(step.is_prompt, from_first, given), [-1, step.length])
+    elif node.optional(16) is not None:  # Padding may lie past the end of the tables.
+        positions = ops.minimum(positions, ops.subtract(step.after, 1))
+    tables = [rows_at(node[n], positions) for n in (7, 8)]
+
+    def rotated(x: Tensor) -> Tensor:
+        own = tables if x.shape[1] == step.length else [_first_rows(table, x.shape[1], 1) for table in tables]
+        return rotate(x, *own, interleaved=interleaved)
+
+    return rotated(q), rotated(k)
+
+
+def _first_rows(x: Tensor, count: Size, axis: int) -> Tensor:
+    """The first `count` places along an axis, which must have that many."""
+    return x if x.shape[axis] == count else ops.split(x, [count, x.shape[axis] - count], axis)[0]
+
+
+def _kept_tokens(step: _Step, new: Tensor) -> Tensor:
+    """How many tokens of each entry are in the past. If there are no new keys, all of them are."""
+    return ops.where(ops.equal(as_int32(new.shape[2]), 0), step.after, step.before)
+
+
+def _appended(past: Tensor | None, new: Tensor, step: _Step) -> _Cache:
+    """The past grows to the total length, unless it is a buffer that is that long already."""
+    if past is None:
+        whole = ops.reshape(new, [*new.shape[:2], step.total, new.shape[3]])
+        return _Cache(whole, whole)
+    rows = as_size(index.maximum(with_rank(past, "past", 4).shape[2], step.total))
+    present = append_to_cache(past, new, ops.squeeze(_kept_tokens(step, new), 1), rows, clears_rest=True)
+    return _Cache(_first_rows(present, step.total, 2), present)
+
+
+def _slid(past: Tensor, new: Tensor, step: _Step, window: int) -> _Cache:
+    """The cache keeps its capacity. Whenever it overflows, it drops all but the last `window - 1` of its tokens."""
+    if window < 1:
+        raise Error("its sliding_window_cache needs a positive local_window_size")
+    capacity = with_rank(past, "past", 4).shape[2]
+    slack = as_int32(capacity - window)
+    eviction = ops.add(checked_lengths(slack, capacity, "a sliding cache is shorter than local_window_size"), 1)
+
+    def evicted_after(tokens: Tensor) -> Tensor:
+        excess = ops.relu(ops.subtract(tokens, as_int32(capacity)))
+        return ops.multiply(ops.divide(ops.add(excess, slack), eviction), eviction)
+
+    kept = _kept_tokens(step, new)
+    evicted = evicted_after(kept)
+    rows = capacity + new.shape[2]
+    staged = append_to_cache(past, new, ops.squeeze(ops.subtract(kept, evicted), 1), rows, clears_rest=True)
+    sources = ops.add(ops.subtract(evicted_after(step.after), evicted), numbers(capacity))
+    sources = ops.expand_dims(ops.minimum(sources, as_int32(rows - 1)), [1, 3])
+    present = ops.take_along_axis(staged, ops.broadcast_to(sources, [*new.shape[:2], capacity, new.shape[3]]), 2)
+    return _Cache(staged, present, evicted)
+
+
+def _visible_spans(node: Node, step: _Step, evicted: Tensor | None, group: int, window: int) -> list[Tensor]:
+    """For each row of the queries, the first key that it sees and the one after its last, as (batch, 1, rows, 1)."""
+    batch = step.after.shape[0]
+    ends = ops.broadcast_to(step.after, [batch, step.length])
+    if node.choice("causal", 1, 0):
+        ends = ops.minimum(ops.add(step.positions, 1), ends)
+    elif window != -1:
+        raise Error("its local_window_size must be -1, because it is not causal")
+    if evicted is not None:
+        ends = ops.subtract(ends, evicted)
+    by_member = ops.broadcast_to(ops.expand_dims(ends, 2), [batch, step.length, group])
+    ends = ops.reshape(by_member, [batch, 1, step.length * group, 1])
+    firsts = constant(0, DType.INT32) if window < 0 else ops.subtract(ends, min(window, int(DType.INT32.highest)))
+    return [firsts, ends]
+
+
+def _bias(bias: Tensor, step: _Step, scores: Tensor, evicted: Tensor | None, group: int) -> Tensor:
+    """The node's attention bias, with a column for each of the scores' keys."""
+    batch, key_heads, _, columns = scores.shape
+    arranged = bias_of_grouped_heads(bias, [batch, key_heads * group, step.length, step.total], group)
+    if evicted is not None:
+        keys = ops.minimum(ops.add(evicted, numbers(columns)), as_int32(step.total - 1))
+        leading = [batch, *arranged.shape[1:3]]
+        chosen = ops.broadcast_to(ops.expand_dims(keys, [1, 2]), [*leading, columns])
+        return ops.take_along_axis(ops.broadcast_to(arranged, [*leading, step.total]), chosen, 3)
+    return arranged if columns == step.total else ops.pad(arranged, [(0, 0)] * 3 + [(0, columns - step.total)])
+
+
+def _sink_scores(node: Node, queries: Tensor, length: Size, group: int) -> Tensor | None:
+    """For each row of the queries, the score of a further key that only takes up weight, if there is one."""
+    is_smooth = node.attribute("smooth_softmax", int, -1) == 1
+    if (sinks := node.optional(11)) is None:
+        return constant(0, queries.dtype.widened) if is_smooth else None
+    key_heads = queries.shape[1]
+    by_token_and_member = ops.broadcast_to(ops.reshape(sinks, [key_heads, 1, group]), [key_heads, length, group])
+    return widened(ops.reshape(by_token_and_member, [key_heads, length * group, 1]))
+
+
+def _attend(
+    node: Node, step: _Step, q: Tensor, k: Tensor, v: Tensor, *, evicted: Tensor | None, group: int, window: int
+) -> tuple[Tensor, Tensor | None]:
+    """Return the blend of the values, and the scores or the weights if the node asks for either."""
+    real_keys = k.shape[2]
+    sinks = _sink_scores(node, q, step.length, group)
+    if sinks is not None:  # The sink is one more key, whose value is 0.
+        k, v = (ops.pad(x, [(0, 0), (0, 0), (0, 1), (0, 0)]) for x in (k, v))
+    scores = scaled_scores(q, k, node.attribute("scale", float, 0.0))
+    if (cap := node.attribute("softcap", float, 0.0)) > 0:
+        scores = ops.multiply(ops.tanh(ops.divide(scores, cap)), cap)
+    if (bias := node.optional(10)) is not None:
+        scores = ops.add(scores, widened(_bias(bias, step, scores, evicted, group)))
+    keys = numbers(k.shape[2])
+    firsts, ends = _visible_spans(node, step, evicted, group, window)
+    masked = mask_outside_span(scores, keys, firsts, ends, -math.inf)
+    if sinks is not None:
+        masked = ops.where(ops.equal(keys, as_int32(real_keys)), sinks, masked)
+    weights = ops.softmax(masked)
+    if window == 0:  # No query sees any key.
+        weights = mask_outside_span(weights, keys, firsts, ends, 0)
+    shown = node.choice("qk_output", 0, 1, 2)
+    if not shown or not node.has_output(3):
+        return blend(weights, v), None
+    if evicted is not None:
+        raise Error("its qk_output cannot be given with a sliding_window_cache")
+    visible = mask_outside_span(scores, keys, firsts, ends, 0) if shown == 1 else weights
+    return blend(weights, v), _first_rows(visible, real_keys, 3)
