@@ -8,7 +8,7 @@ from tilewright import ops
 from tilewright.errors import Error
 from tilewright.ir.compute import compute, require
 from tilewright.ir.dtype import DType
-from tilewright.ir.expr import Expr
+from tilewright.ir.expr import Expr, where
 from tilewright.ir.index import Index, Size, as_index, maximum, minimum
 from tilewright.ir.tensor import Tensor
 from tilewright.onnx.lists import read_integers, read_sizes
@@ -18,9 +18,11 @@ from tilewright.ops.pooling import add_windows, argmax_pool, sum_pool
 from tilewright.ops.windows import default_layout, window_axes
 
 _AUTO_PADS = {"VALID": "VALID", "SAME_UPPER": "SAME", "SAME_LOWER": "SAME_LOWER"}
+_MOST_CONV_AXES = 3
+"""The most spatial axes that `ops.conv` takes."""
 
 
-def _window(node: Node) -> dict[str, Any]:
+def window_options(node: Node) -> dict[str, Any]:
     """The stride, the dilation and the padding of a convolution or a pool, as keyword arguments."""
     rank = node[0].ndim - 2
     auto_pad = node.attribute("auto_pad", str, "NOTSET")
@@ -47,7 +49,37 @@ def _require_window(node: Node, w: Tensor) -> None:
 def convolve(node: Node, x: Tensor, w: Tensor) -> Tensor:
     """The sums of a convolution, before any bias. For 16-bit floats they are float32."""
     _require_window(node, w)
-    return ops.conv(x, w, groups=node.attribute("group", int, 1), out_dtype=_sum_dtype(x, w), **_window(node))
+    return _conv_of_any_rank(x, w, groups=node.attribute("group", int, 1), **window_options(node))
+
+
+def _conv_of_any_rank(
+    x: Tensor, w: Tensor, *, groups: int, stride: list[int], dilation: list[int], padding: str | list[int]
+) -> Tensor:
+    """Convolve. With too many spatial axes, the first one's outputs join the batch, and its taps the channels."""
+    rank = x.ndim - 2
+    if rank <= _MOST_CONV_AXES or (w.ndim, len(stride), len(dilation)) != (x.ndim, rank, rank):
+        options: dict[str, Any] = {"stride": stride, "dilation": dilation, "padding": padding}
+        return ops.conv(x, w, groups=groups, out_dtype=_sum_dtype(x, w), **options)
+    batch, channels, length, *others = x.shape
+    filters, depth, taps, *window = w.shape
+    first_pads = padding if isinstance(padding, str) else padding[::rank]
+    other_pads = padding if isinstance(padding, str) else padding[1:rank] + padding[rank + 1 :]
+    (axis,) = window_axes("conv", {"W": length}, [taps], stride[:1], first_pads, dilation[:1])
+
+    def unfold(image: Index, output: Index, channel: Index, tap: Index, *at: Index) -> Expr:
+        cell = axis.position(output, tap) - axis.before
+        return where((cell >= 0) & (cell < length), x[image, channel, cell, *at], 0)
+
+    unfolded = compute([batch, axis.outputs, channels, taps, *others], unfold, name="unfold", checks=[axis.check])
+    sums = _conv_of_any_rank(
+        ops.reshape(unfolded, [batch * axis.outputs, channels * taps, *others]),
+        ops.reshape(w, [filters, depth * taps, *window]),
+        groups=groups,
+        stride=stride[1:],
+        dilation=dilation[1:],
+        padding=other_pads,
+    )
+    return ops.transpose(ops.reshape(sums, [batch, axis.outputs, *sums.shape[1:]]), [0, 2, 1, *range(3, x.ndim)])
 
 
 def with_bias(x: Tensor, bias: Tensor | None) -> Tensor:
@@ -79,7 +111,7 @@ def _deform_conv(node: Node) -> Tensor:
     _require_window(node, w)
     groups, sharing = node.attribute("group", int, 1), node.attribute("offset_group", int, 1)
     sums = ops.deformable_conv2d(
-        x, offset, w, mask, groups=groups, deformable_groups=sharing, out_dtype=_sum_dtype(x, w), **_window(node)
+        x, offset, w, mask, groups=groups, deformable_groups=sharing, out_dtype=_sum_dtype(x, w), **window_options(node)
     )
     return converted(with_bias(sums, bias), x.dtype)
 
@@ -87,9 +119,7 @@ def _deform_conv(node: Node) -> Tensor:
 @converts("MaxPool", "AveragePool", "LpPool")
 def _pool(node: Node) -> Tensor | tuple[Tensor, ...]:
     x = node[0]
-    window = node.attribute("kernel_shape", list[int])
-    options = _window(node)
-    options["ceil_mode"] = node.attribute("ceil_mode", bool, False)
+    window, options = pool_options(node, x)
     if node.op_type == "AveragePool":
         counts_pads = node.attribute("count_include_pad", bool, False)
         result = ops.avg_pool(x, window, count_include_pad=counts_pads, **options)
@@ -105,6 +135,27 @@ def _pool(node: Node) -> Tensor | tuple[Tensor, ...]:
     result = ops.max_pool(x, window, **options)
     by_column = bool(node.choice("storage_order", 0, 1))
     return (result, argmax_pool(x, window, by_column=by_column, **options)) if node.has_more_outputs else result
+
+
+def pool_options(node: Node, x: Tensor) -> tuple[list[int], dict[str, Any]]:
+    """The window of a pool over `x`, and the pool's other keyword arguments.
+
+    ONNX Runtime gives one output for a window that is longer than its padded axis by less than a stride. On an axis of
+    fixed size, such a window is cut to fit.
+    """
+    window = node.attribute("kernel_shape", list[int])
+    options = window_options(node)
+    options["ceil_mode"] = node.attribute("ceil_mode", bool, False)
+    rank = x.ndim - 2
+    pads = [0] * 2 * rank if options["padding"] == "VALID" else options["padding"]
+    if isinstance(pads, str):
+        return window, options
+    each = zip(x.shape[2:], window, options["stride"], options["dilation"], strict=False)
+    for axis, (size, taps, stride, dilation) in enumerate(each):
+        room = size + pads[axis] + pads[axis + rank]
+        if isinstance(room, int) and min(size, dilation) > 0 and 0 < (taps - 1) * dilation + 1 - room < stride:
+            window[axis] = (room - 1) // dilation + 1
+    return window, options
 
 
 def _may_overhang(x: Tensor, window: list[int], options: dict[str, Any]) -> bool:
@@ -173,7 +224,7 @@ def multiply_matrices(a: Tensor, b: Tensor) -> Tensor:
 def _conv_transpose(node: Node) -> Tensor:
     x = node[0]
     w = node[1]
-    options = _window(node)
+    options = window_options(node)
     _require_window(node, w)
     padding = options.pop("padding")
     options["output_padding"] = node.attribute("output_padding", list[int], [0] * (x.ndim - 2))

@@ -62,11 +62,39 @@ def _normalised(x: Tensor, groups: Size, scale: Tensor, bias: Tensor, epsilon: f
 
 
 @converts("BatchNormalization")
-def _batch_norm(node: Node) -> Tensor:
-    node.ignore("momentum")
-    if node.attribute("training_mode", int, 0) or node.has_more_outputs or not node.attribute("spatial", int, 1):
-        raise Error("only inference with one statistic per channel is supported; export the model in eval mode")
-    return ops.batch_norm(node[0], node[1], node[2], node[3], node[4], epsilon=node.attribute("epsilon", float, 1e-5))
+def _batch_norm(node: Node) -> Tensor | tuple[Tensor, ...]:
+    x = node[0]
+    vectors = [node[position] for position in range(1, 5)]
+    epsilon = node.attribute("epsilon", float, 1e-5)
+    momentum = node.attribute("momentum", float, 0.9)
+    is_training = node.attribute("training_mode", bool, False) if node.opset >= 14 else node.has_more_outputs
+    data = x
+    if not node.attribute("spatial", bool, True) or x.ndim == 1:  # Each cell of an item is a channel of its own.
+        data = ops.batch_flatten(x)
+        vectors = [ops.reshape(vector, [volume(vector.shape)]) for vector in vectors]
+    scale, bias, *statistics = vectors
+    found = _batch_statistics(data) if is_training else statistics
+    result = ops.batch_norm(data, scale, bias, *found, epsilon=epsilon)
+    result = result if data is x else ops.reshape(result, x.shape)
+    if not is_training:
+        return result
+    running = [_moved_towards(old, new, momentum) for old, new in zip(statistics, found, strict=True)]
+    # Before opset 14 the batch's own statistics follow. ONNX Runtime gives the inverse deviation for the variance.
+    mean, variance = found
+    saved = [mean, ops.divide(1, ops.sqrt(ops.add(variance, epsilon)))] if node.opset < 14 else []
+    return result, *running, *(converted(each, x.dtype) for each in saved)
+
+
+def _batch_statistics(x: Tensor) -> list[Tensor]:
+    """The mean and the variance of each channel, over the whole batch."""
+    wide = converted(x, x.dtype.widened)
+    axes = [0, *range(2, x.ndim)]
+    return [ops.mean(wide, axes), ops.variance(wide, axes)]
+
+
+def _moved_towards(running: Tensor, current: Tensor, momentum: float) -> Tensor:
+    kept = ops.multiply(converted(running, current.dtype), momentum)
+    return converted(ops.add(kept, ops.multiply(current, 1 - momentum)), running.dtype)
 
 
 @converts(*_ALONG_AN_AXIS)
