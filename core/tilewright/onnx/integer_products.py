@@ -60,9 +60,8 @@ def centred(x: Tensor, zero: Tensor | None, shaped: Shaping = per_tensor) -> Ten
 
 
 def scale_of_sums(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> Tensor:
-    """The float32 scale of the integer sums of `a @ b`, shaped to broadcast to them."""
-    rows = converted(per_row(a_scale, a), DType.FLOAT32)
-    scale = ops.multiply(rows, converted(per_column(b_scale, b), DType.FLOAT32))
+    """The float32 scale of the integer sums of `a @ b`, from scales that broadcast to the rows and to the columns."""
+    scale = ops.multiply(converted(a_scale, DType.FLOAT32), converted(b_scale, DType.FLOAT32))
     if scale.ndim > 1 and min(a.ndim, b.ndim) == 1:  # The product lacks the axis that a vector lacks.
         return ops.squeeze(scale, -2 if a.ndim == 1 else -1)
     return scale
@@ -91,7 +90,7 @@ def _linear_matmul(node: Node) -> Tensor:
     a = node[0]
     b = node[3]
     sums = multiply_matrices(centred(a, node[2], per_row), centred(b, node[5], per_column))
-    scale = scale_of_sums(a, node[1], b, node[4])
+    scale = scale_of_sums(a, per_row(node[1], a), b, per_column(node[4], b))
     return requantised(sums, scale, per_row(node[6], sums), per_row(node[7], sums))
 
 

@@ -83,36 +83,63 @@ def recurrent(
         raise Error(f"{kind}: it takes floats x (T, B, I), w (D, G*H, I) and r (D, G*H, H), got {x}, {w} and {r}")
     require_same_dtype(kind, x, w, r, *filter(None, (bias, hidden, cell, peepholes)))
     products = dense(x, reshape(w, [w.shape[0] * w.shape[1], w.shape[2]]), out_dtype=x.dtype.widened)
-    chosen = _USUAL[kind] * _DIRECTIONS[direction] if activations is None else activations
-    options = (direction, chosen, clip, coupled, resets_product)
-    packed = _recur(kind, products, w.shape[:2], r, bias, lengths, hidden, cell, peepholes, *options)
-    output, *states = split(packed, [x.shape[0], *[1] * (1 + (kind == "lstm"))])
+    packed = recur(
+        kind,
+        products,
+        w.shape[:2],
+        r,
+        bias,
+        lengths=lengths,
+        hidden=hidden,
+        cell=cell,
+        peepholes=peepholes,
+        direction=direction,
+        activations=activations,
+        clip=clip,
+        coupled=coupled,
+        resets_product=resets_product,
+    )
+    return unpacked(packed, x)
+
+
+def unpacked(packed: Tensor, x: Tensor) -> Recurrence:
+    """Cut what `recur` gives for the input `x` into the output and the last states."""
+    steps = x.shape[0]
+    output, *states = split(packed, [steps, *[1] * (as_index(packed.shape[0]) - steps).const])
     return Recurrence(converted(output, x.dtype), *(converted(squeeze(state, 0), x.dtype) for state in states))
 
 
 @operator("recurrent")
-def _recur(
+def recur(
     kind: str,
     products: Tensor,
     w_shape: Sequence[Size],
     r: Tensor,
     bias: Tensor | None,
+    *,
     lengths: Tensor | None,
     hidden: Tensor | None,
     cell: Tensor | None,
     peepholes: Tensor | None,
     direction: str,
-    activations: Sequence[Activation],
+    activations: Sequence[Activation] | None,
     clip: float | None,
     coupled: bool,
     resets_product: bool,
+    r_scale: Tensor | None = None,
+    r_zero: Tensor | None = None,
 ) -> Tensor:
-    """The output of every step, followed by the last states as if they were further steps."""
+    """The output of every step, followed by the last states as if they were further steps.
+
+    An LSTM's `r` may be 8-bit integers, with an `r_scale` and an `r_zero` of (D, G*H). Each step then quantises each
+    item's hidden state to uint8, as `fit_bytes` would, and multiplies integers.
+    """
     (steps, batch, _) = products.shape
     units = r.shape[2]
     dtype = products.dtype
     directions = _DIRECTIONS[direction]
     gates = _GATES[kind]
+    chosen = _USUAL[kind] * directions if activations is None else activations
     s = Steps(kind, in_bounds=True)
     checks = require_shape(w_shape, [directions, gates * units], f"{kind}: the first two axes of w")
     for name, given, shape in [
@@ -122,9 +149,11 @@ def _recur(
         ("the first hidden state", hidden, [directions, batch, units]),
         ("the first cell", cell, [directions, batch, units]),
         ("the peepholes", peepholes, [directions, 3 * units]),
+        ("the scales of r", r_scale, [directions, gates * units]),
+        ("the zero points of r", r_zero, [directions, gates * units]),
     ]:
         checks += require_shape(given.shape, shape, f"{kind}: {name}") if given else []
-    if len(activations) != directions * len(_USUAL[kind]):
+    if len(chosen) != directions * len(_USUAL[kind]):
         raise Error(
             f"{kind}: it needs {len(_USUAL[kind])} activations for each of {directions} directions, got {activations}"
         )
@@ -139,18 +168,33 @@ def _recur(
 
     def activate(which: int, value: Expr, bound: float | None = clip) -> Expr:
         value = value if bound is None else expr.extreme("min", expr.extreme("max", value, -bound), bound)
-        first, last = (_activated(each, value) for each in (activations[which], activations[which - len(_USUAL[kind])]))
+        first, last = (_activated(each, value) for each in (chosen[which], chosen[which - len(_USUAL[kind])]))
         return first if first is last else where(way < 1, first, last)
 
     def from_input(gate: int, unit: Index) -> Expr:
         return products[t, item, (way * gates + gate) * units + unit] + read(bias, way, gate * units + unit)
 
     def from_state(source: Variable, unit: Index, *which: int) -> list[Expr]:
+        if r_scale is not None:
+            return from_quantised_state(unit, *which)
         totals = [s.scalar(read(bias, way, (gates + gate) * units + unit), "total") for gate in which]
         with s.loop(units, "k") as k:
             for gate, total in zip(which, totals, strict=True):
                 total.value += source[way, item, k] * weights[way, k, gate, unit]
         return [total.value for total in totals]
+
+    def from_quantised_state(unit: Index, *which: int) -> list[Expr]:
+        totals = [s.scalar(expr.const(0, DType.INT32), "total") for _ in which]
+        with s.loop(units, "k") as k:
+            for gate, total in zip(which, totals, strict=True):
+                total.value += quantised.levels[way, item, k] * weights[way, k, gate, unit].astype(DType.INT32)
+        results = []
+        for gate, total in zip(which, totals, strict=True):
+            row = gate * units + unit
+            exact = total.value - quantised.total * r_zero[way, row].astype(DType.INT32) if r_zero else total.value
+            scale = quantised.scale * read(r_scale, way, row)
+            results.append(exact.astype(dtype) * scale + read(bias, way, gates * units + row))
+        return results
 
     def sums(source: Variable, unit: Index, *which: int) -> list[Expr]:
         return [from_input(g, unit) + part for g, part in zip(which, from_state(source, unit, *which), strict=True)]
@@ -184,19 +228,22 @@ def _recur(
 
     weights = compute(
         [directions, units, gates, units],
-        lambda d, k, g, j: read(r, d, g * units + j, k),
+        lambda d, k, g, j: r[d, g * units + j, k].astype(r.dtype if r_scale else dtype),
         name="weights",
         in_bounds=True,
     )
     result = s.filled([steps + 1 + (kind == "lstm"), directions, batch, units], expr.const(0, dtype))
     h = state("hidden", hidden)
     other = state("cell", cell)
+    levels = s.filled(h.shape, expr.const(0, DType.INT32), "levels") if r_scale else None
     with s.loops([directions, batch]) as (way, item):
         length = s.scalar(steps if lengths is None else _length(kind, lengths[item], steps), "length").value
         with s.loop(steps, "step") as step:
             is_backward = way if direction == "bidirectional" else int(direction == "reverse")
             t = step + (steps - 1 - 2 * step) * is_backward
             with s.when(t < length):
+                if levels is not None:
+                    quantised = _quantise_state(s, h, levels, way, item)
                 if kind == "gru" and not resets_product:
                     with s.loop(units, "unit") as j:
                         other[way, item, j] = activate(0, sums(h, j, 1)[0]) * h[way, item, j]
@@ -208,6 +255,33 @@ def _recur(
             for n, last in enumerate([h, other] if kind == "lstm" else [h]):
                 result[steps + n, way, item, j] = last[way, item, j]
     return s.result(result, checks=checks)
+
+
+class _QuantisedState(NamedTuple):
+    """One item's hidden state, as `levels * scale`. The levels have their zero point taken off, and sum to `total`."""
+
+    levels: Variable
+    scale: Expr
+    total: Expr
+
+
+def _quantise_state(s: Steps, hidden: Variable, levels: Variable, way: Index, item: Index) -> _QuantisedState:
+    """Write the steps that round one item's hidden state to 256 levels, which span its values and 0."""
+    units = hidden.shape[2]
+    low = s.scalar(expr.const(0, hidden.dtype), "low")
+    high = s.scalar(expr.const(0, hidden.dtype), "high")
+    with s.loop(units, "unit") as j:
+        low.value = expr.extreme("min", low.value, hidden[way, item, j])
+        high.value = expr.extreme("max", high.value, hidden[way, item, j])
+    scale = s.scalar(where(expr.equal(low.value, high.value), 1, (high.value - low.value) / 255), "scale").value
+    zero = s.scalar(function("round", -low.value / scale), "zero").value
+    with s.loop(units, "unit") as j:
+        level = expr.extreme("max", function("round", hidden[way, item, j] / scale), -zero)
+        levels[way, item, j] = expr.extreme("min", level, 255 - zero).astype(DType.INT32)
+    total = s.scalar(expr.const(0, DType.INT32), "sum")
+    with s.loop(units, "unit") as j:
+        total.value += levels[way, item, j]
+    return _QuantisedState(levels, scale, total.value)
 
 
 def _activated(activation: Activation, value: Expr) -> Expr:

@@ -4,6 +4,28 @@ Most are in the domain `com.microsoft`. They mean what ONNX Runtime's CPU provid
 package only when it meets an operator that the standard does not have.
 """
 
-from tilewright.onnx.microsoft import activations, attention, grouped_attention, norms, products, rotary
+from tilewright.onnx.microsoft import (
+    activations,
+    attention,
+    grouped_attention,
+    integer_products,
+    norms,
+    products,
+    qlinear,
+    quantised_lstm,
+    quantised_transformers,
+    rotary,
+)
 
-__all__ = ["activations", "attention", "grouped_attention", "norms", "products", "rotary"]
+__all__ = [
+    "activations",
+    "attention",
+    "grouped_attention",
+    "integer_products",
+    "norms",
+    "products",
+    "qlinear",
+    "quantised_lstm",
+    "quantised_transformers",
+    "rotary",
+]
