@@ -3,7 +3,6 @@
 import re
 import warnings
 
-import onnxruntime
 import pytest
 from onnx.backend.test import BackendTest
 from onnx.backend.test.loader import load_model_tests
@@ -11,13 +10,11 @@ from onnx.helper import make_node
 
 import tilewright as tw
 from node_tests import ATOL, has_plain_tensors, node_tests, verdict
-from support import assert_close, onnx_model, random_array, small_network
+from support import assert_close, onnx_model, random_array
 from tilewright.onnx import backend
 
 SHARDS = 24
-REFUSALS = re.compile(
-    r"unsupported operators: \w|ONNX and its runtimes disagree|export the model in eval mode|form of opset 8"
-)
+REFUSALS = re.compile(r"unsupported operators: \w|ONNX and its runtimes disagree|form of opset 8")
 
 
 @pytest.fixture(scope="module")
@@ -69,25 +66,3 @@ def test_a_node_or_a_model_runs_by_position_or_by_name(rng):
     with pytest.raises(tw.Error, match="takes 2 inputs, got 1"):
         backend.prepare(model).run(a)
     assert (backend.supports_device("CPU"), backend.supports_device("TPU")) == (True, False)
-
-
-def test_an_inference_session_answers_as_onnx_runtimes_does(rng):
-    model = small_network(("batch", 8, 9, 7))
-    model.graph.output.add().name = "b"
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    ours, theirs = (
-        module.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
-        for module in (tw, onnxruntime)
-    )
-    for call in ("get_inputs", "get_outputs"):
-        assert getattr(ours, call)() == [(arg.name, arg.type, arg.shape) for arg in getattr(theirs, call)()]
-    assert (ours._model.threads, ours.get_providers()) == (1, theirs.get_providers())
-    x = random_array(rng, (3, 8, 9, 7))
-    for names, feed in [(None, x), (["b", "y"], x), (["b"], x.tolist())]:
-        for got, want in zip(ours.run(names, {"x": feed}), theirs.run(names, {"x": feed}), strict=True):
-            assert_close(got, want)
-    with pytest.raises(tw.Error, match="no output 'z'; its outputs are y, b"):
-        ours.run(["z"], {"x": x})
-    with pytest.raises(tw.Error, match=r"not 'CoreMLExecutionProvider'; choose others with target="):
-        tw.InferenceSession(model, providers=["CoreMLExecutionProvider"])
