@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from tilewright import ops
 from tilewright.errors import Error
-from tilewright.graph.graph import call_of, is_node, stages_of
+from tilewright.graph.graph import call_of, is_node, made_by, stages_of
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import Dim, Index, Named, Size, as_index
 from tilewright.ir.tensor import Counted, Tensor, postorder, size_from
@@ -157,6 +157,7 @@ class Repetition(Control):
         self.iteration = self.new_size("iteration")
         self.number = ops.reshape(sizes([self.iteration]), [])
         self._settle(body)
+        self._find_appended()
         if length is None or condition is not None or self.last.again is not None:
             length = self.new_size("iterations")
         self.stacks: list[Tensor] = []
@@ -169,6 +170,20 @@ class Repetition(Control):
         self.outputs = [*self.carried, *self.stacks]
         self._capture(self.results)
         return self.outputs
+
+    def _find_appended(self) -> None:
+        """Where the body appends to a carried tensor, have it give only the new rows."""
+        self.appended: set[Tensor] = set()
+        """The carried tensors that grow in place."""
+        given = []
+        for before, after in zip(self.carried, self.last.carried, strict=True):
+            call = made_by(after, "append")
+            if call is not None and call.inputs[0] is before:
+                self.appended.add(before)
+                given.append(call.inputs[1])
+            else:
+                given.append(after)
+        self.last = self.last._replace(carried=given)
 
     def _settle(self, body: LoopBody) -> None:
         """Open the sizes that an iteration changes, until it changes no other. Those that change alike stay equal.

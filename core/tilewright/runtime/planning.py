@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from tilewright.ir import expr
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import ONE, ZERO, Dim, Index, Named, as_index
+from tilewright.ir.index import ONE, ZERO, Dim, Index, Named, as_index, as_size
 from tilewright.ir.tensor import Check, Shape
 from tilewright.runtime.plan import (
     Append,
@@ -84,6 +84,14 @@ class Carried:
     initial_shape: Shape
     next: TensorInfo
     """The body fills it."""
+    is_appended: bool = False
+    """Whether `next` holds only rows to add to `current`, and not the whole of its next value."""
+
+    @property
+    def next_shape(self) -> Shape:
+        if not self.is_appended:
+            return self.next.shape
+        return as_size(self.current.shape[0] + self.next.shape[0]), *self.current.shape[1:]
 
 
 @dataclass(frozen=True)
@@ -145,8 +153,9 @@ def loop(spec: LoopSpec) -> Statements:
     for item in spec.stacked:
         before.append(Reserve(item.stack.name, ZERO))
         body.append(Append(item.stack.name, iteration * item.row.bytes, item.row.name, item.row.bytes))
-    body += _set_shapes(carried_shapes, [item.next.shape for item in spec.carried])
-    body += [Swap(item.current.name, item.next.name) for item in spec.carried]
+    body += [Append(x.current.name, x.current.bytes, x.next.name, x.next.bytes) for x in spec.carried if x.is_appended]
+    body += _set_shapes(carried_shapes, [item.next_shape for item in spec.carried])
+    body += [Swap(item.current.name, item.next.name) for item in spec.carried if not item.is_appended]
 
     after = _set_shapes([item.stack.shape[:1] for item in spec.stacked], [(iteration,)] * len(spec.stacked))
     return *before, While(spec.label, spec.iteration, condition, tuple(body)), *after

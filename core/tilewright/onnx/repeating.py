@@ -1,0 +1,222 @@
+"""Repeats the body of a `Loop`, a `Scan` or a `SequenceMap`. A short loop is written out in place."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from tilewright import ops
+from tilewright.errors import Error
+from tilewright.evaluate import evaluate
+from tilewright.evaluate.symbolic import DependsOnData, sizes_in
+from tilewright.graph.control import Iteration, Malformed, Repetition
+from tilewright.graph.graph import call_of
+from tilewright.ir import expr
+from tilewright.ir.compute import compute, require_equal
+from tilewright.ir.dtype import DType
+from tilewright.ir.index import Size, as_index, as_size, maximum, volume
+from tilewright.ir.tensor import Compute, Tensor, constant, stages
+from tilewright.onnx.limits import MOST_UNROLLED
+from tilewright.onnx.node import Node
+from tilewright.onnx.optionals import OptionalValue, content_of
+from tilewright.onnx.order import outer_names
+from tilewright.onnx.packing import Layout, layout_for, pack, unpack
+from tilewright.onnx.protos import GraphProto
+from tilewright.onnx.segments import concatenated, zeros
+from tilewright.onnx.subgraphs import apart, known_value, specialise_on
+from tilewright.onnx.tensor_sequence import TensorSequence
+from tilewright.onnx.values import Container, Value
+from tilewright.runtime.undecided import MOST_VALUES, Undecided
+
+_SHORT_ITERATIONS = 32
+_SHORT_TENSORS = 1000
+_GROWING_ITERATIONS = 4
+"""Iterations of different shapes cannot share their kernels."""
+
+
+class Results(NamedTuple):
+    """What a body gives. It is an `Iteration` whose carried values may be sequences and optionals."""
+
+    again: Tensor | None
+    carried: Sequence[Value]
+    rows: Sequence[Tensor]
+
+
+Body: TypeAlias = Callable[[Tensor, Sequence[Value]], Results]
+"""Makes an iteration's nodes, from its number and the values that are carried into it."""
+Outputs: TypeAlias = tuple[list[Value], list[Tensor]]
+"""The carried values after the last iteration, and the stacked rows."""
+
+
+def run_body(node: Node, graph: GraphProto, number: Tensor, inputs: Sequence[Value]) -> list[Value]:
+    """Convert the graph for the iteration that has this number."""
+    with node.scope.shared.draws.within(number):
+        return node.scope.subgraph(graph, inputs)
+
+
+def as_tensors(values: Sequence[Value], what: str) -> list[Tensor]:
+    for value in values:
+        if isinstance(value, Container):
+            raise Malformed(f"{what} must be tensors, but one is {value.kind}")
+    return [value for value in values if isinstance(value, Tensor)]
+
+
+def agreed_count(node: Node, lengths: Sequence[Size], what: str) -> Tensor:
+    """The number of iterations over some things that must have one length."""
+    length, *others = dict.fromkeys(lengths)
+    checks = [require_equal(length, other, f"{what} must have one length, not {[length, *others]}") for other in others]
+    count = compute([], lambda: expr.as_expr(length, DType.INT64), name="length", checks=checks)
+    call_of(count).label = node.label
+    return count
+
+
+def repeated(
+    node: Node,
+    graph: GraphProto,
+    count: Tensor | None,
+    condition: Tensor | None,
+    initial: Sequence[Value],
+    body: Body,
+    *,
+    may_unroll: bool = True,
+) -> Outputs:
+    """Run a body, which converts `graph`, up to `count` times, starting only if `condition` holds."""
+    node.scope.admit([*filter(None, (count, condition))], node.label)
+    _gather_sequences(node, graph)
+    loop = _Loop(node, count, condition, initial, body, may_unroll)
+    with contextlib.suppress(Error):
+        if outputs := loop.unrolled(is_forced=False):
+            return outputs
+    try:
+        return loop.at_run_time()
+    except (Undecided, Malformed):
+        raise
+    except Error:
+        if outputs := loop.unrolled(is_forced=True):
+            return outputs
+        raise
+
+
+def _gather_sequences(node: Node, graph: GraphProto) -> None:
+    """Have each sequence that the body sees joined into one segment before the loop, if the body reads it that way."""
+    for name in (None, *outer_names(graph)):
+        with contextlib.suppress(Error):  # The body reports a name that it cannot see.
+            for value in node.operands if name is None else [node.scope.find(name)]:
+                if isinstance(value, TensorSequence) and value.segments:
+                    node.scope.admit(value.whole.tensors, node.label)
+
+
+class _LayoutsChanged(Exception):
+    """An iteration gave a value that the layout of its carried value cannot hold."""
+
+
+class _Loop:
+    def __init__(
+        self,
+        node: Node,
+        count: Tensor | None,
+        condition: Tensor | None,
+        initial: Sequence[Value],
+        body: Body,
+        may_unroll: bool,
+    ) -> None:
+        self._node = node
+        self._count = count
+        self._condition = condition
+        self._initial = initial
+        self._body = body
+        self._may_unroll = may_unroll
+        self._is_strict = count is not None and condition is None
+        self._outer = {*node.scope.shared.is_fixed}
+
+    def unrolled(self, is_forced: bool) -> Outputs | None:
+        """Write the iterations out. Give None if only a run can count them, or, unless forced, if they are long."""
+        node = self._node
+
+        def decided(x: Tensor, what: str) -> int | None:
+            if (value := known_value(x)) is None and is_forced:
+                specialise_on(node, x, what)
+            return value
+
+        shared = node.scope.shared
+        most = math.inf if self._count is None else decided(self._count, "trip count")
+        if not self._may_unroll or most is None or (_SHORT_ITERATIONS < most < math.inf and not is_forced):
+            return None
+        last = Results(self._condition, self._initial, [])
+        rows = list[Sequence[Tensor]]()
+        start = len(shared.is_fixed)
+        controls = shared.controls
+        while len(rows) < most and (going := last.again is None or decided(last.again, "condition")):
+            grows = any(map(_changes_shape, self._initial, last.carried))
+            made = len(shared.is_fixed) - start + len(rows)
+            is_long = made > _SHORT_TENSORS or len(rows) >= (_GROWING_ITERATIONS if grows else _SHORT_ITERATIONS)
+            if made > MOST_UNROLLED or (not is_forced and (is_long or shared.controls > controls)):
+                return None
+            last = self._body(constant(len(rows), DType.INT64), last.carried)
+            last = last._replace(carried=[_worked_out(node, x) for x in last.carried])
+            rows.append(last.rows)
+        if len(rows) < most and (going is None or self._is_strict):
+            return None
+        if not rows:
+            first_rows = self._body(constant(0, DType.INT64), self._initial).rows
+            return [*self._initial], [zeros([0, *x.shape], x.dtype) for x in first_rows]
+        return [*last.carried], [concatenated([ops.expand_dims(x, 0) for x in xs], 0) for xs in zip(*rows, strict=True)]
+
+    def at_run_time(self) -> Outputs:
+        """Make a loop that each run follows. The body is read again until the carried values' layouts hold."""
+        loop = Repetition(self._node.label, self._outer, self._is_strict)
+        seen = [[value] for value in self._initial]
+        if any(isinstance(value, Container) for value in self._initial):
+            # An empty sequence says nothing of its elements' shapes, but the first iteration may.
+            with contextlib.suppress(Error), apart(self._node):
+                first = self._body(constant(0, DType.INT64), self._initial)
+                for values, after in zip(seen, first.carried, strict=True):
+                    values.append(after)
+        while True:
+            with contextlib.suppress(_LayoutsChanged):
+                return self._define(loop, seen)
+
+    def _define(self, loop: Repetition, seen: list[list[Value]]) -> Outputs:
+        """`seen` lists, for each carried value, what it has been so far. What the body gives is added."""
+        node = self._node
+
+        def current_layouts() -> list[Layout]:
+            what = "carried value {}, before and after an iteration,"
+            return [layout_for(xs, loop.is_settled, what.format(n), is_carried=True) for n, xs in enumerate(seen)]
+
+        def packed_body(number: Tensor, tensors: Sequence[Tensor]) -> Iteration:
+            with apart(node):
+                again, carried, rows = self._body(number, unpack(layouts, tensors))
+            for values, after in zip(seen, carried, strict=True):
+                values.append(after)
+            if current_layouts() != layouts:
+                raise _LayoutsChanged
+            return Iteration(again, pack(layouts, carried), rows)
+
+        layouts = current_layouts()
+        initial = pack(layouts, self._initial)
+        length = None
+        with contextlib.suppress(DependsOnData):
+            length = None if self._count is None else as_size(maximum(sizes_in(self._count)[0], 0))
+        start = None if self._condition is None or known_value(self._condition) else self._condition
+        outputs = loop.define(self._count, length, start, initial, packed_body)
+        carried = unpack(layouts, outputs[: len(initial)])
+        # The body's outputs give the loop's their types, so one that starts as an optional may end as its content.
+        for number, values in enumerate(seen):
+            if not isinstance(values[-1], OptionalValue):
+                carried[number] = content_of(carried[number], f"carried value {number} of {node.label}")
+        return carried, outputs[len(initial) :]
+
+
+def _changes_shape(before: Value, after: Value) -> bool:
+    return isinstance(before, Tensor) and isinstance(after, Tensor) and before.shape != after.shape
+
+
+def _worked_out(node: Node, x: Value) -> Value:
+    """A small constant is evaluated at once, or each condition would go back through all earlier iterations."""
+    if not isinstance(x, Tensor):
+        return x
+    is_small = isinstance(x.source, Compute) and as_index(volume(x.shape)).hi <= MOST_VALUES
+    if is_small and node.scope.shared.is_fixed.get(x) and not any(stage.dims for stage in stages([x])):
+        return constant(evaluate([x])[0], name=x.name)
+    return x
