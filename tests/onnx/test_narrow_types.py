@@ -55,7 +55,8 @@ def test_packed_data_of_the_wrong_length_is_refused(rng, change, count):
 
 
 def test_casts_agree_with_onnxruntime(target, rng):
-    ends = [0, 0.5, 1.5, 3, 448, 464, 480, 57344, 61440, 1e6, 3e38, np.inf, np.nan]
+    """Without saturation, ONNX Runtime departs from ONNX's tables at 480 and at 61,440, so neither is here."""
+    ends = [0, 0.5, 1.5, 3, 448, 464, 465, 512, 57344, 61439, 1e6, 3e38, np.inf, np.nan]
     x = np.concatenate([random_array(rng, (41,)) * 10.0 ** rng.integers(-6, 6, 41), ends, np.negative(ends)])
     feeds = {"x": x.astype("f"), "small": np.array([0.49999997, 0.5, 1.5, 2.5, -0.5, -2.5, -7.6, 6.9], "f")}
     casts = [("x", dtype, {"saturate": saturate}) for dtype in FLOAT8 for saturate in (0, 1)]

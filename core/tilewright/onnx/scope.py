@@ -180,7 +180,7 @@ class Scope:
             if tensor.is_computed and all(map(is_fixed.get, _sources(tensor))):
                 is_fixed[tensor] = all(isinstance(size, int) for size in tensor.shape)
             if is_fixed[tensor] and tensor.is_computed:
-                self.shared.folded += max(_count(tensor) - sum(map(_count, _sources(tensor))), 0)
+                self.shared.folded += _growth(tensor)
                 if self.shared.folded > MOST_FOLDED:
                     raise Error(
                         f"its constant of shape {list(tensor.shape)} takes the model past {MOST_FOLDED:,} elements "
@@ -194,6 +194,14 @@ def _sources(tensor: Tensor) -> Sequence[Tensor]:
     if tensor.call is not None:
         return tensor.call.inputs
     return tensor.source.inputs if isinstance(tensor.source, Compute) else ()
+
+
+def _growth(tensor: Tensor) -> int:
+    """How many more elements a folded tensor has than its inputs. Those that lie packed in the file are not new."""
+    sources = _sources(tensor)
+    if tensor.call is not None and tensor.call.op == "unpack_bits" and sources[0].is_constant:
+        return 0
+    return max(_count(tensor) - sum(map(_count, sources)), 0)
 
 
 def _count(tensor: Tensor) -> int:
