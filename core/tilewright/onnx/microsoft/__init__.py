@@ -7,8 +7,12 @@ package only when it meets an operator that the standard does not have.
 from tilewright.onnx.microsoft import (
     activations,
     attention,
+    blocked,
+    diffusion,
+    experts,
     grouped_attention,
     integer_products,
+    linear_attention,
     narrow_weights,
     norms,
     products,
@@ -16,13 +20,18 @@ from tilewright.onnx.microsoft import (
     quantised_lstm,
     quantised_transformers,
     rotary,
+    twins,
 )
 
 __all__ = [
     "activations",
     "attention",
+    "blocked",
+    "diffusion",
+    "experts",
     "grouped_attention",
     "integer_products",
+    "linear_attention",
     "narrow_weights",
     "norms",
     "products",
@@ -30,4 +39,5 @@ __all__ = [
     "quantised_lstm",
     "quantised_transformers",
     "rotary",
+    "twins",
 ]
