@@ -14,7 +14,7 @@ from quantised_models import Builder, residual_network
 from support import assert_close, configs, onnx_model, pick, random_array, run_onnxruntime
 from tilewright.compiler.pipeline import compile_graph
 from tilewright.onnx import import_model
-from tilewright.onnx.wire import Source
+from tilewright.onnx.wire import ReadOptions, Source
 from tilewright.runtime.options import Options
 
 
@@ -30,7 +30,9 @@ def check(model, target, *feeds):
 
 def artifact(model):
     data = model.SerializeToString()
-    graph, _ = import_model(Source(len(data), lambda start, length: data[start : start + length]), "model", None, {})
+    graph, _ = import_model(
+        Source(len(data), lambda start, length: data[start : start + length]), "model", None, ReadOptions({})
+    )
     return compile_graph(graph, Options("cpu", 2, None))
 
 

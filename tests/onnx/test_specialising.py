@@ -10,7 +10,9 @@ from onnx.helper import make_node
 
 import tilewright as tw
 from support import assert_close, onnx_model, random_array, run_onnxruntime
-from tilewright.compiler import models, specialising
+from tilewright.compiler import cached, specialising
+
+ADD = specialising.Specialising._add
 
 
 def reshape_and_sum():
@@ -26,14 +28,14 @@ def feeds(rng, rows, shape, axis=0):
 
 @pytest.fixture
 def compiles():
-    with mock.patch.object(models, "opened", wraps=models.opened) as counter:
+    with mock.patch.object(specialising.Specialising, "_add", autospec=True, side_effect=ADD) as counter:
         yield counter
 
 
-def test_each_new_value_compiles_once_and_open_sizes_stay_open(target, rng, compiles):
+def test_only_new_ranks_and_new_axes_compile(target, rng, compiles):
     compiled = tw.compile(reshape_and_sum(), target)
     assert [info.name for info in (*compiled.inputs, *compiled.outputs)] == ["x", "shape", "axes", "y"]
-    for case in [(5, [-1, 3]), (7, [-1, 3]), (5, [0, 2, 3], -1), (5, [-1, 3], 1), (1, [-1, 3])]:
+    for case in [(5, [-1, 3]), (7, [-1, 2]), (5, [0, 2, 3], -1), (5, [-1, 3], 1), (1, [6, 1])]:
         given = feeds(rng, *case)
         assert_close(compiled.run(given)["y"], run_onnxruntime(reshape_and_sum(), given)[0])
     assert compiles.call_count == 3
@@ -49,54 +51,54 @@ def test_has_clock_says_whether_profile_works(target, rng):
             compiled.profile(given)
 
 
-def test_only_the_latest_variants_are_kept(rng, compiles, monkeypatch):
-    monkeypatch.setattr(specialising, "MOST_VARIANTS", 2)
+def test_only_the_latest_builds_are_kept(rng, compiles, monkeypatch):
+    monkeypatch.setattr(specialising, "MOST_BUILDS", 2)
     compiled, counts = tw.compile(reshape_and_sum(), "reference"), []
-    for width in (1, 2, 1, 3, 1, 2):
-        assert compiled.run(feeds(rng, 1, [-1, width]))["y"].shape == (1, width)
+    for rank in (1, 2, 1, 3, 1, 2):
+        assert compiled.run(feeds(rng, 1, [-1] + [1] * rank))["y"].shape == (1,) * (rank + 1)
         counts.append(compiles.call_count)
     assert counts == [1, 2, 2, 3, 3, 4]
 
 
-def test_threads_may_ask_for_different_variants_at_once(rng):
-    compiled, cases = tw.compile(reshape_and_sum()), [feeds(rng, 5, [-1, width]) for width in (1, 2, 3) * 4]
+def test_threads_may_ask_for_different_builds_at_once(rng):
+    compiled, cases = tw.compile(reshape_and_sum()), [feeds(rng, 5, [5, 2, 3], axis) for axis in (0, 1, 2) * 4]
     with ThreadPoolExecutor(4) as pool:
         for given, got in zip(cases, pool.map(compiled.run, cases), strict=True):
-            assert_close(got["y"], given["x"].reshape(given["shape"]).sum(0, keepdims=True))
+            assert_close(got["y"], given["x"].reshape(5, 2, 3).sum(given["axes"][0], keepdims=True))
 
 
 def test_a_compile_stops_no_other_request_and_is_done_once(rng, monkeypatch):
-    compiled, old, new = tw.compile(reshape_and_sum()), feeds(rng, 5, [-1, 3]), feeds(rng, 5, [-1, 2])
+    compiled, old, new = tw.compile(reshape_and_sum()), feeds(rng, 5, [-1, 3]), feeds(rng, 5, [-1, 2, 3])
     compiled.run(old)
-    started, may_finish, compile_files, held_up = threading.Event(), threading.Event(), models._compile_files, []
+    started, may_finish, compile_graph, held_up = threading.Event(), threading.Event(), cached.compiled, []
 
-    def slowly(files, options, *others):
-        if any(value == new["shape"].tobytes() for *_, value in options.values):
-            held_up.append(options)
+    def slowly(graph, *others):
+        if "y" in graph.outputs and graph.outputs["y"].ndim == 3:
+            held_up.append(graph)
             started.set()
             assert may_finish.wait(60)
-        return compile_files(files, options, *others)
+        return compile_graph(graph, *others)
 
-    monkeypatch.setattr(models, "_compile_files", slowly)
+    monkeypatch.setattr(cached, "compiled", slowly)
     monkeypatch.setenv("TILEWRIGHT_CACHE_MB", "0")
     with ThreadPoolExecutor(3) as pool:
         waiting = [pool.submit(compiled.run, new) for _ in range(2)]
         try:
             assert started.wait(60)
             assert pool.submit(compiled.run, old).result(30)["y"].shape == (1, 3)
-            assert pool.submit(compiled.run, feeds(rng, 5, [-1, 6])).result(30)["y"].shape == (1, 6)
+            assert pool.submit(compiled.run, feeds(rng, 5, [-1, 6], 1)).result(30)["y"].shape == (5, 1)
         finally:
             may_finish.set()
-        assert [each.result()["y"].shape for each in waiting] == [(1, 2)] * 2
+        assert [each.result()["y"].shape for each in waiting] == [(1, 2, 3)] * 2
     assert len(held_up) == 1
 
 
 def test_bad_values_fail_one_run(rng):
     compiled, good = tw.compile(reshape_and_sum()), feeds(rng, 5, [-1, 3])
     for change, message in [
-        ({"shape": np.array([-1, -1])}, r"node 'first' \(Reshape\).*ambiguous"),
+        ({"shape": np.array([-1, -1])}, r"node 'first' \(Reshape\).*'shape' is negative"),
         ({"shape": np.int32([-1, 3])}, "input 'shape' must be int64"),
-        ({"shape": np.ones(65, int)}, "may hold at most 64"),
+        ({"shape": np.ones(65, int)}, "65 axes, and the most is 16"),
         ({"other": 0}, "has no input 'other'"),
     ]:
         with pytest.raises(tw.Error, match=message):
@@ -106,7 +108,7 @@ def test_bad_values_fail_one_run(rng):
 
 def test_an_export_is_refused(tmp_path):
     with pytest.raises(
-        tw.Error, match=r"node 'first' \(Reshape\): the values of input 'shape' .* make that input a const"
+        tw.Error, match=r"node 'first' \(Reshape\): the length of its 'shape' .* fix those sizes with shapes="
     ):
         tw.export(reshape_and_sum(), tmp_path / "out")
 

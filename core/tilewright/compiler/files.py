@@ -160,6 +160,10 @@ class ModelFiles:
         """Copy all that has been opened into memory, and never look at the disk again."""
         for file in self._files():
             file.hold()
+        self.detach()
+
+    def detach(self) -> None:
+        """Open no more files. Those that are open can still be read after their paths are replaced or deleted."""
         self._path = None
 
     def require_unchanged(self) -> None:

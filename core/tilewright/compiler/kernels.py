@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
+from tilewright.compiler.cached import opened
 from tilewright.compiler.linking import link_program
-from tilewright.compiler.models import opened
 from tilewright.compiler.pipeline import compile_graph
 from tilewright.compiler.program import Program
 from tilewright.compiler.scheduling import Forced

@@ -29,7 +29,7 @@ def read_model(model: object, options: ReadOptions) -> Graph | Divided:
 def _read_onnx(file: ModelFile, options: ReadOptions) -> Graph | Divided:
     from tilewright.onnx import import_model
 
-    return import_model(file, file.origin, file.beside, options.shapes, options.values)[0]
+    return import_model(file, file.origin, file.beside, options)[0]
 
 
 _ONNX = FrontEnd(

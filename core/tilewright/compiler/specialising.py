@@ -1,7 +1,12 @@
-"""A model that is compiled at its first run, and again for each new value of the inputs that decide its shapes.
+"""A model that may need more than one compile, each for the runs that it suits.
 
-A compile holds no lock that a run needs, so requests for other values go on meanwhile. Requests for the same new value
-wait for one compile. The variants share each weight that they pack alike, as `runtime/weights.py` describes.
+Most runs take the usual build. A run gets another *variant* if it feeds an optional input, gives two sizes to one axis
+name, or breaks what the usual build assumed of its sizes. Some models have no usual build, because a rank or a list of
+axes follows from their inputs. Those are compiled at their first run, and again for each new answer to the front end's
+questions (`questions.py`).
+
+A compile holds no lock that a run needs, so other requests go on meanwhile. Requests that need the same new build wait
+for one compile. The builds share each weight that they pack alike, as `runtime/weights.py` describes.
 """
 
 from __future__ import annotations
@@ -12,23 +17,39 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
-from tilewright.dispatch import plugins
-from tilewright.dispatch.front_end import Shapes
+from tilewright.compiler.axis_names import fitted
+from tilewright.compiler.questions import Answers, Feed, Question, with_answer
 from tilewright.errors import Error
 from tilewright.ir.index import dim
-from tilewright.runtime.model import Executable, KernelTime, Model, Out, as_array
-from tilewright.runtime.options import Options, Values
-from tilewright.runtime.undecided import MOST_VALUES, Undecided
+from tilewright.runtime.model import Executable, KernelTime, Model, Out
+from tilewright.runtime.plan import Signature, TensorInfo
+from tilewright.runtime.sizes import Sizes
+from tilewright.runtime.undecided import ANY_RANK
 
-MOST_VARIANTS = 16
-_Key = tuple[Values, tuple[tuple[str, int], ...]]
-"""The inputs that a compile has the values of, and the ranks that the file leaves out."""
+MOST_BUILDS = 16
+_MOST_QUESTIONS = 1024
+
+
+class Variant(NamedTuple):
+    inputs: tuple[TensorInfo, ...]
+    """The inputs that are fed, optional ones included, each with the shape to compile it for."""
+    exact_shapes: bool = False
+    """Whether to assume nothing of the sizes."""
+
+
+class Build(NamedTuple):
+    model: Model
+    answers: Answers
+    questions: Mapping[Answers, Question]
+
+
+_Key: TypeAlias = tuple[Variant, Answers]
 
 
 class _Locks:
-    """`table` is held only for a moment, to read or change the variants. Each key being compiled has its own lock."""
+    """`table` is held only for a moment, to read or change the builds. Each key being compiled has its own lock."""
 
     def __init__(self) -> None:
         self.table = threading.Lock()
@@ -40,75 +61,108 @@ class _Locks:
 
 
 class Specialising(Model):
-    """Until its first run, `outputs` is what the file declares. Afterwards it is those of the latest compile."""
+    """With no usual build, `outputs` is as the file declares until the first run, and then the latest build's."""
 
     def __init__(
-        self, need: Undecided, compile: Callable[[Options, Shapes], Model], options: Options, shapes: Shapes
+        self, usual: Model | Signature, build: Callable[[Variant, Feed], Build], target: str, threads: int
     ) -> None:
-        backend, target = plugins.installed().resolve(options)
-        super().__init__(need.declared, cast(Executable, None), str(target), target.threads)
-        self.has_clock = backend.interpreter is None
-        self._compile = compile
-        self._options = options
-        self._shapes = shapes
-        self._values = need.values
-        self._ranks = need.ranks
-        self._variants: OrderedDict[_Key, Model] = OrderedDict()
-        """The compiled variants, the most recently used last."""
+        """`usual` is the usual build, or the declared signature if there is none."""
+        self._usual = usual if isinstance(usual, Model) else None
+        if isinstance(usual, Model):
+            super().__init__(usual.signature, usual.executable, target, threads)
+            self.random_stream = usual.random_stream
+        else:
+            super().__init__(usual, cast(Executable, None), target, threads)
+        self._build = build
+        self._loosest = self.inputs
+        """The inputs, with different names for all the axes that runs have shown to differ."""
+        self._models: OrderedDict[_Key, Model] = OrderedDict()
+        self._questions: OrderedDict[_Key, Question] = OrderedDict()
+        """Both have the most recently used last."""
         self._locks: dict[int, _Locks] = {}
         """By process, since a fork may come while one is held."""
 
     def execute(self, inputs: Mapping[str, Any], out: Out, **options: Any) -> tuple[dict[str, Any], list[KernelTime]]:
-        return self._variant(inputs).execute(inputs, out, **options)
+        if self._usual is not None:
+            try:
+                return self._usual.execute(inputs, out, **options)
+            except Error:
+                if self._suits(self._usual, self.checked_inputs(inputs)):
+                    raise
+        # The parts of the model that answer questions must draw the same random values as the whole.
+        drawn: dict[str, Any] = {"drawn": self.random_stream.next_run()}
+        feed = Feed(self.checked_inputs(inputs), drawn)
+        variant = self._variant(feed)
+        model = self._model(variant, feed)
+        if not _meets_assumptions(model, feed.arrays):
+            model = self._model(variant._replace(exact_shapes=True), feed)
+        results = model.execute(feed.arrays, out, **options, **drawn)
+        self._loosest = fitted(self._loosest, feed.arrays)
+        return results
 
-    def _variant(self, inputs: Mapping[str, Any]) -> Model:
-        self._require_names(inputs)
+    def checked_inputs(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        optional = [info for info in self.optional_inputs if isinstance(inputs, Mapping) and info.name in inputs]
+        if not optional:
+            return super().checked_inputs(inputs)
+        fed = {info.name: self._input(info, inputs[info.name]) for info in optional}
+        return super().checked_inputs({name: x for name, x in inputs.items() if name not in fed}) | fed
+
+    def _suits(self, model: Model, arrays: Mapping[str, Any]) -> bool:
+        """Whether these inputs are for the usual build, so that its error stands."""
+        is_usual = len(arrays) == len(self.inputs) and fitted(self.inputs, arrays) == self.inputs
+        return is_usual and _meets_assumptions(model, arrays)
+
+    def _variant(self, feed: Feed) -> Variant:
+        arrays = feed.arrays
+        required = self.inputs if fitted(self.inputs, arrays) == self.inputs else self._loosest
+        inputs = [*required, *(info for info in self.optional_inputs if info.name in arrays)]
+        for n, info in enumerate(inputs):
+            if info.shape == ANY_RANK:
+                axes = range(len(arrays[info.name].shape))
+                inputs[n] = replace(info, shape=tuple(dim(f"{info.name}.{axis}") for axis in axes))
+        return Variant(fitted(inputs, arrays))
+
+    def _model(self, variant: Variant, feed: Feed) -> Model:
+        """Return the build of a variant for this feed's answers. It is compiled if there is none."""
+        if self._usual is not None and variant == Variant(self.inputs):
+            return self._usual
         locks = self._locks.get(os.getpid()) or self._locks.setdefault(os.getpid(), _Locks())
+        answers: Answers = ()
         while True:
-            key = self._key(inputs)
-            if (model := self._compiled(key, locks)) is not None:
-                return model
-            with locks.for_compiling(key):
-                if key != self._key(inputs):  # The compile that was waited for found that more inputs decide.
-                    continue
-                try:
-                    return self._compiled(key, locks) or self._add(key, locks)
-                except Undecided as need:
-                    with locks.table:
-                        self._values |= need.values
-                        self._ranks |= need.ranks
+            key = variant, answers
+            found = self._find(key, locks)
+            if found is None:
+                with locks.for_compiling(key):
+                    found = self._find(key, locks) or self._add(variant, self._build(variant, feed), locks)
+            if isinstance(found, Model):
+                return found
+            answers = with_answer(answers, found(feed))
 
-    def _compiled(self, key: _Key, locks: _Locks) -> Model | None:
+    def _find(self, key: _Key, locks: _Locks) -> Model | Question | None:
         with locks.table:
-            if key in self._variants:
-                self._variants.move_to_end(key)
-            return self._variants.get(key)
+            for table in (self._models, self._questions):
+                if key in table:
+                    table.move_to_end(key)
+                    return table[key]
+        return None
 
-    def _add(self, key: _Key, locks: _Locks) -> Model:
-        values, ranks = key
-        shapes = {name: [dim(f"{name}.{axis}") for axis in range(rank)] for name, rank in ranks}
-        model = self._compile(replace(self._options, values=values), {**self._shapes, **shapes})
+    def _add(self, variant: Variant, build: Build, locks: _Locks) -> Model:
+        dropped: list[object] = []  # Unloading takes time, so these are let go outside the lock.
         with locks.table:
-            self._variants[key] = model
-            self.outputs = model.outputs
-            self.device = model.device
-            self.has_clock = model.has_clock
-            oldest = self._variants.popitem(last=False) if len(self._variants) > MOST_VARIANTS else None
-        del oldest  # Unloading it takes time, so it is dropped outside the lock.
-        return model
+            for answers, question in build.questions.items():
+                self._questions.setdefault((variant, answers), question)
+            self._models[variant, build.answers] = build.model
+            for table, most in ((self._models, MOST_BUILDS), (self._questions, _MOST_QUESTIONS)):
+                dropped += [table.popitem(last=False) for _ in range(len(table) - most)]
+            if self._usual is None:
+                self.outputs = build.model.outputs
+                self.device = build.model.device
+                self.has_clock = build.model.has_clock
+        return build.model
 
-    def _key(self, inputs: Mapping[str, Any]) -> _Key:
-        values = []
-        ranks = []
-        for info in self.inputs:
-            if info.name in self._ranks:
-                ranks.append((info.name, as_array(inputs[info.name], f"input '{info.name}'").ndim))
-            if info.name in self._values:
-                array = self._input(info, inputs[info.name])
-                if array.size > MOST_VALUES:
-                    raise Error(
-                        f"the values of input '{info.name}' decide a shape, so it may hold at most {MOST_VALUES}, "
-                        f"not {array.size}; make it a constant of the model"
-                    )
-                values.append((info.name, array.shape, array.tobytes()))
-        return tuple(values), tuple(ranks)
+
+def _meets_assumptions(model: Model, arrays: Mapping[str, Any]) -> bool:
+    if not model.signature.assumed:
+        return True
+    sizes = Sizes.shown_by(model.signature, [arrays[info.name].shape for info in model.inputs])
+    return sizes.broken_assumption() is None

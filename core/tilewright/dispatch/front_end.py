@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from tilewright.errors import Error
 from tilewright.ir.dtype import DTypeLike, as_dtype
 from tilewright.ir.index import Size
 from tilewright.ir.tensor import Array, Constant, Tensor, as_shape
-from tilewright.runtime.options import Values
+from tilewright.runtime.plan import TensorInfo
 
 Shapes = Mapping[str, Sequence[Size]]
 
@@ -32,12 +32,25 @@ class ModelFile(Source):
     """Opens files by their paths from the model's folder. For one that cannot be opened, it gives the reason."""
 
 
+class Run(Protocol):
+    """The run that a model is being compiled for. Later runs that give the same answers share the compile."""
+
+    def sizes(self, inputs: tuple[TensorInfo, ...], sizes: Sequence[Size]) -> list[int]:
+        """Return the values of some sizes, which follow from the shapes of these inputs."""
+
+    def values(self, graph: Any) -> Array:
+        """Return the one output of a graph that takes the model's inputs."""
+
+
 @dataclass(frozen=True)
 class ReadOptions:
     shapes: Shapes
-    """The shapes that the user has fixed, by the names of the inputs."""
-    values: Values = ()
-    """The inputs whose values the model is being specialised on."""
+    """The shapes to compile for, by the names of the inputs."""
+    has_variants: bool = False
+    """Whether a run that the graph does not suit can get another compile. That is not so for an export."""
+    exact_shapes: bool = False
+    """Whether the graph must assume nothing of its sizes."""
+    run: Run | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -68,6 +68,11 @@ def sizes_in(tensor: Tensor) -> list[Size]:
         raise DependsOnData("it depends on the values of the model's inputs")
     if origin_of(tensor) is Origin.CONSTANTS:
         return [int(value) for value in constant_value(tensor).flat]
+    return [*map(as_folded_size, folded_elements(tensor).values())]
+
+
+def folded_elements(tensor: Tensor) -> _Elements:
+    """Return each element of a tensor that follows from sizes, as a size or as a condition on sizes."""
     for x in postorder([tensor], lambda x: () if x in _folded else _symbolic_inputs(x)):
         if x not in _folded:
             assert isinstance(x.source, Compute)
@@ -75,7 +80,12 @@ def sizes_in(tensor: Tensor) -> list[Size]:
                 _folded.update(_Folder(x.source).results())
             except DependsOnData as problem:
                 _folded[x] = str(problem)
-    return [as_size(_as_index(element)) for element in _result_for(tensor).elements.values()]
+    return _result_for(tensor).elements
+
+
+def as_folded_size(element: Expr) -> Size:
+    """Return a folded element as a size. A condition is 1 where it holds, and 0 elsewhere."""
+    return as_size(_as_zero_or_one(element) if element.dtype == "bool" else _as_index(element))
 
 
 def _symbolic_inputs(tensor: Tensor) -> list[Tensor]:
@@ -103,11 +113,62 @@ def _points(sizes: list[Size]) -> list[tuple[int, ...]]:
     return list(itertools.product(*(range(as_index(size).const) for size in sizes)))
 
 
-class _Folder(OperationRewriter):
+class SizeArithmetic(OperationRewriter):
+    """Reduces an expression to a size or to a condition on sizes, or raises `DependsOnData`."""
+
+    def __init__(self) -> None:
+        super().__init__(self._simplify)
+        self._lengths: tuple[Index, ...] = ()
+        """Sizes that are known not to be negative."""
+
+    def element(self, tensor: Tensor, indices: tuple[Index, ...]) -> Expr:
+        """Return the folded value of a load."""
+        raise NotImplementedError
+
+    def _simplify(self, node: Expr) -> Expr:
+        """Reduce one operation to a size or a condition on sizes.
+
+        Sizes of every integer type are kept as int64 indices.
+        """
+        op, args = node.op, node.args
+        if op == "load":
+            return self.element(args[0], args[1:])
+        if op == "index":
+            return node
+        if op in ("const", "below_zero", "and", "or", "not") and node.dtype == "bool":
+            return node if node.depth <= _MAX_CONDITION_DEPTH else expr.below_zero(-_as_zero_or_one(node))
+        if op == "select":
+            return _size(_select(args[0], _as_index(args[1]), _as_index(args[2])))
+        if op == "cast" and node.dtype.is_integer:
+            value = _as_zero_or_one(args[0]) if args[0].dtype == "bool" else _as_index(args[0])
+            if (value.lo >= node.dtype.lowest and value.hi <= node.dtype.highest) or node.dtype in ("int32", "int64"):
+                return expr.from_index(value)
+        if op in ("lt", "le", "eq"):
+            a, b = map(_as_index, args)
+            if op == "eq":
+                return self._at_most(a, b) & self._at_most(b, a)
+            return self._at_most(a + 1 if op == "lt" else a, b)
+        if op == "div" and self._is_nonnegative(_as_index(args[1])) and _as_index(args[1]).hi > 0:
+            a, b = map(_as_index, args)
+            return _size(a // b if self._is_nonnegative(a) else index.maximum(a, 0) // b - index.maximum(-a, 0) // b)
+        if op not in _ARITHMETIC:
+            raise DependsOnData(f"'{node}' is not arithmetic that sizes can do")
+        return _size(_ARITHMETIC[op](*map(_as_index, args)))
+
+    def _is_nonnegative(self, size: Index) -> bool:
+        return is_nonnegative(size) or any((size - length).lo >= 0 for length in self._lengths)
+
+    def _at_most(self, a: Index, b: Index) -> Expr:
+        if self._is_nonnegative(b - a):
+            return expr.TRUE
+        return expr.FALSE if self._is_nonnegative(a - b - 1) else expr.below_zero(a - b - 1)
+
+
+class _Folder(SizeArithmetic):
     """Works out the elements of one stage as expressions in the sizes. Its inputs must be folded or constant."""
 
     def __init__(self, stage: Compute) -> None:
-        super().__init__(self._simplify)
+        super().__init__()
         self._stage = stage
         inputs = {x: _result_for(x) for x in _symbolic_inputs(stage.tensors[0])}
         self.elements = {x: result.elements for x, result in inputs.items()}
@@ -145,7 +206,7 @@ class _Folder(OperationRewriter):
             if isinstance(statement, Assign):
                 (variable, *indices) = statement.target.args
                 bind = Rewriter(positions)
-                point = _point([self.index(bind.index(position)) for position in indices])
+                point = point_of([self.index(bind.index(position)) for position in indices])
                 self.elements.setdefault(variable, {})[point] = self.expr(bind.expr(statement.value))
                 self._done.clear()  # What was read of the variable is stale.
                 continue
@@ -157,48 +218,10 @@ class _Folder(OperationRewriter):
                     break
                 self._run(statement.body, inner)
 
-    def _simplify(self, node: Expr) -> Expr:
-        """Reduce one operation to a size or a condition on sizes.
-
-        Sizes of every integer type are kept as int64 indices.
-        """
-        op, args = node.op, node.args
-        if op == "load":
-            return self._element(args[0], args[1:])
-        if op == "index":
-            return node
-        if op in ("const", "below_zero", "and", "or", "not") and node.dtype == "bool":
-            return node if node.depth <= _MAX_CONDITION_DEPTH else expr.below_zero(-_as_zero_or_one(node))
-        if op == "select":
-            return _size(_select(args[0], _as_index(args[1]), _as_index(args[2])))
-        if op == "cast" and node.dtype.is_integer:
-            value = _as_zero_or_one(args[0]) if args[0].dtype == "bool" else _as_index(args[0])
-            if (value.lo >= node.dtype.lowest and value.hi <= node.dtype.highest) or node.dtype in ("int32", "int64"):
-                return expr.from_index(value)
-        if op in ("lt", "le", "eq"):
-            a, b = map(_as_index, args)
-            if op == "eq":
-                return self._at_most(a, b) & self._at_most(b, a)
-            return self._at_most(a + 1 if op == "lt" else a, b)
-        if op == "div" and self._is_nonnegative(_as_index(args[1])) and _as_index(args[1]).hi > 0:
-            a, b = map(_as_index, args)
-            return _size(a // b if self._is_nonnegative(a) else index.maximum(a, 0) // b - index.maximum(-a, 0) // b)
-        if op not in _ARITHMETIC:
-            raise DependsOnData(f"'{node}' is not arithmetic that sizes can do")
-        return _size(_ARITHMETIC[op](*map(_as_index, args)))
-
-    def _is_nonnegative(self, size: Index) -> bool:
-        return is_nonnegative(size) or any((size - length).lo >= 0 for length in self._lengths)
-
-    def _at_most(self, a: Index, b: Index) -> Expr:
-        if self._is_nonnegative(b - a):
-            return expr.TRUE
-        return expr.FALSE if self._is_nonnegative(a - b - 1) else expr.below_zero(a - b - 1)
-
-    def _element(self, tensor: Tensor, indices: tuple[Index, ...]) -> Expr:
+    def element(self, tensor: Tensor, indices: tuple[Index, ...]) -> Expr:
         if tensor in self.elements:
-            return self.elements[tensor][_point(indices)]
-        return expr.const(constant_value(tensor)[_point(indices)].item(), tensor.dtype)
+            return self.elements[tensor][point_of(indices)]
+        return expr.const(constant_value(tensor)[point_of(indices)].item(), tensor.dtype)
 
 
 def _size(value: Index) -> Expr:
@@ -225,7 +248,7 @@ def _select(condition: Expr, then: Index, otherwise: Index) -> Index:
     return otherwise + _as_zero_or_one(condition) * (then - otherwise)
 
 
-def _point(indices: Iterable[Index]) -> tuple[int, ...]:
+def point_of(indices: Iterable[Index]) -> tuple[int, ...]:
     """The indices of a load as plain numbers, which they must be for the load to fold."""
     point = []
     for position in indices:

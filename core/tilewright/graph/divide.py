@@ -12,12 +12,13 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 from tilewright.graph.control import Conditional, Control, Item, Repetition, sources
 from tilewright.graph.graph import Graph, call_of, is_constant, is_node, make_signature, reapply, stages_of
 from tilewright.ir.dtype import DType
+from tilewright.ir.expr import Expr
 from tilewright.ir.index import Dim, Size, as_index, given_dims
 from tilewright.ir.tensor import Counted, Tensor, placeholder, postorder
 from tilewright.runtime import planning
@@ -55,6 +56,9 @@ class Divided:
 
     def signature(self) -> Signature:
         return self.whole
+
+    def with_variants(self, optional_inputs: tuple[TensorInfo, ...], assumed: tuple[Expr, ...]) -> Divided:
+        return replace(self, whole=replace(self.whole, optional_inputs=optional_inputs, assumed=assumed))
 
     @property
     def nodes(self) -> list[Tensor]:
@@ -158,7 +162,9 @@ class _Divider:
         iteration = _dim_of(loop.iteration)
         last = loop.last
         carried = [
-            planning.Carried(self._info(x), first.shape, self._info(after, f"next {self._buffer(x)}"))
+            planning.Carried(
+                self._info(x), first.shape, self._info(after, f"next {self._buffer(x)}"), x in loop.appended
+            )
             for x, first, after in zip(loop.carried, loop.initial, last.carried, strict=True)
         ]
         stacked = [

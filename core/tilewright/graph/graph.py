@@ -11,6 +11,7 @@ from typing import Any
 
 from tilewright.dispatch.template import Template
 from tilewright.errors import Error
+from tilewright.ir.expr import Expr
 from tilewright.ir.index import Dim, as_index, given_dims
 from tilewright.ir.operator import Operator
 from tilewright.ir.tensor import Call, Check, Compute, Counted, Definition, Tensor, postorder
@@ -34,6 +35,9 @@ class Graph:
         self.updates: dict[Tensor, Tensor] = {}
         """For each input that is state: the node whose result is written over it."""
         self.state: tuple[InPlaceState, ...] = ()
+        self.optional_inputs: tuple[TensorInfo, ...] = ()
+        self.assumed: tuple[Expr, ...] = ()
+        """These two are as in `Signature`."""
         self.templates: dict[Tensor, Template] | None = None
         """The template for each node that has one, once layouts are settled."""
         while True:
@@ -71,7 +75,15 @@ class Graph:
             for check in stage.checks
         ]
         computes = (stage for node in self.nodes for stage in stages_of(node))
-        return make_signature(self.inputs, self.outputs, checks, computes, self.counts, self.inherited, self.state)
+        signature = make_signature(self.inputs, self.outputs, checks, computes, self.counts, self.inherited, self.state)
+        return replace(signature, optional_inputs=self.optional_inputs, assumed=self.assumed)
+
+    def with_variants(self, optional_inputs: tuple[TensorInfo, ...], assumed: tuple[Expr, ...]) -> Graph:
+        """The graph, with a note of which runs would need another one."""
+        graph = copy.copy(self)
+        graph.optional_inputs = optional_inputs
+        graph.assumed = assumed
+        return graph
 
     def readers(self) -> dict[Tensor, list[Tensor | None]]:
         """The nodes that read each tensor, once each. None stands for the caller, who reads the results."""

@@ -1,28 +1,29 @@
-"""Reads ONNX models into graphs."""
+"""Reads ONNX models into graphs. Importing each module below registers its converters."""
 
-from tilewright.onnx import (
+from tilewright.onnx import (  # noqa: F401
     arithmetic,
     branches,
     casts,
+    constants,
     images,
     indexing,
     integer_products,
     layers,
     loops,
     norms,
+    optionals,
     ordered,
     quantised,
     random,
     recurrent,
     reductions,
+    reshaping,
     resizing,
+    sequences,
     shapes,
     signals,
 )
 from tilewright.onnx.importer import import_model
 from tilewright.onnx.node import CONVERTERS
 
-__all__ = [
-    "CONVERTERS", "arithmetic", "branches", "casts", "images", "import_model", "indexing", "integer_products", "layers",
-    "loops", "norms", "ordered", "quantised", "random", "recurrent", "reductions", "resizing", "shapes", "signals",
-]  # fmt: skip
+__all__ = ["CONVERTERS", "import_model"]

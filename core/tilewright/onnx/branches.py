@@ -6,7 +6,8 @@ from tilewright.ir.dtype import DType
 from tilewright.onnx.node import Node, converts
 from tilewright.onnx.packing import pack_branches
 from tilewright.onnx.protos import GraphProto
-from tilewright.onnx.subgraphs import apart, known_value, one_value, specialise_on
+from tilewright.onnx.questions import decide
+from tilewright.onnx.subgraphs import apart, known_value, one_value
 from tilewright.onnx.values import Value
 from tilewright.runtime.undecided import Undecided
 
@@ -29,6 +30,7 @@ def _if(node: Node) -> tuple[Value, ...]:
         return tuple(packed.unpack(choice.define(condition, packed.otherwise, packed.then)))
     except (Undecided, Malformed):
         raise
-    except Error:
-        specialise_on(node, condition, "condition")
-        raise
+    except Error as problem:
+        # The branches differ in rank, or one of them is wrong for these shapes, or needs a value of its own decided.
+        (taken,) = decide(node.scope.shared, condition, f"{problem}. So its condition")
+    return tuple(node.scope.subgraph(branches[taken], []))

@@ -7,13 +7,13 @@ from typing import Any, Protocol, TypeVar, overload
 
 from tilewright.errors import Error
 from tilewright.evaluate.origins import MOST_ELEMENTS, Origin, constant_value, origin_of
-from tilewright.ir.index import as_index, volume
-from tilewright.ir.tensor import Array, Tensor, stages
+from tilewright.ir.index import volume
+from tilewright.ir.tensor import Array, Tensor
 from tilewright.onnx.functions import domain_of
 from tilewright.onnx.protos import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
+from tilewright.onnx.questions import decide_values
 from tilewright.onnx.shared import Shared
 from tilewright.onnx.values import Container, Value
-from tilewright.runtime.undecided import MOST_VALUES, Undecided
 
 T = TypeVar("T")
 Converter = Callable[["Node"], Value | tuple[Value | None, ...]]
@@ -129,14 +129,11 @@ class Node:
         return origin_of(tensor) is Origin.CONSTANTS
 
     def values(self, position: int) -> Array:
-        """The values of a small input, which must be known while compiling."""
-        if not self.is_constant(position):
-            specialise(self, self[position])
-            raise Error(
-                f"its input {position} must be constant, but it depends on data, or on sizes that shapes= would fix"
-            )
+        """The values of a small input. Unless they are constant, the model is compiled for each that they take."""
         require_list(self[position], position)
-        return constant_value(self[position])
+        if self.is_constant(position):
+            return constant_value(self[position])
+        return decide_values(self.scope.shared, self[position], f"its input {position}")
 
     @overload
     def attribute(self, name: str, kind: type[T]) -> T: ...
@@ -174,26 +171,3 @@ def require_list(tensor: Tensor, position: int) -> None:
     """Refuse an input that is too large to be a list of sizes or axes."""
     if isinstance(count := volume(tensor.shape), int) and count > MOST_ELEMENTS:
         raise Error(f"its input {position} should be a short list, but has the shape {list(tensor.shape)}")
-
-
-def specialise(node: Node, tensor: Tensor) -> None:
-    """Raise `Undecided` if a tensor follows only from small inputs of the model.
-
-    The model is then compiled again at its first run, for the values that those inputs have.
-    """
-    if origin_of(tensor) is not Origin.LISTS:
-        return
-    leaves = {x for x in (tensor, *(x for stage in stages([tensor]) for x in stage.inputs)) if x.source is None}
-    names = [name for name, x in node.scope.shared.inputs.items() if x in leaves and _is_small(x)]
-    if names and len(names) == len(leaves):
-        raise Undecided(
-            f"the values of input '{names[0]}' decide a rank, axes or a shape here, so only tw.compile can take "
-            f"the model, at its first run; make that input a constant of the model",
-            names,
-        )
-
-
-def _is_small(x: Tensor) -> bool:
-    """Whether an input has few enough elements to compile for its values. A vector of open length may have."""
-    count = as_index(volume(x.shape))
-    return count.hi <= MOST_VALUES or (x.ndim == 1 and bool(count.terms))

@@ -22,14 +22,16 @@ from tilewright.onnx.optionals import OptionalValue, content_of
 from tilewright.onnx.order import outer_names
 from tilewright.onnx.packing import Layout, layout_for, pack, unpack
 from tilewright.onnx.protos import GraphProto
+from tilewright.onnx.questions import decide
 from tilewright.onnx.segments import concatenated, zeros
-from tilewright.onnx.subgraphs import apart, known_value, specialise_on
+from tilewright.onnx.subgraphs import apart, known_value
 from tilewright.onnx.tensor_sequence import TensorSequence
 from tilewright.onnx.values import Container, Value
-from tilewright.runtime.undecided import MOST_VALUES, Undecided
+from tilewright.runtime.undecided import Undecided
 
 _SHORT_ITERATIONS = 32
 _SHORT_TENSORS = 1000
+_SMALL_CONSTANT = 64
 _GROWING_ITERATIONS = 4
 """Iterations of different shapes cannot share their kernels."""
 
@@ -135,7 +137,7 @@ class _Loop:
 
         def decided(x: Tensor, what: str) -> int | None:
             if (value := known_value(x)) is None and is_forced:
-                specialise_on(node, x, what)
+                (value,) = decide(node.scope.shared, x, f"its iterations differ in form, so its {what}")
             return value
 
         shared = node.scope.shared
@@ -216,7 +218,7 @@ def _worked_out(node: Node, x: Value) -> Value:
     """A small constant is evaluated at once, or each condition would go back through all earlier iterations."""
     if not isinstance(x, Tensor):
         return x
-    is_small = isinstance(x.source, Compute) and as_index(volume(x.shape)).hi <= MOST_VALUES
+    is_small = isinstance(x.source, Compute) and as_index(volume(x.shape)).hi <= _SMALL_CONSTANT
     if is_small and node.scope.shared.is_fixed.get(x) and not any(stage.dims for stage in stages([x])):
         return constant(evaluate([x])[0], name=x.name)
     return x

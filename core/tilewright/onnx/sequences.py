@@ -15,9 +15,9 @@ from tilewright.ir.index import Size, as_index, as_size, maximum, minimum, volum
 from tilewright.ir.tensor import Tensor, size_from
 from tilewright.onnx.node import Node, converts
 from tilewright.onnx.protos import GraphProto, TensorProto
+from tilewright.onnx.questions import decide
 from tilewright.onnx.repeating import Results, agreed_count, as_tensors, repeated, run_body
 from tilewright.onnx.segments import Chunks, Segment, Single, Stack, pieces
-from tilewright.onnx.subgraphs import specialise_on
 from tilewright.onnx.tensor_sequence import TensorSequence
 from tilewright.onnx.tensors import dtype_of
 from tilewright.onnx.values import Value, kind_of
@@ -48,9 +48,10 @@ def _length(node: Node) -> Tensor:
 @converts("SequenceAt")
 def _at(node: Node) -> Tensor:
     sequence = _sequence(node)
+    position = _position(node, 1, sequence.length)
     if len({len(segment.shape) for segment in sequence.segments}) > 1:
-        specialise_on(node, node[1], "position")
-    return sequence.at(_position(node, 1, sequence.length))
+        (position,) = decide(node.scope.shared, sizes([position]), "its elements differ in rank, so its position")
+    return sequence.at(position)
 
 
 @converts("SequenceInsert")

@@ -1,45 +1,22 @@
 """Converters for constants, and for operators that move elements."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 from tilewright import ops
 from tilewright.errors import Error
+from tilewright.evaluate.elements import Element
 from tilewright.evaluate.symbolic import DependsOnData, sizes_in
 from tilewright.graph.fuse import MOST_INPUTS
 from tilewright.ir.dtype import DType
-from tilewright.ir.index import as_index, ceil_div, maximum, volume
+from tilewright.ir.index import Size, as_index, ceil_div, maximum, volume
 from tilewright.ir.tensor import Tensor, constant
-from tilewright.onnx.lists import read_integers, read_sizes
+from tilewright.onnx.lists import read_elements, read_integers, read_sizes, signed_size
 from tilewright.onnx.node import Node, converts
 from tilewright.onnx.protos import TensorProto
 from tilewright.ops.definition import normalise_axes, normalise_axis
 from tilewright.ops.sized import sizes
-
-_LITERALS: dict[str, tuple[Any, str]] = {
-    "value_float": (float, "float32"),
-    "value_floats": (list[float], "float32"),
-    "value_int": (int, "int64"),
-    "value_ints": (list[int], "int64"),
-}
-
-
-@converts("Constant")
-def _constant(node: Node) -> Tensor:
-    for name, (kind, dtype) in _LITERALS.items():
-        if (value := node.attribute(name, kind, None)) is not None:
-            return constant(value, dtype, node.output_name)
-    return node.scope.shared.weights.constant(node.attribute("value", TensorProto), node.output_name)
-
-
-@converts("OptionalHasElement")
-def _has_element(node: Node) -> Tensor:
-    return constant(node.optional(0) is not None)
-
-
-@converts("Identity", "OptionalGetElement")
-def _identity(node: Node) -> Tensor:
-    return node[0]
 
 
 @converts("Flatten")
@@ -51,25 +28,9 @@ def _flatten(node: Node) -> Tensor:
     return ops.reshape(x, [volume(x.shape[:axis]), volume(x.shape[axis:])])
 
 
-@converts("Reshape")
-def _reshape(node: Node) -> Tensor:
-    x = node[0]
-    shape = read_sizes(node, "shape", 1, since=5, required=True)
-    if not node.attribute("allowzero", int, 0):
-        if 0 in shape[x.ndim :]:
-            raise Error(f"a 0 in {shape} copies the size of an axis that {list(x.shape)} does not have")
-        shape = [x.shape[axis] if size == 0 else size for axis, size in enumerate(shape)]
-    return ops.reshape(x, shape)
-
-
 @converts("Transpose")
 def _transpose(node: Node) -> Tensor:
     return ops.transpose(node[0], node.attribute("perm", list[int], None))
-
-
-@converts("Squeeze")
-def _squeeze(node: Node) -> Tensor:
-    return ops.squeeze(node[0], read_integers(node, "axes", 1, since=13) or None)
 
 
 @converts("Unsqueeze")
@@ -109,7 +70,7 @@ def _tile(node: Node) -> Tensor:
 @converts("Pad")
 def _pad(node: Node) -> Tensor:
     x = node[0]
-    pads = read_sizes(node, "pads", 1, since=11, required=True)
+    pads = read_sizes(node, "pads", 1, since=11, required=True, signed=True)
     mode = node.attribute("mode", str, "constant")
     axes = normalise_axes("pad", read_integers(node, "axes", 3, since=11) or range(x.ndim), x.ndim)
     if len(pads) != 2 * len(axes):
@@ -143,14 +104,27 @@ def _gather(node: Node) -> Tensor:
 
 @converts("Slice")
 def _slice(node: Node) -> Tensor:
-    starts, ends = (read_sizes(node, name, n, since=10, required=True) for name, n in (("starts", 1), ("ends", 2)))
-    axes, steps = read_integers(node, "axes", 3, since=10), read_integers(node, "steps", 4, since=10)
-    walks = zip(normalise_axes("slice", axes or range(len(starts)), node[0].ndim), starts, steps, strict=False)
-    for n, (axis, start, step) in enumerate(walks):
-        if step < 0 and as_index(start).hi < 0:
-            # Going backward from before the first element, ONNX takes that element, where Python takes none.
-            starts[n] = maximum(start + node[0].shape[axis], 0)
-    return _as_constant_if_static(ops.slice(node[0], starts, ends, steps or None, axes or None))
+    x = node[0]
+    starts = read_elements(node, "starts", 1, since=10, required=True)
+    ends = read_elements(node, "ends", 2, since=10, required=True)
+    axes = normalise_axes("slice", read_integers(node, "axes", 3, since=10) or range(len(starts)), x.ndim)
+    steps = read_elements(node, "steps", 4, since=10) or [1] * len(axes)
+    if not len(starts) == len(ends) == len(steps) == len(axes):
+        raise Error(f"it needs a start, an end and a step for each of its {len(axes)} axes")
+
+    def bounds(name: str, elements: Sequence[Size | Element]) -> list[Size]:
+        """Any value from data that is past the axis's length acts as one that is just past it."""
+        return [signed_size(node, name, n, x.shape[axis] + 1) for n, axis in zip(elements, axes, strict=True)]
+
+    first = bounds("starts", starts)
+    strides = bounds("steps", steps)
+    for n, axis in enumerate(axes):
+        # Going backward from before the first element, ONNX takes that element, where Python takes none.
+        if as_index(strides[n]).lo < 0 and as_index(first[n]).hi < 0:
+            first[n] = maximum(first[n] + x.shape[axis], 0)
+        elif as_index(strides[n]).lo < 0:
+            first[n] = maximum(first[n], -x.shape[axis])
+    return _as_constant_if_static(ops.slice(x, first, bounds("ends", ends), strides, axes))
 
 
 @converts("Expand")
@@ -170,10 +144,18 @@ def _constant_of_shape(node: Node) -> Tensor:
 def _range(node: Node) -> Tensor:
     bounds: list[Any] = [node[0], node[1], node[2]]
     node.ignore("stash_type")
-    with contextlib.suppress(Error):  # Otherwise the length is found at run time.
-        known = [sizes_in(x) if x.dtype.is_integer else node.values(n).ravel().tolist() for n, x in enumerate(bounds)]
+    with contextlib.suppress(DependsOnData):  # Otherwise the length is found at run time.
+        known = [_known_bound(node, position) for position in range(3)]
         bounds = [values[0] for values in known] if all(len(values) == 1 for values in known) else bounds
     return ops.arange(bounds[0], bounds[1], bounds[2], node[0].dtype)
+
+
+def _known_bound(node: Node, position: int) -> list[Any]:
+    if node[position].dtype.is_integer:
+        return sizes_in(node[position])
+    if not node.is_constant(position):
+        raise DependsOnData("sizes have no float arithmetic")
+    return list(node.values(position).ravel().tolist())
 
 
 @converts("NonZero")

@@ -7,10 +7,9 @@ from tilewright import ops
 from tilewright.evaluate.symbolic import DependsOnData, sizes_in
 from tilewright.graph.control import Malformed
 from tilewright.ir.dtype import DType
-from tilewright.ir.index import as_index, volume
-from tilewright.ir.tensor import Tensor, stages
+from tilewright.ir.index import volume
+from tilewright.ir.tensor import Tensor
 from tilewright.onnx.node import Node
-from tilewright.runtime.undecided import MOST_VALUES, Undecided
 
 
 @contextlib.contextmanager
@@ -19,10 +18,14 @@ def apart(node: Node) -> Iterator[None]:
     shared = node.scope.shared
     shared.controls += 1
     counted = dict(shared.counted)
+    always_computed = shared.always_computed
+    if always_computed is None:
+        shared.always_computed = {*shared.is_fixed, *shared.inputs.values()}
     try:
         yield
     finally:
         shared.counted = counted
+        shared.always_computed = always_computed
 
 
 def one_value(x: Tensor, what: str, dtype: DType) -> Tensor:
@@ -37,16 +40,3 @@ def known_value(x: Tensor) -> int | None:
         if isinstance(value := sizes_in(x)[0], int):
             return value
     return None
-
-
-def specialise_on(node: Node, tensor: Tensor, what: str) -> None:
-    """Ask to compile for the values of the small inputs that decide it. Floats would change at every run."""
-    leaves = {x for x in (tensor, *(x for stage in stages([tensor]) for x in stage.inputs)) if x.source is None}
-    names = [name for name, x in node.scope.shared.inputs.items() if x in leaves]
-    is_short = all(as_index(volume(x.shape)).hi <= MOST_VALUES and not x.dtype.is_float for x in leaves)
-    if names and len(names) == len(leaves) and is_short:
-        raise Undecided(
-            f"the values of input '{names[0]}' decide its {what}, and so a rank or a shape; only tw.compile can take "
-            f"the model, at its first run; make that input a constant of the model",
-            names,
-        )

@@ -24,33 +24,62 @@ def slice(
     x: Tensor,
     start: Sequence[Size | None],
     stop: Sequence[Size | None],
-    step: Sequence[int] | None = None,
+    step: Sequence[Size] | None = None,
     axis: Axes | None = None,
 ) -> Tensor:
-    """`x[start:stop:step]` by Python's rules, on the leading axes by default. Bounds may be symbolic."""
+    """`x[start:stop:step]` by Python's rules, on the leading axes by default. Bounds and steps may be symbolic."""
     axes = normalise_axes("slice", range(len(start)) if axis is None else axis, x.ndim)
     steps = [1] * len(axes) if step is None else step
-    if not len(start) == len(stop) == len(steps) == len(axes) or not all(isinstance(s, int) and s for s in steps):
+    if not len(start) == len(stop) == len(steps) == len(axes) or not all(isinstance(s, Size) and s != 0 for s in steps):
         raise Error(f"slice: each axis needs a start, a stop and a step other than 0, got {start}, {stop} and {step}")
     shape = list(x.shape)
     checks = list[Check]()
     walks = {}
     for n, first, last, stride in zip(axes, start, stop, steps, strict=True):
         size = as_index(x.shape[n])
-        sign = 1 if stride > 0 else -1
-        pace = min(abs(stride), _LONGEST)
-        low, high = (as_index(0), size) if stride > 0 else (as_index(-1), size - 1)
-        begin, end = (low, high) if stride > 0 else (high, low)
-        begin = begin if first is None else _bound(first, size, low, high, checks)
-        end = end if last is None else _bound(last, size, low, high, checks)
-        length = as_index(ceil_div((end - begin) * sign, pace))
+        walk = _fixed_walk if isinstance(stride, int) else _open_walk
+        begin, stride, length = walk(size, first, last, stride, checks)
         shape[n] = size if length is size else abbreviated(index.maximum(length, 0))
-        walks[n] = begin, pace * sign
+        walks[n] = begin, stride
 
     def element(*at: Index) -> Expr:
         return x[[walks[n][0] + position * walks[n][1] if n in walks else position for n, position in enumerate(at)]]
 
     return compute(shape, element, name="slice", checks=checks, in_bounds=True)
+
+
+def _fixed_walk(
+    size: Index, first: Size | None, last: Size | None, stride: Size, checks: list[Check]
+) -> tuple[Index, Size, Index]:
+    """Return the first position, the step and the length of a slice. The length is negative if the bounds cross."""
+    sign = 1 if as_index(stride).const > 0 else -1
+    pace = min(abs(as_index(stride).const), _LONGEST)
+    low, high = (ZERO, size) if sign > 0 else (as_index(-1), size - 1)
+    begin, end = (low, high) if sign > 0 else (high, low)
+    begin = begin if first is None else _bound(first, size, low, high, checks)
+    end = end if last is None else _bound(last, size, low, high, checks)
+    return begin, pace * sign, as_index(ceil_div((end - begin) * sign, pace))
+
+
+def _open_walk(
+    size: Index, first: Size | None, last: Size | None, stride: Size, checks: list[Check]
+) -> tuple[Index, Size, Index]:
+    """Do as `_fixed_walk` does, for a step whose value, and perhaps whose sign, only a run can tell."""
+    stride = as_index(stride)
+    checks.append(require(~expr.equal(stride, 0), f"slice: the step {stride} is 0"))
+    is_backward = _is_negative(stride)
+    low = -is_backward
+    high = size - is_backward
+    begin = is_backward * high if first is None else _bound(first, size, low, high, checks)
+    end = high - is_backward * size if last is None else _bound(last, size, low, high, checks)
+    span = as_index(abbreviated((end - begin) * (1 - 2 * is_backward)))
+    pace = index.maximum(stride, -stride)
+    return as_index(abbreviated(begin)), stride, (span - 1) // pace + 1
+
+
+def _is_negative(size: Index) -> Index:
+    """Return 1 if the size is negative, and 0 if not."""
+    return index.minimum(index.maximum(-size, 0), 1)
 
 
 def _bound(bound: Size, size: Index, low: Index, high: Index, checks: list[Check]) -> Index:
@@ -65,8 +94,7 @@ def _bound(bound: Size, size: Index, low: Index, high: Index, checks: list[Check
         return high
     if size.terms and bound is -size:  # If the size is 0, the bound does not count from the end, but the axis is empty.
         return ZERO if high is size else index.minimum(high, 0)
-    is_negative = index.minimum(index.maximum(-bound, 0), 1)
-    return index.minimum(index.maximum(bound + is_negative * size, low), high)
+    return index.minimum(index.maximum(bound + _is_negative(bound) * size, low), high)
 
 
 @operator(role=Role.ALONG)

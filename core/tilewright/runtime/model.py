@@ -58,6 +58,8 @@ class Model:
 
     def __init__(self, signature: Signature, executable: Executable, target: str, threads: int) -> None:
         self.inputs: tuple[TensorInfo, ...] = signature.given_inputs
+        self.optional_inputs: tuple[TensorInfo, ...] = signature.optional_inputs
+        """The inputs that have default values, and that a run may feed as well."""
         self.outputs: tuple[TensorInfo, ...] = signature.outputs
         self.target = target
         self.threads = threads
@@ -115,8 +117,13 @@ class Model:
         is_timed: bool = False,
         known: Known = (),
         starting: Callable[[], None] | None = None,
+        drawn: tuple[int, int] | None = None,
     ) -> tuple[dict[str, Any], list[KernelTime]]:
-        """Return the outputs, and each kernel's time if asked. `starting` is called once the arguments are accepted."""
+        """Return the outputs, and each kernel's time if asked.
+
+        `starting` is called once the arguments are accepted. `drawn` is the run's place in the random stream, if the
+        caller has taken one already.
+        """
         if is_timed and not self.has_clock:
             raise Error(f"target '{self.target}' has no clock for single kernels; time the whole of run instead")
         self._require_names(inputs)
@@ -138,7 +145,7 @@ class Model:
             outputs(sizes)
             starting()
         if self._is_random:
-            arrays.append(np.array(self.random_stream.next_run(), SEED_INPUT.dtype.numpy))
+            arrays.append(np.array(drawn or self.random_stream.next_run(), SEED_INPUT.dtype.numpy))
         times = []
         if is_timed:
             times = self.executable.profile(arrays, sizes, outputs)

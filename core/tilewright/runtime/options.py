@@ -13,7 +13,6 @@ from tilewright.errors import Error
 from tilewright.runtime import abi
 from tilewright.target import host
 
-Values = tuple[tuple[str, tuple[int, ...], bytes], ...]
 _PRECISIONS = ("float32", "float16")
 
 
@@ -46,8 +45,6 @@ class Options:
     device: str | None = None
     precision: str = "float32"
     winograd: bool = True
-    values: Values = ()
-    """The name, shape and bytes of each input that the model is specialised on."""
     is_export: bool = False
     """Whether the code is for another machine, so that this one need not be able to run it."""
     records: LogFile | None = None

@@ -63,6 +63,12 @@ class TensorInfo:
         return as_index(volume(self.shape)) * self.dtype.bytes
 
 
+def has_shared_names(infos: Iterable[TensorInfo]) -> bool:
+    """Whether two axes of these tensors have one symbolic size."""
+    sizes = [size for info in infos for _, size in info.open_axes]
+    return len(set(sizes)) < len(sizes)
+
+
 SEED_INPUT = TensorInfo("<seed>", DType.UINT64, (2,))
 """The last input of a model with random operators, which callers do not give. See `randomness.py`."""
 
@@ -95,6 +101,10 @@ class Signature:
     inherited: tuple[Dim, ...] = ()
     """For a part of a model: the sizes that are known before it starts, whether or not its inputs show them."""
     state: tuple[InPlaceState, ...] = ()
+    optional_inputs: tuple[TensorInfo, ...] = ()
+    """The inputs that were compiled as their default values. A run that feeds one needs another compile."""
+    assumed: tuple[Expr, ...] = ()
+    """Conditions on the inputs' sizes that the compile relied on. A run that breaks one needs another compile."""
 
     @property
     def is_random(self) -> bool:

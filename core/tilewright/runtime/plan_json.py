@@ -68,6 +68,8 @@ def plan_to_json(plan: Plan) -> dict[str, Any]:
         "checks": [[writer.condition(check.condition), check.message] for check in signature.checks],
         "counted": [[writer.dim(dim), message] for dim, message in signature.counted],
         **({"state": state} if state else {}),
+        **({"optional_inputs": writer.infos(signature.optional_inputs)} if signature.optional_inputs else {}),
+        **({"assumed": [*map(writer.condition, signature.assumed)]} if signature.assumed else {}),
         "updated_inputs": list(plan.updated_inputs),
         "body": writer.statements(plan.body),
     }
@@ -81,6 +83,8 @@ def plan_from_json(data: dict[str, Any]) -> Plan:
         tuple(Check(reader.condition(condition), message) for condition, message in data["checks"]),
         tuple((reader.dim(dim), message) for dim, message in data["counted"]),
         state=tuple(InPlaceState(name, axis, *reader.sizes(sizes)) for name, axis, *sizes in data.get("state", ())),
+        optional_inputs=reader.infos(data.get("optional_inputs", [])),
+        assumed=tuple(map(reader.condition, data.get("assumed", []))),
     )
     return Plan(signature, reader.statements(data["body"]), tuple(data["updated_inputs"]))
 

@@ -57,6 +57,17 @@ class Sizes:
     @staticmethod
     def of_inputs(signature: Signature, *shapes: Sequence[int], known: Known = ()) -> Sizes:
         """Return the sizes that these shapes of the inputs give, or raise an error if they do not suit the model."""
+        sizes = Sizes.shown_by(signature, shapes, known)
+        if (broken := sizes.broken_assumption()) is not None:
+            raise Error(
+                f"the model was compiled for sizes with {broken}{sizes.explain(broken.uses)}; "
+                "compile it for these sizes with shapes="
+            )
+        return sizes.checked()
+
+    @staticmethod
+    def shown_by(signature: Signature, shapes: Sequence[Sequence[int]], known: Known = ()) -> Sizes:
+        """Return the sizes that these shapes of the inputs give. The operators' own checks are not made."""
         values = dict(known)
         origins = dict.fromkeys(values, "the state")
         for info, shape in zip(signature.given_inputs, shapes, strict=True):
@@ -75,7 +86,11 @@ class Sizes:
                         f"input '{info.name}' must have shape {list(info.shape)}, got {list(shape)}: "
                         f"axis {axis} should be {sizes[size]}{sizes.explain(as_index(size).uses)}"
                     )
-        return sizes.checked()
+        return sizes
+
+    def broken_assumption(self) -> Expr | None:
+        """Return the first of the signature's assumptions that is false for these sizes, if any is."""
+        return next((condition for condition in self._signature.assumed if not self.holds(condition)), None)
 
     def counted(self, value: int) -> Sizes:
         """Return these sizes and the next of those that depend on data, once they have passed their checks."""

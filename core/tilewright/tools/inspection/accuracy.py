@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.compiler.models import opened
+from tilewright.compiler.cached import opened
 from tilewright.compiler.pipeline import compile_graph
 from tilewright.compiler.report import Report
 from tilewright.evaluate import evaluate

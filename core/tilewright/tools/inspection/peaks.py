@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.backends.gpu.target import GPUTarget
+from tilewright.compiler.cached import opened
 from tilewright.compiler.kernels import compile_schedule
-from tilewright.compiler.models import opened
 from tilewright.ir import reduction
 from tilewright.ir.compute import compute
 from tilewright.ir.dtype import DType

@@ -1,0 +1,26 @@
+"""Treats the names of a model's axes as hints.
+
+A model is compiled on the understanding that axes with one name have one size, which makes its code simpler and faster.
+Exporters also give one name to sizes that differ. When a run shows such a pair, the axes get names of their own.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tilewright.ir.index import Dim, dim
+from tilewright.runtime.plan import TensorInfo
+
+
+def fitted(inputs: Sequence[TensorInfo], arrays: Mapping[str, Any]) -> tuple[TensorInfo, ...]:
+    """Return the inputs, with new names for as few axes as will make them fit these arrays. Ranks are not checked."""
+    first_values: dict[Dim, int] = {}
+    new_names: dict[tuple[Dim, int], str] = {}
+    result = []
+    for info in inputs:
+        actual = arrays[info.name].shape
+        shape = list(info.shape)
+        for axis, size in info.open_axes if len(actual) == len(shape) else ():
+            if first_values.setdefault(size, actual[axis]) != actual[axis]:
+                shape[axis] = dim(new_names.setdefault((size, actual[axis]), f"{info.name}.{axis}"))
+        result.append(TensorInfo(info.name, info.dtype, tuple(shape)))
+    return tuple(result)

@@ -1,0 +1,89 @@
+"""Converters for `Reshape` and `Squeeze`, where a size that turns out to be 0, -1 or 1 changes the result's shape."""
+
+import functools
+import operator
+from collections.abc import Sequence
+
+from tilewright import ops
+from tilewright.errors import Error
+from tilewright.evaluate.elements import Element
+from tilewright.ir import expr
+from tilewright.ir.dtype import DType
+from tilewright.ir.expr import Expr
+from tilewright.ir.index import ZERO, Index, Size, as_index, is_nonnegative, maximum, minimum, volume
+from tilewright.ir.tensor import Tensor
+from tilewright.onnx.lists import counted_size, read_elements, read_integers
+from tilewright.onnx.node import Node, converts
+from tilewright.onnx.questions import decide, follows_from_input_shapes
+from tilewright.ops.sized import sizes
+
+
+@converts("Reshape")
+def _reshape(node: Node) -> Tensor:
+    x = node[0]
+    shape = read_elements(node, "shape", 1, since=5, required=True)
+    copied: Sequence[Size] = ()
+    """The size that a 0 stands for on each axis, as far as it stands for any."""
+    if not node.attribute("allowzero", int, 0):
+        if 0 in shape[x.ndim :]:
+            raise Error(f"a 0 in {shape} copies the size of an axis that {list(x.shape)} does not have")
+        copied = x.shape
+    shape = [copied[axis] if copied and size == 0 else size for axis, size in enumerate(shape)]
+
+    resolved: list[Size] = []
+    for axis, size in enumerate(shape):
+        zero_copies = axis < len(copied)
+        if not isinstance(size, Element) and _means_itself(node, size, zero_copies):
+            resolved.append(size)
+        else:
+            key = tuple(shape), x.shape, tuple(copied), axis
+            resolved.append(counted_size(node, "shape", key, functools.partial(_size_of_axis, x, shape, copied, axis)))
+    return ops.reshape(x, resolved)
+
+
+def _means_itself(node: Node, size: Size, zero_copies: bool) -> bool:
+    """Whether a size can go into the shape as it is, since it will not turn out to be a -1 or a 0 that copies.
+
+    Where that cannot be proven, it is still so in nearly every run, and the plain size keeps the model's indices
+    simple. So it is assumed, if a run can test it at its start. A run for which it is false gets another compile.
+    """
+    x = node[0]
+    if isinstance(size, int) or size in x.shape or is_nonnegative(size - 1):
+        return True
+    count = as_index(volume(x.shape))
+    if is_nonnegative(size) and (not zero_copies or count % size is ZERO):  # An empty tensor may take a 0 as it is.
+        return True
+    shared = node.scope.shared
+    if shared.options.exact_shapes or size.hi < 1 or not follows_from_input_shapes(shared, size):
+        return False
+    shared.assumed[_is_plain(size, count if follows_from_input_shapes(shared, count) else None, zero_copies)] = None
+    return True
+
+
+def _is_plain(size: Index, count: Index | None, zero_copies: bool) -> Expr:
+    """The condition that a size has no special meaning. `count` is the tensor's number of elements, if it is known."""
+    if not zero_copies:
+        return size >= 0
+    return size > 0 if count is None else (size > 0) | ((size >= 0) & (count < 1))
+
+
+def _size_of_axis(x: Tensor, shape: Sequence[Size | Element], copied: Sequence[Size], axis: int) -> Expr:
+    """What ONNX makes of one entry of a shape, as an expression for a kernel to work out."""
+    values = [size.value if isinstance(size, Element) else expr.as_expr(size, DType.INT64) for size in shape]
+    for n, size in enumerate(copied[: len(values)]):
+        values[n] = expr.where(expr.equal(values[n], 0), expr.as_expr(size, DType.INT64), values[n])
+    # A second -1 makes the quotient negative, which fails the run.
+    others = functools.reduce(operator.mul, values[:axis] + values[axis + 1 :], expr.const(1, DType.INT64))
+    remaining = expr.where(others < 0, -1, expr.as_expr(volume(x.shape), DType.INT64) / others)
+    return expr.where(expr.equal(values[axis], -1), remaining, values[axis])
+
+
+@converts("Squeeze")
+def _squeeze(node: Node) -> Tensor:
+    x = node[0]
+    axes = read_integers(node, "axes", 1, since=13)
+    if axes:
+        return ops.squeeze(x, axes)
+    is_one = [1 - minimum(maximum(size - 1, 1 - size), 1) for size in x.shape]
+    flags = decide(node.scope.shared, sizes(is_one), "which axes have the size 1") if x.ndim else []
+    return ops.squeeze(x, [axis for axis, flag in enumerate(flags) if flag])
