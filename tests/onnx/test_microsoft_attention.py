@@ -4,9 +4,12 @@ The open sizes are `b` for the batch, `s` for the queries, `p` for the past and 
 """
 
 import numpy as np
+import onnxruntime
 import pytest
 
-from microsoft_nodes import Case, Fed, assert_cases_agree, integers, stored
+import tilewright as tw
+from microsoft_nodes import Case, Fed, assert_cases_agree, feeds_for, integers, model_of, stored
+from support import assert_close, configs, run_onnxruntime
 
 PROMPT = {"b": 3, "s": 7, "p": 0, "t": 5}
 NEXT_TOKEN = {"b": 2, "s": 1, "p": 18, "t": 19}
@@ -152,5 +155,115 @@ def test_each_form_means_what_it_does_in_onnx_runtime(name):
 @pytest.mark.long
 @pytest.mark.parametrize("floats", ["float32", "float16"])
 @pytest.mark.parametrize("name", CASES)
-def test_each_form_compiles(name, floats, target):
-    assert_cases_agree({name: CASES[name]}, RUNS, target, floats)
+def test_each_form_compiles_and_is_fused(name, floats, target):
+    case = CASES[name]
+    with configs() as used:
+        assert_cases_agree({name: case}, RUNS, target, floats)
+    shows_scores = len(case.outputs) == 4
+    if target == "cpu" and "Attention" in case.op and not shows_scores:
+        assert "cpu/flex_attention/fused" in used
+
+
+def results_of(case, sizes, target):
+    """Our outputs and ONNX Runtime's, for one node."""
+    model, fed = model_of({"node": case})
+    feeds = feeds_for(fed, sizes)
+    return [*tw.compile(model, target).run(feeds).values()], run_onnxruntime(model, feeds)
+
+
+@pytest.mark.parametrize("sizes", [{"b": 1, "s": 9, "p": 0}, {"b": 2, "s": 1, "p": 10}, {"b": 1, "s": 4, "p": 6}])
+def test_a_sliding_cache_drops_old_tokens(sizes):
+    more = {5: UNPADDED, 10: "1 6 s p+s"}
+    case = grouped(past="b 2 5 16", pairs=8, more=more, local_window_size=3, sliding_window_cache=1)
+    got, want = results_of(case, sizes, "reference")
+    assert_close(got[0], want[0])
+    resident = 3 + (sizes["p"] + sizes["s"] - 3) % 3  # The rows after these are not specified.
+    for ours, theirs in zip(got[1:], want[1:], strict=True):
+        assert_close(ours[:, :, :resident], theirs[:, :, :resident])
+
+
+@pytest.mark.parametrize("positions", [None, POSITIONS])
+def test_each_entry_of_a_padded_chunk_has_its_own_number_of_queries(positions):
+    tokens = np.int32([9, 2, 5])
+    counts = np.int32([4, 2, 0])
+    case = grouped(past="b 2 24 16", pairs=8, more={5: tokens - 1, 9: positions, 16: counts})
+    got, want = results_of(case, {"b": 3, "s": 4, "p": 20}, "reference")
+    for entry in range(3):  # What lies in the padding is not specified.
+        assert_close(got[0][entry, : counts[entry]], want[0][entry, : counts[entry]])
+        assert_close(got[1][entry, :, : tokens[entry]], want[1][entry, :, : tokens[entry]])
+
+
+@pytest.mark.parametrize("sizes", [{"b": 2, "s": 50, "p": 0}, {"b": 2, "s": 1, "p": 55}])
+def test_sparse_attention_skips_the_blocks_that_a_layout_lacks(sizes):
+    starts = np.int32([[0, 1, 3, 5, 7], [0, 1, 2, 4, 7]])
+    columns = np.int32([[0, 0, 1, 1, 2, 0, 3], [0, 1, 0, 2, 1, 2, 3]])
+    totals = [integers(shape, lambda s, p, **_: p + s) for shape in ("", "b")]
+    tables = [np.cos(stored(64, 8)), np.sin(stored(64, 8))]
+    inputs = ["b s 160", None, None, "b 2 64 16", "b 2 64 16", starts, columns, *totals, *tables]
+    case = Case(
+        "SparseAttention", *inputs, outputs="yyy", num_heads=6, kv_num_heads=2, sparse_block_size=16, do_rotary=1
+    )
+    model, fed = model_of({"node": case})
+    feeds = feeds_for(fed, sizes)
+    got = tw.compile(model, "reference").run(feeds)
+
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    binding = session.io_binding()  # ONNX Runtime needs each past and its present to be the same memory.
+    values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(x.copy()) for name, x in feeds.items()}
+    for name, value in values.items():
+        binding.bind_ortvalue_input(name, value)
+    binding.bind_output("node/out0")
+    binding.bind_ortvalue_output("node/out1", values["node/in3"])
+    binding.bind_ortvalue_output("node/out2", values["node/in4"])
+    session.run_with_iobinding(binding)
+    for ours, theirs in zip(got.values(), binding.copy_outputs_to_cpu(), strict=True):
+        assert_close(ours, theirs)
+
+
+def test_packed_inputs_mean_the_same_as_separate_ones():
+    """ONNX Runtime's CPU provider refuses these forms, so it is given the separate ones."""
+    q, k, v = stored(3, 2, 5, 12)
+
+    def packed(*parts):
+        return np.stack([part.reshape(2, 5, 3, 4) for part in parts], 3)
+
+    (want,) = run_onnxruntime(model_of({"node": multi_head(q, k, v)})[0], {})
+    cases = {"all": multi_head(packed(q, k, v)), "keys_and_values": multi_head(q, packed(k, v))}
+    for got in tw.compile(model_of(cases)[0], "reference").run({}).values():
+        assert_close(got, want)
+
+
+@pytest.mark.parametrize("is_bidirectional", [0, 1])
+def test_the_bias_of_relative_positions_is_that_of_t5(is_bidirectional):
+    """The table holds the number of each bucket, and 100 more for the second head."""
+    table = np.add.outer([0.0, 100.0], np.arange(8)).reshape(8, 2)
+    length = Fed("", "int64", lambda: 22)
+    case = Case("RelativePositionBias", table, length, length, max_distance=20, is_bidirectional=is_bidirectional)
+    model, fed = model_of({"node": case})
+    (bias,) = tw.compile(model, "reference").run(feeds_for(fed, {})).values()
+    if is_bidirectional:
+        earlier = np.repeat([0, 1, 2, 3], [1, 1, 5, 15])
+        later = np.where(earlier > 0, earlier + 4, 0)
+    else:
+        earlier = np.repeat(range(8), [1, 1, 1, 1, 2, 3, 5, 8])
+        later = np.zeros(22)
+    assert (bias[0, 0, :, 0].tolist(), bias[0, 1, 0].tolist()) == (earlier.tolist(), (later + 100).tolist())
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        (attention(do_rotary=1), "its attribute 'do_rotary' is for ONNX Runtime's GPU providers"),
+        (attention(integers("b+1")), r"a mask of shape \[.*\] does not suit"),
+        (attention(None, None, "1 2 s s"), r"an attention bias of shape .* does not suit"),
+        (multi_head("b s", "b s", "b s"), "its query must have 3 or 5 axes"),
+        (grouped(more={14: stored(16), 15: stored(16)}), "its input 'q_norm_weight' is for ONNX Runtime's GPU"),
+        (grouped(more={5: np.int32([0, 7, 0])}), "a value of seqlens_k is negative, or not under"),
+        (grouped(more={5: np.int32([0, -1, 0])}), "a value of seqlens_k is negative, or not under"),
+        (grouped(causal=0, local_window_size=2), "its local_window_size must be -1"),
+    ],
+)
+def test_a_bad_node_or_input_is_named(case, message):
+    model, fed = model_of({"node": case})
+    with pytest.raises(tw.Error, match=message):
+        tw.compile(model, "reference").run(feeds_for(fed, PROMPT))

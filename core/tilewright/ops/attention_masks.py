@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tilewright.ir import expr, index
+from tilewright.ir import expr, index, reduction
 from tilewright.ir.compute import compute, require, require_equal
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
@@ -82,3 +82,23 @@ def bias_of_padding(mask: Tensor, batch: Size, queries: Size, keys: Size, fill: 
 
     shape = [batch, 1, queries if mask.ndim == 3 else 1, keys]
     return compute(shape, element, name="padding", checks=checks, in_bounds=True)
+
+
+@operator()
+def blocks_of_sparse_rows(starts: Tensor, columns: Tensor) -> Tensor:
+    """Which blocks of scores each layout keeps, as bools of (layouts, blocks, blocks).
+
+    The layouts are in compressed rows: those of a row are in `columns[layout, starts[layout, row] : next start]`.
+    """
+    layouts = columns.shape[0]
+    blocks = as_index(starts.shape[1]) - 1
+    checks = [require_equal(starts.shape[0], layouts, "the rows and the columns must be of as many layouts")]
+    nth = reduction.reduce_axis(blocks, "nth")
+
+    def element(layout: Index, row: Index, column: Index) -> Expr:
+        entry = starts[layout, row] + nth.astype(starts.dtype)
+        is_in_row = entry < starts[layout, row + 1]
+        is_hit = is_in_row & expr.equal(columns[layout, expr.where(is_in_row, entry, 0)], column.astype(columns.dtype))
+        return reduction.max(is_hit.astype(DType.INT32), over=nth) > 0
+
+    return compute([layouts, blocks, blocks], element, name="layouts", checks=checks)

@@ -1,4 +1,4 @@
-"""ONNX Runtime's GroupQueryAttention, in which a group of query heads shares each head of keys and values.
+"""ONNX Runtime's GroupQueryAttention and SparseAttention, in which a group of query heads shares each head of keys.
 
 The heads of a group become rows of one matrix, so the fused kernel reads each key once for all of them:
 
@@ -22,7 +22,7 @@ from tilewright.onnx.microsoft.heads import as_int32, blend, by_token, numbers, 
 from tilewright.onnx.microsoft.operands import positive_attribute, read_size, refuse_inputs, widened, with_rank
 from tilewright.onnx.microsoft.rotary import rotate, rows_at
 from tilewright.onnx.node import Node, converts
-from tilewright.ops.attention_masks import bias_of_grouped_heads, mask_outside_span
+from tilewright.ops.attention_masks import bias_of_grouped_heads, blocks_of_sparse_rows, mask_outside_span
 from tilewright.ops.elementwise import converted
 from tilewright.ops.kv_cache import append_to_cache, checked_lengths
 
@@ -39,8 +39,6 @@ class _Step:
     """The number of tokens before the first query."""
     after: Tensor
     """The number of tokens once the step is done."""
-    is_prompt: Tensor
-    """One bool, which says that the step starts its sequences."""
 
     @property
     def positions(self) -> Tensor:
@@ -62,16 +60,12 @@ class _Cache:
 def _group_query_attention(node: Node) -> tuple[Tensor | None, ...]:
     refuse_inputs(node, q_norm_weight=14, k_norm_weight=15)
     node.ignore("qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon")
-    heads = positive_attribute(node, "num_heads")
-    key_heads = positive_attribute(node, "kv_num_heads")
-    if heads % key_heads:
-        raise Error(f"its num_heads, {heads}, must be a multiple of its kv_num_heads, {key_heads}")
-    group = heads // key_heads
     window = node.attribute("local_window_size", int, -1)
-    q, k, v = _tokens(node, heads, key_heads)
-    batch, length, _, head_size = q.shape
+    q, k, v = _tokens(node)
+    batch, length, heads, _ = q.shape
+    key_heads, group = _groups_of(q, k)
     step = _step_of(node, batch, length)
-    q, k = _rotated(node, step, q, k)
+    q, k = _rotated(node, _rotary_positions(node, step), q, k, tables_at=7)
 
     slides = node.attribute("sliding_window_cache", bool, False)
     key_format, value_format = cache_formats(node, key_heads)
@@ -81,20 +75,71 @@ def _group_query_attention(node: Node) -> tuple[Tensor | None, ...]:
     else:
         keys, values = (_appended(node.optional(3 + n), x, step) for n, x in enumerate(new))
 
-    grouped = swap_heads_and_tokens(ops.reshape(q, [batch, length, key_heads, group * head_size]))
-    queries = ops.reshape(grouped, [batch, key_heads, length * group, head_size])
-    attended = [key_format.decode(keys.attended), value_format.decode(values.attended)]
-    blended, scores = _attend(node, step, queries, *attended, evicted=keys.evicted, group=group, window=window)
-    by_head = ops.reshape(converted(blended, q.dtype), [batch, key_heads, length, group * head_size])
-    output = ops.reshape(swap_heads_and_tokens(by_head), [batch, length, heads * head_size])
+    queries = _in_groups(q, key_heads)
+    k = key_format.decode(keys.attended)
+    v = value_format.decode(values.attended)
+    blended, scores = _attend(node, step, queries, k, v, evicted=keys.evicted, group=group, window=window)
     if scores is not None:
         by_member = ops.reshape(converted(scores, q.dtype), [batch, key_heads, length, group, step.total])
         scores = ops.reshape(ops.transpose(by_member, [0, 1, 3, 2, 4]), [batch, heads, length, step.total])
-    return output, keys.present, values.present, scores
+    return _as_output(blended, q), keys.present, values.present, scores
 
 
-def _tokens(node: Node, heads: int, key_heads: int) -> list[Tensor]:
+@converts("com.microsoft.SparseAttention")
+def _sparse_attention(node: Node) -> tuple[Tensor, ...]:
+    """Every score is computed, and those outside the blocks of a head's layout are then masked."""
+    q, k, v = _tokens(node)
+    batch, length, heads, _ = q.shape
+    key_heads, group = _groups_of(q, k)
+    total = read_size(node, "total_sequence_length", 7)
+    counts = ops.reshape(converted(node[8], DType.INT32), [batch, 1])
+    after = checked_lengths(counts, total, "a value of key_total_sequence_lengths is over total_sequence_length")
+    step = _Step(length, total, ops.relu(ops.subtract(after, as_int32(length))), after)
+    q, k = _rotated(node, step.positions, q, k, tables_at=9)
+    keys, values = (_written(node[3 + n], swap_heads_and_tokens(x), step) for n, x in enumerate([k, v]))
+    scores = scaled_scores(_in_groups(q, key_heads), keys.attended, node.attribute("scale", float, 0.0))
+
+    layouts = blocks_of_sparse_rows(with_rank(node[5], "row indices", 2), with_rank(node[6], "column indices", 2))
+    side = positive_attribute(node, "sparse_block_size")
+    layout_of_head = ops.reshape(ops.remainder(numbers(heads), as_int32(layouts.shape[0])), [key_heads, 1, group])
+    row_of_query = ops.expand_dims(ops.divide(step.positions, side), [1, 3])
+    rows = ops.add(ops.multiply(layout_of_head, as_int32(layouts.shape[1])), row_of_query)
+    kept_blocks = ops.take(ops.reshape(layouts, [-1, layouts.shape[2]]), ops.reshape(rows, scores.shape[:3]))
+    scores = ops.where(ops.take(kept_blocks, ops.divide(numbers(total), side), 3), scores, -math.inf)
+    firsts, ends = _visible_spans(node, step, None, group, -1)
+    masked = mask_outside_span(scores, numbers(total), firsts, ends, -math.inf)
+    return _as_output(blend(ops.softmax(masked), values.attended), q), keys.present, values.present
+
+
+def _groups_of(q: Tensor, k: Tensor) -> tuple[int, int]:
+    """The number of heads of keys, and the number of heads of queries for each."""
+    heads = as_index(q.shape[2]).const
+    key_heads = as_index(k.shape[2]).const
+    if heads % key_heads:
+        raise Error(f"its num_heads, {heads}, must be a multiple of its kv_num_heads, {key_heads}")
+    return key_heads, heads // key_heads
+
+
+def _in_groups(q: Tensor, key_heads: int) -> Tensor:
+    """Turn (batch, length, heads, head size) into one matrix for each head of keys."""
+    batch, length, heads, size = q.shape
+    group = heads // key_heads
+    grouped = swap_heads_and_tokens(ops.reshape(q, [batch, length, key_heads, group * size]))
+    return ops.reshape(grouped, [batch, key_heads, length * group, size])
+
+
+def _as_output(blended: Tensor, q: Tensor) -> Tensor:
+    """Undo `_in_groups(q)`, and merge the heads."""
+    batch, length, heads, size = q.shape
+    key_heads = blended.shape[1]
+    by_head = ops.reshape(converted(blended, q.dtype), [batch, key_heads, length, heads // key_heads * size])
+    return ops.reshape(swap_heads_and_tokens(by_head), [batch, length, heads * size])
+
+
+def _tokens(node: Node) -> list[Tensor]:
     """The queries, the new keys and the new values, each as (batch, length, heads, head size)."""
+    heads = positive_attribute(node, "num_heads")
+    key_heads = positive_attribute(node, "kv_num_heads")
     query = with_rank(node[0], "query", 3)
     batch, length, width = query.shape
     if node.optional(1) is None:
@@ -111,33 +156,42 @@ def _tokens(node: Node, heads: int, key_heads: int) -> list[Tensor]:
 def _step_of(node: Node, batch: Size, length: Size) -> _Step:
     total = read_size(node, "total_sequence_length", 6)
     last = ops.reshape(converted(node[5], DType.INT32), [batch, 1])
-    after = ops.add(checked_lengths(last, total - 1, "a value of seqlens_k is not under total_sequence_length"), 1)
+    after = ops.add(
+        checked_lengths(last, total - 1, "a value of seqlens_k is negative, or not under total_sequence_length"), 1
+    )
     if (counts := node.optional(16)) is not None:
         counts = ops.reshape(converted(counts, DType.INT32), [batch, 1])
         valid = checked_lengths(counts, length, "a value of query_seqlens is over the length of the query")
-        return _Step(length, total, ops.subtract(after, valid), after, constant([False]))
-    is_prompt = ops.equal(as_int32(length), as_int32(total))
+        return _Step(length, total, ops.subtract(after, valid), after)
     # An entry with fewer tokens than queries is a prompt that is padded at its end.
-    return _Step(length, total, ops.relu(ops.subtract(after, as_int32(length))), after, is_prompt)
+    return _Step(length, total, ops.relu(ops.subtract(after, as_int32(length))), after)
 
 
-def _rotated(node: Node, step: _Step, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-    """The queries and the keys, with their rotary embedding if the node has one."""
+def _rotary_positions(node: Node, step: _Step) -> Tensor:
+    """The position that GroupQueryAttention rotates each token for, as (batch or 1, length)."""
+    has_counts = node.optional(16) is not None
+    if (given := node.optional(9)) is None:
+        # With counts, padding may lie past the end of the tables.
+        return ops.minimum(step.positions, ops.subtract(step.after, 1)) if has_counts else step.positions
+    given = _first_rows(with_rank(converted(given, DType.INT32), "position_ids", 2), step.length, 1)
+    if has_counts:
+        return given
+    # A prompt counts up from the first position of the first entry.
+    from_first = ops.add(ops.slice(given, [0, 0], [1, 1]), numbers(step.length))
+    is_prompt = ops.equal(as_int32(step.length), as_int32(step.total))
+    return ops.reshape(ops.where(is_prompt, from_first, given), step.positions.shape)
+
+
+def _rotated(node: Node, positions: Tensor, q: Tensor, k: Tensor, *, tables_at: int) -> tuple[Tensor, Tensor]:
+    """The queries and the keys, with their rotary embedding if the node has one. Its tables are two of its inputs."""
     interleaved = node.attribute("rotary_interleaved", int, 0) == 1
     if node.attribute("do_rotary", int, 0) != 1:
         return q, k
-    positions = step.positions
-    if (given := node.optional(9)) is not None:
-        given = ops.slice(with_rank(converted(given, DType.INT32), "position_ids", 2), [0], [step.length], axis=1)
-        from_first = ops.add(ops.slice(given, [0, 0], [1, 1]), numbers(step.length))
-        positions = ops.reshape(ops.where(step.is_prompt, from_first, given), [-1, step.length])
-    elif node.optional(16) is not None:  # Padding may lie past the end of the tables.
-        positions = ops.minimum(positions, ops.subtract(step.after, 1))
-    tables = [rows_at(node[n], positions) for n in (7, 8)]
+    tables = [rows_at(node[n], positions) for n in (tables_at, tables_at + 1)]
 
     def rotated(x: Tensor) -> Tensor:
-        own = tables if x.shape[1] == step.length else [_first_rows(table, x.shape[1], 1) for table in tables]
-        return rotate(x, *own, interleaved=interleaved)
+        cosines, sines = (_first_rows(table, x.shape[1], 1) for table in tables)
+        return rotate(x, cosines, sines, interleaved=interleaved)
 
     return rotated(q), rotated(k)
 
@@ -159,6 +213,13 @@ def _appended(past: Tensor | None, new: Tensor, step: _Step) -> _Cache:
         return _Cache(whole, whole)
     rows = as_size(index.maximum(with_rank(past, "past", 4).shape[2], step.total))
     present = append_to_cache(past, new, ops.squeeze(_kept_tokens(step, new), 1), rows, clears_rest=True)
+    return _Cache(_first_rows(present, step.total, 2), present)
+
+
+def _written(buffer: Tensor, new: Tensor, step: _Step) -> _Cache:
+    """The new rows go into a buffer that keeps its capacity, and all its other rows."""
+    capacity = with_rank(buffer, "past", 4).shape[2]
+    present = append_to_cache(buffer, new, ops.squeeze(step.before, 1), capacity, clears_rest=False)
     return _Cache(_first_rows(present, step.total, 2), present)
 
 
