@@ -91,7 +91,9 @@ class DeviceExecutable(Executable):
         self._process = os.getpid()
 
         places = (place for launch in self.plan.launches for place in launch.arguments)
-        weights = {_key(place): place for place in places if place.buffer == WEIGHTS}
+        # Weights that differ only in how many zeros they end with share an offset, so the longest must come last.
+        by_size = sorted((place for place in places if place.buffer == WEIGHTS), key=lambda place: place.bytes.const)
+        weights = {_key(place): place for place in by_size}
         requests = [Request(place.bytes.const, place.texture) for place in weights.values()]
         *memories, self.status = self.device.allocate([*requests, Request(4)], "the weights")
         self.weights = dict(zip(weights, memories, strict=True))
