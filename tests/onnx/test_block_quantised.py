@@ -1,19 +1,35 @@
 """Weights of 2 to 8 bits with a scale for each block: the results are ONNX Runtime's, and they are stored as given."""
 
+import math
+
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto, helper
 from onnx.helper import make_node
 from onnx.reference import ReferenceEvaluator
 
 import tilewright as tw
-from support import assert_close, configs, onnx_model, random_array, run_onnxruntime
+from support import assert_close, configs, onnx_model, pick, random_array, run_onnxruntime
 from tilewright.compiler.models import compile_afresh
+from tilewright.ops.gguf import FORMAT_NAMES
 from tilewright.runtime.options import Options
 
+HALF = (12, 24)
+GGUF_BLOCKS = {
+    "q4_0": (32, 18, {1: HALF}), "q4_1": (32, 20, {1: HALF, 3: HALF}), "q5_0": (32, 22, {1: HALF}),
+    "q5_1": (32, 24, {1: HALF, 3: HALF}), "q8_0": (32, 34, {1: HALF}), "q8_1": (32, 36, {1: HALF}),
+    "q2_k": (256, 84, {81: HALF, 83: HALF}), "q3_k": (256, 110, {109: HALF}), "q4_k": (256, 144, {1: HALF, 3: HALF}),
+    "q5_k": (256, 176, {1: HALF, 3: HALF}), "q6_k": (256, 210, {209: HALF}), "q8_k": (256, 292, {3: (58, 62)}),
+    "iq4_nl": (32, 18, {1: HALF}), "iq4_xs": (256, 136, {1: HALF}), "tq2_0": (256, 66, {65: HALF}),
+    "q2_0": (64, 18, {1: HALF}), "mxfp4": (32, 17, {0: (0, 250)}), "nvfp4": (64, 36, dict.fromkeys(range(4), (0, 128))),
+}  # fmt: skip
+"""The elements and the bytes of each format's block, and a range for each byte that holds the exponent of a float."""
 
-def model_of(nodes, inputs, weights):
-    model = onnx_model(nodes, inputs, [name for node in nodes for name in node.output if name[0] == "y"], weights, 25)
+
+def model_of(nodes, inputs, weights, opset=25):
+    outputs = [name for node in nodes for name in node.output if name.startswith("y")]
+    model = onnx_model(nodes, inputs, outputs, weights, opset)
     model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
     model.ir_version = 11
     return model
@@ -40,14 +56,17 @@ def random_scales(rng, *shape, dtype="f"):
 
 def check(model, target, device, *feeds, slack=1.25, oracle=run_onnxruntime):
     """Unless `slack` is None, the stored weights may be only so many times as large as those in the model."""
-    options = Options(target, 2, None if target.startswith("cpu") else device)
-    artifact = compile_afresh(model, options, None, None)
-    compiled = artifact.open(options.device)
+    if target == "reference":
+        compiled = tw.compile(model, target)
+    else:
+        options = Options(target, 2, None if target.startswith("cpu") else device)
+        artifact = compile_afresh(model, options, None, None)
+        compiled = artifact.open(options.device)
+        given = sum(len(tensor.raw_data) for tensor in model.graph.initializer)
+        assert slack is None or artifact.weights.size < slack * given
     for feed in feeds:
         for got, want in zip(compiled.run(feed).values(), oracle(model, feed), strict=True):
             assert_close(got, want, 2e-3 if want.dtype == np.float16 else 1e-4)
-    if slack is not None:
-        assert artifact.weights.size < slack * sum(len(tensor.raw_data) for tensor in model.graph.initializer)
 
 
 def n_bits(rng, columns, depth, *, bits=4, block=32, zero=None, groups=None, dtype="f", name=""):
@@ -78,13 +97,13 @@ def n_bits(rng, columns, depth, *, bits=4, block=32, zero=None, groups=None, dty
         (19, 256, {"block": 16, "zero": "float", "dtype": "f2"}),
     ],
 )
-def test_matmul_n_bits(cpu, device, rng, rows, depth, options):
+def test_matmul_n_bits(target, device, rng, rows, depth, options):
     node, weights = n_bits(rng, 187, depth, **options)
     feeds = {"x": random_array(rng, (rows, depth)).astype(options.get("dtype", "f"))}
-    check(model_of([node], feeds, weights), cpu, device, feeds)
+    check(model_of([node], feeds, weights), target, device, feeds)
 
 
-def test_products_that_share_their_data_stay_narrow_when_merged(cpu, device, rng):
+def test_products_that_share_their_data_stay_narrow_when_merged(target, device, rng):
     nodes = []
     weights = {}
     for name, columns in (("q", 96), ("k", 43), ("v", 51)):
@@ -92,11 +111,11 @@ def test_products_that_share_their_data_stay_narrow_when_merged(cpu, device, rng
         nodes.append(node)
         weights |= own
     feeds = [{"x": random_array(rng, (1, rows, 256))} for rows in (1, 7, 29)]
-    check(model_of(nodes, {"x": (1, "rows", 256)}, weights), cpu, device, *feeds)
+    check(model_of(nodes, {"x": (1, "rows", 256)}, weights), target, device, *feeds)
 
 
 @pytest.mark.parametrize("kind", ["shuffled", "uneven"])
-def test_terms_may_name_their_groups(cpu, device, rng, kind):
+def test_terms_may_name_their_groups(target, device, rng, kind):
     """Groups of whole blocks stay narrow, in whatever order their terms come.
 
     The zero points are floats, because ONNX Runtime 1.32 drops packed ones from a node that has a g_idx.
@@ -104,7 +123,7 @@ def test_terms_may_name_their_groups(cpu, device, rng, kind):
     groups = rng.permutation(np.arange(256) // 32) if kind == "shuffled" else rng.integers(8, size=256)
     node, weights = n_bits(rng, 187, 256, zero="float", groups=groups)
     feeds = {"x": random_array(rng, (3, 256))}
-    check(model_of([node], feeds, weights), cpu, device, feeds, slack=1.25 if kind == "shuffled" else None)
+    check(model_of([node], feeds, weights), target, device, feeds, slack=1.25 if kind == "shuffled" else None)
 
 
 def test_weights_may_be_inputs_or_empty(target, rng):
@@ -118,15 +137,15 @@ def test_weights_may_be_inputs_or_empty(target, rng):
 
 
 @pytest.mark.parametrize(("quant_type", "rows", "depth", "slack"), [(0, 1, 61, None), (1, 23, 256, 1.25)])
-def test_matmul_bnb4(cpu, device, rng, quant_type, rows, depth, slack):
+def test_matmul_bnb4(target, device, rng, quant_type, rows, depth, slack):
     count = 187 * depth
     weights = {"b": random_bytes(rng, (count + 1) // 2), "absmax": np.abs(random_scales(rng, -(-count // 64))) * 20}
     node = microsoft("MatMulBnb4", ["x", "b", "absmax"], K=depth, N=187, block_size=64, quant_type=quant_type)
     feeds = {"x": random_array(rng, (rows, depth))}
-    check(model_of([node], feeds, weights), cpu, device, feeds, slack=slack)
+    check(model_of([node], feeds, weights), target, device, feeds, slack=slack)
 
 
-def test_gather_block_quantized(cpu, device, rng):
+def test_gather_block_quantized(target, device, rng):
     """Indices that are out of range give zeros."""
     cases = [
         ([random_bytes(rng, 101, 48), random_scales(rng, 101, 3), random_bytes(rng, 101, 2)], {"block_size": 32}),
@@ -145,18 +164,18 @@ def test_gather_block_quantized(cpu, device, rng):
         nodes.append(microsoft("GatherBlockQuantized", [data, "x", *tables], f"y{n}", **attributes))
         weights |= zip(names, arrays, strict=True)
     feeds = {"x": np.array([[0, 100, 7, 101], [-1, -101, -102, 50]])}
-    check(model_of(nodes, feeds, weights), cpu, device, feeds)
+    check(model_of(nodes, feeds, weights), target, device, feeds)
 
 
 def run_reference(model, feeds):
-    """ONNX Runtime has no DequantizeLinear for some of these types."""
+    """ONNX Runtime has no kernel for some of these types and formats."""
     return ReferenceEvaluator(model).run(None, feeds)
 
 
 @pytest.mark.parametrize(
     ("dtype", "scale_dtype"), [("int4", "float32"), ("float4_e2m1fn", "float8_e8m0fnu"), ("float8_e4m3fn", "float32")]
 )
-def test_standard_spelling_of_a_product(cpu, device, rng, dtype, scale_dtype):
+def test_standard_spelling_of_a_product(target, device, rng, dtype, scale_dtype):
     scales = np.abs(random_scales(rng, 8, 187)) / (50 if dtype == "float8_e4m3fn" else 1)
     weights = {"q": random_codes(rng, dtype, 250, 187), "scale": scales.astype(tw.DType(scale_dtype).numpy)}
     nodes = [
@@ -164,10 +183,43 @@ def test_standard_spelling_of_a_product(cpu, device, rng, dtype, scale_dtype):
         make_node("MatMul", ["x", "w"], ["y"]),
     ]
     feeds = {"x": random_array(rng, (13, 250))}
-    check(model_of(nodes, feeds, weights), cpu, device, feeds, oracle=run_reference)
+    check(model_of(nodes, feeds, weights), target, device, feeds, oracle=run_reference)
 
 
-def test_4_bit_filters_meet_8_bit_activations_in_an_integer_product(cpu, device, rng):
+def random_blocks(rng, name, shape):
+    """Return a DequantizePacked of "blocks" to "w", and bytes for it whose 16-bit and 8-bit floats are moderate."""
+    elements, size, floats = GGUF_BLOCKS[name]
+    blocks = random_bytes(rng, math.prod(shape) // elements, size)
+    for top_byte, (low, high) in floats.items():
+        blocks[:, top_byte] = rng.integers(low, high, len(blocks))
+    node = make_node("DequantizePacked", ["blocks"], ["w"], format=f"gguf:{name}", shape=shape, output_dtype=1)
+    return node, {"blocks": blocks.ravel()}
+
+
+needs_packed = pytest.mark.skipif(not onnx.defs.has("DequantizePacked"), reason="this onnx has no DequantizePacked")
+
+
+@needs_packed
+@pytest.mark.parametrize("name", FORMAT_NAMES)
+def test_gguf_blocks_are_decoded_exactly(rng, name):
+    node, feeds = random_blocks(rng, name, [3, 512])
+    model = model_of([node, make_node("Identity", ["w"], ["y"])], feeds, {}, opset=29)
+    assert_close(tw.compile(model, "reference").run(feeds)["y"], run_reference(model, feeds)[0], 0)
+
+
+@needs_packed
+@pytest.mark.parametrize(
+    ("name", "rows", "depth", "slack"), [("q5_1", 1, 224, 1.25), ("q3_k", 13, 256, 1.7), ("iq4_nl", 3, 224, 1.25)]
+)
+def test_gguf_weights_stay_narrow(target, device, rng, name, rows, depth, slack):
+    """The K formats store a float32 for each sub-block, where the file has a small integer."""
+    node, weights = random_blocks(rng, name, [187, depth])
+    feeds = {"x": random_array(rng, (rows, depth))}
+    model = model_of([node, make_node("Gemm", ["x", "w"], ["y"], transB=1)], feeds, weights, opset=29)
+    check(model, target, device, feeds, slack=slack, oracle=run_reference)
+
+
+def test_4_bit_filters_meet_8_bit_activations_in_an_integer_product(target, device, rng):
     weights = {
         "step": np.float32(1 / 32),
         "middle": np.uint8(120),
@@ -182,8 +234,20 @@ def test_4_bit_filters_meet_8_bit_activations_in_an_integer_product(cpu, device,
     ]
     feeds = {"x": random_array(rng, (1, 64, 7, 6))}
     with configs() as used:
-        check(model_of(nodes, feeds, weights), cpu, device, feeds)
-    assert any(name.endswith("/int8") for name in used) or not cpu.startswith("cpu")
+        check(model_of(nodes, feeds, weights), target, device, feeds)
+    assert any(name.endswith("/int8") for name in used) or target != "cpu"
+
+
+@pytest.mark.long
+@pytest.mark.seeds(1, 12)
+def test_any_product_in_blocks(cpu, device, seed):
+    rng = np.random.default_rng([seed, len(cpu)])
+    columns, depth = pick(rng, 1, 50, 131), pick(rng, 7, 96, 160, 301)
+    bits, zero = pick(rng, (2, "packed"), (4, "packed"), (4, "float"), (4, None), (8, "packed"), (8, None))
+    dtype = pick(rng, "f4", "f4", "f2")
+    node, weights = n_bits(rng, columns, depth, bits=bits, block=pick(rng, 16, 32, 128), zero=zero, dtype=dtype)
+    feeds = {"x": random_array(rng, (pick(rng, 1, 6, 70), depth)).astype(dtype)}
+    check(model_of([node], feeds, weights), cpu, device, feeds, slack=None)
 
 
 @pytest.mark.parametrize(

@@ -85,6 +85,14 @@ def test_inputs_are_moved_to_outputs(target, rng, dtype):
     check(model_of(nodes, {"x": x}, weights), target, {"x": x}, [want])
 
 
+def test_weights_that_differ_only_in_their_last_zeros_are_each_whole(target):
+    """Packed, they are the same 64 bytes, and a device must be given as many of those as the longest needs."""
+    weights = {f"w{size}": np.array([1, 2] + [0] * (size - 2), np.int8) for size in (2, 57, 3)}
+    feeds = {f"x{size}": np.arange(size, dtype=np.int8) for size in (2, 57, 3)}
+    nodes = [make_node("Add", [x, w], [f"y{x}"]) for x, w in zip(feeds, weights, strict=True)]
+    check(model_of(nodes, feeds, weights), target, feeds, [*map(np.add, feeds.values(), weights.values())])
+
+
 def test_quantising_and_dequantising_agree_with_the_reference(target, rng):
     """Each case has a type, the shape of its scales, their type, and the attributes that say where they apply."""
     cases = [

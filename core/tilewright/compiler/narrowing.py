@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -20,13 +20,15 @@ from tilewright.ir import expr
 from tilewright.ir.compute import compute
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import Binary, Index, Var, as_index, factors_of, minimum, volume
-from tilewright.ir.rewrite import Rewriter
+from tilewright.ir.index import Binary, Index, Var, as_index, ceil_div, factors_of, minimum, volume
+from tilewright.ir.rewrite import OperationRewriter, Rewriter
 from tilewright.ir.tensor import Tensor
 from tilewright.lower.encoding import BitPacking, BlockEncoding, BlockTable
 
 _SMALL_TABLE_FROM = 256
 """A table whose blocks have this many elements costs little memory, so it is stored in the type that decoding needs."""
+_MOST_PACKED_BITS = 6
+"""Values of 7 bits would take three loads each, to save an eighth of their memory."""
 _MOST_UNFILLED = 1 / 16
 """The share of a weight's bits that may go unused, because an axis ends in the middle of a byte."""
 
@@ -39,66 +41,83 @@ class Narrowed(NamedTuple):
     tables: tuple[Packed, ...]
 
 
+class _Table(NamedTuple):
+    form: BlockTable
+    entries: Tensor
+
+
 def narrowed(packed: Packed) -> Narrowed | None:
     """Return the narrow form of a weight, or None if it has none that is smaller than the weight itself."""
     actual = dict(packed.constants)
     whole = packed.recipe
     traced = trace(whole, actual)
-    if traced is None or traced.parts.value.dtype.bits >= 8 * whole.dtype.bytes:
+    if traced is None or traced.parts.bits >= 8 * whole.dtype.bytes:
         return None
     parts = traced.parts
-    zero_points = scales = None
+    zero_points = scales = minima = None
     if parts.zero_point is not None:
         is_float = parts.scale is not None or parts.zero_point.dtype.is_float
         zero_points = _table("zero_points", parts.zero_point, traced.axes, DType.FLOAT32 if is_float else DType.INT32)
     if parts.scale is not None:
         scales = _table("scales", parts.scale, traced.axes, DType.FLOAT32)
-    if zero_points is not None and not _packed(zero_points[1], actual).value().any():
+    if parts.minimum is not None:
+        minima = _table("minima", parts.minimum, traced.axes, DType.FLOAT32)
+    if zero_points is not None and not _packed(zero_points.entries, actual).value().any():
         zero_points = None
-    tables = tuple(_packed(table[1], actual) for table in (zero_points, scales) if table is not None)
-    packing = _bit_packing(parts.value.args[0])
-    values = _packed(parts.value.args[0] if packing is None else _in_bytes(parts.value.args[0], packing), actual)
+    tables = tuple(_packed(table.entries, actual) for table in (zero_points, scales, minima) if table is not None)
+    codes = parts.value.args[0]
+    packing = _bit_packing(codes, parts.bits)
+    values = _packed(codes if packing is None else _in_bytes(codes, packing), actual)
     if sum(map(_bytes, (values, *tables))) >= _bytes(packed):
         return None
-    if scales is not None and not np.isfinite(tables[-1].value()).all():  # Padding would not decode to zero.
-        return None
+    if scales is not None and not np.isfinite(_packed(scales.entries, actual).value()).all():
+        return None  # Padding would not decode to zero.
     encoding = BlockEncoding(
-        zero_points and zero_points[0], scales and scales[0], parts.rounding, packing, parts.codebook
+        zero_points=zero_points and zero_points.form,
+        scales=scales and scales.form,
+        minima=minima and minima.form,
+        rounding=parts.rounding,
+        packing=packing,
+        codebook=parts.codebook,
     )
     return Narrowed(values, encoding, tables)
 
 
-def _bit_packing(values: Tensor) -> BitPacking | None:
-    """Choose the axis along which values of 2 or 4 bits share bytes.
+def _bit_packing(values: Tensor, bits: int) -> BitPacking | None:
+    """Choose the axis along which values share bytes, if they have few enough bits.
 
     Vectors run along the last axis, so it is the innermost of the others that fills nearly all of its bytes.
     """
-    per_byte = 8 // values.dtype.bits
-    if per_byte < 2:
+    if bits > _MOST_PACKED_BITS:
         return None
+    packing = BitPacking(values.dtype, bits, values.ndim - 1)
     *outer, _ = (as_index(size).const for size in values.shape)
-    filled = [axis for axis, size in enumerate(outer) if -size % per_byte <= size * _MOST_UNFILLED]
-    return BitPacking(values.dtype, max(filled, default=values.ndim - 1))
+    filled = [axis for axis, size in enumerate(outer) if -size % packing.group <= size * _MOST_UNFILLED]
+    return replace(packing, axis=max(filled, default=packing.axis))
 
 
 def _in_bytes(values: Tensor, packing: BitPacking) -> Tensor:
-    """Pack values into the bytes that `packing` reads them from."""
+    """Pack values into the bytes that `packing` reads them from. The bytes of a group have an axis of their own."""
     axis = packing.axis
-    bits = packing.dtype.bits
-
-    def field(at: Sequence[Index], place: int) -> Expr:
-        position = minimum(at[axis] * packing.per_byte + place, as_index(values.shape[axis]) - 1)
-        byte = expr.make("bitcast", DType.UINT8, values[*at[:axis], position, *at[axis + 1 :]])
-        return expr.bitwise("shl", byte & (1 << bits) - 1, place * bits)
+    length = as_index(values.shape[axis])
 
     def element(*at: Index) -> Expr:
-        return functools.reduce(operator.or_, (field(at, place) for place in range(packing.per_byte)))
+        group, byte = at[axis : axis + 2]
+        group_bytes = [expr.const(0, DType.UINT8)] * packing.group_bytes
+        for place in range(packing.group):
+            value = values[*at[:axis], minimum(group * packing.group + place, length - 1), *at[axis + 2 :]]
+            for width, low_bit, first_byte in packing.planes:
+                field = expr.bitwise("shr", expr.make("bitcast", DType.UINT8, value), low_bit) & (1 << width) - 1
+                which, first_bit = divmod(place * width, 8)
+                group_bytes[first_byte + which] |= expr.bitwise("shl", field, first_bit)
+        return expr.pick(byte, group_bytes)
 
-    return compute(packing.shape(values.shape), element, name=values.name, in_bounds=True)
+    shape = [*values.shape[:axis], ceil_div(length, packing.group), packing.group_bytes, *values.shape[axis + 1 :]]
+    return compute(shape, element, name=values.name, in_bounds=True)
 
 
-def _table(name: str, entry: Expr, axes: Sequence[Var], wide: DType) -> tuple[BlockTable, Tensor]:
-    """Tabulate a scale or a zero point, once for each block within which it cannot change."""
+def _table(name: str, entry: Expr, axes: Sequence[Var], wide: DType) -> _Table:
+    """Tabulate a scale, a zero point or a minimum, once for each block within which it cannot change."""
     block = tuple(_block_extent(entry, axis) for axis in axes)
     entry = entry.astype(wide) if math.prod(block) >= _SMALL_TABLE_FROM else without_widening(entry)
     table = BlockTable(name, entry.dtype, block)
@@ -106,7 +125,7 @@ def _table(name: str, entry: Expr, axes: Sequence[Var], wide: DType) -> tuple[Bl
     def element(*places: Index) -> Expr:
         return element_at(axes, entry, [place * extent for place, extent in zip(places, block, strict=True)])
 
-    return table, compute(table.shape([axis.extent for axis in axes]), element, name=name, in_bounds=True)
+    return _Table(table, compute(table.shape([axis.extent for axis in axes]), element, name=name, in_bounds=True))
 
 
 def _block_extent(entry: Expr, axis: Var) -> int:
@@ -120,9 +139,15 @@ def _block_extent(entry: Expr, axis: Var) -> int:
     for extent in sorted(candidates, reverse=True):
         outer = Var("block", -(-length // extent))
         inner = Var("within", extent)
-        if inner not in Rewriter({axis: outer.index * extent + inner.index}).expr(entry).uses:
+        split = Rewriter({axis: outer.index * extent + inner.index}).expr(entry)
+        if inner not in OperationRewriter(functools.partial(_tested_by_blocks, extent)).expr(split).uses:
             return extent
     return 1
+
+
+def _tested_by_blocks(extent: int, node: Expr) -> Expr:
+    """An index is negative exactly when its quotient is, which shows if a test changes only from block to block."""
+    return expr.below_zero(node.args[0] // extent) if node.op == "below_zero" else node
 
 
 def _divisors_in(index: Index) -> Iterator[int]:

@@ -20,11 +20,11 @@ import numpy as np
 
 from tilewright.evaluate.grid import GridEvaluator
 from tilewright.graph.fold import recipe_of
-from tilewright.ir import expr
+from tilewright.ir import expr, index
 from tilewright.ir.compute import compute
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import Index, Var, as_index, maximum, minimum, volume
+from tilewright.ir.index import Index, Var, as_index, volume
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ir.tensor import Compute, Tensor, postorder
 
@@ -46,13 +46,16 @@ def narrow_dtype(weight: Tensor) -> DType | None:
 
 @dataclass(frozen=True)
 class Parts:
-    """An expression that equals `(value - zero_point) * scale`, rounded to `rounding`. Only `value` must be there."""
+    """An expression `(value - zero_point) * scale + minimum`, rounded to `rounding`. Only `value` must be there."""
 
     value: Expr
     source_size: int
     """The number of elements in the largest tensor that the values come from."""
+    bits: int
+    """How many of a value's low bits matter. That is fewer than its dtype has if it was masked."""
     zero_point: Expr | None = None
     scale: Expr | None = None
+    minimum: Expr | None = None
     rounding: DType | None = None
     has_merged_scales: bool = False
     """Whether two scales have been multiplied together, which may change an element's last bit."""
@@ -60,13 +63,16 @@ class Parts:
     """If given, `value` is a position in this list of float32 numbers, and stands for the number there."""
 
     def rewritten(self, rewriter: Rewriter) -> Parts:
-        zero_point = None if self.zero_point is None else rewriter.expr(self.zero_point)
-        scale = None if self.scale is None else rewriter.expr(self.scale)
-        return replace(self, value=rewriter.expr(self.value), zero_point=zero_point, scale=scale)
+        zero_point, scale, minimum = (None if part is None else rewriter.expr(part) for part in self._tables)
+        return replace(self, value=rewriter.expr(self.value), zero_point=zero_point, scale=scale, minimum=minimum)
 
     @property
     def table_loads(self) -> list[Expr]:
-        return expr.loads(part for part in (self.zero_point, self.scale) if part is not None)
+        return expr.loads(part for part in self._tables if part is not None)
+
+    @property
+    def _tables(self) -> tuple[Expr | None, ...]:
+        return self.zero_point, self.scale, self.minimum
 
 
 class Traced(NamedTuple):
@@ -121,6 +127,8 @@ class _Tracer:
             return self._centred(*node.args)
         if node.op == "mul" and node.dtype.widened is DType.FLOAT32:
             return self._scaled(node)
+        if node.op == "add" and node.dtype is DType.FLOAT32:
+            return self._raised(*node.args)
         if node.op == "select":
             return self._looked_up(node) or self._selected(*node.args)
         return None
@@ -135,7 +143,18 @@ class _Tracer:
             is_quantised = parts.value.dtype.bytes == 1
             return replace(parts, zero_point=zero_point) if is_quantised else None
         zero_point = without_widening(zero_point)
-        return replace(parts, zero_point=zero_point) if zero_point.dtype is parts.value.dtype else None
+        if zero_point.dtype is not parts.value.dtype:
+            return None
+        return replace(parts, zero_point=zero_point, bits=max(parts.bits, _bits_in(zero_point)))  # It may be padding.
+
+    def _raised(self, product: Expr, addend: Expr) -> Parts | None:
+        """A number that is added to scaled values is their minimum, if it is shared by several of them."""
+        parts = self._split(product)
+        if parts is None or parts.scale is None or parts.minimum is not None or parts.rounding is not None:
+            return None
+        minimum = self._inlined(addend)
+        sizes = (as_index(volume(load.args[0].shape)).const for load in expr.loads([minimum]))
+        return replace(parts, minimum=minimum) if sum(sizes) < parts.source_size else None
 
     def _looked_up(self, node: Expr) -> Parts | None:
         """A float32 that depends on nothing but one code of a few bits is given by a list of all that it can be."""
@@ -158,7 +177,7 @@ class _Tracer:
         if not options:
             return None
         parts, factor = max(options, key=lambda option: option[0].source_size)
-        if parts.rounding is not None:
+        if parts.rounding is not None or parts.minimum is not None:
             return None
         scale = self._inlined(factor).astype(DType.FLOAT32)
         rounding = None if product.dtype is DType.FLOAT32 else product.dtype
@@ -206,7 +225,17 @@ def _as_source(tensor: Tensor) -> Traced | None:
     if tensor.dtype.bytes > 2 or tensor.dtype is DType.BOOL or has_no_zero or not isinstance(size, int):
         return None
     axes = tuple(Var(f"i{number}", extent) for number, extent in enumerate(tensor.shape))
-    return Traced(axes, Parts(expr.load(tensor, [axis.index for axis in axes]), size))
+    stage = _plain_stage(tensor)
+    bits = tensor.dtype.bits if stage is None else _bits_in(stage.values[0])
+    return Traced(axes, Parts(expr.load(tensor, [axis.index for axis in axes]), size, bits))
+
+
+def _bits_in(node: Expr) -> int:
+    """Return how many low bits hold all of a value. Only a uint8 that is masked or constant has any to spare."""
+    bound = node.args[1] if node.op == "and" else node
+    if node.dtype is DType.UINT8 and bound.op == "const":
+        return max(int(bound.args[0]).bit_length(), 1)
+    return node.dtype.bits
 
 
 def _converted(parts: Parts, dtype: DType) -> Parts | None:
@@ -239,23 +268,28 @@ def _holds(wide: DType, narrow: DType, *, is_difference: bool = False) -> bool:
 
 
 def _padded(parts: Parts, inside: Expr) -> Parts | None:
-    """Pad with zeros. Padding takes the scale and the zero point of a neighbour, so that it breaks no block."""
+    """Pad with zeros. Padding takes what it can of a neighbour's scale and zero point, so as to break no block."""
     tables = (load.args[0] for load in parts.table_loads)
     clamped = parts.rewritten(Rewriter(loads={table: functools.partial(_load_nearest, table) for table in tables}))
-    if parts.codebook and 0 not in parts.codebook:
-        return None
-    padding = expr.const(parts.codebook.index(0) if parts.codebook else 0, parts.value.dtype)
-    zero_point = clamped.zero_point
-    if zero_point is not None and _has_float_zero_point(parts):  # No value need equal it, so it is padded too.
-        zero_point = expr.where(inside, zero_point, 0)
-    elif zero_point is not None:
-        padding = zero_point
-    return replace(clamped, value=expr.where(inside, parts.value, padding), zero_point=zero_point)
+    padding = expr.const(0, parts.value.dtype)
+    if 0 in parts.codebook:
+        padding = expr.const(parts.codebook.index(0), parts.value.dtype)
+    elif parts.codebook:  # No value stands for zero, so the scale must.
+        if clamped.scale is None:
+            return None
+        clamped = replace(clamped, scale=expr.where(inside, clamped.scale, 0))
+    if clamped.zero_point is not None and _has_float_zero_point(parts):  # No value need equal it.
+        clamped = replace(clamped, zero_point=expr.where(inside, clamped.zero_point, 0))
+    elif clamped.zero_point is not None:
+        padding = clamped.zero_point
+    if clamped.minimum is not None:
+        clamped = replace(clamped, minimum=expr.where(inside, clamped.minimum, 0))
+    return replace(clamped, value=expr.where(inside, parts.value, padding))
 
 
 def _load_nearest(table: Tensor, indices: Sequence[Index]) -> Expr:
     places = zip(indices, table.shape, strict=True)
-    return expr.load(table, [maximum(minimum(index, size - 1), 0) for index, size in places])
+    return expr.load(table, [index.maximum(index.minimum(place, size - 1), 0) for place, size in places])
 
 
 def _concatenated(condition: Expr, first: Parts, second: Parts) -> Parts | None:
@@ -274,8 +308,10 @@ def _concatenated(condition: Expr, first: Parts, second: Parts) -> Parts | None:
     return Parts(
         value=expr.where(condition, first.value, second.value),
         source_size=max(first.source_size, second.source_size),
+        bits=max(first.bits, second.bits),
         zero_point=either(first.zero_point, second.zero_point, expr.const(0, next(iter(zero_dtypes), dtype))),
         scale=either(first.scale, second.scale, expr.const(1, DType.FLOAT32)),
+        minimum=either(first.minimum, second.minimum, expr.const(0, DType.FLOAT32)),
         rounding=first.rounding,
         has_merged_scales=first.has_merged_scales or second.has_merged_scales,
         codebook=first.codebook,
@@ -311,4 +347,4 @@ def _is_zero(node: Expr) -> bool:
 
 
 def _is_too_complex(load: Expr) -> bool:
-    return sum(index.complexity for index in load.args[1:]) > _MAX_INDEX_COMPLEXITY
+    return sum(place.complexity for place in load.args[1:]) > _MAX_INDEX_COMPLEXITY

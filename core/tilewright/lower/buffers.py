@@ -1,5 +1,6 @@
 """Gives each tensor a flat buffer: how large, in which scope, allocated in which loop, and where each element lies."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -119,7 +120,7 @@ class Buffers:
         if (packing := form.encoding.packing) is None:
             value = _as_dtype(self.element(tensor, indices), form.dtype)
         else:
-            value = packing.value_in(self.element(tensor, packing.byte_at(indices)), indices)
+            value = packing.value_at(indices, functools.partial(self.element, tensor))
         return form.encoding.decode(value, entry, tensor.dtype)
 
     def element(self, tensor: Tensor, indices: Sequence[Index]) -> Expr:

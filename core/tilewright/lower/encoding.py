@@ -4,14 +4,19 @@
 
 A block has an extent along each axis, so one form covers a scale for the whole tensor, for each channel, and for each
 run of 32 terms. The values, the scales and the zero points are separate arguments of a kernel, which decodes each
-element as it loads it. Values of 2 or 4 bits share bytes, and may be positions in a codebook. Another format joins by
-adding a field here and its step to `decode`, and by having `graph/encoded.py` recognise it.
+element as it loads it. Values of up to 6 bits share bytes. They may be positions in a codebook, and a block may have a
+minimum that is added last. Another format joins by adding a field here and its step to `decode`, and by having
+`graph/encoded.py` recognise it.
 """
 
 from __future__ import annotations
 
+import functools
+import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilewright.ir import expr
 from tilewright.ir.division import ravel
@@ -21,32 +26,66 @@ from tilewright.ir.index import Index, Size, ceil_div
 from tilewright.lower import storage_types
 
 
+class BitPlane(NamedTuple):
+    """The `width` bits of each value from `low_bit` up. They lie in a group's bytes from `first_byte` on."""
+
+    width: int
+    low_bit: int
+    first_byte: int
+
+
 @dataclass(frozen=True)
 class BitPacking:
-    """Values of `dtype` that are neighbours along `axis` share a byte, with the first in its lowest bits.
+    """Values of `dtype`, of which only the low `bits` bits matter, share bytes with their neighbours along `axis`.
 
-    With an axis other than the last, a vector of values along the last axis is one load of bytes and one shift.
+    A value is cut into planes of 4, 2 and 1 bits, so that none crosses a byte. Eight values of 5 bits thus take four
+    bytes for their low bits and one for their top bits. Within a byte, the first value has the lowest bits. With an
+    axis other than the last, a vector of values along the last axis takes one load of bytes and one shift a plane.
     """
 
     dtype: DType
+    bits: int
     axis: int
 
     @property
-    def per_byte(self) -> int:
-        return 8 // self.dtype.bits
+    def group(self) -> int:
+        """The fewest values that fill whole bytes."""
+        return 8 // math.gcd(self.bits, 8)
+
+    @property
+    def group_bytes(self) -> int:
+        return self.group * self.bits // 8
+
+    @property
+    def planes(self) -> list[BitPlane]:
+        planes = []
+        low_bit = 0
+        for width in (4, 2, 1):
+            if self.bits & width:
+                planes.append(BitPlane(width, low_bit, low_bit * self.group // 8))
+                low_bit += width
+        return planes
 
     def shape(self, whole: Sequence[Size]) -> list[Size]:
         """Return the shape of the bytes that hold a tensor of shape `whole`."""
-        return [ceil_div(size, self.per_byte) if axis == self.axis else size for axis, size in enumerate(whole)]
+        axis = self.axis
+        return [*whole[:axis], ceil_div(whole[axis], self.group) * self.group_bytes, *whole[axis + 1 :]]
 
-    def byte_at(self, indices: Sequence[Index]) -> list[Index]:
-        """Return the indices of the byte that holds the value at `indices`."""
-        return [index // self.per_byte if axis == self.axis else index for axis, index in enumerate(indices)]
-
-    def value_in(self, byte: Expr, indices: Sequence[Index]) -> Expr:
-        """Return the value at `indices`, as `dtype.widened`, given the byte that holds it."""
-        first_bit = indices[self.axis] % self.per_byte * self.dtype.bits
-        return storage_types.decode(byte, self.dtype, first_bit.astype(DType.INT32))
+    def value_at(self, indices: Sequence[Index], byte_at: Callable[[Sequence[Index]], Expr]) -> Expr:
+        """Return the value at `indices`, as an int32 or a float32. `byte_at` reads the tensor of bytes."""
+        position = indices[self.axis]
+        fields = []
+        for width, low_bit, first_byte in self.planes:
+            per_byte = 8 // width
+            along = position // self.group * self.group_bytes + first_byte + position % self.group // per_byte
+            byte = byte_at([*indices[: self.axis], along, *indices[self.axis + 1 :]])
+            first_bit = (position % per_byte * width).astype(DType.INT32)
+            if width == self.dtype.bits:
+                return storage_types.decode(byte, self.dtype, first_bit)
+            field = expr.bitwise("shr", byte.astype(DType.INT32), first_bit) & (1 << width) - 1
+            fields.append(expr.bitwise("shl", field, low_bit) if low_bit else field)
+        code: Expr = functools.reduce(operator.or_, fields)
+        return storage_types.decode(code, self.dtype) if self.dtype.is_storage_only else code
 
 
 @dataclass(frozen=True)
@@ -73,6 +112,7 @@ class BlockEncoding:
 
     zero_points: BlockTable | None = None
     scales: BlockTable | None = None
+    minima: BlockTable | None = None
     rounding: DType | None = None
     """The 16-bit float type that the scaled value is rounded to, where the model says so."""
     packing: BitPacking | None = None
@@ -82,7 +122,7 @@ class BlockEncoding:
     @property
     def tables(self) -> list[BlockTable]:
         """The tables, in the order in which they are passed to a kernel."""
-        return [table for table in (self.zero_points, self.scales) if table is not None]
+        return [table for table in (self.zero_points, self.scales, self.minima) if table is not None]
 
     def decode(self, value: Expr, entry: Callable[[BlockTable], Expr], dtype: DType) -> Expr:
         """Return the element of type `dtype` that a value stands for. `entry` reads its block's entry in a table."""
@@ -95,6 +135,8 @@ class BlockEncoding:
             value = value.astype(exact) - zero_point.astype(exact)
         if self.scales is not None:
             value = expr.rounded(value.astype(DType.FLOAT32) * entry(self.scales).astype(DType.FLOAT32))
+        if self.minima is not None:
+            value = value + entry(self.minima).astype(DType.FLOAT32)
         if self.rounding is not None:
             value = value.astype(self.rounding)
         return value.astype(dtype)

@@ -136,12 +136,12 @@ class Flattener:
         path = path_to(spread)
         steps = path[path.index(hint.ahead) + 1 :]
         packing = self.buffers.packing(hint.tensor)
-        per_byte = 1 if packing is None else packing.per_byte
-        line = max(self.target.cache_line // buffer.dtype.bytes, 1) * per_byte
+        group, group_size = (1, 1) if packing is None else (packing.group, packing.group_bytes)
+        line = max(self.target.cache_line // buffer.dtype.bytes, 1) * group // group_size
         ahead = Rewriter({hint.ahead.var: hint.ahead.var.index + hint.distance}).index
         across = covering([at[-1] for at in accesses], running, shape[-1])
         if across.span.terms or across.span + 1 is as_index(shape[-1]):
-            run = covering([ravel(at, shape) for at in accesses], running, buffer.size * per_byte)
+            run = covering([ravel(at, shape) for at in accesses], running, buffer.size * group // group_size)
             _, share = _shared_out(run.span + 1, {loop.var: loop.extent for loop in steps})
             # Where an open size ends a loop early, each iteration that runs takes a larger share.
             own_start, _ = _shared_out(run.span + 1, {loop.var: _iterations_run(loop, spread) for loop in steps})
@@ -155,7 +155,7 @@ class Flattener:
             row = ahead(rows.first) + ravel([loop.var.index for loop in steps], extents) * count
             columns = range(0, across.span.const + 1, line)
             offsets = [(row + n) * shape[-1] + ahead(across.first) + k for n in range(count) for k in columns]
-        return [Prefetch(buffer, offset // per_byte, hint.level) for offset in offsets[:_MOST_PREFETCHES]]
+        return [Prefetch(buffer, offset // group * group_size, hint.level) for offset in offsets[:_MOST_PREFETCHES]]
 
 
 def _as_stored(value: Expr, dtype: DType) -> Expr:

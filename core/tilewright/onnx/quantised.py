@@ -11,6 +11,7 @@ from tilewright.onnx.tensors import dtype_of
 from tilewright.ops.blocks import dequantise_blocks, repeat_blocks
 from tilewright.ops.definition import normalise_axis
 from tilewright.ops.elementwise import as_vector, converted
+from tilewright.ops.gguf import FORMAT_NAMES, dequantise_gguf
 from tilewright.ops.quantisation import dequantise, fit_bytes, quantise
 
 
@@ -83,6 +84,16 @@ def _dequantize(node: Node) -> Tensor:
     if dtype is scale.dtype:
         return dequantise(x, scale, zero)
     return converted(dequantise(x, converted(scale, scale.dtype.widened), zero), dtype)
+
+
+@converts("DequantizePacked")
+def _dequantize_packed(node: Node) -> Tensor:
+    name = node.attribute("format", str)
+    names = {f"gguf:{known}": known for known in FORMAT_NAMES}
+    if name not in names:
+        raise Error(f"its format '{name}' is not supported; the supported ones are {', '.join(names)}")
+    elements = dequantise_gguf(node[0], names[name], node.attribute("shape", list[int]))
+    return converted(elements, _output_dtype(node) or DType.FLOAT32)
 
 
 @converts("DynamicQuantizeLinear")

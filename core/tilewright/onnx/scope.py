@@ -199,7 +199,7 @@ def _sources(tensor: Tensor) -> Sequence[Tensor]:
 def _growth(tensor: Tensor) -> int:
     """How many more elements a folded tensor has than its inputs. Those that lie packed in the file are not new."""
     sources = _sources(tensor)
-    if tensor.call is not None and tensor.call.op == "unpack_bits" and sources[0].is_constant:
+    if tensor.call is not None and tensor.call.op in ("unpack_bits", "gguf_codes") and sources[0].is_constant:
         return 0
     return max(_count(tensor) - sum(map(_count, sources)), 0)
 

@@ -31,21 +31,34 @@ def unpack_bits(x: Tensor, dtype: DType, *, high_first: bool = False) -> Tensor:
 
 @operator()
 def dequantise_blocks(
-    x: Tensor, scale: Tensor, zero: Tensor | None, *, axis: int, block: int, codebook: Sequence[float] = ()
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | int | None = None,
+    minimum: Tensor | None = None,
+    *,
+    axis: int,
+    block: int,
+    codebook: Sequence[float] = (),
 ) -> Tensor:
-    """`(x - zero) * scale` in float32, with a scale and a zero point for each run of `block` elements along `axis`.
+    """`(x - zero) * scale + minimum` in float32. Each of the three has an entry for each run of `block` along `axis`.
 
     The zero point has the dtype of `x`, or is a float. With a `codebook`, each value of `x` is a position in that list.
     """
-    require_quantised("dequantise", x, None if zero is None or zero.dtype.is_float else zero)
+    require_quantised("dequantise", x, zero if isinstance(zero, Tensor) and not zero.dtype.is_float else None)
     require_scale("dequantise", scale)
-    checks = [check for table in (scale, zero) if table is not None for check in _fits(table, x.shape, axis, block)]
+    tables = [table for table in (scale, zero, minimum) if isinstance(table, Tensor)]
+    checks = [check for table in tables for check in _fits(table, x.shape, axis, block)]
 
     def element(*at: Index) -> Expr:
         value = expr.look_up(x[at], codebook) if codebook else x[at]
-        if zero is not None:
+        if isinstance(zero, Tensor):
             value = centred(value, _entry(zero, at, axis, block))
-        return value.astype(DType.FLOAT32) * _entry(scale, at, axis, block).astype(DType.FLOAT32)
+        elif zero is not None:
+            value = centred(value, expr.const(zero, x.dtype))
+        value = value.astype(DType.FLOAT32) * _entry(scale, at, axis, block).astype(DType.FLOAT32)
+        if minimum is None:
+            return value
+        return expr.rounded(value) + _entry(minimum, at, axis, block).astype(DType.FLOAT32)
 
     return compute(x.shape, element, name="dequantise", checks=checks, in_bounds=True)
 

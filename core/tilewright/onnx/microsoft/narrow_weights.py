@@ -21,7 +21,7 @@ from tilewright.ops.blocks import dequantise_blocks, unpack_bits
 from tilewright.ops.definition import normalise_axis, require_floats, require_indices
 from tilewright.ops.elementwise import converted
 
-_UNSIGNED = {2: DType.UINT2, 4: DType.UINT4, 8: DType.UINT8}
+_UNSIGNED = {2: DType.UINT2, 4: DType.UINT4}
 _FP4_MAGNITUDES = tuple(number / 12 for number in (0, 0.0625, 8, 12, 4, 6, 2, 3))
 _FP4 = (*_FP4_MAGNITUDES, *(-number for number in _FP4_MAGNITUDES))
 _NF4 = (
@@ -60,14 +60,7 @@ def _product_in_blocks(node: Node, x: Tensor, columns: int, depth: int, block: i
     codes = _shaped(_unpacked(node[1], bits), [columns, count * block], "unpacked weights")
     codes = _first_columns(codes, depth)
     scale = _shaped(node[2], [columns, count], "scales")
-    zero = node.optional(3)
-    if zero is None:
-        zero = _middle_code(bits)
-    elif zero.dtype.is_float:
-        zero = _shaped(zero, [columns, count], "zero points")
-    else:
-        packed = _shaped(zero, [columns, math.ceil(count * bits / 8)], "zero points")
-        zero = _first_columns(_unpacked(packed, bits), count)
+    zero = _zero_points(node.optional(3), columns, count, bits)
 
     if (groups := node.optional(4)) is not None:
         if groups.shape not in ((depth,), (count * block,)):
@@ -76,12 +69,22 @@ def _product_in_blocks(node: Node, x: Tensor, columns: int, depth: int, block: i
         order = _order_by_group(groups, block) if node.is_constant(4) else None
         if order is None:
             scale = ops.take(scale, groups, 1)
-            zero = ops.take(zero, groups, 1) if zero.ndim else zero
+            zero = ops.take(zero, groups, 1) if isinstance(zero, Tensor) else zero
             block = 1
         elif (order != np.arange(depth)).any():
             x = ops.take(ops.reshape(x, [*x.shape[:-1], depth]), constant(order), -1)
             codes = ops.take(codes, constant(order), 1)
     return ops.dense(x, dequantise_blocks(codes, scale, zero, axis=1, block=block))
+
+
+def _zero_points(given: Tensor | None, columns: int, count: int, bits: int) -> Tensor | int:
+    """Integer zero points are packed like the weights, with each column's padded to whole bytes."""
+    if given is None:
+        return _middle_code(bits)
+    if given.dtype.is_float:
+        return _shaped(given, [columns, count], "zero points")
+    packed = _shaped(given, [columns, math.ceil(count * bits / 8)], "zero points")
+    return _first_columns(_unpacked(packed, bits), count)
 
 
 def _order_by_group(groups: Tensor, block: int) -> Array | None:
@@ -108,7 +111,7 @@ def _matmul_bnb4(node: Node) -> Tensor:
     count = columns * depth
     codes = _shaped(unpack_bits(node[1], DType.UINT4, high_first=True), [count + count % 2], "unpacked weights")
     scale = _shaped(node[2], [math.ceil(count / block)], "absmax")
-    flat = dequantise_blocks(_first_columns(codes, count), scale, None, axis=0, block=block, codebook=codebook)
+    flat = dequantise_blocks(_first_columns(codes, count), scale, axis=0, block=block, codebook=codebook)
     weights = ops.reshape(flat, [columns, depth])
     data = converted(x, DType.FLOAT32)
     sums = ops.dense(data, weights) if node.attribute("transB", bool, True) else multiply_matrices(data, weights)
@@ -119,14 +122,17 @@ def _matmul_bnb4(node: Node) -> Tensor:
 def _gather_block_quantized(node: Node) -> Tensor:
     codes = node[0]
     scale = node[2]
-    zero = node.optional(3)
+    given = node.optional(3)
+    zero: Tensor | int | None = given
     gather_axis = normalise_axis("its gather_axis", node.attribute("gather_axis", int, 0), codes.ndim)
     axis = normalise_axis("its quantize_axis", node.attribute("quantize_axis", int, 1), codes.ndim)
     block = node.attribute("block_size", int, 128)
     bits = node.choice("bits", 4, 2, 8)
+    if scale.ndim != codes.ndim:
+        raise Error(f"its scales must have as many axes as its data, which has {codes.ndim}, not {scale.ndim}")
     if codes.dtype is DType.UINT8:
         codes = _unpacked(codes, bits)
-        zero = _middle_code(bits) if zero is None else _first_columns(_unpacked(zero, bits), scale.shape[-1])
+        zero = _middle_code(bits) if given is None else _first_columns(_unpacked(given, bits), scale.shape[-1])
     if block == 0 and isinstance(length := codes.shape[axis], int):  # The whole axis is one block.
         block = max(length, 1)
     table = converted(dequantise_blocks(codes, scale, zero, axis=axis, block=block), scale.dtype)
@@ -157,9 +163,9 @@ def _unpacked(packed: Tensor, bits: int) -> Tensor:
     return packed if bits == 8 else unpack_bits(packed, _UNSIGNED[bits])
 
 
-def _middle_code(bits: int) -> Tensor:
+def _middle_code(bits: int) -> int:
     """The zero point of unsigned values for which a node gives none."""
-    return constant(1 << bits - 1, _UNSIGNED[bits])
+    return 1 << bits - 1
 
 
 def _shaped(x: Tensor, shape: list[Size], what: str) -> Tensor:
