@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from onnx import TensorProto
+from onnx import TensorProto, helper
 from onnx.helper import make_node
 
 import tilewright as tw
@@ -170,3 +170,39 @@ def test_a_bad_seed_is_refused(seed):
 def test_a_malformed_node_is_refused(node, message):
     with pytest.raises(tw.Error, match=message):
         tw.compile(onnx_model([node], X))
+
+
+def test_each_iteration_of_a_loop_draws_anew_whether_or_not_it_is_unrolled(target):
+    def info(name, dtype=TensorProto.FLOAT):
+        return helper.make_tensor_value_info(name, dtype, None)
+
+    draw = make_node("RandomNormal", [], ["row"], shape=[5])
+    inputs = [info("i", TensorProto.INT64), info("going", TensorProto.BOOL)]
+    body = helper.make_graph([draw], "body", inputs, [inputs[1], info("row")])
+    scan_body = helper.make_graph([draw], "body", [info("item")], [info("row")])
+    nodes = [
+        make_node("Loop", ["count", ""], ["y"], body=body),
+        make_node("Loop", ["count", ""], ["z"], body=body),
+        make_node("Scan", ["y"], ["scanned"], body=scan_body, num_scan_inputs=1),
+    ]
+    count = {"count": np.array(3)}
+    names = ["y", "z", "scanned"]
+    looped = tw.compile(onnx_model(nodes, count, names), target, seed=0).run(count)
+    unrolled = tw.compile(onnx_model(nodes, {}, names, weights=count), "reference", seed=0).run({})
+    assert all_differ(np.concatenate([*looped.values()]))
+    np.testing.assert_allclose([*looped.values()], [*unrolled.values()], 0, 2e-6)
+
+
+def test_each_call_of_a_function_draws_anew():
+    file = onnx_model([make_node("Noise", ["x"], [name], domain="own") for name in "yz"], X, ["y", "z"])
+    draw = make_node("RandomNormalLike", ["a"], ["b"], seed=1.0)
+    file.functions.append(helper.make_function("own", "Noise", ["a"], ["b"], [draw], file.opset_import))
+    file.opset_import.append(helper.make_opsetid("own", 1))
+    assert all_differ([*tw.compile(file).run(X).values()])
+
+
+def test_the_variants_of_a_model_that_is_compiled_at_its_first_run_share_one_sequence():
+    nodes = [make_node("RandomUniformLike", ["x"], ["y"]), make_node("Unsqueeze", ["y", "axes"], ["z"])]
+    model = tw.compile(onnx_model(nodes, {"x": ["n"], "axes": np.array([0])}, ["z"]), "reference", seed=0)
+    rows = [model.run(X | {"axes": np.array([axis])})["z"].ravel() for axis in (0, 1, 0)]
+    np.testing.assert_array_equal(rows, runs(tw.compile(noise(), "reference", seed=0)))

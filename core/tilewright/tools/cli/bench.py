@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tilewright.errors import Error
-from tilewright.tools.cli.options import JSON, RECORDS, input_options, model_options
+from tilewright.tools.cli.options import JSON, RECORDS, SEED, input_options, model_options
 from tilewright.tools.cli.run import open_model
 from tilewright.tools.cli.terminal import print_json, print_table, print_wide_table
 
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 @click.command()
 @model_options
 @RECORDS
+@SEED
 @input_options
 @click.option(
     "--seconds", type=click.FloatRange(0, 3600), default=2.0, show_default=True, help="How long to keep timing."
@@ -66,8 +67,11 @@ def bench(
         arrays.check_destination(html, (".html", ".htm"), model, inputs, options["records"])
     given = arrays.read(inputs)
     start = time.perf_counter()
-    report = _report(model, **options) if (profile or html) and not is_export else None
-    compiled = open_model(model, options) if report is None else report.artifact.open(options["device"])
+    report = None
+    if (profile or html) and not is_export:
+        report, compiled = _report(model, **options)
+    else:
+        compiled = open_model(model, options)
     ready = time.perf_counter() - start
     feeds = completed(compiled.inputs, arrays.as_feeds(given, compiled.inputs))
     compiled.run(feeds)
@@ -101,7 +105,7 @@ def bench(
         )
 
 
-def _report(model: Path, shapes: dict[str, list[int]], **options: Any) -> Report:
+def _report(model: Path, shapes: dict[str, list[int]], seed: int | None, **options: Any) -> tuple[Report, Model]:
     """Compile without the cache, to get the record of the compiler's choices that a profile needs."""
     from tilewright.compiler.models import as_graph
     from tilewright.runtime.options import Options
@@ -109,7 +113,10 @@ def _report(model: Path, shapes: dict[str, list[int]], **options: Any) -> Report
     from tilewright.tools.inspection.reports import report_on
 
     with progress_bar() as progress:
-        return report_on(as_graph(model, shapes), Options.checked(**options), progress)
+        report = report_on(as_graph(model, shapes), Options.checked(**options), progress)
+    compiled = report.artifact.open(options["device"])
+    compiled.reseed(seed)
+    return report, compiled
 
 
 def _time_runs(model: Model, feeds: dict[str, Array], seconds: float) -> dict[str, float]:

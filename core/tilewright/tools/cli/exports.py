@@ -6,13 +6,14 @@ from typing import Any
 
 import click
 
-from tilewright.tools.cli.options import RECORDS, TARGET, model_options
+from tilewright.tools.cli.options import RECORDS, SEED, TARGET, model_options
 from tilewright.tools.cli.terminal import print_table
 
 
 @click.command()
 @model_options
 @RECORDS
+@SEED
 @click.option("-o", "--output", required=True, type=click.Path(path_type=Path), help="The folder to write.")
 @click.option("--name", help="What the files and the C functions are called. By default, as the model's file is.")
 def export(model: Path, output: Path, **options: Any) -> None:

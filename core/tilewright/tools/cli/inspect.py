@@ -73,7 +73,7 @@ def inspect(
     found: dict[str, Any] = {
         "model": str(model),
         "target": str(report.target),
-        "inputs": [_described(info) for info in signature.inputs],
+        "inputs": [_described(info) for info in signature.given_inputs],
         "outputs": [_described(info) | {"source": inspector.outputs()[info.name]} for info in signature.outputs],
         "weights_bytes": report.artifact.weights.size,
         "kernels": kernels,

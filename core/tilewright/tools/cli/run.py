@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tilewright.errors import Error
-from tilewright.tools.cli.options import RECORDS, input_options, model_options
+from tilewright.tools.cli.options import RECORDS, SEED, input_options, model_options
 from tilewright.tools.cli.terminal import print_table
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def open_model(model: Path, options: dict[str, Any]) -> Model:
         fixed = "target", "precision", "winograd", "shapes", "records"
         if any(source(name) is not click.core.ParameterSource.DEFAULT for name in fixed):
             raise click.UsageError("an export has its target, precision and shapes already, and its kernels")
-        return load(model, device=options["device"], threads=options["threads"])
+        return load(model, device=options["device"], threads=options["threads"], seed=options["seed"])
     from tilewright.compiler.models import compile
 
     return compile(model, **options, progress=True)
@@ -35,6 +35,7 @@ def open_model(model: Path, options: dict[str, Any]) -> Model:
 @click.command()
 @model_options
 @RECORDS
+@SEED
 @input_options
 @click.option("-o", "--output", type=click.Path(path_type=Path), help="A .npz file, or a .npy for a single output.")
 def run(model: Path, inputs: tuple[str, ...], output: Path | None, **options: Any) -> None:

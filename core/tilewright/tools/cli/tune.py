@@ -86,7 +86,7 @@ def tune(model: Path, inputs: tuple[str, ...], as_json: bool, **options: Any) ->
     subject: Any = model
     if given := arrays.read(inputs):
         subject = as_graph(model, options.pop("shapes"))
-        options["inputs"] = arrays.as_feeds(given, subject.signature().inputs)
+        options["inputs"] = arrays.as_feeds(given, subject.signature().given_inputs)
     try:
         with contextlib.ExitStack() as stack:
             if any(files):
