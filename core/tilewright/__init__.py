@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from tilewright.ir.index import Index, dim
     from tilewright.ir.math import ceil, erf, exp, floor, log, maximum, minimum, round, sqrt, tanh
     from tilewright.ir.reduction import max, min, prod, reduce, reduce_axis, sum
+    from tilewright.ir.scan import scan
     from tilewright.ir.serial import Steps
     from tilewright.ir.tensor import Tensor, constant, placeholder, size_from
     from tilewright.ir.tree import Block, Loop
@@ -46,7 +47,7 @@ __all__ = [
     "Target", "Template", "Tensor", "Variant", "Workload", "build", "ceil", "compile", "compute", "const", "constant",
     "dim", "equal", "erf", "exp", "export", "export_kernels", "floor", "hookimpl", "load", "log", "max", "maximum",
     "min", "minimum", "ops", "patch_onnxruntime", "placeholder", "prod", "reduce", "reduce_axis", "require",
-    "require_equal", "round", "size_from", "sqrt", "sum", "tanh", "tune", "where",
+    "require_equal", "round", "scan", "size_from", "sqrt", "sum", "tanh", "tune", "where",
 ]  # fmt: skip
 
 _MODULES = {
@@ -66,6 +67,7 @@ _MODULES = {
     "ir.index": "Index dim",
     "ir.math": "ceil erf exp floor log maximum minimum round sqrt tanh",
     "ir.reduction": "max min prod reduce reduce_axis sum",
+    "ir.scan": "scan",
     "ir.serial": "Steps",
     "ir.tensor": "Tensor constant placeholder size_from",
     "ir.tree": "Block Loop",

@@ -114,6 +114,8 @@ def require_rows(s: Schedule, block: Block) -> None:
         raise Decline("it does not start a kernel that reduces rows and then maps them")
     if any(isinstance(other, StepBlock) for other in blocks):
         raise Decline("the kernel has a serial block")
+    if any(loop.carried for loop in loops_in(s.tree.body)):
+        raise Decline("the kernel has a scan")
     if length == 1 or len(s.tree.body) < len(blocks):
         raise Decline("the result has no rows left, or some stages are placed already")
     for other in blocks:

@@ -22,9 +22,9 @@ _MAX_INDEX_COMPLEXITY = 96
 def inline_cheap_stages(s: Schedule, keep: Sequence[Compute]) -> None:
     """Inline every stage that has no arithmetic, or whose arithmetic would not be repeated."""
     for block in reversed(s.blocks):
-        if any(x in s.tree.outputs for x in block.tensors):
+        if any(x in s.tree.outputs for x in block.tensors) or not s.tree.consumers(block):
             continue
-        if block.reducer is None and block.tensors[0].source not in keep and not _is_serial(block):
+        if block.reducer is None and block.tensors[0].source not in keep and not _stays_in_place(s, block):
             is_free = all(node.op in _FREE_OPERATIONS or node.dtype == "bool" for node in expr.walk(block.values))
             depth = _depth(block) + max(map(_depth, s.tree.consumers(block)))
             if depth <= MAX_DEPTH and (is_free or _is_read_once(s, block)) and not _has_compounded(s, block):
@@ -32,8 +32,10 @@ def inline_cheap_stages(s: Schedule, keep: Sequence[Compute]) -> None:
                     s.compute_inline(block)
 
 
-def _is_serial(block: Block) -> bool:
-    return isinstance(block, StepBlock) or isinstance(block.tensors[0].source, Serial)
+def _stays_in_place(s: Schedule, block: Block) -> bool:
+    """Whether the block is part of a serial block, or fills a tensor that a scan carries."""
+    is_serial = isinstance(block, StepBlock) or isinstance(block.tensors[0].source, Serial)
+    return is_serial or s.tree.scan_carrying(block.tensors[0]) is not None
 
 
 def _depth(block: Block) -> int:
@@ -46,6 +48,8 @@ def _is_read_once(s: Schedule, block: Block) -> bool:
     consumer, *others = s.tree.consumers(block)
     reads = {load.args[1:] for load in consumer.loads if load.args[0] in block.tensors}
     visits = typical(volume(axis.extent for axis in (*consumer.axes, *consumer.reduce_axes)))
+    for steps in (loop for loop in s.loops(consumer) if loop.carried and loop not in s.loops(block)):
+        visits *= typical(steps.extent)
     return not others and len(reads) == 1 and visits < 2 * typical(volume(block.tensors[0].shape))
 
 

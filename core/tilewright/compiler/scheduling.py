@@ -20,8 +20,9 @@ from tilewright.graph.graph import call_of, is_constant, operation_of
 from tilewright.ir import expr
 from tilewright.ir.compute import compute
 from tilewright.ir.index import as_index, volume
+from tilewright.ir.scan import Scan
 from tilewright.ir.tensor import Compute, Tensor, placeholder, stages
-from tilewright.ir.tree import Block, LoopKind, LoopTree, StepBlock, blocks_in, loops_in
+from tilewright.ir.tree import Block, LoopKind, LoopTree, StepBlock, blocks_in, loops_in, nest_of
 from tilewright.schedule import Schedule
 from tilewright.target import Target
 
@@ -153,10 +154,11 @@ class Scheduler(TemplateChooser):
 
 
 def _storable(result: Tensor, *, is_templated: bool) -> Tensor:
-    """A result is a stage with one tensor. A template's reduction gets one after it, for the epilogue."""
+    """A result is a block with one tensor. A template's reduction gets one after it, for the epilogue."""
     stage = result.source
     assert isinstance(stage, Compute)
-    return ops.copy(result) if len(stage.tensors) > 1 or (is_templated and stage.reducer is not None) else result
+    has_several = len(stage.tensors) > 1 and not isinstance(stage, Scan)
+    return ops.copy(result) if has_several or (is_templated and stage.reducer is not None) else result
 
 
 def _literal(tensor: Tensor) -> expr.Expr:
@@ -190,4 +192,6 @@ def _is_untouched(s: Schedule, block: Block, loops: Sequence[object]) -> bool:
     if isinstance(block, StepBlock):  # Its first store stands for the whole nest.
         whole = [s.tree.body[s.tree.position(block)]]
         return block is blocks_in(whole)[0] and all(loop.kind is LoopKind.SERIAL for loop in loops_in(whole))
+    if nest_of(block).parent is not None:  # The rule for a scan has had it, or else a template has taken the scan.
+        return False
     return all(loop.kind is LoopKind.SERIAL and len(loop.body) == 1 for loop in s.loops(block))

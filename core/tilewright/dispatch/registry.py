@@ -259,7 +259,7 @@ class Catalogue:
         target = subject[-1] if op is None else subject[0].target
         current = self.former_names.get(name, name)
         found = [candidate for candidate in self.candidates(op, target) if candidate.full_name == current]
-        if not found or (op is None and found[0].is_for_steps != isinstance(subject[1], StepBlock)):
+        if not found or (op is None and not _is_for(found[0], *subject[:2])):
             raise Error(f"target '{target}' has no {'rule' if op is None else 'template'} '{name}' for this kernel")
         accepting, verdicts = _first_accepting(found, *subject)
         if accepting is None:
@@ -270,8 +270,7 @@ class Catalogue:
         self, s: Schedule, block: Block, target: Target, preferred: str | None = None
     ) -> tuple[Rule, list[Verdict]]:
         """The `preferred` rule if it accepts a block, or else the cheapest that does; and the verdict on each."""
-        is_step = isinstance(block, StepBlock)
-        candidates = [rule for rule in self.candidates(None, target) if rule.is_for_steps == is_step]
+        candidates = [rule for rule in self.candidates(None, target) if _is_for(rule, s, block)]
         named = [rule for rule in candidates if self.is_called(rule, preferred, target)]
         rule, verdicts = _first_accepting(named, s, block, target)
         if rule is None:
@@ -285,6 +284,12 @@ class Catalogue:
             parts = ("target", claim) if isinstance(claim, str) else claim
             what = f"{parts[0]} '{parts[1]}'" if len(parts) == 2 else str(self.loaded[parts])
             raise Error(f"{what} is registered by both plugin '{self.plugin_of[claim]}' and plugin '{plugin}'")
+
+
+def _is_for(rule: Rule, s: Schedule, block: Block) -> bool:
+    """Whether a rule is for this kind of block: a step of a serial block, the start of a scan, or any other."""
+    starts_scan = bool(s.tree.plain_scan_from(block))
+    return rule.is_for_steps == isinstance(block, StepBlock) and rule.is_for_scans == starts_scan
 
 
 def _fulfilled(promise: _Deferred) -> Catalogue:

@@ -163,6 +163,8 @@ class Rule(_Keyed):
 
     is_for_steps: ClassVar[bool] = False
     """Whether it is offered the first store of each nest of a serial block, in place of the pure blocks."""
+    is_for_scans: ClassVar[bool] = False
+    """Whether it is offered the first block of each scan, in place of other blocks. It schedules the whole scan."""
 
     def check(self, s: Schedule, block: Block, target: Target) -> None:
         """Raise `Decline` if this rule should not schedule the block."""

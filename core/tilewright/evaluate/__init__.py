@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tilewright.errors import Error
+from tilewright.evaluate.scan import evaluate_scan
 from tilewright.evaluate.stage import evaluate_stage
 from tilewright.ir.index import Dim
 from tilewright.ir.rewrite import SizeRewriter
+from tilewright.ir.scan import Scan
 from tilewright.ir.tensor import Array, Constant, Tensor, stages
 
 __all__ = ["evaluate"]
@@ -35,7 +37,12 @@ def evaluate(
 
     with np.errstate(all="ignore"):
         for stage in order:
-            results = evaluate_stage(stage, {tensor: value_of(tensor) for tensor in stage.inputs}, with_sizes)
+            arrays = {tensor: value_of(tensor) for tensor in stage.inputs}
+            if isinstance(stage, Scan):
+                results = evaluate_scan(stage, arrays, with_sizes)
+            else:
+                results = evaluate_stage(stage, arrays, with_sizes)
+            del arrays
             values.update(zip(stage.tensors, results, strict=True))
             for tensor in stage.inputs:
                 readers[tensor] -= 1

@@ -2,8 +2,8 @@
 
 A template's node or a reduction takes along its elementwise tail. Then every other node that has no reduction joins
 its readers, if they are all in one group and it would not be recomputed there. Last, groups that reduce along the same
-rows merge. A node with a serial block stays alone. Nodes are judged by the structure of their computes, so a user's own
-fuse just as ours do. A kernel has one result, unless it computes several results of one call, as of a split.
+rows merge. A node with a serial block or a scan stays alone. Nodes are judged by the structure of their computes, so a
+user's own fuse just as ours do. A kernel has one result, unless it computes several results of one call, as of a split.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from tilewright.ir import expr
 from tilewright.ir.division import ravel
 from tilewright.ir.index import ZERO, as_index, volume
 from tilewright.ir.rewrite import Rewriter
+from tilewright.ir.scan import Scan
 from tilewright.ir.serial import Serial
 from tilewright.ir.tensor import Compute, Tensor, postorder
 
@@ -84,7 +85,7 @@ def fuse(graph: Graph, chooser: Chooser) -> list[Group]:
     group_of: dict[Tensor, Group] = {}
     for node in graph.nodes:
         own = stages_of(node)
-        is_serial = any(isinstance(stage, Serial) for stage in own)
+        is_serial = any(isinstance(stage, Serial | Scan) for stage in own)
         if node in anchors or is_serial or any(stage.reducer for stage in own):
             group_of[node] = Group([node], node if node in anchors else None, is_serial, templates.get(node))
     for head, group in list(group_of.items()):
@@ -220,7 +221,7 @@ def _shares_rows(producer: Group, consumer: Group) -> bool:
 
 def _single_stage(node: Tensor) -> Compute | None:
     stage, *others = stages_of(node)
-    return None if others or stage.reducer or isinstance(stage, Serial) else stage
+    return None if others or stage.reducer or isinstance(stage, Serial | Scan) else stage
 
 
 def _reads_in_place(node: Tensor, source: Tensor) -> bool:

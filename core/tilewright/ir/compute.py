@@ -18,6 +18,12 @@ MAX_DEPTH = 100
 _SIZE_CONDITION_OPS = ("and", "or", "not", "below_zero", "const")
 
 
+class StepVar(Var):
+    """The step of a scan. The computes in the scan's body may use it, though it is none of their axes."""
+
+    __slots__ = ()
+
+
 def require(condition: Expr | bool, message: str) -> Check:
     """State a condition on sizes.
 
@@ -104,10 +110,12 @@ def compute(
     def finish(stage: Compute, stage_name: str) -> tuple[Tensor, ...]:
         """Add the checks to a stage, and return its tensors."""
         bound = {*stage.axes, *stage.reduce_axes}
-        if stray := [var for value in stage.values for var in value.uses if isinstance(var, Var) and var not in bound]:
+        used = [var for value in stage.values for var in value.uses if isinstance(var, Var)]
+        if stray := [var for var in used if var not in bound and not isinstance(var, StepVar)]:
             raise Error(f"compute '{name}' uses the axis '{stray[0].name}' outside any reduction over it")
         stage.checks = (*pending, *require_sizes((axis.extent for axis in (*stage.axes, *stage.reduce_axes)), name))
-        if not in_bounds:
+        never_runs = any(isinstance(var, StepVar) and var.extent.hi < 1 for var in used)
+        if not in_bounds and not never_runs:
             guard_reads(stage, name)
         return stage.named(stage_name)
 

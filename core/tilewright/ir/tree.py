@@ -62,7 +62,12 @@ class Loop:
     body: list[TreeNode] = field(default_factory=list)
     parent: Loop | None = None
     is_ordered: bool = False
-    """Whether it is a loop of a serial block whose iterations may see each other's stores."""
+    """Whether its iterations may see each other's stores, as in a scan or in some loops of a serial block."""
+    holds_nests: bool = False
+    """Whether its body is a list of nests, as the kernel's is. That is so for the steps of a scan, and for the
+    innermost of the loops that `tile_nests` makes. The blocks in it may move among those nests, but cannot leave."""
+    carried: tuple[Tensor, ...] = ()
+    """For the steps of a scan: the tensors that are filled before the loop, and again at the end of each step."""
 
     @property
     def may_exit(self) -> bool:
@@ -132,6 +137,12 @@ class Block:
     def conditions(self) -> tuple[Guard, ...]:
         """All the guards that must hold for the block to run, in terms of the loop variables."""
         return (*self.guards, *map(self.bind, self.domain))
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it still has one unmarked loop for each axis."""
+        is_unmarked = all(loop.kind is LoopKind.SERIAL for loop in loops_around(self))
+        return len(self.steps) == 1 and not self.placed and is_unmarked
 
     @property
     def reduction_loops(self) -> list[Loop]:
@@ -225,6 +236,13 @@ def path_to(loop: Loop) -> list[Loop]:
     return [*loops_around(loop), loop]
 
 
+def nest_of(node: TreeNode) -> TreeNode:
+    """The nest that a node is part of. Its parent is None, or a loop that holds nests."""
+    while node.parent is not None and not node.parent.holds_nests:
+        node = node.parent
+    return node
+
+
 def nest(loops: Sequence[Loop], body: Sequence[TreeNode]) -> list[TreeNode]:
     """Put `body` inside `loops`, outermost first."""
     nodes = list(body)
@@ -273,7 +291,24 @@ class LoopTree:
         return self.body.index([*loops_around(node), node][0])
 
     def in_one_nest(self, a: TreeNode, b: TreeNode) -> bool:
-        return self.position(a) == self.position(b)
+        return nest_of(a) is nest_of(b)
+
+    def position_in(self, holder: Loop | None, node: TreeNode) -> int:
+        """The number of the child of `holder`, or of the kernel, that holds `node`. It is -1 if the node is outside."""
+        path = [*loops_around(node), node]
+        return next((self.siblings(part).index(part) for part in path if part.parent is holder), -1)
+
+    def scan_carrying(self, tensor: Tensor) -> Loop | None:
+        """The loop over the steps of the scan that carries this tensor, if one does."""
+        return next((loop for loop in loops_in(self.body) if tensor in loop.carried), None)
+
+    def plain_scan_from(self, block: Block) -> list[TreeNode]:
+        """If the block starts a scan that has not been scheduled: the nests that fill its tensors, and its steps."""
+        steps = self.scan_carrying(block.tensors[0])
+        if steps is None or steps.parent is not None or block is not self.writers(steps.carried[0])[0]:
+            return []
+        nests = self.body[self.position(block) : self.position(steps) + 1]
+        return nests if all(member.is_plain for member in blocks_in(nests)) else []
 
     def writers(self, tensor: Tensor) -> list[Block]:
         return [block for block in blocks_in(self.body) if tensor in block.tensors]

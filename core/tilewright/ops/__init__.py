@@ -13,6 +13,7 @@ from tilewright.ops.convolution import (
 )
 from tilewright.ops.definition import operator
 from tilewright.ops.deformable import deformable_conv2d
+from tilewright.ops.determinant import determinant
 from tilewright.ops.einsum import einsum
 from tilewright.ops.elementwise import (
     abs,
@@ -62,6 +63,7 @@ from tilewright.ops.elementwise import (
     tanh,
     where,
 )
+from tilewright.ops.fourier import dft
 from tilewright.ops.indexing import dilate, flip, slice, split, take, take_along_axis, take_nd
 from tilewright.ops.layouts import layout_transform
 from tilewright.ops.linear import batch_matmul, dense, matmul
@@ -105,8 +107,8 @@ __all__ = [
     "atan", "atanh", "attention", "avg_pool", "batch_flatten", "batch_matmul", "batch_norm", "bias_add", "broadcast_to",
     "cast", "ceil", "clip", "concat", "conv", "conv2d_nchw", "conv2d_nchwc", "conv2d_nhwc", "conv2d_transpose",
     "conv2d_winograd_nhwc", "conv3d_ndhwc", "conv_transpose", "copy", "cos", "cosh", "cross_entropy",
-    "cross_entropy_with_logits", "cumprod", "cumsum", "deformable_conv2d", "dense", "depthwise_conv2d", "dilate",
-    "divide", "einsum", "elu", "equal", "erf", "exp", "expand_dims", "expm1", "flip", "floor", "gelu",
+    "cross_entropy_with_logits", "cumprod", "cumsum", "deformable_conv2d", "dense", "depthwise_conv2d", "determinant",
+    "dft", "dilate", "divide", "einsum", "elu", "equal", "erf", "exp", "expand_dims", "expm1", "flip", "floor", "gelu",
     "global_avg_pool", "global_max_pool", "greater", "greater_equal", "grid_sample", "group_conv2d", "group_norm",
     "layer_norm", "layout_transform", "leaky_relu", "less", "less_equal", "log", "log1p", "log_cumsum_exp",
     "log_softmax", "logical_and", "logical_not", "logical_or", "matmul", "max", "max_pool", "maximum", "mean", "min",

@@ -113,7 +113,7 @@ def normal(radius_bits: Tensor, angle_bits: Tensor, mean: float, scale: float, d
             above_zero = (bitwise("shr", for_radius, 33).astype(DType.INT32).astype(DType.FLOAT32) + 0.5) * 2.0**-31
             turns = (for_angle.astype(DType.INT32) & 0xFFFFFF).astype(DType.FLOAT32) * 2.0**-24
         radius = expr.function("sqrt", abs(expr.function("log", above_zero) * 2))
-        return (radius * sine_of_turns(turns) * scale + mean).astype(dtype)
+        return (radius * sine_of_turns(turns, 11 if dtype is DType.FLOAT64 else 7) * scale + mean).astype(dtype)
 
     return map_elements("normal", element, radius_bits, angle_bits)
 

@@ -6,7 +6,7 @@ In the private methods here and in the subclasses, `name` is the primitive that 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
 from tilewright.errors import Error
@@ -16,6 +16,7 @@ from tilewright.ir.index import Size, Var
 from tilewright.ir.intrinsic import Intrinsic, intrinsic_named
 from tilewright.ir.printer import format_tree
 from tilewright.ir.rewrite import Rewriter, redirect
+from tilewright.ir.scan import Scan
 from tilewright.ir.serial import Assign, Serial, SerialStatement, mapped, stored_to
 from tilewright.ir.tensor import Compute, Tensor, stages
 from tilewright.ir.tree import (
@@ -29,6 +30,7 @@ from tilewright.ir.tree import (
     loops_around,
     loops_in,
     nest,
+    nest_of,
 )
 
 BlockRef: TypeAlias = Block | Tensor | str
@@ -108,15 +110,16 @@ class ScheduleBase:
         self._taken: dict[str, set[str]] = {"loop": set(), "block": set(), "tensor": set()}
         for tensor in inputs:
             self._register(tensor)
+        needed = {*results, *(tensor for compute in computes for tensor in compute.inputs)}
         for compute in computes:
             if isinstance(compute, Serial):
                 first_copy, *others = self._serial_nests(compute)
                 self.tree.body += others if in_place and compute is computes[-1] else [first_copy, *others]
                 continue
-            block = self._new_block(compute.tensors, compute.axes, compute.values)
-            block.reduce_axes = compute.reduce_axes
-            block.reducer = compute.reducer
-            self.tree.body += self._plain_nest(block)
+            if isinstance(compute, Scan):
+                self.tree.body += self._scan_nests(compute, needed)
+                continue
+            self.tree.body += self._plain_nest(self._block_of(compute))
 
     def __str__(self) -> str:
         return format_tree(self.tree)
@@ -202,7 +205,12 @@ class ScheduleBase:
             if self.tree.is_revised(block.tensors[0]):
                 raise ScheduleError(name, block, "it is part of a serial block, of which only loops can be scheduled")
 
+    def _require_uncarried(self, name: str, block: Block) -> None:
+        if self.tree.scan_carrying(block.tensors[0]) is not None:
+            raise ScheduleError(name, block, "it fills a tensor that a scan carries, so it must stay as it is")
+
     def _require_undecomposed(self, name: str, block: Block) -> None:
+        self._require_uncarried(name, block)
         if len(self.tree.writers(block.tensors[0])) > 1:
             raise ScheduleError(name, block, "its reduction has been decomposed; do that last")
 
@@ -247,12 +255,60 @@ class ScheduleBase:
         name = tensors[0].name if len(tensors) == 1 else tensors[0].name.rpartition(".")[0]
         return Block(self._unique_name("block", name), tensors, tuple(axes), tuple(values))
 
+    def _block_of(self, compute: Compute) -> Block:
+        block = self._new_block(compute.tensors, compute.axes, compute.values)
+        block.reduce_axes = compute.reduce_axes
+        block.reducer = compute.reducer
+        return block
+
     def _plain_nest(self, block: Block) -> list[TreeNode]:
         """Give a block one loop per axis."""
         loops = [self._new_loop(axis.name, axis.extent) for axis in block.axes]
         loops += [self._new_loop(axis.name, axis.extent, block.tensors[0]) for axis in block.reduce_axes]
         axes = (*block.axes, *block.reduce_axes)
         block.steps = [Rewriter({axis: loop.var.index for axis, loop in zip(axes, loops, strict=True)})]
+        return nest(loops, [block])
+
+    def _scan_nests(self, scan: Scan, needed: Collection[Tensor]) -> list[TreeNode]:
+        """The nests of a scan: those that fill the carried tensors, the steps, and copies for the `needed` results.
+
+        Each step runs the body, then stores a row of each stack, and last overwrites the carried tensors.
+        """
+        steps = self._new_loop(scan.step.name, scan.step.extent)
+        steps.is_ordered = True
+        steps.holds_nests = True
+        steps.carried = scan.carried
+        count = len(scan.carried)
+        stacks = {stack: row for stack, row in zip(scan.tensors[count:], scan.rows, strict=True) if stack in needed}
+        nodes = []
+        for carried, start in zip(scan.carried, scan.starts, strict=True):
+            nodes += self._copy_nest(f"{carried.name}.start", carried, start)
+
+        at_step = Rewriter({scan.step: steps.var.index})
+        body = []
+        for compute in stages([*scan.nexts, *stacks.values()], scan.inputs):
+            block = self._block_of(compute)
+            block.values = tuple(map(at_step.expr, block.values))
+            body += self._plain_nest(block)
+        for stack, row in stacks.items():
+            body += self._copy_nest(stack.name, stack, row, steps)
+        for carried, new in zip(scan.carried, scan.nexts, strict=True):
+            body += self._copy_nest(carried.name, carried, new)
+        nodes += nest([steps], body)
+
+        for result, carried in zip(scan.tensors, scan.carried, strict=False):
+            nodes += self._copy_nest(result.name, result, carried) if result in needed else []
+        return nodes
+
+    def _copy_nest(self, name: str, target: Tensor, source: Tensor, row: Loop | None = None) -> list[TreeNode]:
+        """The nest of a block that copies a tensor to another, or to the row of it that an outer loop chooses."""
+        axes = [Var(f"i{n}", size) for n, size in enumerate(target.shape)]
+        copied = axes if row is None else axes[1:]
+        value = expr.load(source, [axis.index for axis in copied])
+        block = Block(self._unique_name("block", name), (self._register(target),), tuple(axes), (value,))
+        loops = [self._new_loop(axis.name, axis.extent) for axis in copied]
+        around = loops if row is None else [row, *loops]
+        block.steps = [Rewriter({axis: loop.var.index for axis, loop in zip(axes, around, strict=True)})]
         return nest(loops, [block])
 
     def _serial_nests(self, serial: Serial) -> list[TreeNode]:
@@ -301,13 +357,13 @@ class ScheduleBase:
         """
         self._require_undecomposed(name, block)
         top: TreeNode = block
-        while top.parent is not None and len(top.parent.body) == 1:
+        while top is not nest_of(block) and top.parent is not None and len(top.parent.body) == 1:
             top = top.parent
         for producer in self.tree.producers(block):
             # If the block does not move, only a producer inside the loops of its own reduction is in the way.
             inside = any(loop in loops_around(producer) for loop in block.reduction_loops)
             if self.tree.in_one_nest(producer, block) and (moving or inside or not block.placed):
                 raise ScheduleError(name, block, f"it shares loops with {producer!r}; place consumers before producers")
-        if top.parent is not None and not block.placed:
+        if top is not nest_of(block) and not block.placed:
             raise ScheduleError(name, block, "a consumer has been placed inside its loops")
         return top

@@ -8,7 +8,7 @@ from tilewright.ir.expr import Expr
 from tilewright.ir.index import Var
 from tilewright.ir.rewrite import OperationRewriter
 from tilewright.ir.tensor import Tensor
-from tilewright.ir.tree import Block, Digit, Loop, PrefetchHint, Storage, blocks_in, loops_around
+from tilewright.ir.tree import Block, Digit, Loop, PrefetchHint, Storage, blocks_in, loops_around, nest_of, path_to
 from tilewright.schedule.base import BlockRef, ScheduleError, primitive
 from tilewright.schedule.placement import PlacementPrimitives
 
@@ -39,6 +39,13 @@ class CachingPrimitives(PlacementPrimitives):
             raise ScheduleError(name, block, f"it shares loops with the block that computes '{tensor.name}'")
         if at is not None:
             self._require_encloses(name, at, [block])
+            reads = [load for load in block.loads if load.args[0] is tensor]
+            self._require_old_values(name, block, reads, self._place_before(at, block))
+        for writer in self.tree.writers(tensor):
+            shared = [loop for loop in loops_around(block) if loop in loops_around(writer)]
+            if shared and (at is None or shared[-1] not in path_to(at)):
+                reason = f"'{tensor.name}' changes in each iteration of {shared[-1]!r}, so copy it there or further in"
+                raise ScheduleError(name, block, reason, shared[-1:])
         converted = tensor.dtype if dtype is None else as_dtype(dtype)
         if converted is not tensor.dtype and not _always_converts(block, tensor, converted):
             raise ScheduleError(name, block, f"it does not convert all that it reads of '{tensor.name}' to {converted}")
@@ -72,6 +79,11 @@ class CachingPrimitives(PlacementPrimitives):
         if at is not None:
             self._require_live(name, at)
             self._require_finished_in(name, block, at)
+            self._require_stays_inside(name, block, at)
+        elif (holder := nest_of(block).parent) is not None:
+            raise ScheduleError(
+                name, block, f"it works on the tiles or steps of {holder!r}; give a loop as at=", [holder]
+            )
         results = block.tensors
         caches = tuple(self._cache_of(tensor, scope) for tensor in block.tensors)
         for loop in block.reduction_loops:

@@ -51,7 +51,7 @@ class LoopPrimitives(ScheduleBase):
             raise ScheduleError("fuse", loops, "it needs at least one loop")
         self._require_plain("fuse", *loops)
         for outer, inner in itertools.pairwise(loops):
-            if outer.body != [inner]:
+            if outer.body != [inner] or outer.holds_nests:
                 raise ScheduleError("fuse", inner, f"it is not the only thing directly inside {outer!r}")
             if outer.reduces is not inner.reduces:
                 raise ScheduleError("fuse", inner, f"only one of it and {outer!r} is a reduction loop")
@@ -82,7 +82,7 @@ class LoopPrimitives(ScheduleBase):
         for loop in chain:
             self._require_unordered("reorder", loop)
         for loop in chain[:-1]:
-            if len(loop.body) > 1:
+            if len(loop.body) > 1 or loop.holds_nests:
                 raise ScheduleError("reorder", loop, "it holds more than one nest; reorder before placing blocks in it")
         wanted = iter(loops)
         order = [next(wanted) if loop in loops else loop for loop in chain]
@@ -104,6 +104,8 @@ class LoopPrimitives(ScheduleBase):
         self._require_independent("vectorize", loop)
         self._require_constant("vectorize", loop, _MAX_LANES)
         self._require_none_around("vectorize", loop, (LoopKind.VECTOR,), (LoopKind.VECTOR, LoopKind.PARALLEL))
+        if any(inner.holds_nests for inner in loops_in([loop])):
+            raise ScheduleError("vectorize", loop, "it runs over tiles; vectorize the loops within a tile instead")
         if any(inner.may_exit for inner in loops_in([loop])):
             raise ScheduleError("vectorize", loop, "it holds a loop that each lane could leave at another time")
         if len({block.tensors for block in blocks_in([loop]) if not isinstance(block, StepBlock)}) > 1:
@@ -145,7 +147,10 @@ class LoopPrimitives(ScheduleBase):
         siblings = self.tree.siblings(old[0])
         parent = old[0].parent
         siblings[siblings.index(old[0])] = new[0]
+        holds_nests = old[-1].holds_nests
+        old[-1].holds_nests = False
         nest(new, old[-1].body)
+        new[-1].holds_nests = holds_nests
         new[0].parent = parent
 
     def _require_serial(self, name: str, loop: Loop) -> None:

@@ -1,7 +1,9 @@
 """Primitives that move a block next to its consumers or its producer, or inline it into them."""
 
+import functools
 from collections.abc import Sequence, Set
 
+from tilewright.ir import expr
 from tilewright.ir.expr import Expr, rounded
 from tilewright.ir.guards import Guard, at_least, less_than
 from tilewright.ir.index import ONE, ZERO, Index, Site, Var, is_size, minimum
@@ -18,6 +20,7 @@ from tilewright.ir.tree import (
     loops_around,
     loops_in,
     nest,
+    nest_of,
     path_to,
 )
 from tilewright.schedule.base import BlockRef, ScheduleBase, ScheduleError, primitive
@@ -37,7 +40,10 @@ class PlacementPrimitives(ScheduleBase):
         block = self._block_to_change(name, block)
         self._require_intermediate(name, block)
         top = self._own_nest(name, block)
-        self._require_encloses(name, loop, self.tree.consumers(block))
+        consumers = self.tree.consumers(block)
+        self._require_encloses(name, loop, consumers)
+        self._require_stays_inside(name, block, loop)
+        self._require_old_values(name, block, block.loads, self._place_before(loop, consumers[0]))
         self.tree.remove(top)
         return self._place(block, loop, clamp=clamp)
 
@@ -56,6 +62,9 @@ class PlacementPrimitives(ScheduleBase):
             raise ScheduleError(name, loop, f"it holds no producer of {block!r}")
         producer = inside[-1]
         self._require_pure(name, producer)
+        self._require_uncarried(name, producer)
+        self._require_stays_inside(name, block, loop)
+        self._require_old_values(name, block, block.loads, producer)
         if any(other.tensors != producer.tensors for other in inside):
             raise ScheduleError(name, loop, f"it holds more than one producer of {block!r}")
         axes = self._elementwise_axes(name, block, producer)
@@ -71,6 +80,9 @@ class PlacementPrimitives(ScheduleBase):
         self._require_intermediate(name, block)
         top = self._own_nest(name, block)
         values = {consumer: self._inlined(name, block, consumer) for consumer in self.tree.consumers(block)}
+        for consumer, inlined in values.items():
+            self._require_stays_inside(name, block, consumer)
+            self._require_old_values(name, block, expr.loads(inlined), consumer)
         self.tree.remove(top)
         for consumer, inlined in values.items():
             consumer.values = inlined
@@ -85,6 +97,9 @@ class PlacementPrimitives(ScheduleBase):
             raise ScheduleError(name, block, "it reads only the kernel's inputs")
         producer = producers[-1]
         self._require_pure(name, producer)
+        self._require_uncarried(name, producer)
+        self._require_stays_inside(name, block, producer)
+        self._require_old_values(name, block, block.loads, producer)
         self._require_intermediate(name, producer)
         if self.tree.consumers(producer) != [block]:
             raise ScheduleError(name, block, f"it is not the only consumer of {producer!r}")
@@ -95,6 +110,11 @@ class PlacementPrimitives(ScheduleBase):
         self.tree.remove(top)
         self.tree.insert([block], producer)
         self.tree.remove(producer)
+
+    def _place_before(self, loop: Loop, consumer: Block) -> TreeNode:
+        """What a block that is put in `loop`, before a consumer, comes after: an earlier child, or the loop's start."""
+        position = self.tree.position_in(loop, consumer)
+        return loop.body[position - 1] if position else loop
 
     def _place(self, block: Block, loop: Loop, *, clamp: bool = False) -> list[Loop]:
         """Put a block inside `loop`, before its first consumer, in new loops over just the tile that is read there."""
@@ -166,6 +186,30 @@ class PlacementPrimitives(ScheduleBase):
         if any(tensor in self.tree.outputs for tensor in block.tensors):
             raise ScheduleError(name, block, "it is an output of the kernel, so all of it must be stored")
 
+    def _require_stays_inside(self, name: str, block: Block, place: TreeNode) -> None:
+        """Refuse to move a block's work out of the steps of its scan, or out of the loop over its tiles."""
+        holder = nest_of(block).parent
+        if holder is not None and holder is not place and holder not in loops_around(place):
+            raise ScheduleError(name, block, f"it cannot leave {holder!r}, whose tiles or steps it works on")
+
+    def _require_old_values(self, name: str, block: Block, loads: Sequence[Expr], place: TreeNode) -> None:
+        """Refuse to read a carried tensor at a place where this step may have overwritten it already.
+
+        The block that overwrites the tensor may still read each element as it does so.
+        """
+        for load in loads:
+            tensor, *indices = load.args
+            steps = self.tree.scan_carrying(tensor)
+            if steps is None or steps not in loops_around(place):
+                continue
+            carry = self.tree.writers(tensor)[-1]
+            in_place = place is carry and all(
+                index is axis.index or (index is ZERO and axis.extent is ONE)
+                for index, axis in zip(indices, carry.axes, strict=True)
+            )
+            if not in_place and self.tree.position_in(steps, place) >= self.tree.position_in(steps, carry):
+                raise ScheduleError(name, block, f"it would read '{self.tree.names[tensor]}' as the step overwrites it")
+
     def _require_encloses(self, name: str, loop: Loop, consumers: Sequence[Block]) -> None:
         """Refuse a loop that does not enclose all the consumers."""
         self._require_live(name, loop)
@@ -199,8 +243,10 @@ class PlacementPrimitives(ScheduleBase):
         """Map each axis of `block` to an axis of `producer`. The block must read the producer once for each element."""
         if block.placed or block.reducer is not None:
             raise ScheduleError(name, block, "it is a reduction" if block.reducer else "it has already been placed")
+        position = functools.partial(self.tree.position_in, nest_of(block).parent)
         for other in self.tree.producers(block):
-            if other.tensors != producer.tensors and self.tree.position(other) >= self.tree.position(producer):
+            is_from_last_step = self.tree.scan_carrying(other.tensors[0]) in loops_around(block)
+            if other.tensors != producer.tensors and position(other) >= position(producer) and not is_from_last_step:
                 raise ScheduleError(name, block, f"it also reads {other!r}, which is not complete by then")
         reads = {load.args[1:] for load in block.loads if load.args[0] in producer.tensors}
         pairs = [(index.atom, axis) for index, axis in zip(next(iter(reads)), producer.axes, strict=True)]

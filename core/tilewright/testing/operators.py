@@ -131,6 +131,8 @@ OPERATORS |= {
     "deformable_conv2d": layers.deformable_conv,
     "dense": layers.dense,
     "depthwise_conv2d": layers.packed_depthwise,
+    "determinant": _on("b33", ops.determinant, between=(-1, 1)),
+    "dft": _on("bc2", lambda x: [ops.dft(x, 12), ops.dft(x, 10, inverse=True, onesided=True)]),
     "dilate": _on("bc", lambda x: ops.dilate(x, (1, 3), 2)),
     "divide": _on("a1c,bc", ops.divide, between=_POSITIVE),
     "einsum": _on("abc,cd,b", partial(ops.einsum, "abc,cd,b->da")),

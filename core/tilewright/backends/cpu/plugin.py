@@ -15,6 +15,7 @@ from tilewright.backends.cpu.templates import (
     pool,
     rows,
     rules,
+    scan,
     steps,
     transposed,
     winograd,
@@ -45,4 +46,4 @@ def tilewright_register(registry: Registry) -> None:
     registry.add_rewrites(widen_activation)
     registry.add_micro_kernels(*micro_kernels.X86)
     registry.add_templates(*narrow.Strip.for_ops(*plain, *grouped), *narrow.Dot.for_ops(*plain), norm.Pieces)
-    registry.add_templates(rules.Elementwise, rules.Reduction, rows.Rows, steps.SerialRule)
+    registry.add_templates(rules.Elementwise, rules.Reduction, rows.Rows, steps.SerialRule, scan.ScanRule)

@@ -17,7 +17,7 @@ def tilewright_register(registry: Registry) -> None:
 
 
 def _gpu_templates() -> list[type[Template] | type[Rule]]:
-    from tilewright.backends.gpu.templates import int8, pool, rows, rules, stencil, steps, tiled, vector
+    from tilewright.backends.gpu.templates import int8, pool, rows, rules, scan, stencil, steps, tiled, vector
 
     plain, grouped, depthwise = ([f"{kind}conv{rank}d" for rank in (1, 2, 3)] for kind in ("", "group_", "depthwise_"))
     return [
@@ -32,10 +32,11 @@ def _gpu_templates() -> list[type[Template] | type[Rule]]:
         rules.ThreadReduction,
         rows.ThreadRows,
         steps.ThreadSteps,
+        scan.ThreadScan,
     ]
 
 
 def _serial_rules() -> list[type[Rule]]:
     from tilewright.backends.gpu.templates import serial
 
-    return [serial.Loops, serial.PlainSteps]
+    return [serial.Loops, serial.PlainSteps, serial.PlainScan]

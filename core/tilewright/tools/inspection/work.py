@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from tilewright.compiler.report import FusedKernel
 from tilewright.graph.graph import stages_of
 from tilewright.ir import expr
+from tilewright.ir.scan import Scan
 from tilewright.ir.tensor import Compute
 from tilewright.ir.tree import Block, blocks_in
 from tilewright.runtime.sizes import Sizes
@@ -22,11 +23,13 @@ def count_flops(kernel: FusedKernel, sizes: Sizes) -> int:
     def operations(values: Iterable[expr.Expr]) -> int:
         return sum(node.op in _ARITHMETIC for node in expr.walk(values))
 
-    return sum(
-        _points(stage, sizes) * (operations(stage.values) + operations(stage.reducer.combined if stage.reducer else ()))
-        for node in kernel.group.nodes
-        for stage in stages_of(node)
-    )
+    def of_stage(stage: Compute) -> int:
+        if isinstance(stage, Scan):
+            return max(sizes[stage.step.extent], 0) * sum(map(of_stage, stage.body))
+        combining = operations(stage.reducer.combined) if stage.reducer else 0
+        return _points(stage, sizes) * (operations(stage.values) + combining)
+
+    return sum(of_stage(stage) for node in kernel.group.nodes for stage in stages_of(node))
 
 
 def count_bytes(kernel: FusedKernel, sizes: Sizes) -> int:

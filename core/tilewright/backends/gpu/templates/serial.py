@@ -39,3 +39,12 @@ class PlainSteps(Rule, target="serial", name="steps"):
 
     def schedule(self, s: Schedule, block: Block, target: Target, config: Config) -> None:
         """There is nothing to change."""
+
+
+class PlainScan(Rule, target="serial", name="scan"):
+    """A scan's loops, as they are written."""
+
+    is_for_scans = True
+
+    def schedule(self, s: Schedule, block: Block, target: Target, config: Config) -> None:
+        """There is nothing to change."""

@@ -10,7 +10,7 @@ from tilewright.ir.division import ravel
 from tilewright.ir.index import ZERO, Size, Var, ceil_div
 from tilewright.ir.rewrite import Rewriter, typical
 from tilewright.ir.tensor import Tensor
-from tilewright.ir.tree import Block, Loop, LoopKind
+from tilewright.ir.tree import Block, Loop, LoopKind, nest_of
 from tilewright.schedule import Schedule
 from tilewright.schedule.base import BlockRef
 from tilewright.target import Target
@@ -110,6 +110,8 @@ def finisher(s: Schedule, block: Block) -> Block:
         if (
             is_plain
             and not s.tree.is_revised(user.tensors[0])
+            and nest_of(user).parent is None
+            and s.tree.scan_carrying(user.tensors[0]) is None
             and user.tensors[0].shape == block.tensors[0].shape
             and all(at is axis.index or (at is ZERO and axis.hi == 0) for read in reads for at, axis in read)
         ):
