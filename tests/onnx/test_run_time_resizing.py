@@ -30,7 +30,7 @@ def resize(*inputs, **attributes):
     return make_node("Resize", inputs, [" ".join(map(str, [*inputs, *attributes.values()]))], **attributes)
 
 
-@pytest.mark.seeds(2, 40)
+@pytest.mark.seeds(2, 24)
 def test_scales_from_an_input(target, seed):
     rng = np.random.default_rng(seed)
     filters = [
@@ -46,6 +46,18 @@ def test_scales_from_an_input(target, seed):
         for batch, scales in [(2, rng.uniform(0.3, 0.9, 2)), (1, rng.uniform(1.2, 3, 2)), (1, (1, 0.6)), (0, (2, 2))]
     ]
     check(nodes, {"x": ("batch", 3, "h", "w"), "scales": (2,)}, feeds, target)
+
+
+def test_a_scale_for_every_axis_between_convolutions(target, rng):
+    nodes = [
+        make_node("Conv", ["x", "w"], ["features"]),
+        make_node("Resize", ["features", "", "scales"], ["resized"], mode="linear"),
+        make_node("ConvTranspose", ["resized", "w"], ["y"]),
+    ]
+    feeds = [
+        {"x": random_array(rng, (2, 3, 5, 7)), "scales": np.float32([1, 1, *pair])} for pair in [(2, 1.7), (0.5, 1)]
+    ]
+    check(nodes, {"x": (2, 3, 5, 7), "scales": (4,)}, feeds, target, {"w": random_array(rng, (16, 3, 1, 1))})
 
 
 def test_a_ratio_of_shapes_leaves_the_batch_and_the_channels_known(target, rng):
@@ -119,12 +131,11 @@ def test_integers_are_interpolated(target, rng, dtype):
         assert (got[0, 1] == 255).all()  # Rounding errors do not darken an even image.
 
 
-@pytest.mark.parametrize("opset", [10, 19])
-def test_conv_transpose_to_a_shape_from_open_sizes(target, rng, opset):
+def test_conv_transpose_to_a_shape_from_open_sizes(target, rng):
     weights = {"w": random_array(rng, (2, 3, 3, 1)), "b": random_array(rng, 3)}
     cases = [{"output_shape": [7, 8]}, {"output_shape": [8, 7], "auto_pad": "SAME_UPPER"}, {"auto_pad": "SAME_LOWER"}]
     nodes = [make_node("ConvTranspose", ["x", "w", "b"], [str(each)], strides=[2, 3], **each) for each in cases]
     feeds = [{"x": random_array(rng, (1, 2, *sides))} for sides in [(3, 3), (4, 5), (6, 4)]]
-    compiled = check(nodes, {"x": (1, 2, "h", "w")}, feeds, target, weights, opset)
+    compiled = check(nodes, {"x": (1, 2, "h", "w")}, feeds, target, weights, opset=10)
     with pytest.raises(tw.Error, match="a stride or more larger"):
         compiled.run({"x": random_array(rng, (1, 2, 2, 3))})

@@ -20,7 +20,7 @@ from tilewright.onnx.node import Node, converts
 from tilewright.ops import sized
 from tilewright.ops.definition import normalise_axes
 from tilewright.ops.elementwise import converted
-from tilewright.ops.resizing import Scale, resample, scaled
+from tilewright.ops.resizing import Scale, resample, resize_by_tensors, scaled
 
 _ROUNDING_NOISE = 2**-13
 """More than the error of an interpolated integer, so that a whole result is not truncated to the one below."""
@@ -52,19 +52,13 @@ def _resize(node: Node) -> Tensor:
         spans = _spans(node, axes, changes)
     if not changes and not spans:
         return x
-    if node.opset < 11 and mode == "nearest" and any(_may_shrink(change.scale) for change in changes.values()):
-        options["rounding"] = "ceil_if_shrinking"
-        changes = {axis: _Change(size, _as_tensor(scale)) for axis, (size, scale) in changes.items()}
-
-    scales = {axis: scale for axis, (_, scale) in changes.items() if not isinstance(scale, Tensor)}
     has_filter = filters["antialias"] or (filters["exclude_outside"] and mode == "cubic")
-    is_one_step = len(scales) == len(changes) and not spans and not has_filter
+    is_plain = not spans and not has_filter
     result = x
-    if mode != "nearest" and not (is_one_step and x.dtype.is_float):
+    if mode != "nearest" and not (is_plain and x.dtype.is_float):
         result = converted(x, _interpolation_dtype(x.dtype))
-    if is_one_step:
-        sizes = [changes[axis].size if axis in changes else None for axis in range(x.ndim)]
-        result = ops.resize(result, sizes, [*map(scales.get, range(x.ndim))], **options)
+    if is_plain:
+        result = _resize_plainly(result, changes, options, is_legacy=node.opset < 11)
     else:
         for axis in sorted({*changes, *spans}):
             size, scale = changes.get(axis, _Change(x.shape[axis]))
@@ -87,12 +81,22 @@ def _sampling(node: Node) -> dict[str, Any]:
     }
 
 
-def _may_shrink(scale: Scale | Tensor | None) -> bool:
-    return isinstance(scale, Tensor) or (isinstance(scale, float) and scale < 1)
+def _resize_plainly(x: Tensor, changes: dict[int, _Change], options: dict[str, Any], *, is_legacy: bool) -> Tensor:
+    """Resize with no crop and no filter.
 
-
-def _as_tensor(scale: Scale | Tensor | None) -> Tensor:
-    return scale if isinstance(scale, Tensor) else constant(np.array(scale), DType.FLOAT32)
+    ONNX does not say which cell is nearest on an axis that shrinks in a legacy opset. ONNX Runtime takes the next one.
+    """
+    sizes = [changes[axis].size if axis in changes else None for axis in range(x.ndim)]
+    scales = [change.scale for change in changes.values()]
+    known = {axis: scale for axis, (_, scale) in changes.items() if not isinstance(scale, Tensor)}
+    is_legacy_nearest = is_legacy and options["mode"] == "nearest"
+    shrinks = any(isinstance(scale, float) and scale < 1 for scale in scales)
+    if len(known) == len(changes) and not (is_legacy_nearest and shrinks):
+        return ops.resize(x, sizes, [*map(known.get, range(x.ndim))], **options)
+    tensors = [scale if isinstance(scale, Tensor) else constant(np.array(scale), DType.FLOAT32) for scale in scales]
+    picks = [list(changes).index(axis) if axis in changes else None for axis in range(x.ndim)]
+    rounding = "ceil_if_shrinking" if is_legacy_nearest else options["rounding"]
+    return resize_by_tensors(x, sizes, picks, tensors, **options | {"rounding": rounding})
 
 
 def _interpolation_dtype(dtype: DType) -> DType:

@@ -138,6 +138,70 @@ def resize(
     )
 
 
+@operator(role=Role.PER_AXIS, neutral={"sizes": None, "picks": None}, exact=["scales"])
+def resize_by_tensors(
+    x: Tensor,
+    sizes: Sequence[Size | None],
+    picks: Sequence[int | None],
+    scales: Sequence[Tensor],
+    *,
+    mode: str,
+    coordinates: str,
+    rounding: str,
+    cubic: float,
+) -> Tensor:
+    """`resize` with scales that are float32 tensors of one element. Axis `n` has `scales[picks[n]]`, or is left alone.
+
+    The rounding may also be "ceil_if_shrinking", which is "ceil" for a scale under 1 and otherwise "floor".
+    """
+    _require_options(x, mode, coordinates, "floor" if rounding == "ceil_if_shrinking" else rounding)
+    axes = {n: size for n, size in enumerate(sizes) if size is not None}
+    if _TAPS[mode] ** len(axes) > _MOST_TAPS:
+        for n, size in axes.items():
+            alone = [size if axis == n else None for axis in range(x.ndim)]
+            x = resize_by_tensors(
+                x, alone, picks, scales, mode=mode, coordinates=coordinates, rounding=rounding, cubic=cubic
+            )
+        return x
+    factors = {n: scales[pick][[0] * scales[pick].ndim] for n, pick in enumerate(picks) if pick is not None}
+
+    def sample(at: list[Index | Expr], left: list[int]) -> Expr:
+        if not left:
+            return x[at] if mode == "nearest" else x[at].astype(x.dtype.widened)
+        n, *rest = left
+        old = as_index(x.shape[n])
+        position = _float_position(as_expr(at[n]), old, as_index(axes[n]), factors[n], coordinates)
+        low = expr.function("floor", position)
+
+        def cell(offset: Operand) -> Expr:
+            return sample([*at[:n], clamped(as_cell(low) + offset, old - 1), *at[n + 1 :]], rest)
+
+        if mode == "nearest":
+            direction = (position > low) & (factors[n] < 1)
+            is_next = direction if rounding == "ceil_if_shrinking" else _rounds_up(position - low, rounding, _TIE_WIDTH)
+            return cell(is_next.astype(DType.INT64))
+        weights = weights_between(mode, (position - low).astype(x.dtype.widened), cubic)
+        # An axis whose scale turns out to be 1 must not take a NaN from its neighbour, which has no weight.
+        terms = [expr.where(expr.equal(weight, 0), 0, cell(tap) * weight) for tap, weight in weights.items()]
+        return sum(terms[1:], terms[0])
+
+    shape = [axes.get(n, size) for n, size in enumerate(x.shape)]
+    checks = [_require_cells(x, n, size) for n, size in axes.items()]
+    return compute(
+        shape, lambda *at: sample(list(at), list(axes)).astype(x.dtype), name="resize", checks=checks, in_bounds=True
+    )
+
+
+def _rounds_up(fraction: Expr, rounding: str, tie_width: float) -> Expr:
+    """Whether the nearest cell is the one after a float position that has this fraction."""
+    return {
+        "floor": expr.FALSE,
+        "ceil": fraction > 0,
+        "round_prefer_ceil": fraction >= 0.5 - tie_width,
+        "round_prefer_floor": fraction > 0.5 + tie_width,
+    }[rounding]
+
+
 def _require_cells(x: Tensor, axis: int, size: Size) -> Check:
     """Check that a new size is not negative, and that there are cells to fill it from."""
     new = as_index(size)
@@ -167,17 +231,21 @@ def _position(output: Index, old: Size, new: Size, scale: Scale | None, coordina
     return top * (index.minimum(new - 1, 1) if coordinates == "pytorch_half_pixel" else 1), 2 * up
 
 
-def _float_position(output: Index, old: Index, new: Index, scale: Expr, coordinates: str) -> Expr:
+def _float_position(output: Expr, old: Index, new: Index, scale: Expr, coordinates: str) -> Expr:
     """Where an output lies in the input, for a float32 scale. Each step rounds as it does in ONNX Runtime."""
     at = output.astype(DType.FLOAT32)
+    if coordinates == "align_corners":
+        return at * (old - 1) / index.maximum(new - 1, 1)
     if coordinates == "asymmetric":
         return at / scale
     if coordinates == "tf_half_pixel_for_nn":
         return expr.where(expr.equal(scale, 1), at, (at + 0.5) / scale)
-    centre = (at + 0.5) / scale - 0.5
-    if coordinates == "half_pixel_symmetric":
+    if coordinates == "half_pixel_symmetric":  # Its middle sample is an exact tie, so every digit counts.
         length = old.astype(DType.FLOAT32)
-        return expr.rounded(length / 2 * (1 - new.astype(DType.FLOAT32) / (scale * length))) + centre
+        offset = length / 2 * (1 - new.astype(DType.FLOAT32) / (scale * length))
+        wide = DType.FLOAT64
+        return (offset.astype(wide) + (at.astype(wide) + 0.5) / scale.astype(wide) - 0.5).astype(DType.FLOAT32)
+    centre = (at + 0.5) / scale - 0.5
     return expr.where(new > 1, centre, 0) if coordinates == "pytorch_half_pixel" else centre
 
 
@@ -229,14 +297,12 @@ def resample(
 ) -> Tensor:
     """`resize` along one axis, with the rest of ONNX's options.
 
-    The scale may be a 0-d float32 tensor. `span` is the part to crop, as two fractions. The rounding may also be
-    "ceil_if_shrinking", which is "ceil" for a scale under 1 and otherwise "floor".
+    The scale may be a 0-d float32 tensor. `span` is the part to crop, as two fractions.
     """
     old = as_index(x.shape[axis])
     new = as_index(size)
     wide = x.dtype.widened if x.dtype.is_float else DType.FLOAT32
-    follows_scale = rounding == "ceil_if_shrinking"
-    _require_options(x, mode, "half_pixel" if span else coordinates, "floor" if follows_scale else rounding)
+    _require_options(x, mode, "half_pixel" if span else coordinates, rounding)
     check = _require_cells(x, axis, size)
     if isinstance(scale, Tensor):
         factor = scale[()]
@@ -250,12 +316,11 @@ def resample(
     reach = as_index(2 if mode == "cubic" else 1)
     reach = index.maximum(reach, ceil_div(reach * down, index.maximum(up, 1))) if antialias else reach
     taps = reduction.reduce_axis(reach * 2)
-    is_placed_by_float = isinstance(scale, Tensor) and span is None and coordinates != "align_corners"
 
     def place(i: Index) -> tuple[Expr, Expr, Expr]:
         """For an output: the input cell at or before it, its fraction past that cell, and whether it lies inside."""
-        if is_placed_by_float:
-            low = expr.function("floor", at := _float_position(i, old, new, factor, coordinates))
+        if span is None and isinstance(scale, Tensor):
+            low = expr.function("floor", at := _float_position(as_expr(i), old, new, factor, coordinates))
             return as_cell(low), (at - low).astype(wide), expr.TRUE
         if span is None:
             top, bottom = _position(i, old, new, ratio, coordinates)
@@ -272,17 +337,6 @@ def resample(
         counts = (low + tap >= reach - 1) & (low + tap < old + reach - 1) if exclude_outside else expr.TRUE
         return expr.where(counts & (d < (1 if mode == "linear" else 2)), value, 0)
 
-    def goes_up(t: Expr) -> Expr:
-        """Whether the nearest cell is the one after a position with this fraction."""
-        tie = _TIE_WIDTH if is_placed_by_float else 0
-        return {
-            "floor": expr.FALSE,
-            "ceil": t > 0,
-            "ceil_if_shrinking": (t > 0) & (factor < 1),
-            "round_prefer_ceil": t >= 0.5 - tie,
-            "round_prefer_floor": t > 0.5 + tie,
-        }[rounding]
-
     def element(*at: Index) -> Expr:
         low, t, is_inside = place(i := at[axis])
 
@@ -291,7 +345,7 @@ def resample(
 
         if mode == "nearest":
             fill = expr.const(outside, wide).astype(x.dtype)
-            return expr.where(is_inside, read(low + goes_up(t).astype(DType.INT64)), fill)
+            return expr.where(is_inside, read(low + _rounds_up(t, rounding, 0).astype(DType.INT64)), fill)
         value = read(low + (taps - reach + 1)).astype(wide)
         term = expr.where(expr.equal(weights[i, taps], 0), 0, value * weights[i, taps])
         return expr.where(is_inside, reduction.sum(term, over=taps) / totals[i], outside).astype(x.dtype)
