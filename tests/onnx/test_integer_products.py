@@ -12,9 +12,9 @@ from support import assert_close
     ("left", "rows", "right", "columns"),
     [
         ((2, 5, 37), (2, 5, 1), (2, 37, 19), (2, 1, 19)),
-        ((2, 5, 37), (5,), (37, 19), (1, 19)),
+        pytest.param((2, 5, 37), (5,), (37, 19), (1, 19), marks=pytest.mark.long),
         ((37,), (), (2, 37, 19), (2, 1, 19)),
-        ((2, 5, 37), (2, 5, 1), (37,), (1,)),
+        pytest.param((2, 5, 37), (2, 5, 1), (37,), (1,), marks=pytest.mark.long),
     ],
     ids=str,
 )

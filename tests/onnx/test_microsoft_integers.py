@@ -51,6 +51,7 @@ class MicrosoftBuilder(Builder):
                 assert errors.sum() <= 1 + errors.size // 100, message
 
 
+@pytest.mark.long
 @pytest.mark.seeds(1, 6)
 def test_elementwise_operators(target, seed):
     rng = np.random.default_rng(seed)
@@ -74,10 +75,11 @@ def test_elementwise_operators(target, seed):
     b.check(feeds, {"x": {2: "rows"}, "y": {0: "rows"}}, outputs, target)
 
 
+@pytest.mark.long
 @pytest.mark.seeds(1, 4)
 def test_pools_and_convolutions(target, seed):
     rng = np.random.default_rng(seed)
-    dtype, channels_last = [("uint8", 1), ("int8", 0), ("uint8", 0), ("int8", 1)][seed]
+    dtype, channels_last = [("uint8", 1), ("int8", 0), ("uint8", 0), ("int8", 1)][seed % 4]
     b = MicrosoftBuilder(rng)
     x = ("x", *b.parameters(dtype))
     result = b.parameters(dtype, -6)
@@ -106,6 +108,7 @@ def test_reduce_mean(rng):
     assert_close(compiled.run({"x": x})[y], np.rint((x.mean((1, 2)) - 9) * 0.5 + 3).astype("uint8"))
 
 
+@pytest.mark.long
 @pytest.mark.seeds(1, 4)
 def test_products(target, seed):
     rng = np.random.default_rng(seed)
@@ -132,8 +135,11 @@ def test_products(target, seed):
     assert "cpu/dense/int8" in used or not target.startswith("cpu")
 
 
-@pytest.mark.parametrize(("dtype", "direction"), [("int8", "bidirectional"), ("uint8", "reverse")])
-def test_dynamic_lstm(target, rng, dtype, direction):
+@pytest.mark.long
+@pytest.mark.seeds(1, 2)
+def test_dynamic_lstm(target, seed):
+    rng = np.random.default_rng(seed)
+    dtype, direction = [("int8", "bidirectional"), ("uint8", "reverse")][seed % 2]
     b = MicrosoftBuilder(rng)
     ways = 2 if direction == "bidirectional" else 1
     each = (ways, 76) if dtype == "int8" else (ways,)
@@ -147,10 +153,11 @@ def test_dynamic_lstm(target, rng, dtype, direction):
     b.check(feeds, {"x": {0: "steps"}}, outputs, target)
 
 
+@pytest.mark.long
 @pytest.mark.seeds(1, 2)
 def test_embedding_and_attention(target, seed):
     rng = np.random.default_rng(seed)
-    dtype = ["int8", "uint8"][seed]
+    dtype = ["int8", "uint8"][seed % 2]
     b = MicrosoftBuilder(rng)
     tables = [b.bytes(shape, dtype) for shape in ((31, 18), (9, 18), (2, 18), 18, 18)]
     scales, zeros = zip(*(b.parameters(dtype, -7) for _ in tables), strict=True)
@@ -173,6 +180,21 @@ def test_embedding_and_attention(target, seed):
     ]
     open_axes = {name: {1: "length"} for name in ("ids", "mask", "x")} | {"past": {3: "earlier"}}
     b.check(feeds, open_axes, [embedded, lengths, *outputs], target)
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        test_elementwise_operators,
+        test_pools_and_convolutions,
+        test_products,
+        test_dynamic_lstm,
+        test_embedding_and_attention,
+    ],
+)
+def test_the_long_tests_on_the_reference_target(test):
+    """These need no compile, so a quick run checks every converter. `test_quantiser_outputs.py` compiles most."""
+    test("reference", 0)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 from onnx.helper import make_node
 
 import tilewright as tw
-from support import assert_close, onnx_model, pick, random_array, run_onnxruntime
+from support import assert_close, configs, onnx_model, pick, random_array, run_onnxruntime
 
 _COORDINATES = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
 _ROUNDINGS = ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
@@ -16,12 +16,12 @@ def check(nodes, inputs, feeds, target, weights=None, opset=19):
     outputs = [node.output[0] for node in nodes if node.op_type in ("Resize", "Upsample", "ConvTranspose")]
     model = onnx_model(nodes, inputs, outputs, weights, opset)
     compiled = tw.compile(model, target)
-    assert type(compiled) is tw.Model  # It is not compiled again for each set of values.
     for feed in feeds:
-        for (name, got), want in zip(compiled.run(feed).items(), run_onnxruntime(model, feed), strict=True):
-            assert_close(
-                got, want, 2e-4, f"{name} for { ({key: x.shape if x.ndim > 1 else x for key, x in feed.items()}) }"
-            )
+        with configs() as scheduled:
+            results = compiled.run(feed)
+        assert not scheduled  # Nothing is compiled again for the values.
+        for (name, got), want in zip(results.items(), run_onnxruntime(model, feed), strict=True):
+            assert_close(got, want, 2e-4, f"{name} of {feed['x'].shape}")
     return compiled
 
 
@@ -30,12 +30,12 @@ def resize(*inputs, **attributes):
     return make_node("Resize", inputs, [" ".join(map(str, [*inputs, *attributes.values()]))], **attributes)
 
 
-@pytest.mark.seeds(2, 24)
+@pytest.mark.seeds(1, 24)
 def test_scales_from_an_input(target, seed):
     rng = np.random.default_rng(seed)
     filters = [
         {"nearest_mode": pick(rng, *_ROUNDINGS)},
-        {"mode": pick(rng, "linear", "cubic"), "antialias": seed % 2},
+        {"mode": pick(rng, "linear", "cubic"), "antialias": 1 - seed % 2},
     ]
     nodes = [
         resize("x", "", "scales", axes=[3, 2], coordinate_transformation_mode=pick(rng, *_COORDINATES), **each)
@@ -48,6 +48,7 @@ def test_scales_from_an_input(target, seed):
     check(nodes, {"x": ("batch", 3, "h", "w"), "scales": (2,)}, feeds, target)
 
 
+@pytest.mark.long
 def test_a_scale_for_every_axis_between_convolutions(target, rng):
     nodes = [
         make_node("Conv", ["x", "w"], ["features"]),
@@ -85,9 +86,10 @@ def test_an_open_size_is_scaled_in_float32(rng):
     check(nodes, {"x": (1, "length")}, feeds, "cpu", weights)
 
 
-def test_aspect_ratios_of_open_sizes_and_crops_from_an_input(target, rng):
+def test_sizes_aspect_ratios_and_crops_from_inputs(target, rng):
     crop = {"coordinate_transformation_mode": "tf_crop_and_resize", "extrapolation_value": 9.0}
     nodes = [
+        resize("x", "", "", "box", axes=[2, 3], mode="cubic"),
         resize("x", "", "", "box", axes=[2, 3], mode="linear", keep_aspect_ratio_policy="not_larger"),
         resize("x", "", "", "box", axes=[2, 3], keep_aspect_ratio_policy="not_smaller"),
         resize("x", "roi", "scales", axes=[2, 3], mode="linear", **crop),
@@ -96,12 +98,12 @@ def test_aspect_ratios_of_open_sizes_and_crops_from_an_input(target, rng):
     feeds = [
         {
             "x": random_array(rng, (1, 2, *sides)),
+            "box": np.array(box),
             "roi": rng.uniform([-0.2, 0, 0.6, 0.6], [0.4, 0.4, 1, 1.3]).astype("f"),
         }
-        for sides in [(6, 12), (37, 9)]
+        for sides, box in [((6, 12), (23, 14)), ((37, 9), (11, 5))]
     ]
-    weights = {"scales": np.float32([1.5, 0.75]), "box": np.array([23, 14])}
-    check(nodes, {"x": (1, 2, "h", "w"), "roi": (4,)}, feeds, target, weights)
+    check(nodes, feeds[0] | {"x": (1, 2, "h", "w")}, feeds, target, {"scales": np.float32([1.5, 0.75])})
 
 
 @pytest.mark.parametrize("scale", [0, -1, np.inf, np.nan])
@@ -111,7 +113,7 @@ def test_a_bad_scale_fails_the_run(scale):
         model.run({"x": np.ones(4, "f"), "scale": np.float32([scale])})
 
 
-@pytest.mark.parametrize("dtype", ["uint8", "int32"])
+@pytest.mark.parametrize("dtype", ["uint8", pytest.param("int32", marks=pytest.mark.long)])
 def test_integers_are_interpolated(target, rng, dtype):
     x = rng.integers(0 if dtype == "uint8" else -256, 256, (1, 2, 7, 9)).astype(dtype)
     x[0, 1] = 255

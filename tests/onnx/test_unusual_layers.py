@@ -20,7 +20,7 @@ def check(target, nodes, x, open_axes, weights=None, opset=19):
     ("opset", "shape", "each", "outputs", "attributes"),
     [
         (15, (2, 3, 19), (3,), "ymv", {"training_mode": 1, "momentum": 0.7}),
-        (9, (5, 3), (3,), "ymvst", {}),
+        pytest.param(9, (5, 3), (3,), "ymvst", {}, marks=pytest.mark.long),
         (7, (2, 3, 5), (3, 5), "y", {"spatial": 0}),
         (15, (7,), (1,), "y", {}),
     ],
@@ -31,11 +31,12 @@ def test_batch_norm_in_training_and_by_cell(target, rng, opset, shape, each, out
     check(target, [node], random_array(rng, shape) + 2, [0], weights, opset)
 
 
-def test_a_convolution_over_four_axes(target, rng):
+@pytest.mark.parametrize("on", ["reference", pytest.param("cpu", marks=pytest.mark.long)])
+def test_a_convolution_over_four_axes(on, rng):
     weights = {"w": random_array(rng, (6, 2, 3, 2, 1, 2)), "b": random_array(rng, 6)}
     pads = [2, 0, 0, 1, 1, 1, 0, 0]
     node = make_node("Conv", ["x", "w", "b"], ["y"], group=2, strides=[2, 1, 2, 1], dilations=[2, 1, 1, 1], pads=pads)
-    check(target, [node], random_array(rng, (2, 4, 7, 3, 4, 5)), [0, 2], weights)
+    check(on, [node], random_array(rng, (2, 4, 7, 3, 4, 5)), [0, 2], weights)
 
 
 def test_a_pool_whose_window_is_longer_than_its_axis(target, rng):

@@ -1,6 +1,5 @@
 """The converter for Resize and Upsample. Scales, sizes and crops may all be known only at run time."""
 
-import contextlib
 import functools
 from collections.abc import Sequence
 from fractions import Fraction
@@ -10,8 +9,8 @@ import numpy as np
 
 from tilewright import ops
 from tilewright.errors import Error
+from tilewright.evaluate.elements import Element, elements_of
 from tilewright.evaluate.origins import Origin, constant_value, origin_of
-from tilewright.evaluate.symbolic import DependsOnData, sizes_in
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import Index, Size, volume
 from tilewright.ir.tensor import Tensor, constant, size_from
@@ -95,8 +94,9 @@ def _resize_plainly(x: Tensor, changes: dict[int, _Change], options: dict[str, A
         return ops.resize(x, sizes, [*map(known.get, range(x.ndim))], **options)
     tensors = [scale if isinstance(scale, Tensor) else constant(np.array(scale), DType.FLOAT32) for scale in scales]
     picks = [list(changes).index(axis) if axis in changes else None for axis in range(x.ndim)]
-    rounding = "ceil_if_shrinking" if is_legacy_nearest else options["rounding"]
-    return resize_by_tensors(x, sizes, picks, tensors, **options | {"rounding": rounding})
+    if is_legacy_nearest:
+        options = options | {"rounding": "ceil_if_shrinking"}
+    return resize_by_tensors(x, sizes, picks, tensors, **options)
 
 
 def _interpolation_dtype(dtype: DType) -> DType:
@@ -160,13 +160,13 @@ def _known_elements(vector: Tensor, length: int, depth: int) -> list[float | Ind
     call = vector.call
     lengths = [volume(x.shape) for x in call.inputs] if call and depth else []
     if call and lengths == [length] and call.op == "cast" and call.inputs[0].dtype.is_integer:
-        with contextlib.suppress(DependsOnData):
-            return [float(size) if isinstance(size, int) else size for size in sizes_in(call.inputs[0])]
-    elif call and lengths and call.op == "concat" and vector.ndim == 1:
+        sizes = (None if isinstance(size, Element) else size for size in elements_of(call.inputs[0]))
+        return [float(size) if isinstance(size, int) else size for size in sizes]
+    if call and lengths and call.op == "concat" and vector.ndim == 1:
         parts = [(x, n) for x, n in zip(call.inputs, lengths, strict=True) if isinstance(n, int)]
         if len(parts) == len(lengths):
             return [element for x, n in parts for element in _known_elements(x, n, depth - 1)]
-    elif call and lengths == [length, length] and call.op == "divide":
+    if call and lengths == [length, length] and call.op == "divide":
         pairs = zip(*(_known_elements(x, length, depth - 1) for x in call.inputs), strict=True)
         return [1.0 if top is not None and top == bottom else None for top, bottom in pairs]
     return [None] * length

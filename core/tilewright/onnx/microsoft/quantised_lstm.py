@@ -32,7 +32,8 @@ def _lstm(node: Node) -> tuple[Tensor | None, ...]:
     w_scale, w_zero = (ops.reshape(by_column(position), [directions * columns]) for position in (8, 9))
     products = real_product(quantise_dynamically(_steps_in_use(x, node.optional(4))), (joined, w_scale, w_zero), None)
     r = ops.transpose(r, [0, 2, 1])
-    options = layer_options(node, "lstm", r) | {"r_scale": by_column(10), "r_zero": by_column(11)}
+    options = layer_options(node, "lstm", r)
+    options.update(r_scale=by_column(10), r_zero=by_column(11))
     return tuple(unpacked(recur("lstm", products, [directions, columns], r, node.optional(3), **options), x))
 
 
