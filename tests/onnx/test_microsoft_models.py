@@ -9,8 +9,7 @@ from onnx import helper
 import tilewright as tw
 from microsoft_nodes import assert_agrees, stored
 from support import assert_close, configs, onnx_model, random_array, run_onnxruntime
-from tilewright.compiler.reading import read_model
-from tilewright.dispatch.front_end import ReadOptions
+from tilewright.compiler import reading
 from tilewright.graph.graph import call_of
 from tilewright.onnx.microsoft import blocked
 
@@ -87,9 +86,14 @@ def test_a_file_with_channels_in_blocks_runs(saved_in_blocks, where, target, rng
     assert_agrees(saved_in_blocks, runs, target if where == "compiled" else where)
 
 
-def test_no_tensor_of_such_a_file_is_moved_into_blocks(saved_in_blocks):
-    graph = read_model(saved_in_blocks, ReadOptions(shapes={}))
-    assert not [node for node in graph.nodes if call_of(node).op.startswith(BLOCKED_DOMAIN)]
+def test_no_tensor_of_such_a_file_is_moved_into_blocks(saved_in_blocks, monkeypatch):
+    graphs = []
+    read_model = reading.read_model
+    monkeypatch.setattr(reading, "read_model", lambda *given: graphs.append(read_model(*given)) or graphs[-1])
+    tw.compile(saved_in_blocks, "reference")
+    used = {call_of(node).op for node in graphs[0].nodes}
+    assert "concat" in used
+    assert not any(op.startswith(BLOCKED_DOMAIN) for op in used)
 
 
 def test_any_other_operator_sees_the_channels_in_blocks(saved_in_blocks, rng):
