@@ -13,6 +13,7 @@ os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
 from huggingface_hub import hf_hub_download
 
 import tilewright as tw
+from tilewright.onnxruntime.engine import Engine
 
 
 @pytest.fixture(scope="session")
@@ -36,16 +37,16 @@ def on_both(monkeypatch):
     def call(function, *files):
         want = function()
         ran = set()
-        execute = tw.InferenceSession._execute
+        execute = Engine.execute
 
-        def execute_and_note(session, *arguments):
-            outputs = execute(session, *arguments)
-            ran.add(Path(session._model_path).name)
+        def execute_and_note(engine, *arguments):
+            outputs = execute(engine, *arguments)
+            ran.add(Path(engine.source).name)
             return outputs
 
         with monkeypatch.context() as changes, tw.patch_onnxruntime():
             changes.setattr("onnxruntime.capi._pybind_state.InferenceSession", None)
-            changes.setattr(tw.InferenceSession, "_execute", execute_and_note)
+            changes.setattr(Engine, "execute", execute_and_note)
             got = function()
         assert ran == set(files)
         return got, want

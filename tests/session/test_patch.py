@@ -23,7 +23,7 @@ class Library(InferenceSession):
 
     def __init__(self, model):
         super().__init__(model, providers=["CPUExecutionProvider"])
-        self.model = model
+        self._model = self._output_names = model  # These names are its own to use.
 
     def run(self, x):
         return super().run(["y"], {"x": x})[0]
@@ -32,7 +32,7 @@ class Library(InferenceSession):
         return InferenceSession.run(self, ["y"], {"x": x})[0]
 
     def __getstate__(self):
-        return {"model": self.model}
+        return {"model": self._model}
 
     def __setstate__(self, state):
         self.__init__(state["model"])
@@ -64,6 +64,24 @@ def test_names_that_were_imported_before_make_our_sessions(monkeypatch):
     binding.bind_output("y")
     session.run_with_iobinding(binding)
     assert_array_equal(binding.copy_outputs_to_cpu()[0], X + W)
+
+
+def test_the_real_binding_needs_the_patch():
+    with pytest.raises(tw.Error, match=r"call its io_binding\(\)"):
+        IOBinding(tw.InferenceSession(SHIFT))
+
+
+def test_a_lora_adapter_is_an_error(tmp_path):
+    adapter = onnxruntime.AdapterFormat()
+    adapter.set_parameters({"w": onnxruntime.OrtValue.ortvalue_from_numpy(W)})
+    adapter.export_adapter(str(tmp_path / "adapter"))
+    loaded = onnxruntime.LoraAdapter()
+    loaded.Load(str(tmp_path / "adapter"))
+    with tw.patch_onnxruntime():
+        options = onnxruntime.RunOptions()
+        options.add_active_adapter(loaded)
+        with pytest.raises(tw.Error, match="LoRA adapter"):
+            InferenceSession(SHIFT).run(None, {"x": X}, options)
 
 
 def test_patches_nest_pass_on_options_and_undo_themselves():

@@ -92,6 +92,7 @@ def test_it_takes_lists_numbers_and_values_as_feeds():
     ):
         assert_same(mine.run([], feeds), want)
     assert_same(mine.run(["twice", "sum", "twice"], arrays), [want[3], want[0], want[3]])
+    assert_same(mine.run(["sum"], {**arrays, "w": [0, 0, 0]}), [X[None]])
     with pytest.raises(tw.Error, match=r"input 'x' is not a tensor\(float\)"):
         mine.run(None, {**arrays, "x": [[1], [2, 3]]})
 

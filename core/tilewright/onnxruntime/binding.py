@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.errors import Error
 from tilewright.onnxruntime.errors import InvalidArgument, catchable
 from tilewright.onnxruntime.values import (
     OrtValue,
@@ -97,16 +96,17 @@ class IOBinding:
     def run_by(self, execute: Callable[[Mapping[str, Any], Out], dict[str, Any]]) -> None:
         """Run a model on what is bound. `execute` takes inputs and `out`, as `Model.run` does."""
         if not self._outputs:
-            raise Error("no output is bound; call bind_output for each one that you want")
+            raise catchable(InvalidArgument, "no output is bound; call bind_output for each one that you want")
         buffers = {name: output.buffer for name, output in self._outputs.items() if output.buffer is not None}
         to_allocate_on_gpu = [name for name, output in self._outputs.items() if output.is_allocated_on_gpu]
         if not to_allocate_on_gpu:
             in_place = {name: buffer for name, buffer in buffers.items() if self._can_write_directly(buffer)}
             results = execute(self._inputs, in_place)
         elif any(map(is_on_gpu, buffers.values())):
-            raise Error(
+            raise catchable(
+                InvalidArgument,
                 f"output '{to_allocate_on_gpu[0]}' is bound to the GPU with no buffer, while others have one there; "
-                "give a buffer to all of them, or to none"
+                "give a buffer to all of them, or to none",
             )
         else:
             in_place = {}
@@ -117,7 +117,8 @@ class IOBinding:
         copied = {name: buffer for name, buffer in buffers.items() if name not in in_place}
         for name, buffer in copied.items():
             if not isinstance(results[name], np.ndarray) or described(buffer) != described(results[name]):
-                raise Error(f"output '{name}' is bound to {described(buffer)}, which its value does not fit")
+                problem = f"output '{name}' is bound to {described(buffer)}, which its value does not fit"
+                raise catchable(InvalidArgument, problem)
         for name, buffer in copied.items():
             buffer[...] = results[name]
         self._results = {name: buffers.get(name, results[name]) for name in self._outputs}

@@ -24,7 +24,8 @@ def catchable(kind: type[Error], problem: Error | str) -> Error:
     real = real_onnxruntime()
     if real is None:
         return kind(str(problem))
-    return _joined(kind, getattr(real.capi.onnxruntime_pybind11_state, kind.__name__))(str(problem))
+    theirs = getattr(real.capi.onnxruntime_pybind11_state, kind.__name__)
+    return _joined(kind, theirs)(str(problem))  # type: ignore[arg-type]  # A class is hashable.
 
 
 @functools.cache

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import multiprocessing
 import os
 import threading
@@ -69,13 +68,11 @@ class Patch:
 class PatchedSession(InferenceSession):
     """A session that was asked of ONNX Runtime, by a caller who may not know of tilewright."""
 
+    _logs_errors = True
+    """Some libraries catch every error and take another way, so the user is told by the log as well."""
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **_options_in_force() | options)
-
-    def _reported(self, kind: type[Error], problem: Error) -> Error:
-        """Some libraries catch every error and take another way, so the user is told here as well."""
-        logging.getLogger("tilewright").error("tilewright, in place of ONNX Runtime: %s", problem)
-        return super()._reported(kind, problem)
 
 
 class _Inheritance:

@@ -42,7 +42,7 @@ def choose_providers(
         else:
             obstacle = None if name in (CPU, _AZURE) else f"tilewright has {CPU} and {CUDA}; choose others with target="
         if obstacle is not None:
-            warnings.warn(f"provider '{name}' is not available, so it is skipped: {obstacle}", stacklevel=4)
+            warnings.warn(f"provider '{name}' is not available, so it is skipped: {obstacle}", stacklevel=3)
         elif name != _AZURE:
             chosen[name] = {"device_id": "0", **settings} if name == CUDA else {}
     chosen.setdefault(CPU, {})

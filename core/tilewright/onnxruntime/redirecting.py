@@ -101,11 +101,12 @@ def _note(method: str, options: Any, *arguments: Any) -> None:
 
 def _adopt(instance: Any, ours: type, theirs: type) -> None:
     if not isinstance(instance, ours):
-        instance.__class__ = _adopting_class(type(instance), ours, theirs)
+        original: Any = type(instance)
+        instance.__class__ = _adopting_class(original, ours, theirs)
 
 
 @functools.cache
-def _adopting_class(original: type, ours: type, theirs: type) -> type:
+def _adopting_class(original: Any, ours: type, theirs: type) -> type:
     """Derive a class from `original` in which `ours` comes just before `theirs`."""
 
     def reduce(instance: Any, protocol: int) -> tuple[Any, ...]:
