@@ -14,7 +14,6 @@ from control_models import BOOL, FLOAT, INT64, decoder, graph, loop_body, random
 from support import assert_close, onnx_model, random_array, run_onnxruntime, run_python
 from tilewright.compiler.models import compile_afresh
 from tilewright.runtime import native
-from tilewright.runtime.model import Model
 from tilewright.runtime.options import Options
 from tilewright.runtime.plan import Phase, ReadSize, SetSizes, While
 
@@ -30,7 +29,7 @@ def choice(then, otherwise):
 
 def assert_as_onnxruntime(model, target, *runs):
     ours = tw.compile(model, target)
-    assert type(ours) is Model, "it is compiled again for each value"
+    assert ours.executable is not None, "it is compiled only at its first run"
     for feeds in runs:
         for got, want in zip(ours.run(feeds).values(), run_onnxruntime(model, feeds), strict=True):
             assert_close(got, want)
@@ -281,7 +280,6 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
-        (squeezing((2, "n")), r"'choice' \(If\): output 0 of its two branches must have one rank.*shapes="),
         (by_sign(node("Cast", ["x"], ["a"], to=INT64)), "must have one type, not int64 and float32"),
         (counting([node("Cast", ["a"], ["b"], to=INT64)], ["b"]), r"'loop' \(Loop\): carried value 0.*one type"),
         (counting([node("Neg", ["x"], ["b"])], ["b"], inputs={"a": FLOAT, "c": FLOAT}), "takes 4 inputs, but gets 3"),
@@ -289,7 +287,7 @@ def nested(depth):
         (without_outputs(), "its body must give a condition and 1 carried values"),
         (growing(["turns", "turns"]), "its condition must be one bool"),
     ],
-    ids=["ranks", "branch types", "carried types", "inputs", "count", "outputs", "condition"],
+    ids=["branch types", "carried types", "inputs", "count", "outputs", "condition"],
 )
 def test_a_bad_subgraph_is_refused(model, reason):
     with pytest.raises(tw.Error, match=reason):

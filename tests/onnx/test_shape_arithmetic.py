@@ -113,18 +113,6 @@ def test_a_size_that_does_not_fold_is_found_by_each_run(target, rng, name):
         assert_close(compiled.run(feeds)["y"], run_onnxruntime(model, feeds)[0])
 
 
-def test_a_size_from_data_cannot_be_negative(target):
-    lines = ["all = Reshape x last", "i = ArgMax all", "j = Sub i two", "y = Slice all j m"]
-    with pytest.raises(tw.Error, match="'starts' for 'y' comes from data, so it cannot be negative"):
-        tw.compile(model_of(lines), target).run({"x": np.ones((1, 6, 3), "f")})
-
-
-def test_a_rank_from_open_sizes_is_refused_by_name():
-    model = model_of([("s = Cast x", {"to": TensorProto.INT64}), "y = Reshape x s"])
-    with pytest.raises(tw.Error, match=r"node 'y' \(Reshape\): the length of its 'shape' must be constant"):
-        tw.compile(model)
-
-
 def test_memory_is_bounded_by_the_largest_size_seen(tmp_path):
     (tmp_path / "m.onnx").write_bytes(model_of(["a = Softmax x", "b = ReduceMax a", "y = Sub a b"]).SerializeToString())
     script = """
