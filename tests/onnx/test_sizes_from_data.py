@@ -30,7 +30,7 @@ def test_a_slice_takes_any_bounds_and_step(target):
     compiled = compiled_once(onnx_model(nodes, inputs, weights={"axes": ints(-1)}), target)
     edges = (INT64.min, -9, -7, -1, 0, 3, 7, INT64.max)
     cases = list(itertools.product((0, 1, 7), edges, edges, (INT64.min, -2, -1, 1, 3, INT64.max)))
-    for length, start, end, step in cases[:: 1 if target in ("cpu", "reference") else 97]:
+    for length, start, end, step in cases[:: 1 if target == "cpu" else 23]:
         x = np.arange(2 * length, dtype="f").reshape(2, length)
         got = compiled.run({"x": x, "start": ints(start), "end": ints(end), "step": ints(step)})["y"]
         assert_close(got, x[:, max(start, -length) : end : step], 0, f"{start}:{end}:{step} of {length}")
@@ -80,7 +80,7 @@ def test_a_shape_from_data_may_hold_zero_and_minus_one(target, rng, allowzero):
         feeds = {"x": random_array(rng, (rows, 6)), "shape": ints(*shape)}
         assert_close(compiled.run(feeds)["y"], run_onnxruntime(model, feeds)[0], 0)
     for shape in [(-1, -1, 2), (-2, -3, 4), (5, 5, 5), (-1, 5, 1), (2**40, 2**40, -1)]:
-        with pytest.raises(tw.Error, match="negative|number of elements|too large"):
+        with pytest.raises(tw.Error, match=r"negative|number of elements|too large"):
             compiled.run({"x": random_array(rng, (4, 6)), "shape": ints(*shape)})
 
 

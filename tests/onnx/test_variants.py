@@ -107,10 +107,8 @@ def with_default():
 
 def test_an_initializer_that_is_an_input_can_be_fed(target, rng, compiles):
     compiled = tw.compile(with_default(), target)
-    assert [*map(str, compiled.inputs), *map(str, compiled.optional_inputs)] == [
-        "x: float32[n, 3]",
-        "scale: float32[k]",
-    ]
+    assert [*map(str, compiled.inputs)] == ["x: float32[n, 3]"]
+    assert [*map(str, compiled.optional_inputs)] == ["scale: float32[k]"]
     for shapes in [{}, {"scale": (1,)}, {"scale": (3,)}, {}]:
         check(compiled, with_default(), arrays(rng, x=(5, 3), **shapes))
     assert compiles.call_count == 2

@@ -29,6 +29,8 @@ class Feed:
     def __init__(self, arrays: Mapping[str, Any], options: Mapping[str, Any]) -> None:
         self.arrays = arrays
         self.options = options
+        self.were_values_read = False
+        """Whether some answer so far has needed more than the shapes of the arrays."""
         self._sizes: Sizes | None = None
 
     def sizes(self, inputs: tuple[TensorInfo, ...]) -> Sizes:
@@ -66,6 +68,7 @@ class AskedRun(Run):
             probe = self._compile_graph(graph, self.answers)
 
             def question(feed: Feed) -> Array:
+                feed.were_values_read = True
                 (answer,) = probe.execute(feed.arrays, None, **feed.options)[0].values()
                 return np.asarray(answer)
 

@@ -30,6 +30,7 @@ from tilewright.runtime.undecided import ANY_RANK
 
 MOST_BUILDS = 16
 _MOST_QUESTIONS = 1024
+_MOST_SHAPES = 64
 
 
 class Variant(NamedTuple):
@@ -79,6 +80,8 @@ class Specialising(Model):
         self._models: OrderedDict[_Key, Model] = OrderedDict()
         self._questions: OrderedDict[_Key, Question] = OrderedDict()
         """Both have the most recently used last."""
+        self._by_shapes: dict[object, Model] = {}
+        """The builds of recent runs, where their shapes alone chose them."""
         self._locks: dict[int, _Locks] = {}
         """By process, since a fork may come while one is held."""
 
@@ -87,17 +90,27 @@ class Specialising(Model):
             try:
                 return self._usual.execute(inputs, out, **options)
             except Error:
-                if self._suits(self._usual, self.checked_inputs(inputs)):
+                arrays = self.checked_inputs(inputs)
+                if _shapes_of(arrays) not in self._by_shapes and self._suits(self._usual, arrays):
                     raise
+        else:
+            arrays = self.checked_inputs(inputs)
         # The parts of the model that answer questions must draw the same random values as the whole.
         drawn: dict[str, Any] = {"drawn": self.random_stream.next_run()}
-        feed = Feed(self.checked_inputs(inputs), drawn)
+        shapes = _shapes_of(arrays)
+        if (model := self._by_shapes.get(shapes)) is not None:
+            return model.execute(arrays, out, **options, **drawn)
+        feed = Feed(arrays, drawn)
         variant = self._variant(feed)
         model = self._model(variant, feed)
-        if not _meets_assumptions(model, feed.arrays):
+        if not _meets_assumptions(model, arrays):
             model = self._model(variant._replace(exact_shapes=True), feed)
-        results = model.execute(feed.arrays, out, **options, **drawn)
-        self._loosest = fitted(self._loosest, feed.arrays)
+        results = model.execute(arrays, out, **options, **drawn)
+        self._loosest = fitted(self._loosest, arrays)
+        if not feed.were_values_read:
+            if len(self._by_shapes) >= _MOST_SHAPES:
+                self._by_shapes.clear()
+            self._by_shapes[shapes] = model
         return results
 
     def checked_inputs(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -154,11 +167,17 @@ class Specialising(Model):
             self._models[variant, build.answers] = build.model
             for table, most in ((self._models, MOST_BUILDS), (self._questions, _MOST_QUESTIONS)):
                 dropped += [table.popitem(last=False) for _ in range(len(table) - most)]
+            if dropped:
+                self._by_shapes.clear()
             if self._usual is None:
                 self.outputs = build.model.outputs
                 self.device = build.model.device
                 self.has_clock = build.model.has_clock
         return build.model
+
+
+def _shapes_of(arrays: Mapping[str, Any]) -> object:
+    return tuple([(name, array.shape) for name, array in arrays.items()])
 
 
 def _meets_assumptions(model: Model, arrays: Mapping[str, Any]) -> bool:

@@ -22,6 +22,7 @@ from tilewright.ir.index import (
     volume,
 )
 from tilewright.ir.rewrite import OperationRewriter, Rewriter
+from tilewright.ir.scan import Scan
 from tilewright.ir.serial import Assign, Serial, SerialStatement
 from tilewright.ir.tensor import Compute, Tensor, postorder
 
@@ -178,6 +179,8 @@ class _Folder(SizeArithmetic):
         self._lengths = tuple(dict.fromkeys(lengths))[:_MAX_LENGTHS]
 
     def results(self) -> dict[Tensor, _SymbolicTensor]:
+        if isinstance(self._stage, Scan):
+            raise DependsOnData("it is made by a scan")
         if isinstance(self._stage, Serial):
             self._fold_serial(self._stage)
         else:
