@@ -2,8 +2,8 @@
 
     python benchmarks/node_tests.py [--target cpu] [--every 1] [PATTERN]
 
-It takes the tests whose inputs and outputs are plain tensors, and that have no random, training or control-flow
-operator; `--all` takes those too. The tolerance is each test's own rtol, and an atol of 1e-6.
+It takes all the tests but those of training and those whose expected values are random. A test of strings counts as
+refused. The tolerance is each test's own rtol, and an atol of 1e-6.
 """
 
 import argparse
@@ -22,11 +22,9 @@ from onnx.backend.test.loader import load_model_tests
 import tables
 import tilewright as tw
 from tilewright.onnx import backend
-from tilewright.onnx.tensors import code_of
 
 ATOL = 1e-6
-_PLAIN = {code_of(dtype) for dtype in tw.DType}
-_LEFT_OUT = re.compile(r"Random.*|Bernoulli|Multinomial|If|Loop|Scan")
+_RANDOM = re.compile(r"Random.*|Bernoulli|Multinomial")
 
 
 def node_tests() -> list[Any]:
@@ -34,15 +32,10 @@ def node_tests() -> list[Any]:
         return sorted(load_model_tests(kind="node"), key=lambda test: test.name)
 
 
-def has_plain_tensors(test: Any) -> bool:
-    graph = test.model.graph
-    return all(info.type.tensor_type.elem_type in _PLAIN for info in (*graph.input, *graph.output))
-
-
 def is_counted(test: Any) -> bool:
     nodes = test.model.graph.node
     trains = "training" in test.name or any("training" in node.domain for node in nodes)
-    return has_plain_tensors(test) and not trains and not any(_LEFT_OUT.fullmatch(node.op_type) for node in nodes)
+    return not trains and not any(_RANDOM.fullmatch(node.op_type) for node in nodes)
 
 
 def verdict(test: Any, target: str, device: str | None) -> tuple[str, str]:
@@ -55,14 +48,32 @@ def verdict(test: Any, target: str, device: str | None) -> tuple[str, str]:
         return "crashed", repr(problem)
     try:
         for wanted, got in results:
-            BackendTest.assert_similar_outputs(wanted, got, test.rtol, ATOL)
+            _assert_similar(wanted, [*got], test.rtol)
     except AssertionError as problem:
         return "wrong", " ".join(str(problem).split())
     return "right", ""
 
 
-def _arrays(values: list[Any]) -> list[Any]:
-    return [onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x) for x in values]
+def _arrays(values: Any) -> Any:
+    """Convert a test's data to arrays, keeping its lists and each None."""
+    if isinstance(values, list | tuple):
+        return [*map(_arrays, values)]
+    if isinstance(values, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(values)
+    return None if values is None else np.asarray(values)
+
+
+def _assert_similar(wanted: Any, got: Any, rtol: float) -> None:
+    if isinstance(wanted, np.ndarray):
+        assert isinstance(got, np.ndarray), f"expected an array, got {got!r}"
+        BackendTest.assert_similar_outputs([wanted], [got], rtol, ATOL)
+    elif wanted is None:
+        assert got is None, f"expected no value, got {got!r}"
+    else:
+        assert isinstance(got, list), f"expected a list, got {got!r}"
+        assert len(got) == len(wanted), f"expected {len(wanted)} elements, got {len(got)}"
+        for wanted_element, element in zip(wanted, got, strict=True):
+            _assert_similar(wanted_element, element, rtol)
 
 
 def main() -> None:
@@ -71,12 +82,11 @@ def main() -> None:
     parser.add_argument("--target", default="cpu")
     parser.add_argument("--device")
     parser.add_argument("--every", type=int, default=1, help="take only every so many")
-    parser.add_argument("--all", action="store_true")
     tables.add_options(parser)
     options = parser.parse_args()
     if options.record and (options.pattern or options.every > 1):
         parser.error("--record counts all the tests, so it cannot go with a pattern or with --every")
-    chosen = filter(has_plain_tensors if options.all else is_counted, node_tests())
+    chosen = filter(is_counted, node_tests())
     tests = [test for test in chosen if re.search(options.pattern, test.name)][:: options.every]
     counts = collections.Counter[str]()
     start = time.perf_counter()

@@ -9,12 +9,12 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.helper import make_node
 
 import tilewright as tw
-from node_tests import ATOL, has_plain_tensors, node_tests, verdict
+from node_tests import ATOL, is_counted, node_tests, verdict
 from support import assert_close, onnx_model, random_array
 from tilewright.onnx import backend
 
 SHARDS = 24
-REFUSALS = re.compile(r"unsupported operators: \w|ONNX and its runtimes disagree|form of opset 8")
+REFUSALS = re.compile(r"unsupported operators: \w|ONNX and its runtimes disagree|unsupported type string")
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,7 @@ def runner():
 @pytest.mark.seeds(3, SHARDS)
 def test_node_tests_are_right_or_refused_by_name(runner, seed, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_CACHE_MB", "0")
-    tests, refused = [*filter(has_plain_tensors, node_tests())][seed::SHARDS], {}
+    tests, refused = [*filter(is_counted, node_tests())][seed::SHARDS], {}
     for test in tests:
         try:
             getattr(runner, f"{test.name}_cpu")()
@@ -39,12 +39,11 @@ def test_node_tests_are_right_or_refused_by_name(runner, seed, monkeypatch):
     assert len(refused) < len(tests) / 10
 
 
-def test_the_node_tests_of_control_flow():
-    tests = [x for x in node_tests() if {"If", "Loop", "Scan"} & {each.op_type for each in x.model.graph.node}]
-    tests = [x for x in filter(has_plain_tensors, tests) if "attention" not in x.name]
+def test_the_node_tests_of_control_flow_and_containers():
+    tests = [x for x in node_tests() if re.match("test_(if|loop|scan|identity_(opt|seq))", x.name)]
     verdicts = {test.name: verdict(test, "cpu", None) for test in tests}
-    assert {"test_if", "test_loop11", "test_scan9_sum"} <= verdicts.keys()
-    assert {name: why for name, (how, why) in verdicts.items() if how != "right" and "opset 8" not in why} == {}
+    assert {"test_if_opt", "test_loop16_seq_none", "test_scan_sum"} <= verdicts.keys()
+    assert {name: why for name, (how, why) in verdicts.items() if how != "right"} == {}
 
 
 @pytest.mark.seeds(1, 9)

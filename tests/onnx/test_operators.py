@@ -9,7 +9,7 @@ from onnx.helper import make_node
 from onnx.numpy_helper import from_array
 
 import tilewright as tw
-from node_tests import has_plain_tensors, node_tests
+from node_tests import node_tests
 from support import assert_close, onnx_model, pick, random_array, run_onnxruntime
 from tilewright.onnx import CONVERTERS
 from tilewright.onnx.functions import EXPANDED, op_name
@@ -246,8 +246,10 @@ def standard_converters():
 
 
 def test_every_operator_has_a_case_here_or_in_onnx():
-    theirs = {op_name(node) for test in node_tests() if has_plain_tensors(test) for node in test.model.graph.node}
-    assert {*standard_converters(), *EXPANDED} - theirs - {case[0] for case in CASES} == set()
+    theirs = {op_name(node) for test in node_tests() for node in test.model.graph.node}
+    have_own_tests = ("classical", "legacy", "sequences")
+    converted = {op for op, each in standard_converters().items() if not each.__module__.endswith(have_own_tests)}
+    assert {*converted, *EXPANDED} - theirs - {case[0] for case in CASES} == set()
 
 
 def test_the_table_in_the_docs_is_current(request):

@@ -25,6 +25,7 @@ from tilewright.errors import Error
 from tilewright.ir.tensor import as_shape
 from tilewright.runtime import cache
 from tilewright.runtime.artifact import Artifact
+from tilewright.runtime.containers import with_containers
 from tilewright.runtime.model import Model
 from tilewright.runtime.options import Options
 from tilewright.runtime.randomness import checked_seed
@@ -67,7 +68,7 @@ def compile(
     seed = checked_seed(seed)
     compiled = _compile(model, options, _checked_shapes(shapes), progress)
     compiled.reseed(seed)
-    return StatefulModel(compiled, options.state) if options.state else compiled
+    return StatefulModel(compiled, options.state) if options.state else with_containers(compiled)
 
 
 def _compile(model: ModelLike, options: Options, shapes: Shapes, progress: Progress | bool | None) -> Model:

@@ -137,6 +137,8 @@ class Repetition(Control):
     def __init__(self, label: str, outer: Container[Tensor], is_strict: bool) -> None:
         super().__init__(label, outer)
         self.is_strict = is_strict
+        self.last: Iteration
+        """What the body gives."""
 
     def define(
         self,

@@ -6,10 +6,12 @@ from tilewright.dispatch import plugins, registry
 from tilewright.errors import Error
 from tilewright.ir.tensor import Tensor
 from tilewright.onnx.functions import EXPANDED
-from tilewright.onnx.node import CONVERTERS, Converter, Node
+from tilewright.onnx.node import CONVERTERS, Node
+
+_AddedConverter = Callable[[Node], Tensor | tuple[Tensor, ...]]
 
 
-def converter(op_type: str, domain: str = "") -> Callable[[Converter], registry.PluginConverter]:
+def converter(op_type: str, domain: str = "") -> Callable[[_AddedConverter], registry.PluginConverter]:
     """Mark a function that takes a `Node` and gives its output, or a tuple of them, for `registry.add_converters`."""
     if not isinstance(op_type, str) or not isinstance(domain, str):
         raise Error("converter takes the names of an operator and a domain, as in @converter('Mix', 'com.example')")

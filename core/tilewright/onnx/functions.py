@@ -14,11 +14,16 @@ FunctionKey = tuple[str, str, str]
 
 EXPANDED = frozenset({
     "Attention", "BlackmanWindow", "CausalConvWithState", "Celu", "CenterCropPad", "GeGLU", "GroupedMatMul",
-    "HammingWindow", "HannWindow", "LinearAttention", "MeanVarianceNormalization", "NegativeLogLikelihoodLoss", "Pack",
+    "HammingWindow", "HannWindow", "LinearAttention", "NegativeLogLikelihoodLoss", "Pack",
     "RMSNormalization", "RotaryEmbedding", "Shrink", "SoftmaxCrossEntropyLoss", "Softsign", "SwiGLU", "Swish",
-    "ThresholdedRelu", "Unpack", "ai.onnx.preview.FlexAttention",
+    "Unpack", "ai.onnx.preview.FlexAttention",
 })  # fmt: skip
 """The operators that have no converter, and run as their function bodies."""
+_READ_FROM_OPSET_1 = frozenset({
+    "Affine", "Crop", "DynamicSlice", "ImageScaler", "LayerNormalization", "MeanVarianceNormalization",
+    "ParametricSoftplus", "Reshape", "Scale", "ScaledTanh", "SimplifiedLayerNormalization", "ThresholdedRelu",
+})  # fmt: skip
+"""The operators whose converters know their earliest forms, though ONNX has since changed them or did not list them."""
 
 
 def domain_of(owner: Any) -> str:
@@ -41,6 +46,8 @@ def opsets_in(entries: Iterable[Any]) -> dict[str, int]:
 
 def require_unchanged(op: str, opset: int) -> None:
     """Refuse an opset older than the oldest that we support, unless the operator has not changed since."""
+    if op in _READ_FROM_OPSET_1 and opset >= 1:
+        return
     from onnx import defs
 
     if opset < 1 or not defs.has(op, OLDEST_OPSET) or defs.get_schema(op, OLDEST_OPSET).since_version > opset:

@@ -14,6 +14,7 @@ from tilewright.ir.tensor import Tensor
 from tilewright.onnx.declarations import declared, placeholders
 from tilewright.onnx.foreign import identify
 from tilewright.onnx.functions import domain_of, opsets_in
+from tilewright.onnx.interface import input_values, output_tensors, tensor_infos
 from tilewright.onnx.protos import ModelProto
 from tilewright.onnx.scope import Scope
 from tilewright.onnx.shared import Shared
@@ -80,15 +81,17 @@ def _convert(
     with_defaults = [info for info in graph.input if info.name in stored and may_be_fed]
     fed = [info for info in with_defaults if info.name in options.shapes]
     optional = tuple(declared(info) for info in with_defaults if info.name not in options.shapes)
-    infos = [*(info for info in graph.input if info.name not in stored), *fed]
+    initialized = stored.keys() | {sparse.values.name for sparse in graph.sparse_initializer}
+    taken = [*(info for info in graph.input if info.name not in initialized), *fed]
+    infos = tensor_infos(taken, are_inputs=True)
 
     def converted(inputs: dict[str, Tensor]) -> Graph | Divided:
         if rankless := [name for name, x in inputs.items() if x.shape == ANY_RANK]:
             raise Undecided(f"input '{rankless[0]}' has no shape; give it one with shapes= (or --shape)")
         shared = Shared(weights, functions, inputs, options)
-        scope = Scope(shared, opsets_in(model.opset_import), dict(inputs), stored)
+        scope = Scope(shared, opsets_in(model.opset_import), input_values(taken, inputs), stored)
         scope.convert(graph)
-        outputs = {info.name: scope.output(info.name) for info in graph.output}
+        outputs = {name: x for info in graph.output for name, x in output_tensors(info, scope.output(info.name))}
         inputs = inputs | shared.draws.inputs
         result = divide(inputs, outputs) if shared.controls else Graph(inputs, outputs)
         return result.with_variants(optional, tuple(shared.assumed)) if options.has_variants else result
@@ -110,5 +113,6 @@ def _convert(
                 need = Undecided(str(problem))
         if need is None:
             raise
-        need.declared = Signature(infos_of(inputs), tuple(map(declared, graph.output)), optional_inputs=optional)
+        declared_outputs = tuple(map(declared, tensor_infos(graph.output, are_inputs=False)))
+        need.declared = Signature(infos_of(inputs), declared_outputs, optional_inputs=optional)
         raise need from None

@@ -1,5 +1,7 @@
 """Repeats the body of a `Loop`, a `Scan` or a `SequenceMap`. A short loop is written out in place."""
 
+from __future__ import annotations
+
 import contextlib
 import math
 from collections.abc import Callable, Sequence
@@ -85,7 +87,7 @@ def repeated(
     """Run a body, which converts `graph`, up to `count` times, starting only if `condition` holds."""
     node.scope.admit([*filter(None, (count, condition))], node.label)
     _gather_sequences(node, graph)
-    loop = _Loop(node, count, condition, initial, body, may_unroll)
+    loop = _Loop(node, count, condition, initial, body, may_unroll, is_strict=count is not None and condition is None)
     with contextlib.suppress(Error):
         if outputs := loop.unrolled(is_forced=False):
             return outputs
@@ -94,7 +96,7 @@ def repeated(
     except (Undecided, Malformed):
         raise
     except Error:
-        if outputs := loop.unrolled(is_forced=True):
+        if outputs := loop.peeled() or loop.unrolled(is_forced=True):
             return outputs
         raise
 
@@ -121,14 +123,16 @@ class _Loop:
         initial: Sequence[Value],
         body: Body,
         may_unroll: bool,
+        is_strict: bool,
     ) -> None:
+        """With `is_strict`, it is an error for the body to stop the loop before its count."""
         self._node = node
         self._count = count
         self._condition = condition
         self._initial = initial
         self._body = body
         self._may_unroll = may_unroll
-        self._is_strict = count is not None and condition is None
+        self._is_strict = is_strict
         self._outer = {*node.scope.shared.is_fixed}
 
     def unrolled(self, is_forced: bool) -> Outputs | None:
@@ -163,6 +167,40 @@ class _Loop:
             first_rows = self._body(constant(0, DType.INT64), self._initial).rows
             return [*self._initial], [zeros([0, *x.shape], x.dtype) for x in first_rows]
         return [*last.carried], [concatenated([ops.expand_dims(x, 0) for x in xs], 0) for xs in zip(*rows, strict=True)]
+
+    def peeled(self) -> Outputs | None:
+        """Write out only the first iteration, if that changes a carried tensor's rank and the later ones do not."""
+        node = self._node
+        zero = constant(0, DType.INT64)
+        try:
+            with apart(node):
+                trial = self._body(zero, self._initial)
+            if not self._may_unroll or not any(map(_changes_rank, self._initial, trial.carried)):
+                return None
+            starts = constant(True) if self._count is None else ops.greater(self._count, 0)
+            starts = starts if self._condition is None else ops.logical_and(starts, self._condition)
+            if (is_started := known_value(starts)) is None:
+                what = "its first iteration changes a rank, so whether it starts"
+                (is_started,) = decide(node.scope.shared, starts, what)
+            if not is_started:
+                return [*self._initial], [zeros([0, *x.shape], x.dtype) for x in trial.rows]
+            first = self._body(zero, self._initial)
+            carried, stacks = self._after_first(first).at_run_time()
+        except (Undecided, Malformed):
+            raise
+        except Error:
+            return None
+        return carried, [*map(_with_first_row, first.rows, stacks)]
+
+    def _after_first(self, first: Results) -> _Loop:
+        """The loop over all the iterations but the first."""
+        count = None if self._count is None else ops.subtract(self._count, 1)
+        self._node.scope.admit([*filter(None, (count, first.again))], self._node.label)
+
+        def body(number: Tensor, carried: Sequence[Value]) -> Results:
+            return self._body(ops.add(number, 1), carried)
+
+        return _Loop(self._node, count, first.again, first.carried, body, self._may_unroll, self._is_strict)
 
     def at_run_time(self) -> Outputs:
         """Make a loop that each run follows. The body is read again until the carried values' layouts hold."""
@@ -210,8 +248,17 @@ class _Loop:
         return carried, outputs[len(initial) :]
 
 
+def _with_first_row(row: Tensor, stack: Tensor) -> Tensor:
+    rest = ops.reshape(stack, [stack.shape[0], *row.shape])  # A stack of no rows does not know their sizes.
+    return ops.concat([ops.expand_dims(row, 0), rest])
+
+
 def _changes_shape(before: Value, after: Value) -> bool:
     return isinstance(before, Tensor) and isinstance(after, Tensor) and before.shape != after.shape
+
+
+def _changes_rank(before: Value, after: Value) -> bool:
+    return isinstance(before, Tensor) and isinstance(after, Tensor) and before.ndim != after.ndim
 
 
 def _worked_out(node: Node, x: Value) -> Value:

@@ -49,7 +49,7 @@ def _length(node: Node) -> Tensor:
 def _at(node: Node) -> Tensor:
     sequence = _sequence(node)
     position = _position(node, 1, sequence.length)
-    if len({len(segment.shape) for segment in sequence.segments}) > 1:
+    if not isinstance(position, int) and len({x.ndim for x in sequence.elements or ()}) > 1:
         (position,) = decide(node.scope.shared, sizes([position]), "its elements differ in rank, so its position")
     return sequence.at(position)
 

@@ -7,7 +7,6 @@ is one tensor, so the sequence is a Python list and costs a run nothing. Appendi
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -46,7 +45,10 @@ class TensorSequence(Container):
     @functools.cached_property
     def _starts(self) -> list[Size]:
         """The position at which each segment starts, and then the length."""
-        return [*itertools.accumulate((x.length for x in self.segments), lambda a, b: as_size(a + b), initial=0)]
+        starts: list[Size] = [0]
+        for segment in self.segments:
+            starts.append(as_size(starts[-1] + segment.length))
+        return starts
 
     @property
     def length(self) -> Size:

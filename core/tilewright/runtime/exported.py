@@ -17,6 +17,7 @@ from tilewright.errors import Error
 from tilewright.ir.tensor import Array
 from tilewright.runtime import abi, format1, manifest
 from tilewright.runtime.artifact import Artifact
+from tilewright.runtime.containers import with_containers
 from tilewright.runtime.frame import first_arena_bytes
 from tilewright.runtime.model import Executable, Model, Outputs
 from tilewright.runtime.options import Options
@@ -55,7 +56,7 @@ def load(
     def load_seeded(fields: dict[str, Any]) -> Model:
         model = _load(path, fields, device, threads)
         model.reseed(fields.get("seed") if seed is None else seed)
-        return model
+        return with_containers(model)
 
     return manifest.consistently(path, load_seeded)
 
