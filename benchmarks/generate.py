@@ -1,4 +1,4 @@
-"""Race ONNX Runtime at greedy decoding with a key-value cache, on the GPT-2 files of export_published.py.
+"""Race ONNX Runtime at greedy decoding with a key-value cache, on GPT-2 from published/exporters/pytorch.py.
 
 Each engine gets one session, and they take turns at whole texts; a time is the median. The tokens must be the same, and
 the error is the worst relative L2 distance of any output at any step.

@@ -1,4 +1,6 @@
-"""The tables of docs/performance.md. A benchmark prints its table, and with `--record NAME` also writes it to the page.
+"""The measured tables of the docs. A benchmark prints its table, and with `--record NAME` also writes it to its page.
+
+The page is docs/performance.md, unless the benchmark names another.
 
 A table's place in the page lies between the lines `<!-- table: NAME -->` and `<!-- end of table -->`. Recording
 replaces all that is between them, so a table always comes from one run, and the line under it says on what.
@@ -62,14 +64,16 @@ def error(distance: float) -> str:
     return f"{distance:.0e}".replace("e-0", "e-") if distance else "0"
 
 
-def names() -> list[str]:
+def names(page: Path | None = None) -> list[str]:
     """The names of the tables that have a place in the page."""
-    return [place["name"] for place in _PLACE.finditer(PAGE.read_text(encoding="utf-8"))]
+    return [place["name"] for place in _PLACE.finditer((page or PAGE).read_text(encoding="utf-8"))]
 
 
-def add_options(parser: argparse.ArgumentParser) -> None:
+def add_options(parser: argparse.ArgumentParser, page: Path | None = None) -> None:
     """Add `--record` and `--hardware`. A name that the page lacks is refused before anything is measured."""
-    parser.add_argument("--record", metavar="TABLE", choices=names(), help=f"write the result to this table of {PAGE}")
+    page = page or PAGE
+    parser.set_defaults(page=page)
+    parser.add_argument("--record", metavar="TABLE", choices=names(page), help=f"write to this table of {page}")
     parser.add_argument("--hardware", help="how the recorded table names this machine; by default, as the system does")
 
 
@@ -82,7 +86,7 @@ def record(
     to the place `NAME-PART`, and only if the page has such a place.
     """
     name = f"{args.record}-{part}" if part else args.record
-    if args.record is None or (part and name not in names()):
+    if args.record is None or (part and name not in names(args.page)):
         return
     facts = [f"Measured on {args.hardware or _this_machine()}"]
     if threads is not None:
@@ -92,24 +96,25 @@ def record(
         facts.append(f"with {' and '.join(versions)}")
     if commit := _commit():
         facts.append(f"at commit {commit}")
-    page = PAGE.read_text(encoding="utf-8")
-    start, end = _find(page, name).span("text")
-    PAGE.write_text(f"{page[:start]}\n{table}\n\n{', '.join(facts)}.\n\n{page[end:]}", encoding="utf-8")
-    print(f"Recorded the table '{name}' in {PAGE}.")
+    place = _find(args.page, name)
+    before = place.string[: place.start("text")]
+    after = place.string[place.end("text") :]
+    args.page.write_text(f"{before}\n{table}\n\n{', '.join(facts)}.\n\n{after}", encoding="utf-8")
+    print(f"Recorded the table '{name}' in {args.page}.")
 
 
-def read(name: str) -> list[dict[str, str]]:
+def read(name: str, page: Path | None = None) -> list[dict[str, str]]:
     """The rows of a table in the page, each as a dictionary from a column's title to its cell."""
-    lines = _find(PAGE.read_text(encoding="utf-8"), name)["text"].splitlines()
+    lines = _find(page or PAGE, name)["text"].splitlines()
     rows = [[cell.strip() for cell in line[1:-1].split("|")] for line in lines if line.startswith("|")]
     return [dict(zip(rows[0], row, strict=True)) for row in rows[2:]]
 
 
-def _find(page: str, name: str) -> re.Match[str]:
-    for place in _PLACE.finditer(page):
+def _find(page: Path, name: str) -> re.Match[str]:
+    for place in _PLACE.finditer(page.read_text(encoding="utf-8")):
         if place["name"] == name:
             return place
-    raise ValueError(f"{PAGE} has no table '{name}'; its tables are {', '.join(names())}")
+    raise ValueError(f"{page} has no table '{name}'; its tables are {', '.join(names(page))}")
 
 
 def _this_machine() -> str:
