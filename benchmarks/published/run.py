@@ -51,7 +51,7 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--seconds", type=float, default=0.5, help="how long each engine is timed on a model")
     parser.add_argument("--limit", type=float, default=180, help="the seconds after which an engine is stopped")
     tables.add_options(parser, PAGE)
-    args = parser.parse_args(words)
+    args = parser.parse_intermixed_args(words)
     if args.models and args.record:
         parser.error("--record replaces the whole table, so it cannot go with the names of models")
     args.models = args.models or list(catalogue.ENTRIES.values())

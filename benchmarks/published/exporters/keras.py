@@ -28,7 +28,7 @@ def _tabular() -> Any:
     embedded = layers.Embedding(50, 16, embeddings_initializer="glorot_normal")(categories)
     attended = layers.LayerNormalization()(embedded + layers.MultiHeadAttention(2, 8)(embedded, embedded))
     features = [
-        layers.BatchNormalization()(keras.ops.log1p(numbers)),
+        layers.BatchNormalization()(keras.ops.log(numbers)),
         layers.Flatten()(attended),
         layers.CategoryEncoding(50, output_mode="multi_hot")(categories),
     ]
