@@ -55,6 +55,8 @@ class Program:
         self._results = [*(planning.count_buffer(dim) for dim, _ in signature.counted), *self._outputs]
         self._phase = 0
         self._owners: dict[Tensor, Tensor] = {}
+        self._written_in: dict[Tensor, int] = {}
+        """The phase in which each tensor's memory is first written."""
 
     def alias(self, view: Tensor, source: Tensor) -> None:
         """Let a tensor be another one's memory, seen with a different shape."""
@@ -72,16 +74,31 @@ class Program:
     def launch(self, kernel: KernelSource, inputs: Sequence[Argument], outputs: Sequence[Tensor], label: str) -> Step:
         owners = (self._owners.get(x, x) if isinstance(x, Tensor) else x for x in (*inputs, *outputs))
         arguments = [Packed(x) if isinstance(x, Tensor) and is_constant(x) else x for x in owners]
+        for output in outputs:
+            self._written_in.setdefault(self._owners.get(output, output), self._phase)
         self.steps.append(Step(kernel, arguments, label, self._phase))
         return self.steps[-1]
 
     def claim(self, result: Tensor, position: int) -> bool:
-        """Have one of the counts and outputs computed straight into its buffer. Return False if it has another."""
+        """Have one of the counts and outputs computed straight into its buffer.
+
+        Return False if it has another buffer, or if it is computed before this one has any memory.
+        """
         owner = self._owners.get(result, result)
         if is_constant(owner) or owner in self.homes:
             return False
+        if self._written_in.get(owner, self._phase) < self._reserved_in(position):
+            return False
         self.homes[owner] = self._results[position]
         return True
+
+    def _reserved_in(self, position: int) -> int:
+        """The phase from which a count or an output has memory, in the statements of `planning.plain_graph`."""
+        counts = len(self.signature.counted)
+        if position < counts:
+            return position
+        shape = self.signature.outputs[position - counts].shape
+        return self.signature.phase_of(frozenset(used for size in shape for used in as_index(size).uses))
 
     def add_output(self, result: Tensor, buffer: str) -> None:
         """Compute a new tensor into a buffer of its own, as one more output than the signature had."""
