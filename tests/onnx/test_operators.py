@@ -247,7 +247,7 @@ def standard_converters():
 
 def test_every_operator_has_a_case_here_or_in_onnx():
     theirs = {op_name(node) for test in node_tests() for node in test.model.graph.node}
-    have_own_tests = ("classical", "legacy", "sequences")
+    have_own_tests = ("classical", "legacy", "optionals", "random", "sequences")
     converted = {op for op, each in standard_converters().items() if not each.__module__.endswith(have_own_tests)}
     assert {*converted, *EXPANDED} - theirs - {case[0] for case in CASES} == set()
 

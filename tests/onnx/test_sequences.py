@@ -178,6 +178,30 @@ def test_a_loop_does_not_copy_the_list_that_it_appends_to(model, carried_lists):
         assert not any(lengths & x.arena_bytes.uses for x in in_loop if isinstance(x, Phase))
 
 
+REPEAT_INTERLEAVE = parsed("""(float[2, n] x, int64[n] repeats) => (float[2, ?] y)
+    <bool yes = {1}, int64[1] two = {2}> {
+    count = Shape(repeats)
+    ones = ConstantOfShape <value = int64[1] {1}> (count)
+    columns = SplitToSequence <axis = 1> (x, ones)
+    counts = SplitToSequence(repeats, ones)
+    none = SequenceEmpty()
+    all = Loop(count, yes, none) <body = step (int64 i, bool on, seq(float[]) old) => (bool go, seq(float[]) new) {
+        go = Identity(on)
+        column = SequenceAt(columns, i)
+        width = SequenceAt(counts, i)
+        shape = Concat <axis = 0> (two, width)
+        copies = Expand(column, shape)
+        new = SequenceInsert(old, copies)
+    }>
+    y = ConcatFromSequence <axis = 1> (all)
+}""")
+
+
+def test_one_compile_repeats_columns_as_pytorch_exports_it(rng):
+    assert any(isinstance(statement, While) for statement in plan_of(REPEAT_INTERLEAVE).statements)
+    checked(REPEAT_INTERLEAVE, "reference", {"x": random_array(rng, (2, 4)), "repeats": np.array([2, 0, 1, 3])})
+
+
 QUEUE = parsed("""(float[n] x, float[2, 3] m, int64 steps) => (float[?] y, float[2, 3] z, seq(float[?]) queue)
     <bool yes = {1}, int64 zero = {0}, int64 one = {1}> {
     pair = SequenceConstruct(x, m)

@@ -89,14 +89,14 @@ def repeated(
     _gather_sequences(node, graph)
     loop = _Loop(node, count, condition, initial, body, may_unroll, is_strict=count is not None and condition is None)
     with contextlib.suppress(Error):
-        if outputs := loop.unrolled(is_forced=False):
+        if outputs := loop.unrolled():
             return outputs
     try:
         return loop.at_run_time()
     except (Undecided, Malformed):
         raise
-    except Error:
-        if outputs := loop.peeled() or loop.unrolled(is_forced=True):
+    except Error as problem:
+        if outputs := loop.peeled() or loop.unrolled(forced_by=problem):
             return outputs
         raise
 
@@ -135,13 +135,17 @@ class _Loop:
         self._is_strict = is_strict
         self._outer = {*node.scope.shared.is_fixed}
 
-    def unrolled(self, is_forced: bool) -> Outputs | None:
-        """Write the iterations out. Give None if only a run can count them, or, unless forced, if they are long."""
+    def unrolled(self, forced_by: Error | None = None) -> Outputs | None:
+        """Write the iterations out, or give None if they are long or only a run can count them.
+
+        `forced_by` says why one body cannot serve them all. A run is then asked for their number.
+        """
         node = self._node
+        is_forced = forced_by is not None
 
         def decided(x: Tensor, what: str) -> int | None:
             if (value := known_value(x)) is None and is_forced:
-                (value,) = decide(node.scope.shared, x, f"its iterations differ in form, so its {what}")
+                (value,) = decide(node.scope.shared, x, f"{forced_by}. So its {what}")
             return value
 
         shared = node.scope.shared

@@ -7,6 +7,7 @@ from tilewright import ops
 from tilewright.errors import Error
 from tilewright.evaluate.symbolic import DependsOnData, sizes_in
 from tilewright.graph.fuse import MOST_INPUTS
+from tilewright.graph.graph import made_by
 from tilewright.ir import expr
 from tilewright.ir.compute import compute
 from tilewright.ir.dtype import DType
@@ -165,7 +166,7 @@ def _slices(x: Tensor, axis: int, keeps_axis: bool) -> Sequence[Segment]:
     if _is_few(count := x.shape[axis]):
         parts = ops.split(x, [1] * as_index(count).const, axis)
         return [Single(part if keeps_axis else ops.squeeze(part, axis)) for part in parts]
-    rows = ops.transpose(x, [axis, *range(axis), *range(axis + 1, x.ndim)])
+    rows = _axis_first(x, axis)
     return [Stack(ops.expand_dims(rows, axis + 1) if keeps_axis else rows)]
 
 
@@ -207,7 +208,27 @@ def _pieces(node: Node, x: Tensor, axis: int, lengths: Tensor) -> Sequence[Segme
             items = (ops.reshape(item, []) for item in ops.split(lengths, [1] * as_index(count).const))
             known = [size_from(item, message) for item in items]
         return [*map(Single, ops.split(x, known, axis))]
+    if (size := _repeated_value(lengths)) is not None:
+        return [_equal_pieces(x, axis, count, size)]
     total = ops.reshape(sizes([x.shape[axis]]), [])
     is_each_inside = ops.all(ops.logical_and(ops.greater_equal(lengths, 0), ops.less_equal(lengths, total)))
     fits = ops.logical_and(is_each_inside, ops.equal(ops.sum(lengths), total))
     return [pieces(only_if(fits, x, message), axis, only_if(fits, lengths, message))]
+
+
+def _repeated_value(lengths: Tensor) -> Size | None:
+    """The size that a vector is filled with, as PyTorch's `repeat_interleave` fills its split with ones."""
+    if (call := made_by(lengths, "broadcast_to")) is not None and volume(call.inputs[0].shape) == 1:
+        with contextlib.suppress(DependsOnData):
+            (size,) = sizes_in(call.inputs[0])
+            return size if as_index(size).lo >= 0 else None
+    return None
+
+
+def _equal_pieces(x: Tensor, axis: int, count: Size, size: Size) -> Stack:
+    cut = ops.reshape(x, [*x.shape[:axis], count, size, *x.shape[axis + 1 :]])
+    return Stack(_axis_first(cut, axis))
+
+
+def _axis_first(x: Tensor, axis: int) -> Tensor:
+    return ops.transpose(x, [axis, *range(axis), *range(axis + 1, x.ndim)])
