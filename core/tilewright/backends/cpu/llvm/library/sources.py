@@ -23,6 +23,7 @@ $tensors
  *
  * Tensors are row-major. A size that is a name is open: each run takes it from the inputs, or with a # from their data.
  * A bool is one byte, 0 or 1. A float16 or a bfloat16 is its 16 bits.
+ * A type of fewer bits, such as int4, has the low bits of a byte to itself.
  */
 #ifndef ${NAME}_TILEWRIGHT_H
 #define ${NAME}_TILEWRIGHT_H
