@@ -126,6 +126,14 @@ def test_terms_may_name_their_groups(target, device, rng, kind):
     check(model_of([node], feeds, weights), target, device, feeds, slack=1.25 if kind == "shuffled" else None)
 
 
+def test_unpacked_weights_do_not_count_as_made_from_constants(rng, monkeypatch):
+    """The importer's limit would otherwise refuse every model of over a billion weights."""
+    monkeypatch.setattr("tilewright.onnx.scope.MOST_FOLDED", 1000)
+    node, weights = n_bits(rng, 64, 250, zero="packed")
+    feeds = {"x": random_array(rng, (1, 250))}
+    check(model_of([node], feeds, weights), "reference", None, feeds)
+
+
 def test_weights_may_be_inputs_or_empty(target, rng):
     node, weights = n_bits(rng, 5, 40, zero="packed")
     omitted, none = n_bits(rng, 6, 40, name=" omitted")
@@ -183,6 +191,18 @@ def test_standard_spelling_of_a_product(target, device, rng, dtype, scale_dtype)
         make_node("MatMul", ["x", "w"], ["y"]),
     ]
     feeds = {"x": random_array(rng, (13, 250))}
+    check(model_of(nodes, feeds, weights), target, device, feeds, oracle=run_reference)
+
+
+def test_rows_may_be_gathered_before_they_are_dequantised(target, device, rng):
+    """The kernel reads the 4-bit values themselves. Those of the vector can only share bytes along its one axis."""
+    weights = {"table": random_codes(rng, "int4", 101, 70), "vector": random_codes(rng, "uint2", 4099)}
+    weights["scale"] = np.float32(0.25)
+    nodes = []
+    for name in ("table", "vector"):
+        nodes.append(make_node("Gather", [name, "x"], [f"picked {name}"]))
+        nodes.append(make_node("DequantizeLinear", [f"picked {name}", "scale"], [f"y {name}"]))
+    feeds = {"x": np.array([0, -1, 7, 50, 100])}
     check(model_of(nodes, feeds, weights), target, device, feeds, oracle=run_reference)
 
 

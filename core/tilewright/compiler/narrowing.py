@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -103,17 +104,24 @@ def _in_bytes(values: Tensor, packing: BitPacking) -> Tensor:
 
     def element(*at: Index) -> Expr:
         group, byte = at[axis : axis + 2]
-        group_bytes = [expr.const(0, DType.UINT8)] * packing.group_bytes
+        fields: list[list[Expr]] = [[] for _ in range(packing.group_bytes)]
         for place in range(packing.group):
             value = values[*at[:axis], minimum(group * packing.group + place, length - 1), *at[axis + 2 :]]
             for width, low_bit, first_byte in packing.planes:
-                field = expr.bitwise("shr", expr.make("bitcast", DType.UINT8, value), low_bit) & (1 << width) - 1
+                field = expr.make("bitcast", DType.UINT8, value) & ((1 << width) - 1) << low_bit
                 which, first_bit = divmod(place * width, 8)
-                group_bytes[first_byte + which] |= expr.bitwise("shl", field, first_bit)
-        return expr.pick(byte, group_bytes)
+                fields[first_byte + which].append(_shifted_left(field, first_bit - low_bit))
+        return expr.pick(byte, [functools.reduce(operator.or_, each) for each in fields])
 
     shape = [*values.shape[:axis], ceil_div(length, packing.group), packing.group_bytes, *values.shape[axis + 1 :]]
     return compute(shape, element, name=values.name, in_bounds=True)
+
+
+def _shifted_left(bits: Expr, count: int) -> Expr:
+    """NumPy multiplies bytes several times as fast as it shifts them."""
+    if count < 0:
+        return expr.bitwise("shr", bits, -count)
+    return bits * (1 << count) if count else bits
 
 
 def _table(name: str, entry: Expr, axes: Sequence[Var], wide: DType) -> _Table:

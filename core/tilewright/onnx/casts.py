@@ -66,6 +66,8 @@ def _to_power_of_two(x: Tensor, round_mode: str, *, saturate: bool) -> Tensor:
         power = ops.where(ops.less(power, inside), ops.multiply(power, 2), power)
     elif round_mode == "down":
         power = ops.where(ops.greater(power, inside), ops.multiply(power, 0.5), power)
-    if not saturate:
-        power = ops.where(ops.equal(x, inside), power, math.nan)
-    return ops.cast(power, _POWER_OF_TWO)
+    # The smallest power is a subnormal float32, which some processors flush to zero, so it is chosen after the cast.
+    result = ops.cast(power, _POWER_OF_TWO)
+    if saturate:
+        return ops.where(ops.less_equal(x, _POWER_OF_TWO.lowest), _POWER_OF_TWO.lowest, result)
+    return ops.where(ops.logical_and(ops.equal(x, inside), ops.greater(x, 0)), result, math.nan)

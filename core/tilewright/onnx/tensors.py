@@ -159,4 +159,5 @@ def _from_numbers(proto: TensorProto, dtype: DType, count: int) -> Array:
         return values.astype(dtype.numpy)
     if dtype.bits in (2, 4):
         return _from_bytes(values.astype(np.uint8), dtype, count)
-    return (values & (1 << dtype.bits) - 1).astype(f"u{dtype.bytes}").view(dtype.numpy)
+    bits: Array = values & (1 << dtype.bits) - 1
+    return bits.astype(f"u{dtype.bytes}").view(dtype.numpy)

@@ -21,10 +21,11 @@ def unpack_bits(x: Tensor, dtype: DType, *, high_first: bool = False) -> Tensor:
     per_byte = 8 // dtype.bits
 
     def element(*at: Index) -> Expr:
-        place = at[-1] % per_byte
-        first_bit = (per_byte - 1 - place if high_first else place) * dtype.bits
-        shifted = expr.bitwise("shr", x[*at[:-1], at[-1] // per_byte], first_bit.astype(DType.UINT8))
-        return expr.make("bitcast", dtype, shifted & (1 << dtype.bits) - 1)
+        byte = x[*at[:-1], at[-1] // per_byte]
+        shifted = (expr.bitwise("shr", byte, first_bit) if first_bit else byte for first_bit in range(0, 8, dtype.bits))
+        fields = [expr.make("bitcast", dtype, bits & (1 << dtype.bits) - 1) for bits in shifted]
+        # A choice is folded a place at a time, which is several times as fast as a shift that varies by place.
+        return expr.pick(at[-1] % per_byte, fields[::-1] if high_first else fields)
 
     return compute([*x.shape[:-1], x.shape[-1] * per_byte], element, name="unpack_bits", in_bounds=True)
 
