@@ -162,6 +162,21 @@ def test_a_decoder_generates_from_padded_prompts_with_fused_attention(target, rn
         compiled.run(feeds | {"past_key": empty, "past_value": empty})
 
 
+def test_a_mask_cut_from_a_table_keeps_the_shape_of_the_scores(rng):
+    """GPT-2 masks its scores so. If their shape became a new size there, attention could not be fused."""
+    past = tw.dim("past")
+    scores = tw.placeholder((tw.dim("length"), 3), "float32", "scores")
+    window = tw.ops.slice(tw.constant(np.float32(stored(8, 3))), [past], [past + scores.shape[0]])
+    masked = tw.ops.add(window, scores)
+    assert masked.shape == scores.shape
+    kernel = tw.build([scores, tw.placeholder((past,), "float32", "cache")], masked, "reference")
+    x = random_array(rng, (4, 3))
+    for start in (0, 4, 7):
+        assert_close(kernel(x, np.zeros(start, "float32")), np.float32(stored(8, 3))[start : start + 4] + x)
+    with pytest.raises(tw.Error, match="do not broadcast"):
+        kernel(x, np.zeros(5, "float32"))
+
+
 def test_the_operators_for_diffusion_models_match_their_standard_spellings(rng):
     """ONNX Runtime's CPU provider has no kernels for these, so it runs the nodes that they were fused from."""
     w = stored(6, 4, 3, 3, scale=0.3)

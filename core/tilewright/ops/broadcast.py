@@ -39,6 +39,11 @@ def broadcast_shapes(op: str, shapes: Sequence[Shape]) -> tuple[Shape, list[Chec
                 result[axis] = other if _cap(size, other) else size
                 checks.append(require(as_index(result[axis]) <= cap, f"{message}: {result[axis]} can be at most {cap}"))
                 continue
+            if _is_window(size, other) or _is_window(other, size):
+                window, whole = (size, other) if _is_window(size, other) else (other, size)
+                checks.append(require(expr.equal(window, whole) | expr.equal(window, 1), message))
+                result[axis] = whole
+                continue
             checks.append(require(expr.equal(size, other) | expr.equal(size, 1) | expr.equal(other, 1), message))
             if isinstance(size, int):
                 result[axis] = size
@@ -95,6 +100,19 @@ def _cap(size: Size, other: Size) -> int:
         cap = atom.b if other is atom.a else atom.a
         return cap.const if not cap.terms and cap.const > 1 else 0
     return 0
+
+
+def _is_window(size: Size, other: Size) -> bool:
+    """Whether `size` is the length of `table[start : start + other]`, which is `other` unless the table ends first.
+
+    A decoder cuts its causal mask out of a table in this way. A window that lies wholly past the end is refused.
+    """
+    ends = {sign: binary_of(atom) for atom, sign in as_index(size).terms}
+    stop = ends.get(1)
+    if stop is None or stop.op != "min" or isinstance(other, int):
+        return False
+    end, cap = (stop.a, stop.b) if stop.a.terms else (stop.b, stop.a)
+    return not cap.terms and size is index.minimum(end, cap) - index.minimum(end - other, cap)
 
 
 def broadcast_positions(source: Shape, shape: Shape, at: Sequence[Index]) -> list[Index]:
