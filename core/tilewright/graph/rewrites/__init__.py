@@ -2,14 +2,14 @@
 
 from tilewright.dispatch.plugins import hookimpl
 from tilewright.dispatch.registry import Registry
-from tilewright.graph.rewrites import attention, chains, composites, moves, norms, quantised, siblings
+from tilewright.graph.rewrites import attention, chains, composites, moves, norms, quantised, siblings, spectra
 
 TILEWRIGHT_INTERFACE = 1
 
 
 @hookimpl
 def tilewright_register(registry: Registry) -> None:
-    registry.add_rewrites(norms.keep_sum_wide)
+    registry.add_rewrites(norms.keep_sum_wide, spectra.phase_of_zero)
     registry.add_rewrites(
         quantised.quantise_to_preferred_sign,
         quantised.widen_without_flip,
