@@ -83,6 +83,20 @@ def test_a_variant_is_compiled_from_the_file_as_it_was(tmp_path, rng):
     assert len(os.listdir("/proc/self/fd")) == open_before
 
 
+def test_an_input_that_a_flag_turns_off_may_have_any_size_with_no_second_compile(target, rng, compiles):
+    first = branch(make_node("Add", ["mask", "encoded"], ["fresh"]))
+    later = branch(make_node("Concat", ["mask", "past"], ["again"], axis=1))
+    nodes = [make_node("If", ["use_cache"], ["y"], then_branch=later, else_branch=first)]
+    inputs = dict.fromkeys(["past", "mask", "encoded"], ("batch", "length"))
+    model = onnx_model(nodes, inputs | {"use_cache": np.array([True])})
+    compiled, counts = tw.compile(model, target), []
+    for past, encoded, use_cache in [((1, 0), (2, 5), False), ((2, 5), (2, 1), True), ((2, 3), (2, 5), True)]:
+        feeds = arrays(rng, past=past, mask=(2, 5), encoded=encoded) | {"use_cache": np.array([use_cache])}
+        check(compiled, model, feeds)
+        counts.append(compiles.call_count)
+    assert counts == [1, 1, 2]
+
+
 def test_a_size_in_a_shape_that_turns_out_to_be_zero_or_minus_one(target, rng, compiles):
     nodes = [
         make_node("Shape", ["z"], ["n"]),

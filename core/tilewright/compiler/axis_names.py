@@ -4,8 +4,10 @@ A model is compiled on the understanding that axes with one name have one size, 
 Exporters also give one name to sizes that differ. When a run shows such a pair, the axes get names of their own.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from tilewright.ir.index import Dim, dim
 from tilewright.runtime.plan import TensorInfo
@@ -24,3 +26,18 @@ def fitted(inputs: Sequence[TensorInfo], arrays: Mapping[str, Any]) -> tuple[Ten
                 shape[axis] = dim(new_names.setdefault((size, actual[axis]), f"{info.name}.{axis}"))
         result.append(TensorInfo(info.name, info.dtype, tuple(shape)))
     return tuple(result)
+
+
+def with_unread_replaced(
+    inputs: Sequence[TensorInfo], arrays: Mapping[str, Any], unread: Container[str]
+) -> dict[str, Any]:
+    """Return the arrays, with each unread one that contradicts an axis's name replaced by zeros that do not."""
+    values: dict[Dim, int] = {}
+    replaced = dict(arrays)
+    for info in sorted(inputs, key=lambda info: info.name in unread):
+        shape = list(arrays[info.name].shape)
+        for axis, size in info.open_axes if len(shape) == len(info.shape) else ():
+            shape[axis] = values.setdefault(size, shape[axis])
+        if info.name in unread and tuple(shape) != arrays[info.name].shape:
+            replaced[info.name] = np.zeros(shape, info.dtype.numpy)
+    return replaced

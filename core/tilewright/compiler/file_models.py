@@ -56,7 +56,8 @@ def compile_files(files: ModelFiles, options: Options, shapes: Shapes, progress:
 
 
 def _may_need_variants(signature: Signature) -> bool:
-    is_narrowed = bool(signature.optional_inputs or signature.assumed) or has_shared_names(signature.inputs)
+    provisos = signature.provisos
+    is_narrowed = bool(provisos.optional_inputs or provisos.assumed) or has_shared_names(signature.inputs)
     return is_narrowed and not signature.state
 
 

@@ -19,7 +19,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias, cast
 
-from tilewright.compiler.axis_names import fitted
+from tilewright.compiler.axis_names import fitted, with_unread_replaced
 from tilewright.compiler.questions import Answers, Feed, Question, with_answer
 from tilewright.errors import Error
 from tilewright.ir.index import dim
@@ -93,6 +93,8 @@ class Specialising(Model):
                 arrays = self.checked_inputs(inputs)
                 if _shapes_of(arrays) not in self._by_shapes and self._suits(self._usual, arrays):
                     raise
+            if (replaced := self._with_unread_replaced(self._usual, arrays)) is not None:
+                return self._usual.execute(replaced, out, **options)
         else:
             arrays = self.checked_inputs(inputs)
         # The parts of the model that answer questions must draw the same random values as the whole.
@@ -124,6 +126,16 @@ class Specialising(Model):
         """Whether these inputs are for the usual build, so that its error stands."""
         is_usual = len(arrays) == len(self.inputs) and fitted(self.inputs, arrays) == self.inputs
         return is_usual and _meets_assumptions(model, arrays)
+
+    def _with_unread_replaced(self, usual: Model, arrays: Mapping[str, Any]) -> dict[str, Any] | None:
+        """Return inputs that suit the usual build, if these fail to only by arrays that their run would not read."""
+        unread = usual.signature.provisos.unread
+        flags = {flag: usual.fetch(arrays[flag]).any() for flag in {each.flag for each in unread}}
+        names = {each.name for each in unread if flags[each.flag] == each.value}
+        if not names:
+            return None
+        replaced = with_unread_replaced(self.inputs, arrays, names)
+        return replaced if self._suits(usual, replaced) else None
 
     def _variant(self, feed: Feed) -> Variant:
         arrays = feed.arrays
@@ -181,7 +193,7 @@ def _shapes_of(arrays: Mapping[str, Any]) -> object:
 
 
 def _meets_assumptions(model: Model, arrays: Mapping[str, Any]) -> bool:
-    if not model.signature.assumed:
+    if not model.signature.provisos.assumed:
         return True
     sizes = Sizes.shown_by(model.signature, [arrays[info.name].shape for info in model.inputs])
     return sizes.broken_assumption() is None

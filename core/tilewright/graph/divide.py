@@ -18,12 +18,12 @@ from typing import cast
 from tilewright.graph.control import Conditional, Control, Item, Repetition, sources
 from tilewright.graph.graph import Graph, call_of, is_constant, is_node, make_signature, reapply, stages_of
 from tilewright.ir.dtype import DType
-from tilewright.ir.expr import Expr
 from tilewright.ir.index import Dim, Size, as_index, given_dims
 from tilewright.ir.tensor import Counted, Tensor, placeholder, postorder
 from tilewright.runtime import planning
 from tilewright.runtime.plan import (
     PlanStatement,
+    Provisos,
     ReadSize,
     RunPart,
     Signature,
@@ -57,8 +57,8 @@ class Divided:
     def signature(self) -> Signature:
         return self.whole
 
-    def with_variants(self, optional_inputs: tuple[TensorInfo, ...], assumed: tuple[Expr, ...]) -> Divided:
-        return replace(self, whole=replace(self.whole, optional_inputs=optional_inputs, assumed=assumed))
+    def with_provisos(self, provisos: Provisos) -> Divided:
+        return replace(self, whole=replace(self.whole, provisos=provisos))
 
     @property
     def nodes(self) -> list[Tensor]:

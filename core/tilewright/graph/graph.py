@@ -11,11 +11,10 @@ from typing import Any
 
 from tilewright.dispatch.template import Template
 from tilewright.errors import Error
-from tilewright.ir.expr import Expr
 from tilewright.ir.index import Dim, as_index, given_dims
 from tilewright.ir.operator import Operator
 from tilewright.ir.tensor import Call, Check, Compute, Counted, Definition, Tensor, postorder
-from tilewright.runtime.plan import SIZE_LIMIT, InPlaceState, Signature, TensorInfo
+from tilewright.runtime.plan import SIZE_LIMIT, InPlaceState, Provisos, Signature, TensorInfo
 
 Tensors = Tensor | Sequence[Tensor] | Mapping[str, Tensor]
 
@@ -35,9 +34,7 @@ class Graph:
         self.updates: dict[Tensor, Tensor] = {}
         """For each input that is state: the node whose result is written over it."""
         self.state: tuple[InPlaceState, ...] = ()
-        self.optional_inputs: tuple[TensorInfo, ...] = ()
-        self.assumed: tuple[Expr, ...] = ()
-        """These two are as in `Signature`."""
+        self.provisos = Provisos()
         self.templates: dict[Tensor, Template] | None = None
         """The template for each node that has one, once layouts are settled."""
         while True:
@@ -76,13 +73,11 @@ class Graph:
         ]
         computes = (stage for node in self.nodes for stage in stages_of(node))
         signature = make_signature(self.inputs, self.outputs, checks, computes, self.counts, self.inherited, self.state)
-        return replace(signature, optional_inputs=self.optional_inputs, assumed=self.assumed)
+        return replace(signature, provisos=self.provisos)
 
-    def with_variants(self, optional_inputs: tuple[TensorInfo, ...], assumed: tuple[Expr, ...]) -> Graph:
-        """The graph, with a note of which runs would need another one."""
+    def with_provisos(self, provisos: Provisos) -> Graph:
         graph = copy.copy(self)
-        graph.optional_inputs = optional_inputs
-        graph.assumed = assumed
+        graph.provisos = provisos
         return graph
 
     def readers(self) -> dict[Tensor, list[Tensor | None]]:

@@ -20,8 +20,9 @@ from tilewright.onnx.scope import Scope
 from tilewright.onnx.shared import Shared
 from tilewright.onnx.survey import survey
 from tilewright.onnx.tensors import StoredTensors, external_locations
+from tilewright.onnx.unread import unread_inputs
 from tilewright.onnx.wire import without_weights
-from tilewright.runtime.plan import Signature, has_shared_names
+from tilewright.runtime.plan import Provisos, Signature, has_shared_names
 from tilewright.runtime.undecided import ANY_RANK, Undecided
 
 _FIRST_IR_WITH_DEFAULTS = 4
@@ -94,7 +95,9 @@ def _convert(
         outputs = {name: x for info in graph.output for name, x in output_tensors(info, scope.output(info.name))}
         inputs = inputs | shared.draws.inputs
         result = divide(inputs, outputs) if shared.controls else Graph(inputs, outputs)
-        return result.with_variants(optional, tuple(shared.assumed)) if options.has_variants else result
+        if not options.has_variants:
+            return result
+        return result.with_provisos(Provisos(optional, tuple(shared.assumed), unread_inputs(graph, [*inputs])))
 
     inputs = placeholders(infos, options.shapes)
     try:
@@ -114,5 +117,5 @@ def _convert(
         if need is None:
             raise
         declared_outputs = tuple(map(declared, tensor_infos(graph.output, are_inputs=False)))
-        need.declared = Signature(infos_of(inputs), declared_outputs, optional_inputs=optional)
+        need.declared = Signature(infos_of(inputs), declared_outputs, provisos=Provisos(optional))
         raise need from None

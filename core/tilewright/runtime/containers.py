@@ -87,7 +87,7 @@ class WithContainers(Model):
     """A sequence is a list of arrays, and class scores are a list of dicts. An absent optional is None, or left out."""
 
     def __init__(self, inner: Model) -> None:
-        signature = Signature(_gathered(inner.inputs), _gathered(inner.outputs), optional_inputs=inner.optional_inputs)
+        signature = Signature(_gathered(inner.inputs), _gathered(inner.outputs), provisos=inner.signature.provisos)
         super().__init__(signature, inner.executable, inner.target, inner.threads)
         self.random_stream = inner.random_stream
         self.device = inner.device

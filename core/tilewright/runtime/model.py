@@ -58,7 +58,7 @@ class Model:
 
     def __init__(self, signature: Signature, executable: Executable, target: str, threads: int) -> None:
         self.inputs: tuple[TensorInfo, ...] = signature.given_inputs
-        self.optional_inputs: tuple[TensorInfo, ...] = signature.optional_inputs
+        self.optional_inputs: tuple[TensorInfo, ...] = signature.provisos.optional_inputs
         """The inputs that have default values, and that a run may feed as well."""
         self.outputs: tuple[TensorInfo, ...] = signature.outputs
         self.target = target

@@ -17,7 +17,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from tilewright.ir import index
 from tilewright.ir.dtype import DType
@@ -89,6 +89,24 @@ class InPlaceState:
         return self.length.atom
 
 
+class Unread(NamedTuple):
+    """An input that a run does not read if another input, which is one boolean, has this value."""
+
+    name: str
+    flag: str
+    value: bool
+
+
+class Provisos(NamedTuple):
+    """What tells `compiler/specialising.py` whether a run needs another build than this one."""
+
+    optional_inputs: tuple[TensorInfo, ...] = ()
+    """The inputs that were compiled as their default values."""
+    assumed: tuple[Expr, ...] = ()
+    """Conditions on the inputs' sizes that the compile relied on."""
+    unread: tuple[Unread, ...] = ()
+
+
 @dataclass(frozen=True)
 class Signature:
     """What a model takes and gives, and the conditions that its sizes must meet."""
@@ -101,10 +119,7 @@ class Signature:
     inherited: tuple[Dim, ...] = ()
     """For a part of a model: the sizes that are known before it starts, whether or not its inputs show them."""
     state: tuple[InPlaceState, ...] = ()
-    optional_inputs: tuple[TensorInfo, ...] = ()
-    """The inputs that were compiled as their default values. A run that feeds one needs another compile."""
-    assumed: tuple[Expr, ...] = ()
-    """Conditions on the inputs' sizes that the compile relied on. A run that breaks one needs another compile."""
+    provisos: Provisos = Provisos()  # noqa: RUF009 (it is a tuple)
 
     @property
     def is_random(self) -> bool:

@@ -32,6 +32,7 @@ from tilewright.runtime.plan import (
     Place,
     Plan,
     PlanStatement,
+    Provisos,
     ReadSize,
     Reserve,
     SetSizes,
@@ -39,6 +40,7 @@ from tilewright.runtime.plan import (
     Statements,
     Swap,
     TensorInfo,
+    Unread,
     While,
 )
 
@@ -61,6 +63,8 @@ def plan_to_json(plan: Plan) -> dict[str, Any]:
     writer = _Writer()
     signature = plan.signature
     state = [[x.name, x.axis, *writer.sizes([x.length, x.next_length])] for x in signature.state]
+    optional_inputs, assumed, unread = signature.provisos
+    provisos = [writer.infos(optional_inputs), [*map(writer.condition, assumed)], unread]
     return {
         "sizes": writer.table,
         "inputs": writer.infos(signature.inputs),
@@ -68,8 +72,7 @@ def plan_to_json(plan: Plan) -> dict[str, Any]:
         "checks": [[writer.condition(check.condition), check.message] for check in signature.checks],
         "counted": [[writer.dim(dim), message] for dim, message in signature.counted],
         **({"state": state} if state else {}),
-        **({"optional_inputs": writer.infos(signature.optional_inputs)} if signature.optional_inputs else {}),
-        **({"assumed": [*map(writer.condition, signature.assumed)]} if signature.assumed else {}),
+        **({"provisos": provisos} if any(provisos) else {}),
         "updated_inputs": list(plan.updated_inputs),
         "body": writer.statements(plan.body),
     }
@@ -77,14 +80,16 @@ def plan_to_json(plan: Plan) -> dict[str, Any]:
 
 def plan_from_json(data: dict[str, Any]) -> Plan:
     reader = _Reader(data["sizes"])
+    optional_inputs, assumed, unread = data.get("provisos", ([], [], []))
     signature = Signature(
         reader.infos(data["inputs"]),
         reader.infos(data["outputs"]),
         tuple(Check(reader.condition(condition), message) for condition, message in data["checks"]),
         tuple((reader.dim(dim), message) for dim, message in data["counted"]),
         state=tuple(InPlaceState(name, axis, *reader.sizes(sizes)) for name, axis, *sizes in data.get("state", ())),
-        optional_inputs=reader.infos(data.get("optional_inputs", [])),
-        assumed=tuple(map(reader.condition, data.get("assumed", []))),
+        provisos=Provisos(
+            reader.infos(optional_inputs), tuple(map(reader.condition, assumed)), tuple(map(Unread._make, unread))
+        ),
     )
     return Plan(signature, reader.statements(data["body"]), tuple(data["updated_inputs"]))
 

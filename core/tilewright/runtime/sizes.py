@@ -90,7 +90,8 @@ class Sizes:
 
     def broken_assumption(self) -> Expr | None:
         """Return the first of the signature's assumptions that is false for these sizes, if any is."""
-        return next((condition for condition in self._signature.assumed if not self.holds(condition)), None)
+        assumed = self._signature.provisos.assumed
+        return next((condition for condition in assumed if not self.holds(condition)), None)
 
     def counted(self, value: int) -> Sizes:
         """Return these sizes and the next of those that depend on data, once they have passed their checks."""
