@@ -1,8 +1,8 @@
 """Keeps the phase of an empty frequency finite.
 
-PyTorch's TorchScript exporter writes a spectrum's phase as `atan(imaginary / real)`, with a correction for the quadrant.
-That is NaN where both parts are 0, though `torch.angle` gives 0 there. Published vocoders take the phase of frequencies
-that hold nothing, and run elsewhere only because a less exact transform leaves rounding noise in them.
+PyTorch's TorchScript exporter writes a spectrum's phase as `atan(imaginary / real)`, corrected for the quadrant. That
+is NaN where both parts are 0, though `torch.angle` gives 0 there. Published vocoders take the phase of frequencies that
+hold nothing, and run elsewhere only because a less exact transform leaves rounding noise in them.
 """
 
 from tilewright import ops
