@@ -13,8 +13,8 @@ import tilewright as tw
 from quantised_models import Builder, residual_network
 from support import assert_close, configs, onnx_model, pick, random_array, run_onnxruntime
 from tilewright.compiler.pipeline import compile_graph
+from tilewright.dispatch.front_end import ReadOptions, Source
 from tilewright.onnx import import_model
-from tilewright.onnx.wire import ReadOptions, Source
 from tilewright.runtime.options import Options
 
 
