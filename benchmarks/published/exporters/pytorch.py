@@ -5,6 +5,7 @@ DETR are for `make bench-published`, and the others are for the catalogue.
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -128,7 +129,7 @@ def deeplab() -> Recipe:
 def _detector(model: Any, outputs: list[str]) -> Recipe:
     """A detector of torchvision's, whose graph resizes the image and suppresses overlapping boxes."""
     _calibrate(model.backbone)
-    module = Calling(model, lambda model, image: tuple(model([image])[0][name] for name in outputs))
+    module = Calling(model, lambda model, image: operator.itemgetter(*outputs)(model([image])[0]))
     open_axes = {"image": {1: "height", 2: "width"}} | {name: {0: "detections"} for name in outputs}
     return Recipe(module, {"image": torch.rand(3, 240, 320)}, open_axes, outputs)
 
