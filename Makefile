@@ -8,7 +8,7 @@ EXAMPLES := fpga,c99
 # An environment for each processor, so that one's install overlaps another's tests. The longest are named first.
 SIDE_BY_SIDE := PYTEST_XDIST_AUTO_NUM_WORKERS=1 $(BIN)/tox run-parallel --parallel-no-spinner
 
-.PHONY: demo test test-full bench bench-families bench-published bench-scaling bench-tune bench-gpu bench-arm test-cuda bench-cuda checkers clean
+.PHONY: demo test test-full published bench bench-families bench-published bench-scaling bench-tune bench-gpu bench-arm test-cuda bench-cuda checkers clean
 
 demo: .venv/.tilewright
 	$(BIN)/python examples/resnet18.py build/resnet18.onnx
@@ -31,6 +31,11 @@ FILES = $(MODELS:%=models/%.onnx)
 TEXT_FILES = $(filter %minilm.onnx,$(FILES))
 NARROW_MODELS ?= minilm_int8 minilm_fp16 resnet50_int8 mobilenetv2_int8
 
+# This one always writes its table, which is in docs/published.md.
+published: .venv/.tox
+	$(RUN) published-pytorch,published-optimum,published-keras,published-fetch
+	$(RUN) published -- --record published
+
 bench: .venv/.tox
 	$(RUN) models -- $(MODELS) $(NARROW_MODELS)
 	$(RUN) race -- $(FILES) $(call record,race)
@@ -49,11 +54,12 @@ bench-families: .venv/.tox
 	$(RUN) race -- $$(ls models/families/*.onnx | grep -v /tf_) $(call record,race-families)
 	$(RUN) race -- models/families/tf_*.onnx $(call record,race-keras)
 
+EXPORTS := models/published/exports
 bench-published: .venv/.tox
-	$(RUN) published
-	$(RUN) race -- models/published/distilbert_*.onnx $(call record,race-distilbert)
-	$(RUN) race -- models/published/detr_*.onnx --seq 512 $(call record,race-detr)
-	$(RUN) generate -- models/published/gpt2_*.onnx $(call record,generate)
+	$(RUN) published-pytorch -- $(foreach model,distilbert gpt2 detr,$(model)_script $(model)_dynamo)
+	$(RUN) race -- $(EXPORTS)/distilbert_*/*.onnx $(call record,race-distilbert)
+	$(RUN) race -- $(EXPORTS)/detr_*/*.onnx --seq 512 $(call record,race-detr)
+	$(RUN) generate -- $(EXPORTS)/gpt2_*/*.onnx $(call record,generate)
 
 bench-scaling: .venv/.tox
 	$(RUN) compile-scaling -- transformer position_bias unet unnamed_axes reflections \
