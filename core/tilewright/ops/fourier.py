@@ -119,18 +119,32 @@ def _fixed_plans(factors: Sequence[int]) -> list[_Plan]:
     return [_Plan(math.prod(group), passes) for group, passes in zip(groups, counted, strict=True)]
 
 
-def _power_of_two_plans(least: Size) -> list[_Plan]:
-    """The plans for the smallest power of two that is at least `least`."""
-    if isinstance(least, int):
-        return _fixed_plans(_small_factors(1 << (least - 1).bit_length()) or [])
+def _convolution_plans(length: Size) -> list[_Plan]:
+    """The plans for Bluestein's convolution, whose length is the least power of two at which it does not wrap around.
 
-    def plan(bits: range) -> _Plan:
-        """The first of these bits doubles the length. Each other does if the whole would be too short without it."""
-        are_needed = [index.ONE, *(index.minimum(index.maximum(least - (1 << bit), 0), 1) for bit in bits[1:])]
-        length = sum((needed * (1 << n) for n, needed in enumerate(are_needed)), index.ONE)
-        return _Plan(index.named(length), [(2, index.named(sum(are_needed, index.ZERO)))])
+    The chirp of an even length is periodic, so wrapping around does no harm if the length is a power of two itself.
+    """
+    if isinstance(length, int):
+        return _fixed_plans(_small_factors(1 << (2 * length - 2).bit_length()) or [])
+    rounded_up = _doubled([_exceeds(length, 1 << bit) for bit in range(_MOST_BITS)])
+    least = index.named(length + (length - 1) * _exceeds(rounded_up, length))
 
-    return [plan(range(first, _MOST_BITS + 1, 2)) for first in (1, 0)]
+    def plan(first_bit: int) -> _Plan:
+        """The two plans take the bits of the length by turns, and each has at least one pass."""
+        passes = [index.ONE, *(_exceeds(least, 1 << bit) for bit in range(first_bit + 2, _MOST_BITS + 1, 2))]
+        return _Plan(_doubled(passes), [(2, index.named(sum(passes, index.ZERO)))])
+
+    return [plan(1), plan(0)]
+
+
+def _exceeds(size: Index, limit: Size) -> Index:
+    """1 if a size is above the limit, and otherwise 0."""
+    return index.minimum(index.maximum(size - limit, 0), 1)
+
+
+def _doubled(flags: Sequence[Index]) -> Index:
+    """Two to the power of the number of flags that are 1. They must come before those that are 0."""
+    return index.named(sum((flag * (1 << n) for n, flag in enumerate(flags)), index.ONE))
 
 
 def _transformed(signal: Tensor, plans: Sequence[_Plan]) -> Tensor:
@@ -357,7 +371,7 @@ def _by_convolution(signal: Tensor, length: Size) -> Tensor:
 
     The convolution's inverse FFT is a forward one, whose result is read backwards.
     """
-    plans = _power_of_two_plans(2 * length - 1)
+    plans = _convolution_plans(length)
     padded = index.volume(plan.length for plan in plans)
     # With a fixed length, the filter's spectrum is folded while compiling.
     chirp = _chirp(length, DType.FLOAT64 if isinstance(length, int) else signal.dtype)

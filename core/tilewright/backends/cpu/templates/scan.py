@@ -1,7 +1,7 @@
 """The rule for a scan."""
 
-from tilewright.backends.cpu.templates.tiles import lanes_for, parallel_knob
-from tilewright.backends.scans import chooses_cases, own_loops, scan_group
+from tilewright.backends.cpu.templates.tiles import parallel_knob
+from tilewright.backends.scans import chooses_cases, fitted, own_loops, scan_group
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Rule
 from tilewright.ir.tree import Block, loops_around
@@ -26,7 +26,7 @@ class ScanRule(Rule, target="cpu", name="scan"):
         group = scan_group(s, block)
         if group.axes:
             is_last_axis = group.axes[-1] == len(block.axes) - 1
-            lanes = lanes_for(block.tensors[0].shape[-1], block.tensors[0].dtype, target) if is_last_axis else 1
+            lanes = fitted(target.lanes(block.tensors[0].dtype), block.axes[-1].extent) if is_last_axis else 1
             tiles = s.tile_nests(block, group.blocks[-1], group.sizes(lanes))
             if config["parallel"]:
                 s.parallel(s.fuse(*tiles))
@@ -41,7 +41,7 @@ def _schedule_block(s: Schedule, block: Block, target: Target, *, is_parallel: b
         return
     is_parallel = is_parallel and parallel_knob(loops).default
     cases = [loop for loop in kept[:-1] if chooses_cases(block, loop)]
-    chunk, lane = s.split(kept[-1], [None, lanes_for(kept[-1].extent, block.tensors[0].dtype, target)])
+    chunk, lane = s.split(kept[-1], [None, fitted(target.lanes(block.tensors[0].dtype), kept[-1].extent)])
     outer = [*(loop for loop in kept[:-1] if loop not in cases), chunk]
     s.reorder(*outer, *block.reduction_loops, *cases, lane)
     for loop in cases:

@@ -1,7 +1,7 @@
 """The rule for a scan."""
 
 from tilewright.backends.gpu.templates.threads import as_gpu, most_threads
-from tilewright.backends.scans import ScanGroup, own_loops, scan_group
+from tilewright.backends.scans import ScanGroup, fitted, own_loops, scan_group
 from tilewright.backends.sizes import covering_power, power_of_two
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Rule
@@ -22,8 +22,8 @@ class ThreadScan(Rule, target="gpu", name="scan"):
     is_for_scans = True
 
     def knobs(self, s: Schedule, block: Block, target: Target) -> Knobs:
-        points = max(typical(volume(member.tensors[0].shape)) for member in scan_group(s, block).blocks)
-        most = min(most_threads(target), covering_power(points))
+        sizes = (volume(member.tensors[0].shape) for member in scan_group(s, block).blocks)
+        most = max(fitted(most_threads(target), size) for size in sizes)
         return {"threads": Choice(min(most, 16), most, default=min(most, 128))}
 
     def schedule(self, s: Schedule, block: Block, target: Target, config: Config) -> None:
@@ -44,7 +44,7 @@ def _tile_size(group: ScanGroup, threads: int) -> int:
     """How many points of the last independent axis it takes to give every thread an element to carry."""
     shape = group.blocks[0].tensors[0].shape
     elements = typical(volume(size for axis, size in enumerate(shape) if axis not in group.axes))
-    return min(covering_power(threads // elements), covering_power(shape[group.axes[-1]]))
+    return fitted(covering_power(threads // elements), shape[group.axes[-1]])
 
 
 def _points_that_fit(s: Schedule, group: ScanGroup, shared_bytes: int) -> int:
