@@ -1,82 +1,13 @@
 """Scans: what they compute, how the primitives schedule them, and which changes are refused."""
 
-import contextlib
-import math
-
 import numpy as np
 import pytest
 
 import tilewright as tw
-from support import assert_close, assert_gives, pick
+from scan_models import attention, recurrent
+from support import assert_gives, pick
 from tilewright.ir.tree import loops_in
 from tilewright.testing.draw import random_array
-
-ROWS = 11
-WIDTH = 6
-KEYS = 4
-"""How many keys one step of attention takes."""
-
-
-def filled(shape, value, name):
-    return tw.compute(shape, lambda *_: tw.const(value, "float32"), name=name)
-
-
-def attention(rows=ROWS, blocks=3):
-    """Attention by online softmax. Return its inputs, its result, and the same in NumPy."""
-    q = tw.placeholder((rows, WIDTH), name="q")
-    k = tw.placeholder((blocks, KEYS, WIDTH), name="k")
-    v = tw.placeholder((blocks, KEYS, WIDTH), name="v")
-    d = tw.reduce_axis(WIDTH, "d")
-    key = tw.reduce_axis(KEYS, "key")
-
-    def one_block(step, peak, total, sums):
-        scores = tw.compute((rows, KEYS), lambda i, j: tw.sum(q[i, d] * k[step, j, d], over=d), name="scores")
-        top = tw.compute((rows,), lambda i: tw.max(scores[i, key], over=key), name="top")
-        higher = tw.compute((rows,), lambda i: tw.maximum(peak[i], top[i]), name="higher")
-        decay = tw.compute((rows,), lambda i: tw.exp(peak[i] - higher[i]), name="decay")
-        weights = tw.compute((rows, KEYS), lambda i, j: tw.exp(scores[i, j] - higher[i]), name="weights")
-        mass = tw.compute((rows,), lambda i: tw.sum(weights[i, key], over=key), name="mass")
-        mix = tw.compute((rows, WIDTH), lambda i, c: tw.sum(weights[i, key] * v[step, key, c], over=key), name="mix")
-        next_total = tw.compute((rows,), lambda i: total[i] * decay[i] + mass[i], name="next_total")
-        next_sums = tw.compute((rows, WIDTH), lambda i, c: sums[i, c] * decay[i] + mix[i, c], name="next_sums")
-        return higher, next_total, next_sums
-
-    starts = [filled((rows,), -math.inf, "lowest"), filled((rows,), 0, "nothing"), filled((rows, WIDTH), 0, "zeros")]
-    _, total, sums = tw.scan(blocks, starts, one_block, name="online")
-    result = tw.compute((rows, WIDTH), lambda i, c: sums[i, c] / total[i], name="result")
-
-    def in_numpy(q, k, v):
-        weights = np.exp(q @ k.reshape(-1, WIDTH).T)
-        return weights / weights.sum(1, keepdims=True) @ v.reshape(-1, WIDTH)
-
-    return [q, k, v], result, in_numpy
-
-
-def recurrent(rows=ROWS, steps=5):
-    """A recurrent layer with two states, each of which reads the other, and with the hidden one at every step."""
-    x = tw.placeholder((steps, rows, WIDTH), name="x")
-    w = tw.placeholder((WIDTH, WIDTH), name="w")
-    first = tw.placeholder((rows, WIDTH), name="first")
-    d = tw.reduce_axis(WIDTH, "d")
-
-    def one_step(step, hidden, cell):
-        gate = tw.compute(hidden.shape, lambda i, j: tw.sum(hidden[i, d] * w[d, j], over=d), name="gate")
-        new = tw.compute(hidden.shape, lambda i, j: tw.tanh(gate[i, j] + cell[i, j] + x[step, i, j]), name="new")
-        turned = tw.compute(cell.shape, lambda i, j: cell[i, WIDTH - 1 - j] * 0.5 + hidden[i, j], name="turned")
-        return new, turned, new
-
-    _, _, outputs = tw.scan(steps, [first, filled(first.shape, 1, "ones")], one_step, name="rnn")
-    result = tw.compute(outputs.shape, lambda t, i, j: outputs[t, i, j] * 2, name="result")
-
-    def in_numpy(x, w, hidden):
-        cell = np.ones_like(hidden)
-        outputs = np.empty_like(x)
-        for step, row in enumerate(x):
-            hidden, cell = np.tanh(hidden @ w + cell + row), cell[:, ::-1] / 2 + hidden
-            outputs[step] = hidden
-        return outputs * 2
-
-    return [x, w, first], result, in_numpy
 
 
 def assert_right(inputs, scheduled, in_numpy, target, rng, message=""):
@@ -110,7 +41,7 @@ def test_a_scan_with_no_independent_axis_swaps_its_tensors_and_gives_several_res
     assert_gives(tw.build([a, b], tw.scan(4, [a, b], one_step), target), arrays, (older, newer, np.array(peaks)))
 
 
-def test_attention_keeps_its_tiles_in_registers(cpu, rng):
+def test_attention_keeps_its_tiles_in_registers(rng):
     inputs, result, in_numpy = attention()
     s = tw.Schedule(result)
     for name in ("lowest", "nothing", "zeros", "online.1", "online.2", "next_total", "next_sums"):
@@ -127,30 +58,11 @@ def test_attention_keeps_its_tiles_in_registers(cpu, rng):
     s.set_scope("online.carried.2", "local")
     assert step.is_ordered
     assert "online.carried.2: float32[11, 6], in local, tile [4, 6]" in str(s)
-    assert_right(inputs, s, in_numpy, cpu, rng)
+    assert_right(inputs, s, in_numpy, "cpu", rng)
 
     replayed = tw.Schedule(result)
     replayed.replay(s.trace)
     assert str(replayed) == str(s)
-
-
-def test_a_block_of_threads_carries_a_tile_and_fetches_the_next_step_ahead(rng, device):
-    pytest.importorskip("tilewright_opencl")
-    inputs, result, in_numpy = recurrent()
-    s = tw.Schedule(result)
-    for name in ("ones", "rnn.2"):
-        with contextlib.suppress(tw.ScheduleError):
-            s.compute_inline(name)
-    (tile,) = s.tile_nests("rnn.carried.0.start", "result", [4, None])
-    s.bind(tile, "block.x")
-    step = s.loops("new")[1]
-    s.cache_read("gate", "w", "shared", at=tile)
-    s.double_buffer(s.cache_read("new", "x", "shared", at=step))
-    for block in s.blocks:
-        own = [loop for loop in s.loops(block) if loop not in (tile, step) and not loop.is_reduction]
-        s.bind(s.split(s.fuse(*own), [None, 8])[1], "thread.x")
-    arrays = [random_array(rng, x.shape) for x in inputs]
-    assert_close(tw.build(inputs, s, "opencl", device=device)(*arrays), in_numpy(*arrays))
 
 
 def try_a_primitive(s, rng):

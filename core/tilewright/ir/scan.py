@@ -120,7 +120,7 @@ def scan(
     step = StepVar("step", as_shape([steps], f"the steps of scan '{name}'")[0])
     carried = tuple(Tensor(f"{name}.carried.{n}", x.shape, x.dtype) for n, x in enumerate(starts))
     made = body(step.index, *carried)
-    results = list(made) if isinstance(made, list | tuple) else [made]
+    results = list(made) if isinstance(made, Sequence) else [made]
     if len(results) < len(carried) or not all(isinstance(x, Tensor) for x in results):
         raise Error(f"the body of scan '{name}' must return a tensor for each of the {len(carried)} that it carries")
 
