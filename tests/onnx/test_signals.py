@@ -86,6 +86,18 @@ def test_a_windowed_signal_of_two_axes_and_open_length(target, rng):
         assert_close(model.run(feeds)["y"], run_onnxruntime(file, feeds)[0])
 
 
+def test_an_open_last_axis_is_real_or_complex_at_each_run(rng):
+    weights = {"step": np.array(3), "window": random_array(rng, (8,))}
+    file = onnx_model([make_node("STFT", ["x", "step", "window"], ["y"])], {"x": [2, 30, "parts"]}, weights=weights)
+    model = tw.compile(file, "reference")
+    for parts in (1, 2):
+        x = random_array(rng, (2, 30, parts))
+        frames = np.lib.stride_tricks.sliding_window_view(as_complex(x), 8, 1)[:, ::3]
+        assert_near(model.run({"x": x})["y"], np.fft.fft(frames * weights["window"])[..., :5])
+    with pytest.raises(tw.Error, match="must be 1 for real or 2 for complex"):
+        model.run({"x": random_array(rng, (2, 30, 3))})
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-15), ("float16", 4e-4)])
 def test_a_transform_has_the_accuracy_of_its_type(dtype, tolerance, rng):
     x = rng.standard_normal((1, 19, 2)).astype(dtype)

@@ -26,7 +26,7 @@ def _read_size(node: Node, name: str, position: int, default: Size | None = None
 
 @converts("DFT")
 def _dft(node: Node) -> Tensor:
-    x = _with_parts(node[0])
+    x = node[0]
     inverse = bool(node.choice("inverse", 0, 1))
     onesided = bool(node.choice("onesided", 0, 1))
     axes = [node.attribute("axis", int, 1)] if node.opset < 20 else read_integers(node, "axis", 2) or [-2]
@@ -39,7 +39,8 @@ def _dft(node: Node) -> Tensor:
 
 @converts("STFT")
 def _stft(node: Node) -> Tensor:
-    signal = _with_parts(node[0])
+    # PyTorch writes a real signal without the axis for its parts, and ONNX Runtime takes that.
+    signal = ops.expand_dims(node[0], 2) if node[0].ndim == 2 else node[0]
     window = node.optional(2)
     if signal.ndim != 3:
         raise Error(f"its signal must have the axes [batch, samples, 1 or 2], not the shape {list(signal.shape)}")
@@ -49,11 +50,6 @@ def _stft(node: Node) -> Tensor:
     if window is not None:
         cut = ops.multiply(cut, as_vector(converted(window, wide), length, 2))
     return converted(ops.dft(cut, length, onesided=bool(node.choice("onesided", 1, 0))), signal.dtype)
-
-
-def _with_parts(signal: Tensor) -> Tensor:
-    """PyTorch writes a real signal as [batch, samples], without the axis for its parts, and ONNX Runtime takes that."""
-    return ops.expand_dims(signal, 2) if signal.ndim == 2 else signal
 
 
 @converts("MelWeightMatrix")

@@ -50,14 +50,12 @@ class _Plan(NamedTuple):
 def dft(x: Tensor, length: Size, *, inverse: bool = False, onesided: bool = False) -> Tensor:
     """The Fourier transform along the axis before the last, which is first cut or padded with zeros to `length`.
 
-    The last axis holds the real part, or the real and the imaginary part. With `onesided`, the signal is real, and its
-    spectrum has only the first `length // 2 + 1` frequencies. 16-bit floats are transformed in float32.
+    The last axis holds the real part, or the real and the imaginary part. With `onesided`, the spectrum has only the
+    first `length // 2 + 1` frequencies, which determine a real signal. 16-bit floats are transformed in float32.
     """
     require_floats("dft", x)
-    parts = [2 if inverse else 1] if onesided else [1, 2]
-    if x.ndim < 2 or x.shape[-1] not in parts:
-        needed = " or ".join({1: "1 for real", 2: "2 for complex"}[count] for count in parts)
-        raise Error(f"dft: the last axis of {list(x.shape)} must be {needed} data, and follow the axis to transform")
+    if x.ndim < 2:
+        raise Error(f"dft: it needs an axis to transform and one for the parts, got the shape {list(x.shape)}")
     signal = _fft_input(converted(x, x.dtype.widened), length, inverse, onesided)
     if isinstance(length, int) and (factors := _small_factors(length)) is not None:
         spectrum = _transformed(signal, _fixed_plans(factors))
@@ -82,9 +80,13 @@ def _fft_input(x: Tensor, length: Size, inverse: bool, onesided: bool) -> Tensor
         is_conjugated = (part > 0) & (position * 2 < length if is_mirrored else expr.TRUE)
         return where(is_conjugated, -value, value)
 
-    is_valid = (as_index(length) > 0) & (as_index(length) <= 1 << _MOST_BITS)
-    check = require(is_valid, f"dft: the length must be from 1 to {1 << _MOST_BITS:,}, and is {length}")
-    return compute([2, *batch, length], element, name="fft_input", checks=[check], in_bounds=True)
+    has_length = (as_index(length) > 0) & (as_index(length) <= 1 << _MOST_BITS)
+    has_parts = (as_index(parts) > 0) & (as_index(parts) < 3)
+    checks = [
+        require(has_parts, f"dft: the last axis of {list(x.shape)} must be 1 for real or 2 for complex data"),
+        require(has_length, f"dft: the length must be from 1 to {1 << _MOST_BITS:,}, and is {length}"),
+    ]
+    return compute([2, *batch, length], element, name="fft_input", checks=checks, in_bounds=True)
 
 
 @operator("fft_output")

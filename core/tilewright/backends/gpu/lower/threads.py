@@ -149,11 +149,14 @@ class ThreadFlattener(Flattener):
 
 
 def _is_apart(root: TreeNode) -> bool:
-    """Whether each thread runs serial steps of its own from start to end. If not, all must run the same iterations."""
+    """Whether no thread waits for another, as it is alone or has serial steps of its own from start to end.
+
+    If not, all must run the same iterations.
+    """
     blocks = blocks_in([root])
     bound = [loop for loop in loops_in([root]) if loop.thread in THREAD_AXES]
     if not isinstance(blocks[0], StepBlock):
-        return False
+        return not bound
     if all(blocks_in([loop]) == blocks and not any(o.is_ordered for o in loops_around(loop)) for loop in bound):
         return True
     for loop in bound:
