@@ -113,6 +113,28 @@ def test_a_size_in_a_shape_that_turns_out_to_be_zero_or_minus_one(target, rng, c
     assert counts == [1, 1, 2, 2, 2]
 
 
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
+def test_a_window_may_be_a_little_longer_than_an_open_axis(rng, compiles, op):
+    model = onnx_model([make_node(op, ["x"], ["y"], kernel_shape=[4], strides=[3])], {"x": (1, 2, "n")})
+    compiled = tw.compile(model, "reference")
+    for length in (11, 3, 4, 2):
+        check(compiled, model, arrays(rng, x=(1, 2, length)))
+    with pytest.raises(tw.Error, match="does not fit"):
+        compiled.run(arrays(rng, x=(1, 2, 1)))
+    assert compiles.call_count == 3
+
+
+def test_the_length_of_an_index_tuple_may_be_open(target, rng):
+    nodes = [
+        make_node("Cast", ["at"], ["indices"], to=TensorProto.INT64),
+        make_node("GatherND", ["x", "indices"], ["y"]),
+    ]
+    model = onnx_model(nodes, {"x": (3, 4, 5), "at": ("n", "depth")})
+    compiled = tw.compile(model, target)
+    for shape in [(2, 1), (7, 3), (4, 1)]:
+        check(compiled, model, arrays(rng, x=(3, 4, 5)) | {"at": rng.integers(0, 3, shape).astype("f")})
+
+
 def with_default():
     model = onnx_model([make_node("Mul", ["x", "scale"], ["y"])], {"x": ("n", 3)}, weights={"scale": np.float32([2])})
     model.graph.input.append(make_tensor_value_info("scale", TensorProto.FLOAT, ["k"]))

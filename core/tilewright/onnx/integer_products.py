@@ -40,6 +40,8 @@ def per_column(parameter: Tensor, b: Tensor) -> Tensor:
 def _per_line(parameter: Tensor, x: Tensor, *, kept: int, summed: int) -> Tensor:
     if x.ndim < 2 or parameter.ndim == 0 or volume(parameter.shape) == 1:
         return per_tensor(parameter, x)
+    if parameter.ndim == 1 and not isinstance(parameter.shape[0], int):  # It may turn out to hold one value.
+        return ops.expand_dims(parameter, 1) if kept == -2 else parameter
     if parameter.ndim == 1:
         return along(parameter, x, kept)
     shape = list(parameter.shape)

@@ -13,8 +13,10 @@ from tilewright.ir.index import Index, Size, as_index, maximum, minimum
 from tilewright.ir.tensor import Tensor
 from tilewright.onnx.lists import read_integers, read_sizes
 from tilewright.onnx.node import Node, converts
+from tilewright.onnx.questions import assume, decide, follows_from_input_shapes
 from tilewright.ops.elementwise import converted
 from tilewright.ops.pooling import add_windows, argmax_pool, sum_pool
+from tilewright.ops.sized import sizes
 from tilewright.ops.windows import default_layout, window_axes
 
 _AUTO_PADS = {"VALID": "VALID", "SAME_UPPER": "SAME", "SAME_LOWER": "SAME_LOWER"}
@@ -140,12 +142,13 @@ def _pool(node: Node) -> Tensor | tuple[Tensor, ...]:
 def pool_options(node: Node, x: Tensor) -> tuple[list[int], dict[str, Any]]:
     """The window of a pool over `x`, and the pool's other keyword arguments.
 
-    ONNX Runtime gives one output for a window that is longer than its padded axis by less than a stride. On an axis of
-    fixed size, such a window is cut to fit.
+    ONNX Runtime gives one output for a window that is longer than its padded axis by less than a stride. Such a window
+    is cut to fit.
     """
     window = node.attribute("kernel_shape", list[int])
     options = window_options(node)
     options["ceil_mode"] = node.attribute("ceil_mode", bool, False)
+    shared = node.scope.shared
     rank = x.ndim - 2
     pads = [0] * 2 * rank if options["padding"] == "VALID" else options["padding"]
     if isinstance(pads, str):
@@ -153,7 +156,12 @@ def pool_options(node: Node, x: Tensor) -> tuple[list[int], dict[str, Any]]:
     each = zip(x.shape[2:], window, options["stride"], options["dilation"], strict=False)
     for axis, (size, taps, stride, dilation) in enumerate(each):
         room = size + pads[axis] + pads[axis + rank]
-        if isinstance(room, int) and min(size, dilation) > 0 and 0 < (taps - 1) * dilation + 1 - room < stride:
+        span = (taps - 1) * dilation + 1
+        may_be_cut = stride > 1 and not options["ceil_mode"] and as_index(room).lo < span
+        is_open = not isinstance(room, int) and follows_from_input_shapes(shared, room)
+        if is_open and may_be_cut and not assume(shared, as_index(room) >= span):
+            room, size = decide(shared, sizes([minimum(room, span), minimum(size, 1)]), "whether its window fits")
+        if isinstance(room, int) and size != 0 and dilation > 0 and 0 < span - room < stride:
             window[axis] = (room - 1) // dilation + 1
     return window, options
 

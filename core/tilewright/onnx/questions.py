@@ -9,6 +9,7 @@ from tilewright.errors import Error
 from tilewright.evaluate.symbolic import DependsOnData, sizes_in
 from tilewright.graph.divide import divide
 from tilewright.graph.graph import infos_of
+from tilewright.ir.expr import Expr
 from tilewright.ir.index import Size, as_index, given_dims
 from tilewright.ir.tensor import Array, Tensor
 from tilewright.onnx.shared import Shared
@@ -47,6 +48,17 @@ def decide_values(shared: Shared, tensor: Tensor, what: str) -> Array:
         graph = divide({**shared.inputs, **shared.draws.inputs}, {"answer": tensor})
         shared.decided[tensor] = shared.options.run.values(graph)
     return shared.decided[tensor]
+
+
+def assume(shared: Shared, condition: Expr) -> bool:
+    """Return whether the graph may take for granted a condition on sizes, which nearly every run meets.
+
+    It may if a run can test it at its start. A run for which it is false gets another compile, which assumes nothing.
+    """
+    if shared.options.exact_shapes or not given_dims(condition.uses) <= shared.input_dims:
+        return False
+    shared.assumed[condition] = None
+    return True
 
 
 def follows_from_input_shapes(shared: Shared, size: Size) -> bool:

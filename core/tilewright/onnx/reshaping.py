@@ -14,7 +14,7 @@ from tilewright.ir.index import ZERO, Index, Size, as_index, is_nonnegative, max
 from tilewright.ir.tensor import Tensor
 from tilewright.onnx.lists import counted_size, read_elements, read_integers
 from tilewright.onnx.node import Node, converts
-from tilewright.onnx.questions import decide, follows_from_input_shapes
+from tilewright.onnx.questions import assume, decide, follows_from_input_shapes
 from tilewright.ops.sized import sizes
 
 
@@ -44,8 +44,7 @@ def _reshape(node: Node) -> Tensor:
 def _means_itself(node: Node, size: Size, zero_copies: bool) -> bool:
     """Whether a size can go into the shape as it is, since it will not turn out to be a -1 or a 0 that copies.
 
-    Where that cannot be proven, it is still so in nearly every run, and the plain size keeps the model's indices
-    simple. So it is assumed, if a run can test it at its start. A run for which it is false gets another compile.
+    Where that cannot be proven it is assumed if it may be, because the plain size keeps the model's indices simple.
     """
     x = node[0]
     if isinstance(size, int) or size in x.shape or is_nonnegative(size - 1):
@@ -54,10 +53,8 @@ def _means_itself(node: Node, size: Size, zero_copies: bool) -> bool:
     if is_nonnegative(size) and (not zero_copies or count % size is ZERO):  # An empty tensor may take a 0 as it is.
         return True
     shared = node.scope.shared
-    if shared.options.exact_shapes or size.hi < 1 or not follows_from_input_shapes(shared, size):
-        return False
-    shared.assumed[_is_plain(size, count if follows_from_input_shapes(shared, count) else None, zero_copies)] = None
-    return True
+    known_count = count if follows_from_input_shapes(shared, count) else None
+    return size.hi > 0 and assume(shared, _is_plain(size, known_count, zero_copies))
 
 
 def _is_plain(size: Index, count: Index | None, zero_copies: bool) -> Expr:

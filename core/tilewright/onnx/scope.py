@@ -12,6 +12,7 @@ from tilewright.graph.control import Malformed
 from tilewright.ir.index import as_index
 from tilewright.ir.tensor import Compute, Tensor, postorder
 from tilewright.onnx.extensions import convert_added, is_added, is_built_in
+from tilewright.onnx.fixed_axes import with_fixed_axes
 from tilewright.onnx.functions import (
     domain_of,
     key_of,
@@ -115,7 +116,9 @@ class Scope:
             raise Error(f"it is in opset {opset}, and opsets {OLDEST_OPSET} to {NEWEST_OPSET} are supported")
         convert = functools.partial(self._converted, proto, attributes, label)
         op = op_name(proto)
-        return convert(inputs) if is_added(op) else rounding_once(op, inputs, convert)
+        if is_added(op):
+            return convert(inputs)
+        return rounding_once(op, with_fixed_axes(self.shared, op, inputs), convert)
 
     def _converted(
         self, proto: NodeProto, attributes: dict[str, AttributeProto], label: str, inputs: Sequence[Value | None]
