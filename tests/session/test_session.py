@@ -97,6 +97,19 @@ def test_it_takes_lists_numbers_and_values_as_feeds():
         mine.run(None, {**arrays, "x": [[1], [2, 3]]})
 
 
+def test_a_list_is_a_sequence_where_the_file_declares_one():
+    model = serialised("""
+        g (seq(float[n]) parts, optional(float[3]) extra) => (float[?] joined, bool has) {
+            joined = ConcatFromSequence<axis = 0>(parts)
+            has = OptionalHasElement(extra)
+        }
+    """)
+    mine = tw.InferenceSession(model)
+    theirs = onnxruntime.InferenceSession(model)
+    assert [*map(str, mine.get_inputs())] == [*map(str, theirs.get_inputs())]
+    assert_same(mine.run(None, {"parts": [W, [1, 2]]}), theirs.run(None, {"parts": [W, W[:2]]}))
+
+
 def test_it_takes_a_graph():
     x = tw.placeholder((tw.dim("n"), 3), "float32", "x")
     session = tw.InferenceSession(tw.Graph({"x": x}, {"y": tw.ops.relu(x)}), target="reference")
