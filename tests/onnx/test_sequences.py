@@ -1,11 +1,13 @@
 """Sequences and optionals, inside a graph and among a model's inputs and outputs. ONNX Runtime is the oracle."""
 
+import itertools
+
 import numpy as np
 import onnx.parser
 import pytest
 
 import tilewright as tw
-from support import assert_close, random_array, run_onnxruntime
+from support import assert_close, pick, random_array, run_onnxruntime
 from tilewright.compiler.models import compile_afresh
 from tilewright.runtime.options import Options
 from tilewright.runtime.plan import Append, Phase, ReadSize, Reserve, Swap, While, walk
@@ -228,6 +230,76 @@ QUEUE = parsed("""(float[n] x, float[2, 3] m, int64 steps) => (float[?] y, float
 def test_a_loop_carries_a_queue_and_a_list_of_mixed_ranks(target, rng):
     m = random_array(rng, (2, 3))
     checked(QUEUE, target, *({"x": random_array(rng, n), "m": m, "steps": np.array(k)} for n, k in [(3, 5), (1, 0)]))
+
+
+def random_program(rng):
+    """Edits to a list of matrices, within branches and loops. No list is ever shorter than two."""
+    numbers = itertools.count()
+    kind = "seq(float[])"
+
+    def step(lines, call):
+        name = f"t{next(numbers)}"
+        lines.append(f"{name} = {call}")
+        return name
+
+    def position():
+        return pick(rng, "zero", "one", "last", "at")
+
+    def element(lines, items):
+        source = pick(rng, "x", "row", None, None) or step(lines, f"SequenceAt({items}, {position()})")
+        return step(lines, f"Cos({source})")
+
+    def insert(lines, items, depth):
+        return step(lines, f"SequenceInsert({items}, {element(lines, items)}{pick(rng, '', '', ', ' + position())})")
+
+    def replace(lines, items, depth):
+        return step(lines, f"SequenceErase({insert(lines, items, depth)}{pick(rng, '', ', ' + position())})")
+
+    def recut(lines, items, depth):
+        joined = step(lines, f"ConcatFromSequence <axis = 0> ({items})")
+        return insert(lines, step(lines, f"SplitToSequence({joined}{pick(rng, '', ', two')})"), depth)
+
+    def subgraph(items, depth):
+        lines = []
+        result = step(lines, f"Identity({fill(lines, items, depth - 1, rng.integers(3))})")
+        return result, " ".join(lines)
+
+    def branch(lines, items, depth):
+        total = step(lines, f"ReduceSum <keepdims = 0> ({element(lines, items)})")
+        condition = pick(rng, "flag", step(lines, f"Less({total}, bar)"))
+        arms = (subgraph(items, depth) for _ in range(2))
+        then, otherwise = (f"arm () => ({kind} {result}) {{ {text} }}" for result, text in arms)
+        return step(lines, f"If({condition}) <then_branch = {then}, else_branch = {otherwise}>")
+
+    def loop(lines, items, depth):
+        name = f"t{next(numbers)}"
+        result, text = subgraph(name, depth)
+        head = f"body (int64 {name}i, bool {name}on, {kind} {name}) => (bool {name}go, {kind} {result})"
+        body = f"{head} {{ {name}go = Identity({name}on) {text} }}"
+        return step(lines, f"Loop({pick(rng, 'steps', 'steps', 'two')}, yes, {items}) <body = {body}>")
+
+    def fill(lines, items, depth, count):
+        for _ in range(count):
+            items = pick(rng, insert, insert, replace, recut, *[branch, loop] * depth)(lines, items, depth)
+        return items
+
+    lines = []
+    start = step(lines, pick(rng, "SequenceConstruct(row, row)", "SequenceConstruct(x, row)", "SplitToSequence(x)"))
+    end = fill(lines, start, 2, 2)
+    return parsed(f"""(float[n, 3] x, float[1, 3] row, int64 at, int64 steps, bool flag) => ({kind} all, float[?, 3] y)
+        <int64 zero = {{0}}, int64 one = {{1}}, int64 two = {{2}}, int64 last = {{-1}}, bool yes = {{1}},
+         float bar = {{2.1}}> {{ {" ".join(lines)} all = Identity({end}) y = ConcatFromSequence <axis = 0> (all) }}""")
+
+
+@pytest.mark.seeds(1, 40)
+def test_random_edits_to_a_list(target, seed):
+    rng = np.random.default_rng(seed)
+    runs = [
+        {"x": random_array(rng, (rows, 3)), "row": random_array(rng, (1, 3))}
+        | {"at": np.array(at), "steps": np.array(steps), "flag": np.array(flag)}
+        for rows, at, steps, flag in [(3, 1, 3, True), (2, -2, 0, False), (5, 0, 2, False)]
+    ]
+    checked(random_program(rng), target, *runs)
 
 
 INTERFACE = parsed("""(seq(float[?, ?]) images, seq(float[]) gains, optional(float[n]) bias, float[n] x)

@@ -19,6 +19,7 @@ from tilewright.onnx.protos import GraphProto, TensorProto
 from tilewright.onnx.questions import decide
 from tilewright.onnx.repeating import Results, agreed_count, as_tensors, repeated, run_body
 from tilewright.onnx.segments import Chunks, Segment, Single, Stack, pieces
+from tilewright.onnx.subgraphs import known_value
 from tilewright.onnx.tensor_sequence import TensorSequence
 from tilewright.onnx.tensors import dtype_of
 from tilewright.onnx.values import Value, kind_of
@@ -89,10 +90,13 @@ def _split(node: Node) -> Value:
         raise Error(f"its split must be an integer or a vector of them, not {split}")
     elif split.ndim == 1:
         segments = _pieces(node, x, axis, converted(split, DType.INT64))
+    elif keeps_axis:
+        segments = _chunks(x, axis, _chunk_size(node, converted(split, DType.INT64)))
     else:
-        size = _chunk_size(node, converted(split, DType.INT64))
         # ONNX says to ignore `keepdims` here, but ONNX Runtime honours it, and PyTorch's `unbind` counts on that.
-        segments = _chunks(x, axis, size) if keeps_axis else _chunks_without_axis(x, axis, size)
+        if known_value(split) != 1:
+            x = only_if(ops.equal(split, 1), x, f"{node.label}: without keepdims, its split must be 1")
+        segments = _slices(x, axis, keeps_axis)
     return TensorSequence(x.dtype, tuple(segments))
 
 
@@ -190,12 +194,6 @@ def _chunks(x: Tensor, axis: int, size: Size) -> Sequence[Segment]:
     total = x.shape[axis]
     lengths = [as_size(minimum(size, total - n * size)) for n in range(as_index(chunks.length).const)]
     return [*map(Single, ops.split(x, lengths, axis))]
-
-
-def _chunks_without_axis(x: Tensor, axis: int, size: Size) -> Sequence[Segment]:
-    if size != 1:
-        raise Error(f"without keepdims, the size of its pieces must be 1, not {size}")
-    return _slices(x, axis, keeps_axis=False)
 
 
 def _pieces(node: Node, x: Tensor, axis: int, lengths: Tensor) -> Sequence[Segment]:
