@@ -4,13 +4,16 @@ import itertools
 
 import numpy as np
 import onnx.parser
+import onnxruntime
 import pytest
+from click.testing import CliRunner
 
 import tilewright as tw
 from support import assert_close, pick, random_array, run_onnxruntime
 from tilewright.compiler.models import compile_afresh
 from tilewright.runtime.options import Options
 from tilewright.runtime.plan import Append, Phase, ReadSize, Reserve, Swap, While, walk
+from tilewright.tools.cli import command
 
 
 def parsed(text, opset=18):
@@ -166,7 +169,7 @@ def test_nested_loops_append_to_one_list(target, rng):
 
 @pytest.mark.parametrize(("model", "carried_lists"), [(APPENDING, 3), (NESTED, 2)], ids=["reading", "nested"])
 def test_a_loop_does_not_copy_the_list_that_it_appends_to(model, carried_lists):
-    """Each list's buffer is appended to, and no kernel in the loop has a size that grows with it as a result."""
+    """Each list's buffer is appended to, and the loop reserves no memory that grows with the list."""
 
     inside = [(x, around) for x, around in walk(plan_of(model).body) if any(isinstance(a, While) for a in around)]
     appends = [(x, around) for x, around in inside if isinstance(x, Append)]
@@ -341,14 +344,33 @@ def test_a_model_takes_and_gives_lists_and_none(target, rng):
 
 
 def test_a_session_describes_and_runs_containers_as_onnx_runtime_does(rng):
-    import onnxruntime
-
-    ours, theirs = (module.InferenceSession(INTERFACE.SerializeToString()) for module in (tw, onnxruntime))
+    ours = tw.InferenceSession(INTERFACE.SerializeToString(), target="reference")
+    theirs = onnxruntime.InferenceSession(INTERFACE.SerializeToString())
     for call in ("get_inputs", "get_outputs"):
         assert [x[:2] for x in getattr(ours, call)()] == [(x.name, x.type) for x in getattr(theirs, call)()]
     feeds = {"images": [random_array(rng, (2, 3))], "gains": [random_array(rng, 1)], "x": random_array(rng, 2)}
     for got, want in zip(ours.run(None, feeds), theirs.run(None, feeds), strict=True):
         assert_same(got, want, "")
+
+
+def test_the_run_command_shows_a_sequence_as_its_tensors(tmp_path):
+    onnx.save(parsed("(float[n] x) => (seq(float[1]) y) { y = SplitToSequence(x) }"), tmp_path / "model.onnx")
+    np.save(tmp_path / "x.npy", np.ones(3, "float32"))
+    arguments = ["run", str(tmp_path / "model.onnx"), str(tmp_path / "x.npy"), "-o", str(tmp_path / "y.npz")]
+    assert CliRunner().invoke(command, [*arguments, "--target", "reference"]).exit_code == 0
+    assert np.load(tmp_path / "y.npz")["y (table)"].tolist() == [[0, 1, 1], [1, 1, 1], [2, 1, 1]]
+
+
+def test_a_piece_size_that_turns_out_zero_fails_the_run():
+    model = parsed("""(float[n] x) => (float[?] y) <int64 two = {2}> {
+        size = Size(x)
+        half = Div(size, two)
+        halves = SplitToSequence(x, half)
+        y = ConcatFromSequence <axis = 0> (halves)
+    }""")
+    compiled = checked(model, "reference", {"x": np.arange(5, dtype="float32")})
+    with pytest.raises(tw.Error, match="the size of its pieces must be positive"):
+        compiled.run({"x": np.ones(1, "float32")})
 
 
 MAYBE = parsed("""(float[n] x, bool wanted) => (bool has, float[n] y) {

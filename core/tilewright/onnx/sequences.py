@@ -25,8 +25,10 @@ from tilewright.onnx.tensors import dtype_of
 from tilewright.onnx.values import Value, kind_of
 from tilewright.ops.definition import normalise_axis
 from tilewright.ops.elementwise import converted
-from tilewright.ops.ragged import only_if
+from tilewright.ops.ragged import only_if, requiring
 from tilewright.ops.sized import sizes
+
+_EMPTY_PIECES = "the size of its pieces must be positive"
 
 
 @converts("SequenceEmpty")
@@ -175,19 +177,20 @@ def _slices(x: Tensor, axis: int, keeps_axis: bool) -> Sequence[Segment]:
 
 
 def _chunk_size(node: Node, split: Tensor) -> Size:
-    """Read a split that is one number. A run fails unless it is positive."""
-    message = "the size of its pieces must be positive"
+    """Read a split that is one number."""
     with contextlib.suppress(DependsOnData):
         (size,) = sizes_in(split)
         if as_index(size).hi < 1:
-            raise Error(f"{message}, not {size}")
+            raise Error(f"{_EMPTY_PIECES}, not {size}")
         return size
-    return size_from(ops.subtract(split, 1), f"{node.label}: {message}") + 1
+    return size_from(ops.subtract(split, 1), f"{node.label}: {_EMPTY_PIECES}") + 1
 
 
 def _chunks(x: Tensor, axis: int, size: Size) -> Sequence[Segment]:
     if size == 1:
         return _slices(x, axis, keeps_axis=True)
+    if as_index(size).lo < 1:
+        x = requiring(x, as_index(size) > 0, _EMPTY_PIECES)
     chunks = Chunks(x, axis, size)
     if not _is_few(chunks.length) or not isinstance(size, int):
         return [chunks]

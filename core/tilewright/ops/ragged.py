@@ -162,14 +162,13 @@ def size_if(condition: Tensor, size: Size, message: str) -> Size:
 
 def only_if(condition: Tensor, x: Tensor, message: str) -> Tensor:
     """The same tensor, but a run that needs it fails with the message unless the 0-d condition holds."""
-    return _after(x, size_if(condition, 0, message))
+    return requiring(x, as_index(size_if(condition, 0, message)) < 1, message)
 
 
-@operator("only_if")
-def _after(x: Tensor, zero: Size) -> Tensor:
-    """A copy of `x` that waits for a size from data, which is 0 if a run gets that far."""
-    check = require(as_index(zero) < 1, "a checked size is not zero")
-    return compute(x.shape, lambda *at: x[at], name="only_if", checks=[check], in_bounds=True)
+@operator()
+def requiring(x: Tensor, condition: Expr, message: str) -> Tensor:
+    """The same tensor, but a run that needs it fails with the message unless a condition on sizes holds."""
+    return compute(x.shape, lambda *at: x[at], name="requiring", checks=[require(condition, message)], in_bounds=True)
 
 
 @operator()

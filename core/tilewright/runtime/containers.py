@@ -92,7 +92,8 @@ class WithContainers(Model):
         self.random_stream = inner.random_stream
         self.device = inner.device
         self.has_clock = inner.has_clock
-        self._inner = inner
+        self.inner = inner
+        """The model that takes and gives only tensors."""
         self._parts = {info.name: info for info in inner.inputs}
         self._containers = [info for info in self.inputs if isinstance(info, ContainerInfo)]
 
@@ -100,9 +101,9 @@ class WithContainers(Model):
         for info in self.outputs:
             if isinstance(info, ContainerInfo) and (out == "device" or (isinstance(out, Mapping) and info.name in out)):
                 raise Error(f"out: output '{info.name}' is not a plain tensor, so each run makes it anew on the host")
-        results, times = self._inner.execute(self._scattered(inputs), out, **options)
-        self.outputs = _gathered(self._inner.outputs)
-        self.device = self._inner.device
+        results, times = self.inner.execute(self._scattered(inputs), out, **options)
+        self.outputs = _gathered(self.inner.outputs)
+        self.device = self.inner.device
         names = dict.fromkeys(_owner(name, results) for name in results)
         return {name: _value_of(name, results) for name in names}, times
 

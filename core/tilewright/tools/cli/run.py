@@ -18,6 +18,14 @@ if TYPE_CHECKING:
 
 
 def open_model(model: Path, options: dict[str, Any]) -> Model:
+    """Open a model or an export. The commands' files hold only arrays, so a sequence is seen as its tensors."""
+    from tilewright.runtime.containers import WithContainers
+
+    opened = _load_or_compile(model, options)
+    return opened.inner if isinstance(opened, WithContainers) else opened
+
+
+def _load_or_compile(model: Path, options: dict[str, Any]) -> Model:
     """Load an export if the path is a folder, and otherwise compile the model."""
     if os.path.isdir(model):
         from tilewright.runtime.exported import load
