@@ -62,7 +62,7 @@ def test_a_function_has_its_own_opset_and_overloads_differ(rng):
             make_node("Add", ["x", "top"], ["y"], "inner"),
             r"node 'outer' \(F\): node 'inner' \(Add\): 'top' is not an input",
         ),
-        (make_node("Det", ["x"], ["y"], "inner"), r"unsupported operators: Det \(node 'inner'\)"),
+        (make_node("StringSplit", ["x"], ["y"], "inner"), r"unsupported operators: StringSplit \(node 'inner'\)"),
         (call("F", ["x"], ["y"]), r"\(mine.F\): .* a function calls itself"),
     ],
 )
