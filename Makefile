@@ -33,6 +33,7 @@ NARROW_MODELS ?= minilm_int8 minilm_fp16 resnet50_int8 mobilenetv2_int8
 
 # This one always writes its table, which is in docs/published.md.
 published: .venv/.tox
+	@command -v npm >/dev/null || $(call INSTALL,npm)
 	$(RUN) published-pytorch,published-optimum,published-keras,published-fetch
 	$(RUN) published -- --record published
 

@@ -19,10 +19,18 @@ _MOST_LENGTH_CHANGE = 0.1
 @dataclass(frozen=True)
 class Comparison:
     distance: Callable[[Outputs, Outputs], float]
-    """Takes our outputs and ONNX Runtime's, and gives a relative error."""
+    """Takes our outputs and ONNX Runtime's, and gives the error."""
     tolerance: float
     label: str = ""
     """What the table says after the error, if that is not the plain distance between float32 results."""
+
+
+def probability_distance(got: Outputs, want: Outputs) -> float:
+    """The greatest absolute difference between two tensors of probabilities."""
+    (ours,), (theirs,) = got, want
+    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype) or np.isnan(ours).any():
+        return np.inf
+    return float(np.abs(ours - theirs).max())
 
 
 def _band_magnitudes(waveform: Any) -> Any:
@@ -50,10 +58,12 @@ def mean_spectrum_distance(got: Outputs, want: Outputs) -> float:
 
 
 FLOAT32 = Comparison(race.distance, 1e-3)
+PROBABILITY = Comparison(probability_distance, 1e-5, "probability")
+"""For a probability that may be tiny, where ONNX Runtime's sigmoid has few correct digits."""
 FLOAT16 = Comparison(race.distance, 1e-2, "float16")
 INT8 = Comparison(race.distance, 0.3, "int8")
 """For a model that quantises its activations, where one value that rounds the other way changes all after it."""
-SPECTROGRAM = Comparison(spectrogram_distance, 0.1, "spectrogram")
+SPECTROGRAM = Comparison(spectrogram_distance, 0.05, "spectrogram")
 """For a vocoder that sums phases over the whole sentence, so that rounding errors shift its waveform."""
 MEAN_SPECTRUM = Comparison(mean_spectrum_distance, 0.2, "mean spectrum")
 """For such a vocoder in int8, where rounding also changes how long each phoneme lasts."""

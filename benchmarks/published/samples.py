@@ -30,13 +30,17 @@ def zeros(*shape: int) -> Any:
     return np.zeros(shape, np.float32)
 
 
+def resampled(waveform: Any, step: float, samples: int) -> Any:
+    """Samples that lie `step` of the waveform's own apart. The waveform repeats if it is too short."""
+    positions = step * np.arange(samples)
+    return np.interp(positions, np.arange(waveform.size), waveform, period=waveform.size).astype(np.float32)
+
+
 def speech(folder: Path, clips: int, samples: int, rate: int = SAMPLE_RATE) -> Any:
     """Consecutive clips of a recording of English speech, (clips, samples), between -1 and 1."""
     with wave.open(str(_RECORDING.fetch(folder))) as file:
         recording = np.frombuffer(file.readframes(file.getnframes()), np.int16) / 2**15
-    positions = np.arange(clips * samples) * SAMPLE_RATE / rate
-    resampled = np.interp(positions, np.arange(recording.size), recording, period=recording.size)
-    return resampled.reshape(clips, samples).astype(np.float32)
+    return resampled(recording, SAMPLE_RATE / rate, clips * samples).reshape(clips, samples)
 
 
 def whisper_features(clips: Any, seconds: int) -> Any:

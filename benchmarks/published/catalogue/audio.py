@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from published.catalogue.speech import spoken
+from published.comparisons import PROBABILITY
 from published.entry import Entry, Feed
 from published.samples import SAMPLE_RATE, Predecessor, speech, zeros
 from published.sources import Wheel
@@ -20,6 +22,7 @@ def _speechmos(file: str) -> Wheel:
 
 _MEL = _openwakeword("melspectrogram.onnx")
 _EMBEDDING = _openwakeword("embedding_model.onnx")
+_HEY_JARVIS = "hˈeɪ dʒˈɑːɹvɪs."  # noqa: RUF001
 
 
 def _basic_pitch(folder: Path) -> list[Feed]:
@@ -33,24 +36,33 @@ def _swift_f0(folder: Path) -> list[Feed]:
     ]
 
 
-def _wake_word_mel(folder: Path) -> list[Feed]:
+def _mel_feed(clips: Any) -> Feed:
     """The model reads samples on the scale of int16."""
-    return [{"input": speech(folder, clips, samples) * 2**15} for clips, samples in [(1, 48_000), (3, 1_760)]]
+    return {"input": clips * 2**15}
 
 
-def _mel_windows(folder: Path, count: int) -> Feed:
+def _embedding_feed(folder: Path, clip: Any) -> Feed:
     """Windows of 76 frames, 8 frames apart, scaled as openWakeWord scales them."""
-    frames = Predecessor(_MEL, folder).run(_wake_word_mel(folder)[0])["output"].reshape(-1, 32, 1) / 10 + 2
-    return {"input_1": np.stack([frames[8 * index :][:76] for index in range(count)])}
+    frames = Predecessor(_MEL, folder).run(_mel_feed(clip))["output"].reshape(-1, 32, 1) / 10 + 2
+    return {"input_1": np.stack([frames[start : start + 76] for start in range(0, len(frames) - 75, 8)])}
+
+
+def _wake_word_mel(folder: Path) -> list[Feed]:
+    return [_mel_feed(speech(folder, clips, samples)) for clips, samples in [(1, 48_000), (3, 1_760)]]
 
 
 def _wake_word_embedding(folder: Path) -> list[Feed]:
-    return [_mel_windows(folder, count) for count in (1, 21)]
+    return [_embedding_feed(folder, speech(folder, 1, samples)) for samples in (13_000, 48_000)]
 
 
 def _wake_word(folder: Path) -> list[Feed]:
-    (embeddings,) = Predecessor(_EMBEDDING, folder).run(_mel_windows(folder, 21)).values()
-    return [{"x.1": embeddings[start:][:16].reshape(1, 16, 96)} for start in (0, 5)]
+    """The wake word takes the branch that verifies it, and other speech takes the other branch."""
+    wake_word = np.pad(spoken(folder, _HEY_JARVIS), (2 * SAMPLE_RATE, SAMPLE_RATE // 10))
+    feeds = []
+    for clip in (wake_word[None], speech(folder, 1, 3 * SAMPLE_RATE)):
+        (embeddings,) = Predecessor(_EMBEDDING, folder).run(_embedding_feed(folder, clip)).values()
+        feeds.append({"x.1": embeddings[-16:].reshape(1, 16, 96)})
+    return feeds
 
 
 def _dnsmos(folder: Path) -> list[Feed]:
@@ -84,7 +96,9 @@ ENTRIES = [
     Entry("swift_f0", "Pitch tracking", "Not stated", Wheel("swift-f0", "0.3.0", "swift_f0/model.onnx"), _swift_f0),
     Entry("wake_word_mel", "Mel spectrogram", "TorchScript", _MEL, _wake_word_mel),
     Entry("wake_word_embedding", "Speech embedding", "tf2onnx", _EMBEDDING, _wake_word_embedding),
-    Entry("wake_word_jarvis", "Wake word", "TorchScript", _openwakeword("hey_jarvis_v0.1.onnx"), _wake_word),
+    Entry(
+        "wake_word_jarvis", "Wake word", "TorchScript", _openwakeword("hey_jarvis_v0.1.onnx"), _wake_word, PROBABILITY
+    ),
     Entry("dnsmos", "Rating noise", "keras2onnx", _speechmos("dnsmos_models/sig_bak_ovr.onnx"), _dnsmos),
     Entry("aecmos", "Rating echo", "TorchScript", _speechmos("aecmos_models/Run_1663829550_Stage_0.onnx"), _aecmos),
     Entry("plcmos", "Rating packet loss", "TorchScript", _speechmos("plcmos_models/plcmos_v2.onnx"), _plcmos),

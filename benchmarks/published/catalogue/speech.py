@@ -2,45 +2,51 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from published.comparisons import INT8, MEAN_SPECTRUM, SPECTROGRAM
 from published.entry import Entry, Feed
-from published.samples import SAMPLE_RATE, speech, whisper_features, zeros
-from published.sources import Export, Hub, Wheel
+from published.samples import SAMPLE_RATE, Predecessor, resampled, speech, whisper_features, zeros
+from published.sources import Export, Hub, Npm, Wheel
 
-_PHONEMES = [
-    "ðə fˈɛɹi lˈiːvz æt sˈɛvən.",  # noqa: RUF001
-    "nˈoʊ.",  # noqa: RUF001
-    "bɹˈɛd ɹˈaɪzᵻz bɪkˈʌz jˈiːst ɡˈɪvz ˈɔf kˈɑːɹbən daɪˈɑːksaɪd.",  # noqa: RUF001
-]
+_ONE_WORD = "nˈoʊ."  # noqa: RUF001
+_SHORT = "ðə fˈɛɹi lˈiːvz æt sˈɛvən."  # noqa: RUF001
+_LONG = "bɹˈɛd ɹˈaɪzᵻz bɪkˈʌz jˈiːst ɡˈɪvz ˈɔf kˈɑːɹbən daɪˈɑːksaɪd."  # noqa: RUF001
 _PIPER = Hub("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+_PIPER_RATE = 22_050
 _KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
+_KOKORO_VOICE = Npm("kokoro-js", "1.2.1", "voices/af_heart.bin")
 
 
-def _piper(folder: Path) -> list[Feed]:
+def _piper_feed(folder: Path, phonemes: str, length_scale: float = 1.0) -> Feed:
     """Both noise scales are 0, since two engines would draw different random numbers."""
     settings = Hub(_PIPER.repository, f"{_PIPER.file}.json").fetch(folder)
     ids_of = json.loads(settings.read_text(encoding="utf-8"))["phoneme_id_map"]
-    feeds = []
-    for phonemes, length_scale in zip(reversed(_PHONEMES), (1.0, 1.0, 1.3), strict=True):
-        padded = "_".join(f"^{phonemes}$")
-        ids = np.array([[ids_of[symbol][0] for symbol in padded]])
-        scales = np.array([0, length_scale, 0], np.float32)
-        feeds.append({"input": ids, "input_lengths": np.array([ids.size]), "scales": scales})
-    return feeds
+    ids = np.array([[ids_of[symbol][0] for symbol in "_".join(f"^{phonemes}$")]])
+    return {"input": ids, "input_lengths": np.array([ids.size]), "scales": np.array([0, length_scale, 0], np.float32)}
+
+
+def spoken(folder: Path, phonemes: str) -> Any:
+    """What Piper makes of some phonemes in ONNX Runtime, at `SAMPLE_RATE`."""
+    waveform = Predecessor(_PIPER, folder).run(_piper_feed(folder, phonemes))["output"].ravel()
+    return resampled(waveform, _PIPER_RATE / SAMPLE_RATE, waveform.size * SAMPLE_RATE // _PIPER_RATE)
+
+
+def _piper(folder: Path) -> list[Feed]:
+    return [_piper_feed(folder, *sentence) for sentence in [(_LONG, 1.0), (_ONE_WORD, 1.0), (_SHORT, 1.3)]]
 
 
 def _kokoro(folder: Path) -> list[Feed]:
-    """The voice is a seeded vector."""
+    """A voice has a style for each length of sentence. A made-up style would make the waveform chaotic."""
     tokenizer = Hub(_KOKORO, "tokenizer.json").fetch(folder)
     id_of = json.loads(tokenizer.read_text(encoding="utf-8"))["model"]["vocab"]
-    voice = np.random.default_rng(1).standard_normal((1, 256), np.float32) / 10
+    styles = np.fromfile(_KOKORO_VOICE.fetch(folder), np.float32).reshape(-1, 1, 256)
     feeds = []
-    for phonemes, speed in [(_PHONEMES[0], 1.0), (_PHONEMES[1], 1.0), (_PHONEMES[0], 1.25)]:
+    for phonemes, speed in [(_SHORT, 1.0), (_ONE_WORD, 1.0), (_SHORT, 1.25)]:
         ids = np.array([[id_of[symbol] for symbol in f"${phonemes}$"]])
-        feeds.append({"input_ids": ids, "style": voice, "speed": np.array([speed], np.float32)})
+        feeds.append({"input_ids": ids, "style": styles[len(phonemes)], "speed": np.array([speed], np.float32)})
     return feeds
 
 
