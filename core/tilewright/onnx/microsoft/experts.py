@@ -11,11 +11,11 @@ from tilewright.onnx.microsoft.activations import silu
 from tilewright.onnx.microsoft.operands import refuse_attributes, refuse_inputs, widened, with_rank
 from tilewright.onnx.node import Node, converts
 from tilewright.ops.elementwise import converted
-from tilewright.ops.experts import dense_by_expert, packed_dense_by_expert
+from tilewright.ops.experts import dense_by_expert, packed_dense_by_expert, sort_into_tiles
 from tilewright.ops.numbers import bit_logic
 
 _Product = Callable[[int, Tensor, Tensor], Tensor]
-"""Takes the number of a layer, its input and the chosen experts, and gives the layer's sums before any bias."""
+"""Takes the number of a layer, its input in tiles and each tile's expert, and gives its sums before any bias."""
 
 _PLAIN_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": ops.relu,
@@ -103,13 +103,19 @@ def _mixed(node: Node, experts: Tensor, shares: Tensor, product: _Product, biase
     refuse_attributes(node, use_sparse_mixer=0, swiglu_limit_after_activation=0)
     x = node[0]
 
-    def layer(number: int, rows: Tensor) -> Tensor:
-        sums = product(number, rows, experts)
-        bias = biases[number]
-        return sums if bias is None else ops.add(sums, widened(ops.take(with_rank(bias, "bias", 2), experts)))
+    tokens, choices = experts.shape
+    tiles = sort_into_tiles(ops.reshape(experts, [tokens * choices]), node[2].shape[0])
 
-    tokens = widened(ops.reshape(x, [experts.shape[0], 1, x.shape[-1]]))
-    results = layer(1, _activated(node, layer(0, tokens)))
+    def layer(number: int, rows: Tensor) -> Tensor:
+        sums = product(number, rows, tiles.experts)
+        if (bias := biases[number]) is None:
+            return sums
+        return ops.add(sums, widened(ops.take(with_rank(bias, "bias", 2), ops.expand_dims(tiles.experts, 1))))
+
+    inputs = ops.take(widened(ops.reshape(x, [tokens, x.shape[-1]])), ops.divide(tiles.rows, choices))
+    outputs = layer(1, _activated(node, layer(0, inputs)))
+    by_place = ops.reshape(outputs, [volume(outputs.shape[:2]), x.shape[-1]])
+    results = ops.take(by_place, ops.reshape(tiles.places, experts.shape))
     return converted(ops.reshape(ops.sum(ops.multiply(results, ops.expand_dims(shares, 2)), 1), x.shape), x.dtype)
 
 
