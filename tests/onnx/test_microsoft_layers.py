@@ -6,7 +6,9 @@ The open sizes are `b` for the batch and `s` for a length.
 import numpy as np
 import pytest
 
-from microsoft_nodes import Case, Fed, assert_cases_agree, integers, stored
+import tilewright as tw
+from microsoft_nodes import Case, Fed, assert_cases_agree, integers, model_of, stored
+from support import run_python
 
 RUNS = [{"b": 2, "s": 7}, {"b": 3, "s": 1}]
 TOKENS = "b s 12"
@@ -90,7 +92,7 @@ def delta_net(*inputs, **attributes):
     return Case("GatedDeltaNet", *inputs, outputs="yy", qk_l2_norm=1, beta_activation="sigmoid", **attributes)
 
 
-BOXES = np.float32([[0, 0, 1, 1], [0.13, 0.21, 0.87, 0.62], [0.93, -0.31, 0.11, 1.23]])
+BOXES = np.array([[0, 0, 1, 1], [0.13, 0.21, 0.87, 0.62], [0.93, -0.31, 0.11, 1.23]])
 SWIGLU = {"swiglu_fusion": 1, "swiglu_limit": 1.5, "activation_alpha": 1.702, "activation_beta": 1.0}
 CASES = {
     "gelu": Case("Gelu", TOKENS),
@@ -219,5 +221,34 @@ def test_each_operator_means_what_it_does_in_onnx_runtime(name):
 @pytest.mark.parametrize("floats", ["float32", "float16"])
 @pytest.mark.parametrize("name", [*CASES, *BEFORE_OPSET_10])
 def test_each_operator_compiles(name, floats, target):
+    if floats == "float16" and name in ("distances", "unfold"):
+        pytest.skip("ONNX Runtime has no float16 kernel for it")
     case = (CASES | BEFORE_OPSET_10)[name]
     assert_cases_agree({name: case}, RUNS, target, floats, opset=17 if name in CASES else 9)
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        (fused_conv("Clip", 1.0), r"its activation_params must hold min and max, not \[1.0\]"),
+        (fused_gemm("Cube"), "its activation must be one of"),
+        (mixture("relu", use_sparse_mixer=1), "its attribute 'use_sparse_mixer' is for ONNX Runtime's GPU providers"),
+        (mixture("swiglu", 20), "its swiglu_fusion must be 1"),
+        (quantised_mixture(3), "its weights must have 2, 4 or 8 bits, not 3"),
+        (Case("Inverse", "2 3"), "it takes square matrices"),
+        (Case("BeamSearch", TOKENS), "unsupported operators: com.microsoft.BeamSearch"),
+    ],
+)
+def test_a_node_that_cannot_be_honoured_is_refused(case, message):
+    with pytest.raises(tw.Error, match=message):
+        tw.compile(model_of({"node": case})[0], "reference")
+
+
+def test_a_standard_model_does_not_load_these_converters():
+    script = """
+import sys, onnx, tilewright as tw
+text = '<ir_version: 9, opset_import: ["": 17]> g (float x) => (float y) { y = Relu(x) }'
+tw.compile(onnx.parser.parse_model(text), "reference")
+print(any("onnx.microsoft" in name for name in sys.modules))
+"""
+    assert run_python(script).strip() == "False"

@@ -80,10 +80,13 @@ def images(rng, *shape):
     return {"x": random_array(rng, shape), "last": random_array(rng, (1, 3, 2, 20))}
 
 
-@pytest.mark.parametrize("where", ["reference", pytest.param("compiled", marks=pytest.mark.long)])
-def test_a_file_with_channels_in_blocks_runs(saved_in_blocks, where, target, rng):
-    runs = [images(rng, 2, 3, 9, 14), images(rng, 1, 3, 4, 4)]
-    assert_agrees(saved_in_blocks, runs, target if where == "compiled" else where)
+def test_a_file_with_channels_in_blocks_means_what_it_does_in_onnx_runtime(saved_in_blocks, rng):
+    assert_agrees(saved_in_blocks, [images(rng, 2, 3, 9, 14), images(rng, 1, 3, 4, 4)], "reference")
+
+
+@pytest.mark.long
+def test_a_file_with_channels_in_blocks_compiles(saved_in_blocks, target, rng):
+    assert_agrees(saved_in_blocks, [images(rng, 2, 3, 9, 14), images(rng, 1, 3, 4, 4)], target)
 
 
 def test_no_tensor_of_such_a_file_is_moved_into_blocks(saved_in_blocks, monkeypatch):

@@ -69,7 +69,7 @@ def _sums_of_tiles(
     over: reduction.ReduceAxes,
     checks: Sequence[Check],
 ) -> Tensor:
-    """A tensor of (tiles, rows, outputs). `terms(tile, output)` gives the term of each row, so they share their reads."""
+    """A tensor of (tiles, rows, outputs). `terms(tile, output)` gives a term for each row of the tile."""
 
     def sums(tile: Index, output: Index) -> tuple[Expr, ...]:
         values = list(terms(tile, output))

@@ -9,8 +9,8 @@ from tilewright.ir.index import as_index
 from tilewright.ir.tensor import Tensor, constant
 from tilewright.onnx.microsoft.operands import widened
 from tilewright.onnx.node import Node
+from tilewright.ops.blocks import unpack_bits
 from tilewright.ops.elementwise import converted
-from tilewright.ops.numbers import bit_logic
 
 _NIBBLE_OFFSET = 8
 """A 4-bit value is stored with this added, so that it is not negative."""
@@ -40,8 +40,7 @@ class CacheFormat:
             return stored
         if self.bits == 8:
             return ops.multiply(ops.cast(stored, DType.FLOAT32), self.scale)
-        nibbles = bit_logic(ops.divide(ops.expand_dims(stored, -1), constant([1, 16], DType.UINT8)), 15, "and")
-        steps = ops.reshape(ops.cast(nibbles, DType.FLOAT32), [*stored.shape[:-1], 2 * stored.shape[-1]])
+        steps = ops.cast(unpack_bits(stored, DType.UINT4), DType.FLOAT32)
         return ops.multiply(ops.subtract(steps, _NIBBLE_OFFSET), self.scale)
 
 

@@ -6,17 +6,19 @@ from tilewright import ops
 from tilewright.errors import Error
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import Size, as_index, volume
-from tilewright.ir.tensor import Tensor, constant
+from tilewright.ir.tensor import Tensor
 from tilewright.onnx.microsoft.activations import silu
+from tilewright.onnx.microsoft.heads import as_int32
 from tilewright.onnx.microsoft.operands import refuse_attributes, refuse_inputs, widened, with_rank
 from tilewright.onnx.node import Node, converts
+from tilewright.ops.blocks import unpack_bits
 from tilewright.ops.elementwise import converted
 from tilewright.ops.experts import dense_by_expert, packed_dense_by_expert, sort_into_tiles
-from tilewright.ops.numbers import bit_logic
 
 _Product = Callable[[int, Tensor, Tensor], Tensor]
 """Takes the number of a layer, its input in tiles and each tile's expert, and gives its sums before any bias."""
 
+_NARROW_TYPES = {2: DType.UINT2, 4: DType.UINT4}
 _PLAIN_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": ops.relu,
     "gelu": lambda x: ops.gelu(x, approximate=True),
@@ -73,9 +75,8 @@ def _quantised_mixture(node: Node) -> Tensor:
 
 def _unpacked(packed: Tensor, bits: int, count: Size) -> Tensor:
     """The first `count` numbers along the last axis, which has several of them in each byte."""
-    places = constant([2**shift for shift in range(0, 8, bits)], DType.UINT8)
-    numbers = bit_logic(ops.divide(ops.expand_dims(packed, -1), places), 2**bits - 1, "and")
-    return ops.slice(ops.reshape(numbers, [*packed.shape[:-1], volume(numbers.shape[-2:])]), [0], [count], axis=-1)
+    numbers = packed if bits == 8 else ops.cast(unpack_bits(packed, _NARROW_TYPES[bits]), DType.UINT8)
+    return ops.slice(numbers, [0], [count], axis=-1)
 
 
 def _router_scores(node: Node) -> Tensor:
@@ -112,7 +113,7 @@ def _mixed(node: Node, experts: Tensor, shares: Tensor, product: _Product, biase
             return sums
         return ops.add(sums, widened(ops.take(with_rank(bias, "bias", 2), ops.expand_dims(tiles.experts, 1))))
 
-    inputs = ops.take(widened(ops.reshape(x, [tokens, x.shape[-1]])), ops.divide(tiles.rows, choices))
+    inputs = ops.take(widened(ops.reshape(x, [tokens, x.shape[-1]])), ops.divide(tiles.rows, as_int32(choices)))
     outputs = layer(1, _activated(node, layer(0, inputs)))
     by_place = ops.reshape(outputs, [volume(outputs.shape[:2]), x.shape[-1]])
     results = ops.take(by_place, ops.reshape(tiles.places, experts.shape))
@@ -121,18 +122,16 @@ def _mixed(node: Node, experts: Tensor, shares: Tensor, product: _Product, biase
 
 def _activated(node: Node, x: Tensor) -> Tensor:
     kind = node.choice("activation_type", *_PLAIN_ACTIVATIONS, "swiglu")
-    fusion = node.choice("swiglu_fusion", 0, 1, 2)
+    fusion = node.attribute("swiglu_fusion", int, 0)
     alpha = node.attribute("activation_alpha", float, 1.0)
     beta = node.attribute("activation_beta", float, 0.0)
     limit = node.attribute("swiglu_limit", float, None)
     if kind != "swiglu":
         return _PLAIN_ACTIVATIONS[kind](x)
-    # Older files have no swiglu_fusion, and their gates and values alternate.
-    half = as_index(x.shape[2]) // 2
-    if fusion == 2:
-        gate, linear = ops.split(x, [half, half], 2)
-    else:
-        gate, linear = (ops.slice(x, [first], [2 * half], [2], axis=2) for first in (0, 1))
+    if fusion != 1:
+        raise Error("its swiglu_fusion must be 1, as for ONNX Runtime's CPU provider; export the model for a CPU")
+    pairs = as_index(x.shape[2]) // 2
+    gate, linear = (ops.slice(x, [first], [2 * pairs], [2], axis=2) for first in (0, 1))
     if limit is not None:
         gate = ops.minimum(gate, limit)
         linear = ops.clip(linear, -limit, limit)

@@ -50,7 +50,7 @@ def refuse_inputs(node: Node, **positions: int) -> None:
 
 
 def refuse_attributes(node: Node, **defaults: int) -> None:
-    """Refuse the node unless these attributes have their defaults, as ONNX Runtime's CPU provider does."""
+    """Refuse the node unless these attributes have their defaults. ONNX Runtime's CPU provider honours no others."""
     for name, default in defaults.items():
         if node.attribute(name, int, default) != default:
             raise Error(f"its attribute '{name}' is for ONNX Runtime's GPU providers; export the model for a CPU")
