@@ -244,6 +244,7 @@ def test_a_node_that_cannot_be_honoured_is_refused(case, message):
         tw.compile(model_of({"node": case})[0], "reference")
 
 
+@pytest.mark.long
 def test_a_standard_model_does_not_load_these_converters():
     script = """
 import sys, onnx, tilewright as tw
