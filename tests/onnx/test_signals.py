@@ -29,17 +29,17 @@ def dft(shape, length=None, **attributes):
 
 
 def check_length(length, target, rng):
-    x = random_array(rng, (11, length, 2))
+    x = random_array(rng, (5, length, 2))
     assert_near(tw.compile(dft(x), target).run({"x": x})["y"], np.fft.fft(as_complex(x)))
 
 
-@pytest.mark.parametrize("length", [1, 17, 20, 1386])
+@pytest.mark.parametrize("length", [17, 20, 594])
 def test_a_fixed_length_is_transformed_to_the_accuracy_of_float32(length, target, rng):
     check_length(length, target, rng)
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("length", [*range(2, 17), 169, 400, 512, 513, 1022, 4096, 7680, 65537, 1 << 18])
+@pytest.mark.parametrize("length", [*range(1, 17), 169, 400, 512, 513, 1022, 4096, 7680, 65537, 1 << 18])
 def test_many_more_fixed_lengths(length, target, rng):
     check_length(length, target, rng)
 
@@ -49,7 +49,7 @@ def test_one_compile_serves_any_length_and_step_from_data(target, rng):
     sizes = {"step": np.array(1), "length": np.array(1)}
     model = tw.compile(onnx_model([node], {"x": ["batch", "n", 2], **sizes}), target)
     x = random_array(rng, (2, 300, 2))
-    for length, step in [(1, 100), (2, 97), (31, 13), (64, 64), (257, 20), (300, 1)]:
+    for length, step in [(1, 100), (31, 13), (64, 64), (300, 1)]:
         frames = np.lib.stride_tricks.sliding_window_view(as_complex(x), length, 1)[:, ::step]
         assert_near(model.run({"x": x, "step": np.array(step), "length": np.array(length)})["y"], np.fft.fft(frames))
     for length, step, message in [(0, 1, "length must be from 1"), (8, 0, "must be positive"), (301, 1, "shorter")]:

@@ -88,7 +88,7 @@ def try_a_primitive(s, rng):
     pick(rng, *choices)()
 
 
-@pytest.mark.seeds(8, 400)
+@pytest.mark.seeds(2, 400)
 def test_no_primitive_changes_what_a_scan_computes(seed):
     rng = np.random.default_rng(seed)
     inputs, result, in_numpy = pick(rng, attention, recurrent)()

@@ -34,8 +34,8 @@ class Draws:
         finally:
             self._place.pop()
 
-    def key(self, name: str, own_seed: float | None, part: int = 0) -> Tensor:
-        """The key of the node whose first output has this name. A node that needs several asks for each part."""
+    def key(self, own_seed: float | None, part: int = 0) -> Tensor:
+        """The key of the node that is being converted. A node that needs several asks for each part."""
         if not self.inputs:
             self.inputs[SEED_INPUT.name] = placeholder(SEED_INPUT.shape, SEED_INPUT.dtype, SEED_INPUT.name)
         of_run = self.inputs[SEED_INPUT.name]
@@ -44,5 +44,5 @@ class Draws:
             of_run = ops.concat([constant([seed_bits], DType.UINT64), ops.slice(of_run, [1], [2])])
         names = [step for step in self._place if isinstance(step, str)]
         iterations = [step for step in self._place if isinstance(step, Tensor)]
-        digest = xxhash.xxh3_64_intdigest(ascii([*names, name, part]).encode())
+        digest = xxhash.xxh3_64_intdigest(ascii([*names, part]).encode())
         return random_key([of_run, constant(digest, DType.UINT64), *iterations])

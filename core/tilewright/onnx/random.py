@@ -14,7 +14,7 @@ from tilewright.ops.elementwise import converted
 
 
 def _bits(node: Node, shape: Sequence[Size], seed: float | None, part: int = 0) -> Tensor:
-    return random.random_bits(node.scope.shared.draws.key(node.output_name, seed, part), shape)
+    return random.random_bits(node.scope.shared.draws.key(seed, part), shape)
 
 
 def _dtype(node: Node, default: DType) -> DType:

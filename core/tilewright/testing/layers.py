@@ -281,6 +281,23 @@ def serial(draw: Draw) -> Tensor:
     return draw.pick(ops.cumsum(x, axis), ops.sort(x, axis), ops.argsort(x, axis))
 
 
+def _fourier_transform(draw: Draw) -> Tensor:
+    """A scan whose last axis is independent."""
+    x = draw.data([draw.size(1, 3, 19, 70), draw.size(6, 16, 45), 2], open_axes=[0])
+    return ops.dft(x, x.shape[1])
+
+
+def _determinant(draw: Draw) -> Tensor:
+    """A scan with a reduction in its body. The matrices are far from singular, so that rounding stays small."""
+    size = draw.size(2, 5, 9)
+    batch = draw.pick([], [3], [19])
+
+    def values(shape: Sequence[int]) -> Array:
+        return np.asarray(draw.rng.uniform(-0.2, 0.2, shape) + draw.rng.permutation(np.eye(shape[-1])))
+
+    return ops.determinant(draw.data([*batch, size, size], "float32", range(3), values))
+
+
 LAYERS: dict[str, list[Maker]] = {
     f"{kind}conv{rank}d{end}": [partial(maker, rank=rank)]
     for kind, end, maker in [
@@ -309,4 +326,5 @@ LAYERS |= {
     "rows": [rows],
     "elementwise": [*[elementwise] * 4, transpose],
     "steps": [serial],
+    "scan": [_fourier_transform, _determinant],
 }
