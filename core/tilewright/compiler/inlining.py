@@ -4,24 +4,31 @@ import contextlib
 from collections.abc import Sequence
 
 from tilewright.ir import expr
-from tilewright.ir.compute import MAX_DEPTH
+from tilewright.ir.compute import MAX_DEPTH, depth_of_functions
 from tilewright.ir.index import volume
 from tilewright.ir.rewrite import typical
 from tilewright.ir.serial import Serial
-from tilewright.ir.tensor import Compute
+from tilewright.ir.tensor import Compute, Tensor
 from tilewright.ir.tree import Block, StepBlock
 from tilewright.schedule import Schedule, ScheduleError
 
 _FREE_OPERATIONS = ("load", "const", "index", "select", "cast")
-_FUNCTION_SIZES = {"exp": 1, "log": 1, "tanh": 1, "erf": 1, "pow": 3}
-"""How many polynomials lowering expands each function to."""
 _MOST_READS = 40
 _MAX_INDEX_COMPLEXITY = 96
 
 
-def inline_cheap_stages(s: Schedule, keep: Sequence[Compute]) -> None:
-    """Inline every stage that has no arithmetic, or whose arithmetic would not be repeated."""
-    for block in reversed(s.blocks):
+def inline_cheap_stages(s: Schedule, keep: Sequence[Compute], templated: Tensor | None) -> None:
+    """Inline every stage that has no arithmetic, or whose arithmetic would not be repeated.
+
+    A template needs its result, which is `templated`, and all of its epilogue in one block. Those stages go first, so
+    that no other takes up the depth that they need.
+    """
+    epilogue = {templated}
+    for block in s.blocks:
+        if not epilogue.isdisjoint(block.inputs):
+            epilogue.update(block.tensors)
+    consumers_first = s.blocks[::-1]
+    for block in sorted(consumers_first, key=lambda block: epilogue.isdisjoint(block.tensors)):
         if any(x in s.tree.outputs for x in block.tensors) or not s.tree.consumers(block):
             continue
         if block.reducer is None and block.tensors[0].source not in keep and not _stays_in_place(s, block):
@@ -40,8 +47,7 @@ def _stays_in_place(s: Schedule, block: Block) -> bool:
 
 def _depth(block: Block) -> int:
     """A function counts for what lowering expands it to."""
-    functions = sum(_FUNCTION_SIZES.get(node.op, 0) for node in expr.walk(block.values))
-    return max(value.depth for value in block.values) + 20 * functions
+    return max(value.depth for value in block.values) + depth_of_functions(block.values)
 
 
 def _is_read_once(s: Schedule, block: Block) -> bool:

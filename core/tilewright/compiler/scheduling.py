@@ -139,7 +139,7 @@ class Scheduler(TemplateChooser):
 
     def _apply(self, s: Schedule, anchor: _Anchor | None, config: Config, tuned: Candidate | None) -> list[Use]:
         """Apply the template with this config, and then rules to the blocks that it left. `tuned` is the first rule."""
-        inline_cheap_stages(s, keep=anchor.own_stages if anchor else ())
+        inline_cheap_stages(s, anchor.own_stages if anchor else (), anchor.work.stages.result if anchor else None)
         plain = {block: s.loops(block) for block in s.blocks}
         if anchor is not None:
             anchor.template.schedule(s, anchor.work, config)

@@ -16,6 +16,7 @@ from tilewright.dispatch.template import Template
 from tilewright.graph.chooser import Chooser
 from tilewright.graph.graph import Graph, call_of, formal_input, joined_labels, stages_of
 from tilewright.ir import expr
+from tilewright.ir.compute import MAX_DEPTH, depth_of_functions
 from tilewright.ir.division import ravel
 from tilewright.ir.index import ZERO, as_index, volume
 from tilewright.ir.rewrite import Rewriter
@@ -25,6 +26,8 @@ from tilewright.ir.tensor import Compute, Tensor, postorder
 
 _MOST_NODES = 24
 """Bounds the depth of a kernel's expressions."""
+_MOST_TAIL_DEPTH = MAX_DEPTH - 10
+"""A tail must fit one expression, together with the last stage of its head."""
 _MOST_RESULTS = 16
 MOST_INPUTS = 64
 """No node brings more inputs to a kernel that would then have more than this. LLVM's time grows with their square."""
@@ -152,6 +155,8 @@ def _tail(
 ) -> list[Tensor]:
     """The longest run of elementwise nodes after `head` from which only the last value escapes."""
     members, best = [head], 0
+    depths = {head: 0}
+    expansion = 0
     waiting = [len(nodes) if reader is None else position[reader] for reader in readers[head]]
     heapq.heapify(waiting)
     while waiting and waiting[0] < len(nodes) and len(members) < _MOST_NODES:
@@ -159,6 +164,11 @@ def _tail(
         if node in members:
             continue
         if node in taken or not all(_reads_in_place(node, x) for x in call_of(node).inputs if x in members):
+            break
+        values = [value for stage in stages_of(node) for value in stage.values]
+        depths[node] = max(depths.get(x, 0) for x in call_of(node).inputs) + max(value.depth for value in values) - 1
+        expansion += depth_of_functions(values)
+        if depths[node] + expansion > _MOST_TAIL_DEPTH:
             break
         members.append(node)
         if all(nodes[n] is node for n in waiting if n < len(nodes)) and len(nodes) not in waiting:

@@ -15,6 +15,9 @@ from tilewright.ir.rewrite import LoadRule, Rewriter
 from tilewright.ir.tensor import Check, Compute, Tensor, as_shape
 
 MAX_DEPTH = 100
+_POLYNOMIAL_DEPTH = 20
+_POLYNOMIALS = {"exp": 1, "log": 1, "tanh": 1, "erf": 1, "pow": 3}
+"""How many polynomials lowering expands each function to."""
 _SIZE_CONDITION_OPS = ("and", "or", "not", "below_zero", "const")
 
 
@@ -22,6 +25,11 @@ class StepVar(Var):
     """The step of a scan. The computes in the scan's body may use it, though it is none of their axes."""
 
     __slots__ = ()
+
+
+def depth_of_functions(values: Iterable[Expr]) -> int:
+    """How much deeper some expressions may get when lowering expands the functions in them."""
+    return _POLYNOMIAL_DEPTH * sum(_POLYNOMIALS.get(node.op, 0) for node in expr.walk(values))
 
 
 def require(condition: Expr | bool, message: str) -> Check:
