@@ -87,15 +87,17 @@ def test_a_windowed_signal_of_two_axes_and_open_length(target, rng):
 
 
 def test_an_open_last_axis_is_real_or_complex_at_each_run(rng):
-    weights = {"step": np.array(3), "window": random_array(rng, (8,))}
-    file = onnx_model([make_node("STFT", ["x", "step", "window"], ["y"])], {"x": [2, 30, "parts"]}, weights=weights)
+    weights = {"step": np.array(1), "window": random_array(rng, (34,))}
+    file = onnx_model([make_node("STFT", ["x", "step", "window"], ["y"])], {"x": [2, 40, "parts"]}, weights=weights)
     model = tw.compile(file, "reference")
     for parts in (1, 2):
-        x = random_array(rng, (2, 30, parts))
-        frames = np.lib.stride_tricks.sliding_window_view(as_complex(x), 8, 1)[:, ::3]
-        assert_near(model.run({"x": x})["y"], np.fft.fft(frames * weights["window"])[..., :5])
+        x = random_array(rng, (2, 40, parts))
+        frames = np.lib.stride_tricks.sliding_window_view(as_complex(x), 34, 1)
+        spectra = model.run({"x": x})["y"]
+        assert_near(spectra, np.fft.fft(frames * weights["window"])[..., :18])
+        assert spectra[:, :, [0, 17], 1].any() == (parts == 2)
     with pytest.raises(tw.Error, match="must be 1 for real or 2 for complex"):
-        model.run({"x": random_array(rng, (2, 30, 3))})
+        model.run({"x": random_array(rng, (2, 40, 3))})
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-15), ("float16", 4e-4)])
@@ -151,3 +153,12 @@ def test_sines_cosines_and_tangents_of_float64_are_within_a_few_ulps_at_any_size
     # No float64 is nearer to a multiple of a right angle than this one, at which C libraries lose some digits.
     hardest = np.full_like(x, math.ldexp(6381956970095103, 797))
     np.testing.assert_array_max_ulp(model.run({"x": hardest})["cos"][0], -4.687165924254628e-19, 2)
+
+
+def test_a_product_may_be_followed_by_more_functions_than_fit_its_kernel(rng):
+    functions = ["Sin", "Cos", "Sin", "Tanh", "Exp", "Log", "Erf"]
+    nodes = [make_node("MatMul", ["x", "w"], ["0"])]
+    nodes += [make_node(op, [str(n)], [str(n + 1)]) for n, op in enumerate(functions)]
+    feeds = {"x": random_array(rng, (5, 64))}
+    file = onnx_model(nodes, feeds, ["7"], {"w": random_array(rng, (64, 32)) / 8})
+    assert_close(tw.compile(file).run(feeds)["7"], run_onnxruntime(file, feeds)[0])

@@ -150,3 +150,16 @@ def test_a_change_that_would_break_a_scan_is_refused(change, message):
 def test_a_malformed_scan_is_refused(body, message):
     with pytest.raises(tw.Error, match=message):
         tw.scan(4, [tw.placeholder([3])], body)
+
+
+def test_a_tensor_of_one_step_cannot_be_used_outside_its_scan(target):
+    x = tw.placeholder([4])
+    made = []
+
+    def one_step(step, _):
+        made.append(tw.compute([4], lambda i: x[step]))
+        return made[-1]
+
+    tw.scan(4, [x], one_step)
+    with pytest.raises(tw.Error, match="uses the step of a scan, outside it"):
+        tw.build([x], made[0], target)(np.ones(4, "float32"))

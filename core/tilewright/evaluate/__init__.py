@@ -10,7 +10,7 @@ from tilewright.evaluate.scan import evaluate_scan
 from tilewright.evaluate.stage import evaluate_stage
 from tilewright.ir.index import Dim
 from tilewright.ir.rewrite import SizeRewriter
-from tilewright.ir.scan import Scan
+from tilewright.ir.scan import Scan, require_no_step
 from tilewright.ir.tensor import Array, Constant, Tensor, stages
 
 __all__ = ["evaluate"]
@@ -41,6 +41,7 @@ def evaluate(
             if isinstance(stage, Scan):
                 results = evaluate_scan(stage, arrays, with_sizes)
             else:
+                require_no_step(stage)
                 results = evaluate_stage(stage, arrays, with_sizes)
             del arrays
             values.update(zip(stage.tensors, results, strict=True))

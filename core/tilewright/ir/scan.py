@@ -166,6 +166,12 @@ def _on_other_inputs(stage: Scan, name: str, inputs: Sequence[Tensor]) -> tuple[
     return stage.reading(inputs).named(name)
 
 
+def require_no_step(stage: Compute) -> None:
+    """Refuse a compute that was made in the body of a scan, from its step, and is then used outside it."""
+    if any(isinstance(used, StepVar) for value in stage.values for used in value.uses):
+        raise Error(f"'{stage.tensors[0].name}' uses the step of a scan, outside it; return it from the scan's body")
+
+
 def _copy(tensor: Tensor) -> Tensor:
     return compute(tensor.shape, lambda *at: tensor[at], name=f"{tensor.name}.old")
 

@@ -61,7 +61,7 @@ def dft(x: Tensor, length: Size, *, inverse: bool = False, onesided: bool = Fals
         spectrum = _transformed(signal, _fixed_plans(factors))
     else:
         spectrum = _by_convolution(signal, length)
-    return converted(_fft_output(spectrum, inverse, onesided), x.dtype)
+    return converted(_fft_output(spectrum, x.shape[-1], inverse, onesided), x.dtype)
 
 
 @operator("fft_input")
@@ -90,14 +90,18 @@ def _fft_input(x: Tensor, length: Size, inverse: bool, onesided: bool) -> Tensor
 
 
 @operator("fft_output")
-def _fft_output(spectrum: Tensor, inverse: bool, onesided: bool) -> Tensor:
+def _fft_output(spectrum: Tensor, parts: Size, inverse: bool, onesided: bool) -> Tensor:
+    """If the signal has only a real part, so have its first and its middle frequency, exactly."""
     _, *batch, length = spectrum.shape
     count = as_index(length) // 2 + 1 if onesided and not inverse else length
 
     def element(*at: Index) -> Expr:
         *position, part = at
         value = spectrum[[part, *position]]
-        return where(part > 0, -value, value) / as_index(length).astype(value.dtype) if inverse else value
+        if inverse:
+            value = where(part > 0, -value, value) / as_index(length).astype(value.dtype)
+        is_own_mirror = (position[-1] < 1) | expr.equal(position[-1] * 2, length)
+        return where((as_index(parts) < 2) & (part > 0) & is_own_mirror, 0, value)
 
     return compute([*batch, count, 1 if onesided and inverse else 2], element, name="fft_output", in_bounds=True)
 

@@ -16,7 +16,7 @@ from tilewright.ir.index import Size, Var
 from tilewright.ir.intrinsic import Intrinsic, intrinsic_named
 from tilewright.ir.printer import format_tree
 from tilewright.ir.rewrite import Rewriter, redirect
-from tilewright.ir.scan import Scan
+from tilewright.ir.scan import Scan, require_no_step
 from tilewright.ir.serial import Assign, Serial, SerialStatement, mapped, stored_to
 from tilewright.ir.tensor import Compute, Tensor, stages
 from tilewright.ir.tree import (
@@ -119,6 +119,7 @@ class ScheduleBase:
             if isinstance(compute, Scan):
                 self.tree.body += self._scan_nests(compute, needed)
                 continue
+            require_no_step(compute)
             self.tree.body += self._plain_nest(self._block_of(compute))
 
     def __str__(self) -> str:
