@@ -633,6 +633,12 @@ class Expr:
     def __xor__(self, other: Operand) -> Expr:
         return bitwise("xor", self, other)
 
+    def __lshift__(self, count: Operand) -> Expr:
+        return _shift("shl", self, count)
+
+    def __rshift__(self, count: Operand) -> Expr:
+        return _shift("shr", self, count)
+
     def __invert__(self) -> Expr:
         if self.dtype.is_float:
             raise Error(f"'~' needs a bool or an integer, but '{self}' is {self.dtype}")
@@ -747,6 +753,18 @@ def bitwise(op: str, a: Operand, b: Operand) -> Expr:
     if a.dtype.is_float or a.dtype.is_storage_only:
         raise Error(f"{op} needs bools or integers, got {a.dtype}")
     return make(op, a.dtype, a, b)
+
+
+def _shift(op: str, value: Expr, count: Operand) -> Expr:
+    """Shift an integer. A count that is not a number is taken modulo the integer's width."""
+    if not value.dtype.is_integer or value.dtype.is_storage_only:
+        raise Error(f"a shift needs an integer, but '{value}' is {value.dtype}; convert it with .astype")
+    width = value.dtype.bits
+    if not isinstance(count, int):
+        return bitwise(op, value, as_expr(count, value.dtype) & width - 1)
+    if not 0 <= count < width:
+        raise Error(f"a shift of {value.dtype} must be by 0 to {width - 1} bits, not {count}")
+    return bitwise(op, value, count) if count else value
 
 
 def _as_exact_index(value: Expr) -> Index | None:

@@ -3,21 +3,75 @@
 from collections.abc import Sequence
 
 from tilewright.errors import Error
-from tilewright.ir import expr
+from tilewright.ir import expr, index, reduction
 from tilewright.ir.compute import compute, require, require_equal
-from tilewright.ir.dtype import DType
+from tilewright.ir.dtype import DType, DTypeLike, as_dtype
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import ZERO, Index, Size, ceil_div
+from tilewright.ir.index import ZERO, Index, Size, as_index, ceil_div
 from tilewright.ir.tensor import Check, Tensor
-from tilewright.ops.definition import operator
+from tilewright.ops.definition import normalise_axis, operator, require_floats
 from tilewright.ops.quantisation import centred, require_quantised, require_scale
+
+ROUNDING_BLOCK = 32
+"""How many neighbouring elements `round_to_int8` gives one scale."""
+_LEAST_MAGNITUDE = 2.0**-100
+"""A block counts as having a magnitude of at least this, so that the reciprocal of its scale is finite."""
 
 
 @operator()
-def unpack_bits(x: Tensor, dtype: DType, *, high_first: bool = False) -> Tensor:
+def round_to_int8(x: Tensor) -> Tensor:
+    """Round each element to one of 255 levels that span its block, which is a run of 32 along the last axis.
+
+    The result is float32: an integer from -127 to 127, times a 127th of the largest magnitude in the block. A block
+    with a NaN or an infinity becomes NaN. `dense(round_to_int8(x), w)` is a product of integers, where `w` is
+    quantised in blocks and the processor has an instruction for it.
+    """
+    require_floats("round_to_int8", x)
+    if not x.ndim:
+        raise Error("round_to_int8: the data must have at least one axis")
+    depth = as_index(x.shape[-1])
+    k = reduction.reduce_axis(ROUNDING_BLOCK, "k")
+
+    def largest(*at: Index) -> Expr:
+        return largest_magnitude(x[*at[:-1], index.minimum(at[-1] * ROUNDING_BLOCK + k, depth - 1)], k)
+
+    magnitudes = compute([*x.shape[:-1], ceil_div(depth, ROUNDING_BLOCK)], largest, name="largest", in_bounds=True)
+
+    def element(*at: Index) -> Expr:
+        magnitude = magnitudes[*at[:-1], at[-1] // ROUNDING_BLOCK]
+        level = expr.function("round", x[at].astype(DType.FLOAT32) * levels_per_unit(magnitude))
+        return level * level_size(magnitude)
+
+    return compute(x.shape, element, name="round_to_int8", in_bounds=True)
+
+
+def largest_magnitude(value: Expr, over: Index) -> Expr:
+    """The bits of the largest float32 magnitude, as an int32. Those are in the order of size, with NaN last."""
+    return reduction.max(expr.make("bitcast", DType.INT32, value.astype(DType.FLOAT32)) & 0x7FFFFFFF, over=over)
+
+
+def level_size(magnitude: Expr) -> Expr:
+    """The scale of a rounded block, given its `largest_magnitude`."""
+    return expr.rounded(_as_float(magnitude) * (1 / 127))
+
+
+def levels_per_unit(magnitude: Expr) -> Expr:
+    """The reciprocal of `level_size`."""
+    return 127 / _as_float(magnitude)
+
+
+def _as_float(magnitude: Expr) -> Expr:
+    return expr.extreme("max", expr.make("bitcast", DType.FLOAT32, magnitude), _LEAST_MAGNITUDE)
+
+
+@operator()
+def unpack_bits(x: Tensor, dtype: DTypeLike, *, high_first: bool = False) -> Tensor:
     """Split each byte into values of 2 or 4 bits, along the last axis. By default its lowest bits come first."""
     if x.dtype is not DType.UINT8 or not x.ndim:
         raise Error(f"packed values must be uint8, with at least one axis, got {x}")
+    dtype = as_dtype(dtype)
+    if dtype.bits not in (2, 4):
+        raise Error(f"unpack_bits: the values must be of a type of 2 or 4 bits, such as uint4, not {dtype}")
     per_byte = 8 // dtype.bits
 
     def element(*at: Index) -> Expr:
@@ -37,7 +91,7 @@ def dequantise_blocks(
     zero: Tensor | int | None = None,
     minimum: Tensor | None = None,
     *,
-    axis: int,
+    axis: int = -1,
     block: int,
     codebook: Sequence[float] = (),
 ) -> Tensor:
@@ -47,6 +101,9 @@ def dequantise_blocks(
     """
     require_quantised("dequantise", x, zero if isinstance(zero, Tensor) and not zero.dtype.is_float else None)
     require_scale("dequantise", scale)
+    axis = normalise_axis("dequantise_blocks", axis, x.ndim)
+    if codebook and (x.dtype not in (DType.UINT2, DType.UINT4) or len(codebook) != 1 << x.dtype.bits):
+        raise Error(f"a codebook has 4 numbers for uint2 or 16 for uint4, but this has {len(codebook)} for {x.dtype}")
     tables = [table for table in (scale, zero, minimum) if isinstance(table, Tensor)]
     checks = [check for table in tables for check in _fits(table, x.shape, axis, block)]
 
@@ -84,5 +141,5 @@ def _fits(table: Tensor, shape: Sequence[Size], axis: int, block: int) -> list[C
 
 
 def _entry(table: Tensor, at: Sequence[Index], axis: int, block: int) -> Expr:
-    places = [index // block if n == axis else index for n, index in enumerate(at)]
+    places = [place // block if n == axis else place for n, place in enumerate(at)]
     return table[[ZERO if size == 1 else place for size, place in zip(table.shape, places, strict=False)]]

@@ -176,7 +176,10 @@ FORMAT_NAMES = tuple(_FORMATS)
 
 
 def dequantise_gguf(data: Tensor, name: str, shape: Sequence[int]) -> Tensor:
-    """Return the float32 tensor of this shape that a vector of bytes holds, in one of `FORMAT_NAMES`."""
+    """Return the float32 tensor of this shape that a vector of bytes holds, in a GGUF format such as "q4_k"."""
+    name = name.lower()
+    if name not in _FORMATS:
+        raise Error(f"the GGUF format '{name}' is not supported; the supported ones are {', '.join(FORMAT_NAMES)}")
     form = _FORMATS[name]
     if not shape or min(shape) < 0 or shape[-1] % form.elements:
         raise Error(f"a tensor in {name} must have rows of whole blocks of {form.elements}, not the shape {shape}")

@@ -78,6 +78,17 @@ def _recurrent(draw: Draw) -> Tensor:
     return ops.recurrent(kind, draw.data([4, 3, 7], open_axes=[0, 1]), w, r)[0]
 
 
+def _dequantise_blocks(draw: Draw) -> Tensor:
+    codes = draw.data([5, 40], "uint8", [0], partial(draw.rng.integers, 0, 256))
+    return ops.dequantise_blocks(codes, draw.data([5, 3], open_axes=[0]), 128, draw.data([1, 3]), block=16)
+
+
+def _dequantise_gguf(draw: Draw) -> Tensor:
+    """No byte is large enough to make a scale infinite."""
+    data = draw.weights([9 * 2 * 18], "uint8", values=partial(draw.rng.integers, 0, 64))
+    return ops.take(ops.dequantise_gguf(data, "q4_0", [9, 64]), _places(draw, [5], 9, [0]))
+
+
 _NUMBERS = ("float32", "float32", "int32", "int64", "int8")
 _POSITIVE = (0.1, 3)
 
@@ -131,6 +142,8 @@ OPERATORS |= {
     "deformable_conv2d": layers.deformable_conv,
     "dense": layers.dense,
     "depthwise_conv2d": layers.packed_depthwise,
+    "dequantise_blocks": _dequantise_blocks,
+    "dequantise_gguf": _dequantise_gguf,
     "determinant": _on("b33", ops.determinant, between=(-1, 1)),
     "dft": _on("bc2", lambda x: [ops.dft(x, 12), ops.dft(x, 10, inverse=True, onesided=True)]),
     "dilate": _on("bc", lambda x: ops.dilate(x, (1, 3), 2)),
@@ -161,6 +174,7 @@ OPERATORS |= {
         "ab5", lambda x: [ops.resize(x, [None, 2 * x.shape[1], 7], mode=m) for m in ("nearest", "linear", "cubic")]
     ),
     "roi_align": _roi_align,
+    "round_to_int8": _on("bc", ops.round_to_int8),
     "scatter_along_axis": _scatter_along_axis,
     "scatter_nd": _scatter_nd,
     "slice": _on("abc", lambda x: ops.slice(x, [1, -3, None], [None, 9, -9], [1, 2, -3])),
@@ -172,6 +186,7 @@ OPERATORS |= {
     "tile": _on("bc", lambda x: ops.tile(x, (2, 3))),
     "top_k": _on("bc", lambda x: ops.top_k(x, 3), "float32", "int32"),
     "unique": _on("c", lambda x: list(ops.unique(x)), "int32"),
+    "unpack_bits": _on("bc", lambda x: ops.cast(ops.unpack_bits(x, "uint4"), "int32"), "uint8"),
     "where": _on("a1c,bc,c", lambda x, a, b: ops.where(ops.less(x, 0), a, b), *_NUMBERS),
     "winograd_weights": _on("33bc", ops.winograd_weights),
 }

@@ -2,7 +2,7 @@
 
 Each is an ordinary product or lookup on dequantised weights. Those are constants, so the compiler stores them as the
 narrow values that they are made from, and the kernel decodes them. As in ONNX Runtime on x86, the arithmetic is in
-float32, and a 16-bit result is rounded once.
+float32, and a 16-bit result is rounded once. A product that allows it has its data rounded to int8 first.
 """
 
 import math
@@ -17,10 +17,12 @@ from tilewright.ir.index import Size, volume
 from tilewright.ir.tensor import Array, Tensor, constant
 from tilewright.onnx.layers import multiply_matrices
 from tilewright.onnx.node import Node, converts
-from tilewright.ops.blocks import dequantise_blocks, unpack_bits
+from tilewright.ops.blocks import ROUNDING_BLOCK, dequantise_blocks, unpack_bits
 from tilewright.ops.definition import normalise_axis, require_floats, require_indices
 from tilewright.ops.elementwise import converted
 
+_INT8_LEVEL = 4
+"""The `accuracy_level` of a MatMulNBits that lets its data be rounded to int8."""
 _UNSIGNED = {2: DType.UINT2, 4: DType.UINT4}
 _FP4_MAGNITUDES = tuple(number / 12 for number in (0, 0.0625, 8, 12, 4, 6, 2, 3))
 _FP4 = (*_FP4_MAGNITUDES, *(-number for number in _FP4_MAGNITUDES))
@@ -40,12 +42,12 @@ def _matmul_n_bits(node: Node) -> Tensor:
     depth = _positive(node, "K")
     block = _positive(node, "block_size")
     bits = node.choice("bits", 4, 2, 8)
-    node.choice("accuracy_level", 0, 1, 2, 3, 4)  # It is the least that the model needs, and float32 meets each.
     if node.attribute("weight_prepacked", int, 0):
         raise Error("its weights are prepacked for ONNX Runtime's CUDA provider; export the model for the CPU")
     if not x.ndim:
         raise Error("its first input cannot be a scalar")
     if volume(node[1].shape) == 0:  # This is how a file omits a projection, such as an adapter's.
+        node.ignore("accuracy_level")
         sums = ops.broadcast_to(constant(0, DType.FLOAT32), [*x.shape[:-1], columns])
     else:
         sums = _product_in_blocks(node, converted(x, DType.FLOAT32), columns, depth, block, bits)
@@ -74,6 +76,9 @@ def _product_in_blocks(node: Node, x: Tensor, columns: int, depth: int, block: i
         elif (order != np.arange(depth)).any():
             x = ops.take(ops.reshape(x, [*x.shape[:-1], depth]), constant(order), -1)
             codes = ops.take(codes, constant(order), 1)
+    # The level is the least accuracy that the model needs. Float32 meets each, but int8 is several times as fast.
+    if node.choice("accuracy_level", 0, 1, 2, 3, 4) == _INT8_LEVEL and block % (ROUNDING_BLOCK // 2) == 0:
+        x = ops.round_to_int8(x)
     return ops.dense(x, dequantise_blocks(codes, scale, zero, axis=1, block=block))
 
 
