@@ -69,13 +69,14 @@ def test_a_model_that_contradicts_its_own_names_still_runs(rng):
     check(tw.compile(model, "reference"), model, arrays(rng, past=(4, 3), new=(1, 3), mask=(2, 5)))
 
 
-def test_a_variant_is_compiled_from_the_file_as_it_was(tmp_path, rng):
+@pytest.mark.parametrize("is_session", [False, True])
+def test_a_variant_is_compiled_from_the_file_as_it_was(tmp_path, rng, is_session):
     path = tmp_path / "model.onnx"
     path.write_bytes(joined().SerializeToString())
     tw.compile(path)
     gc.collect()
     open_before = len(os.listdir("/proc/self/fd"))
-    compiled = tw.compile(path)
+    compiled = tw.InferenceSession(path)._model if is_session else tw.compile(path)
     path.unlink()
     check(compiled, joined(), arrays(rng, a=(2, 3), b=(2, 5), c=(2, 3)))
     del compiled

@@ -77,11 +77,12 @@ def test_a_lora_adapter_is_an_error(tmp_path):
     adapter.export_adapter(str(tmp_path / "adapter"))
     loaded = onnxruntime.LoraAdapter()
     loaded.Load(str(tmp_path / "adapter"))
-    with tw.patch_onnxruntime():
-        options = onnxruntime.RunOptions()
-        options.add_active_adapter(loaded)
-        with pytest.raises(tw.Error, match="LoRA adapter"):
-            InferenceSession(SHIFT).run(None, {"x": X}, options)
+    options = onnxruntime.RunOptions()
+    session = tw.InferenceSession(SHIFT)
+    assert_array_equal(session.run(None, {"x": X}, options)[0], X + W)
+    options.add_active_adapter(loaded)
+    with pytest.raises(tw.Error, match="LoRA adapter"):
+        session.run(None, {"x": X}, options)
 
 
 def test_patches_nest_pass_on_options_and_undo_themselves():

@@ -18,7 +18,7 @@ from tilewright.onnxruntime.feeds import FeedConverter
 from tilewright.onnxruntime.loading import config_entry, load
 from tilewright.onnxruntime.profiling import Profiler
 from tilewright.onnxruntime.providers import CPU, Providers, implied_options
-from tilewright.onnxruntime.real_options import with_adapters
+from tilewright.onnxruntime.real_options import has_adapter
 from tilewright.runtime.model import Out
 
 
@@ -71,6 +71,8 @@ class Engine:
         """Return all the outputs by name. `out` is as for `Model.run`."""
         if run_options is not None:
             _require_runnable(run_options)
+            if has_adapter(run_options):
+                raise catchable(Fail, "the RunOptions' LoRA adapter cannot be read; feed its tensors as inputs")
         try:
             feeds = self._feeds.converted(feeds)
             profiler = self.profiler
@@ -100,5 +102,3 @@ class Engine:
 def _require_runnable(run_options: Any) -> None:
     if getattr(run_options, "terminate", False):
         raise catchable(Fail, "the run is terminated, because its RunOptions have the terminate flag set")
-    if with_adapters and run_options in with_adapters:
-        raise catchable(Fail, "the RunOptions have a LoRA adapter, which cannot be read; feed its tensors as inputs")

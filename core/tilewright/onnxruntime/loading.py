@@ -35,7 +35,8 @@ def load(model: Any, options: Any, compile_options: Mapping[str, Any]) -> tuple[
         return compile(model, **compile_options), Declarations()
     folder = config_entry(options, _WEIGHTS_FOLDER)
     path = source if isinstance(source, Path) else Path(folder, "model.onnx") if folder else None
-    with contextlib.closing(ModelFiles(source, path)) as files:
+    with contextlib.ExitStack() as unused:  # A compiled model closes its own files, once it is done with them.
+        files = unused.enter_context(contextlib.closing(ModelFiles(source, path)))
         try:
             message = Message.of_file(files.model.read, files.model.size)
             declarations = read_declarations(message)
@@ -46,6 +47,7 @@ def load(model: Any, options: Any, compile_options: Mapping[str, Any]) -> tuple[
                 raise
             # A plugin's front end may read it. If none does, the compile's error says what the file is.
             compiled = compile(files, **compile_options)
+            unused.pop_all()
             _require_none(additions_to(options, None, ()))
             return compiled, Declarations()
         if additions.custom_libraries:
@@ -55,7 +57,10 @@ def load(model: Any, options: Any, compile_options: Mapping[str, Any]) -> tuple[
             )
         if shapes := _overridden_shapes(declarations.inputs, additions):
             compile_options = {**compile_options, "shapes": {**shapes, **(compile_options.get("shapes") or {})}}
-        return compile(edited or files, **compile_options), declarations
+        compiled = compile(edited or files, **compile_options)
+        if edited is None:
+            unused.pop_all()
+        return compiled, declarations
 
 
 def config_entry(options: Any, key: str) -> str:

@@ -5,6 +5,7 @@ probe: a model with no nodes, which has the same axes and the same initializers'
 the values that the probe then shows are the ones that were added.
 """
 
+import functools
 import os
 import weakref
 from collections.abc import Sequence
@@ -23,8 +24,6 @@ from tilewright.protobuf import encode_field, encode_integer
 
 noted_options: weakref.WeakKeyDictionary[Any, SessionOptions] = weakref.WeakKeyDictionary()
 """For each real `SessionOptions` that was made under the patch, one of ours that has had the same additions."""
-with_adapters: weakref.WeakSet[Any] = weakref.WeakSet()
-"""The real `RunOptions` that were given a LoRA adapter under the patch."""
 
 _FLOAT = code_of(np.dtype(np.float32))
 _PROBE_IR_VERSION = 7
@@ -43,6 +42,34 @@ def additions_to(options: Any, model: Message | None, inputs: Sequence[Declared]
     return Additions() if model is None else _probed(real, options, sorted(initializer_names(model)), inputs)
 
 
+def has_adapter(run_options: Any) -> bool:
+    """Whether these are real `RunOptions` with a LoRA adapter. It feeds inputs that a probe lacks, which fails."""
+    real = real_onnxruntime()
+    if real is None or not isinstance(run_options, real.RunOptions):
+        return False
+    session = _adapter_probe(real)
+    try:
+        session.run(None, {}, run_options)
+    except Exception:  # Its errors have no base class of their own.
+        return True
+    return False
+
+
+@functools.cache
+def _adapter_probe(real: Any) -> Any:
+    options = real.SessionOptions()
+    options.intra_op_num_threads = 1
+    return _real_session(real, _probe({}, ["tilewright probe"]), options)
+
+
+def _real_session(real: Any, model: bytes, options: Any) -> Any:
+    """Do the real constructor's own work, without the part that the patch replaces."""
+    session = object.__new__(real.InferenceSession)
+    initialise = getattr(real.InferenceSession.__init__, "without_patch", real.InferenceSession.__init__)
+    initialise(session, model, options, ["CPUExecutionProvider"])
+    return session
+
+
 def _probed(real: Any, options: Any, initializers: list[str], inputs: Sequence[Declared]) -> Additions:
     axes = {(axis, "") for each in inputs for axis in each.shape or () if isinstance(axis, str)}
     axes |= {("", denotation.lower()) for each in inputs for denotation in each.denotations if denotation}
@@ -50,10 +77,7 @@ def _probed(real: Any, options: Any, initializers: list[str], inputs: Sequence[D
         return Additions()
     probed_axes = {f"tilewright probe {number}": axis for number, axis in enumerate(axes)}
     try:
-        # This is the constructor's own work, without the part that the patch replaces.
-        session = object.__new__(real.InferenceSession)
-        initialise = getattr(real.InferenceSession.__init__, "without_patch", real.InferenceSession.__init__)
-        initialise(session, _probe(probed_axes, initializers), options, ["CPUExecutionProvider"])
+        session = _real_session(real, _probe(probed_axes, initializers), options)
         sizes = {each.name: each.shape[0] for each in session.get_inputs() if isinstance(each.shape[0], int)}
         feeds = {name: np.empty(sizes.get(name, 0), np.float32) for name in probed_axes}
         values = session.run_with_ort_values(

@@ -17,7 +17,7 @@ from typing import Any
 from tilewright.onnxruntime.binding import IOBinding
 from tilewright.onnxruntime.environment import session_defaults, set_seed
 from tilewright.onnxruntime.options import SessionOptions
-from tilewright.onnxruntime.real_options import noted_options, with_adapters
+from tilewright.onnxruntime.real_options import noted_options
 from tilewright.onnxruntime.session import InferenceSession
 
 _ADDING_METHODS = [name for name in vars(SessionOptions) if name.startswith(("add_", "register_"))]
@@ -64,7 +64,6 @@ def redirect(real: Any, session_class: type[InferenceSession], changes: contextl
     for name in _ADDING_METHODS:
         replace(real.SessionOptions, name, _followed_by(functools.partial(_note, name)))
     changes.callback(noted_options.clear)  # Later additions would be missed.
-    replace(real.RunOptions, "add_active_adapter", _followed_by(lambda options, adapter: with_adapters.add(options)))
     replace(real, "set_seed", _followed_by(set_seed))
     changes.callback(session_defaults.pop, "seed", None)
 
