@@ -39,7 +39,7 @@ def through_cache(key: str, digests: Digests, options: Options, compile_it: Call
         return cached
     result = compile_it()
     if isinstance(result, Artifact):
-        cache.store(key, result)
+        result = cache.store(key, result)
     return opened(result, options)
 
 

@@ -3,10 +3,13 @@
 The cache's key is made from the files, and the compiler reads each weight from them much later. So a file is hashed in
 blocks, and every block that is read afterwards is checked against its digest. Whatever happens to the file meanwhile,
 a read gives the bytes that were hashed, or fails.
+
+A large file that has not changed since it was last hashed is known by its stamp, and is hashed only if it is read.
 """
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 from collections.abc import Iterable, Mapping
@@ -17,9 +20,12 @@ import xxhash
 
 from tilewright.compiler.links import resolve_weights
 from tilewright.errors import Error
-from tilewright.runtime import manifest, memory
+from tilewright.runtime import manifest, memory, stamps
 
 _BLOCK = 1 << 16
+_STAMPED_FROM_BYTES = 32 << 20
+_SAMPLES = 32
+_SAMPLE_BYTES = 1024
 _MOST_OPEN = 64
 """Some models have a file for each tensor, which is more than a process may have open."""
 
@@ -33,7 +39,8 @@ class File:
         self.title = title
         self._descriptor: int | None = None
         self._held: memoryview | None = None
-        self._digests: list[bytes] = []
+        self._digests: list[bytes] | None = None
+        """The digest of each block, once the file has been hashed."""
         self._version: tuple[int, ...] | None = None
         if isinstance(source, bytes):
             self._held = memoryview(source)
@@ -42,18 +49,13 @@ class File:
             return
         self._path = source
         self._descriptor = _open(source)
-        self.size = 0
         try:
-            self._version = _version(os.fstat(self._descriptor))
-            while block := os.pread(self._descriptor, _BLOCK, self.size):
-                self._digests.append(xxhash.xxh3_128_digest(block))
-                self.size += len(block)
-                if len(block) < _BLOCK:
-                    break
+            self._status = os.fstat(self._descriptor)
+            self._version = _version(self._status)
+            self.size, self.digest = self._identify(self._descriptor)
         except BaseException:
             self.close()
             raise
-        self.digest = xxhash.xxh3_128_hexdigest(b"".join(self._digests))
 
     def read(self, start: int, length: int) -> memoryview:
         """Gives fewer bytes only at the end of the file."""
@@ -83,6 +85,31 @@ class File:
         if self.has_changed:
             raise Error(f"{self.title} changed while it was being compiled; compile it again")
 
+    def _identify(self, descriptor: int) -> tuple[int, str]:
+        """Return the file's size and digest, from its stamp if it has one."""
+        status = self._status
+        can_stamp = False
+        if status.st_size >= _STAMPED_FROM_BYTES:
+            sample = _sample(descriptor, status.st_size)
+            if (digest := stamps.recall(status, sample)) is not None:
+                return status.st_size, digest
+            can_stamp = stamps.can_stamp(descriptor, status) and _flush(descriptor)
+        size, self._digests = _hash_blocks(descriptor)
+        digest = _combined(self._digests)
+        if can_stamp and stamps.path_for(os.fstat(descriptor)) == stamps.path_for(status):
+            stamps.remember(status, sample, digest)
+        return size, digest
+
+    def _block_digests(self, descriptor: int) -> list[bytes]:
+        if self._digests is None:
+            _, digests = _hash_blocks(descriptor)
+            if _combined(digests) != self.digest:
+                stamps.forget(self._status)
+                self.has_changed = True
+            self.require_unchanged()
+            self._digests = digests
+        return self._digests
+
     def _read_into(self, buffer: memoryview, start: int) -> memoryview:
         filled = 0
         while filled < len(buffer):
@@ -97,6 +124,7 @@ class File:
         try:
             descriptor = _open(self._path) if self._descriptor is None else self._descriptor
             try:
+                expected = self._block_digests(descriptor)[number]
                 block = os.pread(descriptor, min(_BLOCK, self.size - start), start)
             finally:
                 if descriptor != self._descriptor:
@@ -104,7 +132,7 @@ class File:
         except OSError as problem:
             self.has_changed = True
             raise Error(f"{self.title} can no longer be read ({problem.strerror}); compile it again") from None
-        self.has_changed |= xxhash.xxh3_128_digest(block) != self._digests[number]
+        self.has_changed |= xxhash.xxh3_128_digest(block) != expected
         self.require_unchanged()
         return block
 
@@ -205,6 +233,36 @@ class ModelFiles:
 def _open(path: Path) -> int:
     """Does not wait for a writer, should a pipe have taken the file's place."""
     return os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+
+
+def _hash_blocks(descriptor: int) -> tuple[int, list[bytes]]:
+    """Return the size of an open file, and the digest of each of its blocks."""
+    size = 0
+    digests = []
+    while block := os.pread(descriptor, _BLOCK, size):
+        digests.append(xxhash.xxh3_128_digest(block))
+        size += len(block)
+        if len(block) < _BLOCK:
+            break
+    return size, digests
+
+
+def _combined(digests: list[bytes]) -> str:
+    return xxhash.xxh3_128_hexdigest(b"".join(digests))
+
+
+def _sample(descriptor: int, size: int) -> bytes:
+    """Read a few pieces from all over a file. They tell apart the files of two disk images that have fixed times."""
+    return b"".join(os.pread(descriptor, _SAMPLE_BYTES, size * number // _SAMPLES) for number in range(_SAMPLES))
+
+
+def _flush(descriptor: int) -> bool:
+    """Write a file's dirty pages out, so that the next write through a mapping sets its times. Say if none are left."""
+    try:
+        os.fsync(descriptor)
+    except OSError as problem:
+        return problem.errno in (errno.EINVAL, errno.EROFS)  # A file system that cannot be written has none.
+    return True
 
 
 def _version(status: os.stat_result) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """Packs a model's weights. Those that come to the same bytes are stored once, whichever kernels or branches read them.
 
 Each weight is evaluated straight into its final place, so packing needs memory for the result and for one more weight.
+The largest goes first, so that its temporaries are gone before the result has grown.
 """
 
 from __future__ import annotations
@@ -30,13 +31,13 @@ class WeightPacker:
         """Pack each constant as the given type, and return its offset in the model's weights."""
         sizes = {packed: room(volume(packed.recipe.shape) * dtype.bytes).const for packed, dtype in stored.items()}
         allocator = WeightAllocator(sum(sizes.values()))
-        offsets = {}
-        for packed, size in sizes.items():
-            data = allocator.reserve(size)
+        weights = {}
+        for packed in sorted(sizes, key=sizes.__getitem__, reverse=True):
+            data = allocator.reserve(sizes[packed])
             _write(packed.value(), stored[packed], data)
-            offsets[packed] = self._offset_of(allocator.commit(digest_of(data)))
+            weights[packed] = allocator.commit(digest_of(data))
         allocator.close()
-        return offsets
+        return {packed: self._offset_of(weights[packed]) for packed in stored}
 
     def weights(self) -> Weights:
         return Weights(self._weights)

@@ -1,13 +1,12 @@
 """The compile cache: a folder with one entry for each key. Nothing that goes wrong in it is an error.
 
 An entry is named KEY.twc, or KEY-DIGEST.twc if the model has external files, so that models which differ only in those
-each have their own. It holds weights, so only its owner may read it; and machine code, so it is used only if no other
-user could have written it. It is:
+each have their own. It is:
 
     magic (8 bytes) | format version (4) | header length (4) | checksum (16) | JSON header | code | small weights
 
 The checksum is XXH3-128 of the header and the code, and the header has the digest of each weight. Numbers are
-little-endian. A large weight is in a file of its own, DIGEST.tww, which every entry that has this weight shares.
+little-endian. The other weights are in files that entries share, which `weight_files.py` describes.
 """
 
 import contextlib
@@ -15,54 +14,49 @@ import json
 import logging
 import os
 import re
-import stat
 import struct
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import xxhash
 
 from tilewright.errors import Error
-from tilewright.ir.tensor import Array
-from tilewright.runtime import weights
+from tilewright.runtime import cache_files, stamps, weight_files
 from tilewright.runtime.artifact import Artifact
+from tilewright.runtime.cache_files import OTHERS_ACCESS, OTHERS_WRITE, open_trusted
+from tilewright.runtime.cache_files import folder as folder
 from tilewright.runtime.plan_json import plan_from_json, plan_to_json
-from tilewright.runtime.weights import Weight, WeightAllocator, Weights
+from tilewright.runtime.weights import WeightAllocator, Weights
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _MAGIC = b"tilewrit"
 _PREFIX = struct.Struct("<8sII16s")
-_CHUNK = 1 << 19
 _SHARED_FROM_BYTES = 128 << 10
-"""A weight of this size has a file of its own. Opening one for a smaller weight would cost more than it saves."""
+"""A weight of this size is in a file that entries share. Opening one for less would cost more than it saves."""
 
-_DEFAULT_LIMIT_MB = 4096
-_OURS = re.compile(r"[0-9a-f]{32}(-[0-9a-f]{32})?\.(twc|tww|[0-9a-f]{16}\.tmp)")
+_BASE_LIMIT_BYTES = 4096 << 20
+_LARGE_MODELS_KEPT = 3
+_OURS = re.compile(r"[0-9a-f]{32}(-[0-9a-f]{32})?\.(twc|tww|tws|[0-9a-f]{16}\.tmp)")
 _ABANDONED_AFTER_S = 3600
-_OTHERS_ACCESS = stat.S_IRWXG | stat.S_IRWXO
-_OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
 
 _log = logging.getLogger("tilewright")
 
 
-def folder() -> Path:
-    if chosen := os.environ.get("TILEWRIGHT_CACHE_DIR"):
-        return Path(os.path.expanduser(chosen))
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tilewright")
-
-
 def limit_bytes() -> int:
-    text = os.environ.get("TILEWRIGHT_CACHE_MB") or str(_DEFAULT_LIMIT_MB)
-    if not text.strip().isdecimal():
-        raise Error(f"TILEWRIGHT_CACHE_MB must be a whole number of megabytes (0 turns the cache off), got '{text}'")
-    return int(text) << 20
+    """Unless the user sets the limit, it grows with the largest model in the cache, so that any model fits."""
+    chosen = cache_files.chosen_limit_bytes()
+    if chosen is not None:
+        return chosen
+    largest = max((status.st_size for _, status in _large_files()), default=0)
+    return _BASE_LIMIT_BYTES + _LARGE_MODELS_KEPT * largest
 
 
 def load(key: str, digests: Callable[[Iterable[str]], Mapping[str, str]]) -> Artifact | None:
     """`digests` takes the locations of the model's external files, and gives what `Artifact.sources` must be."""
-    if not limit_bytes():
+    if not cache_files.is_on():
         return None
     path = _path(key, {})
     if not os.path.isfile(path):
@@ -70,35 +64,38 @@ def load(key: str, digests: Callable[[Iterable[str]], Mapping[str, str]]) -> Art
         if not os.path.isfile(path):
             return None
     try:
-        with _open(path) as file:
-            artifact = _read(file, path.name)
+        with open_trusted(path) as file:
+            artifact, files = _read(file, path.name)
     except FileNotFoundError:  # It was evicted, or one of its weights was.
         return None
     except (OSError, Error) as problem:
         _log.warning("compiling again, because the cache entry %s is unusable: %s", path, problem)
         return None
-    _mark_used(path, artifact)
+    _mark_used(path, files)
     return artifact
 
 
-def store(key: str, artifact: Artifact) -> None:
-    limit = limit_bytes()
-    if artifact.weights.size >= limit:
+def store(key: str, artifact: Artifact) -> Artifact:
+    """Return the artifact to use from now on. If it is large, its weights are mapped from the cache."""
+    limit = cache_files.chosen_limit_bytes()
+    if limit is not None and artifact.weights.size >= limit:
         if limit:
             _log.warning("the model is not cached, because it is larger than TILEWRIGHT_CACHE_MB allows")
-        return
+        return artifact
     path = _path(key, artifact.sources)
+    shared = [weight for weight in artifact.weights.items if weight.data.size >= _SHARED_FROM_BYTES]
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         _make_private()
-        for weight in _shared_weights(artifact):
-            if not _is_stored(weight):
-                _write_file(_weight_path(weight.digest), [weight.data.data])
-        _write_file(path, _entry_contents(artifact, path.name))
-        _mark_used(path, artifact)
-        _evict(limit)
+        files = weight_files.store(shared, (file for file, _ in _large_files()))
+        cache_files.write_private(path, _entry_contents(artifact, path.name, files))
     except OSError as problem:
         _log.warning("the model is not cached (%s); TILEWRIGHT_CACHE_DIR chooses another folder", problem)
+        return artifact
+    mapped = weight_files.mapped_weights(files, {weight.digest for weight in shared})
+    _mark_used(path, files)
+    _evict(limit_bytes())
+    return replace(artifact, weights=Weights([mapped.get(x.digest, x) for x in artifact.weights.items]))
 
 
 def entries() -> list[tuple[Path, os.stat_result]]:
@@ -109,7 +106,7 @@ def entries() -> list[tuple[Path, os.stat_result]]:
             with contextlib.suppress(OSError):  # Another process may be evicting.
                 if _OURS.fullmatch(path.name):
                     found.append((path, path.stat()))
-    return sorted(found, key=lambda entry: (entry[1].st_mtime_ns, entry[0].suffix == ".tww"), reverse=True)
+    return sorted(found, key=lambda entry: (_last_used(*entry), entry[0].suffix != ".twc"), reverse=True)
 
 
 def clear() -> None:
@@ -126,53 +123,56 @@ def _path(key: str, sources: Mapping[str, str]) -> Path:
     return folder() / f"{key}-{xxhash.xxh3_128_hexdigest(json.dumps(sorted(sources.items())).encode())}.twc"
 
 
-def _weight_path(digest: str) -> Path:
-    return folder() / f"{digest}.tww"
+def _large_files() -> Iterator[tuple[Path, os.stat_result]]:
+    return ((path, status) for path, status in entries() if _is_large(path, status))
 
 
-def _shared_weights(artifact: Artifact) -> list[Weight]:
-    return [weight for weight in artifact.weights.items if weight.data.size >= _SHARED_FROM_BYTES]
+def _is_large(path: Path, status: os.stat_result) -> bool:
+    return path.suffix == ".tww" and status.st_size >= weight_files.MAPPED_FROM_BYTES
 
 
-def _mark_used(path: Path, artifact: Artifact) -> None:
+def _dated_by(path: Path, status: os.stat_result) -> Path:
+    """The file whose time says when this one was last used. Touching a file that has a stamp would void the stamp."""
+    if _is_large(path, status) and os.path.exists(stamp := stamps.path_for(status)):
+        return stamp
+    return path
+
+
+def _last_used(path: Path, status: os.stat_result) -> int:
+    with contextlib.suppress(OSError):
+        if (other := _dated_by(path, status)) != path:
+            return other.stat().st_mtime_ns
+    return status.st_mtime_ns
+
+
+def _mark_used(entry: Path, files: Sequence[str]) -> None:
     """Eviction goes by these times. The weights come last, so that none is evicted before an entry that needs it."""
     with contextlib.suppress(OSError):
-        os.utime(path)
-        for weight in _shared_weights(artifact):
-            os.utime(_weight_path(weight.digest))
+        os.utime(entry)
+        for path in map(weight_files.path_of, files):
+            os.utime(_dated_by(path, path.stat()))
 
 
 def _locations(key: str) -> list[str]:
     """The external files that a model names. Any entry for its key tells, so the model need not be parsed."""
     with contextlib.suppress(OSError):
         for path in folder().glob(f"{key}-*.twc"):
-            with contextlib.suppress(OSError, Error, LookupError, AttributeError), _open(path) as file:
+            with contextlib.suppress(OSError, Error, LookupError, AttributeError), open_trusted(path) as file:
                 sources = _read_header(file)[0]["sources"]
                 if _path(key, sources) == path:
                     return list(sources)
     return []
 
 
-@contextlib.contextmanager
-def _open(path: Path) -> Iterator[BinaryIO]:
-    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK | os.O_NOFOLLOW)) as file:
-        status = os.fstat(file.fileno())
-        if not stat.S_ISREG(status.st_mode):
-            raise Error("it is not a regular file")
-        if status.st_uid not in (os.geteuid(), 0) or status.st_mode & _OTHERS_WRITE:
-            raise Error("another user could have written it; TILEWRIGHT_CACHE_DIR chooses a folder of your own")
-        yield file
-
-
 def _make_private() -> None:
     """Close this user's files to others. One that others could write is removed, or it would then be trusted."""
     for path, status in entries():
-        if status.st_uid == os.geteuid() and status.st_mode & _OTHERS_ACCESS:
+        if status.st_uid == os.geteuid() and status.st_mode & OTHERS_ACCESS:
             with contextlib.suppress(OSError):
-                if status.st_mode & _OTHERS_WRITE:
+                if status.st_mode & OTHERS_WRITE:
                     path.unlink()
                     continue
-                with _open(path) as file:
+                with open_trusted(path) as file:
                     os.fchmod(file.fileno(), 0o600)
 
 
@@ -189,35 +189,13 @@ def _evict(limit: int) -> None:
                 path.unlink()
 
 
-def _write_file(path: Path, contents: Iterable[bytes | memoryview]) -> None:
-    """Write a private file, which appears whole or not at all."""
-    partial = path.with_suffix(f".{os.urandom(8).hex()}.tmp")
-    try:
-        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            if os.fstat(file.fileno()).st_mode & _OTHERS_ACCESS:
-                raise OSError(f"the file system of {path.parent} cannot keep a file private")
-            file.writelines(contents)
-        partial.replace(path)
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
-
-
-def _is_stored(weight: Weight) -> bool:
-    """Whether the cache has an intact file of this weight."""
-    checksum = xxhash.xxh3_128()
-    with contextlib.suppress(OSError, Error), _open(_weight_path(weight.digest)) as file:
-        while chunk := file.read(_CHUNK):
-            checksum.update(chunk)
-    return checksum.hexdigest() == weight.digest
-
-
-def _entry_contents(artifact: Artifact, name: str) -> list[bytes | memoryview]:
+def _entry_contents(artifact: Artifact, name: str, files: Sequence[str]) -> list[bytes | memoryview]:
     header = {
         "name": name,
         "plan": plan_to_json(artifact.plan),
         "code": {name: len(code) for name, code in artifact.code.items()},
         "weights": [(weight.digest, weight.data.size) for weight in artifact.weights.items],
+        "files": files,
         "target": artifact.target,
         "threads": artifact.threads,
         "loader": artifact.loader,
@@ -253,7 +231,8 @@ def _read_header(file: BinaryIO) -> tuple[dict[str, Any], bytes, bytes]:
     return header, text, expected
 
 
-def _read(file: BinaryIO, entry: str) -> Artifact:
+def _read(file: BinaryIO, entry: str) -> tuple[Artifact, list[str]]:
+    """Return the artifact, and the names of the files of its weights."""
     header, text, expected = _read_header(file)
     checksum = xxhash.xxh3_128(text)
     code = {name: file.read(length) for name, length in header["code"].items()}
@@ -265,33 +244,16 @@ def _read(file: BinaryIO, entry: str) -> Artifact:
         raise Error("it was renamed, and holds another model")
     plan = plan_from_json(header["plan"])
     fields = {name: header[name] for name in ("target", "threads", "loader", "sources", "warnings")}
-    return Artifact(plan, code, _read_weights(file, header["weights"]), **fields)
+    weights = _read_weights(file, header["weights"], header["files"])
+    return Artifact(plan, code, weights, **fields), header["files"]
 
 
-def _read_weights(entry: BinaryIO, listed: list[tuple[str, int]]) -> Weights:
-    """The weights are copied, not mapped: huge pages are faster, and a file that changes cannot reach them."""
-    allocator = WeightAllocator(sum(size for _, size in listed))
-    found = []
-    for digest, size in listed:
-        if size < _SHARED_FROM_BYTES:
-            _read_checked(entry, allocator.reserve(size), digest)
-            found.append(allocator.commit(digest))
-        elif (weight := weights.held(digest)) is not None:
-            found.append(weight)
-        else:
-            with _open(_weight_path(digest)) as file:
-                _read_checked(file, allocator.reserve(size), digest)
-            found.append(allocator.commit(digest))
+def _read_weights(entry: BinaryIO, listed: list[tuple[str, int]], files: Sequence[str]) -> Weights:
+    found = weight_files.load(files, {digest: size for digest, size in listed if size >= _SHARED_FROM_BYTES})
+    small = [(digest, size) for digest, size in listed if size < _SHARED_FROM_BYTES]
+    allocator = WeightAllocator(sum(size for _, size in small))
+    for digest, size in small:
+        weight_files.read_checked(entry, allocator.reserve(size), digest)
+        found[digest] = allocator.commit(digest)
     allocator.close()
-    return Weights(found)
-
-
-def _read_checked(file: BinaryIO, data: Array, digest: str) -> None:
-    """Fill `data` from a file. Each chunk is hashed while it is still in the processor's cache."""
-    checksum = xxhash.xxh3_128()
-    for start in range(0, data.size, _CHUNK):
-        chunk = data[start : start + _CHUNK].data
-        count = file.readinto(chunk)  # type: ignore[attr-defined]
-        checksum.update(chunk[:count])
-    if checksum.hexdigest() != digest:
-        raise Error("the checksum of one of its weights does not match")
+    return Weights([found[digest] for digest, _ in listed])

@@ -10,7 +10,7 @@ from tilewright.errors import Error
 from tilewright.ir.tensor import Array
 from tilewright.target import host
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _HEADER_BYTES = object.__basicsize__
 _pointer_at = ctypes.c_size_t.from_address
 _madvise = ctypes.CDLL(None).madvise
@@ -23,11 +23,11 @@ def address(array: Array | None) -> int:
 
 def allocate(size: int, purpose: str) -> Array:
     """Zeroed, page-aligned bytes that a forked child does not share. Large blocks ask for huge pages."""
-    huge = size >= _HUGE_PAGE // 2 and hasattr(mmap, "MADV_HUGEPAGE")
+    huge = size >= HUGE_PAGE // 2 and hasattr(mmap, "MADV_HUGEPAGE")
     try:
         if size > host.memory_bytes():  # The system would promise it, and kill the process on use.
             raise OverflowError
-        block = mmap.mmap(-1, size + (2 * _HUGE_PAGE if huge else 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        block = mmap.mmap(-1, size + (2 * HUGE_PAGE if huge else 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (OSError, OverflowError):
         raise Error(host.too_large(size, purpose)) from None
     whole = np.frombuffer(block, np.uint8)
@@ -35,7 +35,7 @@ def allocate(size: int, purpose: str) -> Array:
         return whole[:size]
     with contextlib.suppress(OSError):  # The kernel may be built without them.
         block.madvise(mmap.MADV_HUGEPAGE)
-    start = -whole.ctypes.data % _HUGE_PAGE
+    start = -whole.ctypes.data % HUGE_PAGE
     return whole[start : start + size]
 
 

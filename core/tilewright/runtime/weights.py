@@ -98,6 +98,13 @@ def held(digest: str) -> Weight | None:
     return None if data is None else Weight(data, digest)
 
 
+def hold_mapped(data: memoryview, digest: str) -> Weight:
+    """Make a weight of bytes that are mapped from a file. Models that are loaded later share it."""
+    array = np.frombuffer(data, np.uint8)
+    _held[digest] = array
+    return Weight(array, digest)
+
+
 def digest_of(data: Array) -> str:
     return xxhash.xxh3_128_hexdigest(data.data)
 
