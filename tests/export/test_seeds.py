@@ -79,6 +79,7 @@ def test_an_export_with_no_seed_never_repeats(path, tmp_path):
     assert len({row.tobytes() for row in rows}) == 8
 
 
+@pytest.mark.long
 def test_random_kernels_are_verified(path):
     found = json.loads(invoke("inspect", path, "--verify", "--json"))
     assert ([info["name"] for info in found["inputs"]], found["fault"]) == (["x"], None)

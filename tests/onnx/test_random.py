@@ -56,6 +56,8 @@ def test_the_generator_gives_the_known_answers_of_threefry(target):
 
 
 def test_each_operator_has_its_distribution_and_the_same_values_on_every_target(target):
+    if target == "reference":
+        pytest.skip("each other target is compared with this one")
     nodes = [
         make_node("RandomUniform", [], ["uniform"], shape=[COUNT], low=-2.0, high=6.0),
         make_node("RandomUniform", [], ["twin"], shape=[COUNT], low=-2.0, high=6.0),

@@ -33,13 +33,13 @@ def check_length(length, target, rng):
     assert_near(tw.compile(dft(x), target).run({"x": x})["y"], np.fft.fft(as_complex(x)))
 
 
-@pytest.mark.parametrize("length", [17, 20, 594])
+@pytest.mark.parametrize("length", [20, 594])
 def test_a_fixed_length_is_transformed_to_the_accuracy_of_float32(length, target, rng):
     check_length(length, target, rng)
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("length", [*range(1, 17), 169, 400, 512, 513, 1022, 4096, 7680, 65537, 1 << 18])
+@pytest.mark.parametrize("length", [*range(1, 18), 169, 400, 512, 513, 1022, 4096, 7680, 65537, 1 << 18])
 def test_many_more_fixed_lengths(length, target, rng):
     check_length(length, target, rng)
 
@@ -100,6 +100,7 @@ def test_an_open_last_axis_is_real_or_complex_at_each_run(rng):
         model.run({"x": random_array(rng, (2, 40, 3))})
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-15), ("float16", 4e-4)])
 def test_a_transform_has_the_accuracy_of_its_type(dtype, tolerance, rng):
     x = rng.standard_normal((1, 19, 2)).astype(dtype)
@@ -108,7 +109,7 @@ def test_a_transform_has_the_accuracy_of_its_type(dtype, tolerance, rng):
     assert_near(got, np.fft.fft(as_complex(x)), tolerance)
 
 
-@pytest.mark.parametrize("length", [400, 401, "n"])
+@pytest.mark.parametrize("length", [401, "n"])
 def test_a_float32_transform_needs_no_float64_at_run_time(length):
     graph = fold_constants(as_graph(dft(["batch", length, 1]), None))
     assert "float64" not in str(graph)

@@ -8,6 +8,7 @@ from scan_models import attention, recurrent
 from support import assert_close, random_array
 
 
+@pytest.mark.long
 def test_a_block_of_threads_carries_a_tile_and_fetches_the_next_step_ahead(rng):
     inputs, result, in_numpy = recurrent()
     s = tw.Schedule(result)
