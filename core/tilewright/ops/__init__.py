@@ -64,6 +64,7 @@ from tilewright.ops.elementwise import (
     where,
 )
 from tilewright.ops.fourier import dft
+from tilewright.ops.grouped_attention import grouped_attention
 from tilewright.ops.indexing import dilate, flip, slice, split, take, take_along_axis, take_nd
 from tilewright.ops.layouts import layout_transform
 from tilewright.ops.linear import batch_matmul, dense, matmul
@@ -92,6 +93,7 @@ from tilewright.ops.pooling import avg_pool, global_avg_pool, global_max_pool, m
 from tilewright.ops.recurrence import recurrent
 from tilewright.ops.reductions import all, any, argmax, argmin, max, mean, min, prod, sum, variance
 from tilewright.ops.resizing import resize
+from tilewright.ops.rotary import rotary
 from tilewright.ops.sampling import grid_sample, roi_align
 from tilewright.ops.scans import cumprod, cumsum, log_cumsum_exp
 from tilewright.ops.scatters import scatter_along_axis, scatter_nd
@@ -110,11 +112,11 @@ __all__ = [
     "cross_entropy_with_logits", "cumprod", "cumsum", "deformable_conv2d", "dense", "depthwise_conv2d", "determinant",
     "dft", "dilate", "divide", "einsum", "elu", "equal", "erf", "exp", "expand_dims", "expm1", "flip", "floor", "gelu",
     "global_avg_pool", "global_max_pool", "greater", "greater_equal", "grid_sample", "group_conv2d", "group_norm",
-    "layer_norm", "layout_transform", "leaky_relu", "less", "less_equal", "log", "log1p", "log_cumsum_exp",
-    "log_softmax", "logical_and", "logical_not", "logical_or", "matmul", "max", "max_pool", "maximum", "mean", "min",
-    "minimum", "multiply", "negative", "non_max_suppression", "not_equal", "operator", "pad", "power", "prod",
-    "recurrent", "relu", "remainder", "reshape", "reshape_like", "resize", "roi_align", "round", "scatter_along_axis",
-    "scatter_nd", "shape_of", "sigmoid", "sin", "sinh", "slice", "softmax", "softplus", "sort", "split", "sqrt",
-    "squeeze", "subtract", "sum", "take", "take_along_axis", "take_nd", "tan", "tanh", "tile", "top_k", "transpose",
-    "unique", "variance", "where", "winograd_weights",
+    "grouped_attention", "layer_norm", "layout_transform", "leaky_relu", "less", "less_equal", "log", "log1p",
+    "log_cumsum_exp", "log_softmax", "logical_and", "logical_not", "logical_or", "matmul", "max", "max_pool", "maximum",
+    "mean", "min", "minimum", "multiply", "negative", "non_max_suppression", "not_equal", "operator", "pad", "power",
+    "prod", "recurrent", "relu", "remainder", "reshape", "reshape_like", "resize", "roi_align", "rotary", "round",
+    "scatter_along_axis", "scatter_nd", "shape_of", "sigmoid", "sin", "sinh", "slice", "softmax", "softplus", "sort",
+    "split", "sqrt", "squeeze", "subtract", "sum", "take", "take_along_axis", "take_nd", "tan", "tanh", "tile", "top_k",
+    "transpose", "unique", "variance", "where", "winograd_weights",
 ]  # fmt: skip
