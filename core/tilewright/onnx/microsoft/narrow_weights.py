@@ -17,7 +17,7 @@ from tilewright.ir.index import Size, volume
 from tilewright.ir.tensor import Array, Tensor, constant
 from tilewright.onnx.layers import multiply_matrices
 from tilewright.onnx.node import Node, converts
-from tilewright.ops.blocks import ROUNDING_BLOCK, dequantise_blocks, unpack_bits
+from tilewright.ops.blocks import ROUNDING_BLOCK, dequantise_blocks, round_to_int8, unpack_bits
 from tilewright.ops.definition import normalise_axis, require_floats, require_indices
 from tilewright.ops.elementwise import converted
 
@@ -78,7 +78,7 @@ def _product_in_blocks(node: Node, x: Tensor, columns: int, depth: int, block: i
             codes = ops.take(codes, constant(order), 1)
     # The level is the least accuracy that the model needs. Float32 meets each, but int8 is several times as fast.
     if node.choice("accuracy_level", 0, 1, 2, 3, 4) == _INT8_LEVEL and block % (ROUNDING_BLOCK // 2) == 0:
-        x = ops.round_to_int8(x)
+        x = round_to_int8(x)
     return ops.dense(x, dequantise_blocks(codes, scale, zero, axis=1, block=block))
 
 
