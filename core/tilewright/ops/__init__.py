@@ -1,6 +1,7 @@
 """Operators: what is computed, and nothing about any machine. Sizes may be symbolic throughout."""
 
 from tilewright.ops.attention import attention
+from tilewright.ops.blocks import dequantise_blocks, round_to_int8, unpack_bits
 from tilewright.ops.broadcast import broadcast_to
 from tilewright.ops.convolution import (
     conv,
@@ -64,6 +65,7 @@ from tilewright.ops.elementwise import (
     where,
 )
 from tilewright.ops.fourier import dft
+from tilewright.ops.gguf import dequantise_gguf
 from tilewright.ops.grouped_attention import grouped_attention
 from tilewright.ops.indexing import dilate, flip, slice, split, take, take_along_axis, take_nd
 from tilewright.ops.layouts import layout_transform
@@ -109,14 +111,15 @@ __all__ = [
     "atan", "atanh", "attention", "avg_pool", "batch_flatten", "batch_matmul", "batch_norm", "bias_add", "broadcast_to",
     "cast", "ceil", "clip", "concat", "conv", "conv2d_nchw", "conv2d_nchwc", "conv2d_nhwc", "conv2d_transpose",
     "conv2d_winograd_nhwc", "conv3d_ndhwc", "conv_transpose", "copy", "cos", "cosh", "cross_entropy",
-    "cross_entropy_with_logits", "cumprod", "cumsum", "deformable_conv2d", "dense", "depthwise_conv2d", "determinant",
-    "dft", "dilate", "divide", "einsum", "elu", "equal", "erf", "exp", "expand_dims", "expm1", "flip", "floor", "gelu",
-    "global_avg_pool", "global_max_pool", "greater", "greater_equal", "grid_sample", "group_conv2d", "group_norm",
-    "grouped_attention", "layer_norm", "layout_transform", "leaky_relu", "less", "less_equal", "log", "log1p",
-    "log_cumsum_exp", "log_softmax", "logical_and", "logical_not", "logical_or", "matmul", "max", "max_pool", "maximum",
-    "mean", "min", "minimum", "multiply", "negative", "non_max_suppression", "not_equal", "operator", "pad", "power",
-    "prod", "recurrent", "relu", "remainder", "reshape", "reshape_like", "resize", "roi_align", "rotary", "round",
-    "scatter_along_axis", "scatter_nd", "shape_of", "sigmoid", "sin", "sinh", "slice", "softmax", "softplus", "sort",
-    "split", "sqrt", "squeeze", "subtract", "sum", "take", "take_along_axis", "take_nd", "tan", "tanh", "tile", "top_k",
-    "transpose", "unique", "variance", "where", "winograd_weights",
+    "cross_entropy_with_logits", "cumprod", "cumsum", "deformable_conv2d", "dense", "depthwise_conv2d",
+    "dequantise_blocks", "dequantise_gguf", "determinant", "dft", "dilate", "divide", "einsum", "elu", "equal", "erf",
+    "exp", "expand_dims", "expm1", "flip", "floor", "gelu", "global_avg_pool", "global_max_pool", "greater",
+    "greater_equal", "grid_sample", "group_conv2d", "group_norm", "grouped_attention", "layer_norm", "layout_transform",
+    "leaky_relu", "less", "less_equal", "log", "log1p", "log_cumsum_exp", "log_softmax", "logical_and", "logical_not",
+    "logical_or", "matmul", "max", "max_pool", "maximum", "mean", "min", "minimum", "multiply", "negative",
+    "non_max_suppression", "not_equal", "operator", "pad", "power", "prod", "recurrent", "relu", "remainder", "reshape",
+    "reshape_like", "resize", "roi_align", "rotary", "round", "round_to_int8", "scatter_along_axis", "scatter_nd",
+    "shape_of", "sigmoid", "sin", "sinh", "slice", "softmax", "softplus", "sort", "split", "sqrt", "squeeze",
+    "subtract", "sum", "take", "take_along_axis", "take_nd", "tan", "tanh", "tile", "top_k", "transpose", "unique",
+    "unpack_bits", "variance", "where", "winograd_weights",
 ]  # fmt: skip

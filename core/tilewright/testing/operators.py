@@ -6,7 +6,6 @@ from typing import Any
 
 from tilewright import ops
 from tilewright.ir.tensor import Tensor
-from tilewright.ops.blocks import round_to_int8
 from tilewright.testing import layers
 from tilewright.testing.draw import Draw, Maker
 
@@ -175,7 +174,7 @@ OPERATORS |= {
         "ab5", lambda x: [ops.resize(x, [None, 2 * x.shape[1], 7], mode=m) for m in ("nearest", "linear", "cubic")]
     ),
     "roi_align": _roi_align,
-    "round_to_int8": _on("bc", round_to_int8),
+    "round_to_int8": _on("bc", ops.round_to_int8),
     "scatter_along_axis": _scatter_along_axis,
     "scatter_nd": _scatter_nd,
     "slice": _on("abc", lambda x: ops.slice(x, [1, -3, None], [None, 9, -9], [1, 2, -3])),
