@@ -100,18 +100,10 @@ class Scheduler(TemplateChooser):
         literals: dict[Tensor, expr.Expr],
     ) -> tuple[LoopTree, list[Use]]:
         """Compute the group on placeholders, and schedule that once for each of its template's variants."""
-        tensors = dict(zip(group.inputs, placeholders, strict=True))
-        anchor = None
-        for node in group.nodes:
-            call = call_of(node)
-            inputs = tuple(tensors[x] for x in call.inputs)
-            if template is not None and node is group.anchor:
-                anchor = self._compute_anchor(node, template, replace(self.workload(call), inputs=inputs), tuned)
-                tensors[node] = anchor.work.stages.result
-            elif node not in tensors:
-                tensors = dict(zip(call.outputs, call.definition.applied(inputs), strict=True)) | tensors
-        results = [_storable(tensors[node], is_templated=anchor is not None) for node in group.results]
-        constants = [tensors[x] for x in group.inputs if is_constant(x) and x not in literals]
+        results, anchor = self._compute(group, placeholders, template, tuned, {})
+        constants = [
+            own for own, x in zip(placeholders, group.inputs, strict=True) if is_constant(x) and x not in literals
+        ]
         given = _known_ahead(results, constants)
 
         s = Schedule(results, given=given, in_place=group.overwrites is not None)
@@ -122,15 +114,43 @@ class Scheduler(TemplateChooser):
         for variant in anchor.template.variants(anchor.work, anchor.use.config) if anchor.has_default_config else ():
             if unknown := variant.config.keys() - anchor.use.knobs.keys():
                 raise Error(f"a variant of {anchor.template} sets '{min(unknown)}', which is not one of its knobs")
-            other = Schedule(results, given=given)
-            self._apply(other, anchor, {**anchor.use.config, **variant.config}, None)
+            own_results = results
+            own_anchor: _Anchor | None = anchor
+            if variant.recomputes:
+                own_results, own_anchor = self._compute(group, placeholders, template, tuned, variant.config)
+            other = Schedule(own_results, given=_known_ahead(own_results, constants))
+            if set(other.tree.inputs) != set(s.tree.inputs):
+                raise Error(f"a variant of {anchor.template} reads other inputs, or packs weights of its own")
+            other.tree.inputs = s.tree.inputs
+            self._apply(other, own_anchor, {**anchor.use.config, **variant.config}, None)
             s.tree.variants.append((as_index(variant.size) - variant.at_most - 1, other.tree))
         return s.tree, uses
 
-    def _compute_anchor(self, node: Tensor, template: Template, work: Workload, tuned: Candidate | None) -> _Anchor:
-        use = self.use_template(template, work, tuned)
+    def _compute(
+        self,
+        group: Group,
+        placeholders: list[Tensor],
+        template: Template | None,
+        tuned: Candidate | None,
+        changes: Config,
+    ) -> tuple[list[Tensor], _Anchor | None]:
+        """The group's results on placeholders. `changes` are a variant's values for some of the template's knobs."""
+        tensors = dict(zip(group.inputs, placeholders, strict=True))
+        anchor = None
+        for node in group.nodes:
+            call = call_of(node)
+            inputs = tuple(tensors[x] for x in call.inputs)
+            if template is not None and node is group.anchor:
+                work = replace(self.workload(call), inputs=inputs)
+                anchor = self._compute_anchor(node, self.use_template(template, work, tuned), work, changes)
+                tensors[node] = anchor.work.stages.result
+            elif node not in tensors:
+                tensors = dict(zip(call.outputs, call.definition.applied(inputs), strict=True)) | tensors
+        return [_storable(tensors[node], is_templated=anchor is not None) for node in group.results], anchor
+
+    def _compute_anchor(self, node: Tensor, use: Use, work: Workload, changes: Config) -> _Anchor:
         assert isinstance(use.owner, Template)
-        computed = use.owner.compute(work, use.config)
+        computed = use.owner.compute(work, {**use.config, **changes} if changes else use.config)
         work = replace(work, computed=computed if isinstance(computed, Stages) else Stages(computed))
         result = work.stages.result
         if (result.shape, result.dtype) != (node.shape, node.dtype):

@@ -52,12 +52,14 @@ class Workload:
 class Variant(NamedTuple):
     """Other values of some knobs, for the runs in which an open size is at most a limit.
 
-    They reach `schedule` alone, so every variant shares the template's compute and its packed weights.
+    They reach `schedule` alone, so the variant shares the template's compute and its packed weights, unless it
+    `recomputes`. Then they reach `compute` too, which must read the same inputs and pack no weights.
     """
 
     size: Size
     at_most: int
     config: Config
+    recomputes: bool = False
 
 
 class _Keyed(abc.ABC):

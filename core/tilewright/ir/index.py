@@ -47,15 +47,18 @@ from tilewright.ir.algebra import (
 )
 
 __all__ = [
-    "INT64_LIMIT", "ONE", "ZERO", "Atom", "Binary", "Checked", "Dim", "Index", "IndexLike", "Named", "ProductAtom",
-    "Site", "Size", "Terms", "Uses", "Var", "abbreviated", "as_index", "as_size", "binary", "binary_of", "ceil_div",
-    "checked", "definitions", "dim", "factors_of", "from_sorted_terms", "given_dims", "intern_dim", "is_checked",
-    "is_nonnegative", "is_size", "linear", "maximum", "minimum", "monomial", "named", "plain_binary", "product",
-    "tight_bounds", "volume",
+    "INT64_LIMIT", "ONE", "VOUCHED", "ZERO", "Atom", "Binary", "Checked", "Dim", "Index", "IndexLike", "Named",
+    "ProductAtom", "Site", "Size", "Terms", "Uses", "Var", "abbreviated", "as_index", "as_size", "binary", "binary_of",
+    "ceil_div", "checked", "definitions", "dim", "factors_of", "from_sorted_terms", "given_dims", "intern_dim",
+    "is_checked", "is_nonnegative", "is_size", "linear", "maximum", "minimum", "monomial", "named", "plain_binary",
+    "product", "tight_bounds", "volume", "vouched",
 ]  # fmt: skip
 
 Size: TypeAlias = Index | int
 """The extent of an axis or a loop. It is a plain `int` whenever it is static."""
+
+VOUCHED = Site("an index from data is out of the range that its compute vouched for")
+"""The site of every index that `vouched` makes."""
 
 _MAX_SUM_COMPLEXITY = 40
 """The size of an axis gets a name if it has more atoms than this. A name hides terms that might have cancelled."""
@@ -119,6 +122,14 @@ def binary_of(atom: Atom | None) -> Binary | None:
 def is_checked(part: Atom | Index | Expr) -> bool:
     """Whether an atom, an index or an expression holds an index that is checked at run time."""
     return Site in map(type, part.uses)
+
+
+def vouched(value: Expr, extent: IndexLike) -> Index:
+    """An index from data that a template knows to lie in `[0, extent)`, wherever the variables in it are in range.
+
+    It is read once, ahead of the loops that use it, so it costs nothing inside them and may even end them early.
+    """
+    return checked(value.astype("int64"), as_index(extent), VOUCHED)
 
 
 def tight_bounds(x: Index) -> tuple[float, float]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Set
 from dataclasses import dataclass
 
 from tilewright.ir.index import (
+    VOUCHED,
     ZERO,
     Atom,
     Binary,
@@ -80,7 +81,8 @@ def is_negative(index: Index) -> bool:
 
 def _atom_interval(atom: Atom, running: Set[object]) -> Interval | None:
     if isinstance(atom, Checked):
-        return Interval(ZERO, atom.extent - 1)
+        is_steady = atom.site is VOUCHED and running.isdisjoint(atom.uses)
+        return Interval(atom.index, ZERO) if is_steady else Interval(ZERO, atom.extent - 1)
     if all(isinstance(used, Var | Dim) and used not in running for used in atom.uses):
         return Interval(atom.index, ZERO)
     if isinstance(atom, Var):

@@ -144,8 +144,17 @@ class Allocate:
     body: Body
 
 
+@dataclass(frozen=True, eq=False)
+class Let:
+    """Runs `body` once, with a variable set to an integer from data."""
+
+    var: Var
+    value: Expr
+    body: Body
+
+
 Leaf = Store | Prefetch | Barrier
-Statement: TypeAlias = Leaf | For | If | Allocate
+Statement: TypeAlias = Leaf | For | If | Allocate | Let
 Body: TypeAlias = tuple[Statement, ...]
 
 
@@ -236,8 +245,9 @@ def allocated(body: Sequence[Statement]) -> list[Buffer]:
 
 
 def expressions(body: Sequence[Statement]) -> list[Expr]:
-    """The targets and the values of every store."""
-    return [part for store in stores(body) for part in (*store.targets, *store.values)]
+    """The targets and the values of every store, and the value of every `Let`."""
+    stored = [part for store in stores(body) for part in (*store.targets, *store.values)]
+    return stored + [statement.value for statement in statements(body) if isinstance(statement, Let)]
 
 
 def local_offsets(body: Sequence[Statement]) -> dict[Buffer, set[Index]]:
@@ -260,6 +270,8 @@ def uses(body: Sequence[Statement]) -> set[object]:
             found.update(statement.offset.uses, [statement.buffer])
         elif isinstance(statement, Allocate):
             found.update(*(buffer.offset.uses for buffer in statement.buffers if buffer.offset is not None))
+        elif isinstance(statement, Let):
+            found.update(statement.value.uses)
         elif not isinstance(statement, Barrier):
             found.update((statement.extent if isinstance(statement, For) else statement.guard).uses)
     return found
@@ -322,6 +334,8 @@ def rewrite(body: Body, rewriter: Rewriter) -> Body:
         elif inner := rewrite(statement.body, rewriter):
             if isinstance(statement, For):
                 result.append(replace(statement, extent=rewriter.index(statement.extent), body=inner))
+            elif isinstance(statement, Let):
+                result.append(Let(statement.var, rewriter.expr(statement.value), inner))
             else:
                 result.append(replace(statement, body=inner))
     return tuple(result)
@@ -351,6 +365,9 @@ def _kernel_lines(body: Body, indent: str) -> Iterator[str]:
                 yield from _kernel_lines(statement.otherwise, indent + INDENT)
         elif isinstance(statement, Allocate):
             yield from (f"{indent}{b.name}: {b.dtype}[{b.size}] in {b.scope}" for b in statement.buffers)
+            yield from _kernel_lines(statement.body, indent)
+        elif isinstance(statement, Let):
+            yield f"{indent}{statement.var.name} = {statement.value}"
             yield from _kernel_lines(statement.body, indent)
         elif isinstance(statement, Prefetch):
             yield f"{indent}prefetch {statement.buffer.name}[{statement.offset}]"

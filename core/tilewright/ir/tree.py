@@ -107,6 +107,8 @@ class Block:
     reducer: Reducer | None = None
     domain: tuple[Guard, ...] = ()
     """A reduction takes a term only where all of these hold. They are in terms of the block's axes."""
+    needed: tuple[Guard, ...] = ()
+    """Nothing reads an element unless all of these hold, so it is not worked out. They are in terms of the axes too."""
     initialises: bool = True
     """False for a reduction whose identity another block stores."""
     steps: list[Rewriter] = field(default_factory=list)
@@ -136,7 +138,7 @@ class Block:
     @property
     def conditions(self) -> tuple[Guard, ...]:
         """All the guards that must hold for the block to run, in terms of the loop variables."""
-        return (*self.guards, *map(self.bind, self.domain))
+        return (*self.guards, *map(self.bind, (*self.domain, *self.needed)))
 
     @property
     def is_plain(self) -> bool:
@@ -265,8 +267,8 @@ class LoopTree:
     names: dict[Tensor, str] = field(default_factory=dict)
     """A name for each tensor that no other has."""
     variants: list[tuple[Index, LoopTree]] = field(default_factory=list)
-    """Other schedules of the same computes, each with a guard on sizes. The first whose guard is negative may run in
-    this one's place. This one serves every size, so a lowering is free to leave them out."""
+    """Other trees that give the same results from the same inputs, each with a guard on sizes. The first whose guard
+    is negative may run in this one's place. This one serves every size, so a lowering is free to leave them out."""
 
     @property
     def results(self) -> list[Tensor]:

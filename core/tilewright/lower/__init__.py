@@ -19,6 +19,7 @@ from tilewright.lower.registers import promote_registers
 from tilewright.lower.storage_types import expand_storage_types
 from tilewright.lower.tails import place_tails
 from tilewright.lower.unroll import unroll
+from tilewright.lower.vouched import hoist_vouched
 from tilewright.target import Target
 
 __all__ = ["Lowering", "Stored", "lower", "lowering_for"]
@@ -41,7 +42,8 @@ class Lowering(Generic[Machine]):
         body = self._lower_body(buffers)
         scratch = dict(buffers.bytes)
         for guard, variant in reversed(tree.variants):
-            own = Buffers(variant, self.target, stored, buffers.arguments)
+            outputs = {own: stored[x] for own, x in zip(variant.outputs, tree.outputs, strict=True) if x in stored}
+            own = Buffers(variant, self.target, {**stored, **outputs}, buffers.arguments)
             body = (If(guard, self._lower_body(own), body),)
             scratch = {scope: maximum(size, own.bytes[scope]) for scope, size in scratch.items()}
         return [FlatKernel(name, buffers.arguments, body, scratch["arena"], scratch["worker"])]
@@ -53,6 +55,7 @@ class Lowering(Generic[Machine]):
         body = widen_16_bit_floats(body, self.target)
         body = expand_float64_powers(body)
         body = expand_functions(body)
+        body = hoist_vouched(body)
         body = place_tails(body)
         body = unroll(body)
         promote_registers(body)

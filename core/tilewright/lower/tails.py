@@ -17,7 +17,20 @@ from dataclasses import dataclass, field, replace
 from tilewright.ir.guards import Guard, always_holds, less_than
 from tilewright.ir.index import Index, Var
 from tilewright.ir.interval import interval, is_negative
-from tilewright.ir.kernel import Body, For, If, Lane, Leaf, Statement, Store, map_stores, shortened, stores, with_bodies
+from tilewright.ir.kernel import (
+    Body,
+    For,
+    If,
+    Lane,
+    Leaf,
+    Let,
+    Statement,
+    Store,
+    map_stores,
+    shortened,
+    stores,
+    with_bodies,
+)
 from tilewright.ir.tree import LoopKind
 
 _MAX_NESTED_TESTS = 2
@@ -69,6 +82,8 @@ def _inner_stores(body: Body, inner: dict[Var, bool]) -> Iterator[tuple[Store, d
             yield statement, {**inner, statement.lane: True} if statement.lane else inner
         elif isinstance(statement, For):
             yield from _inner_stores(statement.body, {**inner, statement.var: statement.kind.is_expanded})
+        elif isinstance(statement, Let):
+            yield from _inner_stores(statement.body, {**inner, statement.var: False})
         elif not isinstance(statement, Leaf):
             yield from _inner_stores(statement.body, inner)
             if isinstance(statement, If):

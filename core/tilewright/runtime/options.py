@@ -50,6 +50,7 @@ class Options:
     records: LogFile | None = None
     state: tuple[tuple[str, str], ...] = ()
     """The name of each input that is kept between runs, and that of the output which is its next value."""
+    state_precision: str = "float32"
 
     @property
     def is_stand_in(self) -> bool:

@@ -73,6 +73,12 @@ SEED_INPUT = TensorInfo("<seed>", DType.UINT64, (2,))
 """The last input of a model with random operators, which callers do not give. See `randomness.py`."""
 
 
+TILE = 16
+"""How many positions lie side by side in a tiled state."""
+CHUNK = 32
+"""Attention reads this many positions at a time, so a state has room for a whole number of chunks."""
+
+
 @dataclass(frozen=True)
 class InPlaceState:
     """An input that each run updates where it lies. If it grows along `axis`, its size there is its capacity."""
@@ -82,6 +88,10 @@ class InPlaceState:
     length: Index = ZERO
     """The open size that says how many positions are in use when a run starts."""
     next_length: Index = ZERO
+    is_tiled: bool = False
+    """Whether the model's (..., positions, width) lie as (..., tiles, width, `TILE` positions)."""
+    is_narrowed: bool = False
+    """Whether the model's float32 is kept as float16."""
 
     @property
     def length_dim(self) -> Dim:

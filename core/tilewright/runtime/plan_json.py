@@ -62,7 +62,9 @@ _KIND_OF_CLASS = {statement_class: kind for kind, (statement_class, _) in _KINDS
 def plan_to_json(plan: Plan) -> dict[str, Any]:
     writer = _Writer()
     signature = plan.signature
-    state = [[x.name, x.axis, *writer.sizes([x.length, x.next_length])] for x in signature.state]
+    state = [
+        [x.name, x.axis, *writer.sizes([x.length, x.next_length]), x.is_tiled, x.is_narrowed] for x in signature.state
+    ]
     optional_inputs, assumed, unread = signature.provisos
     provisos = [writer.infos(optional_inputs), [*map(writer.condition, assumed)], unread]
     return {
@@ -86,7 +88,7 @@ def plan_from_json(data: dict[str, Any]) -> Plan:
         reader.infos(data["outputs"]),
         tuple(Check(reader.condition(condition), message) for condition, message in data["checks"]),
         tuple((reader.dim(dim), message) for dim, message in data["counted"]),
-        state=tuple(InPlaceState(name, axis, *reader.sizes(sizes)) for name, axis, *sizes in data.get("state", ())),
+        state=tuple(InPlaceState(*x[:2], *reader.sizes(x[2:4]), *x[4:]) for x in data.get("state", ())),
         provisos=Provisos(
             reader.infos(optional_inputs), tuple(map(reader.condition, assumed)), tuple(map(Unread._make, unread))
         ),

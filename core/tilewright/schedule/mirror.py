@@ -25,4 +25,4 @@ def mirror(source: Block, top: TreeNode, follower: Block, rename: Callable[[str]
 def initialiser(block: Block, name: str) -> Block:
     """A new block that stores the identity of a reduction."""
     assert block.reducer is not None
-    return Block(name, block.tensors, block.axes, block.reducer.identity)
+    return Block(name, block.tensors, block.axes, block.reducer.identity, needed=block.needed)

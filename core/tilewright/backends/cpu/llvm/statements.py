@@ -13,12 +13,12 @@ from tilewright.backends.cpu.llvm.builder import (
     memory_type,
 )
 from tilewright.backends.cpu.llvm.indices import Indices
-from tilewright.backends.cpu.llvm.stores import FunctionState, emit_store
+from tilewright.backends.cpu.llvm.stores import FunctionState, emit_scalar, emit_store
 from tilewright.backends.cpu.parallelism import PARALLEL_POINTS
 from tilewright.ir import kernel as flat
 from tilewright.ir.guards import Guard
 from tilewright.ir.index import Index, as_index, is_size
-from tilewright.ir.kernel import Allocate, Body, Buffer, FlatKernel, For, If, Prefetch, Statement, Store
+from tilewright.ir.kernel import Allocate, Body, Buffer, FlatKernel, For, If, Let, Prefetch, Statement, Store
 from tilewright.ir.rewrite import typical
 from tilewright.ir.tree import LoopKind
 from tilewright.runtime.abi import Context
@@ -70,6 +70,9 @@ class _FunctionEmitter:
                 self.code.branch(self.indices.is_negative(statement.guard), then, otherwise)
             elif isinstance(statement, Allocate):
                 self._allocate(statement)
+            elif isinstance(statement, Let):
+                self.code.remember(statement.var, emit_scalar(self.frame, statement.value))
+                self.body(statement.body)
             elif not isinstance(statement, For):
                 raise AssertionError(f"only a GPU has {statement}")
             elif statement.kind is LoopKind.PARALLEL:
@@ -139,7 +142,7 @@ class _FunctionEmitter:
             elif isinstance(statement, If):
                 sides = map(self._elements_stored, (statement.body, statement.otherwise))
                 counts.append(self.code.intrinsic("smax", *sides))
-            elif isinstance(statement, Allocate):
+            elif isinstance(statement, Allocate | Let):
                 counts.append(self._elements_stored(statement.body))
         return self.code.fold("add", counts)
 

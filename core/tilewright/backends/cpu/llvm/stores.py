@@ -72,6 +72,11 @@ def emit_store(frame: FunctionState, store: Store, masks: list[Guard]) -> None:
         frame.code.break_unless(values[0])
 
 
+def emit_scalar(frame: FunctionState, value: Expr) -> Value:
+    """Emit an expression that stands outside any store."""
+    return _StoreEmitter(frame, Store((), (value,)), []).value(value, ())
+
+
 class _StoreEmitter:
     """Emits the expressions of one store, and the loads in them."""
 
