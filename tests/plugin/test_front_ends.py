@@ -4,11 +4,13 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
+import onnx.parser
 import pytest
 
 import tilewright as tw
 from support import assert_close, python_blocks, random_array, run_python, small_network
-from tilewright.plugin.front_end import lazy_constant
+from tilewright.plugin.front_end import FileWithSettings, lazy_constant
 
 FRONT_END, COMMAND = python_blocks("docs/front-ends.md")
 
@@ -39,6 +41,34 @@ def test_two_that_take_one_model_are_named(layer, install_plugin):
     install_plugin("rival", FRONT_END.replace('name="layer"', 'name="rival"'))
     with pytest.raises(tw.Error, match="front ends 'layer' and 'rival' both take this model"):
         tw.compile(layer[0])
+
+
+def test_settings_reach_the_named_front_end_and_the_key(install_plugin, tmp_path):
+    source = """
+import tilewright as tw
+from tilewright.plugin.front_end import FrontEnd
+from tilewright.plugin.onnx import read_onnx
+
+TILEWRIGHT_INTERFACE = 2
+
+def read(file, options):
+    return read_onnx(file, options).with_results(lambda y: tw.ops.multiply(y, options.settings["factor"]))
+
+@tw.hookimpl
+def tilewright_register(registry):
+    registry.add_front_end(FrontEnd(name="scaled", takes="nothing", accepts=lambda model: False, read=read))
+"""
+    install_plugin("scaled", source)
+    text = '<ir_version: 9, opset_import: ["": 17]> net (float[2] x) => (float[2] y) { y = Neg(x) }'
+    onnx.save(onnx.parser.parse_model(text), path := tmp_path / "model.onnx")
+    x = {"x": np.ones(2, "f")}
+    for factor in (2.0, 3.0, 2.0):
+        assert tw.compile(FileWithSettings(path, "scaled", {"factor": factor})).run(x)["y"][0] == -factor
+    assert tw.compile(path).run(x)["y"][0] == -1
+    with pytest.raises(tw.Error, match="no plugin has a front end named 'absent'"):
+        tw.compile(FileWithSettings(path, "absent"))
+    with pytest.raises(tw.Error, match="setting 'factor' must be a string, a number or None, got list"):
+        FileWithSettings(path, "scaled", {"factor": []})
 
 
 def test_one_may_take_objects_which_are_cached_by_their_graphs(install_plugin, cache_dir):

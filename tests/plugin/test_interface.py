@@ -33,9 +33,10 @@ VERSION_1 = {
 """To take a name away is to make a new version."""
 ADDED_IN_VERSION_2 = {
     "cpu": "Encoding MicroKernel RegisterTile multiply_add",
-    "front_end": "FrontEnd ModelFile ReadOptions Source lazy_constant",
+    "front_end": "FileWithSettings FrontEnd ModelFile ReadOptions Source lazy_constant",
     "graph": "Chain Const Match Number OneOf Op Value rewrite",
     "native": "FrameLayout RunFrame",
+    "onnx": "read_onnx",
     "gpu": "Contraction cost_of_adding_slices estimate_for_any_rows occupied_threads",
     "templates": "require_float16 unroll_and_vectorize",
 }

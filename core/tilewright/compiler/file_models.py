@@ -12,7 +12,7 @@ from tilewright.compiler.files import ModelFiles
 from tilewright.compiler.progress import Progress, reporting
 from tilewright.compiler.questions import Answers, AskedRun, Feed
 from tilewright.compiler.specialising import Build, Specialising, Variant
-from tilewright.dispatch.front_end import ReadOptions, Shapes
+from tilewright.dispatch.front_end import ReadOptions
 from tilewright.runtime.artifact import Artifact
 from tilewright.runtime.model import Model
 from tilewright.runtime.options import Options
@@ -26,12 +26,12 @@ if TYPE_CHECKING:
     from tilewright.graph.divide import Divided
 
 
-def compile_files(files: ModelFiles, options: Options, shapes: Shapes, progress: Progress | bool | None) -> Model:
+def compile_files(files: ModelFiles, options: Options, reading: ReadOptions, progress: Progress | bool | None) -> Model:
     """Return a model that serves every run. The files are closed as soon as no further compile can need them."""
     # A run may use any build, so the state of a variant is fed back, and is not updated in place.
-    variants = FileCompiler(files, replace(options, state=()), progress)
+    variants = FileCompiler(files, replace(options, state=()), reading, progress)
     try:
-        usual = FileCompiler(files, options, progress).usual(shapes)
+        usual = FileCompiler(files, options, reading, progress).usual()
     except Undecided as need:
         from tilewright.dispatch import plugins
 
@@ -65,22 +65,23 @@ def _may_need_variants(signature: Signature) -> bool:
 class FileCompiler:
     files: ModelFiles
     options: Options
+    reading: ReadOptions
     progress: Progress | bool | None
 
-    def afresh(self, shapes: Shapes) -> Artifact | Model:
+    def afresh(self) -> Artifact | Model:
         """Compile with no cache, for use where no variant can be compiled later."""
         with reporting(self.progress) as report:
-            return self._compile(lambda: self._read(ReadOptions(shapes)), report)
+            return self._compile(lambda: self._read(self.reading), report)
 
-    def usual(self, shapes: Shapes) -> Model:
-        reading = ReadOptions(shapes, has_variants=True)
+    def usual(self) -> Model:
+        reading = replace(self.reading, has_variants=True)
         with reporting(self.progress) as report:
             return self._through_cache(self._key(reading, ()), lambda: self._read(reading), report)
 
     def build(self, variant: Variant, feed: Feed) -> Build:
         """Compile a variant, for the answers that this feed gives to the front end's questions."""
         shapes = {info.name: info.shape for info in variant.inputs}
-        reading = ReadOptions(shapes, has_variants=True, exact_shapes=variant.exact_shapes)
+        reading = replace(self.reading, shapes=shapes, has_variants=True, exact_shapes=variant.exact_shapes)
         unasked = cached.from_cache(self._key(reading, ()), self.files.digests, self.options)
         if unasked is not None:
             return Build(unasked, (), {})
@@ -99,7 +100,8 @@ class FileCompiler:
 
     def _key(self, reading: ReadOptions, answers: Answers, *, is_probe: bool = False) -> str:
         settings = fingerprint.of_settings(self.options, reading.shapes)
-        return fingerprint.combine("file", settings, self.files.model.digest, reading.exact_shapes, answers, is_probe)
+        model = (self.files.model.digest, reading.front_end, sorted(reading.settings.items()))
+        return fingerprint.combine("file", settings, model, reading.exact_shapes, answers, is_probe)
 
     def _through_cache(self, key: str, read: Callable[[], Graph | Divided], report: Progress | None) -> Model:
         return cached.through_cache(key, self.files.digests, self.options, lambda: self._compile(read, report))

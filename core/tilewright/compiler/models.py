@@ -19,7 +19,7 @@ from tilewright.compiler import cached, fingerprint
 from tilewright.compiler.file_models import FileCompiler, compile_files
 from tilewright.compiler.files import ModelFiles
 from tilewright.compiler.progress import Progress, reporting
-from tilewright.dispatch.front_end import ReadOptions
+from tilewright.dispatch.front_end import FileWithSettings, ReadOptions
 from tilewright.dispatch.front_end import Shapes as Shapes
 from tilewright.errors import Error
 from tilewright.ir.tensor import as_shape
@@ -75,7 +75,7 @@ def _compile(model: ModelLike, options: Options, shapes: Shapes, progress: Progr
     source = as_source(model)
     files = model if source is None else ModelFiles(source)
     if isinstance(files, ModelFiles):
-        return compile_files(files, options, shapes, progress)
+        return compile_files(files, options, _reading(model, shapes), progress)
     with reporting(progress) as report:
         return _graph_through_cache(_read(model, shapes), options, report)
 
@@ -90,14 +90,14 @@ def compile_afresh(
         with reporting(progress) as report:
             return cached.compiled(_read(model, shapes), options, report)
     with contextlib.closing(ModelFiles(source)) as files:
-        return FileCompiler(files, options, progress).afresh(shapes)
+        return FileCompiler(files, options, _reading(model, shapes), progress).afresh()
 
 
 def as_graph(model: ModelLike, shapes: Shapes | None) -> Graph | Divided:
     """Read a model. Its files stay in memory, so that the graph's weights can be read at any time."""
     from tilewright.compiler.reading import read_model
 
-    options = ReadOptions(_checked_shapes(shapes))
+    options = _reading(model, _checked_shapes(shapes))
     source = as_source(model)
     if source is None:
         return read_model(model, options)
@@ -125,6 +125,12 @@ def _read(model: object, shapes: Shapes) -> Graph | Divided:
     return read_model(model, ReadOptions(shapes))
 
 
+def _reading(model: object, shapes: Shapes) -> ReadOptions:
+    if isinstance(model, FileWithSettings):
+        return ReadOptions(shapes, front_end=model.front_end, settings=dict(model.settings))
+    return ReadOptions(shapes)
+
+
 def _checked_shapes(shapes: Shapes | None) -> Shapes:
     if not isinstance(shapes, Mapping | None):
         raise Error(f"shapes must be a dict such as {{'x': (1, 3, 224, 224)}}, got {shapes!r}")
@@ -133,6 +139,8 @@ def _checked_shapes(shapes: Shapes | None) -> Shapes:
 
 def as_source(model: Any) -> Path | bytes | None:
     """Return the path or the bytes of a model that is a file, and None for any other."""
+    if isinstance(model, FileWithSettings):
+        model = model.path
     if isinstance(model, str | os.PathLike):
         return Path(os.fsdecode(model))
     if isinstance(model, bytes | bytearray | memoryview):

@@ -19,14 +19,15 @@ def read_model(model: object, options: ReadOptions) -> Graph | Divided:
             raise Error("shapes= is for ONNX models; give a graph's placeholders the shapes that you want")
         return model
     offered = _as_model_file(model) if isinstance(model, ModelFiles) else model
-    front_end = _front_end_for(offered)
+    front_end = _front_end_for(offered) if options.front_end is None else _front_end_named(options.front_end)
     graph = front_end.read(offered, options)
     if not isinstance(graph, Graph | Divided):
         raise Error(f"front end '{front_end.name}' must return a tw.Graph, but gave {type(graph).__name__}")
     return graph
 
 
-def _read_onnx(file: ModelFile, options: ReadOptions) -> Graph | Divided:
+def read_onnx(file: ModelFile, options: ReadOptions) -> Graph | Divided:
+    """Import an ONNX file. One with branches or loops that runs decide gives no `Graph`, but can still be compiled."""
     from tilewright.onnx import import_model
 
     return import_model(file, file.origin, file.beside, options)[0]
@@ -36,9 +37,16 @@ _ONNX = FrontEnd(
     name="onnx",
     takes="an ONNX path, bytes, an onnx.ModelProto",
     accepts=lambda model: isinstance(model, ModelFile),
-    read=_read_onnx,
+    read=read_onnx,
 )
 """An ONNX file has no signature, so this takes every file that no plugin does. Its errors say what the file is."""
+
+
+def _front_end_named(name: str) -> FrontEnd:
+    catalogue = plugins.installed()
+    if name not in catalogue.front_ends:
+        raise Error(f"no plugin has a front end named '{name}'; install the one that does{catalogue.left_out()}")
+    return catalogue.front_ends[name]
 
 
 def _front_end_for(model: Any) -> FrontEnd:

@@ -1,7 +1,8 @@
 """What a plugin supplies to have tilewright compile another kind of model."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from tilewright.errors import Error
@@ -11,6 +12,7 @@ from tilewright.ir.tensor import Array, Constant, Tensor, as_shape
 from tilewright.runtime.plan import TensorInfo
 
 Shapes = Mapping[str, Sequence[Size]]
+Settings = Mapping[str, str | int | float | None]
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,20 @@ class ModelFile(Source):
     """Opens files by their paths from the model's folder. For one that cannot be opened, it gives the reason."""
 
 
+@dataclass(frozen=True)
+class FileWithSettings:
+    """A model's file, to be read by the front end of this name. It is cached by its bytes and these settings."""
+
+    path: str | os.PathLike[str]
+    front_end: str
+    settings: Settings = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name, value in self.settings.items():
+            if not isinstance(value, str | int | float | None):
+                raise Error(f"setting '{name}' must be a string, a number or None, got {type(value).__name__}")
+
+
 class Run(Protocol):
     """The run that a model is being compiled for. Later runs that give the same answers share the compile."""
 
@@ -51,6 +67,10 @@ class ReadOptions:
     exact_shapes: bool = False
     """Whether the graph must assume nothing of its sizes."""
     run: Run | None = None
+    front_end: str | None = None
+    """The front end that a `FileWithSettings` names."""
+    settings: Settings = field(default_factory=dict)
+    """The settings of a `FileWithSettings`."""
 
 
 @dataclass(frozen=True, kw_only=True)
