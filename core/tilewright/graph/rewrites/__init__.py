@@ -9,7 +9,7 @@ TILEWRIGHT_INTERFACE = 1
 
 @hookimpl
 def tilewright_register(registry: Registry) -> None:
-    registry.add_rewrites(norms.keep_sum_wide, spectra.phase_of_zero)
+    registry.add_rewrites(norms.keep_sum_wide, spectra.phase_of_zero, spectra.phase_of_negative_real)
     registry.add_rewrites(
         quantised.quantise_to_preferred_sign,
         quantised.widen_without_flip,
