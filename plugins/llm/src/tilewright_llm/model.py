@@ -1,0 +1,94 @@
+"""`load`, and the model that it gives."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Unpack
+
+import tilewright as tw
+from tilewright.plugin.front_end import FileWithSettings
+from tilewright_llm.context import Context, Decoder
+from tilewright_llm.formats import checkpoint, gguf, onnx
+from tilewright_llm.formats.outline import Outline, errors_about
+from tilewright_llm.sources import locate
+from tilewright_llm.text.reply import Options, Prompt, Reply
+
+if TYPE_CHECKING:
+    from tilewright_llm.text.tokenizer import Tokenizer
+
+_CHOICES = {"bits": (4, 8), "activations": ("int8", "float32"), "cache_dtype": ("float16", "float32")}
+
+
+def load(
+    source: str | os.PathLike[str],
+    target: str = "cpu",
+    *,
+    threads: int | None = None,
+    bits: int | None = None,
+    activations: str | None = None,
+    cache_dtype: str | None = None,
+    device: str | int | None = None,
+    progress: Callable[[int, int, str], None] | bool | None = None,
+) -> LanguageModel:
+    """Load a GGUF file, an ONNX folder, or a Hugging Face folder or name. It is compiled once, and then cached.
+
+    `bits` quantises a Hugging Face checkpoint to 4 or 8 bits. What multiplies a quantised weight is rounded to int8,
+    unless `activations` is "float32". Keys and values are kept as float16, unless `cache_dtype` is "float32". An ONNX
+    file settles all three itself. The other arguments are those of `tw.compile`.
+    """
+    given = {"bits": bits, "activations": activations, "cache_dtype": cache_dtype}
+    settings = {name: value for name, value in given.items() if value is not None}
+    for name, value in settings.items():
+        if value not in _CHOICES[name]:
+            raise tw.Error(f"{name} must be {' or '.join(map(repr, _CHOICES[name]))}, got {value!r}")
+    outline = _outline(locate(source, shows_progress=progress is not False), set(settings))
+    model = FileWithSettings(outline.file, outline.front_end, settings)
+    compiled = tw.compile(model, target, threads=threads, device=device, state=outline.state, progress=progress)
+    with errors_about(outline.file):
+        return LanguageModel(Decoder(compiled, outline.long_after), outline)
+
+
+def _outline(file: Path, settings: set[str]) -> Outline:
+    if file.suffix == ".onnx" or file.name == onnx.GENAI_CONFIG:
+        if settings:
+            raise tw.Error(f"{file}: an ONNX model runs as it was exported; leave out {min(settings)}")
+        return onnx.outline(file)
+    if file.name == "config.json":
+        return checkpoint.outline(file)
+    if "bits" in settings:
+        raise tw.Error(f"{file}: a GGUF file runs in the types that it has; bits is for Hugging Face checkpoints")
+    return gguf.outline(file)
+
+
+class LanguageModel:
+    """A compiled model. It holds no conversation, so any number of contexts may share it, from any threads."""
+
+    def __init__(self, decoder: Decoder, outline: Outline) -> None:
+        self.compiled = decoder.compiled
+        """The `tw.Model`, whose state is the cache of keys and values."""
+        self.vocabulary_size = decoder.vocabulary_size
+        self.context_length = outline.context_length
+        """The most tokens that the model was trained for."""
+        self._decoder = decoder
+        self._tokenizer = functools.cache(outline.tokenizer)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """The model's own tokenizer and chat template. They are read when they are first needed."""
+        return self._tokenizer()
+
+    def context(self, capacity: int | None = None) -> Context:
+        """Start a conversation of up to `capacity` tokens. With None, its memory grows up to `context_length`."""
+        if capacity is None:
+            return Context(self._decoder, self._tokenizer, self.context_length, grows=True)
+        if isinstance(capacity, bool) or not hasattr(capacity, "__index__") or capacity < 1:
+            raise tw.Error(f"a context's capacity must be a positive whole number of tokens, got {capacity!r}")
+        return Context(self._decoder, self._tokenizer, operator.index(capacity), grows=False)
+
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
+        """As `Context.generate`, in a context of its own."""
+        return self.context().generate(prompt, **options)

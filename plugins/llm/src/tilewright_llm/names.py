@@ -1,0 +1,17 @@
+"""The names of a compiled decoder's inputs and outputs. They are those of an ONNX export, whatever the source."""
+
+IDS = "input_ids"
+MASK = "attention_mask"
+POSITIONS = "position_ids"
+IS_LONG = "is_long"
+"""Whether to use the rotary frequencies for long conversations."""
+LOGITS = "logits"
+
+
+def cache_pair(layer: int, part: str) -> tuple[str, str]:
+    """The input and the output for a layer's "key" or "value"."""
+    return f"past_key_values.{layer}.{part}", f"present.{layer}.{part}"
+
+
+def cache_pairs(layers: int) -> dict[str, str]:
+    return dict(cache_pair(layer, part) for layer in range(layers) for part in ("key", "value"))

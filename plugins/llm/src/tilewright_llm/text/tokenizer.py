@@ -1,0 +1,104 @@
+"""A model's tokenizer, with all else that its files say about text."""
+
+from __future__ import annotations
+
+import datetime
+import functools
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import tilewright as tw
+
+if TYPE_CHECKING:
+    import jinja2
+    import tokenizers
+
+_ENDS_OF_TURNS = (
+    "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>",
+)  # fmt: skip
+"""Many files name only one of the tokens with which their model ends a reply, so these count wherever they exist."""
+
+
+class Tokenizer:
+    def __init__(
+        self,
+        make: Callable[[], tokenizers.Tokenizer],
+        *,
+        chat_template: str | None,
+        special_tokens: Mapping[str, str],
+        end_tokens: Iterable[int],
+        recommended_sampling: Mapping[str, Any],
+    ) -> None:
+        """`special_tokens` are the template's variables, such as `bos_token`."""
+        try:
+            editable = make()
+            editable.padding = None
+            editable.truncation = None
+            self._tokenizer = editable.compile()
+        except (TypeError, ValueError) as problem:
+            raise tw.Error(f"its tokenizer cannot be read: {problem}") from None
+        self.chat_template = chat_template
+        """The source of a Jinja template, or None for a model that only continues text. It may be replaced."""
+        self.recommended_sampling = recommended_sampling
+        self._special_tokens = special_tokens
+        names = (*_ENDS_OF_TURNS, special_tokens.get("eos_token"))
+        named = (self._tokenizer.token_to_id(name) for name in names if name)
+        self.end_tokens = frozenset({*end_tokens, *(token for token in named if token is not None)})
+        """The tokens that end a reply."""
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """With `add_special_tokens`, it begins with the token for the start of a text, if the model wants one."""
+        try:
+            return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+        except (TypeError, ValueError) as problem:
+            raise tw.Error(f"the text cannot be tokenised: {problem}") from None
+
+    def decode(self, tokens: Iterable[int], *, skip_special_tokens: bool = True) -> str:
+        return self._tokenizer.decode([int(token) for token in tokens], skip_special_tokens)
+
+    def stream_decoder(self, earlier: Sequence[int]) -> Callable[[int], str]:
+        """Return a function that takes each next token, and gives the characters which that completes."""
+        stream = self._tokenizer.decode_stream(earlier or None, skip_special_tokens=True)
+        return lambda token: stream.step(token) or ""
+
+    def render(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
+        """Write a conversation as the model expects it, up to the start of its reply."""
+        if not isinstance(messages, list | tuple) or not messages or not all(map(_is_message, messages)):
+            raise tw.Error("a prompt must be a string, or a list of dicts that each have a 'role' and a 'content'")
+        if self.chat_template is None:
+            raise tw.Error("the model has no chat template, so it only continues text; use raw=True, or chat --raw")
+        defaults = {**self._special_tokens, "add_generation_prompt": True, "tools": None, "documents": None}
+        try:
+            return _compiled(self.chat_template).render({**defaults, **variables, "messages": list(messages)})
+        except tw.Error:
+            raise
+        except Exception as problem:  # A template is a program, and may fail in any way.
+            raise tw.Error(f"the model's chat template failed: {type(problem).__name__}: {problem}") from None
+
+
+def _is_message(message: object) -> bool:
+    return isinstance(message, Mapping) and "role" in message and bool(message.keys() & {"content", "tool_calls"})
+
+
+@functools.lru_cache(maxsize=16)
+def _compiled(source: str) -> jinja2.Template:
+    """A template comes from the model's files, so it runs in a sandbox, with what transformers gives it."""
+    import jinja2.sandbox
+
+    def refuse(message: str) -> NoReturn:
+        raise tw.Error(f"the model's chat template refuses these messages: {message}")
+
+    def to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+        return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = to_json
+    environment.globals["raise_exception"] = refuse
+    environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
+    # transformers' tag `generation` only marks a reply for training, so it becomes a block that does nothing.
+    source = re.sub(r"({%-?\s*)generation(\s*-?%})", r"\1if true\2", source)
+    return environment.from_string(re.sub(r"({%-?\s*)endgeneration(\s*-?%})", r"\1endif\2", source))
