@@ -104,7 +104,7 @@ class Scheduler(TemplateChooser):
         constants = [
             own for own, x in zip(placeholders, group.inputs, strict=True) if is_constant(x) and x not in literals
         ]
-        given = _known_ahead(results, constants)
+        given = _known_ahead(results, constants, anchor)
 
         s = Schedule(results, given=given, in_place=group.overwrites is not None)
         if anchor is None:
@@ -118,7 +118,7 @@ class Scheduler(TemplateChooser):
             own_anchor: _Anchor | None = anchor
             if variant.recomputes:
                 own_results, own_anchor = self._compute(group, placeholders, template, tuned, variant.config)
-            other = Schedule(own_results, given=_known_ahead(own_results, constants))
+            other = Schedule(own_results, given=_known_ahead(own_results, constants, own_anchor))
             if set(other.tree.inputs) != set(s.tree.inputs):
                 raise Error(f"a variant of {anchor.template} reads other inputs, or packs weights of its own")
             other.tree.inputs = s.tree.inputs
@@ -191,13 +191,15 @@ def _placeholder_for(tensor: Tensor, literal: expr.Expr | None) -> Tensor:
     return compute(tensor.shape, lambda *_: literal, name="literal")
 
 
-def _known_ahead(results: Sequence[Tensor], constants: Sequence[Tensor]) -> set[Tensor]:
+def _known_ahead(results: Sequence[Tensor], constants: Sequence[Tensor], anchor: _Anchor | None) -> set[Tensor]:
     """The constants, and the stages that need nothing else. The kernel's own results are never among them."""
     known = set(constants)
+    unpacking = () if anchor is None or anchor.template.packs_weights else anchor.own_stages
     for stage in stages(results):
         is_result = any(x in results for x in stage.tensors)
         if (
             not is_result
+            and stage not in unpacking
             and stage.inputs
             and all(x in known or is_constant(x) for x in stage.inputs)
             and stage.is_foldable

@@ -100,6 +100,8 @@ class Template(_Keyed):
     """Whether transposes and reshapes before the operator are better fused into its reads than copied."""
     multiplies_bytes: ClassVar[bool] = False
     """Whether it is made for int8 and uint8. Quantised models use it where its estimate is below that for floats."""
+    packs_weights: ClassVar[bool] = True
+    """Whether its stages that read only constants run while compiling. If not, they are its own to schedule."""
 
     @classmethod
     def for_ops(cls, *ops: str) -> list[type[Template]]:

@@ -58,9 +58,9 @@ def pick(position: Index, values: Sequence[Operand]) -> Expr:
     return result
 
 
-def look_up(code: Expr, codebook: Sequence[float]) -> Expr:
-    """The float32 at position `code` of a short list, whose length is a power of two. It reads no memory."""
-    choices = [const(number, DType.FLOAT32) for number in codebook]
+def look_up(code: Expr, codebook: Sequence[float], dtype: DType = DType.FLOAT32) -> Expr:
+    """The number at position `code` of a short list, whose length is a power of two. It reads no memory."""
+    choices = [const(number, dtype) for number in codebook]
     for bit in range(len(codebook).bit_length() - 1):
         is_clear = equal(code.astype(DType.INT32) & 1 << bit, 0)
         choices = [where(is_clear, *choices[n : n + 2]) for n in range(0, len(choices), 2)]

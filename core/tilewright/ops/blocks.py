@@ -10,7 +10,7 @@ from tilewright.ir.expr import Expr
 from tilewright.ir.index import ZERO, Index, Size, as_index, ceil_div
 from tilewright.ir.tensor import Check, Tensor
 from tilewright.ops.definition import normalise_axis, operator, require_floats
-from tilewright.ops.quantisation import centred, require_quantised, require_scale
+from tilewright.ops.quantisation import ROUNDER, centred, require_quantised, require_scale
 
 ROUNDING_BLOCK = 32
 """How many neighbouring elements `round_to_int8` gives one scale."""
@@ -32,15 +32,14 @@ def round_to_int8(x: Tensor) -> Tensor:
     depth = as_index(x.shape[-1])
     k = reduction.reduce_axis(ROUNDING_BLOCK, "k")
 
-    def largest(*at: Index) -> Expr:
-        return largest_magnitude(x[*at[:-1], index.minimum(at[-1] * ROUNDING_BLOCK + k, depth - 1)], k)
+    def size_of_level(*at: Index) -> Expr:
+        return level_size(largest_magnitude(x[*at[:-1], index.minimum(at[-1] * ROUNDING_BLOCK + k, depth - 1)], k))
 
-    magnitudes = compute([*x.shape[:-1], ceil_div(depth, ROUNDING_BLOCK)], largest, name="largest", in_bounds=True)
+    sizes = compute([*x.shape[:-1], ceil_div(depth, ROUNDING_BLOCK)], size_of_level, name="steps", in_bounds=True)
 
     def element(*at: Index) -> Expr:
-        magnitude = magnitudes[*at[:-1], at[-1] // ROUNDING_BLOCK]
-        level = expr.function("round", x[at].astype(DType.FLOAT32) * levels_per_unit(magnitude))
-        return level * level_size(magnitude)
+        size = sizes[*at[:-1], at[-1] // ROUNDING_BLOCK]
+        return level_of(x[at].astype(DType.FLOAT32), size).astype(DType.FLOAT32) * size
 
     return compute(x.shape, element, name="round_to_int8", in_bounds=True)
 
@@ -51,17 +50,27 @@ def largest_magnitude(value: Expr, over: Index) -> Expr:
 
 
 def level_size(magnitude: Expr) -> Expr:
-    """The scale of a rounded block, given its `largest_magnitude`."""
-    return expr.rounded(_as_float(magnitude) * (1 / 127))
+    """The scale of a rounded block, given its `largest_magnitude`. It is NaN if that is not finite."""
+    largest = expr.make("bitcast", DType.FLOAT32, magnitude)
+    return expr.rounded(expr.extreme("max", largest, _LEAST_MAGNITUDE) * (1 / 127)) + (largest - largest)
 
 
-def levels_per_unit(magnitude: Expr) -> Expr:
-    """The reciprocal of `level_size`."""
-    return 127 / _as_float(magnitude)
+def level_of(value: Expr, size: Expr) -> Expr:
+    """The int8 that is nearest to a float32 over its block's `level_size`, with ties to even."""
+    return expr.make("bitcast", DType.INT32, expr.rounded(value * (1 / size)) + ROUNDER).astype(DType.INT8)
 
 
-def _as_float(magnitude: Expr) -> Expr:
-    return expr.extreme("max", expr.make("bitcast", DType.FLOAT32, magnitude), _LEAST_MAGNITUDE)
+@operator()
+def code_bits(x: Tensor) -> Tensor:
+    """The bits of each value of up to 8 bits, as a uint8. A signed integer is first raised so that its lowest is 0."""
+
+    def element(*at: Index) -> Expr:
+        bits = expr.make("bitcast", DType.UINT8, x[at])
+        if x.dtype.is_storage_only:
+            bits &= (1 << x.dtype.bits) - 1
+        return bits ^ 1 << x.dtype.bits - 1 if x.dtype.widened.is_integer and x.dtype.lowest < 0 else bits
+
+    return x if x.dtype is DType.UINT8 else compute(x.shape, element, name="code_bits", in_bounds=True)
 
 
 @operator()

@@ -87,27 +87,33 @@ class _Format:
     dtype: DType = DType.UINT8
     """What the bits of a code mean."""
     codebook: tuple[float, ...] = ()
+    sub_scale: _Entry | None = None
+    """If given, it is a byte for each sub-block, by which the scale of the whole block is multiplied."""
+    sub_minimum: _Entry | None = None
 
 
 def _half_at(offset: int) -> _Entry:
     return lambda block, _: block.half(offset)
 
 
-def _times(half: Expr, factor: Expr, zero: int = 0) -> Expr:
-    """The scale of a whole block times the small integer of a sub-block."""
-    return half.astype(DType.FLOAT32) * (factor.astype(DType.INT32) - zero).astype(DType.FLOAT32)
+def _negative_half_at(offset: int) -> _Entry:
+    return lambda block, _: -block.half(offset)
+
+
+def _less_32(field: Expr) -> Expr:
+    return field.astype(DType.INT8) - 32
 
 
 def _q2_k_scale(block: _Block, sub: Index) -> Expr:
-    return _times(block.half(80), block.byte(sub) & 15)
+    return block.byte(sub) & 15
 
 
 def _q2_k_minimum(block: _Block, sub: Index) -> Expr:
-    return -_times(block.half(82), bitwise("shr", block.byte(sub), 4))
+    return block.byte(sub) >> 4
 
 
 def _q3_k_scale(block: _Block, sub: Index) -> Expr:
-    return _times(block.half(108), block.field(sub, _Plane(96, 4, 8), _Plane(104, 2, 4)), 32)
+    return _less_32(block.field(sub, _Plane(96, 4, 8), _Plane(104, 2, 4)))
 
 
 def _six_bits(block: _Block, sub: Index, which: int) -> Expr:
@@ -122,15 +128,15 @@ def _six_bits(block: _Block, sub: Index, which: int) -> Expr:
 
 
 def _q4_k_scale(block: _Block, sub: Index) -> Expr:
-    return _times(block.half(0), _six_bits(block, sub, 0))
+    return _six_bits(block, sub, 0)
 
 
 def _q4_k_minimum(block: _Block, sub: Index) -> Expr:
-    return -_times(block.half(2), _six_bits(block, sub, 1))
+    return _six_bits(block, sub, 1)
 
 
 def _q6_k_scale(block: _Block, sub: Index) -> Expr:
-    return _times(block.half(208), block.number_at(sub + 192, DType.INT8))
+    return block.number_at(sub + 192, DType.INT8)
 
 
 def _q8_k_scale(block: _Block, _: Index) -> Expr:
@@ -138,7 +144,7 @@ def _q8_k_scale(block: _Block, _: Index) -> Expr:
 
 
 def _iq4_xs_scale(block: _Block, sub: Index) -> Expr:
-    return _times(block.half(0), block.field(sub, _Plane(4, 4, 1), _Plane(2, 2, 1)), 32)
+    return _less_32(block.field(sub, _Plane(4, 4, 1), _Plane(2, 2, 1)))
 
 
 def _mxfp4_scale(block: _Block, _: Index) -> Expr:
@@ -159,19 +165,34 @@ _FORMATS = {
     "q5_1": _Format(32, 24, [_Plane(8, 4, 16), _Plane(4, 1, 1)], _half_at(0), _half_at(2)),
     "q8_0": _Format(32, 34, [_Plane(2, 8, 1)], _half_at(0), dtype=DType.INT8),
     "q8_1": _Format(32, 36, [_Plane(4, 8, 1)], _half_at(0), dtype=DType.INT8),
-    "q2_k": _Format(256, 84, [_Plane(16, 2, 32)], _q2_k_scale, _q2_k_minimum, sub_block=16),
-    "q3_k": _Format(256, 110, [_Plane(32, 2, 32), _Plane(0, 1, 32)], _q3_k_scale, zero=4, sub_block=16),
-    "q4_k": _Format(256, 144, [_Plane(16, 4, 32)], _q4_k_scale, _q4_k_minimum),
-    "q5_k": _Format(256, 176, [_Plane(48, 4, 32), _Plane(16, 1, 32)], _q4_k_scale, _q4_k_minimum),
-    "q6_k": _Format(256, 210, [_Plane(0, 4, 64), _Plane(128, 2, 32)], _q6_k_scale, zero=32, sub_block=16),
+    "q2_k": _Format(
+        256, 84, [_Plane(16, 2, 32)], _half_at(80), _negative_half_at(82), sub_block=16,
+        sub_scale=_q2_k_scale, sub_minimum=_q2_k_minimum,
+    ),
+    "q3_k": _Format(
+        256, 110, [_Plane(32, 2, 32), _Plane(0, 1, 32)], _half_at(108), zero=4, sub_block=16, sub_scale=_q3_k_scale
+    ),
+    "q4_k": _Format(
+        256, 144, [_Plane(16, 4, 32)], _half_at(0), _negative_half_at(2),
+        sub_scale=_q4_k_scale, sub_minimum=_q4_k_minimum,
+    ),
+    "q5_k": _Format(
+        256, 176, [_Plane(48, 4, 32), _Plane(16, 1, 32)], _half_at(0), _negative_half_at(2),
+        sub_scale=_q4_k_scale, sub_minimum=_q4_k_minimum,
+    ),
+    "q6_k": _Format(
+        256, 210, [_Plane(0, 4, 64), _Plane(128, 2, 32)], _half_at(208), zero=32, sub_block=16, sub_scale=_q6_k_scale
+    ),
     "q8_k": _Format(256, 292, [_Plane(4, 8, 1)], _q8_k_scale, sub_block=256, dtype=DType.INT8),
     "iq4_nl": _Format(32, 18, [_Plane(2, 4, 16)], _half_at(0), dtype=DType.UINT4, codebook=_IQ4),
-    "iq4_xs": _Format(256, 136, [_Plane(8, 4, 16)], _iq4_xs_scale, dtype=DType.UINT4, codebook=_IQ4),
+    "iq4_xs": _Format(
+        256, 136, [_Plane(8, 4, 16)], _half_at(0), dtype=DType.UINT4, codebook=_IQ4, sub_scale=_iq4_xs_scale
+    ),
     "tq2_0": _Format(256, 66, [_Plane(0, 2, 32)], _half_at(64), zero=1, sub_block=256),
     "q2_0": _Format(64, 18, [_Plane(2, 2, 1)], _half_at(0), zero=1, sub_block=64),
     "mxfp4": _Format(32, 17, [_Plane(1, 4, 16)], _mxfp4_scale, dtype=DType.FLOAT4_E2M1FN),
     "nvfp4": _Format(64, 36, [_Plane(4, 4, 8)], _nvfp4_scale, sub_block=16, dtype=DType.FLOAT4_E2M1FN),
-}
+}  # fmt: skip
 FORMAT_NAMES = tuple(_FORMATS)
 
 
@@ -189,9 +210,9 @@ def dequantise_gguf(data: Tensor, name: str, shape: Sequence[int]) -> Tensor:
         raise Error(f"a tensor of shape {shape} in {name} is a vector of {size} uint8, not {data}")
     elements = dequantise_blocks(
         _codes(data, name, count),
-        _table(data, name, count),
+        _entries(data, name, count, "scale"),
         form.zero,
-        None if form.minimum is None else _table(data, name, count, of_minima=True),
+        None if form.minimum is None else _entries(data, name, count, "minimum"),
         axis=1,
         block=form.sub_block,
         codebook=form.codebook,
@@ -212,12 +233,20 @@ def _codes(data: Tensor, name: str, count: int) -> Tensor:
     return compute([count, form.elements], element, name="codes", in_bounds=True)
 
 
-@operator("gguf_table")
-def _table(data: Tensor, name: str, count: int, *, of_minima: bool = False) -> Tensor:
+def _entries(data: Tensor, name: str, count: int, role: str) -> Tensor:
     """The scales or the minima of the sub-blocks of `count` blocks, with a row for each block."""
     form = _FORMATS[name]
-    blocks = reshape(data, [count, form.bytes])
-    entry = form.minimum if of_minima else form.scale
-    assert entry is not None
-    shape = [count, form.elements // form.sub_block]
+    sub_blocks = form.elements // form.sub_block
+    if form.sub_scale is None:
+        return _table(data, name, role, [count, sub_blocks])
+    factors = _table(data, name, f"sub_{role}", [count, sub_blocks])
+    return dequantise_blocks(factors, _table(data, name, role, [count, 1]), block=sub_blocks)
+
+
+@operator("gguf_table")
+def _table(data: Tensor, name: str, field: str, shape: Sequence[int]) -> Tensor:
+    """What one of the format's `_Entry` fields gives, with a row for each block."""
+    form = _FORMATS[name]
+    blocks = reshape(data, [shape[0], form.bytes])
+    entry: _Entry = getattr(form, field)
     return compute(shape, lambda number, sub: entry(_Block(blocks, number), sub), name="table", in_bounds=True)

@@ -14,7 +14,7 @@ from tilewright.ops.definition import operator, require_same_dtype
 BYTES = (DType.INT8, DType.UINT8)
 WIDENING = ("dequantise", "centre")
 """The operators that make wider numbers from quantised ones."""
-_ROUNDER = 1.5 * 2**23
+ROUNDER = 1.5 * 2**23
 """Adding this float32 to a small one leaves the nearest integer in the low bits, with ties to even."""
 
 
@@ -29,7 +29,7 @@ def quantise(x: Tensor, scale: Tensor | None, zero: Tensor) -> Tensor:
         steps = (value if step is None else value.astype(step.dtype) / step).astype(DType.FLOAT32)
         low, high = (bound - point.astype(DType.FLOAT32) for bound in (zero.dtype.lowest, zero.dtype.highest))
         steps = expr.where(steps > low, steps, low)
-        bits = expr.make("bitcast", DType.INT32, expr.where(steps < high, steps, high) + _ROUNDER)
+        bits = expr.make("bitcast", DType.INT32, expr.where(steps < high, steps, high) + ROUNDER)
         return (bits + point.astype(DType.INT32)).astype(zero.dtype)
 
     return map_elements("quantise", element, x, zero, *([scale] if scale else []))

@@ -78,6 +78,9 @@ class MicroKernel:
     """Times one step of a tile. It serves only to compare the tiles of this micro-kernel."""
     cost: float = 1.0
     """The time for a large product, relative to float32. The cheapest micro-kernel is the default."""
+    code_bits: int | None = None
+    """If given, it serves block-quantised weights and nothing else. It then need be exact only for data from -127 to
+    127, and for codes of up to so many bits, which are never negative unless they have all 8."""
 
     def __post_init__(self) -> None:
         if problem := self._problem():
@@ -92,13 +95,21 @@ class MicroKernel:
         if self.lane_steps not in (1, 2, 4, 8, 16):
             return f"lane_steps must be a power of two up to 16, got {self.lane_steps!r}"
         if self.instruction is None:
-            return None
+            return None if self.code_bits is None else "one with code_bits needs an instruction"
         if len(self.instruction.loops) not in (2, 3) or self.instruction.lanes != 1:
             return f"the loops of {self.instruction!r} must be (depth, columns) or (depth, rows, columns), on one lane"
         if self.instruction.dtypes[2] != self.sums:
             return f"its sums are {self.sums}, but those of {self.instruction!r} are {self.instruction.dtypes[2]}"
         if self.lane_steps != 1:
             return "lane_steps is for micro-kernels without an instruction"
+        return None if self.code_bits is None else self._problem_with_blocks(self.instruction)
+
+    def _problem_with_blocks(self, instruction: Intrinsic) -> str | None:
+        data, codes, sums = instruction.dtypes
+        if data is not DType.INT8 or codes.bytes != 1 or sums is not DType.INT32 or [*self.weights] != [codes]:
+            return "one with code_bits must multiply int8 data by one type of byte, into int32"
+        if self.depth not in (4, 8, 16, 32) or instruction.loops[-1] not in (4, 8, 16):
+            return "one with code_bits must cover a depth of 4, 8, 16 or 32, and 4, 8 or 16 columns"
         return None
 
     @property

@@ -1,6 +1,8 @@
 """The `cpu` target, and the templates and rules that any CPU can use."""
 
 from tilewright.backends.cpu import micro_kernels
+from tilewright.backends.cpu.blocks.rewrites import gate_block_products, pack_block_weights
+from tilewright.backends.cpu.blocks.template import BlockDense, BlockRows
 from tilewright.backends.cpu.llvm import LLVMCodegen
 from tilewright.backends.cpu.processors import describe, diagnose
 from tilewright.backends.cpu.templates import (
@@ -44,6 +46,8 @@ def tilewright_register(registry: Registry) -> None:
     registry.add_templates(*attention.Fused.for_ops("attention", "flex_attention"))
     registry.add_templates(dense.Int8Dense, *conv.Int8Conv.for_ops(*plain, "group_conv1d", "group_conv2d"))
     registry.add_rewrites(widen_activation)
+    registry.add_rewrites(gate_block_products, pack_block_weights)
+    registry.add_templates(BlockDense, BlockRows)
     registry.add_micro_kernels(*micro_kernels.X86)
     registry.add_templates(*narrow.Strip.for_ops(*plain, *grouped), *narrow.Dot.for_ops(*plain), norm.Pieces)
     registry.add_templates(rules.Elementwise, rules.Reduction, rows.Rows, steps.SerialRule, scan.ScanRule)

@@ -6,12 +6,13 @@ The one product reads its data once, and has more columns to share among threads
 while compiling. The split copies nothing, since the kernels after it read their parts in place.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
 from tilewright import ops
 from tilewright.dispatch.rewrites import Const, Match, Op, Value, keeps_elements, rewrite
+from tilewright.graph.block_weights import block_weights
 from tilewright.graph.graph import call_of, is_constant, is_node, joined_labels, made_by
 from tilewright.graph.matching import Operand, operands_of
 from tilewright.ir.tensor import Call, Tensor, constant
@@ -55,8 +56,15 @@ def _siblings(product: Tensor, match: Match) -> Iterator[Tensor]:
         if sibling is None or sibling.inputs[0] is not x or sibling.attrs != call.attrs:
             continue
         own = sibling.inputs[1]
-        if own.dtype is weights.dtype and own.shape[1] == weights.shape[1] and _may_merge(reader, match):
+        is_alike = own.dtype is weights.dtype and own.shape[1] == weights.shape[1]
+        if is_alike and _may_merge(reader, match) and _block_kind(own) == _block_kind(weights):
             yield reader
+
+
+def _block_kind(weights: Tensor) -> Hashable:
+    """Block-quantised weights of different kinds would have to be widened to be joined."""
+    found = block_weights(weights)
+    return found and found.kind
 
 
 def _may_merge(product: Tensor, match: Match) -> bool:

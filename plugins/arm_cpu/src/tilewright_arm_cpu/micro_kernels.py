@@ -1,7 +1,8 @@
 """ARM's micro-kernels: the multiply-add by lane for floats, and three ways to multiply 8-bit integers.
 
 Each of those three is a small matrix product whose operands fill one register. An operand is (rows or columns, k),
-with k innermost unless it says otherwise. The sums are 32 bits, row by row.
+with k innermost unless it says otherwise. The sums are 32 bits, row by row. For block-quantised weights, `sdot`
+and `smmla` each have a form that takes 16 terms of four columns, in words of four terms, so both read one packed copy.
 """
 
 import functools
@@ -126,6 +127,61 @@ def _int8(
     )
 
 
+def _dot_of_words(code: Builder, sums: Sequence[Value], row: Value, *words: Value) -> list[Value]:
+    """`sdot` by element, once for each word of a row's 16 terms."""
+    total = sums[0]
+    for position, weights in enumerate(words):
+        data = code.shuffle(code.reinterpret(row, "i32", 4), [position] * 4)
+        total = _call(code, "dot", (True, True), total, weights, code.reinterpret(data, "i8", 16))
+    return [total]
+
+
+def _matrix_of_words(code: Builder, sums: Sequence[Value], *operands: Value) -> list[Value]:
+    """`smmla` for two rows. It takes eight terms of two rows or columns, so pairs of operands are interleaved first.
+
+    The weights are interleaved once for all the rows, and LLVM cancels the shuffles of the sums between instructions.
+    """
+    first_row, second_row, *words = (code.reinterpret(operand, "i32", 4) for operand in operands)
+    low_halves = [0, 1, 4, 5]
+    high_halves = [2, 3, 6, 7]
+    squares = [code.shuffle(sums[0], halves, sums[1]) for halves in (low_halves, high_halves)]
+    for half, terms in enumerate((low_halves, high_halves)):
+        rows = code.reinterpret(code.shuffle(first_row, terms, second_row), "i8", 16)
+        for pair, order in enumerate(([0, 4, 1, 5], [2, 6, 3, 7])):
+            columns = code.reinterpret(code.shuffle(words[2 * half], order, words[2 * half + 1]), "i8", 16)
+            squares[pair] = _call(code, "mmla", (True, True), squares[pair], rows, columns)
+    return [code.shuffle(squares[0], halves, squares[1]) for halves in (low_halves, high_halves)]
+
+
+def _for_blocks(name: str, feature: str, emit: Callable[..., list[Value]], *, rows: int, cost: float) -> MicroKernel:
+    """An instruction for block-quantised weights, whose codes are unpacked to int8."""
+    int8 = tw.DType.INT8
+
+    def place_of_sum(lane: tw.Index, *at: tw.Index) -> tuple[tw.Index, tw.Index]:
+        return at[0] if rows > 1 else lane * 0, at[-1]
+
+    return MicroKernel(
+        name=name,
+        runs_on=lambda target: isinstance(target, ARMTarget) and feature in target.features,
+        data={int8: Encoding(int8)},
+        weights={int8: Encoding(int8)},
+        sums=tw.DType.INT32,
+        instruction=VectorIntrinsic(
+            f"{name}.words",
+            (int8, int8, tw.DType.INT32),
+            loops=(16, rows, 4) if rows > 1 else (16, 4),
+            width=16,
+            sums=place_of_sum,
+            left=lambda lane, element: [(lane * 0 + row, element) for row in range(rows)],
+            right=lambda lane, element: [(element // 4, element % 4 + 4 * word) for word in range(4)],
+            sums_per_vector=4,
+            emit=emit,
+        ),
+        cost=cost,
+        code_bits=8,
+    )
+
+
 ALL = (
     *itertools.starmap(_by_lane, itertools.product([tw.DType.FLOAT32, tw.DType.FLOAT64], [16, 32], [False, True])),
     *(
@@ -133,6 +189,8 @@ ALL = (
         for signs in [*_SAME_SIGNS, (False, True)]
     ),
     *(_int8("sdot", signs, _dot, side=4, depth=4, cost=0.25, feature="dotprod") for signs in _SAME_SIGNS),
+    _for_blocks("smmla", "i8mm", _matrix_of_words, rows=2, cost=0.2),
+    _for_blocks("sdot", "dotprod", _dot_of_words, rows=1, cost=0.25),
     # Plain NEON multiplies no more integers at once than floats, but it loads less.
     *(
         _int8("neon", signs, _widening, side=4, depth=2, cost=0.9, is_widened=True)

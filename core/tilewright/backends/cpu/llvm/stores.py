@@ -22,6 +22,7 @@ from tilewright.backends.cpu.llvm.builder import (
     memory_type,
     vector_type,
 )
+from tilewright.backends.cpu.llvm.byte_tables import emit_byte_table
 from tilewright.backends.cpu.llvm.indices import Indices
 from tilewright.backends.cpu.llvm.intrinsic import VectorIntrinsic
 from tilewright.errors import Error
@@ -61,8 +62,9 @@ def emit_store(frame: FunctionState, store: Store, masks: list[Guard]) -> None:
     guards = tuple(_Condition(emitter.indices.is_negative(mask), True) for mask in masks)
     if isinstance(intrinsic := store.intrinsic, VectorIntrinsic):
         narrow = _StoreEmitter(frame, replace(store, lane=lane(intrinsic.left_width or intrinsic.width)), masks)
-        left, right = store.values
-        emitter.accumulate(intrinsic, store.targets, narrow.value(left, guards), emitter.value(right, guards))
+        lefts = len(intrinsic.left(ZERO, ZERO))
+        operands = [(narrow if n < lefts else emitter).value(value, guards) for n, value in enumerate(store.values)]
+        emitter.accumulate(intrinsic, store.targets, operands)
         return
     emitter.leading_masks = [guard.value for guard in guards] if emitter.leading_lanes else []
     values = [emitter.value(value, guards) for value in store.values]
@@ -124,7 +126,8 @@ class _StoreEmitter:
             evaluate = self.indices.value if op == "index" else self.indices.is_negative
             return evaluate(args[0], functools.partial(self._checked, guards=guards))
         if op == "select":
-            return self._select(*args, guards=guards)
+            shuffled = emit_byte_table(self.code, node, self.lanes, functools.partial(self.value, guards=guards))
+            return shuffled or self._select(*args, guards=guards)
         if op == "add" and node.dtype.is_float:
             for addend, product in (args, args[::-1]):
                 if product.op == "mul":
@@ -258,7 +261,7 @@ class _StoreEmitter:
             pointer = self._pointer(buffer, offset, guards)
             code.perform(f"llvm.masked.store.{value.suffix}.p0", value, pointer, align, mask)
 
-    def accumulate(self, intrinsic: VectorIntrinsic, targets: Sequence[Expr], left: Value, right: Value) -> None:
+    def accumulate(self, intrinsic: VectorIntrinsic, targets: Sequence[Expr], operands: Sequence[Value]) -> None:
         """Emit an intrinsic: load its vectors of sums, add the products to them, and store them again."""
         code = self.code
         lanes = intrinsic.sums_per_vector
@@ -271,7 +274,7 @@ class _StoreEmitter:
         scalar = memory_type(targets[0].dtype)
         align = targets[0].dtype.bytes
         sums = [code.here(scalar, lanes, f"load {vector_type(scalar, lanes)}, {at}, align {align}") for at in places]
-        for total, at in zip(intrinsic.emit(code, sums, left, right), places, strict=True):
+        for total, at in zip(intrinsic.emit(code, sums, *operands), places, strict=True):
             code.line(f"store {total}, {at}, align {align}")
 
     def _is_column(self, buffer: Buffer, offset: Index) -> bool:
