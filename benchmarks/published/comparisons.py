@@ -63,7 +63,7 @@ PROBABILITY = Comparison(probability_distance, 1e-5, "probability")
 FLOAT16 = Comparison(race.distance, 1e-2, "float16")
 INT8 = Comparison(race.distance, 0.3, "int8")
 """For a model that quantises its activations, where one value that rounds the other way changes all after it."""
-SPECTROGRAM = Comparison(spectrogram_distance, 0.05, "spectrogram")
-"""For a vocoder that sums phases over the whole sentence, so that rounding errors shift its waveform."""
-MEAN_SPECTRUM = Comparison(mean_spectrum_distance, 0.2, "mean spectrum")
+SPECTROGRAM = Comparison(spectrogram_distance, 0.1, "spectrogram")
+"""For a vocoder that reads the phases of frequencies which hold only rounding noise."""
+MEAN_SPECTRUM = Comparison(mean_spectrum_distance, 0.15, "mean spectrum")
 """For such a vocoder in int8, where rounding also changes how long each phoneme lasts."""

@@ -89,19 +89,19 @@ def standardised(images: Any) -> Any:
     return (images - _IMAGENET_MEAN) / _IMAGENET_DEVIATION
 
 
+def padded(rows: list[list[int]], length: int = 0) -> Any:
+    """Rows with zeros added, up to a length or else to that of the longest."""
+    length = length or max(map(len, rows))
+    return np.array([row + [0] * (length - len(row)) for row in rows])
+
+
 def tokenised(tokenizer_file: Path, texts: Sequence[str | tuple[str, str]]) -> Feed:
     """The three inputs of a text encoder, for texts or pairs of texts, padded to the longest."""
-    from tokenizers import Tokenizer
+    from transformers import PreTrainedTokenizerFast
 
-    tokenizer = Tokenizer.from_file(str(tokenizer_file))
-    tokenizer.no_truncation()
-    tokenizer.enable_padding()
-    rows = tokenizer.encode_batch(list(texts))
-    return {
-        "input_ids": np.array([row.ids for row in rows], np.int64),
-        "attention_mask": np.array([row.attention_mask for row in rows], np.int64),
-        "token_type_ids": np.array([row.type_ids for row in rows], np.int64),
-    }
+    tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(tokenizer_file))
+    rows = tokenizer(list(texts), return_token_type_ids=True)
+    return {name: padded(rows[name]) for name in ("input_ids", "attention_mask", "token_type_ids")}
 
 
 class Predecessor:

@@ -5,9 +5,8 @@ import argparse
 from published.catalogue import audio, documents, generation, speech, text, vision
 from published.entry import Entry
 
-ENTRIES = {
-    entry.name: entry for field in (speech, audio, text, generation, documents, vision) for entry in field.ENTRIES
-}
+_LISTED = [*speech.ENTRIES, *audio.ENTRIES, *text.ENTRIES, *generation.ENTRIES, *documents.ENTRIES, *vision.ENTRIES]
+ENTRIES = {entry.name: entry for entry in _LISTED}
 
 
 def named(name: str) -> Entry:

@@ -9,7 +9,7 @@ import numpy as np
 
 from published.comparisons import FLOAT16, INT8
 from published.entry import Entry, Feed
-from published.samples import SENTENCES, Predecessor, tokenised
+from published.samples import SENTENCES, Predecessor, padded, tokenised
 from published.sources import Export, Hub, Wheel
 
 MINILM = Hub("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
@@ -31,12 +31,6 @@ def _ids(table: Wheel, folder: Path) -> Any:
     return json.loads(table.fetch(folder).read_text(encoding="utf-8"))
 
 
-def _padded(rows: list[list[int]], length: int = 0) -> Any:
-    """Rows with zeros added, up to a length or else to that of the longest."""
-    length = length or max(map(len, rows))
-    return np.array([row + [0] * (length - len(row)) for row in rows])
-
-
 def _minilm(folder: Path) -> list[Feed]:
     tokenizer = Hub(MINILM.repository, "tokenizer.json").fetch(folder)
     return [tokenised(tokenizer, texts) for texts in ([" ".join(SENTENCES)], ["tides"], SENTENCES)]
@@ -52,7 +46,7 @@ def _tashkeel(folder: Path) -> list[Feed]:
     id_of = _ids(_piper_tts("tashkeel/input_id_map.json"), folder)
     feeds = []
     for texts in (_ARABIC[:1], _ARABIC[1:2], _ARABIC[::-1]):
-        letters = _padded([[id_of[letter] for letter in text] for text in texts])
+        letters = padded([[id_of[letter] for letter in text] for text in texts])
         lengths = np.array([len(text) for text in texts])
         feeds.append({"char_inputs": letters, "diac_inputs": np.sign(letters), "input_lengths": lengths})
     return feeds
@@ -64,14 +58,14 @@ def _nakdimon(folder: Path) -> list[Feed]:
         [4 if letter == " " else 16 + ord(letter) - ord("\N{HEBREW LETTER ALEF}") for letter in text]
         for text in _HEBREW
     ]
-    return [{"input_1": _padded(batch).astype(np.float32)} for batch in (rows[:1], rows[1:2], rows)]
+    return [{"input_1": padded(batch).astype(np.float32)} for batch in (rows[:1], rows[1:2], rows)]
 
 
 def _g2p_bert(folder: Path) -> list[Feed]:
     """The model tells how each masked "e" is pronounced."""
     id_of = _ids(_g2p_id("bert/token2id.json"), folder)
     rows = [[id_of["[mask]" if letter == "e" else letter] for letter in word] for word in _INDONESIAN]
-    return [{"input_1": _padded(batch, 32)} for batch in (rows[:1], rows)]
+    return [{"input_1": padded(batch, 32)} for batch in (rows[:1], rows)]
 
 
 def _g2p_lstm(folder: Path) -> list[Feed]:
@@ -96,7 +90,7 @@ def _magika(folder: Path) -> list[Feed]:
 
 def _keras_tagger(folder: Path) -> list[Feed]:
     rows = [list(sentence.encode()) for sentence in SENTENCES]
-    return [{"characters": _padded(batch).astype(np.int32)} for batch in (rows, rows[4:5])]
+    return [{"characters": padded(batch).astype(np.int32)} for batch in (rows, rows[4:5])]
 
 
 def _keras_tabular(folder: Path) -> list[Feed]:
