@@ -107,6 +107,17 @@ def transformer(g: Builder, x: str) -> str:
 
 
 @family
+def decoder(g: Builder, layers: int) -> str:
+    """Each layer attends to a cache whose length has a name of its own, as some exporters write it."""
+    x = g.input("n", 8)
+    for layer in range(layers):
+        keys, values = (g.join(g.input(f"past{layer}", 8), g("MatMul", x, g.weights(8, 8))) for _ in range(2))
+        scores = g("Softmax", g("MatMul", g("MatMul", x, g.weights(8, 8)), g("Transpose", keys)))
+        x = g("LayerNormalization", g("Add", x, g("MatMul", scores, values)), 1 + g.weights(8))
+    return x
+
+
+@family
 def position_bias(g: Builder, layers: int) -> str:
     x = g.input("b", "n", 8)
     bias = g("Slice", x, g("Neg", g.size(x, 1)), [END], [1])

@@ -43,7 +43,7 @@ def link_programs(
     report = progress or (lambda done, total, what: None)
     steps = [step for program in programs for step in program.steps]
     storage = choose_storage(steps, {x for program in programs for x in program.homes}, target)
-    stored_kernels = {step: (step.kernel, storage.forms(step)) for step in steps}
+    stored_kernels = {step: (step.kernel.original, storage.forms(step)) for step in steps}
     flat: dict[_StoredKernel, list[FlatKernel]] = {stored: [] for stored in stored_kernels.values()}
     total = len(flat) + 2
     packer = WeightPacker()

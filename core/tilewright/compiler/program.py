@@ -11,7 +11,7 @@ from tilewright.compiler.weights import room
 from tilewright.graph.graph import is_constant
 from tilewright.graph.memory import Lifetime, plan_arena
 from tilewright.ir.index import ZERO, Index, as_index, maximum
-from tilewright.ir.kernel import Buffer, FlatKernel
+from tilewright.ir.kernel import Buffer, FlatKernel, Grid
 from tilewright.ir.tensor import Tensor
 from tilewright.runtime import planning
 from tilewright.runtime.plan import (
@@ -128,33 +128,32 @@ class Program:
                     lifetimes[owner] = replace(lifetimes[owner], last=number)
                 elif owner not in self.homes and not isinstance(owner, Packed):
                     kind = buffer.texture and (buffer.texture, buffer.dtype)
-                    lifetimes[owner] = Lifetime(room(_bytes(buffer)), number, number, step.phase, kind)
+                    lifetimes[owner] = Lifetime(room(_bytes(step, buffer)), number, number, step.phase, kind)
             if kernel.workspace_bytes is not ZERO:
-                lifetimes[number] = Lifetime(kernel.workspace_bytes, number, number, step.phase)
-            worker_bytes[step.phase] = maximum(worker_bytes[step.phase], kernel.worker_bytes)
+                lifetimes[number] = Lifetime(step.kernel.size(kernel.workspace_bytes), number, number, step.phase)
+            worker_bytes[step.phase] = maximum(worker_bytes[step.phase], step.kernel.size(kernel.worker_bytes))
         offsets, arena_bytes = plan_arena(list(lifetimes.values()), self._phase + 1)
         in_arena = dict(zip(lifetimes, offsets, strict=True))
 
-        def place(owner: object, buffer: Buffer) -> Place:
+        def place(step: Step, owner: object, buffer: Buffer) -> Place:
             if isinstance(owner, Packed):
                 name = WEIGHTS
                 offset = as_index(lowered.offsets[owner])
             else:
                 name = self.homes.get(owner, ARENA)
                 offset = in_arena.get(owner, ZERO)
-            return Place(name, offset, _bytes(buffer), buffer.texture and (buffer.texture, buffer.dtype))
+            return Place(name, offset, _bytes(step, buffer), buffer.texture and (buffer.texture, buffer.dtype))
 
         by_phase: list[list[Launch]] = [[] for _ in arena_bytes]
         for number, (step, kernel) in enumerate(launches):
-            grid = kernel.grid
             launch = Launch(
                 kernel.name,
-                tuple(place(*argument) for argument in _arguments(step, kernel, lowered.storage)),
-                tuple(dim.index for dim in kernel.dims),
+                tuple(place(step, *argument) for argument in _arguments(step, kernel, lowered.storage)),
+                tuple(step.kernel.size(dim.index) for dim in kernel.dims),
                 in_arena.get(number, ZERO),
                 tuple(site.message for site in kernel.sites),
                 step.label,
-                None if grid is None else LaunchGrid(grid.blocks, grid.threads, grid.reach),
+                None if kernel.grid is None else _launch_grid(step, kernel.grid),
             )
             by_phase[step.phase].append(launch)
         phases = [*map(Phase, map(tuple, by_phase), arena_bytes, worker_bytes)]
@@ -168,5 +167,10 @@ def _arguments(step: Step, kernel: FlatKernel, storage: StorageChooser) -> Itera
         yield (step, buffer) if buffer.position is None else arguments[buffer.position], buffer
 
 
-def _bytes(buffer: Buffer) -> Index:
-    return buffer.size * buffer.dtype.bytes
+def _bytes(step: Step, buffer: Buffer) -> Index:
+    return step.kernel.size(buffer.size) * buffer.dtype.bytes
+
+
+def _launch_grid(step: Step, grid: Grid) -> LaunchGrid:
+    reach = None if grid.reach is None else step.kernel.size(grid.reach)
+    return LaunchGrid(tuple(map(step.kernel.size, grid.blocks)), grid.threads, reach)

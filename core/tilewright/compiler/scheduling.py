@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from tilewright import ops
 from tilewright.compiler.choosing import Forced, TemplateChooser
 from tilewright.compiler.inlining import inline_cheap_stages
+from tilewright.compiler.renaming import SizeRenamer, anonymous
 from tilewright.compiler.steps import Argument, KernelSource, Use, argument_for
 from tilewright.dispatch.knobs import Candidate, Config
 from tilewright.dispatch.registry import Catalogue
@@ -19,7 +20,7 @@ from tilewright.graph.fuse import Group
 from tilewright.graph.graph import call_of, is_constant, operation_of
 from tilewright.ir import expr
 from tilewright.ir.compute import compute
-from tilewright.ir.index import as_index, volume
+from tilewright.ir.index import Dim, as_index, volume
 from tilewright.ir.scan import Scan
 from tilewright.ir.tensor import Compute, Tensor, placeholder, stages
 from tilewright.ir.tree import Block, LoopKind, LoopTree, StepBlock, blocks_in, loops_in, nest_of
@@ -53,6 +54,8 @@ class Scheduler(TemplateChooser):
     def __init__(self, registry: Catalogue, target: Target, forced: Forced | None) -> None:
         super().__init__(registry, target, forced)
         self._kernels: dict[Hashable, tuple[KernelSource, list[Tensor]]] = {}
+        self._by_anonymous_key: dict[Hashable, tuple[Hashable, tuple[Dim, ...]]] = {}
+        """For each key without the names of its sizes: the first key of that kind, and its sizes."""
         self._literals: dict[Hashable, list[expr.Expr | None]] = {}
         """For each structure, the value of each input of its first group that is a single number."""
 
@@ -81,7 +84,7 @@ class Scheduler(TemplateChooser):
             x: literals[x] for x, old in zip(inputs, first, strict=True) if x in literals and literals[x] is old
         }
         key = structure, *map(literals.get, inputs)
-        if key not in self._kernels:
+        if key not in self._kernels and not self._reuse_with_other_sizes(key, group.label):
             placeholders = [_placeholder_for(x, literals.get(x)) for x in inputs]
             tree, uses = self._schedule(group, template, tuned, placeholders, literals)
             read = {own for own, x in zip(placeholders, inputs, strict=True) if x in group.operands}
@@ -90,6 +93,19 @@ class Scheduler(TemplateChooser):
         kernel, placeholders = self._kernels[key]
         actual = {own: x for own, x in zip(placeholders, inputs, strict=True) if x not in literals}
         return kernel, [argument_for(tensor, actual) for tensor in kernel.tree.inputs]
+
+    def _reuse_with_other_sizes(self, key: Hashable, label: str) -> bool:
+        """Give a key the kernel of an earlier one that differs only in its sizes' names. Say if there is one."""
+        if (found := anonymous(key)) is None:
+            return False
+        anonymous_key, sizes = found
+        first_key, first_sizes = self._by_anonymous_key.setdefault(anonymous_key, (key, sizes))
+        if first_key not in self._kernels:
+            return False
+        kernel, placeholders = self._kernels[first_key]
+        renamer = SizeRenamer(dict(zip(first_sizes, sizes, strict=True)))
+        self._kernels[key] = replace(kernel, label=label, renames=(kernel, renamer)), placeholders
+        return True
 
     def _schedule(
         self,

@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tilewright.compiler.renaming import SizeRenamer
 from tilewright.dispatch.knobs import Config, Knobs
 from tilewright.dispatch.registry import Verdict
 from tilewright.dispatch.template import Rule, Template
 from tilewright.evaluate import evaluate
+from tilewright.ir.index import Index, Size, as_index
 from tilewright.ir.tensor import Array, Tensor, stages
 from tilewright.ir.tree import LoopTree
 
@@ -35,6 +37,17 @@ class KernelSource:
     operands: frozenset[Tensor] = frozenset()
     """The inputs that a template's own operator reads, and not those that only its epilogue reads."""
     uses: Sequence[Use] = ()
+    renames: tuple[KernelSource, SizeRenamer] | None = None
+    """If this is another kernel, launched with other symbolic sizes: that kernel, and what exchanges the sizes."""
+
+    @property
+    def original(self) -> KernelSource:
+        """The kernel whose code this one runs."""
+        return self if self.renames is None else self.renames[0]
+
+    def size(self, in_tree: Size) -> Index:
+        """Return what a size of the tree, or of the code that is made from it, stands for in this kernel."""
+        return as_index(in_tree) if self.renames is None else self.renames[1].index(as_index(in_tree))
 
     @property
     def parameters(self) -> list[Tensor]:
