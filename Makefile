@@ -8,7 +8,7 @@ EXAMPLES := fpga,c99
 # An environment for each processor, so that one's install overlaps another's tests. The longest are named first.
 SIDE_BY_SIDE := PYTEST_XDIST_AUTO_NUM_WORKERS=1 $(BIN)/tox run-parallel --parallel-no-spinner
 
-.PHONY: demo test test-full published bench bench-families bench-published bench-scaling bench-tune bench-gpu bench-arm test-cuda bench-cuda checkers clean
+.PHONY: demo test test-full published bench bench-families bench-published bench-llm bench-scaling bench-tune bench-gpu bench-arm test-cuda bench-cuda checkers clean
 
 demo: .venv/.tilewright
 	$(BIN)/python examples/resnet18.py build/resnet18.onnx
@@ -62,8 +62,14 @@ bench-published: .venv/.tox
 	$(RUN) race -- $(EXPORTS)/detr_*/*.onnx --seq 512 $(call record,race-detr)
 	$(RUN) generate -- $(EXPORTS)/gpt2_*/*.onnx $(call record,generate)
 
+# The first time, this builds llama.cpp for this processor, which takes about ten minutes on two cores.
+bench-llm: .venv/.tox
+	@command -v c++ >/dev/null || $(call INSTALL,g++)
+	$(RUN) llm-peers
+	$(RUN) llm-race -- $(call record,llm)
+
 bench-scaling: .venv/.tox
-	$(RUN) compile-scaling -- transformer position_bias unet unnamed_axes reflections \
+	$(RUN) compile-scaling -- transformer decoder position_bias unet unnamed_axes reflections \
 		$(call record,compile-scaling)
 	$(RUN) compile-scaling -- unnamed_axes branches --nodes 50 --stage export $(call record,export-scaling)
 	$(RUN) node-tests -- $(call record,node-tests)
