@@ -27,7 +27,7 @@ from tilewright.runtime import cache
 from tilewright.runtime.artifact import Artifact
 from tilewright.runtime.containers import with_containers
 from tilewright.runtime.model import Model
-from tilewright.runtime.options import Options
+from tilewright.runtime.options import Options, checked_precision
 from tilewright.runtime.randomness import checked_seed
 from tilewright.runtime.state import StatefulModel, checked_pairs
 
@@ -50,6 +50,7 @@ def compile(
     winograd: bool = True,
     records: str | os.PathLike[str] | None = None,
     state: Mapping[str, str] | None = None,
+    state_precision: str = "float32",
     seed: int | None = None,
     progress: Progress | bool | None = None,
 ) -> Model:
@@ -60,11 +61,13 @@ def compile(
     targets that have a choice: an index, a name, or "emulated". With `precision="float16"`, tensors are stored as
     float16, and worked on in float32. `winograd=False` has every convolution do all its multiplications. `records` is
     a log from `tw.tune` to apply. `state` maps the name of each input that lives between runs to that of the output
-    which is its next value. With a `seed`, a model with random operators goes through the same sequence of values.
+    which is its next value, and `state_precision="float16"` keeps those that are appended to as float16. With a `seed`,
+    a model with random operators goes through the same sequence of values.
     A long compile shows a bar on a terminal, unless `progress` is False, or is a function to report to instead.
     """
     options = Options.checked(target, threads, device, precision, winograd, records)
     options = replace(options, state=checked_pairs({} if state is None else state))
+    options = replace(options, state_precision=checked_precision(state_precision, "state_precision"))
     seed = checked_seed(seed)
     compiled = _compile(model, options, _checked_shapes(shapes), progress)
     compiled.reseed(seed)

@@ -44,7 +44,7 @@ def compile_graph(
     backend, target = plugins.installed().resolve(options)
     if options.state:
         require_pairs(model.signature(), options.state)
-        model = with_state(model, options.state) if isinstance(model, Graph) else model
+        model = with_state(model, options) if isinstance(model, Graph) else model
     if backend.interpreter is None:
         steering = Steering(forced=forced, choices=Choices.of(options, target))
         return compile_with_report(model, backend, target, steering, progress).artifact

@@ -64,6 +64,29 @@ class _NativeFrame(RunFrame, Reusable):
         return memory.address(array)
 
 
+class Resident(Executable):
+    """Runs a model some of whose inputs are the same arrays in every run. Its own runs take only the others.
+
+    The Plan checks the sizes and asks for its memory, so Python works out neither for sizes that it has not seen.
+    """
+
+    def __init__(self, whole: NativeExecutable, arrays: Sequence[Array | None]) -> None:
+        """`arrays` has an entry for each input, which is None for those that runs give."""
+        self._whole = whole
+        self._arrays = arrays
+        self._addresses = [*map(memory.address, arrays)]
+        self._given = [position for position, array in enumerate(arrays) if array is None]
+
+    def run(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs, times: int = 0) -> None:
+        addresses = self._addresses.copy()
+        for position, array in zip(self._given, inputs, strict=True):
+            addresses[position] = memory.address(array)
+        self._whole.run_at(addresses, sizes, outputs, 0, times)
+
+    def profile(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs) -> list[KernelTime]:
+        return self._whole.times_of(lambda times: self.run(inputs, sizes, outputs, times))
+
+
 class NativeExecutable(Executable):
     def __init__(self, artifact: Artifact, device: str | None) -> None:
         self._artifact = artifact
@@ -78,21 +101,25 @@ class NativeExecutable(Executable):
 
     def run(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs, times: int = 0) -> None:
         """`times` is the address for `Context.TIMES`."""
-        artifact = self._artifact
-        if POOL.threads < artifact.threads:
-            POOL.grow(artifact.threads, artifact.code[abi.POOL_OBJECT])
         if sizes.notes is None:
-            needed = first_arena_bytes(artifact.plan, sizes, artifact.threads)
+            needed = first_arena_bytes(self._artifact.plan, sizes, self._artifact.threads)
             if needed > host.memory_bytes():
                 raise Error(host.too_large(needed, _PURPOSE))
             sizes.notes = needed
-        frame = self._spares.take(sizes.notes) or _NativeFrame(artifact.plan, self._layout, self._entry)
+        self.run_at([*map(memory.address, inputs)], sizes, outputs, sizes.notes, times)
+
+    def run_at(self, addresses: list[int], sizes: Sizes, outputs: Outputs, arena_bytes: int, times: int) -> None:
+        """Run on the inputs at these addresses, in a frame that has at least `arena_bytes` or is new."""
+        artifact = self._artifact
+        if POOL.threads < artifact.threads:
+            POOL.grow(artifact.threads, artifact.code[abi.POOL_OBJECT])
+        frame = self._spares.take(arena_bytes) or _NativeFrame(artifact.plan, self._layout, self._entry)
         slots = frame.slots
         try:
             if frame.ready_for != (wanted := (sizes, POOL.address, times)):
                 self._prepare(frame, sizes, times)
                 frame.ready_for = wanted
-            slots[self._layout.callers] = [*map(memory.address, inputs), *map(memory.address, outputs(sizes))]
+            slots[self._layout.callers] = [*addresses, *map(memory.address, outputs(sizes))]
             slots[_RESUME] = 0
             if outcome := self._entry(slots):
                 frame.finish(outcome, sizes, outputs)
@@ -103,10 +130,13 @@ class NativeExecutable(Executable):
             self._spares.give(frame, slots[_USED_BYTES])
 
     def profile(self, inputs: Sequence[Array], sizes: Sizes, outputs: Outputs) -> list[KernelTime]:
+        return self.times_of(lambda times: self.run(inputs, sizes, outputs, times))
+
+    def times_of(self, run: Callable[[int], None]) -> list[KernelTime]:
         """The clock is read between the kernels of one native call, so caches and threads are as in any run."""
         launches = self._artifact.plan.launches
         times = (ctypes.c_int64 * (1 + 2 * len(launches)))()
-        self.run(inputs, sizes, outputs, ctypes.addressof(times))
+        run(ctypes.addressof(times))
         totals = zip(launches, times[1::2], times[2::2], strict=True)
         return [KernelTime(x.label, x.kernel, nanoseconds / 1e9) for x, nanoseconds, calls in totals if calls]
 

@@ -79,10 +79,15 @@ class Options:
             raise Error(f"threads must be a whole number from 1 to {abi.MAX_THREADS}, got {threads!r}")
         if isinstance(device, bool) or not (isinstance(device, str | None) or hasattr(device, "__index__")):
             raise Error(f"device must be a name, an index or 'emulated', got {device!r}")
-        if not isinstance(precision, str) or precision not in _PRECISIONS:
-            raise Error(f"precision must be {' or '.join(map(repr, _PRECISIONS))}, got {precision!r}")
+        precision = checked_precision(precision)
         if not isinstance(winograd, bool):
             raise Error(f"winograd must be True or False, got {winograd!r}")
         where = None if device is None else str(device)
         log = None if records is None else LogFile.read(records)
-        return Options(target, int(threads), where, str(precision), winograd, records=log)
+        return Options(target, int(threads), where, precision, winograd, records=log)
+
+
+def checked_precision(precision: object, name: str = "precision") -> str:
+    if not isinstance(precision, str) or precision not in _PRECISIONS:
+        raise Error(f"{name} must be {' or '.join(map(repr, _PRECISIONS))}, got {precision!r}")
+    return str(precision)

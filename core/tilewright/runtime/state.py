@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,9 +17,11 @@ import numpy as np
 from tilewright.errors import Error
 from tilewright.ir.index import Dim
 from tilewright.ir.tensor import Array
-from tilewright.runtime.model import Executable, KernelTime, Model, Out, Outputs, as_array, new_output
+from tilewright.runtime.model import Executable, KernelTime, Model, Out, Outputs, as_array
+from tilewright.runtime.native import NativeExecutable, Resident
 from tilewright.runtime.plan import Signature, TensorInfo
 from tilewright.runtime.sizes import Sizes
+from tilewright.runtime.state_buffers import GrowingBuffer, zeros
 
 _FIRST_CAPACITY = 64
 
@@ -35,6 +38,14 @@ class StatefulModel(Model):
         self.random_stream = inner.random_stream
         self.device = inner.device
         self.has_clock = inner.has_clock
+        stored = {info.name: info for info in inner.inputs if info.name in self.pairs}
+        in_place = inner.signature.state
+        self.growing = {x.name: GrowingBuffer(x, stored[x.name]) for x in in_place if x.axis is not None}
+        self.overwritten = [x.name for x in in_place if x.axis is None]
+        self.state_infos = stored | {name: buffer.shown for name, buffer in self.growing.items()}
+        """Each tensor of the state, as the model describes it."""
+        self.next_lengths = {(x.kept.length_dim, x.kept.next_length) for x in self.growing.values()}
+        """The size that stands for each length, with what a run makes of it."""
 
     def state(self, capacity: int | None = None, initial: Mapping[str, Any] | None = None) -> State:
         return State(self, capacity, initial or {})
@@ -87,9 +98,8 @@ class State:
         self._model = model
         self._inner = model.inner
         self._capacity = None if capacity is None else int(capacity)
-        self._infos = {info.name: info for info in model.inner.inputs if info.name in model.pairs}
-        self._in_place = {kept.name: kept for kept in model.inner.signature.state}
-        self._growing = [kept for kept in self._in_place.values() if kept.axis is not None]
+        self._infos = model.state_infos
+        self._growing = model.growing
         self._lock = threading.RLock()
         self.reset(initial)
 
@@ -103,23 +113,25 @@ class State:
         if not isinstance(initial, Mapping | None):
             raise Error(f"initial must be a dict of arrays by name, got {type(initial).__name__}")
         arrays = {name: self._checked(name, value) for name, value in (initial or {}).items()}
-        lengths = {kept.name: arrays[kept.name].shape[kept.axis or 0] for kept in self._growing if kept.name in arrays}
+        lengths = {name: arrays[name].shape[x.axis] if name in arrays else 0 for name, x in self._growing.items()}
         self._require_room(max(lengths.values(), default=0))
         with self._lock:
             self._initial = arrays
             """What the user gave, until the first run shows the other sizes and the tensors are made."""
-            self._tensors: dict[str, Any] = {}
-            self._lengths = {kept.name: lengths.get(kept.name, 0) for kept in self._growing}
+            self._memory: _Memory | None = None
+            self._lengths: dict[Any, int] = lengths
+            """By each tensor's name until the first run, and from then on by the size that stands for its length."""
             self._is_half_written = False
 
     def rewind(self, length: int) -> None:
         """Keep only the first `length` positions."""
         with self._lock:
-            if others := self._infos.keys() - self._lengths.keys():
-                raise Error(f"state '{min(others)}' is not only appended to, so it cannot be rewound; use reset")
+            if len(self._growing) < len(self._infos):
+                other = min(self._infos.keys() - self._growing.keys())
+                raise Error(f"state '{other}' is not only appended to, so it cannot be rewound; use reset")
             if not hasattr(length, "__index__") or not 0 <= length <= self.length:
                 raise Error(f"rewind takes a length from 0 to {self.length}, got {length!r}")
-            self._lengths = {name: min(own, int(length)) for name, own in self._lengths.items()}
+            self._lengths = {key: min(own, int(length)) for key, own in self._lengths.items()}
 
     def run(self, inputs: Mapping[str, Any], out: Out = None) -> dict[str, Any]:
         """As `Model.run`, without the state's own inputs and outputs. The state moves on only if the run succeeds."""
@@ -134,93 +146,122 @@ class State:
         with self._lock:
             self._require_known(name)
             self._require_whole()
-            if name not in self._tensors and name not in self._initial:
-                raise Error(f"state '{name}' has no shape until the first run; give it an initial value")
-            return np.array(self._used_part(name))
+            if self._memory is None:
+                if name not in self._initial:
+                    raise Error(f"state '{name}' has no shape until the first run; give it an initial value")
+                return np.array(self._initial_value(name))
+            array = self._inner.fetch(self._memory.tensors[name])
+            if (buffer := self._growing.get(name)) is None:
+                return np.array(array)
+            return buffer.read(array, self._lengths[buffer.kept.length_dim])
 
     def __reduce__(self) -> NoReturn:
         raise Error("a state cannot be pickled or copied; read its tensors by name, and pass them as initial=")
 
     def _run(self, inputs: Mapping[str, Any], out: Out, *, is_timed: bool) -> tuple[dict[str, Any], list[KernelTime]]:
-        arrays = self._model.checked_inputs(inputs)
+        """Decoding spends its time in Python here, so nothing on the usual path goes through every tensor."""
+        model = self._model
+        arrays = model.checked_inputs(inputs)
+        if isinstance(out, Mapping) and (own := out.keys() & model.pairs.values()):
+            raise Error(f"out: output '{min(own)}' goes into the state; read it from there after the run")
+        shown = _sizes_shown_by([(info, arrays[info.name]) for info in model.inputs])
         with self._lock:
             self._require_whole()
-            tensors = self._tensors or self._first_tensors(arrays)
-            known = self._known_lengths()
-            lengths = self._next_lengths(arrays, tensors, known)
-            tensors = self._with_room(tensors, max(lengths.values(), default=0))
-            if isinstance(out, Mapping) and (own := out.keys() & self._model.pairs.values()):
-                raise Error(f"out: output '{min(own)}' goes into the state; read it from there after the run")
-            results, times = self._inner.execute(
-                {**arrays, **tensors}, out, is_timed=is_timed, known=tuple(known.items()), starting=self._starting
-            )
-            fed_back = {name: results.pop(output) for name, output in self._model.pairs.items() if output in results}
-            self._tensors = tensors | fed_back
-            self._lengths = lengths
+            memory = self._memory
+            if memory is None:
+                starts = self._first_tensors(shown)
+                lengths = self._first_lengths()
+                own_sizes = _sizes_shown_by([(self._infos[name], start) for name, start in starts.items()])
+            else:
+                lengths = self._lengths
+                own_sizes = memory.sizes
+            sizes = Sizes(self._inner.signature, own_sizes | shown | lengths, {})
+            next_lengths = _next_lengths(model, sizes)
+            needed = max(next_lengths.values(), default=0)
+            self._require_room(needed)
+            if memory is None:
+                memory = self._first_memory(starts, needed)
+            elif needed > memory.capacity:
+                memory = self._larger_memory(memory, needed)
+
+            if memory.resident is not None:
+                known = (*memory.sizes.items(), *lengths.items())
+                results, times = memory.resident.execute(arrays, out, is_timed=is_timed, known=known)
+            else:
+                results, times = self._inner.execute(
+                    arrays | memory.tensors, out, is_timed=is_timed, known=(*lengths.items(),), starting=self._starting
+                )
+                fed_back = {name: results.pop(output) for name, output in model.pairs.items() if output in results}
+                memory = _Memory(model, memory.tensors | fed_back, memory.capacity) if fed_back else memory
+            self._memory = memory
+            self._lengths = next_lengths
             self._initial = {}
             self._is_half_written = False
             return results, times
 
     def _starting(self) -> None:
         """Appending leaves the old positions as they are, but a run that overwrites some must finish."""
-        self._is_half_written = bool(self._tensors) and len(self._growing) < len(self._in_place)
+        self._is_half_written = self._memory is not None and bool(self._model.overwritten)
 
-    def _first_tensors(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """Make the tensors, whose open sizes come from the first inputs and from the initial values. Others are 0."""
-        given = [(info, inputs[info.name]) for info in self._model.inputs]
-        given += [(self._infos[name], array) for name, array in self._initial.items()]
-        sizes = _sizes_shown_by(given)
+    def _initial_value(self, name: str) -> Array:
+        """What the user gave, less any positions that have since been rewound."""
+        array = self._initial[name]
+        if name not in self._growing:
+            return array
+        return array[(*[slice(None)] * self._growing[name].axis, slice(self._lengths[name]))]
+
+    def _first_tensors(self, shown: dict[Dim, int]) -> dict[str, Array]:
+        """The starting values. Their open sizes come from the first inputs and the initial values, or else are 0."""
+        sizes = _sizes_shown_by([(self._infos[name], array) for name, array in self._initial.items()]) | shown
         tensors = {}
         for name, info in self._infos.items():
             if name in self._initial:
-                tensors[name] = np.array(self._used_part(name))
+                tensors[name] = np.array(self._initial_value(name))
                 continue
-            axis = self._in_place[name].axis if name in self._in_place else None
-            zeros = {open_size: 0 for _, open_size in info.open_axes if open_size not in sizes}
-            shape = Sizes(self._inner.signature, sizes | zeros, {}).shape(info.shape)
+            unknown = {open_size: 0 for _, open_size in info.open_axes if open_size not in sizes}
+            no_positions = {self._growing[name].kept.length_dim: 0} if name in self._growing else {}
+            shape = Sizes(self._inner.signature, sizes | unknown | no_positions, {}).shape(info.shape)
             if shape is None:
                 raise Error(f"the inputs do not show the shape of state {info}; give it an initial value")
-            tensors[name] = _zeros(info, shape if axis is None else _with_size(shape, axis, 0))
-        overwritten = (kept.name for kept in self._in_place.values() if kept.axis is None)
-        return tensors | {name: self._inner.executable.keep(tensors[name]) for name in overwritten}
+            tensors[name] = zeros([info], [shape])[0]
+        return tensors
 
-    def _known_lengths(self) -> dict[Dim, int]:
+    def _first_lengths(self) -> dict[Dim, int]:
         """The value of each size that stands for a length. Tensors that share one must be equally long."""
         known: dict[Dim, int] = {}
-        for kept in self._growing:
-            if known.setdefault(kept.length_dim, self._lengths[kept.name]) != self._lengths[kept.name]:
+        for name, buffer in self._growing.items():
+            length = buffer.kept.length_dim
+            if known.setdefault(length, self._lengths[name]) != self._lengths[name]:
                 raise Error(
-                    f"state '{kept.name}' has {self._lengths[kept.name]} positions, and another whose length is also "
-                    f"'{kept.length}' has {known[kept.length_dim]}; give them initial values of the same length"
+                    f"state '{name}' has {self._lengths[name]} positions, and another whose length is also "
+                    f"'{length.name}' has {known[length]}; give them initial values of the same length"
                 )
         return known
 
-    def _next_lengths(
-        self, inputs: Mapping[str, Any], tensors: Mapping[str, Any], known: dict[Dim, int]
-    ) -> dict[str, int]:
-        arrays = {**inputs, **tensors}
-        shown = _sizes_shown_by([(info, arrays[info.name]) for info in self._inner.inputs])
-        sizes = Sizes(self._inner.signature, shown | known, {})
-        return {kept.name: sizes[kept.next_length] for kept in self._growing}
-
-    def _with_room(self, tensors: dict[str, Any], needed: int) -> dict[str, Any]:
-        """The tensors, with those that grow moved to larger memory if they need it. All have the same capacity."""
-        self._require_room(needed)
-        if self._tensors and all(tensors[kept.name].shape[kept.axis] >= needed for kept in self._growing):
-            return tensors
+    def _first_memory(self, starts: dict[str, Array], needed: int) -> _Memory:
         capacity = self._capacity or max(2 * needed, _FIRST_CAPACITY)
-        larger = dict(tensors)
-        for kept in self._growing:
-            axis = kept.axis or 0
-            old = self._used_part(kept.name) if self._tensors else tensors[kept.name]
-            new = _zeros(self._infos[kept.name], _with_size(old.shape, axis, capacity))
-            new[_first(axis, old.shape[axis])] = old
-            larger[kept.name] = self._inner.executable.keep(new)
-        return larger
+        buffers = self._new_buffers({name: starts[name].shape for name in self._growing}, capacity)
+        for name, buffer in buffers.items():
+            self._growing[name].write(buffer, starts[name])
+        in_place = buffers | {name: starts[name] for name in self._model.overwritten}
+        return _Memory(self._model, starts | self._kept(in_place), capacity)
 
-    def _used_part(self, name: str) -> Array:
-        array = self._initial[name] if name in self._initial else self._inner.fetch(self._tensors[name])
-        return array[_first(self._in_place[name].axis or 0, self._lengths[name])] if name in self._lengths else array
+    def _larger_memory(self, memory: _Memory, needed: int) -> _Memory:
+        """The tensors, with those that grow moved to larger memory. All have the same capacity."""
+        shapes = {name: memory.tensors[name].shape[: len(self._infos[name].shape)] for name in self._growing}
+        buffers = self._new_buffers(shapes, 2 * needed)
+        for name, buffer in buffers.items():
+            growing = self._growing[name]
+            growing.copy(self._inner.fetch(memory.tensors[name]), buffer, self._lengths[growing.kept.length_dim])
+        return _Memory(self._model, memory.tensors | self._kept(buffers), 2 * needed)
+
+    def _new_buffers(self, shapes: Mapping[str, Sequence[int]], capacity: int) -> dict[str, Array]:
+        """Zeros for each tensor that grows, given its shape on the other axes."""
+        larger = [buffer.shape_for(shapes[name], capacity) for name, buffer in self._growing.items()]
+        return dict(zip(self._growing, zeros([x.stored for x in self._growing.values()], larger), strict=True))
+
+    def _kept(self, arrays: Mapping[str, Array]) -> dict[str, Any]:
+        return {name: self._inner.executable.keep(array) for name, array in arrays.items()}
 
     def _checked(self, name: str, value: Any) -> Array:
         self._require_known(name)
@@ -247,6 +288,45 @@ class State:
             raise Error("the last run failed while it was overwriting the state; reset the state")
 
 
+class _Memory:
+    """The tensors of a state as the inner model takes them, and what follows from them alone."""
+
+    def __init__(self, model: StatefulModel, tensors: dict[str, Any], capacity: int) -> None:
+        self.tensors = tensors
+        self.capacity = capacity
+        """How many positions those that grow have room for."""
+        stored = [(info, tensors[info.name]) for info in model.inner.inputs if info.name in tensors]
+        self.sizes = _sizes_shown_by(stored)
+        self.resident = _with_resident_tensors(model, self) if len(model.growing) == len(tensors) else None
+        """A model that takes only the caller's inputs, if every run can use these very tensors."""
+
+
+def _with_resident_tensors(model: StatefulModel, memory: _Memory) -> Model | None:
+    inner = model.inner
+    if not isinstance(inner.executable, NativeExecutable):
+        return None
+    sizes = Sizes(inner.signature, memory.sizes, {})
+    for info in inner.inputs:
+        if info.name in memory.tensors and sizes.shape(info.shape) != memory.tensors[info.name].shape:
+            return None  # An ordinary run checks these shapes itself, and says what is wrong with them.
+    given = tuple(info for info in inner.signature.inputs if info.name not in memory.tensors)
+    executable = Resident(inner.executable, [memory.tensors.get(info.name) for info in inner.signature.inputs])
+    resident = Model(replace(inner.signature, inputs=given, checks=()), executable, inner.target, inner.threads)
+    resident.random_stream = inner.random_stream
+    return resident
+
+
+def _next_lengths(model: StatefulModel, sizes: Sizes) -> dict[Dim, int]:
+    lengths: dict[Dim, int] = {}
+    for length, next_length in model.next_lengths:
+        if lengths.setdefault(length, value := sizes[next_length]) != value:
+            raise Error(
+                f"the tensors of the state whose length is '{length.name}' would have {lengths[length]} and {value} "
+                "positions; give their lengths different names"
+            )
+    return lengths
+
+
 def _sizes_shown_by(given: Sequence[tuple[TensorInfo, Any]]) -> dict[Dim, int]:
     sizes: dict[Dim, int] = {}
     for info, array in given:
@@ -255,21 +335,3 @@ def _sizes_shown_by(given: Sequence[tuple[TensorInfo, Any]]) -> dict[Dim, int]:
         for axis, open_size in info.open_axes:
             sizes.setdefault(open_size, array.shape[axis])
     return sizes
-
-
-def _zeros(info: TensorInfo, shape: tuple[int, ...]) -> Array:
-    try:
-        array: Array = new_output(info, shape, None)
-    except Error:
-        raise Error(f"there is no memory for state '{info.name}' of shape {list(shape)}; use less capacity") from None
-    array.fill(0)
-    return array
-
-
-def _with_size(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
-    return (*shape[:axis], size, *shape[axis + 1 :])
-
-
-def _first(axis: int, length: int) -> tuple[slice, ...]:
-    """The index of the first positions along an axis."""
-    return (*[slice(None)] * axis, slice(length))

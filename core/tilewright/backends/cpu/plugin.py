@@ -11,6 +11,7 @@ from tilewright.backends.cpu.templates import (
     conv,
     dense,
     depthwise,
+    grouped_attention,
     narrow,
     norm,
     planar,
@@ -44,6 +45,7 @@ def tilewright_register(registry: Registry) -> None:
     registry.add_templates(*pool.Pool.for_ops("max_pool", "avg_pool"))
     registry.add_templates(dense.Dense, dense.NoPack, dense.BatchMatmul, winograd.Winograd)
     registry.add_templates(*attention.Fused.for_ops("attention", "flex_attention"))
+    registry.add_templates(grouped_attention.Spans)
     registry.add_templates(dense.Int8Dense, *conv.Int8Conv.for_ops(*plain, "group_conv1d", "group_conv2d"))
     registry.add_rewrites(widen_activation)
     registry.add_rewrites(gate_block_products, pack_block_weights)

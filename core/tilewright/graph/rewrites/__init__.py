@@ -2,7 +2,17 @@
 
 from tilewright.dispatch.plugins import hookimpl
 from tilewright.dispatch.registry import Registry
-from tilewright.graph.rewrites import attention, chains, composites, moves, norms, quantised, siblings, spectra
+from tilewright.graph.rewrites import (
+    attention,
+    chains,
+    composites,
+    moves,
+    norms,
+    quantised,
+    siblings,
+    spectra,
+    tiled_keys,
+)
 
 TILEWRIGHT_INTERFACE = 1
 
@@ -21,6 +31,7 @@ def tilewright_register(registry: Registry) -> None:
     )
     registry.add_rewrites(
         norms.fold_batch_norm,
+        tiled_keys.tile_keys,
         composites.fall_apart,
         norms.gather_group_norm,
         norms.gather_softmax,

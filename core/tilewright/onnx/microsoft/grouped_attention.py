@@ -1,10 +1,5 @@
 """ONNX Runtime's GroupQueryAttention and SparseAttention, in which a group of query heads shares each head of keys.
 
-The heads of a group become rows of one matrix, so the fused kernel reads each key once for all of them:
-
-    queries   (batch, key heads, length * group, head size)      the row of a token's head is token * group + member
-    keys      (batch, key heads, total length, head size)
-
 Each entry of the batch has its own number of tokens. Those come from data, so they decide masks and not shapes.
 """
 
@@ -18,12 +13,21 @@ from tilewright.ir.dtype import DType
 from tilewright.ir.index import Size, as_index, as_size
 from tilewright.ir.tensor import Tensor, constant
 from tilewright.onnx.microsoft.cache_formats import cache_formats
-from tilewright.onnx.microsoft.heads import as_int32, blend, by_token, numbers, scaled_scores, swap_heads_and_tokens
-from tilewright.onnx.microsoft.operands import positive_attribute, read_size, refuse_inputs, widened, with_rank
-from tilewright.onnx.microsoft.rotary import rotate, rows_at
+from tilewright.onnx.microsoft.heads import (
+    as_int32,
+    blend,
+    by_token,
+    numbers,
+    scale_by_head_size,
+    scaled_scores,
+    swap_heads_and_tokens,
+)
+from tilewright.onnx.microsoft.operands import positive_attribute, read_size, refuse_inputs, with_rank
+from tilewright.onnx.microsoft.rotary import rows_at
 from tilewright.onnx.node import Node, converts
 from tilewright.ops.attention_masks import bias_of_grouped_heads, blocks_of_sparse_rows, mask_outside_span
 from tilewright.ops.elementwise import converted
+from tilewright.ops.grouped_attention import grouped_scores, softmax_with_sinks, span_attention
 from tilewright.ops.kv_cache import append_to_cache, checked_lengths
 
 
@@ -63,7 +67,7 @@ def _group_query_attention(node: Node) -> tuple[Tensor | None, ...]:
     window = node.attribute("local_window_size", int, -1)
     q, k, v = _tokens(node)
     batch, length, heads, _ = q.shape
-    key_heads, group = _groups_of(q, k)
+    key_heads, _ = _groups_of(q, k)
     step = _step_of(node, batch, length)
     q, k = _rotated(node, _rotary_positions(node, step), q, k, tables_at=7)
 
@@ -75,14 +79,10 @@ def _group_query_attention(node: Node) -> tuple[Tensor | None, ...]:
     else:
         keys, values = (_appended(node.optional(3 + n), x, step) for n, x in enumerate(new))
 
-    queries = _in_groups(q, key_heads)
     k = key_format.decode(keys.attended)
     v = value_format.decode(values.attended)
-    blended, scores = _attend(node, step, queries, k, v, evicted=keys.evicted, group=group, window=window)
-    if scores is not None:
-        by_member = ops.reshape(converted(scores, q.dtype), [batch, key_heads, length, group, step.total])
-        scores = ops.reshape(ops.transpose(by_member, [0, 1, 3, 2, 4]), [batch, heads, length, step.total])
-    return _as_output(blended, q), keys.present, values.present, scores
+    blended, scores = _attend(node, step, q, k, v, evicted=keys.evicted, window=window)
+    return ops.reshape(blended, [batch, length, heads * blended.shape[3]]), keys.present, values.present, scores
 
 
 @converts("com.microsoft.SparseAttention")
@@ -106,8 +106,8 @@ def _sparse_attention(node: Node) -> tuple[Tensor, ...]:
     rows = ops.add(ops.multiply(layout_of_head, as_int32(layouts.shape[1])), row_of_query)
     kept_blocks = ops.take(ops.reshape(layouts, [-1, layouts.shape[2]]), ops.reshape(rows, scores.shape[:3]))
     scores = ops.where(ops.take(kept_blocks, ops.divide(numbers(total), side), 3), scores, -math.inf)
-    firsts, ends = _visible_spans(node, step, None, group, -1)
-    masked = mask_outside_span(scores, numbers(total), firsts, ends, -math.inf)
+    ends = ops.broadcast_to(ops.expand_dims(_ends_of_spans(node, step, None), 2), [batch, length, group])
+    masked = mask_outside_span(scores, numbers(total), 0, ops.reshape(ends, [batch, 1, length * group, 1]), -math.inf)
     return _as_output(blend(ops.softmax(masked), values.attended), q), keys.present, values.present
 
 
@@ -191,7 +191,7 @@ def _rotated(node: Node, positions: Tensor, q: Tensor, k: Tensor, *, tables_at: 
 
     def rotated(x: Tensor) -> Tensor:
         cosines, sines = (_first_rows(table, x.shape[1], 1) for table in tables)
-        return rotate(x, cosines, sines, interleaved=interleaved)
+        return ops.rotary(x, cosines, sines, interleaved=interleaved)
 
     return rotated(q), rotated(k)
 
@@ -213,7 +213,7 @@ def _appended(past: Tensor | None, new: Tensor, step: _Step) -> _Cache:
         return _Cache(whole, whole)
     rows = as_size(index.maximum(with_rank(past, "past", 4).shape[2], step.total))
     present = append_to_cache(past, new, ops.squeeze(_kept_tokens(step, new), 1), rows, clears_rest=True)
-    return _Cache(_first_rows(present, step.total, 2), present)
+    return _Cache(present, present)
 
 
 def _written(buffer: Tensor, new: Tensor, step: _Step) -> _Cache:
@@ -245,26 +245,26 @@ def _slid(past: Tensor, new: Tensor, step: _Step, window: int) -> _Cache:
     return _Cache(staged, present, evicted)
 
 
-def _visible_spans(node: Node, step: _Step, evicted: Tensor | None, group: int, window: int) -> list[Tensor]:
-    """For each row of the queries, the first key that it sees and the one after its last, as (batch, 1, rows, 1)."""
-    batch = step.after.shape[0]
-    ends = ops.broadcast_to(step.after, [batch, step.length])
+def _ends_of_spans(node: Node, step: _Step, evicted: Tensor | None) -> Tensor:
+    """For each query, the key after the last one that it sees, as (batch, length)."""
+    ends = ops.broadcast_to(step.after, [step.after.shape[0], step.length])
     if node.choice("causal", 1, 0):
         ends = ops.minimum(ops.add(step.positions, 1), ends)
-    elif window != -1:
+    return ends if evicted is None else ops.subtract(ends, evicted)
+
+
+def _spans(node: Node, step: _Step, evicted: Tensor | None, window: int) -> Tensor:
+    if window != -1 and not node.choice("causal", 1, 0):
         raise Error("its local_window_size must be -1, because it is not causal")
-    if evicted is not None:
-        ends = ops.subtract(ends, evicted)
-    by_member = ops.broadcast_to(ops.expand_dims(ends, 2), [batch, step.length, group])
-    ends = ops.reshape(by_member, [batch, 1, step.length * group, 1])
-    firsts = constant(0, DType.INT32) if window < 0 else ops.subtract(ends, min(window, int(DType.INT32.highest)))
-    return [firsts, ends]
+    ends = ops.expand_dims(_ends_of_spans(node, step, evicted), 2)
+    widest = int(DType.INT32.highest)
+    return ops.concat([ops.subtract(ends, widest if window < 0 else min(window, widest)), ends], 2)
 
 
-def _bias(bias: Tensor, step: _Step, scores: Tensor, evicted: Tensor | None, group: int) -> Tensor:
-    """The node's attention bias, with a column for each of the scores' keys."""
-    batch, key_heads, _, columns = scores.shape
-    arranged = bias_of_grouped_heads(bias, [batch, key_heads * group, step.length, step.total], group)
+def _bias(bias: Tensor, step: _Step, q: Tensor, columns: Size, evicted: Tensor | None) -> Tensor:
+    """The node's attention bias, with a column for each row of the cache."""
+    batch, _, heads, _ = q.shape
+    arranged = bias_of_grouped_heads(bias, [batch, heads, step.length, step.total], 1)
     if evicted is not None:
         keys = ops.minimum(ops.add(evicted, numbers(columns)), as_int32(step.total - 1))
         leading = [batch, *arranged.shape[1:3]]
@@ -273,41 +273,38 @@ def _bias(bias: Tensor, step: _Step, scores: Tensor, evicted: Tensor | None, gro
     return arranged if columns == step.total else ops.pad(arranged, [(0, 0)] * 3 + [(0, columns - step.total)])
 
 
-def _sink_scores(node: Node, queries: Tensor, length: Size, group: int) -> Tensor | None:
-    """For each row of the queries, the score of a further key that only takes up weight, if there is one."""
+def _sinks(node: Node, heads: Size) -> Tensor | None:
+    """For each head, the score of a further key that only takes up weight, if there is one."""
     is_smooth = node.attribute("smooth_softmax", int, -1) == 1
     if (sinks := node.optional(11)) is None:
-        return constant(0, queries.dtype.widened) if is_smooth else None
-    key_heads = queries.shape[1]
-    by_token_and_member = ops.broadcast_to(ops.reshape(sinks, [key_heads, 1, group]), [key_heads, length, group])
-    return widened(ops.reshape(by_token_and_member, [key_heads, length * group, 1]))
+        return ops.broadcast_to(constant(0, DType.FLOAT32), [heads]) if is_smooth else None
+    return ops.reshape(sinks, [heads])
 
 
 def _attend(
-    node: Node, step: _Step, q: Tensor, k: Tensor, v: Tensor, *, evicted: Tensor | None, group: int, window: int
+    node: Node, step: _Step, q: Tensor, k: Tensor, v: Tensor, *, evicted: Tensor | None, window: int
 ) -> tuple[Tensor, Tensor | None]:
     """Return the blend of the values, and the scores or the weights if the node asks for either."""
-    real_keys = k.shape[2]
-    sinks = _sink_scores(node, q, step.length, group)
-    if sinks is not None:  # The sink is one more key, whose value is 0.
-        k, v = (ops.pad(x, [(0, 0), (0, 0), (0, 1), (0, 0)]) for x in (k, v))
-    scores = scaled_scores(q, k, node.attribute("scale", float, 0.0))
-    if (cap := node.attribute("softcap", float, 0.0)) > 0:
-        scores = ops.multiply(ops.tanh(ops.divide(scores, cap)), cap)
-    if (bias := node.optional(10)) is not None:
-        scores = ops.add(scores, widened(_bias(bias, step, scores, evicted, group)))
-    keys = numbers(k.shape[2])
-    firsts, ends = _visible_spans(node, step, evicted, group, window)
-    masked = mask_outside_span(scores, keys, firsts, ends, -math.inf)
-    if sinks is not None:
-        masked = ops.where(ops.equal(keys, as_int32(real_keys)), sinks, masked)
-    weights = ops.softmax(masked)
-    if window == 0:  # No query sees any key.
-        weights = mask_outside_span(weights, keys, firsts, ends, 0)
+    batch, length, heads, size = q.shape
+    scale = node.attribute("scale", float, 0.0)
+    if not scale and not isinstance(size, int):
+        q = scale_by_head_size(q, scale, size)
+        scale = 1.0
+    scale = scale or max(as_index(size).const, 1) ** -0.5
+    softcap = max(node.attribute("softcap", float, 0.0), 0.0)
+    spans = _spans(node, step, evicted, window)
+    bias = None if (given := node.optional(10)) is None else _bias(given, step, q, k.shape[2], evicted)
+    sinks = _sinks(node, heads)
+    blended = span_attention(q, k, v, spans, bias, sinks, scale=scale, softcap=softcap)
     shown = node.choice("qk_output", 0, 1, 2)
     if not shown or not node.has_output(3):
-        return blend(weights, v), None
+        return blended, None
     if evicted is not None:
         raise Error("its qk_output cannot be given with a sliding_window_cache")
-    visible = mask_outside_span(scores, keys, firsts, ends, 0) if shown == 1 else weights
-    return blend(weights, v), _first_rows(visible, real_keys, 3)
+    _, key_heads, rows, _ = k.shape
+    group = heads // key_heads
+    scores = grouped_scores(q, k, spans, bias, scale=scale, softcap=softcap, fill=0 if shown == 1 else -math.inf)
+    scores = scores if shown == 1 else softmax_with_sinks(scores, sinks, group, v.shape)
+    by_member = ops.reshape(converted(scores, q.dtype), [batch, key_heads, length, group, rows])
+    by_head = ops.reshape(ops.transpose(by_member, [0, 1, 3, 2, 4]), [batch, heads, length, rows])
+    return blended, _first_rows(by_head, step.total, 3)

@@ -7,32 +7,11 @@ from tilewright.ir.tensor import Tensor, constant
 from tilewright.onnx.microsoft.heads import by_token, swap_heads_and_tokens
 from tilewright.onnx.microsoft.operands import widened, with_rank
 from tilewright.onnx.node import Node, converts
-from tilewright.ops.elementwise import converted
 
 
 def rows_at(cache: Tensor, positions: Tensor) -> Tensor:
     """The row of a table of cosines or sines for each position."""
     return widened(ops.take(with_rank(cache, "cos_cache and sin_cache", 2), positions))
-
-
-def rotate(x: Tensor, cosines: Tensor, sines: Tensor, *, interleaved: bool) -> Tensor:
-    """Rotate pairs of features of `x`, which is (batch, length, heads, head size). The result has its dtype.
-
-    The cosines and the sines are (batch or 1, length, pairs). A pair is two neighbours if `interleaved`, and otherwise
-    one feature from each half of those that are rotated. Any features after the pairs stay as they are.
-    """
-    pairs = cosines.shape[-1]
-    rotated_size = 2 * pairs
-    if rotated_size != x.shape[-1]:
-        front, rest = ops.split(x, [rotated_size, x.shape[-1] - rotated_size], -1)
-        return ops.concat([rotate(front, cosines, sines, interleaved=interleaved), rest], -1)
-    member_axis = 4 if interleaved else 3
-    paired = widened(ops.reshape(x, [*x.shape[:3], pairs, 2] if interleaved else [*x.shape[:3], 2, pairs]))
-    signs = constant([-1, 1] if interleaved else [[-1], [1]], paired.dtype)
-    own = ops.multiply(paired, ops.expand_dims(cosines, [2, member_axis]))
-    signed_sines = ops.multiply(ops.expand_dims(sines, [2, member_axis]), signs)
-    from_partner = ops.multiply(ops.flip(paired, member_axis), signed_sines)
-    return ops.reshape(converted(ops.add(own, from_partner), x.dtype), x.shape)
 
 
 def _rotated_input(node: Node, cosines: Tensor, sines: Tensor) -> Tensor:
@@ -45,14 +24,14 @@ def _rotated_input(node: Node, cosines: Tensor, sines: Tensor) -> Tensor:
     if rotated_size := node.attribute("rotary_embedding_dim", int, 0):
         cosines, sines = (ops.split(t, [rotated_size // 2, pairs - rotated_size // 2], -1)[0] for t in (cosines, sines))
     if x.ndim == 4:
-        return swap_heads_and_tokens(rotate(swap_heads_and_tokens(x), cosines, sines, interleaved=interleaved))
+        return swap_heads_and_tokens(ops.rotary(swap_heads_and_tokens(x), cosines, sines, interleaved=interleaved))
     if rotated_size and heads < 1:
         raise Error("with a rotary_embedding_dim, it needs num_heads")
     if rotated_size:
         tokens = by_token(x, x.shape[0], heads)
     else:
         tokens = ops.reshape(x, [*x.shape[:2], as_index(x.shape[2]) // (2 * pairs), 2 * pairs])
-    return ops.reshape(rotate(tokens, cosines, sines, interleaved=interleaved), x.shape)
+    return ops.reshape(ops.rotary(tokens, cosines, sines, interleaved=interleaved), x.shape)
 
 
 def _batch_and_length(node: Node) -> tuple[Size, Size]:
