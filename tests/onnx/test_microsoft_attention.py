@@ -161,7 +161,7 @@ def test_each_form_compiles_and_is_fused(name, floats, target):
         assert_cases_agree({name: case}, RUNS, target, floats)
     shows_scores = len(case.outputs) == 4
     if target == "cpu" and "Attention" in case.op and not shows_scores:
-        assert "cpu/flex_attention/fused" in used
+        assert ("cpu/tiled_attention/spans" if case.op.startswith("Group") else "cpu/flex_attention/fused") in used
 
 
 def results_of(case, sizes, target):

@@ -147,7 +147,7 @@ def test_a_decoder_generates_from_padded_prompts_with_fused_attention(target, rn
     model = decoder()
     with configs() as used:
         compiled = tw.compile(model, target)
-    assert target != "cpu" or "cpu/flex_attention/fused" in used
+    assert target != "cpu" or "cpu/tiled_attention/spans" in used
     empty = np.zeros((2, 2, 0, 16), "float32")
     mask = np.array([[1] * 7, [1] * 4 + [0] * 3])
     feeds = {"ids": rng.integers(23, size=(2, 7)), "mask": mask, "past_key": empty, "past_value": empty}

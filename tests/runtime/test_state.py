@@ -63,7 +63,9 @@ def test_the_reference_target_keeps_state_too(rng):
 def test_no_kernel_copies_the_cache(model, rng):
     assert [info.name for info in (*model.inputs, *model.outputs)] == ["x", "y"]
     labels = [kernel.label for kernel in model.state().profile({"x": steps(rng, 1)[0]})]
-    assert sorted(label.split(", ")[-1] for label in labels) == ["flex_attention", "multiply", "write_at", "write_at"]
+    assert sorted(label for label in labels if label not in ("transpose", "spans_of_last_tokens")) == [
+        "multiply", "tiled_attention", "write_at", "write_at",
+    ]  # fmt: skip
     for launch in model.inner.executable._artifact.plan.launches:
         buffers = [place.buffer for place in launch.arguments]
         assert launch.label != "write_at" or len(set(buffers)) == len(buffers) == 2
@@ -104,7 +106,7 @@ def test_a_refused_run_loses_nothing(model, rng):
     state.run({"x": first})
     for inputs, out, message in [
         ({"x": long}, None, "would need 7 positions, and its capacity is 6"),
-        ({"x": x[:1]}, None, "axis 0 should be 1"),
+        ({"x": x[:1]}, None, r"axis 0 should be 2 \(batch = 2 from the state"),
         ({"x": x[0]}, None, "must have shape"),
         ({"x": x, "past_k": first}, None, "no input 'past_k'"),
         ({"x": x}, {"k": x}, "output 'k' goes into the state"),

@@ -7,6 +7,8 @@ keys and values          (batch, key heads, positions, width), as a cache has th
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from tilewright.errors import Error
 from tilewright.ir import expr, index, reduction
 from tilewright.ir.compute import compute, require, require_shape
@@ -70,7 +72,7 @@ def spans_of_last_tokens(tokens: Size, positions: Size, *, causal: bool, window:
 
 def negligible_bias(dtype: DType) -> float:
     """A bias that is this low or lower is how a model masks a key out. No score could make up for it."""
-    return max(dtype.lowest, -1e30)
+    return float(np.finfo(np.float16).min) if dtype is DType.FLOAT16 else -1e30
 
 
 @operator()
@@ -166,6 +168,11 @@ def capped(score: Expr, softcap: float) -> Expr:
     return expr.function("tanh", score * (1 / softcap)) * softcap if softcap else score
 
 
+def finite_top(top: Expr) -> Expr:
+    """What to subtract from a row's scores, given their largest. That is minus infinity if the row sees no key."""
+    return expr.where(top > -math.inf, top, 0)
+
+
 def broadcast_element(x: Tensor, shape: Sequence[Size], at: Sequence[Index]) -> Expr:
     """The element at a position in `shape`, to which `x` broadcasts."""
     return x[broadcast_positions(x.shape, shape, at)]
@@ -223,8 +230,7 @@ def softmax_with_sinks(scores: Tensor, sinks: Tensor | None, group: Size, v_shap
         return sinks[at[1] * group + at[2] % group].astype(scores.dtype)
 
     def relative(score: Expr, at: Sequence[Index]) -> Expr:
-        highest = expr.extreme("max", expr.extreme("max", top[*at[:3], 0], sink(at)), scores.dtype.lowest)
-        return expr.function("exp", score - highest)
+        return expr.function("exp", score - finite_top(expr.extreme("max", top[*at[:3], 0], sink(at))))
 
     def weight(*at: Index) -> Expr:
         # The sum is under 1 only if nothing has any weight.

@@ -200,6 +200,19 @@ def flex_attention(draw: Draw) -> Tensor:
     )
 
 
+def grouped_attention(draw: Draw) -> Tensor:
+    key_heads = draw.pick(1, 3)
+    width = draw.pick(4, 20, 32)
+    causal = not draw.symbolic  # Open sizes may be given values with more tokens than positions.
+    q = draw.data([draw.pick(1, 2), tokens := draw.size(1, 7), key_heads * draw.pick(1, 3), width], open_axes=[1])
+    shape = [q.shape[0], key_heads, tokens + draw.pick(0, 2, 70), width]
+    dtype = draw.pick("float32", "float16")
+    k, v = (draw.data(shape, dtype, open_axes=[2]) for _ in range(2))
+    return ops.grouped_attention(
+        q, k, v, causal=causal, window=draw.pick(None, 5) if causal else None, softcap=draw.pick(None, 3.0)
+    )
+
+
 def attention(draw: Draw) -> Tensor:
     def with_holes(shape: Sequence[int]) -> Array:
         return np.where(np.arange(shape[-1]) % 3 == 1, -np.inf, draw.rng.standard_normal(shape))
@@ -319,6 +332,7 @@ LAYERS |= {
     "batch_matmul": [batch_matmul],
     "attention": [attention],
     "flex_attention": [flex_attention],
+    "tiled_attention": [grouped_attention],
     "max_pool": [max_pool],
     "avg_pool": [avg_pool],
     "group_norm": [group_norm],

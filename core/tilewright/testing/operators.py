@@ -121,6 +121,8 @@ OPERATORS |= {
     "arange": _on("c", lambda x: ops.arange(x.shape[0], 1, -3)),
     "argwhere": _on("bc", ops.argwhere, "bool"),
     "attention": layers.attention,
+    "grouped_attention": layers.grouped_attention,
+    "rotary": _on("ab38,1b3,1b3", lambda *x: [ops.rotary(*x), ops.rotary(*x, interleaved=True)]),
     "avg_pool": layers.avg_pool,
     "batch_matmul": layers.batch_matmul,
     "batch_norm": _on("abc,b,b,b,b", ops.batch_norm, between=_POSITIVE),

@@ -31,7 +31,7 @@ from tilewright.ir.index import Index, Size, as_index, as_size, ceil_div, volume
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.tree import Loop
 from tilewright.lower.functions import exp_up_to_zero
-from tilewright.ops.grouped_attention import broadcast_element, capped
+from tilewright.ops.grouped_attention import broadcast_element, capped, finite_top
 from tilewright.ops.normalisation import largest
 from tilewright.runtime.plan import CHUNK, TILE
 from tilewright.schedule import Schedule
@@ -237,7 +237,7 @@ def _partial_results(given: _Operands, tasks: _Tasks) -> Stages:
         return largest(over_chunks(task, scores[task, each_chunk, row, each_key], -math.inf), [each_chunk, each_key])
 
     def exponential(task: Index, chunk: Index, row: Index, key: Index) -> Expr:
-        return exp_up_to_zero(scores[task, chunk, row, key] - _finite(top[task, row]))
+        return exp_up_to_zero(scores[task, chunk, row, key] - finite_top(top[task, row]))
 
     def total_of(task: Index, row: Index) -> Expr:
         term = over_chunks(task, exponentials[task, each_chunk, row, each_key], 0)
@@ -275,11 +275,6 @@ def _partial_results(given: _Operands, tasks: _Tasks) -> Stages:
     )
 
 
-def _finite(top: Expr) -> Expr:
-    """A row's largest score, to subtract from the others. They are all minus infinity if the row sees no key."""
-    return expr.where(top > _FLOAT.lowest, top, _FLOAT.lowest)
-
-
 def _merged(given: _Operands, tasks: _Tasks, partial: Stages) -> Stages:
     each_piece = reduction.reduce_axis(tasks.pieces, "piece")
 
@@ -288,7 +283,7 @@ def _merged(given: _Operands, tasks: _Tasks, partial: Stages) -> Stages:
 
     def relative(score: Expr, query: _Row) -> Expr:
         top = highest[query] if given.sinks is None else expr.extreme("max", highest[query], sink(query.head))
-        return exp_up_to_zero(score - _finite(top))
+        return exp_up_to_zero(score - finite_top(top))
 
     def weight(entry: Index, token: Index, head: Index, piece: Index) -> Expr:
         query = _Row(entry, token, head)
