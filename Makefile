@@ -17,12 +17,12 @@ demo: .venv/.tilewright
 test test-full: export PIP_COMPILE = 0
 
 test: .venv/.tox checkers
-	$(SIDE_BY_SIDE) -e $(PLUGINS),clients,package,$(EXAMPLES),types,lint
+	$(SIDE_BY_SIDE) -e $(PLUGINS),llm,clients,package,$(EXAMPLES),types,lint
 	$(BIN)/tox run -e core
 
 test-full: .venv/.tox checkers
-	$(BIN)/tox run -e lint,types,cuda-driver,oldest,clients,clients-full,$(EXAMPLES)
-	$(BIN)/tox run -e package,core,$(PLUGINS) -- --full
+	$(BIN)/tox run -e lint,types,cuda-driver,oldest,clients,clients-full,llm-full,$(EXAMPLES)
+	$(BIN)/tox run -e package,core,$(PLUGINS),llm -- --full
 
 # With RECORD=1, each benchmark writes its table to docs/performance.md.
 record = $(if $(RECORD),--record $(1))

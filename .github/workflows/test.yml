@@ -22,7 +22,7 @@ jobs:
       fail-fast: false
       matrix:
         python: ["3.11", "3.12", "3.13"]
-        env: [core, opencl, mali, intel_graphics, adreno, cuda, arm_cpu, c99, fpga, package]
+        env: [core, opencl, mali, intel_graphics, adreno, cuda, arm_cpu, llm, c99, fpga, package]
         include:
           - { python: "3.11", env: lint }
           - { python: "3.11", env: types }

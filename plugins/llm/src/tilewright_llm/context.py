@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -13,9 +13,7 @@ import tilewright as tw
 from tilewright.plugin.runtime import Array
 from tilewright_llm import names
 from tilewright_llm.text.reply import Options, Prompt, Reply
-
-if TYPE_CHECKING:
-    from tilewright_llm.text.tokenizer import Tokenizer
+from tilewright_llm.text.tokenizer import Tokenizer
 
 PIECE = 512
 """The most tokens in one run. It bounds the memory for activations, and how long Ctrl-C waits."""

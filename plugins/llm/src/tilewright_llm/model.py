@@ -7,7 +7,7 @@ import operator
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Unpack
+from typing import Unpack
 
 import tilewright as tw
 from tilewright.plugin.front_end import FileWithSettings
@@ -16,9 +16,7 @@ from tilewright_llm.formats import checkpoint, gguf, onnx
 from tilewright_llm.formats.outline import Outline, errors_about
 from tilewright_llm.sources import locate
 from tilewright_llm.text.reply import Options, Prompt, Reply
-
-if TYPE_CHECKING:
-    from tilewright_llm.text.tokenizer import Tokenizer
+from tilewright_llm.text.tokenizer import Tokenizer
 
 _CHOICES = {"bits": (4, 8), "activations": ("int8", "float32"), "cache_dtype": ("float16", "float32")}
 

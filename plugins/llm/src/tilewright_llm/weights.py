@@ -5,20 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 import tilewright as tw
 from tilewright.plugin.front_end import Source, lazy_constant
 from tilewright.plugin.runtime import Array
 
-FLOATS: dict[str, np.dtype[Any]] = {
-    "f32": np.dtype(np.float32),
-    "f16": np.dtype(np.float16),
-    "bf16": np.dtype(ml_dtypes.bfloat16),
-}
+FLOATS = {"f32": tw.DType("float32"), "f16": tw.DType("float16"), "bf16": tw.DType("bfloat16")}
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,12 +69,12 @@ class Weight:
         """Read the numbers of a weight that is not quantised."""
         if self.format not in FLOATS:
             raise tw.Error(f"its tensor '{self.name}' must hold floats, but is {self.format.upper()}")
-        return self.read(0, self.size).view(FLOATS[self.format]).reshape(self.shape)
+        return self.read(0, self.size).view(FLOATS[self.format].numpy).reshape(self.shape)
 
     def tensor(self) -> tw.Tensor:
         """Return it as float32. The compiler keeps it as narrow as it is stored."""
         if self.format in FLOATS:
-            stored = lazy_constant(self.shape, FLOATS[self.format].name, self.values, self.name)
+            stored = lazy_constant(self.shape, FLOATS[self.format], self.values, self.name)
             return stored if self.format == "f32" else tw.ops.cast(stored, "float32")
         data = lazy_constant([self.size], "uint8", lambda: self.read(0, self.size), self.name)
         return tw.ops.dequantise_gguf(data, self.format, self.shape)
@@ -116,4 +110,4 @@ class Weights:
 
 
 def float_bytes(format: str, shape: tuple[int, ...]) -> int:
-    return math.prod(shape) * FLOATS[format].itemsize
+    return math.prod(shape) * FLOATS[format].bytes

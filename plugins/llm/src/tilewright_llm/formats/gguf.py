@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tilewright as tw
 from tilewright.plugin.front_end import ModelFile, ReadOptions, Source
@@ -17,10 +17,8 @@ from tilewright_llm.architecture import Architecture, Layer, Rope, Settings
 from tilewright_llm.families import Family
 from tilewright_llm.formats.gguf_header import Header, read_header
 from tilewright_llm.formats.outline import Outline, errors_about, open_beside
+from tilewright_llm.text.tokenizer import Tokenizer
 from tilewright_llm.weights import Weight, Weights
-
-if TYPE_CHECKING:
-    from tilewright_llm.text.tokenizer import Tokenizer
 
 _TYPES = "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS TQ2_0 MXFP4"
 _IMPLIED = ("context_length", "feed_forward_length", "vocab_size", "rope.scaling.finetuned")
@@ -173,6 +171,8 @@ def _rope(settings: Settings, width: int, factors: dict[str, Any]) -> Rope:
     if kind == "linear":
         rope = rope.slowed(factor)
     elif kind == "yarn":
+        settings.require("rope.scaling.yarn_truncate", True)
+        settings.require("rope.scaling.yarn_ext_factor", 1.0)
         low_turns = settings.number("rope.scaling.yarn_beta_slow", 1.0)
         rope = rope.yarn(base, factor, original_length, low_turns, settings.number("rope.scaling.yarn_beta_fast", 32.0))
         rope = replace(rope, magnitude=settings.number("rope.scaling.yarn_attn_factor", rope.magnitude))

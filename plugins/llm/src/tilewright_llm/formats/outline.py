@@ -7,13 +7,11 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tilewright as tw
 from tilewright.plugin.front_end import ModelFile, Source
-
-if TYPE_CHECKING:
-    from tilewright_llm.text.tokenizer import Tokenizer
+from tilewright_llm.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)

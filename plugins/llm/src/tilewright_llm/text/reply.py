@@ -6,16 +6,14 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict
+from typing import Any, Literal, Self, TypedDict
 
 import numpy as np
 
 import tilewright as tw
 from tilewright.plugin.runtime import Array
 from tilewright_llm.text.sampling import Sampling, require_number
-
-if TYPE_CHECKING:
-    from tilewright_llm.text.tokenizer import Tokenizer
+from tilewright_llm.text.tokenizer import TextStream, Tokenizer
 
 Prompt = str | Sequence[Mapping[str, Any]]
 
@@ -92,13 +90,13 @@ class Reply(Iterator[str]):
         return self.text
 
     def _decoded(self) -> Iterator[str]:
-        decode = self._tokenizer.stream_decoder(self._prompt if self._is_raw else [])
+        stream = TextStream(self._tokenizer, self._prompt if self._is_raw else [])
         while len(self.tokens) != self._max_tokens:
             token = self._next_token()
             if token in self._tokenizer.end_tokens:
                 self.finish_reason = "end"
                 return
-            yield decode(token)
+            yield stream.step(token)
         self.finish_reason = "length"
 
     def _next_token(self) -> int:

@@ -33,11 +33,8 @@ class Tokenizer:
     ) -> None:
         """`special_tokens` are the template's variables, such as `bos_token`."""
         try:
-            editable = make()
-            editable.padding = None
-            editable.truncation = None
-            self._tokenizer = editable.compile()
-        except (TypeError, ValueError) as problem:
+            self._tokenizer = _ready(make())
+        except Exception as problem:  # Before version 1, the library's errors have no class of their own.
             raise tw.Error(f"its tokenizer cannot be read: {problem}") from None
         self.chat_template = chat_template
         """The source of a Jinja template, or None for a model that only continues text. It may be replaced."""
@@ -51,17 +48,12 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """With `add_special_tokens`, it begins with the token for the start of a text, if the model wants one."""
         try:
-            return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+            return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
         except (TypeError, ValueError) as problem:
             raise tw.Error(f"the text cannot be tokenised: {problem}") from None
 
     def decode(self, tokens: Iterable[int], *, skip_special_tokens: bool = True) -> str:
-        return self._tokenizer.decode([int(token) for token in tokens], skip_special_tokens)
-
-    def stream_decoder(self, earlier: Sequence[int]) -> Callable[[int], str]:
-        """Return a function that takes each next token, and gives the characters which that completes."""
-        stream = self._tokenizer.decode_stream(earlier or None, skip_special_tokens=True)
-        return lambda token: stream.step(token) or ""
+        return str(self._tokenizer.decode([int(token) for token in tokens], skip_special_tokens))
 
     def render(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
         """Write a conversation as the model expects it, up to the start of its reply."""
@@ -76,6 +68,41 @@ class Tokenizer:
             raise
         except Exception as problem:  # A template is a program, and may fail in any way.
             raise tw.Error(f"the model's chat template failed: {type(problem).__name__}: {problem}") from None
+
+
+class TextStream:
+    """Decodes tokens one at a time. A token's text depends on those before it, and may end inside a character."""
+
+    def __init__(self, tokenizer: Tokenizer, earlier: Sequence[int]) -> None:
+        self._decode = tokenizer.decode
+        self._start_after(earlier)
+
+    def step(self, token: int) -> str:
+        """Return the characters that this token completes."""
+        self._pending.append(token)
+        text = self._decode(self._earlier + self._pending)
+        whole = text.rstrip("\N{REPLACEMENT CHARACTER}")
+        new = whole[self._given :]
+        self._given += len(new)
+        if new and whole == text:
+            self._start_after(self._pending)
+        return new
+
+    def _start_after(self, earlier: Sequence[int]) -> None:
+        self._earlier = list(earlier)
+        self._pending: list[int] = []
+        self._given = len(self._decode(earlier))
+
+
+def _ready(tokenizer: Any) -> Any:
+    """Turn off padding and truncation. transformers holds the library below version 1, so both interfaces are met."""
+    if hasattr(tokenizer, "compile"):
+        tokenizer.padding = None
+        tokenizer.truncation = None
+        return tokenizer.compile()
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
 
 
 def _is_message(message: object) -> bool:
