@@ -41,10 +41,14 @@ _INDEX_OPERATIONS = {"div": np.floor_divide, "mod": np.mod, "min": np.minimum, "
 class GridEvaluator:
     """Gives the value of an expression as an array, with one axis for each of `variables`."""
 
-    def __init__(self, variables: Sequence[Var], arrays: Mapping[Tensor, Array]) -> None:
+    def __init__(
+        self, variables: Sequence[Var], arrays: Mapping[Tensor, Array], ranges: Mapping[Var, range] = {}
+    ) -> None:
+        """A variable in `ranges` takes only those values."""
         self.variables = list(variables)
         self.arrays = arrays
-        self.shape = tuple(var.extent.const for var in variables)
+        self._ranges = {var: ranges.get(var, range(var.extent.const)) for var in variables}
+        self.shape = tuple(map(len, self._ranges.values()))
         self._unit = (1,) * len(variables)
         self._done: dict[tuple[Expr, TakenBranches | None], Array] = {}
         self._reads_out_of_range = 0
@@ -73,7 +77,7 @@ class GridEvaluator:
         if op in ("index", "below_zero"):
             return self._index(args[0], path) if op == "index" else self._index(args[0], path) < 0
         if op == "load":
-            return self._load(args[0], args[1:], path)
+            return self._load(node, path)
         if op == "select":
             then = self.value(args[1], (*path, (args[0], True)))
             otherwise = self.value(args[2], (*path, (args[0], False)))
@@ -90,7 +94,9 @@ class GridEvaluator:
 
     def _atom(self, atom: Atom, path: TakenBranches) -> Any:
         if isinstance(atom, Var):
-            return np.arange(atom.extent.const).reshape([-1 if var is atom else 1 for var in self.variables])
+            return np.arange(self._ranges[atom].start, self._ranges[atom].stop).reshape(
+                [-1 if var is atom else 1 for var in self.variables]
+            )
         if isinstance(atom, ProductAtom):
             return functools.reduce(np.multiply, (self._atom(factor, path) for factor in atom.factors))
         if isinstance(atom, Binary):
@@ -115,17 +121,19 @@ class GridEvaluator:
             raise Error(message)
         return np.where(outside, 0, positions)
 
-    def _load(self, tensor: Tensor, indices: Sequence[Index], path: TakenBranches) -> Array:
+    def _load(self, load: Expr, path: TakenBranches) -> Array:
         """Read a tensor at every point. A read that is linear in the variables and in range is a view, with no copy."""
+        tensor, *indices = load.args
         array = self.arrays[tensor]
         if not indices:
             return array.reshape(self._unit) if self.variables else array
         inside = all(index.lo >= 0 and index.hi < size for index, size in zip(indices, array.shape, strict=True))
-        if inside and all(isinstance(atom, Var) for index in indices for atom, _ in index.terms):
+        if inside and is_linear(load):
             steps = [[index.coefficient(var) or 0 for index in indices] for var in self.variables]
             shape = [size if any(step) else 1 for size, step in zip(self.shape, steps, strict=True)]
             strides = [sum(a * b for a, b in zip(step, array.strides, strict=True)) for step in steps]
-            first = array[tuple(slice(index.const, None) for index in indices)]
+            starts = (x.const + sum(self._ranges[var].start * step for var, step in x.terms) for x in indices)
+            first = array[tuple(slice(start, None) for start in starts)]
             bits = first.view(f"u{array.itemsize}")  # `as_strided` does not know every type of ml_dtypes.
             return as_strided(bits, shape, strides, writeable=False).view(array.dtype)
         return self._gather(tensor, indices, path)
@@ -144,6 +152,10 @@ class GridEvaluator:
                 positions = self._in_range(positions, size, path, f"a compute reads outside axis {axis} of {tensor}")
             places.append(positions)
         return tuple(places)
+
+
+def is_linear(load: Expr) -> bool:
+    return all(isinstance(atom, Var) for index in load.args[1:] for atom, _ in index.terms)
 
 
 def _cast(values: Array, dtype: DType) -> Array:

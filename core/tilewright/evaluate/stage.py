@@ -1,16 +1,16 @@
 """Evaluates one compute over whole arrays."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.evaluate.grid import GridEvaluator
+from tilewright.evaluate.grid import GridEvaluator, is_linear
 from tilewright.evaluate.serial import evaluate_serial
 from tilewright.ir import expr
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import Binary, Index, Var
+from tilewright.ir.index import Binary, Index, Var, as_index
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ir.serial import Serial
 from tilewright.ir.tensor import Array, Compute, Reducer, Tensor
@@ -18,7 +18,12 @@ from tilewright.target import host
 
 _MOST_POINTS = 1 << 24
 """Larger grids are evaluated in pieces, to bound memory."""
+_SLAB_POINTS = 1 << 19
 _FEW_POINTS = 1 << 14
+_GATHERED_POINTS = 1 << 10
+"""Gathering this many elements is quicker than rewriting their read as a view."""
+_MOST_VARIABLES = 24
+"""NumPy's arrays have a limited number of axes."""
 
 
 def evaluate_stage(stage: Compute, arrays: Mapping[Tensor, Array], sizes: Rewriter) -> list[Array]:
@@ -34,32 +39,56 @@ def evaluate_stage(stage: Compute, arrays: Mapping[Tensor, Array], sizes: Rewrit
             return [np.full(shape, fill.args[0], fill.dtype.numpy) for fill in fills]
         if isinstance(stage, Serial):
             return [evaluate_serial(stage, arrays, sizes)]
-        values = [sizes.expr(value) for value in stage.values]
-        parts = {axis: _split_axis(axis, extent, values) for axis, extent in extents.items()}
-        bind = Rewriter({axis: position for axis, (_, position) in parts.items()})
-        spatial = [var for axis in stage.axes for var in parts[axis][0]]
-        reducing = [var for axis in stage.reduce_axes for var in parts[axis][0]]
-        results = _evaluate([*map(bind.expr, values)], spatial, reducing, stage.reducer, arrays)
-        return [result.reshape(shape) for result in results]
+        sized = {axis: axis if axis.extent is as_index(n) else Var(axis.name, n) for axis, n in extents.items()}
+        bind = Rewriter({axis: var.index for axis, var in sized.items() if var is not axis})
+        values = [bind.expr(sizes.expr(value)) for value in stage.values]
+        spatial = [sized[axis] for axis in stage.axes]
+        reducing = [sized[axis] for axis in stage.reduce_axes]
+        if math.prod(extents.values()) > _GATHERED_POINTS:
+            values, spatial, reducing = _without_divisions(values, spatial, reducing)
+        return [_reshaped(result, shape) for result in _evaluate(values, spatial, reducing, stage.reducer, arrays)]
     except MemoryError:
         raise Error(host.too_large(size, f"'{stage.tensors[0].name}' of shape {shape}")) from None
 
 
-def _split_axis(axis: Var, extent: int, values: Sequence[Expr]) -> tuple[list[Var], Index]:
-    """The variables that span an axis, and the position along it in terms of them.
+def _without_divisions(
+    values: list[Expr], spatial: list[Var], reducing: list[Var]
+) -> tuple[list[Expr], list[Var], list[Var]]:
+    """Split each variable that a read divides by one of its factors, which turns that read into a view."""
+    while len(spatial) + len(reducing) < _MOST_VARIABLES:
+        indices = (index for load in expr.loads(values) for index in load.args[1:])
+        found = next((split for index in indices for split in _splits_for(index)), None)
+        if found is None:
+            break
+        var, factor = found
+        parts = [Var(var.name, var.extent.const // factor), Var(var.name, factor)]
+        values = [*map(Rewriter({var: parts[0].index * factor + parts[1].index}).expr, values)]
+        spatial = [part for each in spatial for part in (parts if each is var else [each])]
+        reducing = [part for each in reducing for part in (parts if each is var else [each])]
+    return values, spatial, reducing
 
-    If a read divides the axis by one of its factors, there are two variables, which turns that read into a view.
-    """
-    for load in expr.loads(values):
-        for atom, _ in (term for index in load.args[1:] for term in index.terms):
-            if not isinstance(atom, Binary) or atom.op not in ("div", "mod"):
-                continue
-            if atom.a is axis.index and not atom.b.terms and extent % atom.b.const == 0:
-                outer = Var(axis.name, extent // atom.b.const)
-                inner = Var(axis.name, atom.b.const)
-                return [outer, inner], outer.index * atom.b.const + inner.index
-    whole = Var(axis.name, extent)
-    return [whole], whole.index
+
+def _splits_for(index: Index) -> Iterator[tuple[Var, int]]:
+    """Yield each variable, with a factor of its extent, whose outer part some division in an index would lose."""
+    for atom, _ in index.terms:
+        if not isinstance(atom, Binary):
+            continue
+        yield from _splits_for(atom.a)
+        if atom.op not in ("div", "mod") or atom.b.terms:
+            continue
+        for var, coefficient in atom.a.terms:
+            factor = atom.b.const // math.gcd(atom.b.const, coefficient)
+            if isinstance(var, Var) and 1 < factor < var.extent.const and var.extent.const % factor == 0:
+                yield var, factor
+
+
+def _reshaped(array: Array, shape: Sequence[int]) -> Array:
+    """If a copy is needed, a short last axis moves as one element, which NumPy does several times as fast."""
+    row_bytes = array.shape[-1] * array.itemsize if array.ndim else 0
+    has_short_rows = row_bytes in (2, 4, 8, 16) and array.shape[-1] > 1 and array.strides[-1] == array.itemsize
+    if has_short_rows and array.size > _FEW_POINTS and array.shape != tuple(shape):
+        return array.view(f"V{row_bytes}").ravel().view(array.dtype).reshape(shape)
+    return array.reshape(shape)
 
 
 def _evaluate(
@@ -91,12 +120,30 @@ def _evaluate(
             pieces.append(_evaluate(shifted, [piece if v is axis else v for v in spatial], reducing, reducer, arrays))
         return [np.concatenate(pair, spatial.index(axis)) for pair in zip(*pieces, strict=True)]
 
+    is_view = all(value.op == "load" and is_linear(value) for value in values)
+    if reducer is None and points > _SLAB_POINTS and not is_view:
+        return _in_slabs(values, spatial, arrays)
     grid = GridEvaluator(variables, arrays)
     shape = grid.shape[: len(spatial)]
     if is_sum:
         return [np.broadcast_to(_sum([*map(grid.value, factors)], grid.shape, len(spatial)), shape)]
     results = [np.broadcast_to(grid.value(value), grid.shape) for value in values]
     return results if reducer is None else _fold([result.reshape(*shape, -1) for result in results], reducer)
+
+
+def _in_slabs(values: list[Expr], variables: list[Var], arrays: Mapping[Tensor, Array]) -> list[Array]:
+    """Evaluate a range of one variable at a time, so that the temporaries are small and stay in the cache."""
+    shape = [var.extent.const for var in variables]
+    slabs = math.prod(shape) // _SLAB_POINTS
+    axis = next((axis for axis, size in enumerate(shape) if size >= slabs), shape.index(max(shape)))
+    step = max(shape[axis] // slabs, 1)
+    results = [np.empty(shape, value.dtype.numpy) for value in values]
+    for start in range(0, shape[axis], step):
+        stop = min(start + step, shape[axis])
+        grid = GridEvaluator(variables, arrays, {variables[axis]: range(start, stop)})
+        for value, result in zip(values, results, strict=True):
+            result[(slice(None),) * axis + (slice(start, stop),)] = grid.value(value)
+    return results
 
 
 def _seam(value: Expr) -> tuple[Var, int] | None:

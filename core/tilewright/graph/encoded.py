@@ -103,11 +103,11 @@ class _Tracer:
         if (recipe := self._recipe(tensor)) is not None:
             return [recipe]
         stage = _plain_stage(tensor)
-        return () if stage is None else stage.inputs
+        return () if stage is None else _value_sources(stage.values[0])
 
     def _through_stage(self, tensor: Tensor) -> Traced | None:
         stage = _plain_stage(tensor)
-        if stage is None or not any(self._traced[source] for source in stage.inputs):
+        if stage is None or not any(self._traced[source] for source in _value_sources(stage.values[0])):
             return None
         parts = self._split(stage.values[0])
         if parts is None or any(map(_is_too_complex, parts.table_loads)):
@@ -217,6 +217,13 @@ def _plain_stage(tensor: Tensor) -> Compute | None:
     """Return the compute that makes a tensor, if it is one expression with no reduction."""
     stage = tensor.source
     return stage if type(stage) is Compute and stage.reducer is None and len(stage.values) == 1 else None
+
+
+def _value_sources(node: Expr) -> list[Tensor]:
+    """Return the tensors that `_split` may take an expression's values from. The others need not be traced."""
+    if node.op in ("cast", "sub", "add"):
+        return _value_sources(node.args[0])
+    return [load.args[0] for load in expr.loads([node])] if node.op in ("load", "mul", "select") else []
 
 
 def _as_source(tensor: Tensor) -> Traced | None:

@@ -35,7 +35,8 @@ class _Folded(Constant):
 
 def recipe_of(tensor: Tensor) -> Tensor | None:
     """Return the tensor that a folded constant stands for. Storage follows it to find weights that came narrow."""
-    return tensor.source.recipe if isinstance(tensor.source, _Folded) else None
+    source = tensor.source if tensor.is_constant else None  # Asking a node for its source would build its computes.
+    return source.recipe if isinstance(source, _Folded) else None
 
 
 def folded(recipe: Tensor) -> Tensor:

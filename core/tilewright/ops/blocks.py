@@ -61,16 +61,10 @@ def level_of(value: Expr, size: Expr) -> Expr:
 
 
 @operator()
-def code_bits(x: Tensor) -> Tensor:
-    """The bits of each value of up to 8 bits, as a uint8. A signed integer is first raised so that its lowest is 0."""
-
-    def element(*at: Index) -> Expr:
-        bits = expr.make("bitcast", DType.UINT8, x[at])
-        if x.dtype.is_storage_only:
-            bits &= (1 << x.dtype.bits) - 1
-        return bits ^ 1 << x.dtype.bits - 1 if x.dtype.widened.is_integer and x.dtype.lowest < 0 else bits
-
-    return x if x.dtype is DType.UINT8 else compute(x.shape, element, name="code_bits", in_bounds=True)
+def code_bits(x: Tensor, bits: int) -> Tensor:
+    """So many of the lowest bits of each value of one byte, as a uint8."""
+    mask = (1 << bits) - 1
+    return compute(x.shape, lambda *at: expr.make("bitcast", DType.UINT8, x[at]) & mask, name="bits", in_bounds=True)
 
 
 @operator()
@@ -103,16 +97,22 @@ def dequantise_blocks(
     axis: int = -1,
     block: int,
     codebook: Sequence[float] = (),
+    bits: int | None = None,
 ) -> Tensor:
     """`(x - zero) * scale + minimum` in float32. Each of the three has an entry for each run of `block` along `axis`.
 
     The zero point has the dtype of `x`, or is a float. With a `codebook`, each value of `x` is a position in that list.
+    If `x` is uint8, `bits` says that only so many of its lowest bits count, and only those are stored.
     """
     require_quantised("dequantise", x, zero if isinstance(zero, Tensor) and not zero.dtype.is_float else None)
     require_scale("dequantise", scale)
     axis = normalise_axis("dequantise_blocks", axis, x.ndim)
     if codebook and (x.dtype not in (DType.UINT2, DType.UINT4) or len(codebook) != 1 << x.dtype.bits):
         raise Error(f"a codebook has 4 numbers for uint2 or 16 for uint4, but this has {len(codebook)} for {x.dtype}")
+    if bits is not None:
+        if x.dtype is not DType.UINT8 or bits not in range(1, 9):
+            raise Error(f"dequantise_blocks: bits must be 1 to 8, and is for uint8 codes; got {bits} for {x.dtype}")
+        x = code_bits(x, bits)
     tables = [table for table in (scale, zero, minimum) if isinstance(table, Tensor)]
     checks = [check for table in tables for check in _fits(table, x.shape, axis, block)]
 

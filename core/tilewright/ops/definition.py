@@ -17,7 +17,7 @@ from tilewright.ir.dtype import DType, DTypeLike, as_dtype
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import Index, Var, given_dims
 from tilewright.ir.operator import Operator, Role
-from tilewright.ir.tensor import Counted, Definition, Tensor, input_types
+from tilewright.ir.tensor import Check, Counted, Definition, Tensor, input_types
 from tilewright.ops.composite import Operation
 
 Params = ParamSpec("Params")
@@ -166,6 +166,8 @@ def _identity(value: Any) -> Hashable:
         return tuple(map(_identity, value))
     if isinstance(value, float):
         return float, struct.pack("d", value)
+    if isinstance(value, Check):
+        return Check, value.condition, value.message
     if isinstance(value, _IMMUTABLE):
         return type(value), value
     return object()  # It may have changed since it was last seen.

@@ -25,7 +25,7 @@ from tilewright.ops.definition import operator
 from tilewright.ops.movement import reshape
 
 
-class _Plane(NamedTuple):
+class Plane(NamedTuple):
     """Fields of `width` bits, from the byte at `offset` on.
 
     The first `run` fields are the lowest bits of as many bytes, the next `run` lie above them, and so on until those
@@ -54,7 +54,7 @@ class _Block(NamedTuple):
     def half(self, offset: int) -> Expr:
         return self.number_at(offset, DType.FLOAT16)
 
-    def field(self, position: Index, *planes: _Plane) -> Expr:
+    def field(self, position: Index, *planes: Plane) -> Expr:
         """The number whose bits are spread over these planes, from the lowest up, as a uint8."""
         parts = []
         low_bits = 0
@@ -77,7 +77,7 @@ _Entry = Callable[[_Block, Index], Expr]
 class _Format:
     elements: int
     bytes: int
-    planes: Sequence[_Plane]
+    planes: Sequence[Plane]
     """Where the codes lie."""
     scale: _Entry
     minimum: _Entry | None = None
@@ -113,7 +113,7 @@ def _q2_k_minimum(block: _Block, sub: Index) -> Expr:
 
 
 def _q3_k_scale(block: _Block, sub: Index) -> Expr:
-    return _less_32(block.field(sub, _Plane(96, 4, 8), _Plane(104, 2, 4)))
+    return _less_32(block.field(sub, Plane(96, 4, 8), Plane(104, 2, 4)))
 
 
 def _six_bits(block: _Block, sub: Index, which: int) -> Expr:
@@ -144,7 +144,7 @@ def _q8_k_scale(block: _Block, _: Index) -> Expr:
 
 
 def _iq4_xs_scale(block: _Block, sub: Index) -> Expr:
-    return _less_32(block.field(sub, _Plane(4, 4, 1), _Plane(2, 2, 1)))
+    return _less_32(block.field(sub, Plane(4, 4, 1), Plane(2, 2, 1)))
 
 
 def _mxfp4_scale(block: _Block, _: Index) -> Expr:
@@ -158,50 +158,50 @@ def _nvfp4_scale(block: _Block, sub: Index) -> Expr:
 
 
 _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_FORMATS = {
-    "q4_0": _Format(32, 18, [_Plane(2, 4, 16)], _half_at(0), zero=8),
-    "q4_1": _Format(32, 20, [_Plane(4, 4, 16)], _half_at(0), _half_at(2)),
-    "q5_0": _Format(32, 22, [_Plane(6, 4, 16), _Plane(2, 1, 1)], _half_at(0), zero=16),
-    "q5_1": _Format(32, 24, [_Plane(8, 4, 16), _Plane(4, 1, 1)], _half_at(0), _half_at(2)),
-    "q8_0": _Format(32, 34, [_Plane(2, 8, 1)], _half_at(0), dtype=DType.INT8),
-    "q8_1": _Format(32, 36, [_Plane(4, 8, 1)], _half_at(0), dtype=DType.INT8),
+FORMATS = {
+    "q4_0": _Format(32, 18, [Plane(2, 4, 16)], _half_at(0), zero=8),
+    "q4_1": _Format(32, 20, [Plane(4, 4, 16)], _half_at(0), _half_at(2)),
+    "q5_0": _Format(32, 22, [Plane(6, 4, 16), Plane(2, 1, 1)], _half_at(0), zero=16),
+    "q5_1": _Format(32, 24, [Plane(8, 4, 16), Plane(4, 1, 1)], _half_at(0), _half_at(2)),
+    "q8_0": _Format(32, 34, [Plane(2, 8, 1)], _half_at(0), dtype=DType.INT8),
+    "q8_1": _Format(32, 36, [Plane(4, 8, 1)], _half_at(0), dtype=DType.INT8),
     "q2_k": _Format(
-        256, 84, [_Plane(16, 2, 32)], _half_at(80), _negative_half_at(82), sub_block=16,
+        256, 84, [Plane(16, 2, 32)], _half_at(80), _negative_half_at(82), sub_block=16,
         sub_scale=_q2_k_scale, sub_minimum=_q2_k_minimum,
     ),
     "q3_k": _Format(
-        256, 110, [_Plane(32, 2, 32), _Plane(0, 1, 32)], _half_at(108), zero=4, sub_block=16, sub_scale=_q3_k_scale
+        256, 110, [Plane(32, 2, 32), Plane(0, 1, 32)], _half_at(108), zero=4, sub_block=16, sub_scale=_q3_k_scale
     ),
     "q4_k": _Format(
-        256, 144, [_Plane(16, 4, 32)], _half_at(0), _negative_half_at(2),
+        256, 144, [Plane(16, 4, 32)], _half_at(0), _negative_half_at(2),
         sub_scale=_q4_k_scale, sub_minimum=_q4_k_minimum,
     ),
     "q5_k": _Format(
-        256, 176, [_Plane(48, 4, 32), _Plane(16, 1, 32)], _half_at(0), _negative_half_at(2),
+        256, 176, [Plane(48, 4, 32), Plane(16, 1, 32)], _half_at(0), _negative_half_at(2),
         sub_scale=_q4_k_scale, sub_minimum=_q4_k_minimum,
     ),
     "q6_k": _Format(
-        256, 210, [_Plane(0, 4, 64), _Plane(128, 2, 32)], _half_at(208), zero=32, sub_block=16, sub_scale=_q6_k_scale
+        256, 210, [Plane(0, 4, 64), Plane(128, 2, 32)], _half_at(208), zero=32, sub_block=16, sub_scale=_q6_k_scale
     ),
-    "q8_k": _Format(256, 292, [_Plane(4, 8, 1)], _q8_k_scale, sub_block=256, dtype=DType.INT8),
-    "iq4_nl": _Format(32, 18, [_Plane(2, 4, 16)], _half_at(0), dtype=DType.UINT4, codebook=_IQ4),
+    "q8_k": _Format(256, 292, [Plane(4, 8, 1)], _q8_k_scale, sub_block=256, dtype=DType.INT8),
+    "iq4_nl": _Format(32, 18, [Plane(2, 4, 16)], _half_at(0), dtype=DType.UINT4, codebook=_IQ4),
     "iq4_xs": _Format(
-        256, 136, [_Plane(8, 4, 16)], _half_at(0), dtype=DType.UINT4, codebook=_IQ4, sub_scale=_iq4_xs_scale
+        256, 136, [Plane(8, 4, 16)], _half_at(0), dtype=DType.UINT4, codebook=_IQ4, sub_scale=_iq4_xs_scale
     ),
-    "tq2_0": _Format(256, 66, [_Plane(0, 2, 32)], _half_at(64), zero=1, sub_block=256),
-    "q2_0": _Format(64, 18, [_Plane(2, 2, 1)], _half_at(0), zero=1, sub_block=64),
-    "mxfp4": _Format(32, 17, [_Plane(1, 4, 16)], _mxfp4_scale, dtype=DType.FLOAT4_E2M1FN),
-    "nvfp4": _Format(64, 36, [_Plane(4, 4, 8)], _nvfp4_scale, sub_block=16, dtype=DType.FLOAT4_E2M1FN),
+    "tq2_0": _Format(256, 66, [Plane(0, 2, 32)], _half_at(64), zero=1, sub_block=256),
+    "q2_0": _Format(64, 18, [Plane(2, 2, 1)], _half_at(0), zero=1, sub_block=64),
+    "mxfp4": _Format(32, 17, [Plane(1, 4, 16)], _mxfp4_scale, dtype=DType.FLOAT4_E2M1FN),
+    "nvfp4": _Format(64, 36, [Plane(4, 4, 8)], _nvfp4_scale, sub_block=16, dtype=DType.FLOAT4_E2M1FN),
 }  # fmt: skip
-FORMAT_NAMES = tuple(_FORMATS)
+FORMAT_NAMES = tuple(FORMATS)
 
 
 def dequantise_gguf(data: Tensor, name: str, shape: Sequence[int]) -> Tensor:
     """Return the float32 tensor of this shape that a vector of bytes holds, in a GGUF format such as "q4_k"."""
     name = name.lower()
-    if name not in _FORMATS:
+    if name not in FORMATS:
         raise Error(f"the GGUF format '{name}' is not supported; the supported ones are {', '.join(FORMAT_NAMES)}")
-    form = _FORMATS[name]
+    form = FORMATS[name]
     if not shape or min(shape) < 0 or shape[-1] % form.elements:
         raise Error(f"a tensor in {name} must have rows of whole blocks of {form.elements}, not the shape {shape}")
     count = as_index(volume(shape)).const // form.elements
@@ -223,7 +223,7 @@ def dequantise_gguf(data: Tensor, name: str, shape: Sequence[int]) -> Tensor:
 @operator("gguf_codes")
 def _codes(data: Tensor, name: str, count: int) -> Tensor:
     """The codes of `count` blocks, with a row for each."""
-    form = _FORMATS[name]
+    form = FORMATS[name]
     blocks = reshape(data, [count, form.bytes])
 
     def element(number: Index, position: Index) -> Expr:
@@ -235,7 +235,7 @@ def _codes(data: Tensor, name: str, count: int) -> Tensor:
 
 def _entries(data: Tensor, name: str, count: int, role: str) -> Tensor:
     """The scales or the minima of the sub-blocks of `count` blocks, with a row for each block."""
-    form = _FORMATS[name]
+    form = FORMATS[name]
     sub_blocks = form.elements // form.sub_block
     if form.sub_scale is None:
         return _table(data, name, role, [count, sub_blocks])
@@ -246,7 +246,7 @@ def _entries(data: Tensor, name: str, count: int, role: str) -> Tensor:
 @operator("gguf_table")
 def _table(data: Tensor, name: str, field: str, shape: Sequence[int]) -> Tensor:
     """What one of the format's `_Entry` fields gives, with a row for each block."""
-    form = _FORMATS[name]
+    form = FORMATS[name]
     blocks = reshape(data, [shape[0], form.bytes])
     entry: _Entry = getattr(form, field)
     return compute(shape, lambda number, sub: entry(_Block(blocks, number), sub), name="table", in_bounds=True)

@@ -12,7 +12,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright import ops
-from tilewright.backends.cpu.blocks.panels import PANEL, STEP, Panels, can_pack, pack, padded_to
+from tilewright.backends.cpu.blocks.packing import can_pack, pack, padded_to
+from tilewright.backends.cpu.blocks.panels import PANEL, STEP, Panels
 from tilewright.backends.cpu.blocks.product import block_dense, block_rows
 from tilewright.backends.cpu.micro_kernels import block_kernels_for
 from tilewright.dispatch.rewrites import Chain, Const, Match, OneOf, Op, Value, rewrite
@@ -83,7 +84,7 @@ def _packable(constant: Tensor) -> BlockWeights | None:
 
 def _packed(weights: BlockWeights, target: Target) -> Panels | None:
     """Pack weights for the target's best micro-kernel, if it has any."""
-    kernels = block_kernels_for(target, 8 if weights.codebook else weights.bits, STEP // 2)
+    kernels = block_kernels_for(target, 8 if weights.codebook else weights.stored.bits, STEP // 2)
     best = next(iter(kernels.values()), None)
     return best and pack(weights, next(iter(best.weights)))
 
