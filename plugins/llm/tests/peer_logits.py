@@ -1,0 +1,44 @@
+"""Runs transformers and llama.cpp on the seeded models. As a script, it stores their logits in peer_logits.npz.
+
+It needs torch, transformers and llama-cpp-python. The tests that read the file need none of them.
+"""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from seeded_models import CONFIGS, IDS, IN_GGUF, STOPS, write_checkpoint, write_gguf
+
+STORED = Path(__file__).with_suffix(".npz")
+
+
+def of_transformers(folder):
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    with torch.no_grad():
+        return np.stack([model(torch.tensor(IDS[None, :stop])).logits[0, -1].numpy() for stop in STOPS])
+
+
+def of_llama_cpp(file):
+    """It chooses between Phi-3's two sets of rotary frequencies by the context's capacity, which here is long."""
+    import llama_cpp
+
+    model = llama_cpp.Llama(str(file), n_ctx=256, n_threads=1, n_threads_batch=1, logits_all=True, verbose=False)
+    model.eval(IDS.tolist())
+    return np.array(model.scores[np.array(STOPS) - 1])
+
+
+def main():
+    logits = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, config in CONFIGS.items():
+            logits[f"transformers.{name}"] = of_transformers(write_checkpoint(Path(scratch, name), config))
+        for name in IN_GGUF:
+            logits[f"llama.cpp.{name}"] = of_llama_cpp(write_gguf(Path(scratch, f"{name}.gguf"), CONFIGS[name]))[-2:]
+    np.savez_compressed(STORED, **logits)
+
+
+if __name__ == "__main__":
+    main()
