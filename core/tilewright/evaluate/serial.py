@@ -1,12 +1,13 @@
 """Evaluates a serial block. Independent loops become the axes of arrays, and the others run one iteration at a time."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from tilewright.evaluate.grid import GridEvaluator, TakenBranches
 from tilewright.ir import expr
+from tilewright.ir.expr import Expr
 from tilewright.ir.index import Atom, Index, Var
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ir.serial import Assign, Repeat, Serial, SerialStatement, mapped
@@ -80,5 +81,6 @@ class _StatementEvaluator(GridEvaluator):
     def _atom(self, atom: Atom, path: TakenBranches) -> Any:
         return self.positions[atom] if isinstance(atom, Var) else super()._atom(atom, path)
 
-    def _load(self, tensor: Tensor, indices: Sequence[Index], path: TakenBranches) -> Array:
+    def _load(self, load: Expr, path: TakenBranches) -> Array:
+        tensor, *indices = load.args
         return self._gather(tensor, indices, path) if indices else self.arrays[tensor]
