@@ -7,6 +7,7 @@ read, so they need no patterns. The edits may be scales, a softcap, and then any
 bias. The keys that it masks out at either end of a row are then never read.
 """
 
+import math
 from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -54,7 +55,7 @@ def gather_cached_attention(graph: Graph, caches: Container[Tensor]) -> Graph:
 
 def _gathered(result: Tensor, caches: Container[Tensor], readers: _Readers) -> Tensor | None:
     values = _cache_read(result, caches, is_keys=False)
-    softmax = _softmax_behind(call_of(result).inputs[0], readers)
+    softmax, masks = _softmax_behind(call_of(result).inputs[0], readers)
     if values is None or values.factor != 1 or softmax is None:
         return None
     products, *steps = _steps_to(call_of(softmax).inputs[0], readers) or [None]
@@ -66,6 +67,8 @@ def _gathered(result: Tensor, caches: Container[Tensor], readers: _Readers) -> T
         edits = edits and _edited(edits, before, step)
     q = call_of(products).inputs[0]
     if edits is None or q.shape[:3] != result.shape[:3] or result.dtype.widened is not DType.FLOAT32:
+        return None
+    if any(mask is not edits.bias for mask in masks):
         return None
 
     if edits.bias is None:
@@ -153,23 +156,30 @@ def _unchanged(node: Tensor) -> Tensor | None:
     return call.inputs[0] if call and call.inputs[0].shape == node.shape else None
 
 
-def _softmax_behind(weights: Tensor, readers: _Readers) -> Tensor | None:
-    """The softmax over the keys that gives these weights alone. They may have zeros in place of its NaNs."""
+def _softmax_behind(weights: Tensor, readers: _Readers) -> tuple[Tensor | None, list[Tensor]]:
+    """The softmax over the keys that gives these weights alone, and any masks whose empty rows they have as zeros.
+
+    They may also have zeros in place of its NaNs.
+    """
     x = weights
     own_readers = 1
+    masks = []
     while len(readers[x]) == own_readers and is_node(x):
         call = call_of(x)
+        own_readers = 1
         if call.op == "softmax":
-            return x if x.ndim == 4 and call.attrs["axis"] in (-1, 3) else None
+            return x if x.ndim == 4 and call.attrs["axis"] in (-1, 3) else None, masks
         if (source := _unchanged(x)) is not None:
             x = source
-            own_readers = 1
         elif (source := _without_nans(x)) is not None:
             x = source
             own_readers = 2
+        elif (found := _without_empty_rows(x)) is not None:
+            x, mask = found
+            masks.append(mask)
         else:
             break
-    return None
+    return None, masks
 
 
 def _without_nans(node: Tensor) -> Tensor | None:
@@ -181,8 +191,25 @@ def _without_nans(node: Tensor) -> Tensor | None:
     return x if isinstance(x, Tensor) and test and test.inputs == (x, x) and _number(fill) == 0 else None
 
 
+def _without_empty_rows(node: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The `x` and the `mask` of `where(max(mask, -1) == -inf, 0, x)`, as ONNX's `Attention` has it."""
+    if (call := made_by(node, "where")) is None:
+        return None
+    condition, fill, x = operands_of(call)
+    test = made_by(condition, "equal") if isinstance(condition, Tensor) else None
+    top = test and made_by(test.inputs[0], "max")
+    if not test or not top or not isinstance(x, Tensor) or x.shape != node.shape:
+        return None
+    (mask,) = top.inputs
+    is_by_row = test.inputs[0].shape == (*mask.shape[:-1], 1)
+    return (x, mask) if is_by_row and _number(operands_of(test)[1]) == -math.inf and _number(fill) == 0 else None
+
+
 def _steps_to(scores: Tensor, readers: _Readers, most: int = _MOST_STEPS) -> list[Tensor]:
-    """A product, and then each step from it to these scores. Nothing else may read any of them."""
+    """A product, and then each step from it to these scores. Nothing else may read any of them.
+
+    A mask may give the axis of the keys another name. A run in which that is another size fails in either form.
+    """
     if not most or not is_node(scores) or len(readers[scores]) != 1:
         return []
     call = call_of(scores)
@@ -190,7 +217,8 @@ def _steps_to(scores: Tensor, readers: _Readers, most: int = _MOST_STEPS) -> lis
         return [scores]
     if call.elementwise or _unchanged(scores):
         for x in call.inputs:
-            if x.shape == scores.shape and call.inputs.count(x) == 1 and (steps := _steps_to(x, readers, most - 1)):
+            is_candidate = x.ndim == 4 and x.shape[:3] == scores.shape[:3] and call.inputs.count(x) == 1
+            if is_candidate and (steps := _steps_to(x, readers, most - 1)):
                 return [*steps, scores]
     return []
 
