@@ -8,7 +8,7 @@ import pytest
 import tilewright as tw
 from tilewright import testing
 
-pytest.register_assert_rewrite("exactness", "gpu_suite", "kernel_programs", "support")
+pytest.register_assert_rewrite("block_products", "exactness", "gpu_suite", "kernel_programs", "support")
 os.environ["OCLGRIND_UNIFORM_WRITES"] = "1"
 
 

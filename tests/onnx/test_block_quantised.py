@@ -1,7 +1,5 @@
 """Weights of 2 to 8 bits with a scale for each block: the results are ONNX Runtime's, and they are stored as given."""
 
-import math
-
 import numpy as np
 import onnx
 import pytest
@@ -10,21 +8,11 @@ from onnx.helper import make_node
 from onnx.reference import ReferenceEvaluator
 
 import tilewright as tw
+from block_products import gguf_bytes
 from support import assert_close, configs, onnx_model, pick, random_array, run_onnxruntime
 from tilewright.compiler.models import compile_afresh
 from tilewright.ops.gguf import FORMAT_NAMES
 from tilewright.runtime.options import Options
-
-HALF = (12, 24)
-GGUF_BLOCKS = {
-    "q4_0": (32, 18, {1: HALF}), "q4_1": (32, 20, {1: HALF, 3: HALF}), "q5_0": (32, 22, {1: HALF}),
-    "q5_1": (32, 24, {1: HALF, 3: HALF}), "q8_0": (32, 34, {1: HALF}), "q8_1": (32, 36, {1: HALF}),
-    "q2_k": (256, 84, {81: HALF, 83: HALF}), "q3_k": (256, 110, {109: HALF}), "q4_k": (256, 144, {1: HALF, 3: HALF}),
-    "q5_k": (256, 176, {1: HALF, 3: HALF}), "q6_k": (256, 210, {209: HALF}), "q8_k": (256, 292, {3: (58, 62)}),
-    "iq4_nl": (32, 18, {1: HALF}), "iq4_xs": (256, 136, {1: HALF}), "tq2_0": (256, 66, {65: HALF}),
-    "q2_0": (64, 18, {1: HALF}), "mxfp4": (32, 17, {0: (0, 250)}), "nvfp4": (64, 36, dict.fromkeys(range(4), (0, 128))),
-}  # fmt: skip
-"""The elements and the bytes of each format's block, and a range for each byte that holds the exponent of a float."""
 
 
 def model_of(nodes, inputs, weights, opset=25):
@@ -207,13 +195,9 @@ def test_rows_may_be_gathered_before_they_are_dequantised(target, device, rng):
 
 
 def random_blocks(rng, name, shape):
-    """Return a DequantizePacked of "blocks" to "w", and bytes for it whose 16-bit and 8-bit floats are moderate."""
-    elements, size, floats = GGUF_BLOCKS[name]
-    blocks = random_bytes(rng, math.prod(shape) // elements, size)
-    for top_byte, (low, high) in floats.items():
-        blocks[:, top_byte] = rng.integers(low, high, len(blocks))
+    """Return a DequantizePacked of "blocks" to "w", and bytes for it."""
     node = make_node("DequantizePacked", ["blocks"], ["w"], format=f"gguf:{name}", shape=shape, output_dtype=1)
-    return node, {"blocks": blocks.ravel()}
+    return node, {"blocks": gguf_bytes(rng, name, shape)}
 
 
 needs_packed = pytest.mark.skipif(not onnx.defs.has("DequantizePacked"), reason="this onnx has no DequantizePacked")

@@ -172,6 +172,47 @@ def dense(draw: Draw) -> Tensor:
     return ops.dense(x, _weights(draw, shape, weights), out_dtype=result)
 
 
+def _block_weights(draw: Draw, *shapes: Sequence[int]) -> list[Tensor]:
+    """Draw a form of quantisation in blocks, and weights of that form for each shape."""
+    bits = draw.pick(2, 3, 4, 4, 5, 6, 7, 8)
+    block = draw.pick(16, 32, 32, 64)
+    form = draw.pick("zero", "zero", "zero points", "minima", "signed", "codebook")
+    codebook = draw.rng.integers(-128, 128, 16).tolist()
+
+    def weights(rows: int, depth: int) -> Tensor:
+        tables = [rows, -(-depth // block)]
+        scale = draw.constant(tables, values=partial(draw.rng.uniform, -0.02, 0.02))
+        if form == "signed":
+            codes = draw.constant([rows, depth], "int8", _whole_range(draw, "int8"))
+            return ops.dequantise_blocks(codes, scale, block=block)
+        if form == "codebook":
+            codes = draw.constant([rows, depth], "uint4", partial(draw.rng.integers, 0, 16))
+            return ops.dequantise_blocks(codes, scale, block=block, codebook=codebook)
+        any_code = partial(draw.rng.integers, 0, 1 << bits)
+        zero = draw.constant(tables, "uint8", any_code) if form == "zero points" else 1 << bits - 1
+        minimum = draw.constant(tables) if form == "minima" else None
+        codes = draw.constant([rows, depth], "uint8", any_code)
+        return ops.dequantise_blocks(codes, scale, zero, minimum, block=block, bits=bits)
+
+    return [weights(*shape) for shape in shapes]
+
+
+def block_dense(draw: Draw) -> Tensor:
+    """A product of rounded data with weights in blocks, or two of them that are multiplied together."""
+    shape = [draw.size(3, 16, 50, 101), draw.size(24, 64, 150, 288)]
+    rows = draw.pick([], *[[draw.size(1, 2, 13, 70)]] * 2, [3, draw.size(1, 5, 23)])
+    x = ops.round_to_int8(draw.data([*rows, shape[1]], open_axes=range(len(rows))))
+    first, second = (ops.dense(x, weights) for weights in _block_weights(draw, shape, shape))
+    return draw.pick(first, first, ops.multiply(ops.sigmoid(first), second))
+
+
+def block_rows(draw: Draw) -> Tensor:
+    count = draw.size(5, 50, 101)
+    (table,) = _block_weights(draw, [count, draw.size(24, 64, 150)])
+    any_row = partial(draw.rng.integers, -count, count)
+    return ops.take(table, draw.data([draw.pick(1, 2), draw.size(1, 7, 40)], "int64", [0, 1], any_row), 0)
+
+
 def batch_matmul(draw: Draw) -> Tensor:
     batch = [draw.pick(1, 2, 3) for _ in range(draw.pick(0, 1, 2))]
     dtype = draw.floats()
@@ -329,6 +370,8 @@ LAYERS |= {
     "deformable_conv2d": [deformable_conv],
     "conv_chain": [conv_chain],
     "dense": [dense],
+    "block_dense": [block_dense],
+    "block_rows": [block_rows],
     "batch_matmul": [batch_matmul],
     "attention": [attention],
     "flex_attention": [flex_attention],

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from block_products import check_extreme_codes
 from logged_int8 import check_logged_int8_dense
 from support import assert_close, assert_gives, assert_matches_reference, configs, random_array
 from tilewright import ops
@@ -16,6 +17,7 @@ OWN_CODE = [
     "template/arm_cpu",
     *(f"template/cpu/{name}" for name in ("conv2d/direct", "group_conv2d/direct", "conv2d/winograd", "conv2d/int8")),
     *(f"template/cpu/{name}" for name in ("dense/pack", "dense/int8", "batch_matmul/pack")),
+    "template/cpu/block_dense",
 ]
 """The plugin's templates, and the chief users of its micro-kernels."""
 EMULATED = {"device": "emulated"}
@@ -48,6 +50,15 @@ def test_the_best_instruction_sums_extreme_bytes_exactly(rng, processor, instruc
         )
     assert used["cpu/dense/int8"]["instruction"] == instruction
     assert_close(kernel(data), data.astype("int32") @ weights.astype("int32").T)
+
+
+@pytest.mark.parametrize(("bits", "block"), [(4, 32), (8, 16), pytest.param(5, 32, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    ("processor", "instruction"),
+    [("cortex-a7", "int16"), ("cortex-a53", "int16"), ("cortex-a76", "sdot"), ("neoverse-v1", "smmla")],
+)
+def test_block_quantised_weights_are_summed_exactly(rng, processor, instruction, bits, block):
+    check_extreme_codes(rng, f"arm_cpu:{processor}", instruction, bits, block, **EMULATED)
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(1, 12), (5, 1)])

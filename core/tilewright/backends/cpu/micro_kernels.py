@@ -1,14 +1,13 @@
 """The built-in micro-kernels: the vector multiply-add that any CPU has, and x86's dot products of small integers.
 
 An x86 instruction takes one word of data, which every sum shares, and a vector of weights as (columns, k).
-`vpmaddubsw` saturates, so it serves only block-quantised weights, whose codes are known to be small enough.
+`vpmaddubsw` saturates, so it serves only block-quantised weights, whose micro-kernels are in `blocks/`.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
-from tilewright.backends.cpu.llvm.builder import Builder, Value, literal, vector_type
+from tilewright.backends.cpu.llvm.builder import Builder, Value
 from tilewright.backends.cpu.llvm.intrinsic import VectorIntrinsic
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import ZERO
@@ -31,15 +30,6 @@ def micro_kernels_for(
     for kernel in sorted([*target.micro_kernels, plain], key=lambda kernel: kernel.cost):
         is_allowed = not found if kernel is plain else with_instructions or kernel.instruction is None
         if is_allowed and kernel.code_bits is None and kernel.takes(data, weights, sums):
-            found.setdefault(kernel.name, kernel)
-    return found
-
-
-def block_kernels_for(target: Target, bits: int, group: int) -> dict[str, MicroKernel]:
-    """The target's micro-kernels for codes of so many bits, of which `group` share a scale. The cheapest is first."""
-    found: dict[str, MicroKernel] = {}
-    for kernel in sorted(target.micro_kernels, key=lambda kernel: kernel.cost):
-        if kernel.code_bits is not None and kernel.code_bits >= bits and kernel.depth <= group:
             found.setdefault(kernel.name, kernel)
     return found
 
@@ -75,7 +65,7 @@ def _word_by_vector(name: str, lanes: int, left: DType, right: DType, emit: _Emi
     )
 
 
-def _x86_with(*features: str) -> Callable[[Target], bool]:
+def x86_with(*features: str) -> Callable[[Target], bool]:
     return lambda target: family(target.triple) == "x86_64" and set(features) <= set(target.features)
 
 
@@ -89,7 +79,7 @@ def _pmaddwd(lanes: int, llvm_name: str, *features: str) -> MicroKernel:
 
     return MicroKernel(
         name="pmaddwd",
-        runs_on=_x86_with(*features),
+        runs_on=x86_with(*features),
         data=dict.fromkeys([DType.INT8, DType.UINT8], Encoding(DType.INT16)),
         weights={dtype: Encoding(dtype) for dtype in (DType.INT8, DType.UINT8)},
         sums=DType.INT32,
@@ -99,7 +89,7 @@ def _pmaddwd(lanes: int, llvm_name: str, *features: str) -> MicroKernel:
     )
 
 
-def _vpdpbusd(lanes: int, weights: DType, feature: str) -> MicroKernel:
+def vpdpbusd(lanes: int, weights: DType, feature: str) -> MicroKernel:
     """Four products for each sum, of one unsigned and one signed factor. Data of the weights' sign is moved by 128."""
     data = DType.UINT8 if weights.is_signed else DType.INT8
 
@@ -111,7 +101,7 @@ def _vpdpbusd(lanes: int, weights: DType, feature: str) -> MicroKernel:
 
     return MicroKernel(
         name="vpdpbusd",
-        runs_on=_x86_with(feature),
+        runs_on=x86_with(feature),
         data={data: Encoding(data), weights: Encoding(data, offset=128 if weights.is_signed else -128)},
         weights={weights: Encoding(weights)},
         sums=DType.INT32,
@@ -120,76 +110,13 @@ def _vpdpbusd(lanes: int, weights: DType, feature: str) -> MicroKernel:
     )
 
 
-_BYTE_PRODUCTS = {
-    16: ("avx512bw", "llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512", None),
-    8: ("avx2", "llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd", "llvm.x86.avx2.psign.b"),
-    4: ("ssse3", "llvm.x86.ssse3.pmadd.ub.sw.128", "llvm.x86.sse2.pmadd.wd", "llvm.x86.ssse3.psign.b.128"),
-}
-"""For each number of lanes: the extension, and LLVM's names for `pmaddubsw`, `pmaddwd` and, if it exists, `psignb`."""
-
-
-def _pmaddubsw(lanes: int, bits: int) -> MicroKernel:
-    """Pairs of products are added up in int16 for as many words as cannot overflow it, and only then widened.
-
-    Eight words of 4-bit codes reach at most 16 * 15 * 127 = 30,480, and each further bit halves the words. Codes of
-    8 bits are signed, and hand their signs to the data, which leaves magnitudes of at most 128.
-    """
-    feature, multiply, widen, give_sign = _BYTE_PRODUCTS[lanes]
-    codes = DType.INT8 if bits == 8 else DType.UINT8
-    words = 1 << max(7 - bits, 0)
-
-    def call(code: Builder, scalar: str, count: int, name: str, *operands: Value) -> Value:
-        return code.here(scalar, count, code.call_text(vector_type(scalar, count), name, *operands))
-
-    def pairs(code: Builder, word: Value, weights: Value) -> Value:
-        data = code.reinterpret(code.splat(code.reinterpret(word, "i32", 0), lanes), "i8", 4 * lanes)
-        if codes.is_signed:
-            zero = literal("i8", 0)
-            if give_sign is None:
-                data = code.select(code.binary("icmp slt", weights, zero), code.binary("sub", zero, data), data)
-            else:
-                data = call(code, "i8", 4 * lanes, give_sign, data, weights)
-            weights = code.intrinsic("smax", weights, code.binary("sub", zero, weights))
-        return call(code, "i16", 2 * lanes, multiply, weights, data)
-
-    def emit(code: Builder, sums: Sequence[Value], *operands: Value) -> list[Value]:
-        total = code.fold("add", (pairs(code, *each) for each in zip(operands[:words], operands[words:], strict=True)))
-        ones = code.splat(literal("i16", 1), 2 * lanes)
-        return [code.binary("add", sums[0], call(code, "i32", lanes, widen, total, ones))]
-
-    return MicroKernel(
-        name="pmaddubsw",
-        runs_on=_x86_with(feature),
-        data={DType.INT8: Encoding(DType.INT8)},
-        weights={codes: Encoding(codes)},
-        sums=DType.INT32,
-        instruction=VectorIntrinsic(
-            f"pmaddubsw.{32 * lanes}.{bits}",
-            (DType.INT8, codes, DType.INT32),
-            loops=(4 * words, lanes),
-            width=4 * lanes,
-            left_width=4,
-            sums=lambda lane, column: (ZERO, column),
-            left=lambda lane, element: [(ZERO, element + 4 * word) for word in range(words)],
-            right=lambda lane, element: [(element // 4, element % 4 + 4 * word) for word in range(words)],
-            sums_per_vector=lanes,
-            emit=emit,
-        ),
-        cost=(0.25 + 0.25 / words + 0.15 * codes.is_signed) * 16 / lanes,
-        code_bits=bits,
-    )
-
-
 X86 = (
-    _vpdpbusd(16, DType.INT8, "avx512vnni"),
-    _vpdpbusd(16, DType.UINT8, "avx512vnni"),
-    _vpdpbusd(8, DType.INT8, "avxvnni"),
-    _vpdpbusd(8, DType.UINT8, "avxvnni"),
+    vpdpbusd(16, DType.INT8, "avx512vnni"),
+    vpdpbusd(16, DType.UINT8, "avx512vnni"),
+    vpdpbusd(8, DType.INT8, "avxvnni"),
+    vpdpbusd(8, DType.UINT8, "avxvnni"),
     _pmaddwd(16, "llvm.x86.avx512.pmaddw.d.512", "avx512bw"),
     _pmaddwd(8, "llvm.x86.avx2.pmadd.wd", "avx2"),
     _pmaddwd(4, "llvm.x86.sse2.pmadd.wd"),
-    replace(_vpdpbusd(16, DType.UINT8, "avx512vnni"), code_bits=8),
-    replace(_vpdpbusd(8, DType.UINT8, "avxvnni"), code_bits=8),
-    *(_pmaddubsw(lanes, bits) for lanes in _BYTE_PRODUCTS for bits in range(4, 9)),
 )
 """The widest form of each comes first."""

@@ -1,6 +1,7 @@
 """The `cpu` target, and the templates and rules that any CPU can use."""
 
 from tilewright.backends.cpu import micro_kernels
+from tilewright.backends.cpu.blocks import micro_kernels as block_kernels
 from tilewright.backends.cpu.blocks.rewrites import gate_block_products, pack_block_weights
 from tilewright.backends.cpu.blocks.template import BlockDense, BlockRows
 from tilewright.backends.cpu.llvm import LLVMCodegen
@@ -50,6 +51,6 @@ def tilewright_register(registry: Registry) -> None:
     registry.add_rewrites(widen_activation)
     registry.add_rewrites(gate_block_products, pack_block_weights)
     registry.add_templates(BlockDense, BlockRows)
-    registry.add_micro_kernels(*micro_kernels.X86)
+    registry.add_micro_kernels(*micro_kernels.X86, *block_kernels.BUILT_IN)
     registry.add_templates(*narrow.Strip.for_ops(*plain, *grouped), *narrow.Dot.for_ops(*plain), norm.Pieces)
     registry.add_templates(rules.Elementwise, rules.Reduction, rows.Rows, steps.SerialRule, scan.ScanRule)

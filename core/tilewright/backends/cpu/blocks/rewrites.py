@@ -12,10 +12,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright import ops
+from tilewright.backends.cpu.blocks.micro_kernels import block_kernels_for
 from tilewright.backends.cpu.blocks.packing import can_pack, pack, padded_to
 from tilewright.backends.cpu.blocks.panels import PANEL, STEP, Panels
 from tilewright.backends.cpu.blocks.product import block_dense, block_rows
-from tilewright.backends.cpu.micro_kernels import block_kernels_for
 from tilewright.dispatch.rewrites import Chain, Const, Match, OneOf, Op, Value, rewrite
 from tilewright.graph.block_weights import BlockWeights, block_weights, joined
 from tilewright.graph.graph import call_of, is_constant, made_by
@@ -49,11 +49,8 @@ def gate_block_products(match: Match) -> Tensor | None:
     operands = list(dict.fromkeys(x for node in inside[2:] for x in call_of(node).inputs if x not in inside))
     if both is None or is_shared or not all(map(is_constant, operands)) or result.dtype is not DType.FLOAT32:
         return None
-    packed = _packed(both, match.target)
-    if packed is None:
-        return None
     gate = record(result, [*products, *operands])
-    return _multiply(match["x"], packed, result, match.target, gate, operands)
+    return _multiply(match["x"], _packed(both, match.target), result, match.target, gate, operands)
 
 
 _USE = OneOf(_product("product"), Op("take", Const("product_weights"), axis=0))
@@ -64,9 +61,9 @@ def pack_block_weights(match: Match) -> dict[Tensor, Tensor] | None:
     """One match replaces every product and lookup of the weights, so a tied embedding table is packed once."""
     constant = match["product_weights"]
     weights = _packable(constant)
-    packed = weights and _packed(weights, match.target)
-    if packed is None:
+    if weights is None:
         return None
+    packed = _packed(weights, match.target)
     replacements = {}
     for reader in filter(None, match.readers(constant)):
         call = call_of(reader)
@@ -82,11 +79,11 @@ def _packable(constant: Tensor) -> BlockWeights | None:
     return weights if weights is not None and can_pack(weights) else None
 
 
-def _packed(weights: BlockWeights, target: Target) -> Panels | None:
-    """Pack weights for the target's best micro-kernel, if it has any."""
+def _packed(weights: BlockWeights, target: Target) -> Panels:
+    """Pack weights for the target's best micro-kernel."""
     kernels = block_kernels_for(target, 8 if weights.codebook else weights.stored.bits, STEP // 2)
-    best = next(iter(kernels.values()), None)
-    return best and pack(weights, next(iter(best.weights)))
+    best = next(iter(kernels.values()))
+    return pack(weights, next(iter(best.weights)))
 
 
 def _multiply(

@@ -15,9 +15,9 @@ Here the weights stay in registers and the sums pass through the L1 cache, which
 for all the rows, of which there may be any number. For a single row the sums stay in registers too.
 """
 
+from tilewright.backends.cpu.blocks.micro_kernels import block_kernels_for
 from tilewright.backends.cpu.blocks.panels import PANEL, STEP, STREAMS, WORD, Layout, Panels
 from tilewright.backends.cpu.blocks.product import BlockProduct
-from tilewright.backends.cpu.micro_kernels import block_kernels_for
 from tilewright.backends.cpu.templates.rows import fold_lanes
 from tilewright.backends.nests import unroll_and_vectorize
 from tilewright.dispatch.knobs import Choice, Config, Knobs
