@@ -14,6 +14,7 @@ from tilewright.plugin.runtime import Array
 from tilewright_llm.families import Family
 
 _REQUIRED: Any = object()
+_MOST_LAYERS = 1024
 
 
 class Settings:
@@ -37,6 +38,12 @@ class Settings:
         if value is not default and (type(value) is not int or value < 1):
             raise self.refusal(key, "it must be one positive whole number")
         return value
+
+    def layers(self, key: str) -> int:
+        """Return a number of layers. Work is done for each before any tensor shows that a damaged number is wrong."""
+        if self.count(key) > _MOST_LAYERS:
+            raise self.refusal(key, f"at most {_MOST_LAYERS} layers are supported")
+        return int(self.count(key))
 
     def number(self, key: str, default: Any = _REQUIRED) -> Any:
         """Return a positive number."""
@@ -77,7 +84,9 @@ class Rope:
 
     def slowed(self, divisors: Any) -> Rope:
         """Divide the frequencies by one number, or each by its own."""
-        divisors = np.asarray(divisors, float)
+        divisors = np.asarray(divisors)
+        if divisors.dtype.kind not in "iuf" or not (divisors > 0).all():
+            raise tw.Error("the factors of its rotary frequencies must be positive numbers")
         if divisors.shape not in ((), self.frequencies.shape):
             raise tw.Error(f"it has {divisors.size} factors for {self.frequencies.size} rotary frequencies")
         return replace(self, frequencies=self.frequencies / divisors)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import io
+import itertools
 import math
 import sys
 from typing import TYPE_CHECKING, Any
@@ -52,36 +54,44 @@ def chat(
     """Talk to a language model.
 
     SOURCE is a GGUF file, an ONNX folder, or a Hugging Face folder or name, such as
-    HuggingFaceTB/SmolLM2-135M-Instruct. With a PROMPT or with piped input, it answers once. Both together are one
-    message. Replies go to standard output, and all else to standard error.
+    HuggingFaceTB/SmolLM2-135M-Instruct. Each line of input, typed or piped, is a message. With a PROMPT it answers only
+    that, with any piped input as part of it. Replies go to standard output, and all else to standard error.
     """
     from tilewright_llm.model import load
 
     if system is not None and options["raw"]:
         raise click.UsageError("--system needs the chat template, which --raw leaves out")
-    message = _single_message(prompt)
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace")
+    message = None if prompt is None else _with_piped_input(prompt)
     where = int(device) if device and device.isdecimal() else device
     model = load(source, target, threads=threads, bits=bits, device=where, progress=True)
     if model.tokenizer.chat_template is None and not options["raw"]:
         raise tw.Error(f"{source}: it has no chat template, so it only continues text; add --raw")
-    conversation = _Conversation(model.context(capacity), system, options)
-    if message is None:
-        _converse(conversation)
-    elif not conversation.answer(message):
+    context = model.context(capacity, system=system)
+    try:
+        if message is not None:
+            _answer(context, message, options)
+        elif _is_typed():
+            _converse(context, options)
+        elif not _answer_lines(context, options):
+            sys.exit(1)
+    except KeyboardInterrupt:
         sys.exit(130)
 
 
-def _single_message(prompt: str | None) -> str | None:
-    """Return the message to answer once, or None if the user is at a terminal and gave none."""
-    if sys.stdin is None or sys.stdin.isatty():
-        return prompt
-    piped = sys.stdin.buffer.read().decode(errors="replace").rstrip("\n")
+def _is_typed() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
+def _with_piped_input(prompt: str) -> str:
+    piped = "" if sys.stdin is None or _is_typed() else sys.stdin.read().rstrip("\n")
     if not piped and not prompt:
-        raise click.UsageError("there is nothing to answer; give a PROMPT, pipe one in, or run it in a terminal")
+        raise click.UsageError("PROMPT is empty, and nothing is piped in")
     return "\n\n".join(filter(None, (prompt, piped)))
 
 
-def _converse(conversation: _Conversation) -> None:
+def _converse(context: Context, options: dict[str, Any]) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 (importing it gives `input` line editing and a history)
     _note(_HELP)
@@ -90,17 +100,12 @@ def _converse(conversation: _Conversation) -> None:
             line = _read_line()
             if line == "/exit":
                 return
-            if line == "/clear":
-                conversation.clear()
-            elif line:
-                conversation.answer(line)
+            _obey(context, line, options)
         except EOFError:
             _note("")
             return
         except KeyboardInterrupt:
-            _note("\nCtrl-D or /exit leaves.")
-        except tw.Error as problem:
-            _note(f"error: {str(problem).translate(_CONTROLS)}. /clear starts again.")
+            _note("\nInterrupted. Ctrl-D or /exit leaves.")
 
 
 def _read_line() -> str:
@@ -110,31 +115,41 @@ def _read_line() -> str:
     return input().strip()
 
 
-class _Conversation:
-    def __init__(self, context: Context, system: str | None, options: dict[str, Any]) -> None:
-        self._context = context
-        self._options = options
-        self._opening = [] if system is None else [{"role": "system", "content": system}]
-        self._messages = self._opening
+def _answer_lines(context: Context, options: dict[str, Any]) -> bool:
+    """Answer piped input as it comes, and return whether all of it was answered."""
+    lines = itertools.takewhile(lambda line: line != "/exit", map(str.strip, sys.stdin or ()))
+    outcomes = [_obey(context, line, options) for line in lines if line]
+    if not outcomes:
+        _note("There was no message to answer. Give a PROMPT, pipe one in, or run this in a terminal.")
+    return all(outcomes)
 
-    def clear(self) -> None:
-        self._messages = self._opening
 
-    def answer(self, text: str) -> bool:
-        """Print a reply, and return whether it ran to its end. A turn is kept only if some of its reply came."""
-        messages = [*self._messages, {"role": "user", "content": text}]
-        reply = self._context.generate(text if self._options["raw"] else messages, **self._options)
-        try:
-            for piece in reply:
-                click.echo(piece.translate(_CONTROLS) if sys.stdout.isatty() else piece, nl=False, color=True)
-        except KeyboardInterrupt:
-            pass
-        finally:
-            click.echo()
-            if reply.text or reply.finish_reason:
-                self._messages = [*messages, {"role": "assistant", "content": reply.text}]
-        _note(_summary(reply))
-        return reply.finish_reason is not None
+def _obey(context: Context, line: str, options: dict[str, Any]) -> bool:
+    """Act on a line of a conversation, and return whether that worked. The conversation can go on either way."""
+    from tilewright_llm.context import ContextFull
+
+    try:
+        if line == "/clear":
+            context.rewind(0)
+        elif line:
+            _answer(context, line, options)
+    except tw.Error as problem:
+        advice = " with --context. That message is dropped, and /clear starts again" * isinstance(problem, ContextFull)
+        click.echo(f"error: {str(problem).translate(_CONTROLS)}{advice}", err=True)
+        return False
+    return True
+
+
+def _answer(context: Context, message: str, options: dict[str, Any]) -> None:
+    """Print a reply, and its speed. If Ctrl-C cuts it short, the conversation keeps what has come."""
+    reply = context.generate(message, **options)
+    try:
+        for piece in reply:
+            click.echo(piece.translate(_CONTROLS) if sys.stdout.isatty() else piece, nl=False, color=True)
+    finally:
+        click.echo()
+        if reply.tokens:
+            _note(_summary(reply))
 
 
 def _summary(reply: Reply) -> str:
@@ -144,7 +159,7 @@ def _summary(reply: Reply) -> str:
     if reply.prompt_seconds:
         parts.append(f"prompt of {reply.prompt_tokens} at {reply.prompt_tokens / reply.prompt_seconds:.0f} tokens/s")
     if reply.finish_reason in (None, "length"):
-        parts.append("stopped at --max-tokens" if reply.finish_reason else "interrupted")
+        parts.append("stopped at --max-tokens" if reply.finish_reason else "unfinished")
     return f"[{'; '.join(parts)}]"
 
 

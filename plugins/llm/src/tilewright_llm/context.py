@@ -4,69 +4,47 @@ from __future__ import annotations
 
 import operator
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any, Unpack
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
 import tilewright as tw
 from tilewright.plugin.runtime import Array
-from tilewright_llm import names
+from tilewright_llm.runner import Runner
 from tilewright_llm.text.reply import Options, Prompt, Reply
-from tilewright_llm.text.tokenizer import Tokenizer
-
-PIECE = 512
-"""The most tokens in one run. It bounds the memory for activations, and how long Ctrl-C waits."""
-_FED = (names.IDS, names.MASK, names.POSITIONS, names.IS_LONG)
+from tilewright_llm.text.tokenizer import Tokenizer, require_messages
 
 
 class ContextFull(tw.Error):
     """The tokens do not fit in the context. It holds what it held before."""
 
 
-class Decoder:
-    """A compiled model, with what its contexts need to know to run it."""
-
-    def __init__(self, compiled: tw.Model, long_after: int | None) -> None:
-        self.compiled = compiled
-        self._dtypes = {info.name: info.dtype.numpy for info in compiled.inputs}
-        if names.IDS not in self._dtypes or not self._dtypes.keys() <= set(_FED):
-            raise tw.Error(
-                f"besides its cache it takes {', '.join(self._dtypes)}, but a decoder may take only "
-                f"{names.IDS}, {names.MASK} and {names.POSITIONS}; export it for text-generation-with-past"
-            )
-        widths = [info.shape[-1] for info in compiled.outputs if info.name == names.LOGITS and info.shape]
-        if not widths or not isinstance(widths[0], int):
-            raise tw.Error(f"it has no output '{names.LOGITS}' with a fixed number of columns")
-        self.vocabulary_size: int = widths[0]
-        self.long_after = long_after if names.IS_LONG in self._dtypes else None
-
-    def inputs(self, ids: Sequence[int], start: int, is_long: bool) -> dict[str, Array]:
-        """The inputs of the run that puts some tokens at the position `start`."""
-        dtypes = self._dtypes
-        inputs = {names.IDS: np.array([ids], dtypes[names.IDS])}
-        if names.MASK in dtypes:
-            inputs[names.MASK] = np.ones((1, start + len(ids)), dtypes[names.MASK])
-        if names.POSITIONS in dtypes:
-            inputs[names.POSITIONS] = np.arange(start, start + len(ids), dtype=dtypes[names.POSITIONS])[None]
-        if names.IS_LONG in dtypes:
-            inputs[names.IS_LONG] = np.array(is_long)
-        return inputs
+class _Turn(NamedTuple):
+    messages: list[Mapping[str, Any]]
+    """The conversation up to the reply."""
+    reply: Reply
+    start: int
+    """How many tokens come before the reply."""
 
 
 class Context:
-    """A conversation. Calls from several threads take turns, and a call that fails leaves its tokens as they were.
+    """A conversation. Calls from several threads take turns, and a call that fails leaves it as it was.
 
     The tokens are the truth, and the cache follows them. Whatever part of it is in doubt is computed again.
     """
 
-    def __init__(self, decoder: Decoder, tokenizer: Callable[[], Tokenizer], capacity: int, grows: bool) -> None:
+    def __init__(
+        self, runner: Runner, tokenizer: Callable[[], Tokenizer], capacity: int, system: str | None, *, grows: bool
+    ) -> None:
         self.capacity = capacity
         """The most tokens that it can hold."""
-        self._decoder = decoder
+        self._runner = runner
         self._tokenizer = tokenizer
-        self._state = decoder.compiled.state(None if grows else capacity)
+        self._system = system
+        self._state = runner.compiled.state(None if grows else capacity)
         self._tokens: list[int] = []
+        self._turns: list[_Turn] = []
         self._cached = 0
         """For how many of the tokens the cache is right."""
         self._state_length: int | None = 0
@@ -83,6 +61,15 @@ class Context:
         """A copy of the conversation's tokens."""
         return self._tokens.copy()
 
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """A copy of the messages so far, with as much of the last reply as has been read."""
+        with self._lock:
+            if not self._turns:
+                return [] if self._system is None else [{"role": "system", "content": self._system}]
+            last = self._turns[-1]
+            return [*map(dict, last.messages), {"role": "assistant", "content": last.reply.text}]
+
     def feed(self, ids: Array | Sequence[int]) -> Array:
         """Append some tokens, and return the float32 logits for the token after them."""
         new = self._checked(ids)
@@ -90,43 +77,85 @@ class Context:
             return self._replace(len(self._tokens), new)
 
     def rewind(self, length: int) -> None:
-        """Keep only the first `length` tokens."""
+        """Keep only the first `length` tokens, and only the turns of `generate` that lie wholly within them."""
         with self._lock:
             if isinstance(length, bool) or not hasattr(length, "__index__") or not 0 <= length <= len(self._tokens):
                 raise tw.Error(f"rewind takes a length from 0 to {len(self._tokens)}, got {length!r}")
             self._cached = min(self._cached, operator.index(length))
             self._tokens = self._tokens[:length]
+            # A reply's last token has been chosen, but is not fed until something follows it.
+            while self._turns and self._turns[-1].start + len(self._turns[-1].reply.tokens) - 1 > length:
+                self._turns = self._turns[:-1]
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
         """Start a reply, which computes its text as it is iterated over.
 
-        `prompt` is a user's message, or the whole conversation as a list of dicts with a "role" and a "content". It
-        takes the place of the context's tokens, and those that it starts with are not computed again.
+        `prompt` is the user's next message, or else the whole conversation as a list of dicts with a "role" and a
+        "content". With `raw`, it is the whole text. Its tokens take the place of the context's, and those that both
+        start with are not computed again. If the reply fails, the context goes back to what it held before.
         """
-        return Reply(self._tokenizer(), prompt, options, self._require_room, self._continue)
-
-    def _continue(self, tokens: list[int]) -> tuple[Array, int]:
-        """Make these the conversation. Return the logits after them, and how many were computed for that."""
+        tokenizer = self._tokenizer()
         with self._lock:
-            kept = _common_length(self._tokens, tokens[:-1])
-            return self._replace(kept, self._checked(tokens[kept:])), len(tokens) - kept
+            messages, tokens = self._encoded(tokenizer, prompt, options)
+            self._require_room(len(tokens))
+            earlier_tokens = self._tokens
+            earlier_turns = self._turns
+
+        def logits_after(conversation: list[int]) -> tuple[Array, int]:
+            with self._lock:
+                kept = _common_length(self._tokens, conversation[:-1])
+                try:
+                    logits = self._replace(kept, self._checked(conversation[kept:]))
+                except tw.Error:
+                    if reply.tokens:
+                        self._cached = min(self._cached, _common_length(self._tokens, earlier_tokens))
+                        self._tokens = earlier_tokens
+                        self._turns = earlier_turns
+                    raise
+                self._turns = turns
+                return logits, len(conversation) - kept
+
+        reply = Reply(tokenizer, tokens, options, logits_after)
+        turns = [_Turn(messages, reply, len(tokens))] if messages else []
+        if turns and isinstance(prompt, str):
+            turns = earlier_turns + turns
+        return reply
+
+    def _encoded(
+        self, tokenizer: Tokenizer, prompt: Prompt, options: Options
+    ) -> tuple[list[Mapping[str, Any]], list[int]]:
+        """Return the whole conversation that a prompt stands for, and its tokens."""
+        variables = options.get("template_variables") or {}
+        if not isinstance(variables, Mapping) or "messages" in variables:
+            raise tw.Error(f"template_variables must be a dict with no 'messages', got {variables!r:.80}")
+        messages: list[Mapping[str, Any]] = []
+        if options.get("raw"):
+            if not isinstance(prompt, str) or variables or self._system is not None:
+                raise tw.Error("raw=True continues a string, so it takes no messages, system or template_variables")
+            tokens = tokenizer.encode(prompt)
+        else:
+            whole = [*self.messages, {"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            require_messages(whole)
+            messages = [dict(message) for message in whole]
+            tokens = tokenizer.encode_chat(messages, **variables)
+        if not tokens:
+            raise tw.Error("the prompt has no tokens; give some text to continue")
+        return messages, tokens
 
     def _replace(self, kept: int, new: list[int]) -> Array:
         """Put new tokens after the first `kept`. The order of the steps lets Ctrl-C come between any two."""
         self._require_room(kept + len(new))
         tokens = self._tokens[:kept] + new
-        long_after = self._decoder.long_after
+        long_after = self._runner.long_after
         is_long = long_after is not None and len(tokens) > long_after
         self._cached = min(self._cached, kept) if is_long == self._is_long else 0
         self._is_long = is_long
         self._rewind_state()
         self._state_length = None
-        for start in range(self._cached, len(tokens), PIECE):
-            outputs = self._state.run(self._decoder.inputs(tokens[start : start + PIECE], start, is_long))
-        logits = outputs[names.LOGITS].reshape(-1, self._decoder.vocabulary_size)[-1]
+        logits = self._runner.run(self._state.run, tokens, self._cached, is_long=is_long)
         self._tokens = tokens
         self._cached = self._state_length = len(tokens)
-        return np.asarray(logits, np.float32)
+        return logits
 
     def _rewind_state(self) -> None:
         if self._state_length == self._cached:
@@ -153,7 +182,7 @@ class Context:
         if array.ndim != 1 or not array.size or array.dtype.kind not in "iu":
             raise tw.Error(f"feed takes a 1-D array of one integer or more, got {array.dtype}{list(array.shape)}")
         tokens: list[int] = array.tolist()
-        size = self._decoder.vocabulary_size
+        size = self._runner.vocabulary_size
         if min(tokens) < 0 or max(tokens) >= size:
             stray = next(token for token in tokens if not 0 <= token < size)
             raise tw.Error(f"token {stray} is out of range; the model's tokens are 0 to {size - 1}")

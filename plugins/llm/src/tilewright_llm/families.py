@@ -27,12 +27,14 @@ class Family:
     """Whether the weights of queries, keys and values are stored as one, and those of the gate and `up` too."""
     permuted_in_gguf: bool = False
     """Whether a GGUF file orders the rows of queries and keys so that neighbours are rotated together."""
+    has_windows: bool = True
+    """Whether transformers heeds a config's `sliding_window`."""
     global_every: int | None = None
     """If only one layer in so many sees beyond the sliding window, that number."""
 
 
 FAMILIES = (
-    Family(model_types=("llama",), gguf="llama", permuted_in_gguf=True),
+    Family(model_types=("llama",), gguf="llama", permuted_in_gguf=True, has_windows=False),
     Family(
         model_types=("mistral",),
         gguf="llama",

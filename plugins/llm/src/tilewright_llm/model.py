@@ -11,9 +11,10 @@ from typing import Unpack
 
 import tilewright as tw
 from tilewright.plugin.front_end import FileWithSettings
-from tilewright_llm.context import Context, Decoder
+from tilewright_llm.context import Context
 from tilewright_llm.formats import checkpoint, gguf, onnx
 from tilewright_llm.formats.outline import Outline, errors_about
+from tilewright_llm.runner import Runner
 from tilewright_llm.sources import locate
 from tilewright_llm.text.reply import Options, Prompt, Reply
 from tilewright_llm.text.tokenizer import Tokenizer
@@ -47,7 +48,7 @@ def load(
     model = FileWithSettings(outline.file, outline.front_end, settings)
     compiled = tw.compile(model, target, threads=threads, device=device, state=outline.state, progress=progress)
     with errors_about(outline.file):
-        return LanguageModel(Decoder(compiled, outline.long_after), outline)
+        return LanguageModel(Runner(compiled, outline), outline)
 
 
 def _outline(file: Path, settings: set[str]) -> Outline:
@@ -65,13 +66,13 @@ def _outline(file: Path, settings: set[str]) -> Outline:
 class LanguageModel:
     """A compiled model. It holds no conversation, so any number of contexts may share it, from any threads."""
 
-    def __init__(self, decoder: Decoder, outline: Outline) -> None:
-        self.compiled = decoder.compiled
+    def __init__(self, runner: Runner, outline: Outline) -> None:
+        self.compiled = runner.compiled
         """The `tw.Model`, whose state is the cache of keys and values."""
-        self.vocabulary_size = decoder.vocabulary_size
+        self.vocabulary_size = runner.vocabulary_size
         self.context_length = outline.context_length
         """The most tokens that the model was trained for."""
-        self._decoder = decoder
+        self._runner = runner
         self._tokenizer = functools.cache(outline.tokenizer)
 
     @property
@@ -79,13 +80,15 @@ class LanguageModel:
         """The model's own tokenizer and chat template. They are read when they are first needed."""
         return self._tokenizer()
 
-    def context(self, capacity: int | None = None) -> Context:
+    def context(self, capacity: int | None = None, *, system: str | None = None) -> Context:
         """Start a conversation of up to `capacity` tokens. With None, its memory grows up to `context_length`."""
+        if not isinstance(system, str | None):
+            raise tw.Error(f"the system message must be a string, got {type(system).__name__}")
         if capacity is None:
-            return Context(self._decoder, self._tokenizer, self.context_length, grows=True)
+            return Context(self._runner, self._tokenizer, self.context_length, system, grows=True)
         if isinstance(capacity, bool) or not hasattr(capacity, "__index__") or capacity < 1:
             raise tw.Error(f"a context's capacity must be a positive whole number of tokens, got {capacity!r}")
-        return Context(self._decoder, self._tokenizer, operator.index(capacity), grows=False)
+        return Context(self._runner, self._tokenizer, operator.index(capacity), system, grows=False)
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
         """As `Context.generate`, in a context of its own."""

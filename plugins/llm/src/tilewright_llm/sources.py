@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 
 import tilewright as tw
 from tilewright_llm.formats.checkpoint import INDEX, SINGLE, shard_names
+from tilewright_llm.formats.config import Config
 from tilewright_llm.formats.gguf import split_names
 from tilewright_llm.formats.onnx import GENAI_CONFIG
 from tilewright_llm.formats.outline import errors_about, read_json
@@ -18,6 +19,8 @@ from tilewright_llm.formats.outline import errors_about, read_json
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\w[\w.-]*))?(/(?P<inner>.+)|:(?P<kind>\w+))?")
 _PREFERRED_KINDS = ("Q4_K_M", "Q4_0", "Q8_0")
 """Which to take of a repository's GGUF files, if the user names none."""
+_USUAL_ONNX = ("model.onnx", "decoder_model_merged.onnx")
+"""What Optimum calls a decoder that takes a cache, now and in its older versions."""
 _SETTINGS_FILES = (
     "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
     "chat_template.jinja", "chat_template.json", GENAI_CONFIG, INDEX,
@@ -44,7 +47,7 @@ def locate(source: str | os.PathLike[str], *, shows_progress: bool) -> Path:
 def _choose(files: Collection[str], inner: str, kind: str | None) -> str:
     """Choose among some files' paths. `inner` is a file or a folder among them, and `kind` is such as Q4_0."""
     if inner in files:
-        return inner
+        return str(PurePosixPath(inner).with_name("config.json")) if inner.endswith(".safetensors") else inner
     prefix = f"{inner.rstrip('/')}/" if inner else ""
     inside = {file.removeprefix(prefix) for file in files if file.startswith(prefix)}
     if kind is None:
@@ -52,7 +55,7 @@ def _choose(files: Collection[str], inner: str, kind: str | None) -> str:
             return prefix + GENAI_CONFIG
         if "config.json" in inside and inside & {SINGLE, INDEX}:
             return f"{prefix}config.json"
-        for name in ("model.onnx", "onnx/model.onnx"):
+        for name in (f"{folder}{name}" for name in _USUAL_ONNX for folder in ("", "onnx/")):
             if name in inside:
                 return prefix + name
     models = sorted({split_names(file)[0] for file in inside if file.endswith((".gguf", ".onnx"))})
@@ -64,7 +67,8 @@ def _choose(files: Collection[str], inner: str, kind: str | None) -> str:
         if matches := [file for file in models if pattern.search(file)]:
             return prefix + matches[0]
     if models:
-        raise tw.Error(f"name one of its files after a slash: {', '.join(prefix + file for file in models)}")
+        problem = f"it has no GGUF file of the type {kind}" if kind else "it holds several models"
+        raise tw.Error(f"{problem}; name one after a slash: {', '.join(prefix + file for file in models)}")
     if not inside and inner:
         raise tw.Error(f"the repository has no file or folder '{inner}'")
     advice = "; convert its PyTorch weights to safetensors" if any(file.endswith(".bin") for file in inside) else ""
@@ -72,7 +76,7 @@ def _choose(files: Collection[str], inner: str, kind: str | None) -> str:
 
 
 def _needed(files: Collection[str], chosen: str) -> list[str]:
-    """The files to download for a model. The chosen one comes last, so that it shows the others to be there."""
+    """The files to download for a model, in an order in which `_is_whole` shows that the last has come."""
     if chosen.endswith(".gguf"):
         return split_names(chosen)[::-1]
     path = PurePosixPath(chosen)
@@ -84,7 +88,10 @@ def _needed(files: Collection[str], chosen: str) -> list[str]:
             return file.parent == path.parent or (path.suffix == ".onnx" and file.parent == path.parent.parent)
         return file.parent == path.parent and bool(pattern.fullmatch(file.name))
 
-    return [*(file for file in sorted(files) if file != chosen and is_needed(PurePosixPath(file))), chosen]
+    others = [file for file in sorted(files) if file != chosen and is_needed(PurePosixPath(file))]
+    if path.name == "config.json":
+        return [chosen, *sorted(others, key=lambda file: file.endswith(".safetensors"))]
+    return [*others, chosen]
 
 
 def _from_local_snapshot(name: re.Match[str]) -> Path | None:
@@ -98,7 +105,7 @@ def _from_local_snapshot(name: re.Match[str]) -> Path | None:
         chosen = snapshot / _choose(files, name["inner"] or "", name["kind"])
     except tw.Error:
         return None
-    is_usual = name["inner"] or name["kind"] or chosen.suffix != ".onnx" or chosen.name == "model.onnx"
+    is_usual = name["inner"] or name["kind"] or chosen.suffix != ".onnx" or chosen.name in _USUAL_ONNX
     return chosen if is_usual and _is_whole(chosen) else None
 
 
@@ -107,9 +114,9 @@ def _is_whole(chosen: Path) -> bool:
     folder = chosen.parent
     if chosen.suffix == ".gguf":
         return all((folder / part).is_file() for part in split_names(chosen.name))
-    shards = (
-        shard_names(read_json(folder / INDEX)) if chosen.name == "config.json" and (folder / INDEX).exists() else ()
-    )
+    shards = set()
+    if chosen.name == "config.json":
+        shards = shard_names(read_json(folder / INDEX)) if (folder / INDEX).exists() else {SINGLE}
     has_tokenizer = any((place / "tokenizer.json").is_file() for place in (folder, folder.parent))
     return has_tokenizer and all((folder / shard).is_file() for shard in shards)
 
@@ -129,9 +136,13 @@ def _download(name: re.Match[str], shows_progress: bool) -> Path:
     repo, revision = name["repo"], name["revision"]
     try:
         files = hub.list_repo_files(repo, revision=revision)
-        needed = _needed(files, _choose(files, name["inner"] or "", name["kind"]))
+        chosen = _choose(files, name["inner"] or "", name["kind"])
+        paths = {}
         with _progress_bars(shows_progress and sys.stderr.isatty()):
-            paths = [hub.hf_hub_download(repo, file, revision=revision, cache_dir=_hub_cache()) for file in needed]
+            for file in _needed(files, chosen):
+                paths[file] = Path(str(hub.hf_hub_download(repo, file, revision=revision, cache_dir=_hub_cache())))
+                if file == chosen and paths[file].name == "config.json":
+                    Config(read_json(paths[file]))  # An unknown family is refused before its weights are downloaded.
     except tw.Error:
         raise
     except errors.GatedRepoError:
@@ -144,7 +155,7 @@ def _download(name: re.Match[str], shows_progress: bool) -> Path:
     except Exception as problem:  # Each version of the library has its own HTTP client, with errors of its own.
         reason = " ".join(str(problem).split()) or type(problem).__name__
         raise tw.Error(f"there is no such file or folder, and downloading it failed: {reason}") from problem
-    return Path(str(paths[-1]))
+    return paths[chosen]
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -107,7 +106,3 @@ class Weights:
     def require_all_taken(self) -> None:
         if self._unused:
             raise tw.Error(f"it has the tensor '{min(self._unused)}', which no model of its family uses")
-
-
-def float_bytes(format: str, shape: tuple[int, ...]) -> int:
-    return math.prod(shape) * FLOATS[format].bytes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from tilewright_llm import names
 from tilewright_llm.formats.config import Config
 from tilewright_llm.formats.outline import Outline, errors_about, open_beside, parse_json, read_json
 from tilewright_llm.text.folder_tokenizer import from_folder
-from tilewright_llm.weights import FLOATS, Weight, Weights, float_bytes
+from tilewright_llm.weights import FLOATS, Weight, Weights
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -41,10 +42,7 @@ def read(file: ModelFile, options: ReadOptions) -> tw.Graph:
     with errors_about(file.origin):
         config = Config(parse_json(file.read(0, file.size)))
         architecture = config.architecture(decoder.ACTIVATIONS)
-        stored = {}
-        for name, shard in _shards(file).items():
-            with errors_about(Path(file.origin).with_name(Path(name).name)):
-                stored.update(_tensors(shard))
+        stored = _tensors(file)
         if decoder.HEAD not in stored and not config.ties_embedding:
             raise tw.Error(f"it lacks the tensor '{decoder.HEAD}', and does not tie that to the embedding")
         if bits := options.settings.get("bits"):
@@ -62,38 +60,48 @@ def shard_names(index: dict[str, Any]) -> set[str]:
     return set(places.values())
 
 
-def _shards(config_file: ModelFile) -> dict[str, Source]:
+def _tensors(config_file: ModelFile) -> dict[str, Weight]:
     index = config_file.beside({INDEX})[INDEX]
     if isinstance(index, str):
-        return open_beside(config_file, {SINGLE})
-    return open_beside(config_file, shard_names(parse_json(index.read(0, index.size), f"its file '{INDEX}'")))
-
-
-def _tensors(file: Source) -> dict[str, Weight]:
-    """The file is a JSON header's length, that header, and the data. The safetensors library can read only paths."""
-    data_start = 8 + int.from_bytes(file.read(0, 8), "little")
-    if data_start > file.size:
-        raise tw.Error("it is cut short, or is not a safetensors file; download it again")
+        files = {SINGLE}
+    else:
+        files = shard_names(parse_json(index.read(0, index.size), f"its file '{INDEX}'"))
     weights = {}
-    for name, entry in parse_json(file.read(8, data_start - 8), "its header").items():
-        if name != "__metadata__" and not _NOT_FOR_TEXT.match(name):
-            weights[_decoder_name(name)] = _tensor(file, data_start, name, entry)
+    for name, shard in open_beside(config_file, files).items():
+        path = Path(config_file.origin).parent / name
+        with errors_about(path):
+            weights.update(_tensors_of_shard(shard, path))
+    open_beside(config_file, files)  # This fails if a path has led to another file since it was hashed.
     return weights
 
 
-def _tensor(file: Source, data_start: int, name: str, entry: Any) -> Weight:
-    damaged = tw.Error(f"it is damaged: its header's entry for '{name}' is inconsistent; download it again")
+def _tensors_of_shard(file: Source, path: Path) -> dict[str, Weight]:
+    """The library reads and checks the header. The data comes through `file`, which holds it to the cache's key."""
+    import safetensors
+
     try:
-        dtype = entry["dtype"].lower()
-        shape = tuple(entry["shape"])
-        start, stop = entry["data_offsets"]
-    except (AttributeError, KeyError, TypeError, ValueError):
-        raise damaged from None
-    if dtype not in FLOATS:
-        raise tw.Error(f"its tensor '{name}' has the type {dtype.upper()}, which is not one of F32, F16 and BF16")
-    if not all(type(n) is int and n >= 0 for n in (*shape, start, stop)) or stop - start != float_bytes(dtype, shape):
-        raise damaged
-    return Weight.in_file(file, data_start + start, name, shape, dtype, stop - start)
+        with safetensors.safe_open(path, "numpy") as opened:
+            views = {name: opened.get_slice(name) for name in opened.offset_keys()}
+            entries = [(name, view.get_dtype().lower(), tuple(view.get_shape())) for name, view in views.items()]
+    except safetensors.SafetensorError as problem:
+        raise tw.Error(f"it is cut short, or is not a safetensors file ({problem}); download it again") from None
+    weights = {}
+    offset = 8 + int.from_bytes(file.read(0, 8), "little")  # The tensors follow the header, with no gaps.
+    for name, dtype, shape in entries:
+        is_needed = not _NOT_FOR_TEXT.match(name)
+        if is_needed and dtype not in FLOATS:
+            raise tw.Error(f"its tensor '{name}' has the type {dtype.upper()}, which is not one of F32, F16 and BF16")
+        size = math.prod(shape) * _bits(dtype) // 8
+        if is_needed:
+            weights[_decoder_name(name)] = Weight.in_file(file, offset, name, shape, dtype, size)
+        offset += size
+    return weights
+
+
+def _bits(dtype: str) -> int:
+    """The first number in a type's name is its width, as in "bf16" and "f8_e4m3". Only "bool" has none."""
+    width = re.search(r"\d+", dtype)
+    return int(width[0]) if width else 8
 
 
 def _decoder_name(name: str) -> str:

@@ -23,7 +23,7 @@ class Config:
         self._settings = Settings({**_LLAMA_DEFAULTS, **self.family.defaults, **text_settings(values)})
         if values.get("quantization_config"):
             raise tw.Error("it was quantised by another tool; use the original checkpoint with bits=, or a GGUF file")
-        self.layers: int = self._settings.count("num_hidden_layers")
+        self.layers: int = self._settings.layers("num_hidden_layers")
         self.context_length: int = self._settings.count("max_position_embeddings")
         self.ties_embedding = bool(self._settings.get("tie_word_embeddings", values.get("tie_word_embeddings")))
 
@@ -72,10 +72,11 @@ class Config:
         if self.family.global_every:
             period = settings.count("sliding_window_pattern", self.family.global_every)
             return [_LOCAL if (number + 1) % period else _GLOBAL for number in numbers]
-        return [_LOCAL if number >= settings.get("max_window_layers", 0) else _GLOBAL for number in numbers]
+        first_local = settings.count("max_window_layers") if settings.get("max_window_layers") else 0
+        return [_LOCAL if number >= first_local else _GLOBAL for number in numbers]
 
     def _layer(self, kind: str, head_width: int) -> Layer:
-        has_window = kind == _LOCAL and self._settings.get("use_sliding_window", True)
+        has_window = kind == _LOCAL and self.family.has_windows and self._settings.get("use_sliding_window", True)
         window = self._settings.count("sliding_window", None) if has_window else None
         return Layer(self._rope(kind, head_width), window)
 
@@ -116,7 +117,7 @@ class Config:
             rope = replace(rope, magnitude=settings.number("attention_factor", rope.magnitude))
         elif scaling != "default":
             raise tw.Error(f"its rope scaling {scaling!r} is not one of linear, llama3, yarn and longrope")
-        settings.require_no_others(["original_max_position_embeddings"])
+        settings.require_no_others(["original_max_position_embeddings", "finetuned"])
         return rope
 
 

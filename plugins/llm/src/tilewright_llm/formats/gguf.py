@@ -21,7 +21,10 @@ from tilewright_llm.text.tokenizer import Tokenizer
 from tilewright_llm.weights import Weight, Weights
 
 _TYPES = "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS TQ2_0 MXFP4"
-_IMPLIED = ("context_length", "feed_forward_length", "vocab_size", "rope.scaling.finetuned")
+_IMPLIED = (
+    "attention.layer_norm_epsilon", "context_length", "feed_forward_length", "rope.freq_base_swa",
+    "rope.scaling.finetuned", "tensor_data_layout", "vocab_size",
+)  # fmt: skip
 """Settings that change nothing, or that the tensors' shapes repeat."""
 _GEMMA_27B_LAYERS = 62
 """This one Gemma 3 scales its queries by the width over the heads. No setting says so, and llama.cpp counts too."""
@@ -50,9 +53,9 @@ def outline(path: Path) -> Outline:
         return Outline(
             file=path,
             front_end="llm.gguf",
-            state=names.cache_pairs(settings.count("block_count")),
+            state=names.cache_pairs(settings.layers("block_count")),
             context_length=settings.count("context_length"),
-            long_after=settings.get("rope.scaling.original_context_length"),
+            long_after=settings.count("rope.scaling.original_context_length", None),
             tokenizer=tokenizer,
         )
 
@@ -66,6 +69,8 @@ def read(file: ModelFile, options: ReadOptions) -> tw.Graph:
         stored = _tensors(file, header) | _tensors_of_other_parts(file, header)
         rope_factors = {name: stored.pop(name).values() for name in [*stored] if name.startswith("rope_")}
         architecture = _architecture(family, settings, rope_factors)
+        if not family.fuses_projections:
+            stored = _unfused(stored, architecture)
         weights = Weights(stored, _name_map(family, len(architecture.layers)))
         return decoder.build(architecture, weights, options, is_gguf=True)
 
@@ -86,7 +91,10 @@ def _tensors(file: Source, header: Header) -> dict[str, Weight]:
         type_name = type_names.get(kind, f"number {kind}")
         if type_name not in _TYPES.split():
             supported = _TYPES.replace(" ", ", ")
-            raise tw.Error(f"its tensor '{name}' has the type {type_name}, which is not one of {supported}")
+            raise tw.Error(
+                f"its tensor '{name}' has the type {type_name}, which is not one of {supported}; "
+                "use another file of the model, such as its Q4_K_M"
+            )
         elements, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(kind)]
         if not shape or shape[-1] % elements:
             raise tw.Error(f"its tensor '{name}' of shape {list(shape)} has no whole blocks of {type_name}")
@@ -106,6 +114,20 @@ def _tensors_of_other_parts(first: ModelFile, header: Header) -> dict[str, Weigh
     for name, part in open_beside(first, set(parts[1:])).items():
         with errors_about(Path(first.origin).with_name(name)):
             weights.update(_tensors(part, read_header(part)))
+    return weights
+
+
+def _unfused(stored: dict[str, Weight], architecture: Architecture) -> dict[str, Weight]:
+    """Take apart the queries, keys and values that the converter has joined, as it does for `--fuse-qkv`."""
+    queries = architecture.heads * architecture.head_width
+    keys = architecture.kv_heads * architecture.head_width
+    places = {"q": (0, queries), "k": (queries, keys), "v": (queries + keys, keys)}
+    weights = {}
+    for name, weight in stored.items():
+        if ".attn_qkv." in name and weight.shape[0] == queries + 2 * keys:
+            weights.update({name.replace("qkv", part): weight.rows(*place) for part, place in places.items()})
+        else:
+            weights[name] = weight
     return weights
 
 
@@ -148,7 +170,7 @@ def _architecture(family: Family, settings: Settings, rope_factors: dict[str, An
 
 
 def _layers(family: Family, settings: Settings, rope_width: int, rope_factors: dict[str, Any]) -> tuple[Layer, ...]:
-    count: int = settings.count("block_count")
+    count = settings.layers("block_count")
     rope = _rope(settings, rope_width, rope_factors)
     window = settings.count("attention.sliding_window") if settings.get("attention.sliding_window") else None
     if family.global_every is None:

@@ -16,6 +16,9 @@ from tilewright_llm.formats.outline import Outline, errors_about, read_json
 from tilewright_llm.text.folder_tokenizer import from_folder
 
 GENAI_CONFIG = "genai_config.json"
+_LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+_CONTEXT_LENGTH = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+"""What the configs of various families call these."""
 _PRODUCTS = ("dense", "matmul", "batch_matmul")
 _AFTER_HEAD = ("add", "bias_add", "cast", "copy", "divide", "multiply", "tanh")
 """The steps that may lie between the last product and the logits. Each treats every position alike."""
@@ -29,14 +32,22 @@ def outline(path: Path) -> Outline:
     if not folders:
         raise tw.Error(f"{path}: there is no config.json or {GENAI_CONFIG} beside it; copy the whole exported folder")
     with errors_about(folders[0] / "config.json"):
-        settings = Settings(text_settings(read_json(folders[0] / "config.json")))
+        config = read_json(folders[0] / "config.json")
+        if config.get("is_encoder_decoder"):
+            raise tw.Error("the model has an encoder, and only decoders are supported; run its files with tw.compile")
+        settings = Settings(text_settings(config))
         return Outline(
             file=path,
             front_end="llm.onnx",
-            state=names.cache_pairs(settings.count("n_layer", None) or settings.count("num_hidden_layers")),
-            context_length=settings.count("n_positions", None) or settings.count("max_position_embeddings"),
+            state=names.cache_pairs(settings.layers(_first_there(settings, _LAYERS))),
+            context_length=settings.count(_first_there(settings, _CONTEXT_LENGTH)),
+            is_stepwise=path.name.startswith("decoder_with_past_model"),
             tokenizer=functools.partial(from_folder, folders[0]),
         )
+
+
+def _first_there(settings: Settings, keys: tuple[str, ...]) -> str:
+    return next((key for key in keys if settings.get(key) is not None), keys[0])
 
 
 def _genai_outline(path: Path) -> Outline:
@@ -47,7 +58,7 @@ def _genai_outline(path: Path) -> Outline:
         inputs = _section(decoder, "inputs")
         outputs = _section(decoder, "outputs")
         state = {}
-        for layer in range(Settings(decoder).count("num_hidden_layers")):
+        for layer in range(Settings(decoder).layers("num_hidden_layers")):
             for part in ("key", "value"):
                 past, present = names.cache_pair(layer, part)
                 past = str(inputs.get(f"past_{part}_names", past)).replace("%d", str(layer))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -25,8 +26,10 @@ class _Kind(enum.IntEnum):
 class _Splitting(NamedTuple):
     """How byte-level BPE cuts a text into words."""
 
-    pattern: str | None = None
-    """None stands for GPT-2's."""
+    patterns: tuple[str, ...] = ()
+    """Each in turn cuts the pieces that the one before has left."""
+    ends_as_gpt2: bool = False
+    """Whether GPT-2's pattern comes after those."""
     splits_digits: bool = False
     normal_form: str | None = None
     prefers_whole_words: bool = False
@@ -49,21 +52,24 @@ def _by_case(digits: str, suffix: str) -> str:
     return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
 
-_LLAMA_3 = _Splitting(_by_letters(r"\p{N}{1,3}"), prefers_whole_words=True)
-_QWEN_2 = _Splitting(_by_letters(r"\p{N}"), normal_form="NFC")
+_GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
+_LLAMA_3 = _by_letters(r"\p{N}{1,3}")
 _SPLITTINGS = {
-    "dbrx": _Splitting(_LLAMA_3.pattern),
-    "deepseek-r1-qwen": _QWEN_2,
-    "gpt-2": _Splitting(),
-    "gpt-4o": _Splitting(_by_case(r"\p{N}{1,3}", f"{_SUFFIXES}?")),
-    "llama-bpe": _LLAMA_3,
-    "llama-v3": _LLAMA_3,
-    "llama3": _LLAMA_3,
-    "qwen2": _QWEN_2,
-    "smaug-bpe": _Splitting(_LLAMA_3.pattern),
-    "smollm": _Splitting(splits_digits=True),
-    "starcoder": _Splitting(splits_digits=True),
-    "tekken": _Splitting(_by_case(r"\p{N}", ""), prefers_whole_words=True),
+    name: splitting
+    for names, splitting in {
+        "default": _Splitting((r"[\p{P}$+<=>^~|]+", _GPT_2, r"\p{N}+", "[0-9][0-9][0-9]")),
+        "gpt-2 phi-2 mellum": _Splitting(ends_as_gpt2=True),
+        "smollm starcoder refact": _Splitting(splits_digits=True, ends_as_gpt2=True),
+        "llama-bpe llama-v3 llama3 falcon3": _Splitting((_LLAMA_3,), prefers_whole_words=True),
+        "dbrx smaug-bpe": _Splitting((_LLAMA_3,)),
+        "qwen2 deepseek-r1-qwen": _Splitting((_by_letters(r"\p{N}"),), normal_form="NFC"),
+        "gpt-4o llama4": _Splitting((_by_case(r"\p{N}{1,3}", f"{_SUFFIXES}?"),)),
+        "tekken pixtral": _Splitting((_by_case(r"\p{N}", ""),), prefers_whole_words=True),
+        "deepseek-coder": _Splitting(
+            (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}")
+        ),
+    }.items()
+    for name in names.split()
 }
 _SAMPLING = {
     "temperature": "temp",
@@ -86,12 +92,17 @@ def from_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
     is_sentencepiece = settings.get("model") == "llama"
     words = _strings(settings, "tokens")
     kinds = _per_token(settings, "token_type", len(words), _Kind.NORMAL)
-    parts = _sentencepiece(settings, words, kinds) if is_sentencepiece else _byte_level(settings, words)
+    if is_sentencepiece:
+        parts = _sentencepiece(settings, words, kinds)
+        wants_bos = True
+    else:
+        splitting = _splitting(settings)
+        parts = _byte_level(settings, words, splitting)
+        wants_bos = splitting.prefers_whole_words
     strips_after = is_sentencepiece and metadata.get("general.architecture") == "phi3"
     parts["added_tokens"] = _added_tokens(words, kinds, strips_after)
     ids = {role: settings.get(f"{role}_token_id") for role in ("bos", "eos", "eot", "eom", "unknown", "padding")}
     ids = {role: token for role, token in ids.items() if isinstance(token, int) and 0 <= token < len(words)}
-    wants_bos = is_sentencepiece or _SPLITTINGS[settings.get("pre")].prefers_whole_words
     if "bos" in ids and settings.get("add_bos_token", wants_bos):
         parts["post_processor"] = _beginning_with(words[ids["bos"]], ids["bos"])
     variables = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
@@ -118,21 +129,31 @@ def _per_token(settings: Settings, key: str, count: int, default: float) -> list
     return values
 
 
-def _byte_level(settings: Settings, words: Sequence[str]) -> dict[str, Any]:
-    if settings.get("pre") not in _SPLITTINGS:
-        raise tw.Error(
-            f"its pre-tokenizer {settings.get('pre')!r} is not one of {', '.join(_SPLITTINGS)}; "
-            "use another tokenizer, and feed its tokens"
+def _splitting(settings: Settings) -> _Splitting:
+    name = settings.get("pre")
+    if name is None:
+        warnings.warn(
+            "the GGUF file names no pre-tokenizer, so text is cut by llama.cpp's default, which may not be the "
+            "model's own; convert the model again",
+            stacklevel=1,
         )
-    splitting = _SPLITTINGS[settings.get("pre")]
+        name = "default"
+    if not isinstance(name, str) or name not in _SPLITTINGS:
+        raise tw.Error(
+            f"its pre-tokenizer {name!r} is not one of {', '.join(sorted(_SPLITTINGS))}; "
+            "load its Hugging Face checkpoint instead, or feed it another tokenizer's tokens"
+        )
+    return _SPLITTINGS[name]
+
+
+def _byte_level(settings: Settings, words: Sequence[str], splitting: _Splitting) -> dict[str, Any]:
     steps: list[dict[str, Any]] = []
     if splitting.splits_digits:
         steps.append({"type": "Digits", "individual_digits": True})
-    if splitting.pattern:
-        pattern = {"Regex": splitting.pattern}
-        steps.append({"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False})
+    for pattern in splitting.patterns:
+        steps.append({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False})
     as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
-    steps.append(as_bytes | {"use_regex": splitting.pattern is None})
+    steps.append(as_bytes | {"use_regex": splitting.ends_as_gpt2})
     return {
         "normalizer": splitting.normal_form and {"type": splitting.normal_form},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},

@@ -41,11 +41,11 @@ class Reply(Iterator[str]):
     def __init__(
         self,
         tokenizer: Tokenizer,
-        prompt: Prompt,
+        prompt: list[int],
         options: Options,
-        require_room: Callable[[int], None],
         logits_after: Callable[[list[int]], tuple[Array, int]],
     ) -> None:
+        """`logits_after` takes all the tokens so far. It gives the next logits, and how many tokens it computed."""
         if unknown := options.keys() - Options.__annotations__.keys():
             raise tw.Error(f"generate has no option '{min(unknown)}'; it has {', '.join(Options.__annotations__)}")
         self.text = ""
@@ -66,8 +66,7 @@ class Reply(Iterator[str]):
         self._rng = np.random.default_rng(_whole_or_none("seed", options.get("seed")))
         self._stops = _stop_strings(options.get("stop"))
         self._is_raw = bool(options.get("raw"))
-        self._prompt = _prompt_tokens(tokenizer, prompt, options)
-        require_room(len(self._prompt))
+        self._prompt = prompt
         self._pieces = self._until_stop(self._decoded())
 
     @property
@@ -94,6 +93,7 @@ class Reply(Iterator[str]):
         while len(self.tokens) != self._max_tokens:
             token = self._next_token()
             if token in self._tokenizer.end_tokens:
+                yield stream.rest()
                 self.finish_reason = "end"
                 return
             yield stream.step(token)
@@ -131,7 +131,10 @@ class Reply(Iterator[str]):
 
 def _sampling(tokenizer: Tokenizer, options: Mapping[str, Any]) -> Sampling:
     known = [field.name for field in dataclasses.fields(Sampling)]
-    layers = (tokenizer.recommended_sampling, options)
+    recommended = dict(tokenizer.recommended_sampling)
+    if recommended.get("top_k") == -1:  # Files that were written for vLLM say so that there is no limit.
+        recommended["top_k"] = 0
+    layers = (recommended, options)
     return Sampling(**{name: layer[name] for layer in layers for name in known if layer.get(name) is not None})
 
 
@@ -146,17 +149,3 @@ def _stop_strings(stop: object) -> list[str]:
     if not isinstance(stops, list | tuple) or not all(isinstance(each, str) and each for each in stops):
         raise tw.Error(f"stop must be a string or a list of strings, none of them empty; got {stop!r}")
     return list(stops)
-
-
-def _prompt_tokens(tokenizer: Tokenizer, prompt: Prompt, options: Options) -> list[int]:
-    if options.get("raw"):
-        if not isinstance(prompt, str) or options.get("template_variables"):
-            raise tw.Error("with raw=True, the prompt must be a string, and there is no template to give variables to")
-        tokens = tokenizer.encode(prompt)
-    else:
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        text = tokenizer.render(messages, **options.get("template_variables", {}))
-        tokens = tokenizer.encode(text, add_special_tokens=False)
-    if not tokens:
-        raise tw.Error("the prompt has no tokens; give some text to continue")
-    return tokens

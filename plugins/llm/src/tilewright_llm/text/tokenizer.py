@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import functools
 import json
+import operator
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -19,6 +20,11 @@ _ENDS_OF_TURNS = (
     "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>",
 )  # fmt: skip
 """Many files name only one of the tokens with which their model ends a reply, so these count wherever they exist."""
+_BREAK = "\ufdd0\ufdd1\ufdd0"
+"""Inside a special token's name, it keeps the name from being recognised. The tokenizer deletes it only after that.
+
+Unicode reserves these characters for a program's own use.
+"""
 
 
 class Tokenizer:
@@ -33,13 +39,14 @@ class Tokenizer:
     ) -> None:
         """`special_tokens` are the template's variables, such as `bos_token`."""
         try:
-            self._tokenizer = _ready(make())
+            self._tokenizer, added = _ready(make())
         except Exception as problem:  # Before version 1, the library's errors have no class of their own.
             raise tw.Error(f"its tokenizer cannot be read: {problem}") from None
         self.chat_template = chat_template
         """The source of a Jinja template, or None for a model that only continues text. It may be replaced."""
         self.recommended_sampling = recommended_sampling
         self._special_tokens = special_tokens
+        self._special_names = [token.content for token in added if token.special]
         names = (*_ENDS_OF_TURNS, special_tokens.get("eos_token"))
         named = (self._tokenizer.token_to_id(name) for name in names if name)
         self.end_tokens = frozenset({*end_tokens, *(token for token in named if token is not None)})
@@ -52,13 +59,31 @@ class Tokenizer:
         except (TypeError, ValueError) as problem:
             raise tw.Error(f"the text cannot be tokenised: {problem}") from None
 
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
+        """Encode what `render` gives. The name of a special token within a message stays text, and ends no turn."""
+        text = self.render(self._as_text(messages), **variables)
+        return self.encode(text, add_special_tokens=False)
+
+    def _as_text(self, value: Any) -> Any:
+        if isinstance(value, str):
+            for name in self._special_names:
+                if name in value:
+                    value = value.replace(name, name[0] + _BREAK + name[1:])
+            return value
+        if isinstance(value, Mapping):
+            return {key: self._as_text(item) for key, item in value.items()}
+        return [self._as_text(item) for item in value] if isinstance(value, list | tuple) else value
+
     def decode(self, tokens: Iterable[int], *, skip_special_tokens: bool = True) -> str:
-        return str(self._tokenizer.decode([int(token) for token in tokens], skip_special_tokens))
+        """A model's vocabulary may be padded beyond the tokenizer's, and those tokens have no text."""
+        try:
+            return str(self._tokenizer.decode([operator.index(token) for token in tokens], skip_special_tokens))
+        except (TypeError, OverflowError) as problem:
+            raise tw.Error(f"decode takes tokens, which are whole numbers from 0: {problem}") from None
 
     def render(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
         """Write a conversation as the model expects it, up to the start of its reply."""
-        if not isinstance(messages, list | tuple) or not messages or not all(map(_is_message, messages)):
-            raise tw.Error("a prompt must be a string, or a list of dicts that each have a 'role' and a 'content'")
+        require_messages(messages)
         if self.chat_template is None:
             raise tw.Error("the model has no chat template, so it only continues text; use raw=True, or chat --raw")
         defaults = {**self._special_tokens, "add_generation_prompt": True, "tools": None, "documents": None}
@@ -88,21 +113,38 @@ class TextStream:
             self._start_after(self._pending)
         return new
 
+    def rest(self) -> str:
+        """Return what is held back as the start of a character, with replacement characters for its bytes."""
+        return self._decode(self._earlier + self._pending)[self._given :]
+
     def _start_after(self, earlier: Sequence[int]) -> None:
         self._earlier = list(earlier)
         self._pending: list[int] = []
         self._given = len(self._decode(earlier))
 
 
-def _ready(tokenizer: Any) -> Any:
-    """Turn off padding and truncation. transformers holds the library below version 1, so both interfaces are met."""
+def _ready(tokenizer: Any) -> tuple[Any, Iterable[Any]]:
+    """Return it with no padding and no truncation, and its added tokens.
+
+    transformers holds the library below version 1, so the interfaces from before and after that are both met.
+    """
+    from tokenizers import normalizers
+
+    own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Replace(_BREAK, ""), *own])
     if hasattr(tokenizer, "compile"):
         tokenizer.padding = None
         tokenizer.truncation = None
-        return tokenizer.compile()
+        compiled = tokenizer.compile()
+        return compiled, compiled.added_tokens.values()
     tokenizer.no_padding()
     tokenizer.no_truncation()
-    return tokenizer
+    return tokenizer, tokenizer.get_added_tokens_decoder().values()
+
+
+def require_messages(messages: object) -> None:
+    if not isinstance(messages, list | tuple) or not messages or not all(map(_is_message, messages)):
+        raise tw.Error("a prompt must be a string, or a list of dicts that each have a 'role' and a 'content'")
 
 
 def _is_message(message: object) -> bool:
