@@ -74,7 +74,8 @@ class Rope:
     magnitude: float = 1.0
     """What the sines and cosines are multiplied by."""
     long_frequencies: Array | None = None
-    """Those for all positions, once a conversation is longer than the model was first trained on."""
+    """Those for all positions, once a conversation is longer than `long_after`."""
+    long_after: int = 0
 
     @staticmethod
     def plain(width: int, base: float) -> Rope:
@@ -109,8 +110,9 @@ class Rope:
         kept = 1 - np.clip((np.arange(pairs) - first) / ((last - first) or 1e-3), 0, 1)
         return replace(self.slowed(1 / (kept + (1 - kept) / factor)), magnitude=1 + 0.1 * math.log(max(factor, 1)))
 
-    def long(self, short_divisors: Any, long_divisors: Any) -> Rope:
-        return replace(self.slowed(short_divisors), long_frequencies=self.slowed(long_divisors).frequencies)
+    def long(self, short_divisors: Any, long_divisors: Any, original_length: int) -> Rope:
+        long_frequencies = self.slowed(long_divisors).frequencies
+        return replace(self.slowed(short_divisors), long_frequencies=long_frequencies, long_after=original_length)
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ def chat(
         sys.stdin.reconfigure(errors="replace")
     message = None if prompt is None else _with_piped_input(prompt)
     where = int(device) if device and device.isdecimal() else device
-    model = load(source, target, threads=threads, bits=bits, device=where, progress=True)
+    model = load(source, target, threads=threads, bits=bits, device=where, progress=True, preload_tokenizer=True)
     if model.tokenizer.chat_template is None and not options["raw"]:
         raise tw.Error(f"{source}: it has no chat template, so it only continues text; add --raw")
     context = model.context(capacity, system=system)

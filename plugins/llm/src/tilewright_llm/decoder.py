@@ -141,7 +141,7 @@ class _Decoder:
         if rope not in self._turns:
             frequencies = tw.constant(rope.frequencies.astype(np.float32))
             if rope.long_frequencies is not None:
-                is_long = self._input(names.IS_LONG, (), "bool")
+                is_long = self._input(names.longer_than(rope.long_after), (), "bool")
                 frequencies = ops.where(is_long, tw.constant(rope.long_frequencies.astype(np.float32)), frequencies)
             positions = ops.cast(ops.arange(self._length, self._length + self._count), "float32")
             angles = ops.multiply(ops.reshape(positions, [1, self._count, 1]), frequencies)

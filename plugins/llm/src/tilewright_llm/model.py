@@ -32,12 +32,14 @@ def load(
     cache_dtype: str | None = None,
     device: str | int | None = None,
     progress: Callable[[int, int, str], None] | bool | None = None,
+    preload_tokenizer: bool = False,
 ) -> LanguageModel:
     """Load a GGUF file, an ONNX folder, or a Hugging Face folder or name. It is compiled once, and then cached.
 
     `bits` quantises a Hugging Face checkpoint to 4 or 8 bits. What multiplies a quantised weight is rounded to int8,
     unless `activations` is "float32". Keys and values are kept as float16, unless `cache_dtype` is "float32". An ONNX
-    file settles all three itself. The other arguments are those of `tw.compile`.
+    file settles all three itself. `preload_tokenizer` reads the tokenizer on another thread meanwhile, and not when it
+    is first needed. The other arguments are those of `tw.compile`.
     """
     given = {"bits": bits, "activations": activations, "cache_dtype": cache_dtype}
     settings = {name: value for name, value in given.items() if value is not None}
@@ -45,10 +47,20 @@ def load(
         if value not in _CHOICES[name]:
             raise tw.Error(f"{name} must be {' or '.join(map(repr, _CHOICES[name]))}, got {value!r}")
     outline = _outline(locate(source, shows_progress=progress is not False), set(settings))
+    tokenizer = _in_background(outline.tokenizer) if preload_tokenizer else functools.cache(outline.tokenizer)
     model = FileWithSettings(outline.file, outline.front_end, settings)
     compiled = tw.compile(model, target, threads=threads, device=device, state=outline.state, progress=progress)
     with errors_about(outline.file):
-        return LanguageModel(Runner(compiled, outline), outline)
+        return LanguageModel(Runner(compiled, outline), outline.context_length, tokenizer)
+
+
+def _in_background(read: Callable[[], Tokenizer]) -> Callable[[], Tokenizer]:
+    from concurrent.futures import ThreadPoolExecutor
+
+    executor = ThreadPoolExecutor(1)
+    future = executor.submit(read)
+    executor.shutdown(wait=False)
+    return future.result
 
 
 def _outline(file: Path, settings: set[str]) -> Outline:
@@ -66,14 +78,14 @@ def _outline(file: Path, settings: set[str]) -> Outline:
 class LanguageModel:
     """A compiled model. It holds no conversation, so any number of contexts may share it, from any threads."""
 
-    def __init__(self, runner: Runner, outline: Outline) -> None:
+    def __init__(self, runner: Runner, context_length: int, tokenizer: Callable[[], Tokenizer]) -> None:
         self.compiled = runner.compiled
         """The `tw.Model`, whose state is the cache of keys and values."""
         self.vocabulary_size = runner.vocabulary_size
-        self.context_length = outline.context_length
+        self.context_length = context_length
         """The most tokens that the model was trained for."""
         self._runner = runner
-        self._tokenizer = functools.cache(outline.tokenizer)
+        self._tokenizer = tokenizer
 
     @property
     def tokenizer(self) -> Tokenizer:

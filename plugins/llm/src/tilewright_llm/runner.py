@@ -13,7 +13,7 @@ from tilewright_llm.formats.outline import Outline
 
 PIECE = 512
 """The most tokens in one run. It bounds the memory for activations, and how long Ctrl-C waits."""
-_FED = {names.IDS, names.MASK, names.POSITIONS, names.HAS_PAST, names.KEPT_LOGITS, names.IS_LONG}
+_FED = {names.IDS, names.MASK, names.POSITIONS, names.HAS_PAST, names.KEPT_LOGITS}
 RunState = Callable[[dict[str, Array]], dict[str, Array]]
 
 
@@ -21,7 +21,8 @@ class Runner:
     def __init__(self, compiled: tw.Model, outline: Outline) -> None:
         self.compiled = compiled
         self._inputs = {info.name: info for info in compiled.inputs}
-        if names.IDS not in self._inputs or not self._inputs.keys() <= _FED:
+        others = [names.length_in(name) for name in self._inputs.keys() - _FED]
+        if names.IDS not in self._inputs or None in others:
             raise tw.Error(
                 f"besides its cache it takes {', '.join(self._inputs)}, but a decoder may take only "
                 f"{names.IDS}, {names.MASK} and {names.POSITIONS}; export it for text-generation-with-past"
@@ -30,7 +31,8 @@ class Runner:
         if not widths or not isinstance(widths[0], int):
             raise tw.Error(f"it has no output '{names.LOGITS}' with a fixed number of columns")
         self.vocabulary_size: int = widths[0]
-        self.long_after = outline.long_after if names.IS_LONG in self._inputs else None
+        self.long_after = others[0] if others else None
+        """The length beyond which the model has other rotary frequencies, if it has any."""
         self._is_merged = names.HAS_PAST in self._inputs
         self._is_stepwise = outline.is_stepwise
 
@@ -60,6 +62,6 @@ class Runner:
             elif name == names.POSITIONS:
                 inputs[name] = np.arange(start, stop, dtype=dtype)[None]
             else:
-                value = {names.HAS_PAST: start > 0, names.KEPT_LOGITS: 1, names.IS_LONG: is_long}[name]
+                value = {names.HAS_PAST: start > 0, names.KEPT_LOGITS: 1}.get(name, is_long)
                 inputs[name] = np.full((1,) * len(info.shape), value, dtype)
         return inputs

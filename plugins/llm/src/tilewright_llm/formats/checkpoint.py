@@ -30,7 +30,6 @@ def outline(config_file: Path) -> Outline:
             front_end="llm.checkpoint",
             state=names.cache_pairs(config.layers),
             context_length=config.context_length,
-            long_after=config.original_length(),
             tokenizer=functools.partial(from_folder, config_file.parent),
         )
 

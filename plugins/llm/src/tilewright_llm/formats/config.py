@@ -27,7 +27,7 @@ class Config:
         self.context_length: int = self._settings.count("max_position_embeddings")
         self.ties_embedding = bool(self._settings.get("tie_word_embeddings", values.get("tie_word_embeddings")))
 
-    def original_length(self) -> int:
+    def _original_length(self) -> int:
         """The context length before the rotary positions were stretched."""
         key = "original_max_position_embeddings"
         return int(self._settings.count(key, None) or self._rope_settings(_GLOBAL).count(key, self.context_length))
@@ -99,7 +99,7 @@ class Config:
         base = settings.number("rope_theta")
         rope = Rope.plain(int(head_width * settings.number("partial_rotary_factor", 1.0)), base)
         scaling = settings.get("rope_type", settings.get("type", "default"))
-        original_length = self.original_length()
+        original_length = self._original_length()
         stretch = self.context_length / original_length
         if scaling == "linear":
             rope = rope.slowed(settings.number("factor"))
@@ -108,7 +108,7 @@ class Config:
             rope = rope.llama3(settings.number("factor"), original_length, *turns)
         elif scaling in ("longrope", "su", "yarn") and settings.get("long_factor"):  # The last two are its old names.
             magnitude = math.sqrt(1 + math.log(max(settings.number("factor", stretch), 1), original_length))
-            rope = rope.long(settings.get("short_factor", []), settings.get("long_factor"))
+            rope = rope.long(settings.get("short_factor", []), settings.get("long_factor"), original_length)
             rope = replace(rope, magnitude=settings.number("attention_factor", magnitude))
         elif scaling == "yarn":
             settings.require("truncate", True)

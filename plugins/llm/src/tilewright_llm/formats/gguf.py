@@ -55,7 +55,6 @@ def outline(path: Path) -> Outline:
             front_end="llm.gguf",
             state=names.cache_pairs(settings.layers("block_count")),
             context_length=settings.count("context_length"),
-            long_after=settings.count("rope.scaling.original_context_length", None),
             tokenizer=tokenizer,
         )
 
@@ -201,7 +200,8 @@ def _rope(settings: Settings, width: int, factors: dict[str, Any]) -> Rope:
     if "rope_freqs.weight" in factors:
         rope = rope.slowed(factors.pop("rope_freqs.weight"))
     if {"rope_factors_short.weight", "rope_factors_long.weight"} <= factors.keys():
-        rope = rope.long(factors.pop("rope_factors_short.weight"), factors.pop("rope_factors_long.weight"))
+        short = factors.pop("rope_factors_short.weight")
+        rope = rope.long(short, factors.pop("rope_factors_long.weight"), original_length)
     if factors:
         raise tw.Error(f"it has the tensor '{min(factors)}', which no model of its family uses")
     return replace(rope, magnitude=rope.magnitude * settings.number("rope.scaling.attn_factor", 1.0))

@@ -82,11 +82,26 @@ def _section(values: dict[str, Any], key: str) -> dict[str, Any]:
 def read(file: ModelFile, options: ReadOptions) -> object:
     from tilewright.plugin.onnx import read_onnx
 
+    if not isinstance(file.beside({GENAI_CONFIG})[GENAI_CONFIG], str):
+        file = _with_genai_edits(file)
     graph = read_onnx(file, replace(options, shapes={names.IDS: (1, tw.dim("sequence_length")), **options.shapes}))
     if not isinstance(graph, tw.Graph) or names.LOGITS not in graph.outputs:
         return graph
+    if not any("past" in name or "cache" in name for name in graph.inputs):
+        raise tw.Error(f"{file.origin}: it takes no cache; export it with --task text-generation-with-past")
     logits = graph.outputs[names.LOGITS]
     return graph.with_results(lambda result: _at_last(result) if result is logits else result)
+
+
+def _with_genai_edits(file: ModelFile) -> ModelFile:
+    """The builder keeps the weights in another file, so this one can be read whole. Most models need no edit."""
+    data = bytes(file.read(0, file.size))
+    if b"then_branch" not in data and b"sliding_window_cache" not in data:
+        return file
+    from tilewright_llm.formats.genai_edits import edited  # It imports the onnx package, which is slow.
+
+    view = memoryview(edited(data))
+    return replace(file, size=len(view), read=lambda start, count: view[start : start + count])
 
 
 def _at_last(x: tw.Tensor) -> tw.Tensor:

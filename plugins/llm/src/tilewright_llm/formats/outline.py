@@ -22,8 +22,6 @@ class Outline:
     state: Mapping[str, str]
     """The cache's inputs, and the output for each."""
     context_length: int
-    long_after: int | None = None
-    """The length beyond which the model has other rotary frequencies, if it has any."""
     is_stepwise: bool = False
     """Whether the graph was traced for one token after the cache, and so has no causal mask for more."""
     tokenizer: Callable[[], Tokenizer]
