@@ -102,13 +102,14 @@ class Flattener:
         return (Allocate((flag,), (For(Var("once", 1), ONE, LoopKind.SERIAL, test + body),)),)
 
     def loop(self, loop: Loop, context: LoopContext) -> Body:
-        if loop.var.extent is ONE and not loop.may_exit:
+        if loop.var.extent.hi == 1 and not loop.may_exit:
             context = context.replacing(loop, ZERO)
         elif loop.kind is LoopKind.VECTOR:
             lanes = lane(loop.var.extent.const)
             context = replace(context.replacing(loop, lanes.index), lane=lanes)
         hints = tuple(statement for hint in loop.prefetches for statement in self.prefetches(hint, loop))
-        body = rewrite(hints, Rewriter(dict.fromkeys(context.replaced, ZERO))) + self.body(loop, context)
+        hints_on_buffers = rewrite(hints, self.to_buffers)
+        body = rewrite(hints_on_buffers, Rewriter(dict.fromkeys(context.replaced, ZERO))) + self.body(loop, context)
         if loop.var in context.replaced or not body:
             return body
         return (For(loop.var, loop.var.extent, loop.kind, body),)
@@ -133,6 +134,8 @@ class Flattener:
         shape = hint.tensor.shape or (1,)
         accesses = [at or (ZERO,) for block in blocks_in([hint.ahead]) for at in block.accesses(hint.tensor)]
         running = {loop.var for loop in loops_in(hint.ahead.body)}
+        without_units = Rewriter({var: ZERO for var in running if var.extent.hi == 1}).index
+        accesses = [tuple(map(without_units, at)) for at in accesses]
         path = path_to(spread)
         steps = path[path.index(hint.ahead) + 1 :]
         packing = self.buffers.packing(hint.tensor)

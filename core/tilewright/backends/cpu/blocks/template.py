@@ -83,11 +83,15 @@ def _for_one_row(work: Workload) -> Config:
 
 
 def _for_many_rows(work: Workload) -> Config:
-    """A step of one vector takes eight registers, and the sums of a block of rows must stay in the L1 cache."""
+    """A step of one vector takes eight registers, and the sums of a block of rows must stay in the L1 cache.
+
+    Each row's sums are a chain of dependent instructions, so two rows are taken at once.
+    """
+    kernel = next(iter(_micro_kernels(work).values()))
     return {
-        "instruction": next(iter(_micro_kernels(work))),
+        "instruction": kernel.name,
         "rows": 64,
-        "rows_unrolled": 1,
+        "rows_unrolled": 2 // kernel.rows or 1,
         "vectors": 2 if work.target.vector_registers >= 32 else 1,
         "prefetch_bytes": 1024,
     }

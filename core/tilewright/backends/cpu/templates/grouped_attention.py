@@ -127,19 +127,20 @@ class Spans(Template, op="tiled_attention", target="cpu", name="spans"):
 
     def knobs(self, work: Workload) -> Knobs:
         given = _Operands(work)
-        defaults = _register_tile(given, work.target, given.tokens)
+        defaults = _defaults(given, work.target, given.tokens)
         return {
             "tokens": Choice(1, 2, 4, 6, default=defaults["tokens"]),
             "members": Choice(1, 2, 4, default=defaults["members"]),
             "key_vectors": Choice(1, 2, 4, default=defaults["key_vectors"]),
             "value_vectors": Choice(1, 2, 4, default=defaults["value_vectors"]),
+            "prefetch_chunks": Choice(0, 1, 2, 4, default=defaults["prefetch_chunks"]),
         }
 
     def variants(self, work: Workload, config: Config) -> Sequence[Variant]:
         given = _Operands(work)
         if isinstance(given.tokens, int) or config["tokens"] == 1:
             return []
-        return [Variant(given.tokens, 1, _register_tile(given, work.target, 1), recomputes=True)]
+        return [Variant(given.tokens, 1, _defaults(given, work.target, 1), recomputes=True)]
 
     def compute(self, work: Workload, config: Config) -> Stages:
         given = _Operands(work)
@@ -153,8 +154,11 @@ class Spans(Template, op="tiled_attention", target="cpu", name="spans"):
         _schedule_tasks(s, work, config, lanes)
 
 
-def _register_tile(given: _Operands, target: Target, tokens: Size) -> dict[str, int]:
-    """Three quarters of the registers hold sums. Many rows come first, since they share each read of the cache."""
+def _defaults(given: _Operands, target: Target, tokens: Size) -> dict[str, int]:
+    """Three quarters of the registers hold sums. Many rows come first, since they share each read of the cache.
+
+    A task of one token does little arithmetic for each key, so it prefetches the next chunk.
+    """
     lanes = target.lanes(_FLOAT)
     sums = target.vector_registers * 3 // 4
     most_rows = sums // max(2, TILE // lanes if target.vector_registers > 16 else 2)
@@ -166,6 +170,7 @@ def _register_tile(given: _Operands, target: Target, tokens: Size) -> dict[str, 
         "members": members,
         "key_vectors": min(power_of_two(vectors), CHUNK // lanes),
         "value_vectors": even_tile(ceil_div(given.value_width, lanes), vectors),
+        "prefetch_chunks": 1 if tile_tokens == 1 else 0,
     }
 
 
@@ -315,6 +320,7 @@ def _merged(given: _Operands, tasks: _Tasks, partial: Stages) -> Stages:
 
 
 def _schedule_tasks(s: Schedule, work: Workload, config: Config, lanes: int) -> None:
+    given = _Operands(work)
     partial = work.stages.partial
     blend = partial.result
     for stage in (blend, partial.chunk_blends, partial.total, partial.exponentials, partial.top, partial.scores):
@@ -330,13 +336,16 @@ def _schedule_tasks(s: Schedule, work: Workload, config: Config, lanes: int) -> 
     panel, vector, lane = s.split(column, [None, config["value_vectors"], lanes])
     s.reorder(chunk, panel, row)
     unroll_and_vectorize(s, row, vector, lane)
-    _sum_in_registers(s, partial.chunk_blends, panel, lanes)
+    reading = [(given.values, chunk, _sum_in_registers(s, partial.chunk_blends, panel, lanes))]
 
     *_, chunk, row, key = s.loops(partial.scores)
     panel, vector, lane = s.split(key, [None, config["key_vectors"], lanes])
     s.reorder(panel, row)
     unroll_and_vectorize(s, row, vector, lane)
-    _sum_in_registers(s, partial.products, panel, lanes)
+    reading.append((given.key_tiles, chunk, _sum_in_registers(s, partial.products, panel, lanes)))
+    for cache, chunks, depth in reading:
+        if config["prefetch_chunks"] and cache in s.tree.inputs:
+            s.prefetch(cache, chunks, config["prefetch_chunks"], spread=depth)
 
     unroll_and_vectorize(s, *s.split(s.loops(partial.exponentials)[-1], [None, lanes]))
     vectorize_by(s, s.loops(partial.queries)[-1], lanes)
