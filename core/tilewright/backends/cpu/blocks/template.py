@@ -30,6 +30,7 @@ from tilewright.ir.tree import Loop
 from tilewright.schedule import Schedule
 from tilewright.target.micro_kernel import MicroKernel
 
+_FEW_ROWS = 4
 _ROUNDED_TOGETHER = 16
 """The scales of so many rows fill a cache line, so threads that round them share no line."""
 
@@ -43,11 +44,11 @@ class BlockDense(Template, op="block_dense", target="cpu", name="panels"):
         return True
 
     def knobs(self, work: Workload) -> Knobs:
-        has_one_row = volume(work.inputs[0].shape[:-1]) == 1
-        defaults = _for_one_row(work) if has_one_row else _for_many_rows(work)
+        rows = as_index(volume(work.inputs[0].shape[:-1])).hi
+        defaults = (_for_one_row if rows <= 1 else _for_few_rows if rows <= _FEW_ROWS else _for_many_rows)(work)
         return {
             "instruction": Choice(*_micro_kernels(work), default=defaults["instruction"]),
-            "rows": Choice(1, 16, 32, 64, 128, default=defaults["rows"]),
+            "rows": Choice(1, 4, 16, 32, 64, 128, default=defaults["rows"]),
             "rows_unrolled": Choice(1, 2, 4, default=defaults["rows_unrolled"]),
             "vectors": Choice(1, 2, default=defaults["vectors"]),
             "prefetch_bytes": Choice(0, 512, 1024, 2048, 4096, default=defaults["prefetch_bytes"]),
@@ -55,7 +56,9 @@ class BlockDense(Template, op="block_dense", target="cpu", name="panels"):
 
     def variants(self, work: Workload, config: Config) -> list[Variant]:
         rows = as_index(volume(work.inputs[0].shape[:-1]))
-        return [Variant(rows, 1, _for_one_row(work))] if rows.terms else []
+        if not rows.terms:
+            return []
+        return [Variant(rows, 1, _for_one_row(work)), Variant(rows, _FEW_ROWS, _for_few_rows(work))]
 
     def compute(self, work: Workload, config: Config) -> Stages:
         given = work.call.definition.arguments(work.inputs)
@@ -80,6 +83,11 @@ def _for_one_row(work: Workload) -> Config:
     """One row is bound by memory, so an instruction for several rows would only add work."""
     kernel = min(_micro_kernels(work).values(), key=lambda kernel: kernel.rows)
     return {"instruction": kernel.name, "rows": 1, "rows_unrolled": 1, "vectors": 1, "prefetch_bytes": 1024}
+
+
+def _for_few_rows(work: Workload) -> Config:
+    """A few rows are still bound by memory, and take so little time that the weights must be asked for earlier."""
+    return {**_for_many_rows(work), "rows": _FEW_ROWS, "rows_unrolled": 1, "prefetch_bytes": 2048}
 
 
 def _for_many_rows(work: Workload) -> Config:
