@@ -118,6 +118,12 @@ def test_compress(target, rng, attributes, length):
     assert_close(*run(single("Compress", feeds, **attributes), feeds, target), want)
 
 
+@pytest.mark.parametrize("attributes", [{}, {"axis": -1}])
+def test_compress_ignores_a_condition_past_the_end(target, rng, attributes):
+    feeds = {"x": random_array(rng, (2, 3)), "keep": np.arange(9) % 4 != 1}
+    assert_as_onnxruntime(target, "Compress", feeds, None, is_open=True, **attributes)
+
+
 @pytest.mark.parametrize("is_sorted", [0, 1])
 @pytest.mark.parametrize(("shape", "attributes"), [((5, 7), {}), ((23, 2), {"axis": 0}), ((2, 19, 1), {"axis": -2})])
 def test_unique(target, rng, shape, attributes, is_sorted):
@@ -163,7 +169,6 @@ CELL = np.ones((1, 1, 2), "float32")
         ("TensorScatter", [ROW, CELL, np.array([-1])], {}, "out of range"),
         ("MaxUnpool", [CELL, np.array([[[0, -1]]])], {"kernel_shape": [2]}, "out of range"),
         ("MaxUnpool", [CELL, np.array([[[0, 1]]])], {"kernel_shape": [2, 2]}, "do not suit"),
-        ("Compress", [CELL, np.array([False, False, True])], {}, "out of range"),
         ("TopK", [ROW, np.array([3])], {}, "cannot take k.* of an axis of 2"),
         ("TopK", [ROW, np.array([-1])], {}, "is negative"),
         ("CumSum", [ROW, np.array(3)], {}, "axis 3 is out of range"),

@@ -85,6 +85,8 @@ class FileCompiler:
         unasked = cached.from_cache(self._key(reading, ()), self.files.digests, self.options)
         if unasked is not None:
             return Build(unasked, (), {})
+        # An input of the wrong shape is refused here, or its error would name the node that first asks about it.
+        Sizes.shown_by(Signature(variant.inputs, ()), [feed.arrays[info.name].shape for info in variant.inputs])
         with reporting(self.progress) as report:
 
             def compile_probe(graph: Graph | Divided, answers: Answers) -> Model:

@@ -29,6 +29,8 @@ from tilewright.ir.tensor import Compute, Tensor, postorder
 _MAX_LENGTHS = 16
 _MAX_CONDITION_DEPTH = 4
 """A deeper condition becomes a comparison of one size, which can be given a name."""
+_FAR = 2**31 - 1
+"""Exporters write this or more for "to the end"."""
 
 _ARITHMETIC: dict[str, Callable[..., Index]] = {
     "add": Index.__add__,
@@ -248,6 +250,8 @@ def _select(condition: Expr, then: Index, otherwise: Index) -> Index:
             return index.minimum(then, otherwise)
         if condition.args[0] in (-gap, -gap - 1):
             return index.maximum(then, otherwise)
+    if max(abs(then.const), abs(otherwise.const)) >= _FAR:
+        raise DependsOnData("arithmetic that chooses so large a number could overflow")
     return otherwise + _as_zero_or_one(condition) * (then - otherwise)
 
 

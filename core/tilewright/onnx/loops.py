@@ -34,7 +34,8 @@ def _loop(node: Node) -> tuple[Value, ...]:
 
     count = node.optional(0) and one_value(node[0], "trip count", DType.INT64)
     condition = node.optional(1) and one_value(node[1], "condition", DType.BOOL)
-    carried, stacks = repeated(node, graph, count, condition, _others(initial, passed), body)
+    has_rows = len(graph.output) > 1 + len(initial)
+    carried, stacks = repeated(node, graph, count, condition, _others(initial, passed), body, has_rows=has_rows)
     return *_merged(initial, passed, carried), *stacks
 
 

@@ -57,7 +57,11 @@ def _compress(node: Node) -> Tensor:
     axis = node.attribute("axis", int, None)
     if condition.ndim != 1 or condition.dtype is not DType.BOOL:
         raise Error(f"its condition must be a vector of bools, not {condition}")
-    return ops.take(_flat(x) if axis is None else x, _flat(ops.argwhere(condition)), axis or 0)
+    if axis is None:
+        x = _flat(x)
+    along = normalise_axis("compress", axis or 0, x.ndim)
+    within = ops.slice(condition, [0], [x.shape[along]])  # ONNX Runtime ignores what lies past the end of the axis.
+    return ops.take(x, _flat(ops.argwhere(within)), along)
 
 
 @converts("NonMaxSuppression")

@@ -83,20 +83,24 @@ def repeated(
     body: Body,
     *,
     may_unroll: bool = True,
+    has_rows: bool = True,
 ) -> Outputs:
-    """Run a body, which converts `graph`, up to `count` times, starting only if `condition` holds."""
+    """Run a body, which converts `graph`, up to `count` times, starting only if `condition` holds.
+
+    A body that gives no rows need not be read if it never runs, so it may then be wrong for the carried shapes.
+    """
     node.scope.admit([*filter(None, (count, condition))], node.label)
     _gather_sequences(node, graph)
     loop = _Loop(node, count, condition, initial, body, may_unroll, is_strict=count is not None and condition is None)
     with contextlib.suppress(Error):
-        if outputs := loop.unrolled():
+        if outputs := loop.unrolled(has_rows):
             return outputs
     try:
         return loop.at_run_time()
     except (Undecided, Malformed):
         raise
     except Error as problem:
-        if outputs := loop.peeled() or loop.unrolled(forced_by=problem):
+        if outputs := loop.peeled() or loop.unrolled(has_rows, forced_by=problem):
             return outputs
         raise
 
@@ -135,7 +139,7 @@ class _Loop:
         self._is_strict = is_strict
         self._outer = {*node.scope.shared.is_fixed}
 
-    def unrolled(self, forced_by: Error | None = None) -> Outputs | None:
+    def unrolled(self, has_rows: bool, forced_by: Error | None = None) -> Outputs | None:
         """Write the iterations out, or give None if they are long or only a run can count them.
 
         `forced_by` says why one body cannot serve them all. A run is then asked for their number.
@@ -168,7 +172,7 @@ class _Loop:
         if len(rows) < most and (going is None or self._is_strict):
             return None
         if not rows:
-            first_rows = self._body(constant(0, DType.INT64), self._initial).rows
+            first_rows = self._body(constant(0, DType.INT64), self._initial).rows if has_rows else []
             return [*self._initial], [zeros([0, *x.shape], x.dtype) for x in first_rows]
         return [*last.carried], [concatenated([ops.expand_dims(x, 0) for x in xs], 0) for xs in zip(*rows, strict=True)]
 

@@ -9,12 +9,15 @@ from tilewright.errors import Error
 from tilewright.evaluate.elements import Element
 from tilewright.evaluate.symbolic import DependsOnData, sizes_in
 from tilewright.graph.fuse import MOST_INPUTS
+from tilewright.ir import expr
 from tilewright.ir.dtype import DType
-from tilewright.ir.index import Size, as_index, ceil_div, maximum, volume
+from tilewright.ir.expr import Expr
+from tilewright.ir.index import Size, as_index, ceil_div, maximum, minimum, volume
 from tilewright.ir.tensor import Tensor, constant
 from tilewright.onnx.lists import read_elements, read_integers, read_sizes, signed_size
 from tilewright.onnx.node import Node, converts
 from tilewright.onnx.protos import TensorProto
+from tilewright.onnx.questions import assume, decide, follows_from_input_shapes
 from tilewright.ops.definition import normalise_axes, normalise_axis
 from tilewright.ops.sized import sizes
 
@@ -40,11 +43,42 @@ def _unsqueeze(node: Node) -> Tensor:
 
 @converts("Concat")
 def _concat(node: Node) -> Tensor:
-    parts = node.all_inputs()
     axis = node.attribute("axis", int)
+    parts = _without_empty_misfits(node, node.all_inputs(), axis)
     while len(parts) > MOST_INPUTS:
         parts = [ops.concat(parts[first : first + MOST_INPUTS], axis) for first in range(0, len(parts), MOST_INPUTS)]
     return ops.concat(parts, axis)
+
+
+def _without_empty_misfits(node: Node, parts: list[Tensor], axis: int) -> list[Tensor]:
+    """Leave out the parts that add nothing to the axis, if their other sizes disagree with the rest.
+
+    ONNX Runtime does so. Models start a list from an empty vector, and callers feed an empty cache in any shape.
+    """
+    rank = max(x.ndim for x in parts)
+    parts = [x for x in parts if x.ndim == rank or x.shape != (0,)]
+    if any(x.ndim != rank for x in parts):
+        return parts
+    along = normalise_axis("concat", axis, rank)
+    lengths = [as_index(x.shape[along]) for x in parts]
+    is_usual = _agree_across(parts, along) | expr.all_of(length > 0 for length in lengths)
+    if is_usual is expr.TRUE:
+        return parts
+    shared = node.scope.shared
+    if any(x.shape[along] == 0 for x in parts) and any(x.shape[along] != 0 for x in parts):
+        return _without_empty_misfits(node, [x for x in parts if x.shape[along] != 0], axis)
+    if not all(follows_from_input_shapes(shared, size) for x in parts for size in x.shape):
+        return parts
+    if is_usual is not expr.FALSE and assume(shared, is_usual):
+        return parts
+    flags = decide(shared, sizes([minimum(length, 1) for length in lengths]), "which of its inputs are empty")
+    return [x for x, is_filled in zip(parts, flags, strict=True) if is_filled] or parts[:1]
+
+
+def _agree_across(parts: Sequence[Tensor], along: int) -> Expr:
+    """The condition that tensors of one rank have the same sizes on all axes but one."""
+    others = dict.fromkeys((n, size) for x in parts for n, size in enumerate(x.shape) if n != along)
+    return expr.all_of(expr.equal(size, parts[0].shape[n]) for n, size in others if size != parts[0].shape[n])
 
 
 @converts("Split")

@@ -153,15 +153,18 @@ def pad(x: Tensor, widths: Sequence[tuple[Size, Size]], value: float = 0, *, mod
 
 
 def _extended(x: Tensor, widths: Sequence[tuple[Size, Size]], mode: str) -> Tensor:
-    shape, spans, checks = list(x.shape), {}, []
+    shape = list(x.shape)
+    spans = {}
+    fits = {}
     for n, (before, after) in enumerate(widths):
         if (before, after) != (0, 0):
             first = index.maximum(-before, 0)
             kept = x.shape[n] - first - index.maximum(-after, 0)
             least = index.maximum(index.maximum(before, after), 0) if mode == "reflect" else ZERO
-            message = f"pad: axis {n} of {list(x.shape)} is too short for {mode} {widths[n]}"
-            checks.append(require(kept > least, message))
+            fits[f"pad: axis {n} of {list(x.shape)} is too short for {mode} {widths[n]}"] = kept > least
             shape[n], spans[n] = abbreviated(x.shape[n] + before + after), (first, kept, before + first)
+    is_empty = expr.all_of(as_index(size) >= 0 for size in shape) & ~expr.all_of(as_index(size) > 0 for size in shape)
+    checks = [require(condition | is_empty, message) for message, condition in fits.items()]
 
     def source(at: Index, first: Index, kept: Index, added: Index) -> Index:
         at -= added
