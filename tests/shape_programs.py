@@ -9,6 +9,8 @@ from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.capi import onnxruntime_pybind11_state as onnxruntime_errors
 
 INT64 = np.iinfo(np.int64)
+FLOATS = helper.make_tensor_type_proto(TensorProto.FLOAT, None)
+_BOOLS = helper.make_tensor_type_proto(TensorProto.BOOL, None)
 _EXTREMES = (INT64.min, INT64.min + 1, -(2**31), 2**31 - 1, INT64.max - 1, INT64.max)
 _DATA_LENGTH = 4
 _REFUSALS = (
@@ -250,7 +252,7 @@ class ShapeProgram:
         outer = self._nodes, self._tensors, self._numbers
         self._nodes, self._tensors, self._numbers = [], [*self._tensors], [*self._numbers]
         self._depth += 1
-        outputs = [helper.make_tensor_value_info(name, kind, None) for name, kind in make_outputs()]
+        outputs = [helper.make_value_info(name, kind) for name, kind in make_outputs()]
         graph = helper.make_graph(self._nodes, self._name(), inputs, outputs)
         self._depth -= 1
         self._nodes, self._tensors, self._numbers = outer
@@ -258,27 +260,33 @@ class ShapeProgram:
 
     def _branch(self, x, rank, keeps_rank=True):
         def outputs():
-            return [(self._step((x, rank), keeps_rank)[0], TensorProto.FLOAT)]
+            return [(self._step((x, rank), keeps_rank)[0], FLOATS)]
 
         branches = {name: self._subgraph([], outputs) for name in ("then_branch", "else_branch")}
         return self._node("If", self._condition(), **branches), rank
 
     def _loop(self, x, rank):
+        def change(carried):
+            self._tensors.append((carried, rank))
+            return self._step((carried, rank), keeps_rank=True)[0]
+
+        return self._repeated(x, FLOATS, change), rank
+
+    def _repeated(self, start, kind, change):
+        """Add a loop that carries one value of this type. `change` adds the nodes of an iteration."""
         iteration, going, carried = self._name(), self._name(), self._name()
         inputs = [
             helper.make_tensor_value_info(iteration, TensorProto.INT64, []),
             helper.make_tensor_value_info(going, TensorProto.BOOL, []),
-            helper.make_tensor_value_info(carried, TensorProto.FLOAT, None),
+            helper.make_value_info(carried, kind),
         ]
 
         def outputs():
-            self._tensors.append((carried, rank))
             self._numbers += [self._node("Unsqueeze", iteration, self._constant([0]))] * 3
-            result, _ = self._step((carried, rank), keeps_rank=True)
-            return [(self._node("Identity", going), TensorProto.BOOL), (result, TensorProto.FLOAT)]
+            return [(self._node("Identity", going), _BOOLS), (change(carried), kind)]
 
         count = self._node("Squeeze", self._node("Min", self._number(), self._constant([2])))
-        return self._node("Loop", count, self._constant(True, bool), x, body=self._subgraph(inputs, outputs)), rank
+        return self._node("Loop", count, self._constant(True, bool), start, body=self._subgraph(inputs, outputs))
 
     def _change_rank(self, tensor):
         """Add a last step, whose rank only a run can tell."""

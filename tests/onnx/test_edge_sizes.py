@@ -93,3 +93,23 @@ def test_an_input_of_the_wrong_rank_is_not_blamed_on_a_node(rng):
     compiled = tw.compile(parsed("g (float[a, b] x) => (float[] y) { y = Squeeze (x) }"), "reference")
     with pytest.raises(tw.Error, match=r"^input 'x' must have shape \[a, b\]"):
         compiled.run({"x": random_array(rng, (2,))})
+
+
+def test_a_scale_of_open_length_may_hold_one_value(target, rng):
+    text = "g (float[a, b] x, float[n] s) => (float[] y) { q = QuantizeLinear (x, s) y = DequantizeLinear (q, s) }"
+    scales = np.float32([0.5, 0.25, 0.125])
+    compiled = assert_as_onnxruntime(text, target, rng, [(2, 3), scales], [(2, 3), scales[:1]])
+    with pytest.raises(tw.Error):
+        compiled.run({"x": random_array(rng, (2, 1)), "s": scales})
+
+
+def test_an_empty_sequence_is_mapped_and_takes_a_position_from_data(target, rng):
+    text = """g (float[a] x, int64 position) => (float[] y) {
+        empty = SequenceEmpty ()
+        mapped = SequenceMap (empty) <body = each (float[] before) => (float[] after) { after = Neg (before) }>
+        one = SequenceInsert (mapped, x, position)
+        y = ConcatFromSequence <axis = 0> (one)
+    }"""
+    compiled = assert_as_onnxruntime(text, target, rng, [(3,), 0])
+    with pytest.raises(tw.Error, match="out of range"):
+        compiled.run({"x": random_array(rng, (3,)), "position": np.array(1)})

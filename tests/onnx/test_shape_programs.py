@@ -1,4 +1,4 @@
-"""Random models that work out their own shapes, against ONNX Runtime. `--seeds 10000` runs that many."""
+"""Random models that work out their own shapes and sequences, against ONNX Runtime. `--seeds 10000` runs that many."""
 
 import contextlib
 
@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import tilewright as tw
+from sequence_programs import SequenceProgram
 from shape_programs import ShapeProgram
 
 
@@ -37,3 +38,14 @@ def test_a_shape_program_matches_onnx_runtime(seed):
 @pytest.mark.seeds(4, 30)
 def test_a_shape_program_is_right_on_any_target(target, seed):
     check(ShapeProgram(100_000 + seed), target)
+
+
+@pytest.mark.seeds(6, 100)
+def test_a_sequence_program_matches_onnx_runtime(seed):
+    check(SequenceProgram(seed), "reference")
+
+
+@pytest.mark.long
+@pytest.mark.seeds(2, 10)
+def test_a_sequence_program_is_right_on_any_target(target, seed):
+    check(SequenceProgram(100_000 + seed), target)

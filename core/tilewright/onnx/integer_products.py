@@ -19,7 +19,7 @@ Shaping = Callable[[Tensor, Tensor], Tensor]
 
 def per_tensor(parameter: Tensor, x: Tensor) -> Tensor:
     """Shape a scale or a zero point that has one value for all of `x`."""
-    return along(parameter, x, None) if isinstance(volume(parameter.shape), int) else ops.reshape(parameter, [])
+    return along(parameter, x, None)
 
 
 def per_filter(parameter: Tensor, w: Tensor) -> Tensor:

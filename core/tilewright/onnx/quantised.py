@@ -17,12 +17,16 @@ from tilewright.ops.quantisation import dequantise, fit_bytes, quantise
 
 def along(parameter: Tensor, x: Tensor, axis: int | None) -> Tensor:
     """Shape a scale or a zero point to broadcast to `x`. It has one value, or one for each position along `axis`."""
-    if volume(parameter.shape) == 1:
+    count = volume(parameter.shape)
+    has_axis = axis is not None and -x.ndim <= axis < x.ndim
+    if count == 1 or not (has_axis or isinstance(count, int)):
         return ops.reshape(parameter, []) if parameter.ndim else parameter
     if axis is None or parameter.ndim != 1:
         allowed = "one value" if axis is None else "one value, or be a vector"
         raise Error(f"'{parameter.name}' must hold {allowed}, but its shape is {list(parameter.shape)}")
     axis = normalise_axis("quantisation", axis, x.ndim)
+    if not isinstance(count, int) and count != x.shape[axis]:  # It may turn out to hold one value.
+        parameter = ops.broadcast_to(parameter, [x.shape[axis]])
     return as_vector(parameter, x.shape[axis], x.ndim - axis)
 
 

@@ -120,7 +120,7 @@ def _map(node: Node) -> tuple[Value, ...]:
     types = [info.type.tensor_type.elem_type for info in graph.output]
     empty = [TensorSequence(dtype_of(code, "an output of its body") if code else first.dtype) for code in types]
     count = agreed_count(node, lengths, "its sequences")
-    mapped, _ = repeated(node, graph, count, None, empty, body, may_unroll=len(set(lengths)) == 1)
+    mapped, _ = repeated(node, graph, count, None, empty, body, may_unroll=len(set(lengths)) == 1, has_rows=False)
     return tuple(mapped)
 
 

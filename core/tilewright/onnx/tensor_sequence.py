@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tilewright.errors import Error
+from tilewright.ir import expr
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import Size, as_size
 from tilewright.ir.tensor import Tensor
@@ -18,6 +19,7 @@ from tilewright.onnx.segments import Segment, Single, are_stacks_alike, as_ragge
 from tilewright.onnx.values import Container
 from tilewright.ops.definition import normalise_axis
 from tilewright.ops.movement import expand_dims
+from tilewright.ops.ragged import requiring
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +74,9 @@ class TensorSequence(Container):
         return self.whole.at(position)
 
     def inserted(self, position: Size, element: Tensor) -> TensorSequence:
+        if not self.segments and position != 0:
+            message = "the position is out of range for an empty sequence"
+            return TensorSequence.of(self.dtype, [requiring(element, expr.equal(position, 0), message)])
         return TensorSequence(self.dtype, (*self._before(position), Single(element), *self._from(position)))
 
     def erased(self, position: Size) -> TensorSequence:
