@@ -89,6 +89,13 @@ def test_a_file_with_channels_in_blocks_compiles(saved_in_blocks, target, rng):
     assert_agrees(saved_in_blocks, [images(rng, 2, 3, 9, 14), images(rng, 1, 3, 4, 4)], target)
 
 
+def test_such_a_file_may_leave_its_channels_open(saved_in_blocks, rng):
+    image, last = (info.type.tensor_type.shape.dim for info in saved_in_blocks.graph.input)
+    image[1].dim_param = "channels"
+    last[3].dim_param = "features"
+    assert_agrees(saved_in_blocks, [images(rng, 2, 3, 9, 14)], "reference")
+
+
 def test_no_tensor_of_such_a_file_is_moved_into_blocks(saved_in_blocks, monkeypatch):
     graphs = []
     read_model = reading.read_model

@@ -23,7 +23,9 @@ from tilewright.onnx.microsoft.operands import with_rank
 from tilewright.onnx.microsoft.products import fused_convolution
 from tilewright.onnx.microsoft.standard import as_standard
 from tilewright.onnx.node import Node, converts
+from tilewright.onnx.questions import decide
 from tilewright.ops.definition import operator
+from tilewright.ops.sized import sizes
 from tilewright.runtime.jit import host_processor
 
 _DOMAIN = "com.microsoft.nchwc"
@@ -126,6 +128,9 @@ def _reorder_input(node: Node) -> Tensor:
     x = with_rank(node[0], "input", 4)
     if node.attribute("channels_last", bool, False):
         x = ops.transpose(x, [0, 3, 1, 2])
+    if not isinstance(x.shape[1], int):
+        (channels,) = decide(node.scope.shared, sizes(x.shape[1:2]), "its number of channels")
+        x = ops.reshape(x, [x.shape[0], channels, *x.shape[2:]])
     padding = -x.shape[1] % _block_size()
     return _blocked(x if padding == 0 else ops.pad(x, [(0, 0), (0, padding), (0, 0), (0, 0)]))
 
@@ -152,7 +157,8 @@ def _conv(node: Node) -> Tensor:
     else:
         stored = ops.reshape(w, [_blocks_of(filters), _blocks_of(depth), *window, size, size])
         usual = ops.transpose(stored, [0, 5, 1, 4, 2, 3])
-    is_plain = isinstance(x.shape[1], int) and x.shape[1] < size  # A network's first layer reads its image as it is.
+    # A network's first layer reads its image as it is. Only such a tensor may have an open number of channels.
+    is_plain = not isinstance(x.shape[1], int) or x.shape[1] < size
     residual = node.optional(3)
     residual = None if residual is None else _plain(residual)
     return _blocked(fused_convolution(node, x if is_plain else _plain(x), ops.reshape(usual, w.shape), residual))
@@ -169,7 +175,7 @@ def _upsample(node: Node) -> Tensor:
     scales = node.attribute("scales", list[int])
     if len(scales) != 4 or scales[:2] != [1, 1] or min(scales) < 1:
         raise Error(f"its scales must be 1, 1 and two positive numbers, not {scales}")
-    sizes = [None if scale == 1 else size * scale for size, scale in zip(x.shape, scales, strict=True)]
+    sides = [None if scale == 1 else size * scale for size, scale in zip(x.shape, scales, strict=True)]
     mode = node.choice("mode", "nearest", "linear")
     coordinates = node.choice("coordinate_transformation_mode", "asymmetric", "align_corners", "half_pixel")
-    return _blocked(ops.resize(x, sizes, mode=mode, coordinates=coordinates, rounding="floor"))
+    return _blocked(ops.resize(x, sides, mode=mode, coordinates=coordinates, rounding="floor"))
