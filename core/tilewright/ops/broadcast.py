@@ -115,7 +115,7 @@ def _is_window(size: Size, other: Size) -> bool:
     return not cap.terms and size is index.minimum(end, cap) - index.minimum(end - other, cap)
 
 
-def broadcast_positions(source: Shape, shape: Shape, at: Sequence[Index]) -> list[Index]:
+def broadcast_positions(source: Sequence[Size], shape: Sequence[Size], at: Sequence[Index]) -> list[Index]:
     """The element of a `source` shape that lands at `at` when it is broadcast to `shape`."""
     skipped = len(shape) - len(source)
     positions = []

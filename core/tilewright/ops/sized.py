@@ -65,13 +65,20 @@ def arange(start: Bound, stop: Bound | None = None, step: Bound = 1, dtype: DTyp
         length = size_from(compute([], lambda: _length(first, last, stride), name="arange"), message)
     if not tensors:
         return _progression(first, stride, length, result)
-    return compute([length], lambda i: (first + stride * i).astype(result), name="arange")
+    return _evenly_spaced(first, stride, length, result)
 
 
 @operator("arange")
 def _progression(first: Expr, stride: Expr, length: Size, dtype: DType) -> Tensor:
     """A range that reads no tensor. As an operator, it is one node for all the layers that ask for it."""
-    return compute([length], lambda i: (first + stride * i).astype(dtype), name="arange")
+    return _evenly_spaced(first, stride, length, dtype)
+
+
+def _evenly_spaced(first: Expr, stride: Expr, length: Size, dtype: DType) -> Tensor:
+    def element(i: Index) -> Expr:
+        return (first + stride * i).astype(dtype)
+
+    return compute([length], element, name="arange")
 
 
 def _length(first: Expr, last: Expr, step: Expr) -> Expr:

@@ -245,8 +245,10 @@ def grouped_attention(draw: Draw) -> Tensor:
     key_heads = draw.pick(1, 3)
     width = draw.pick(4, 20, 32)
     causal = not draw.symbolic  # Open sizes may be given values with more tokens than positions.
-    q = draw.data([draw.pick(1, 2), tokens := draw.size(1, 7), key_heads * draw.pick(1, 3), width], open_axes=[1])
-    shape = [q.shape[0], key_heads, tokens + draw.pick(0, 2, 70), width]
+    batch = draw.pick(1, 2)
+    tokens = draw.size(1, 7)
+    q = draw.data([batch, tokens, key_heads * draw.pick(1, 3), width], open_axes=[1])
+    shape = [batch, key_heads, tokens + draw.pick(0, 2, 70), width]
     dtype = draw.pick("float32", "float16")
     k, v = (draw.data(shape, dtype, open_axes=[2]) for _ in range(2))
     return ops.grouped_attention(
