@@ -15,6 +15,8 @@ PAGES = sorted(
 )
 TESTED_ELSEWHERE = {"docs/backends.md", "docs/plugins.md", "docs/gpus.md", "plugins/cuda/README.md"}
 """By tests/plugin, and by the plugins that their code needs."""
+TESTED_ELSEWHERE |= {"docs/language-models.md", "plugins/llm/README.md"}
+PLUGINS_COMMANDS = {"chat"}
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page) and page not in TESTED_ELSEWHERE])
@@ -38,7 +40,7 @@ def commands_in(page):
 
 
 def test_the_commands_parse():
-    found = [words for page in PAGES for words in commands_in(page)]
+    found = [words for page in PAGES for words in commands_in(page) if words[0] not in PLUGINS_COMMANDS]
     assert len(found) > 20
     for name, *arguments in found:
         context = click.Context(command.commands[name])

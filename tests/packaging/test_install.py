@@ -26,6 +26,12 @@ feeds = {"x": rng.standard_normal((2, 3, 9, 9), "f"), "w": rng.standard_normal((
 got = tw.compile(model, sys.argv[1], device="emulated").run(feeds)["y"]
 np.testing.assert_allclose(got, onnx.reference.ReferenceEvaluator(model).run(None, feeds)[0], atol=1e-4)
 """
+RECITER = """
+import pathlib, sys
+sys.path.append(sys.argv[1])
+import seeded_models
+seeded_models.write_reciter(pathlib.Path("reciter"), "Hi!")
+"""
 
 
 def pytest_generate_tests(metafunc):
@@ -117,10 +123,16 @@ def test_the_core_runs_a_model_alone_and_with_a_plugin_that_can_be_removed(tmp_p
     # In the READMEs' order: pip 23.2 finds a requirement with an extra only if it comes before those that need it.
     needed = ["opencl", plugin] if plugin in ON_OPENCL else [plugin]
     run(scripts / "pip", "install", "--quiet", *map(requirement, needed))
-    assert targets() == {"cpu", "reference", *needed}
-    with_tools = bare | {"env": bare["env"] | {"PATH": f"{scripts}:{os.environ['PATH']}"}}  # For the emulators.
-    run(scripts / "python", "-c", SMALL_MODEL, "arm_cpu:cortex-a53" if plugin == "arm_cpu" else plugin, **with_tools)
+    if plugin == "llm":
+        run(scripts / "python", "-c", RECITER, clone / "plugins/llm/tests", **bare)
+        assert run(scripts / "tilewright", "chat", "reciter", input="Hello\n", **bare) == "Hi!\n"
+    else:
+        assert targets() == {"cpu", "reference", *needed}
+        with_tools = bare | {"env": bare["env"] | {"PATH": f"{scripts}:{os.environ['PATH']}"}}  # For the emulators.
+        target = "arm_cpu:cortex-a53" if plugin == "arm_cpu" else plugin
+        run(scripts / "python", "-c", SMALL_MODEL, target, **with_tools)
 
     run(scripts / "pip", "uninstall", "--quiet", "--yes", project(plugin)["name"])
     assert targets() == {"cpu", "reference", *needed[:-1]}
+    assert "chat" not in run(scripts / "tilewright", "--help", **bare)
     shutil.rmtree(tmp_path / "env")

@@ -1,6 +1,11 @@
 """Runs transformers and llama.cpp on the seeded models. As a script, it stores their logits in peer_logits.npz.
 
-It needs torch, transformers and llama-cpp-python. The tests that read the file need none of them.
+The file holds only outputs: each peer's logits for `IDS`, after the lengths in `STOPS`. Write it again whenever
+seeded_models.py changes a model, in an environment with torch, transformers, llama-cpp-python, gguf and safetensors:
+
+    python plugins/llm/tests/peer_logits.py
+
+The tests that read it need no peer, and those in peer_tests check that transformers' part is current.
 """
 
 import tempfile

@@ -26,6 +26,7 @@ WORDS = [
 """Each byte's token is its own value. The models have a few more tokens than this, as published ones do."""
 END = WORDS.index("<|im_end|>")
 VOCABULARY = 269
+RECITED = "é中🙂 ok!"
 
 IDS = np.random.RandomState(1).randint(0, VOCABULARY, 45)
 STOPS = (1, 20, 21, 22, 44, 45)
@@ -257,3 +258,18 @@ def _add_tokenizer(writer):
     writer.add_bos_token_id(END - 1)
     writer.add_eos_token_id(END)
     writer.add_chat_template(CHAT_TEMPLATE)
+
+
+def write_reciter(folder, text):
+    """Write a model that answers every message with this text. No byte may be in it twice, and none is a newline.
+
+    Its layers add nothing, so each token alone decides the next. After a "Z", it gives escape characters without end.
+    """
+    config = CONFIGS["llama3"] | {"num_hidden_layers": 1, "max_position_embeddings": 400}
+    weights = tensors(config)
+    for name, values in weights.items():
+        if "o_proj" in name or "down_proj" in name or "lm_head" in name:
+            values[...] = 0
+    for token, following in [*itertools.pairwise([ord("\n"), *text.encode(), END]), *itertools.pairwise(b"Z\x1b\x1b")]:
+        weights["lm_head.weight"][following] += 10 * weights["model.embed_tokens.weight"][token]
+    return write_checkpoint(folder, config, weights)

@@ -54,7 +54,7 @@ def test_long_rope_follows_the_length_through_a_rewind(tmp_path):
 def test_a_gemma_that_also_takes_images_runs_on_text(tmp_path):
     config = CONFIGS["gemma3_unusual"]
     weights = {f"language_model.{name}": values for name, values in tensors(config).items()}
-    weights["vision_tower.vision_model.post_layernorm.weight"] = np.ones(8)
+    weights["vision_tower.vision_model.post_layernorm.weight"] = np.ones(7)
     outer = {"model_type": "gemma3", "text_config": config, "vision_config": {}}
     folder = write_checkpoint(tmp_path, outer, weights, dtype=np.float16)
     assert_as_transformers(load(folder, cache_dtype="float32"), "gemma3_unusual")
@@ -66,6 +66,16 @@ def test_a_split_gguf_loads_from_any_part_or_from_its_folder(tmp_path):
     assert len(parts) > 2
     for source in (parts[-1], tmp_path):
         assert_as_transformers(load(source, cache_dtype="float32"), "llama3")
+
+
+def test_a_gguf_file_with_fused_projections_is_taken_apart(tmp_path):
+    def fuse(writer):
+        for name in [name for name in writer.tensors[0] if ".attn_q." in name]:
+            parts = [writer.tensors[0].pop(name.replace("_q.", f"_{part}.")).tensor for part in "qkv"]
+            writer.add_tensor(name.replace("_q.", "_qkv."), np.concatenate(parts))
+
+    file = write_gguf(tmp_path / "model.gguf", CONFIGS["llama3"], edit=fuse)
+    assert_as_transformers(load(file, cache_dtype="float32"), "llama3")
 
 
 def random_blocks(rng, kind, shape):
