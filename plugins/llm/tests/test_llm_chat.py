@@ -30,10 +30,11 @@ def run(command, piped=b""):
     return done.returncode, done.stdout.decode(), done.stderr.decode()
 
 
-def test_a_prompt_and_piped_input_are_one_message(command):
+def test_a_prompt_and_piped_input_are_one_message(command, reciter):
     status, out, err = run([*command, "ab", "--stop", "k"], b"c\n\xff\n")
     assert (status, out) == (0, "é中🙂 o\n")
-    assert int(re.match(SPEED, err)[1]) == len("<user\nab\n\nc\n\N{REPLACEMENT CHARACTER}>\n<assistant\n".encode())
+    message = {"role": "user", "content": "ab\n\nc\n\N{REPLACEMENT CHARACTER}"}
+    assert int(re.match(SPEED, err)[1]) == len(reciter.tokenizer.encode_chat([message]))
 
 
 def test_each_piped_line_is_a_turn_and_one_that_fails_loses_nothing(command):

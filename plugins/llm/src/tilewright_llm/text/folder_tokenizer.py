@@ -26,7 +26,7 @@ def from_folder(folder: Path) -> Tokenizer:
         if (folder / "chat_template.jinja").is_file():
             template = (folder / "chat_template.jinja").read_text(encoding="utf-8", errors="replace")
         return Tokenizer(
-            lambda: tokenizers.Tokenizer.from_file(file),
+            lambda: tokenizers.Tokenizer.from_file(str(file)),
             chat_template=_default_template(template),
             special_tokens=_special_tokens(settings),
             end_tokens=[token for config in configs for token in _as_list(config.get("eos_token_id"))],
