@@ -7,6 +7,7 @@ read, so they need no patterns. The edits may be scales, a softcap, and then any
 bias. The keys that it masks out at either end of a row are then never read.
 """
 
+import itertools
 import math
 from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -58,12 +59,14 @@ def _gathered(result: Tensor, caches: Container[Tensor], readers: _Readers) -> T
     softmax, masks = _softmax_behind(call_of(result).inputs[0], readers)
     if values is None or values.factor != 1 or softmax is None:
         return None
-    products, *steps = _steps_to(call_of(softmax).inputs[0], readers) or [None]
-    keys = None if products is None else _cache_read(products, caches, is_keys=True)
-    if products is None or keys is None or keys.cache.shape[:3] != values.cache.shape[:3]:
+    if not (path := _steps_to(call_of(softmax).inputs[0], readers)):
+        return None
+    products = path[0]
+    keys = _cache_read(products, caches, is_keys=True)
+    if keys is None or keys.cache.shape[:3] != values.cache.shape[:3]:
         return None
     edits: _Edits | None = _Edits(keys.factor)
-    for before, step in zip([products, *steps], steps, strict=False):
+    for before, step in itertools.pairwise(path):
         edits = edits and _edited(edits, before, step)
     q = call_of(products).inputs[0]
     if edits is None or q.shape[:3] != result.shape[:3] or result.dtype.widened is not DType.FLOAT32:
@@ -163,7 +166,7 @@ def _softmax_behind(weights: Tensor, readers: _Readers) -> tuple[Tensor | None, 
     """
     x = weights
     own_readers = 1
-    masks = []
+    masks: list[Tensor] = []
     while len(readers[x]) == own_readers and is_node(x):
         call = call_of(x)
         own_readers = 1

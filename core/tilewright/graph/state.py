@@ -17,11 +17,12 @@ from tilewright.graph.cached_attention import gather_cached_attention
 from tilewright.graph.graph import Graph, call_of, is_node, made_by, stages_of
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import Dim, Named, Size, as_index, dim, given_dims
+from tilewright.ir.state_layout import TILE
 from tilewright.ir.tensor import Counted, Tensor, placeholder
 from tilewright.ops.elementwise import converted
 from tilewright.ops.state import first_positions, write_after, write_at
 from tilewright.runtime.options import Options
-from tilewright.runtime.plan import TILE, InPlaceState
+from tilewright.runtime.plan import InPlaceState
 
 
 class _Growth(NamedTuple):

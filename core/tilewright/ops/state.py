@@ -12,9 +12,9 @@ from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import Index, Site, Size, as_index, as_size, checked, vouched
 from tilewright.ir.serial import Steps
+from tilewright.ir.state_layout import TILE
 from tilewright.ir.tensor import Tensor
 from tilewright.ops.definition import operator
-from tilewright.runtime.plan import TILE
 
 
 @operator()

@@ -73,12 +73,6 @@ SEED_INPUT = TensorInfo("<seed>", DType.UINT64, (2,))
 """The last input of a model with random operators, which callers do not give. See `randomness.py`."""
 
 
-TILE = 16
-"""How many positions lie side by side in a tiled state."""
-CHUNK = 32
-"""Attention reads this many positions at a time, so a state has room for a whole number of chunks."""
-
-
 @dataclass(frozen=True)
 class InPlaceState:
     """An input that each run updates where it lies. If it grows along `axis`, its size there is its capacity."""

@@ -10,9 +10,10 @@ import numpy as np
 
 from tilewright.errors import Error
 from tilewright.ir.dtype import DType
+from tilewright.ir.state_layout import CHUNK, TILE
 from tilewright.ir.tensor import Array
 from tilewright.runtime import memory
-from tilewright.runtime.plan import CHUNK, TILE, InPlaceState, TensorInfo
+from tilewright.runtime.plan import InPlaceState, TensorInfo
 
 _ALIGNMENT = 64
 

@@ -93,7 +93,7 @@ def load(names: Sequence[str], wanted: Mapping[str, int]) -> dict[str, Weight]:
 
 def mapped_weights(names: Sequence[str], wanted: Container[str]) -> dict[str, Weight]:
     """Return those of the wanted weights that can be mapped, to take the place of copies that the process holds."""
-    found = {}
+    found: dict[str, Weight] = {}
     for name in names:
         with contextlib.suppress(OSError, Error), cache_files.open_trusted(path_of(name)) as file:
             table = _read_table(file, name)
@@ -121,7 +121,8 @@ def _store_together(group: Sequence[Weight]) -> str:
     with contextlib.suppress(OSError, Error), cache_files.open_trusted(path) as file:
         _require_intact(file, name, _read_table(file, name))
         return name
-    contents = [*(weight.data.data for weight in group), text, len(text).to_bytes(_LENGTH_BYTES, "little")]
+    ending = text + len(text).to_bytes(_LENGTH_BYTES, "little")
+    contents = [*(weight.data.data for weight in group), memoryview(ending)]
     if _bytes_in(table) < MAPPED_FROM_BYTES:
         cache_files.write_private(path, contents)
         return name
@@ -134,11 +135,11 @@ def _store_together(group: Sequence[Weight]) -> str:
     return name
 
 
-def _in_whole_pages(contents: Iterable[bytes | memoryview]) -> Iterator[memoryview]:
+def _in_whole_pages(contents: Iterable[memoryview]) -> Iterator[memoryview]:
     """Regroup bytes into aligned pieces. The kernel caches a file in huge pages only if it is written in whole ones."""
     piece = memoryview(bytearray(_WRITTEN_AT_ONCE))
     filled = 0
-    for part in map(memoryview, contents):
+    for part in contents:
         while part:
             count = min(len(part), len(piece) - filled)
             piece[filled : filled + count] = part[:count]

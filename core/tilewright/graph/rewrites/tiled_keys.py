@@ -8,10 +8,10 @@ Keys and values that are state are read in their buffers, where the keys are in 
 from tilewright.dispatch.rewrites import Match, Op, rewrite
 from tilewright.graph.graph import call_of, made_by
 from tilewright.ir.index import ceil_div
+from tilewright.ir.state_layout import CHUNK, TILE
 from tilewright.ir.tensor import Tensor
 from tilewright.ops.grouped_attention import tiled_attention
 from tilewright.ops.state import in_tiles
-from tilewright.runtime.plan import CHUNK, TILE
 
 
 @rewrite("tile_keys", Op("span_attention"))

@@ -80,7 +80,7 @@ def _gathered(sources: list[Array], rows: Array) -> Array:
     for source in sources:
         is_here = (rows >= 0) & (rows < len(source))
         if is_here.all():
-            return source[rows]  # type: ignore[no-any-return]
+            return source[rows]
         picked[is_here] = source[rows[is_here]]
         rows = rows - len(source)
     return picked
@@ -134,7 +134,8 @@ def _shifted(words: Array, count: int) -> Array:
 def _spread(fields: Array, width: int) -> Array:
     """Give each of four adjacent fields a byte of its own."""
     halves = (fields | fields << 16 - 2 * width) & ((1 << 2 * width) - 1) * 0x00010001
-    return (halves | halves << 8 - width) & ((1 << width) - 1) * _EACH_BYTE
+    spread: Array = (halves | halves << 8 - width) & ((1 << width) - 1) * _EACH_BYTE
+    return spread
 
 
 def _packed_table(entries: Tensor, width: int) -> Tensor:

@@ -28,12 +28,12 @@ from tilewright.ir.division import ravel, unravel
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import Index, Size, as_index, as_size, ceil_div, volume, vouched
+from tilewright.ir.state_layout import CHUNK, TILE
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.tree import Loop
 from tilewright.lower.functions import exp_up_to_zero
 from tilewright.ops.grouped_attention import broadcast_element, capped, finite_top
 from tilewright.ops.normalisation import largest
-from tilewright.runtime.plan import CHUNK, TILE
 from tilewright.schedule import Schedule
 from tilewright.target import Target
 
