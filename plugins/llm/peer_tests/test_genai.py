@@ -24,7 +24,7 @@ def of_genai(folder):
 
 
 @pytest.mark.parametrize(
-    ("name", "precision"), [("llama3", "fp32"), ("mistral", "fp32"), ("phi3", "fp32"), ("qwen3", "int4")]
+    ("name", "precision"), [("llama3", "fp32"), ("llama", "fp32"), ("phi3", "fp32"), ("qwen3", "int4")]
 )
 def test_a_built_folder_gives_the_logits_of_its_peer(name, precision, tmp_path, monkeypatch):
     config = CONFIGS[name]

@@ -1,6 +1,8 @@
 """Feeding, rewinding and conversations, on compiled code."""
 
+import gc
 import itertools
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -162,6 +164,18 @@ def test_a_later_turn_follows_the_earlier_ones_and_computes_only_what_is_new(rec
     assert (again.read(), again.prompt_tokens, context.messages) == (RECITED, second.prompt_tokens, messages)
     context.rewind(0)
     assert context.messages == messages[:1]
+
+
+def test_a_conversation_is_freed_without_the_cycle_collector(reciter):
+    context = reciter.context()
+    context.generate("one", stop="k").read()
+    reference = weakref.ref(context)
+    gc.disable()
+    try:
+        del context
+        assert reference() is None
+    finally:
+        gc.enable()
 
 
 def test_a_later_turn_gives_what_a_fresh_context_does(llama):

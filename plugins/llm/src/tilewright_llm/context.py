@@ -21,11 +21,14 @@ class ContextFull(tw.Error):
 
 
 class _Turn(NamedTuple):
+    """It shares a reply's lists. To hold the reply itself would make a cycle, which delays freeing the cache."""
+
     messages: list[Mapping[str, Any]]
     """The conversation up to the reply."""
-    reply: Reply
     start: int
     """How many tokens come before the reply."""
+    tokens: list[int]
+    pieces: list[str]
 
 
 class Context:
@@ -68,7 +71,7 @@ class Context:
             if not self._turns:
                 return [] if self._system is None else [{"role": "system", "content": self._system}]
             last = self._turns[-1]
-            return [*map(dict, last.messages), {"role": "assistant", "content": last.reply.text}]
+            return [*map(dict, last.messages), {"role": "assistant", "content": "".join(last.pieces)}]
 
     def feed(self, ids: Array | Sequence[int]) -> Array:
         """Append some tokens, and return the float32 logits for the token after them."""
@@ -84,7 +87,7 @@ class Context:
             self._cached = min(self._cached, operator.index(length))
             self._tokens = self._tokens[:length]
             # A reply's last token has been chosen, but is not fed until something follows it.
-            while self._turns and self._turns[-1].start + len(self._turns[-1].reply.tokens) - 1 > length:
+            while self._turns and self._turns[-1].start + len(self._turns[-1].tokens) - 1 > length:
                 self._turns = self._turns[:-1]
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
@@ -107,7 +110,7 @@ class Context:
                 try:
                     logits = self._replace(kept, self._checked(conversation[kept:]))
                 except tw.Error:
-                    if reply.tokens:
+                    if len(conversation) > len(tokens):
                         self._cached = min(self._cached, _common_length(self._tokens, earlier_tokens))
                         self._tokens = earlier_tokens
                         self._turns = earlier_turns
@@ -116,7 +119,7 @@ class Context:
                 return logits, len(conversation) - kept
 
         reply = Reply(tokenizer, tokens, options, logits_after)
-        turns = [_Turn(messages, reply, len(tokens))] if messages else []
+        turns = [_Turn(messages, len(tokens), reply.tokens, reply.pieces)] if messages else []
         if turns and isinstance(prompt, str):
             turns = earlier_turns + turns
         return reply

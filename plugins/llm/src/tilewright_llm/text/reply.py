@@ -48,8 +48,8 @@ class Reply(Iterator[str]):
         """`logits_after` takes all the tokens so far. It gives the next logits, and how many tokens it computed."""
         if unknown := options.keys() - Options.__annotations__.keys():
             raise tw.Error(f"generate has no option '{min(unknown)}'; it has {', '.join(Options.__annotations__)}")
-        self.text = ""
-        """All that it has given so far."""
+        self.pieces: list[str] = []
+        """The pieces of text that it has given so far."""
         self.tokens: list[int] = []
         """The tokens that have been chosen, with the one that ends the turn."""
         self.finish_reason: Literal["end", "stop", "length"] | None = None
@@ -67,7 +67,12 @@ class Reply(Iterator[str]):
         self._stops = _stop_strings(options.get("stop"))
         self._is_raw = bool(options.get("raw"))
         self._prompt = prompt
-        self._pieces = self._until_stop(self._decoded())
+        self._coming = self._until_stop(self._decoded())
+
+    @property
+    def text(self) -> str:
+        """All that it has given so far."""
+        return "".join(self.pieces)
 
     @property
     def tokens_per_second(self) -> float:
@@ -78,8 +83,8 @@ class Reply(Iterator[str]):
         return self
 
     def __next__(self) -> str:
-        piece = next(self._pieces)
-        self.text += piece
+        piece = next(self._coming)
+        self.pieces.append(piece)
         return piece
 
     def read(self) -> str:
