@@ -139,6 +139,8 @@ def test_a_folder_from_the_genai_builder_runs(tmp_path):
     model = tilewright_llm.load(tmp_path, threads=1)
     assert_follows(model, of_onnx_runtime(genai_model(slides=False)))
     assert model.compiled.outputs[0].shape == (1, 1, VOCABULARY)
+    with pytest.raises(tilewright_llm.ContextFull, match="has positions for 84 tokens"):
+        model.context(200).feed([0] * 85)
     with pytest.raises(tw.Error, match=r"tokenizer\.json: it is missing"):
         model.generate("hi")
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tilewright_llm.text.reply import Reply
 
 _HELP = "Type a message. Ctrl-C stops a reply, /clear starts again, and Ctrl-D or /exit leaves."
+_WHEN_FULL = ". That message is dropped. /clear starts again, and --context sets the room."
 _CONTROLS = {code: ascii(chr(code))[1:-1] for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
 """Escapes for the characters with which a reply could command the terminal."""
 
@@ -134,7 +135,7 @@ def _obey(context: Context, line: str, options: dict[str, Any]) -> bool:
         elif line:
             _answer(context, line, options)
     except tw.Error as problem:
-        advice = " with --context. That message is dropped, and /clear starts again" * isinstance(problem, ContextFull)
+        advice = _WHEN_FULL if isinstance(problem, ContextFull) else ""
         click.echo(f"error: {str(problem).translate(_CONTROLS)}{advice}", err=True)
         return False
     return True

@@ -171,6 +171,12 @@ class Context:
             self._state.reset()
 
     def _require_room(self, needed: int) -> None:
+        most = self._runner.most_positions
+        if most is not None and needed > most:
+            raise ContextFull(
+                f"the context is full: the model has positions for {most} tokens, and {needed} are needed; "
+                "shorten the conversation"
+            )
         if needed > self.capacity:
             raise ContextFull(
                 f"the context is full: it has room for {self.capacity} tokens, and {needed} are needed; "

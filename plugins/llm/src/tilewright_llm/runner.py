@@ -33,6 +33,7 @@ class Runner:
         self.vocabulary_size: int = widths[0]
         self.long_after = others[0] if others else None
         """The length beyond which the model has other rotary frequencies, if it has any."""
+        self.most_positions = outline.most_positions
         self._is_merged = names.HAS_PAST in self._inputs
         self._is_stepwise = outline.is_stepwise
 

@@ -68,6 +68,7 @@ def _genai_outline(path: Path) -> Outline:
             front_end="llm.onnx",
             state=state,
             context_length=Settings(model).count("context_length"),
+            most_positions=Settings(model).count("context_length"),
             tokenizer=functools.partial(from_folder, path.parent),
         )
 

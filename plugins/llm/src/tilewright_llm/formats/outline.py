@@ -22,6 +22,8 @@ class Outline:
     state: Mapping[str, str]
     """The cache's inputs, and the output for each."""
     context_length: int
+    most_positions: int | None = None
+    """How many positions its tables have, if it cannot run beyond them."""
     is_stepwise: bool = False
     """Whether the graph was traced for one token after the cache, and so has no causal mask for more."""
     tokenizer: Callable[[], Tokenizer]
