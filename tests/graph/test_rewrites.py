@@ -218,3 +218,15 @@ def test_a_rewrite_may_take_many_rounds_if_each_makes_the_graph_smaller(rng):
         y = ops.pad(y, [(0, 0), (0, 0), (0, 1), (0, 0)])
     y = ops.conv2d_nchw(y, tw.constant(random_array(rng, (2, 2, 3, 3))))
     assert_matches_reference([x], [y], [random_array(rng, x.shape)])
+
+
+def test_a_choice_between_tables_is_made_only_for_the_rows_that_are_read(rng):
+    flag, rows = tw.placeholder((1,), "bool"), tw.placeholder((3,), "int64")
+    short, long = (random_array(rng, (50, 7)) for _ in range(2))
+    table = ops.where(flag, tw.constant(long), tw.constant(short))
+    outputs = [ops.take(table, rows, 0), ops.take(table, ops.flip(rows), 0)]
+    _, groups = optimise(tw.Graph([flag, rows], outputs), cpu(), TemplateChooser(plugins.installed(), cpu(), None))
+    assert all(node.shape != table.shape for group in groups for node in group.nodes)
+    kernel = tw.build([flag, rows], outputs)
+    for is_long, values in ((False, short), (True, long)):
+        assert_close(kernel(np.array([is_long]), np.array([49, 0, 3]))[1], values[[3, 0, 49]])

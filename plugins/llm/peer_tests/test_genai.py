@@ -34,7 +34,7 @@ def test_a_built_folder_gives_the_logits_of_its_peer(name, precision, tmp_path, 
     paths = ["-i", str(source), "-o", str(built), "-c", str(tmp_path / "scratch")]
     monkeypatch.setattr(sys, "argv", ["", *paths, "-p", precision, "-e", "cpu", "--extra_options", "hf_token=false"])
     runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
-    model = tilewright_llm.load(built, threads=2)
+    model = tilewright_llm.load(built, threads=2, cache_dtype="float32")
     if precision == "fp32":
         np.testing.assert_allclose(logits_of(model), np.load(STORED)[f"transformers.{name}"], atol=1e-3)
     else:  # An activation that rounds to the other side shows in the logits.

@@ -97,7 +97,8 @@ def write_optimum(folder, form, name):
 
 @pytest.mark.parametrize("name", ["model", "onnx/decoder_model_merged", "decoder_with_past_model"])
 def test_a_folder_from_optimum_runs(tmp_path, name):
-    model = tilewright_llm.load(write_optimum(tmp_path, name.removeprefix("onnx/"), f"{name}.onnx"), threads=1)
+    folder = write_optimum(tmp_path, name.removeprefix("onnx/"), f"{name}.onnx")
+    model = tilewright_llm.load(folder, threads=1, cache_dtype="float32")
     assert_follows(model, of_onnx_runtime(optimum_model("no cache")))
     assert model.generate("hi", max_tokens=0).read() == ""
 
@@ -137,6 +138,7 @@ def test_a_folder_from_the_genai_builder_runs(tmp_path):
     (tmp_path / "genai_config.json").write_text(json.dumps({"model": {"context_length": 84, "decoder": decoder}}))
     onnx.save(genai_model(slides=True), tmp_path / "net.onnx")
     model = tilewright_llm.load(tmp_path, threads=1)
+    assert {x.dtype for x in model.compiled.inner.inputs if x.name.startswith("past")} == {tw.DType.FLOAT16}
     assert_follows(model, of_onnx_runtime(genai_model(slides=False)))
     assert model.compiled.outputs[0].shape == (1, 1, VOCABULARY)
     with pytest.raises(tilewright_llm.ContextFull, match="has positions for 84 tokens"):

@@ -38,6 +38,7 @@ def tilewright_register(registry: Registry) -> None:
         norms.skip_shift_of_softmax,
         moves.merge_reshapes,
         moves.merge_reshapes_around_cast,
+        moves.take_before_choosing,
         moves.fold_pad,
         attention.gather_attention,
         siblings.merge_products,

@@ -1,8 +1,9 @@
-"""Rewrites that save copying a tensor: reshapes in a row become one, and a pad goes into the window after it."""
+"""Rewrites that save a copy: that of reshapes in a row, of a pad before a window, and of a choice of tables."""
 
 from tilewright import ops
-from tilewright.dispatch.rewrites import Match, OneOf, Op, Value, rewrite
+from tilewright.dispatch.rewrites import Const, Match, OneOf, Op, Value, rewrite
 from tilewright.graph.graph import call_of
+from tilewright.ir.index import volume
 from tilewright.ir.tensor import Call, Tensor
 from tilewright.ops.movement import transposed_order
 from tilewright.ops.windows import default_layout, pad_widths, spatial_letters
@@ -22,6 +23,17 @@ def merge_reshapes(match: Match) -> Tensor:
 def merge_reshapes_around_cast(match: Match) -> Tensor:
     converted = call_of(match["cast"]).apply([match["x"]])
     return converted if converted.shape == match.result.shape else ops.reshape(converted, match.result.shape)
+
+
+@rewrite("take_before_choosing", Op("take", Op("where", Value("flag"), Const("a"), Const("b"), shared=True)))
+def take_before_choosing(match: Match) -> Tensor | None:
+    """Where one flag chooses between two tables, as for long and short rotary positions, only the rows are chosen."""
+    take = call_of(match.result)
+    table, *indices = take.inputs
+    flag = match["flag"]
+    if not isinstance(flag, Tensor) or volume(flag.shape) != 1 or {match["a"].shape, match["b"].shape} != {table.shape}:
+        return None
+    return ops.where(ops.reshape(flag, []), *(take.apply([match[name], *indices]) for name in "ab"))
 
 
 @rewrite(

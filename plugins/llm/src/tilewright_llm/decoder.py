@@ -41,7 +41,6 @@ class _Decoder:
         self._weights = weights
         self._is_permuted = is_gguf and self._family.permuted_in_gguf
         self._norm_offset = 0.0 if is_gguf else self._family.norm_offset
-        self._cache_dtype = str(options.settings.get("cache_dtype", "float16"))
         self._rounds_activations = options.settings.get("activations", "int8") == "int8"
         self._count = tw.dim("count")
         self._length = tw.dim("length")
@@ -152,8 +151,8 @@ class _Decoder:
     def _appended(self, new: tw.Tensor, number: int, part: str) -> tw.Tensor:
         past_name, present_name = names.cache_pair(number, part)
         shape = (1, self._model.kv_heads, self._length, self._model.head_width)
-        past = self._input(past_name, shape, self._cache_dtype)
-        rows = ops.transpose(ops.cast(new, self._cache_dtype), [0, 2, 1, 3])
+        past = self._input(past_name, shape, "float32")
+        rows = ops.transpose(new, [0, 2, 1, 3])
         self._caches[present_name] = ops.concat([past, rows], 2)
         return self._caches[present_name]
 

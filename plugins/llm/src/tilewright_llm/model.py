@@ -38,18 +38,27 @@ def load(
 
     `bits` quantises a Hugging Face checkpoint to 4 or 8 bits. What multiplies a quantised weight is rounded to int8,
     unless `activations` is "float32". Keys and values are kept as float16, unless `cache_dtype` is "float32". An ONNX
-    file settles all three itself. `preload_tokenizer` reads the tokenizer on another thread meanwhile, and not when it
-    is first needed. The other arguments are those of `tw.compile`.
+    file settles the first two itself. `preload_tokenizer` reads the tokenizer on another thread meanwhile, and not when
+    it is first needed. The other arguments are those of `tw.compile`.
     """
     given = {"bits": bits, "activations": activations, "cache_dtype": cache_dtype}
     settings = {name: value for name, value in given.items() if value is not None}
     for name, value in settings.items():
         if value not in _CHOICES[name]:
             raise tw.Error(f"{name} must be {' or '.join(map(repr, _CHOICES[name]))}, got {value!r}")
+    state_precision = str(settings.pop("cache_dtype", "float16"))
     outline = _outline(locate(source, shows_progress=progress is not False), set(settings))
     tokenizer = _in_background(outline.tokenizer) if preload_tokenizer else functools.cache(outline.tokenizer)
     model = FileWithSettings(outline.file, outline.front_end, settings)
-    compiled = tw.compile(model, target, threads=threads, device=device, state=outline.state, progress=progress)
+    compiled = tw.compile(
+        model,
+        target,
+        threads=threads,
+        device=device,
+        state=outline.state,
+        state_precision=state_precision,
+        progress=progress,
+    )
     with errors_about(outline.file):
         return LanguageModel(Runner(compiled, outline), outline.context_length, tokenizer)
 
