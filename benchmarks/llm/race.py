@@ -131,9 +131,12 @@ def add_speeds(entry: Entry, contestants: Sequence[Contestant], times: Mapping[T
 
 
 def add_shares(entry: Entry, contestants: Sequence[Contestant], times: Times, memory: float, results: Results) -> None:
-    """A step reads each weight once. The cache of keys and values is small beside them at this depth."""
-    for contestant in contestants:
-        rate = weight_bytes(contestant.path) * tokens_per_second(DECODE_128, times[contestant.title])
+    """A step reads each weight once. The cache of keys and values is small beside them at this depth.
+
+    Only the GGUF's engines count: an ONNX folder may have an embedding table of its own, which a step hardly reads.
+    """
+    for contestant in (each for each in contestants if each.path.is_file()):
+        rate = contestant.path.stat().st_size * tokens_per_second(DECODE_128, times[contestant.title])
         figures = (tables.figure(rate / 1e9), tables.figure(memory / 1e9), f"{rate / memory:.0%}")
         results.bandwidth.add(entry.title, contestant.title, *figures)
 
