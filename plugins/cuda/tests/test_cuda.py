@@ -16,6 +16,7 @@ from networks import network
 from support import assert_close, assert_gives, compiled, configs, onnx_model, random_array
 from tilewright import ops
 from tilewright.compiler.log import DeviceKey
+from tilewright.compiler.models import compile_afresh
 from tilewright.dispatch import plugins
 from tilewright.runtime.artifact import Artifact
 from tilewright.runtime.options import Options
@@ -140,9 +141,10 @@ def test_default_kernels_compile_with_no_spills(seed, monkeypatch):
     """Compiled only: nothing here runs the code."""
     name, architecture = ["resnet50", "mobilenetv2", "minilm"][seed % 3], [75, 80, 90][(seed + seed // 3) % 3]
     monkeypatch.setattr(emulator, "build", lambda kernels: b"")
-    monkeypatch.setattr(Artifact, "open", lambda self, device: self)
     precision = "float32" if seed < 9 else "float16"
-    artifact = tw.compile(network(name)[0], f"cuda:sm_{architecture}", device="emulated", precision=precision)
+    artifact = compile_afresh(
+        network(name)[0], Options(f"cuda:sm_{architecture}", 2, "emulated", precision), None, None
+    )
     assert f"for 'sm_{architecture}'" in artifact.code["log"].decode()
     assert spilled(artifact.code["log"].decode()) == []
 
