@@ -83,6 +83,12 @@ def test_a_lora_adapter_is_an_error(tmp_path):
     options.add_active_adapter(loaded)
     with pytest.raises(tw.Error, match="LoRA adapter"):
         session.run(None, {"x": X}, options)
+    with tw.patch_onnxruntime():
+        options = onnxruntime.RunOptions()
+        assert_array_equal(session.run(None, {"x": X}, options)[0], X + W)
+        options.add_active_adapter(loaded)
+        with pytest.raises(tw.Error, match="LoRA adapter"):
+            session.run(None, {"x": X}, options)
 
 
 def test_patches_nest_pass_on_options_and_undo_themselves():

@@ -24,6 +24,8 @@ from tilewright.protobuf import encode_field, encode_integer
 
 noted_options: weakref.WeakKeyDictionary[Any, SessionOptions] = weakref.WeakKeyDictionary()
 """For each real `SessionOptions` that was made under the patch, one of ours that has had the same additions."""
+without_adapter: weakref.WeakSet[Any] = weakref.WeakSet()
+"""The real `RunOptions` that were made under the patch, and have been given no LoRA adapter."""
 
 _FLOAT = code_of(np.dtype(np.float32))
 _PROBE_IR_VERSION = 7
@@ -45,7 +47,7 @@ def additions_to(options: Any, model: Message | None, inputs: Sequence[Declared]
 def has_adapter(run_options: Any) -> bool:
     """Whether these are real `RunOptions` with a LoRA adapter. It feeds inputs that a probe lacks, which fails."""
     real = real_onnxruntime()
-    if real is None or not isinstance(run_options, real.RunOptions):
+    if real is None or not isinstance(run_options, real.RunOptions) or run_options in without_adapter:
         return False
     session = _adapter_probe(real)
     try:

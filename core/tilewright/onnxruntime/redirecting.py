@@ -17,7 +17,7 @@ from typing import Any
 from tilewright.onnxruntime.binding import IOBinding
 from tilewright.onnxruntime.environment import session_defaults, set_seed
 from tilewright.onnxruntime.options import SessionOptions
-from tilewright.onnxruntime.real_options import noted_options
+from tilewright.onnxruntime.real_options import noted_options, without_adapter
 from tilewright.onnxruntime.session import InferenceSession
 
 _ADDING_METHODS = [name for name in vars(SessionOptions) if name.startswith(("add_", "register_"))]
@@ -63,7 +63,10 @@ def redirect(real: Any, session_class: type[InferenceSession], changes: contextl
     replace(real.SessionOptions, "__init__", _followed_by(_start_noting))
     for name in _ADDING_METHODS:
         replace(real.SessionOptions, name, _followed_by(functools.partial(_note, name)))
-    changes.callback(noted_options.clear)  # Later additions would be missed.
+    replace(real.RunOptions, "__init__", _followed_by(without_adapter.add))
+    replace(real.RunOptions, "add_active_adapter", _followed_by(lambda options, _: without_adapter.discard(options)))
+    for noted in (noted_options, without_adapter):
+        changes.callback(noted.clear)  # Later additions would be missed.
     replace(real, "set_seed", _followed_by(set_seed))
     changes.callback(session_defaults.pop, "seed", None)
 

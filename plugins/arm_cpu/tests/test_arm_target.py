@@ -43,7 +43,8 @@ def test_cpu_means_arm_cpu_on_an_arm_host(monkeypatch, host, registers, instruct
     pretend(monkeypatch, *host)
     backend, target = plugins.installed().resolve(Options("cpu", 2))
     assert (backend.name, target.keys[0], target.features) == ("arm_cpu", "arm_cpu", host[2])
-    assert (target.vector_registers, {x.name.partition(".")[0] for x in target.intrinsics}) == (registers, instructions)
+    assert target.vector_registers == registers
+    assert {x.name.partition(".")[0] for x in target.intrinsics} == {*instructions, "int16"}
 
 
 def test_cpu_keeps_its_meaning_elsewhere(monkeypatch):
