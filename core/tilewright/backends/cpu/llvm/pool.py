@@ -1,13 +1,16 @@
 """The thread pool, in LLVM IR over pthreads. `runtime.abi` has its interface.
 
 The caller is thread 0. It deals each thread a contiguous range of iterations, so that a thread meets the data that it
-wrote in the kernel before. A thread that runs out takes chunks from the others' ranges. Each worker has a mailbox:
+wrote in the kernel before. A thread that runs out takes chunks from the others' ranges.
 
-    IDLE -> POSTED    the caller has a job            POSTED -> RUNNING -> IDLE    the worker takes it, and finishes
-    POSTED -> IDLE    the caller finished it first    IDLE -> ASLEEP               the worker has spun long enough
+The threads form a tree, in which each starts its own few children and waits for them. So starting and ending a loop
+takes time in proportion to the logarithm of their number. Each worker has a mailbox:
+
+    IDLE -> POSTED    its parent has a job            POSTED -> RUNNING -> IDLE    the worker takes it, and finishes
+    POSTED -> IDLE    the others finished it first    IDLE -> ASLEEP               the worker has spun long enough
     IDLE or ASLEEP -> QUIT    the pool is being stopped
 
-So the caller never waits for a worker that has not started, and busy cores slow a run only gently. The pool serves one
+So no thread waits for a worker that has not started, and busy cores slow a run only gently. The pool serves one
 parallel loop at a time; a caller that finds it taken runs its own loop alone.
 """
 
@@ -17,6 +20,9 @@ from tilewright.runtime import abi
 from tilewright.target import Target
 from tilewright.target.extensions import family
 
+CHUNKS_PER_THREAD = 64
+"""A range is taken in about so many chunks, if it has as many iterations."""
+
 _CONSTANTS = {
     "IDLE": 0, "POSTED": 1, "RUNNING": 2, "ASLEEP": 3, "QUIT": 4,
     # Offsets in the pool's own record, whose first word says that it is taken.
@@ -24,7 +30,9 @@ _CONSTANTS = {
     # Offsets in a thread's record, whose first word is its mailbox.
     "next": 128, "end": 136, "mutex": 256, "wake": 384, "thread": 488, "pool": 496, "id": 504,
     "RECORD": abi.POOL_RECORD_BYTES,
-    "CHUNKS_PER_THREAD": 64,
+    "CHUNKS_PER_THREAD": CHUNKS_PER_THREAD,
+    # The children of thread n are the threads from CHILDREN * n + 1 on.
+    "CHILDREN": 8,
     # A waiting thread yields its core once in YIELD_MASK + 1 spins, and an idle one sleeps after SPINS: 0.3 to 1 ms.
     "YIELD_MASK": 127, "SPINS": 16384,
 }  # fmt: skip
@@ -87,7 +95,10 @@ range:
   %next.at = getelementptr i8, ptr %record, i64 $next
   %end.at = getelementptr i8, ptr %record, i64 $end
   %end = load i64, ptr %end.at
-  br label %take
+  ; Most ranges are used up by now. Threads can read a cache line all at once, but would take turns to write it.
+  %seen = load atomic i64, ptr %next.at monotonic, align 8
+  %left = icmp slt i64 %seen, %end
+  br i1 %left, label %take, label %exhausted
 take:
   %begin = atomicrmw add ptr %next.at, i64 %chunk monotonic
   %any = icmp slt i64 %begin, %end
@@ -101,6 +112,73 @@ exhausted:
   %visited.next = add i64 %visited, 1
   %more = icmp slt i64 %visited.next, %threads
   br i1 %more, label %range, label %done
+done:
+  ret void
+}
+
+; Give a worker the pool's job, and wake it if it is asleep.
+define internal void @post_job(ptr %record) nounwind {
+  %before = atomicrmw xchg ptr %record, i64 $POSTED acq_rel
+  %asleep = icmp eq i64 %before, $ASLEEP
+  br i1 %asleep, label %rouse, label %done
+rouse:
+  %mutex = getelementptr i8, ptr %record, i64 $mutex
+  %wake = getelementptr i8, ptr %record, i64 $wake
+  call i32 @pthread_mutex_lock(ptr %mutex)
+  call i32 @pthread_mutex_unlock(ptr %mutex)
+  call i32 @pthread_cond_signal(ptr %wake)
+  br label %done
+done:
+  ret void
+}
+
+; Wait for a worker to finish the job, or take the job back if the worker has not started.
+define internal void @join_job(ptr %record) nounwind {
+entry:
+  br label %poll
+poll:
+  %spins = phi i64 [0, %entry], [0, %retract], [%spins.next, %wait]
+  %state = load atomic i64, ptr %record acquire, align 8
+  switch i64 %state, label %done [i64 $POSTED, label %retract  i64 $RUNNING, label %wait]
+retract:
+  cmpxchg ptr %record, i64 $POSTED, i64 $IDLE acq_rel acquire
+  br label %poll
+wait:
+  call void @relax(i64 %spins)
+  %spins.next = add i64 %spins, 1
+  br label %poll
+done:
+  ret void
+}
+
+; One thread's part in the job. When it returns, no chunk is left, and none of the threads below it is running one.
+define internal void @serve_job(ptr %pool, i64 %id) nounwind {
+entry:
+  %threads.at = getelementptr i8, ptr %pool, i64 $threads
+  %threads = load i64, ptr %threads.at
+  %elders = mul i64 %id, $CHILDREN
+  %first = add i64 %elders, 1
+  %full = add i64 %first, $CHILDREN
+  %end = call i64 @llvm.smin.i64(i64 %full, i64 %threads)
+  %any = icmp slt i64 %first, %end
+  br i1 %any, label %post, label %run
+post:
+  %posting = phi i64 [%first, %entry], [%posting.next, %post]
+  %posted = call ptr @record(ptr %pool, i64 %posting)
+  call void @post_job(ptr %posted)
+  %posting.next = add i64 %posting, 1
+  %post.more = icmp slt i64 %posting.next, %end
+  br i1 %post.more, label %post, label %run
+run:
+  call void @drain(ptr %pool, i64 %id)
+  br i1 %any, label %join, label %done
+join:
+  %joining = phi i64 [%first, %run], [%joining.next, %join]
+  %joined = call ptr @record(ptr %pool, i64 %joining)
+  call void @join_job(ptr %joined)
+  %joining.next = add i64 %joining, 1
+  %join.more = icmp slt i64 %joining.next, %end
+  br i1 %join.more, label %join, label %done
 done:
   ret void
 }
@@ -125,7 +203,7 @@ claim:
   %claimed = extractvalue {i64, i1} %claim.result, 1
   br i1 %claimed, label %run, label %poll
 run:
-  call void @drain(ptr %pool, i64 %id)
+  call void @serve_job(ptr %pool, i64 %id)
   store atomic i64 $IDLE, ptr %record release, align 8
   br label %poll
 wait:
@@ -239,46 +317,9 @@ deal:
   store i64 %begin, ptr %next.at
   store i64 %end, ptr %end.at
   %deal.more = icmp slt i64 %dealt.next, %threads
-  br i1 %deal.more, label %deal, label %post
-post:
-  %posting = phi i64 [1, %deal], [%posting.next, %posted]
-  %mailbox = call ptr @record(ptr %pool, i64 %posting)
-  %before = atomicrmw xchg ptr %mailbox, i64 $POSTED acq_rel
-  %asleep = icmp eq i64 %before, $ASLEEP
-  br i1 %asleep, label %rouse, label %posted
-rouse:
-  %mutex = getelementptr i8, ptr %mailbox, i64 $mutex
-  %wake = getelementptr i8, ptr %mailbox, i64 $wake
-  call i32 @pthread_mutex_lock(ptr %mutex)
-  call i32 @pthread_mutex_unlock(ptr %mutex)
-  call i32 @pthread_cond_signal(ptr %wake)
-  br label %posted
-posted:
-  %posting.next = add i64 %posting, 1
-  %post.more = icmp slt i64 %posting.next, %threads
-  br i1 %post.more, label %post, label %join
-join:
-  call void @drain(ptr %pool, i64 0)
-  br label %retract
-retract:
-  %joining = phi i64 [1, %join], [%joining.next, %joined]
-  %worker = call ptr @record(ptr %pool, i64 %joining)
-  cmpxchg ptr %worker, i64 $POSTED, i64 $IDLE acq_rel acquire
-  br label %poll
-poll:
-  %spins = phi i64 [0, %retract], [%spins.next, %wait]
-  %state = load atomic i64, ptr %worker acquire, align 8
-  %running = icmp eq i64 %state, $RUNNING
-  br i1 %running, label %wait, label %joined
-wait:
-  call void @relax(i64 %spins)
-  %spins.next = add i64 %spins, 1
-  br label %poll
-joined:
-  %joining.next = add i64 %joining, 1
-  %join.more = icmp slt i64 %joining.next, %threads
-  br i1 %join.more, label %retract, label %release
-release:
+  br i1 %deal.more, label %deal, label %serve
+serve:
+  call void @serve_job(ptr %pool, i64 0)
   store atomic i64 0, ptr %pool release, align 8
   br label %done
 done:
