@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 
 from tilewright.backends.cpu.llvm.builder import (
     Builder,
@@ -14,10 +13,9 @@ from tilewright.backends.cpu.llvm.builder import (
 )
 from tilewright.backends.cpu.llvm.indices import Indices
 from tilewright.backends.cpu.llvm.stores import FunctionState, emit_scalar, emit_store
-from tilewright.backends.cpu.parallelism import PARALLEL_POINTS
+from tilewright.backends.cpu.parallelism import PARALLEL_POINTS, has_open_extents, most_iterations
 from tilewright.ir import kernel as flat
 from tilewright.ir.guards import Guard
-from tilewright.ir.index import Index, as_index, is_size
 from tilewright.ir.kernel import Allocate, Body, Buffer, FlatKernel, For, If, Let, Prefetch, Statement, Store
 from tilewright.ir.rewrite import typical
 from tilewright.ir.tree import LoopKind
@@ -125,7 +123,7 @@ class _FunctionEmitter:
 
         pool = code.slot(context, Context.POOL, "ptr")
         threads = code.slot(context, Context.THREADS, "i64")
-        if _has_open_extents(loop):  # A schedule has already weighed threads against work that is fixed.
+        if has_open_extents(loop):  # A schedule has already weighed threads against work that is fixed.
             is_little = code.binary("icmp slt", self._elements_stored((loop,)), i64(PARALLEL_POINTS))
             threads = code.select(is_little, i64(1), threads)
         arguments = f"{pool}, ptr {name}, {closure}, {self.indices.value(loop.extent)}, {threads}"
@@ -137,7 +135,7 @@ class _FunctionEmitter:
         counts = [i64(fixed)]
         for statement in body:
             if isinstance(statement, For):
-                extent = self.indices.value(_most_iterations(statement))
+                extent = self.indices.value(most_iterations(statement))
                 counts.append(self.code.binary("mul", extent, self._elements_stored(statement.body)))
             elif isinstance(statement, If):
                 sides = map(self._elements_stored, (statement.body, statement.otherwise))
@@ -149,18 +147,6 @@ class _FunctionEmitter:
 
 def _lanes(store: Store) -> int:
     return 1 if store.lane is None else store.lane.extent.const
-
-
-def _most_iterations(loop: For) -> Index:
-    """Return a loop's extent; or, if outer loops shorten it, a fixed bound on that where there is one."""
-    extent = loop.extent
-    return extent if is_size(extent) or math.isinf(extent.hi) else as_index(int(extent.hi))
-
-
-def _has_open_extents(loop: For) -> bool:
-    """Return whether the amount of work in a loop follows from sizes alone, some of which only a run knows."""
-    extents = [_most_iterations(statement) for statement in flat.statements((loop,)) if isinstance(statement, For)]
-    return all(map(is_size, extents)) and any(extent.terms for extent in extents)
 
 
 def _scalar_guards(statement: Statement) -> tuple[Guard, ...]:
