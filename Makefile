@@ -43,6 +43,8 @@ bench: .venv/.tox
 	$(RUN) race -- $(FILES) --threads 1 $(call record,race-one-thread)
 	$(if $(TEXT_FILES),$(RUN) race -- $(TEXT_FILES) --sizes 1x7 1x384 8x128 $(call record,race-sizes))
 	$(if $(NARROW_MODELS),$(RUN) race -- $(NARROW_MODELS:%=models/%.onnx) $(call record,race-narrow))
+	$(RUN) race -- $(FILES) --precision int8 --tolerance 0.06 $(call record,race-int8)
+	$(RUN) int8-quality -- $(call record,int8-quality)
 	$(RUN) open-sizes -- $(TEXT_FILES) $(call record,open-sizes)
 	$(RUN) exports -- $(FILES) $(call record,exports)
 	$(RUN) kernel-library -- $(call record,kernel-library)

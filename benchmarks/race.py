@@ -11,6 +11,9 @@ Runtime with exact sums, which by default saturate on an x86 without VNNI. If NA
 it, each engine's distance from that model's outputs is reported too. The same goes for a float16
 model, which is named NAME_fp16.onnx.
 
+`--precision int8` is for tilewright alone. The peers run the same float file, and the error is from
+its outputs. If NAME_int8.onnx lies beside it, they are timed on that too.
+
 `--baseline PYTHON` adds another version of tilewright as a fourth engine, to show what a change did
 to the speed. PYTHON is the interpreter of an environment in which that version is installed.
 """
@@ -37,11 +40,13 @@ START_SLACK_S = 0.1
 INT8 = "_int8"
 FLOAT16 = "_fp16"
 PEERS = ("onnxruntime", "openvino")
+PEERS_IN_INT8 = ("ort8", "ov8")
 
 Feeds = dict[str, Any]
 Figures = dict[str, float]
 Results = dict[str, Figures]
-"""The figures of each engine on one model. The engines are "ort", "ov", "tw" and "base"."""
+"""The figures of each engine on one model. The engines are "ort", "ov", "tw" and "base".
+The peers on the model's quantised file are "ort8" and "ov8"."""
 
 
 def feeds(path: Path, seq: int = 128, batch: int = 1, seed: int = 0) -> Feeds:
@@ -68,23 +73,29 @@ def feeds(path: Path, seq: int = 128, batch: int = 1, seed: int = 0) -> Feeds:
     return out
 
 
-def open_engine(engine: str, path: str, threads: int) -> Callable[[Feeds], list[Any]]:
+def quantised_file(path: Path) -> Path:
+    return path.with_stem(path.stem + INT8)
+
+
+def open_engine(engine: str, path: str, threads: int, precision: str) -> Callable[[Feeds], list[Any]]:
     """Return a function from feeds to the list of outputs."""
+    if engine in PEERS_IN_INT8:
+        return open_engine(engine.removesuffix("8"), str(quantised_file(Path(path))), threads, precision)
     if engine in ("ort", "ov"):
         from tilewright.tools.inspection import peers
 
         return (peers.open_onnxruntime if engine == "ort" else peers.open_openvino)(path, threads, {})
     import tilewright as tw
 
-    model = tw.compile(path, target="cpu", threads=threads)
+    model = tw.compile(path, target="cpu", threads=threads, precision=precision)
     return lambda x: list(model.run(x).values())
 
 
-def measure(engine: str, path: str, threads: str, scratch: str) -> None:
+def measure(engine: str, path: str, threads: str, precision: str, scratch: str) -> None:
     """One round of one engine; runs in the child process."""
     pair = pickle.loads(Path(scratch, "feeds").read_bytes())
     start = time.perf_counter()
-    run = open_engine(engine, path, int(threads))
+    run = open_engine(engine, path, int(threads), precision)
     outputs = run(pair[0])
     first = time.perf_counter() - start
     times: list[float] = []
@@ -137,7 +148,7 @@ def run_round(engine: str, path: Path, args: argparse.Namespace, scratch: Path) 
     if engine == "base":
         python = args.baseline
         environment.pop("PYTHONPATH", None)  # It could lead the other interpreter to this checkout.
-    command = [python, __file__, "--child", engine, str(path), str(args.threads), str(scratch)]
+    command = [python, __file__, "--child", engine, str(path), str(args.threads), args.precision, str(scratch)]
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     if done.returncode:
         sys.exit(f"{path.stem}: {engine} failed: {(done.stderr.strip().splitlines() or ['no message'])[-1]}")
@@ -214,6 +225,23 @@ def speed_table(races: dict[str, Results]) -> tables.Table:
     return table
 
 
+def int8_table(races: dict[str, Results]) -> tables.Table:
+    """Our int8 from the float file, beside the faster peer on that file and on the quantised one."""
+    in_int8 = ["Faster peer in int8, ms", "Speed over that", "Its error"]
+    table = tables.Table("Model", "tilewright, ms", "Faster peer in float32, ms", "Speed", "Error", *in_int8)
+    for label, results in races.items():
+        ours = results["tw"]
+        cells = [tables.figure(ours["ms"]), tables.figure(min(results["ort"]["ms"], results["ov"]["ms"]))]
+        cells += [tables.speed(speed_of(results)), f"{ours['error']:.3f}"]
+        if quantised := [results[engine] for engine in PEERS_IN_INT8 if engine in results]:
+            peer = min(quantised, key=lambda figures: figures["ms"])
+            cells += [tables.figure(peer["ms"]), tables.speed(peer["ms"] / ours["ms"]), f"{peer['error']:.3f}"]
+        table.add(label, *cells, *[""] * (0 if quantised else len(in_int8)))
+    mean = statistics.geometric_mean(map(speed_of, races.values()))
+    table.add("Geometric mean", "", "", tables.speed(mean), "", *[""] * len(in_int8))
+    return table
+
+
 def start_up_table(races: dict[str, Results]) -> tables.Table:
     times = ["Empty cache, s", "Warm cache, s", "ONNX Runtime, s", "OpenVINO, s"]
     table = tables.Table("Model", *times, "Peak memory, MB", "ONNX Runtime's, MB")
@@ -252,6 +280,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("models", nargs="+", type=Path)
     parser.add_argument("--peers-only", action="store_true")
     parser.add_argument("--baseline", metavar="PYTHON", help="an interpreter that has another version of tilewright")
+    parser.add_argument("--precision", choices=("float32", "int8"), default="float32", help="tilewright's alone")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3, choices=range(2, 10))
     parser.add_argument("--seq", type=int, default=128, help="size of open axes after the first")
@@ -301,18 +330,20 @@ def main() -> None:
         pair = [feeds(path, length, batch, seed) for seed in (0, 1)]
         label = label_of(path, pair[0], batch, length)
         with tempfile.TemporaryDirectory() as scratch:
-            races[label] = race(path, pair, engines, args, Path(scratch))
+            has_int8_peers = args.precision == "int8" and quantised_file(path).exists()
+            races[label] = race(path, pair, [*engines, *PEERS_IN_INT8 * has_int8_peers], args, Path(scratch))
         print_engines(label, races[label])
         if not args.peers_only:
             faults += [f"{label}: {fault}" for fault in shortfalls(path, races[label], args)]
             is_any_wrong |= is_wrong(path, races[label]["tw"], args)
     if args.peers_only:
         return
-    print(f"\n{speed_table(races)}\n")
+    table = int8_table(races) if args.precision == "int8" else speed_table(races)
+    print(f"\n{table}\n")
     if args.baseline:
         print(f"{baseline_table(races)}\n")
     if not is_any_wrong:  # The speed of a wrong result is no figure to publish.
-        tables.record(speed_table(races), args, threads=args.threads, packages=PEERS)
+        tables.record(table, args, threads=args.threads, packages=PEERS)
         tables.record(start_up_table(races), args, threads=args.threads, packages=PEERS, part="start-up")
     speeds = [speed_of(results) for results in races.values()]
     if min(speeds) < args.need:

@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx
 import pytest
 
-from support import small_network
+from support import onnx_model, random_array, small_network
 
 COMPARE = "--compare --seconds 0 --threads 1"
 WRONG = """
@@ -58,6 +58,18 @@ def test_a_peer_that_fails_is_reported_and_the_others_go_on(command, mock_openvi
     assert "failed: " in failed
     assert reason in failed
     assert reason.replace("<", "&lt;").replace(">", "&gt;") in Path("page.html").read_text()
+
+
+def test_int8_is_raced_against_float32_with_its_error(command, monkeypatch, rng):
+    for peer in ("onnxruntime", "openvino"):
+        monkeypatch.setitem(sys.modules, peer, None)
+    product = onnx.helper.make_node("MatMul", ["x", "w"], ["y"])
+    onnx.save(onnx_model([product], {"x": (3, 512)}, weights={"w": random_array(rng, (512, 512))}), "wide.onnx")
+    figures, message = command(f"bench wide.onnx --precision int8 {COMPARE} --tolerance 0.001 --json", fails=True)
+    in_float = figures["engines"][1]
+    assert (in_float["engine"], in_float["status"]) == ("tilewright in float32", "differs")
+    assert 0.001 < in_float["error"] < 0.02
+    assert "leave out --precision int8" in message
 
 
 def test_outputs_that_differ_fail_the_command(command, mock_openvino, monkeypatch):

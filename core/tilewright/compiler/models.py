@@ -27,7 +27,7 @@ from tilewright.runtime import cache
 from tilewright.runtime.artifact import Artifact
 from tilewright.runtime.containers import with_containers
 from tilewright.runtime.model import Model
-from tilewright.runtime.options import Options, checked_precision
+from tilewright.runtime.options import Options, checked_choice
 from tilewright.runtime.randomness import checked_seed
 from tilewright.runtime.state import StatefulModel, checked_pairs
 
@@ -59,15 +59,17 @@ def compile(
     Every model goes through the cache. `threads` defaults to the physical cores that the process may use. `shapes`
     fixes the open sizes of a model's inputs; any left open are chosen at each run. `device` is where to run, for
     targets that have a choice: an index, a name, or "emulated". With `precision="float16"`, tensors are stored as
-    float16, and worked on in float32. `winograd=False` has every convolution do all its multiplications. `records` is
-    a log from `tw.tune` to apply. `state` maps the name of each input that lives between runs to that of the output
-    which is its next value, and `state_precision="float16"` keeps those that are appended to as float16. With a `seed`,
-    a model with random operators goes through the same sequence of values.
+    float16, and worked on in float32; with "int8", products are quantised where that is faster. `winograd=False` has
+    every convolution do all its multiplications. `records` is a log from `tw.tune` to apply. `state` maps the name of
+    each input that lives between runs to that of the output which is its next value, and `state_precision="float16"`
+    keeps those that are appended to as float16. With a `seed`, a model with random operators goes through the same
+    sequence of values.
     A long compile shows a bar on a terminal, unless `progress` is False, or is a function to report to instead.
     """
     options = Options.checked(target, threads, device, precision, winograd, records)
     options = replace(options, state=checked_pairs({} if state is None else state))
-    options = replace(options, state_precision=checked_precision(state_precision, "state_precision"))
+    state_precision = checked_choice("state_precision", state_precision, ["float32", "float16"])
+    options = replace(options, state_precision=state_precision)
     seed = checked_seed(seed)
     compiled = _compile(model, options, _checked_shapes(shapes), progress)
     compiled.reseed(seed)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from tilewright.errors import Error
 from tilewright.runtime import abi
 from tilewright.target import host
 
-_PRECISIONS = ("float32", "float16")
+_PRECISIONS = ("float32", "float16", "int8")
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Options:
             raise Error(f"threads must be a whole number from 1 to {abi.MAX_THREADS}, got {threads!r}")
         if isinstance(device, bool) or not (isinstance(device, str | None) or hasattr(device, "__index__")):
             raise Error(f"device must be a name, an index or 'emulated', got {device!r}")
-        precision = checked_precision(precision)
+        precision = checked_choice("precision", precision, _PRECISIONS)
         if not isinstance(winograd, bool):
             raise Error(f"winograd must be True or False, got {winograd!r}")
         where = None if device is None else str(device)
@@ -87,7 +88,8 @@ class Options:
         return Options(target, int(threads), where, precision, winograd, records=log)
 
 
-def checked_precision(precision: object, name: str = "precision") -> str:
-    if not isinstance(precision, str) or precision not in _PRECISIONS:
-        raise Error(f"{name} must be {' or '.join(map(repr, _PRECISIONS))}, got {precision!r}")
-    return str(precision)
+def checked_choice(name: str, value: object, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        *others, last = map(repr, choices)
+        raise Error(f"{name} must be {', '.join(others)} or {last}, got {value!r}")
+    return str(value)

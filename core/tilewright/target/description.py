@@ -45,7 +45,8 @@ class Target:
     micro_kernels: tuple[MicroKernel, ...] = ()
     """Those of the registered micro-kernels that run on it."""
     precision: str = "float32"
-    """With "float16", weights and the tensors between kernels are stored in float16."""
+    """With "float16", weights and the tensors between kernels are stored in float16. With "int8", rewrites may
+    quantise products."""
     allows_winograd: bool = True
     """Whether a template may use Winograd's method, which rounds differently from the plain sum."""
     is_export: bool = False

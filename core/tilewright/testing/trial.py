@@ -27,7 +27,7 @@ from tilewright.runtime.options import Options
 from tilewright.runtime.sizes import Sizes
 from tilewright.testing.draw import Draw
 from tilewright.testing.guards import Guarded, Relinking
-from tilewright.tools.inspection.accuracy import root_mean_square
+from tilewright.tools.inspection.accuracy import INT8_TOLERANCE, root_mean_square
 from tilewright.tools.inspection.reports import config_text
 
 _TOLERANCES = {2: 1e-2, 4: 1e-4, 8: 1e-7}
@@ -131,6 +131,8 @@ class Trial:
     def _tolerance(self) -> float:
         if self._options.precision == "float16":
             return 2 * _TOLERANCES[2]
+        if self._options.precision == "int8":
+            return INT8_TOLERANCE
         tensors = (x for node in self.graph.nodes for x in (node, *call_of(node).inputs))
         return _TOLERANCES[min((x.dtype.bytes for x in tensors if x.dtype.is_float), default=8)]
 

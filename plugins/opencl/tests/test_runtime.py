@@ -189,7 +189,7 @@ def test_defaults_shrink_when_a_built_kernel_allows_fewer_threads(monkeypatch, d
     ("options", "message"),
     [
         ({"device": "oclgrind", "precision": "float16"}, r"has no fp16 \(cl_khr_fp16\); leave out precision="),
-        ({"device": "emulated", "precision": "half"}, "precision must be 'float32' or 'float16'"),
+        ({"device": "emulated", "precision": "half"}, "precision must be 'float32', 'float16' or 'int8'"),
         ({"device": "emulated", "target": "opencl:fast"}, "takes no option"),
         ({"device": 1.5}, "device must be a name, an index or 'emulated'"),
     ],

@@ -2,6 +2,7 @@
 
 from tilewright.backends.cpu import micro_kernels
 from tilewright.backends.cpu.blocks import micro_kernels as block_kernels
+from tilewright.backends.cpu.blocks.int8_precision import quantise_convolution, quantise_dense
 from tilewright.backends.cpu.blocks.rewrites import gate_block_products, pack_block_weights
 from tilewright.backends.cpu.blocks.template import BlockDense, BlockRows
 from tilewright.backends.cpu.llvm import LLVMCodegen
@@ -49,7 +50,7 @@ def tilewright_register(registry: Registry) -> None:
     registry.add_templates(grouped_attention.Spans)
     registry.add_templates(dense.Int8Dense, *conv.Int8Conv.for_ops(*plain, "group_conv1d", "group_conv2d"))
     registry.add_rewrites(widen_activation)
-    registry.add_rewrites(gate_block_products, pack_block_weights)
+    registry.add_rewrites(quantise_dense, quantise_convolution, gate_block_products, pack_block_weights)
     registry.add_templates(BlockDense, BlockRows)
     registry.add_micro_kernels(*micro_kernels.X86, *block_kernels.BUILT_IN)
     registry.add_templates(*narrow.Strip.for_ops(*plain, *grouped), *narrow.Dot.for_ops(*plain), norm.Pieces)

@@ -36,7 +36,11 @@ if TYPE_CHECKING:
     "--html", type=click.Path(dir_okay=False, path_type=Path), help="Write the profile as a page, with a plot."
 )
 @click.option("--compare", is_flag=True, help="Also race ONNX Runtime and OpenVINO, and check the outputs.")
-@click.option("--tolerance", type=click.FloatRange(min=0), help="For --compare. By default 1e-4, or 1e-2 with float16.")
+@click.option(
+    "--tolerance",
+    type=click.FloatRange(min=0),
+    help="For --compare. By default 1e-4; 1e-2 with float16; 0.1 with int8.",
+)
 @JSON
 def bench(
     model: Path,
@@ -99,10 +103,10 @@ def bench(
     if html and kernels:
         _write_page(html, model.name, _summary(figures, kernels), kernels, entrants)
     if others := [entrant.engine for entrant in entrants if entrant.status == "differs"]:
-        raise Error(
-            f"our outputs differ from those of {' and '.join(others)}; look for the kernel with 'tilewright inspect "
-            f"--verify', or raise --tolerance if the model is quantised"
-        )
+        advice = "look for the kernel with 'tilewright inspect --verify', or raise --tolerance for a quantised model"
+        if options["precision"] == "int8":
+            advice = "leave out --precision int8, or raise --tolerance if that error suits your task"
+        raise Error(f"our outputs differ from those of {' and '.join(others)}; {advice}")
 
 
 def _report(model: Path, shapes: dict[str, list[int]], seed: int | None, **options: Any) -> tuple[Report, Model]:
@@ -144,14 +148,15 @@ def _profile(
 def _race(
     path: Path, model: Model, feeds: dict[str, Array], seconds: float, tolerance: float | None, options: dict[str, Any]
 ) -> list[Entrant]:
-    from tilewright.tools.inspection.accuracy import usual_tolerance
+    from tilewright.tools.inspection.accuracy import INT8_TOLERANCE, usual_tolerance
     from tilewright.tools.inspection.compare import Course, race
 
     # Whatever --shape tells our compiler, the peers are told too.
     fixed = {x.name: feeds[x.name].shape for x in model.inputs if options["shapes"] and feeds[x.name].shape == x.shape}
     plain = {x.name: feeds[x.name].astype(x.dtype.numpy, order="C") for x in model.inputs}
     course = Course(str(path), options | {"threads": model.threads}, fixed, plain)
-    return race(course, seconds, usual_tolerance(model, options["precision"]) if tolerance is None else tolerance)
+    usual = INT8_TOLERANCE if options["precision"] == "int8" else usual_tolerance(model, options["precision"])
+    return race(course, seconds, usual if tolerance is None else tolerance)
 
 
 def _summary(figures: dict[str, Any], profile: Profile | None) -> list[tuple[str, str]]:

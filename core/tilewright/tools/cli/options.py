@@ -14,9 +14,9 @@ TARGET = click.option("-t", "--target", default="cpu", show_default=True, help="
 DEVICE = click.option("--device", help="An index, a name or 'emulated'. See 'tilewright doctor'.")
 PRECISION = click.option(
     "--precision",
-    type=click.Choice(["float32", "float16"]),
+    type=click.Choice(["float32", "float16", "int8"]),
     default="float32",
-    help="With float16, tensors are stored in 16 bits.",
+    help="With float16, tensors are stored in 16 bits. With int8, products are quantised where that is faster.",
 )
 RECORDS = click.option("--records", type=click.Path(readable=False), help="A log from 'tilewright tune' to apply.")
 SEED = click.option("--seed", type=click.IntRange(0, 2**64 - 1), help="Make the values of random operators repeatable.")

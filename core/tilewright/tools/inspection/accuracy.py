@@ -20,6 +20,8 @@ from tilewright.tools.inspection import reports
 
 _TIGHT = 1e-4
 _LOOSE = 1e-2
+INT8_TOLERANCE = 0.1
+"""How far `precision="int8"` may take a whole model's outputs from those in float32 before that counts as a fault."""
 
 
 def distance(got: Array, want: Array) -> float:
@@ -100,11 +102,12 @@ def verify(
     reference.reseed(0)
     wanted = reference.run(feeds)
     outputs = {name: distance(results[name], want) for name, want in wanted.items()}
+    is_rounded = quantises([*graph.nodes, *(node for kernel in report.kernels for node in kernel.group.nodes)])
     faults += [
         f"every kernel matches reference, but output '{name}' differs by {error:.1e} where {tolerance:g} is allowed. "
         f"Either rounding adds up in this model (raise --tolerance), or a pass has changed the graph's meaning"
         for name, error in outputs.items()
-        if error > tolerance and not quantises(graph.nodes)
+        if error > tolerance and not is_rounded
     ]
     return _Verification(errors, outputs, faults[0] if faults else None)
 

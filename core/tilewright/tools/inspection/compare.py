@@ -19,6 +19,8 @@ from tilewright.tools.inspection.timing import iterations, seconds_for
 from tilewright.tools.sandbox import NOTHING, Job, Sandbox
 
 _OURS = "tilewright"
+_OURS_IN_FLOAT = "tilewright in float32"
+"""It joins a race at `precision="int8"`, to show what that gains and loses even where no peer is installed."""
 _ROUNDS = 3
 _MOST_MESSAGE = 400
 
@@ -62,6 +64,10 @@ def race(course: Course, seconds: float, tolerance: float) -> list[Entrant]:
     The engines alternate, so that a busy spell on the machine slows them alike.
     """
     rounds: dict[str, list[_Round]] = {name: [] for name in (_OURS, *PEERS) if importlib.util.find_spec(name)}
+    rivals = {name: peer.title for name, peer in PEERS.items()}
+    if course.options["precision"] == "int8":
+        rounds[_OURS_IN_FLOAT] = []
+        rivals = {_OURS_IN_FLOAT: _OURS_IN_FLOAT} | rivals
     failures: dict[str, str] = {}
     for _ in range(_ROUNDS if seconds else 1):
         for engine in [engine for engine in rounds if engine not in failures]:
@@ -79,11 +85,11 @@ def race(course: Course, seconds: float, tolerance: float) -> list[Entrant]:
         return min(each.median_ms for each in rounds[engine])
 
     entrants = [Entrant(_OURS, "ok", _version(_OURS), median_ms(_OURS))]
-    for name, peer in PEERS.items():
+    for name, title in rivals.items():
         if name not in rounds:
-            entrants.append(Entrant(peer.title, "missing", detail=f"install it with: pip install {name}"))
+            entrants.append(Entrant(title, "missing", detail=f"install it with: pip install {name}"))
         elif name in failures:
-            entrants.append(Entrant(peer.title, "failed", _version(name), detail=failures[name]))
+            entrants.append(Entrant(title, "failed", _version(name), detail=failures[name]))
         else:
             error = max(map(_error, rounds[_OURS], rounds[name]))
             random_outputs = sum(map(operator.and_, rounds[_OURS][0].is_random, rounds[name][0].is_random))
@@ -93,7 +99,7 @@ def race(course: Course, seconds: float, tolerance: float) -> list[Entrant]:
             if random_outputs and status == "ok":
                 status = "random"
                 detail = f"{random_outputs} of them change at each run, and were not compared"
-            entrants.append(Entrant(peer.title, status, _version(name), ms, ms / median_ms(_OURS), error, detail))
+            entrants.append(Entrant(title, status, _version(name), ms, ms / median_ms(_OURS), error, detail))
     return entrants
 
 
@@ -107,9 +113,10 @@ def _round(_: None, engine: str, course: Course, seconds: float) -> _Round:
 
 
 def _open(engine: str, course: Course) -> Runner:
-    if engine != _OURS:
+    if engine in PEERS:
         return PEERS[engine].open(course.path, course.options["threads"], course.fixed)
-    model = compile(course.path, **course.options)
+    changes = {"precision": "float32", "records": None} if engine == _OURS_IN_FLOAT else {}
+    model = compile(course.path, **{**course.options, **changes})
     return lambda feeds: list(model.run(feeds).values())
 
 

@@ -16,10 +16,16 @@ from tilewright.target.micro_kernel import Encoding, MicroKernel
 def block_kernels_for(target: Target, bits: int, group: int) -> dict[str, MicroKernel]:
     """The target's micro-kernels for codes of so many bits, of which `group` share a scale. The cheapest is first."""
     found: dict[str, MicroKernel] = {}
-    for kernel in sorted(target.micro_kernels, key=lambda kernel: kernel.cost):
-        if kernel.code_bits is not None and kernel.code_bits >= bits and kernel.depth <= group:
-            found.setdefault(kernel.name, kernel)
+    suitable = (x for x in target.micro_kernels if x.code_bits is not None and x.code_bits >= bits and x.depth <= group)
+    for kernel in sorted(suitable, key=lambda kernel: cost_on(kernel, target)):
+        found.setdefault(kernel.name, kernel)
     return found
+
+
+def cost_on(kernel: MicroKernel, target: Target) -> float:
+    """A micro-kernel's time relative to float32 on a target, whose vectors may be wider than its own."""
+    assert kernel.instruction is not None
+    return kernel.cost * max(target.lanes(DType.INT32) / kernel.instruction.loops[-1], 1)
 
 
 def _by_words(
@@ -76,7 +82,7 @@ def _portable(bits: int, words: int) -> MicroKernel:
             total = code.binary("add", *(code.shuffle(total, range(first, total.lanes, 2)) for first in (0, 1)))
         return [code.binary("add", sums[0], total)]
 
-    cost = 2 + 1 / words
+    cost = 0.5 + 0.8 / words
     return _by_words("int16", lambda _: True, emit, lanes=lanes, words=words, codes=DType.INT8, bits=bits, cost=cost)
 
 
@@ -117,7 +123,7 @@ def _pmaddubsw(lanes: int, bits: int) -> MicroKernel:
         ones = code.splat(literal("i16", 1), 2 * lanes)
         return [code.binary("add", sums[0], call(code, "i32", lanes, widen, total, ones))]
 
-    cost = (0.25 + 0.25 / words + 0.15 * codes.is_signed) * 16 / lanes
+    cost = 0.25 + 0.25 / words + 0.15 * codes.is_signed
     return _by_words("pmaddubsw", x86_with(feature), emit, lanes=lanes, words=words, codes=codes, bits=bits, cost=cost)
 
 

@@ -40,13 +40,15 @@ def block_dense(
     layout: Sequence[Any],
     columns: int,
     row_multiple: int,
+    depth_axes: int = 1,
     gate: Sequence[Operation] = (),
 ) -> Tensor:
     """`dense(round_to_int8(x), w)` for packed weights, with the rounded data padded to a multiple of some rows.
 
+    The depth runs over the last `depth_axes` axes of `x`.
     With a `gate`, each stream is a product of its own, and the result is those operations on the two and `operands`.
     """
-    return BlockProduct(x, Panels(packed, layout), row_multiple).stages(columns, gate, operands).result
+    return BlockProduct(x, Panels(packed, layout), row_multiple, depth_axes).stages(columns, gate, operands).result
 
 
 @operator("block_rows", exact=["packed"])
@@ -64,11 +66,13 @@ def block_rows(indices: Tensor, packed: Sequence[Tensor], *, layout: Sequence[An
 class BlockProduct:
     """Builds the stages of one `block_dense`."""
 
-    def __init__(self, x: Tensor, weights: Panels, row_multiple: int) -> None:
+    def __init__(self, x: Tensor, weights: Panels, row_multiple: int, depth_axes: int) -> None:
         self.x = x
+        self.leading = x.shape[:-depth_axes]
+        self.depth_shape = x.shape[-depth_axes:]
         self.weights = weights
         self.layout = weights.layout
-        self.rows = round_up(volume(x.shape[:-1]), row_multiple)
+        self.rows = round_up(volume(self.leading), row_multiple)
         self.groups = self.layout.steps * STEP // self.layout.group
 
     def stages(self, columns: int, gate: Sequence[Operation], operands: Sequence[Tensor]) -> Stages:
@@ -87,10 +91,10 @@ class BlockProduct:
 
     def _data(self, row: Index, term: Index) -> Expr:
         """Rows past the last repeat it, and terms past the depth are zero."""
-        *leading, _ = self.x.shape
-        if self.rows is not volume(leading):
-            row = minimum(row, as_index(volume(leading)) - 1)
-        return expr.where(term < self.layout.depth, self.x[*unravel(row, leading), term].astype(DType.FLOAT32), 0)
+        if self.rows is not volume(self.leading):
+            row = minimum(row, as_index(volume(self.leading)) - 1)
+        element = self.x[*unravel(row, self.leading), *unravel(term, self.depth_shape)]
+        return expr.where(term < self.layout.depth, element.astype(DType.FLOAT32), 0)
 
     def _rounded_data(self) -> Stages:
         layout = self.layout
@@ -100,7 +104,7 @@ class BlockProduct:
             [layout.steps, self.rows],
             lambda step, row: level_size(largest_magnitude(self._data(row, step * STEP + k), k)),
             name="steps",
-            checks=[require_equal(self.x.shape[-1], layout.depth, misfit)],
+            checks=[require_equal(volume(self.depth_shape), layout.depth, misfit)],
             in_bounds=True,
         )
         levels = compute(
@@ -185,9 +189,7 @@ class BlockProduct:
         return compute(self._sums_shape, element, name="sums", in_bounds=True)
 
     def _laid_out(self, sums: Tensor, columns: int, place: Callable[[Index], Place]) -> Tensor:
-        leading = self.x.shape[:-1]
-
         def element(*at: Index) -> Expr:
-            return sums[ravel(at[:-1], leading), *place(at[-1])]
+            return sums[ravel(at[:-1], self.leading), *place(at[-1])]
 
-        return compute([*leading, columns], element, name="dense", in_bounds=True)
+        return compute([*self.leading, columns], element, name="dense", in_bounds=True)

@@ -20,7 +20,7 @@ from tilewright.dispatch.rewrites import Chain, Const, Match, OneOf, Op, Value, 
 from tilewright.graph.block_weights import BlockWeights, block_weights, joined
 from tilewright.graph.graph import call_of, is_constant, made_by
 from tilewright.ir.dtype import DType
-from tilewright.ir.index import as_index
+from tilewright.ir.index import Size, as_index
 from tilewright.ir.tensor import Tensor
 from tilewright.ops.composite import Operation, record
 from tilewright.target import Target
@@ -42,7 +42,7 @@ def gate_block_products(match: Match) -> Tensor | None:
     if products[0] is products[1] or any(x.shape != result.shape for x in products):
         return None
     constants = [match["gate_weights"], match["up_weights"]]
-    parts = [_packable(weights) for weights in constants]
+    parts = [packable(weights) for weights in constants]
     is_shared = any(len(match.readers(weights)) > 1 for weights in constants)
     both = joined([part and padded_to(part, PANEL) for part in parts])
     inside = [*products, *match["after_gate"], *match["after_up"], result]
@@ -50,7 +50,7 @@ def gate_block_products(match: Match) -> Tensor | None:
     if both is None or is_shared or not all(map(is_constant, operands)) or result.dtype is not DType.FLOAT32:
         return None
     gate = record(result, [*products, *operands])
-    return _multiply(match["x"], _packed(both, match.target), result, match.target, gate, operands)
+    return multiply_packed(match["x"], packed_for(both, match.target), result.shape[-1], match.target, gate, operands)
 
 
 _USE = OneOf(_product("product"), Op("take", Const("product_weights"), axis=0))
@@ -60,46 +60,49 @@ _USE = OneOf(_product("product"), Op("take", Const("product_weights"), axis=0))
 def pack_block_weights(match: Match) -> dict[Tensor, Tensor] | None:
     """One match replaces every product and lookup of the weights, so a tied embedding table is packed once."""
     constant = match["product_weights"]
-    weights = _packable(constant)
+    weights = packable(constant)
     if weights is None:
         return None
-    packed = _packed(weights, match.target)
+    packed = packed_for(weights, match.target)
     replacements = {}
     for reader in filter(None, match.readers(constant)):
         call = call_of(reader)
         if call.op == "take" and call.attrs["axis"] == 0:
             replacements[reader] = _look_up(reader, packed)
         elif call.op == "dense" and reader.dtype is DType.FLOAT32 and made_by(call.inputs[0], "round_to_int8"):
-            replacements[reader] = _multiply(call_of(call.inputs[0]).inputs[0], packed, reader, match.target)
+            x = call_of(call.inputs[0]).inputs[0]
+            replacements[reader] = multiply_packed(x, packed, reader.shape[-1], match.target)
     return replacements
 
 
-def _packable(constant: Tensor) -> BlockWeights | None:
+def packable(constant: Tensor) -> BlockWeights | None:
+    """A constant's codes and tables, if it is quantised in blocks that the panels can hold."""
     weights = block_weights(constant)
     return weights if weights is not None and can_pack(weights) else None
 
 
-def _packed(weights: BlockWeights, target: Target) -> Panels:
+def packed_for(weights: BlockWeights, target: Target) -> Panels:
     """Pack weights for the target's best micro-kernel."""
     kernels = block_kernels_for(target, 8 if weights.codebook else weights.stored.bits, STEP // 2)
     best = next(iter(kernels.values()))
     return pack(weights, next(iter(best.weights)))
 
 
-def _multiply(
+def multiply_packed(
     x: Tensor,
     packed: Panels,
-    like: Tensor,
+    columns: Size,
     target: Target,
     gate: Sequence[Operation] = (),
     operands: Sequence[Tensor] = (),
+    *,
+    depth_axes: int = 1,
 ) -> Tensor:
+    """A `block_dense` whose rows suit all of the target's micro-kernels."""
     layout = packed.layout
     row_multiple = max(kernel.rows for kernel in block_kernels_for(target, layout.value_bits, layout.group).values())
-    columns = as_index(like.shape[-1]).const
-    return block_dense(
-        x, packed.tensors, operands, layout=layout, columns=columns, row_multiple=row_multiple, gate=gate
-    )
+    sizes = {"columns": as_index(columns).const, "row_multiple": row_multiple, "depth_axes": depth_axes}
+    return block_dense(x, packed.tensors, operands, layout=layout, gate=gate, **sizes)
 
 
 def _look_up(lookup: Tensor, packed: Panels) -> Tensor:

@@ -24,7 +24,7 @@ from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.stages import Stages
 from tilewright.dispatch.template import Template, Variant, Workload
 from tilewright.ir.dtype import DType
-from tilewright.ir.index import as_index, volume
+from tilewright.ir.index import Index, as_index, volume
 from tilewright.ir.tensor import Tensor, stages
 from tilewright.ir.tree import Loop
 from tilewright.schedule import Schedule
@@ -44,7 +44,7 @@ class BlockDense(Template, op="block_dense", target="cpu", name="panels"):
         return True
 
     def knobs(self, work: Workload) -> Knobs:
-        rows = as_index(volume(work.inputs[0].shape[:-1])).hi
+        rows = _rows(work).hi
         defaults = (_for_one_row if rows <= 1 else _for_few_rows if rows <= _FEW_ROWS else _for_many_rows)(work)
         return {
             "instruction": Choice(*_micro_kernels(work), default=defaults["instruction"]),
@@ -55,18 +55,23 @@ class BlockDense(Template, op="block_dense", target="cpu", name="panels"):
         }
 
     def variants(self, work: Workload, config: Config) -> list[Variant]:
-        rows = as_index(volume(work.inputs[0].shape[:-1]))
+        rows = _rows(work)
         if not rows.terms:
             return []
         return [Variant(rows, 1, _for_one_row(work)), Variant(rows, _FEW_ROWS, _for_few_rows(work))]
 
     def compute(self, work: Workload, config: Config) -> Stages:
         given = work.call.definition.arguments(work.inputs)
-        product = BlockProduct(given["x"], Panels(given["packed"], given["layout"]), given["row_multiple"])
+        weights = Panels(given["packed"], given["layout"])
+        product = BlockProduct(given["x"], weights, given["row_multiple"], given["depth_axes"])
         return product.stages(given["columns"], given["gate"], given["operands"])
 
     def schedule(self, s: Schedule, work: Workload, config: Config) -> None:
         _BlockSchedule(s, work, config).apply()
+
+
+def _rows(work: Workload) -> Index:
+    return as_index(volume(work.inputs[0].shape[: -work.attrs["depth_axes"]]))
 
 
 def _layout(work: Workload) -> Layout:

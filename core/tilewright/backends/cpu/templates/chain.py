@@ -45,7 +45,7 @@ class Bands(Template, op="conv_chain", target="cpu", name="bands"):
                 raise Decline("it takes only floats, a multiplier of 1, and 1x1 neighbours with no stride or padding")
             if not all(isinstance(size, int) and size > 1 for size in (*c.x.shape[1:], *c.shape[1:])):
                 raise Decline("the maps must be static, and have several rows, columns and channels")
-        if target.precision != "float32":
+        if target.precision == "float16":
             raise Decline("the constants between the convolutions would be rounded to float16")
         c = links["depthwise"]
         l2_bytes = target.cache_bytes[1]
