@@ -21,7 +21,7 @@ from tilewright.ir import expr
 from tilewright.ir.expr import Expr
 from tilewright.ir.guards import Guard
 from tilewright.ir.index import Atom, Binary, Checked, Dim, Index, ProductAtom, Var
-from tilewright.ir.kernel import Allocate, Body, FlatKernel, For, If, Lane, Let, Statement, Store, statements
+from tilewright.ir.kernel import Allocate, Body, Buffer, FlatKernel, For, If, Lane, Let, Statement, Store, statements
 from tilewright.ir.tree import LoopKind
 
 _PORTS = 2
@@ -155,7 +155,7 @@ class _Counter:
             for node in nodes:
                 if _is_in_memory(node):
                     accesses[node] = self._registers(node, store)
-                elif node.op not in ("const", "load", "bitcast", "index", "below_zero") and node not in fused:
+                elif _works_on_data(node) and node not in fused:
                     operations[node] = self._registers(node, store)
             if store.intrinsic:
                 operations[store] = math.ceil(sum(sums.dtype.bytes for sums in store.targets) / self._vector_bytes)
@@ -190,6 +190,12 @@ class _Counter:
 
 def _is_parallel(statement: Statement) -> bool:
     return isinstance(statement, For) and statement.kind is LoopKind.PARALLEL
+
+
+def _works_on_data(value: Expr) -> bool:
+    """Arithmetic on indices leaves the inner loop, and so does a choice between an element and its padding."""
+    deciding = value.args[0] if value.op == "select" else value
+    return value.op not in ("load", "bitcast") and any(isinstance(used, Buffer) for used in deciding.uses)
 
 
 def _is_in_memory(value: Expr) -> bool:

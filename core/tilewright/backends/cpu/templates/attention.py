@@ -17,10 +17,10 @@ from collections.abc import Callable, Sequence
 from tilewright.backends.cpu.templates.copies import vectorize_copy
 from tilewright.backends.cpu.templates.panels import pack_panels, panel_sums, register_tile
 from tilewright.backends.cpu.templates.rows import fold_lanes
-from tilewright.backends.cpu.templates.tiles import TASKS_PER_THREAD, vectorize_by
+from tilewright.backends.cpu.templates.tiles import TASKS_PER_THREAD, balanced_tile, has_many_threads, vectorize_by
 from tilewright.backends.nests import unroll_and_vectorize
 from tilewright.backends.sizes import even_tile, round_up
-from tilewright.dispatch.knobs import Choice, Config, Knobs
+from tilewright.dispatch.knobs import Choice, Config, Count, Knobs
 from tilewright.dispatch.stages import Stages
 from tilewright.dispatch.template import Decline, Template, Workload
 from tilewright.ir import expr, index, reduction
@@ -72,7 +72,7 @@ class Fused(Template, op="attention", target="cpu", name="fused"):
             "rows": Choice(1, 2, 4, 6, 8, default=_ROWS),
             "key_vectors": Choice(1, 2, 4, default=vectors(parts.first.columns)),
             "value_vectors": Choice(1, 2, 4, default=vectors(parts.second.columns)),
-            "row_tiles": Choice(1, 4, 16, 128, default=_tiles_in_a_task(parts, target)),
+            "row_tiles": Count(1, 4, 16, 128, default=_tiles_in_a_task(parts, target)),
         }
 
     def compute(self, work: Workload, config: Config) -> Stages:
@@ -188,9 +188,19 @@ class Fused(Template, op="attention", target="cpu", name="fused"):
 
 
 def _tiles_in_a_task(parts: Attention, target: Target) -> int:
-    """Each task packs all the keys and the values, so a head is cut only if there are too few heads to go round."""
-    cuts = math.ceil(TASKS_PER_THREAD * target.threads / typical(volume(parts.second.batch), 1))
-    return 128 if cuts == 1 else max(typical(parts.first.rows) // (_ROWS * cuts), 4)
+    """A head is cut only if there are too few heads to go round.
+
+    Each task packs all the keys and the values, which takes about as long as one row tile does.
+    """
+    heads = typical(volume(parts.second.batch), 1)
+    rows = typical(parts.first.rows)
+    cuts = math.ceil(TASKS_PER_THREAD * target.threads / heads)
+    if cuts == 1:
+        return 128
+    tiles = max(rows // (_ROWS * cuts), 4)
+    if not has_many_threads(target):
+        return tiles
+    return balanced_tile(math.ceil(rows / _ROWS), tiles * 3 // 2, target, copies=heads, overhead=1)
 
 
 def _power_of_two_above(count: Size, dtype: DType) -> Expr:

@@ -6,7 +6,7 @@ It counts only bytes, steps and tiles, so every number format is blocked by the 
 import math
 from dataclasses import dataclass
 
-from tilewright.backends.cpu.templates.tiles import TASKS_PER_THREAD
+from tilewright.backends.cpu.templates.tiles import TASKS_PER_THREAD, balanced_tile, rounds
 from tilewright.backends.sizes import even_tile
 from tilewright.target import Target
 
@@ -16,6 +16,8 @@ _ALL_ROW_TILES = 128
 _MOST_PACKED_TILES = 16
 _PANELS_TO_PACK_FOR = 16
 """Packing a tile's rows takes about as long as multiplying them by one panel, so it should serve this many."""
+FETCH_OVERHEAD = 0.25
+"""Each task fetches its weights anew. Prefetching hides all of that but about so much of one row tile's time."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +41,8 @@ class Blocking:
     sum_bytes: int
     """The size of a tile's sums."""
     result_bytes: int
+    is_fixed: bool
+    """Whether these are the sizes of every run, and not guesses."""
     packs_panels: bool
     """Whether each task packs its own panel of weights."""
     packs_rows: bool
@@ -92,10 +96,23 @@ class Blocking:
         if self.packs_rows:
             return even_tile(self.tiles, max(self._most_tiles_to_pack(), 1))
         if not self._weights_fit_l2:
-            return even_tile(self.tiles, max(self._most_tiles_for_one_panel(), 1))
+            return self._balanced(max(self._most_tiles_for_one_panel(), 1))
         if self._panels_take_turns_in_l1():  # Each then serves a few tiles before the next replaces it.
-            return even_tile(self.tiles, min(self.tiles * self.groups // self._wanted_tasks, 4))
+            return self._balanced(min(self.tiles * self.groups // self._wanted_tasks, 4))
         return 1
+
+    def busiest_tiles(self) -> float:
+        """The time that the busiest thread takes, in register tiles."""
+        tiles = min(self.task_tiles(), self.tiles)
+        panels = self.task_panels()
+        tasks = self.groups * math.ceil(self.tiles / tiles) * math.ceil(self.panels / panels)
+        return rounds(tasks, self.target) * panels * (tiles + FETCH_OVERHEAD)
+
+    def _balanced(self, most_tiles: int) -> int:
+        if not self.is_fixed:
+            return even_tile(self.tiles, most_tiles)
+        copies = self.groups if self.is_resident() else self.groups * self.panels
+        return balanced_tile(self.tiles, most_tiles, self.target, copies=copies, overhead=FETCH_OVERHEAD)
 
     def _panels_take_turns_in_l1(self) -> bool:
         return self.panels > 1 and self.panels * self._panel_bytes > self.target.cache_bytes[0]

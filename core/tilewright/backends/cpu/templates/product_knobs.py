@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.backends.cpu.micro_kernels import micro_kernels_for
 from tilewright.backends.cpu.templates.blocking import Blocking
-from tilewright.backends.cpu.templates.tiles import lanes_for
+from tilewright.backends.cpu.templates.tiles import has_many_threads, lanes_for
 from tilewright.backends.sizes import round_up
 from tilewright.dispatch.knobs import Choice, Config, Count, Knobs
 from tilewright.dispatch.template import Variant
@@ -25,6 +25,8 @@ _MANY_ROWS = 132
 """The least number of rows that the default knobs are planned for when it is open. Variants serve small numbers."""
 _FEW_ROWS = (1, 8, 16)
 """The most rows that each variant is for. Past two register tiles, the defaults do as well as a variant would."""
+_WORTHWHILE_GAIN = 1.05
+"""A register tile gives way to one that the threads share more evenly, if the product then ends so much sooner."""
 
 
 @dataclass(frozen=True)
@@ -76,14 +78,15 @@ class ProductKnobs:
 
     def knobs(self) -> Knobs:
         """The register tile that takes least time, and the blocking that suits it."""
-        rows, vectors = self._best_tile(range(1, _MOST_VECTORS + 1))
+        quickest = self._best_tile(range(1, _MOST_VECTORS + 1))
+        rows, vectors = self._balanced_tile(quickest)
         defaults = self._blocked(rows, vectors)
         # Packed rows share one pointer, so a tile may have more of them.
         most_rows = _MOST_PACKED_ROWS if self._packs_rows else _MOST_ROWS
         row_choices = range(self.kernel.rows, most_rows + 1, self.kernel.rows)
         knobs = {
             "rows": Choice(*row_choices, default=rows),
-            "vectors": Choice(1, 2, 3, 4, 6, default=vectors),
+            "vectors": Choice(*dict.fromkeys([1, 2, 3, 4, 6, quickest[1]]), default=vectors),
             "row_tiles": Count(1, 2, 4, 8, 16, 32, default=defaults["row_tiles"]),
             "panels": Count(1, 2, 4, 16, default=defaults["panels"]),
             "slice": Count(0, 32, 64, 128, default=defaults["slice"]),
@@ -124,6 +127,10 @@ class ProductKnobs:
         return self.kernel.rows > 1
 
     @property
+    def _is_fixed(self) -> bool:
+        return all(isinstance(size, int) for size in (self.rows, self.columns, self.groups))
+
+    @property
     def _lane_steps(self) -> int:
         return self.kernel.lane_steps if typical(self.run) >= 2 * self.kernel.lane_steps else 1
 
@@ -131,20 +138,35 @@ class ProductKnobs:
     def _planned_rows(self) -> int:
         return max(self.rows, 1) if isinstance(self.rows, int) else max(typical(self.rows, 1), _MANY_ROWS)
 
-    def _best_tile(self, vector_counts: Sequence[int]) -> tuple[int, int]:
-        """The rows and the vectors of the quickest tile that fits the registers."""
+    def _fitting_tiles(self, vector_counts: Sequence[int]) -> list[tuple[int, int]]:
+        """The rows and the vectors of each tile that fits the registers; or, if none does, of the smallest."""
         row_counts = range(self.kernel.rows, max(_MOST_ROWS, self.kernel.rows) + 1, self.kernel.rows)
         tiles = [(rows, vectors) for vectors in vector_counts for rows in row_counts]
-        fitting = [tile for tile in tiles if self.registers(*tile) <= self.target.vector_registers]
+        return [tile for tile in tiles if self.registers(*tile) <= self.target.vector_registers] or tiles[:1]
+
+    def _balanced_tile(self, quickest: tuple[int, int]) -> tuple[int, int]:
+        """The quickest tile, unless its last few tasks would keep most of the threads waiting."""
+        if not self._is_fixed or not has_many_threads(self.target):
+            return quickest
+
+        def busiest_cycles(tile: tuple[int, int]) -> float:
+            cycles = self._blocking(*tile, self.kernel.factors[1]).busiest_tiles() * self.step_cycles(*tile)
+            return cycles if tile == quickest else cycles * _WORTHWHILE_GAIN
+
+        return min(self._fitting_tiles(range(1, max(quickest[1], 4) + 1)), key=busiest_cycles)
+
+    def _best_tile(self, vector_counts: Sequence[int]) -> tuple[int, int]:
+        """The rows and the vectors of the quickest tile that fits the registers."""
+        fitting = self._fitting_tiles(vector_counts)
         if isinstance(self.rows, int):
-            return min(fitting or tiles[:1], key=lambda tile: self._cycles(*tile))
+            return min(fitting, key=lambda tile: self._cycles(*tile))
         few = replace(self, rows=_MOST_ROWS)
 
         def cycles_for_many_and_few(tile: tuple[int, int]) -> tuple[float, float]:
             """The variants must share the panels, so a tie goes to the width that suits them."""
             return round(self._cycles(*tile), 6), few._cycles(*few._best_tile([tile[1]]))
 
-        return min(fitting or tiles[:1], key=cycles_for_many_and_few)
+        return min(fitting, key=cycles_for_many_and_few)
 
     def _cycles(self, rows: int, vectors: int) -> float:
         """The time for one step of the whole product, with the tiles shared among the threads."""
@@ -199,6 +221,7 @@ class ProductKnobs:
             data_bytes=rows * self.kernel.depth * self.kernel.factors[0].bytes,
             sum_bytes=rows * width * self.dtype.bytes,
             result_bytes=self._planned_rows * typical(self.columns) * groups * self.dtype.bytes,
+            is_fixed=self._is_fixed,
             packs_panels=self.batch_axes is not None,
             packs_rows=self._packs_rows,
         )

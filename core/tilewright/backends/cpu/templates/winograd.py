@@ -17,8 +17,9 @@ import math
 from collections.abc import Mapping
 from typing import ClassVar
 
+from tilewright.backends.cpu.templates.blocking import FETCH_OVERHEAD
 from tilewright.backends.cpu.templates.product import TiledProduct
-from tilewright.backends.cpu.templates.tiles import lanes_for
+from tilewright.backends.cpu.templates.tiles import balanced_tile, has_many_threads, lanes_for
 from tilewright.backends.cpu.templates.winograd_filters import schedule_filters, transformed_filters
 from tilewright.backends.nests import inline, is_packed, unroll_and_vectorize
 from tilewright.backends.sizes import even_tile
@@ -77,7 +78,8 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
         row_tiles = even_tile(tiles, tiling.most_row_tiles(rows, width))
         is_fused = math.ceil(tiles / row_tiles) >= wanted_tasks or panels == 1
         column_blocks = 1 if is_fused else panels
-        row_tiles = even_tile(tiles, max(min(row_tiles, tiles * column_blocks // wanted_tasks), 1))
+        most = max(min(row_tiles, tiles * column_blocks // wanted_tasks), 1)
+        row_tiles = balanced_tile(tiles, most, work.target, copies=column_blocks, overhead=FETCH_OVERHEAD)
         return knobs | {
             "tile": Choice(*winograd_tile_sizes(work), default=tiling.tile),
             "filters": Choice("compile", "run", "task", default=tiling.filters_when),
@@ -134,8 +136,8 @@ class Winograd(Template, op="conv2d", target="cpu", name="winograd"):
         _schedule_half_transform(s, stages.result_half, vector)
         lanes = lanes_for(product.depth, product.dtype, work.target)
         _schedule_direct_sums(s, stages, number, product.lanes)
-        # Tasks that share their tiles would each find the same ranges, and a fixed number of such tiles is small.
-        if config["fused"] or not isinstance(s.loops(stages.ranges)[0].extent, int):
+        # Tasks that share their tiles would each find the same ranges. That costs less than many threads' waiting.
+        if config["fused"] or has_many_threads(work.target) or not isinstance(s.loops(stages.ranges)[0].extent, int):
             s.compute_at(stages.ranges, task)
         s.unroll(s.loops(stages.ranges)[-1])
         _schedule_cells(s, stages.cells, lanes)
