@@ -26,8 +26,9 @@ def dense(rng, rows, depth, columns):
 
 
 def attention(rng, heads, length, width):
-    q, k, v = (tw.placeholder((1, heads, length, width), name=name) for name in "qkv")
-    return [q, k, v], ops.matmul(ops.softmax(ops.matmul(q, ops.transpose(k, [0, 1, 3, 2]))), v)
+    q, v = (tw.placeholder((1, heads, length, width), name=name) for name in "qv")
+    k = tw.placeholder((1, heads, width, length), name="k")
+    return [q, k, v], ops.attention(q, k, v, scale=0.2)
 
 
 def test_a_thread_that_runs_out_takes_the_others_tasks():
@@ -71,7 +72,7 @@ def test_no_round_of_tasks_is_left_to_a_few_threads(rng, layer, sizes, threads):
         (convolution, (19, 83, 13, 1), "direct"),
         (convolution, (21, 75, 17, 3), "winograd"),
         (dense, (101, 300, 211), "pack"),
-        (attention, (3, 67, 24), None),
+        (attention, (3, 67, 24), "fused"),
     ],
 )
 def test_results_are_right_on_many_threads(rng, layer, sizes, template, threads):
