@@ -79,6 +79,57 @@ def test_conv_with_random_configs(cpu, seed):
     assert_gives(kernel, [x], exact_conv(x, w, groups=groups, **options), message=str(used))
 
 
+@on_x86
+@pytest.mark.seeds(2, 40)
+def test_depthwise_with_random_configs(cpu, seed):
+    rng, (left, right) = np.random.default_rng([seed, len(cpu)]), SIGNS[(seed + 2) % 4]
+    rank, channels = pick(rng, 1, 2, 2, 2, 3), pick(rng, 5, 16, 37)
+    options = {"stride": pick(rng, 1, 2), "padding": pick(rng, 0, 1, 2), "dilation": pick(rng, 1, 1, 2)}
+    x = random_bytes(rng, (pick(rng, 1, 2), channels, *rng.integers(11, 15, rank)), left)
+    w = random_bytes(rng, (channels * pick(rng, 1, 1, 2), 1, *rng.integers(1, 7 if rank < 3 else 4, rank)), right)
+    data = tw.placeholder(x.shape, left)
+    with configs(rng if seed % 3 and cpu.startswith("cpu") else None) as used:
+        result = ops.conv(data, tw.constant(w), groups=channels, out_dtype="int32", **options)
+        kernel = tw.build([data], result, cpu, threads=2)
+    assert not cpu.startswith("cpu") or f"cpu/depthwise_conv{rank}d/int8" in used
+    assert_gives(kernel, [x], exact_conv(x, w, groups=channels, **options), message=str(used))
+
+
+def build_winograd(shape, dtype, w, padding, target):
+    x = tw.placeholder(shape, dtype)
+    result = ops.conv(x, tw.constant(w), padding=padding, out_dtype="int32")
+    return tw.build([x], result, target, threads=2, template="int8_winograd")
+
+
+@on_x86
+@pytest.mark.seeds(1, 20)
+def test_winograd_with_random_configs(seed):
+    rng = np.random.default_rng(seed)
+    target, left = ["cpu", "cpu:x86-64"][seed % 2], pick(rng, "int8", "uint8")
+    x = random_bytes(rng, (pick(rng, 1, 2), pick(rng, 1, 13, 32, 70), *rng.integers(3, 23, 2)), left)
+    w, padding = random_bytes(rng, (pick(rng, 1, 16, 37), x.shape[1], 3, 3), "int8"), pick(rng, 0, 1, 2)
+    shape = x.shape if seed % 5 < 4 else [tw.dim("n"), x.shape[1], *map(tw.dim, "hw")]
+    with configs(rng if seed % 3 else None) as used:
+        kernel = build_winograd(shape, left, w, padding, target)
+    assert_gives(kernel, [x], exact_conv(x, w, 1, padding, 1, 1), message=str(used))
+
+
+@on_x86
+@pytest.mark.long
+@pytest.mark.parametrize("left", ["int8", "uint8"])
+def test_winograd_is_exact_for_the_largest_transforms_and_sums(left):
+    """The images follow the signs of each pair of rows of the data's transform. The last has the largest sums."""
+    rows = np.array([[2, 3, -4, -3, 2, 0], [0, -2, -5, -1, 2, 0], [0, 2, 1, -5, 2, 0], [0, 2, 3, -4, -3, 2]])
+    signs = [sign * np.outer(a, b) > 0 for a in rows for b in rows for sign in (1, -1)]
+    images = np.where([*signs, np.zeros((6, 6)), np.ones((6, 6))], np.iinfo(left).max, np.iinfo(left).min)
+    x = images[:, None].repeat(1827, 1).astype(left)
+    checks = np.where(np.indices((3, 3)).sum(0) % 2, 127, -128)
+    w = np.array([np.full((3, 3), -128), np.full((3, 3), 127), checks], "int8")[:, None].repeat(1827, 1)
+    assert_gives(build_winograd(x.shape, left, w, 0, "cpu"), [x], exact_conv(x, w, 1, 0, 1, 1))
+    with pytest.raises(tw.Error, match="1827 channels"):
+        build_winograd((1, 1828, 6, 6), left, np.ones((3, 1828, 3, 3), "int8"), 0, "cpu")
+
+
 @pytest.mark.seeds(2, 40)
 def test_batch_matmul_with_random_configs(cpu, seed):
     rng, (left, right) = np.random.default_rng([seed, len(cpu)]), SIGNS[seed % 4]

@@ -4,6 +4,7 @@ Scales are powers of two unless a test says otherwise. Floats then make no error
 """
 
 import itertools
+import platform
 
 import numpy as np
 import pytest
@@ -25,7 +26,7 @@ def check(model, target, *feeds):
     for feed in feeds:
         for got, want in zip(compiled.run(feed).values(), run_onnxruntime(model, feed), strict=True):
             assert_close(got, want, 1e-5)
-    return {name.split("/")[1] for name in used if name.endswith("/int8")}
+    return {name.split("/")[1] for name in used if "/int8" in name}
 
 
 def artifact(model):
@@ -110,7 +111,24 @@ def test_padding_takes_a_zero_point_that_is_found_in_the_run(cpu, rng):
 def test_residual_network(cpu, seed):
     rng, dtype = np.random.default_rng(seed), ["int8", "uint8"][seed % 2]
     narrowed = check(residual_network(Builder(rng), dtype), cpu, {"x": random_array(rng, (2, 3, 14, 13))})
-    assert narrowed == {"conv2d"} or not is_cpu(cpu)
+    assert narrowed >= {"conv2d"} or not is_cpu(cpu)
+    assert "depthwise_conv2d" in narrowed or not is_cpu(cpu) or platform.machine() != "x86_64"
+
+
+@pytest.mark.parametrize("zero", [np.uint8(0), np.uint8(255), np.int8(-77)])
+def test_quantising_saturates_and_rounds_ties_to_even(cpu, zero):
+    x = np.array([*np.arange(-300, 300, 0.5), np.nan, np.inf, -np.inf, 3e9, -3e9, 4e4, -4e4, 1e38] * 2, "f")
+    b, limits = Builder(None), np.iinfo(zero.dtype)
+    y = b("QuantizeLinear", "x", np.float32(1), zero)
+    want = np.nan_to_num(np.rint(x.astype(float)) + int(zero), nan=limits.min).clip(limits.min, limits.max)
+    assert_close(tw.compile(b.model({"x": x}, y), cpu).run({"x": x})[y], want.astype(zero.dtype))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 processor")
+def test_data_is_unsigned_on_x86_so_that_padding_after_a_relu_needs_no_copy(rng):
+    b = Builder(rng)
+    y = b("Conv", b.pair("x", b.scale(-5), np.int8(-128)), b.stored((16, 8, 3, 3)), pads=[1] * 4, strides=[2, 2])
+    assert sum("Conv" in label for label in kernels(b.model({"x": (1, 8, 9, 9)}, y))) == 1
 
 
 def test_with_any_scales_only_a_rare_tie_goes_the_other_way(rng):

@@ -26,11 +26,7 @@ def quantise(x: Tensor, scale: Tensor | None, zero: Tensor) -> Tensor:
     require_scale("quantise", scale or x)
 
     def element(value: Expr, point: Expr, step: Expr | None = None) -> Expr:
-        steps = (value if step is None else value.astype(step.dtype) / step).astype(DType.FLOAT32)
-        low, high = (bound - point.astype(DType.FLOAT32) for bound in (zero.dtype.lowest, zero.dtype.highest))
-        steps = expr.where(steps > low, steps, low)
-        bits = expr.make("bitcast", DType.INT32, expr.where(steps < high, steps, high) + ROUNDER)
-        return (bits + point.astype(DType.INT32)).astype(zero.dtype)
+        return saturated((value if step is None else value.astype(step.dtype) / step).astype(DType.FLOAT32), point)
 
     return map_elements("quantise", element, x, zero, *([scale] if scale else []))
 
@@ -56,6 +52,12 @@ def add_dequantised(a: Tensor, a_scale: Tensor, a_zero: Tensor, b: Tensor, b_sca
         return expr.rounded(first) + expr.rounded(second)
 
     return map_elements("add_dequantised", element, a, a_scale, a_zero, b, b_scale, b_zero)
+
+
+@operator(elementwise=True)
+def scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    """`x * scale + shift`. As one node it is one multiply-add, which may round only once."""
+    return map_elements("scale_and_shift", lambda value, factor, term: value * factor + term, x, scale, shift)
 
 
 @operator(elementwise=True)
@@ -100,6 +102,28 @@ def fit_bytes(x: Tensor) -> Tensor:
         return expr.where(which < 1, scale, expr.function("round", -low / scale))
 
     return compute([2], element, name="fit_bytes", in_bounds=True)
+
+
+def saturated(steps: Expr, zero: Expr) -> Expr:
+    """A float32 rounded to the nearest integer, moved by `zero`, and clamped to the dtype of `zero`."""
+    low, high = (bound - zero.astype(DType.FLOAT32) for bound in (zero.dtype.lowest, zero.dtype.highest))
+    steps = expr.where(steps > low, steps, low)
+    bits = expr.make("bitcast", DType.INT32, expr.where(steps < high, steps, high) + ROUNDER)
+    return (bits + zero.astype(DType.INT32)).astype(zero.dtype)
+
+
+def dot_of_words(data: Expr, weights: Expr, parts: int) -> Expr:
+    """The dot product of two int32 words, each taken as 2 or 4 parts. All are signed, but for bytes of `data`."""
+    bits = 32 // parts
+
+    def signed(word: Expr, part: int) -> Expr:
+        above = 32 - bits * (part + 1)
+        return (word << above if above else word) >> 32 - bits
+
+    def product(part: int) -> Expr:
+        return (data >> bits * part & 255 if parts == 4 else signed(data, part)) * signed(weights, part)
+
+    return product(parts - 1) + sum(map(product, range(1, parts - 1)), product(0))
 
 
 def centred(value: Expr, zero: Expr) -> Expr:

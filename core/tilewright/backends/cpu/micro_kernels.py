@@ -89,6 +89,25 @@ def _pmaddwd(lanes: int, llvm_name: str, *features: str) -> MicroKernel:
     )
 
 
+def _vpdpwssd(lanes: int, feature: str) -> MicroKernel:
+    """`pmaddwd` with its addition. It is slower than `vpdpbusd`, and serves operands that outgrow a byte."""
+
+    def emit(code: Builder, sums: Sequence[Value], left: Value, right: Value) -> list[Value]:
+        factors = [code.splat(code.reinterpret(left, "i32", 0), lanes), code.reinterpret(right, "i32", lanes)]
+        text = code.call_text(sums[0].type, f"llvm.x86.avx512.vpdpwssd.{32 * lanes}", sums[0], *factors)
+        return [code.here("i32", lanes, text)]
+
+    return MicroKernel(
+        name="vpdpwssd",
+        runs_on=x86_with(feature),
+        data=dict.fromkeys([DType.INT8, DType.UINT8], Encoding(DType.INT16)),
+        weights={dtype: Encoding(dtype) for dtype in (DType.INT8, DType.UINT8)},
+        sums=DType.INT32,
+        instruction=_word_by_vector("vpdpwssd", lanes, DType.INT16, DType.INT16, emit),
+        cost=0.5,
+    )
+
+
 def vpdpbusd(lanes: int, weights: DType, feature: str) -> MicroKernel:
     """Four products for each sum, of one unsigned and one signed factor. Data of the weights' sign is moved by 128."""
     data = DType.UINT8 if weights.is_signed else DType.INT8
@@ -115,6 +134,8 @@ X86 = (
     vpdpbusd(16, DType.UINT8, "avx512vnni"),
     vpdpbusd(8, DType.INT8, "avxvnni"),
     vpdpbusd(8, DType.UINT8, "avxvnni"),
+    _vpdpwssd(16, "avx512vnni"),
+    _vpdpwssd(8, "avxvnni"),
     _pmaddwd(16, "llvm.x86.avx512.pmaddw.d.512", "avx512bw"),
     _pmaddwd(8, "llvm.x86.avx2.pmadd.wd", "avx2"),
     _pmaddwd(4, "llvm.x86.sse2.pmadd.wd"),

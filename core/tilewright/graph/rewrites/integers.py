@@ -85,8 +85,9 @@ def quantised_form(x: Tensor) -> Quantised | None:
 
 def preferred_dtype(target: Target) -> DType:
     """What all data is quantised to, so that the target's instructions take it with signed weights."""
-    is_signed = any(each.dtypes[:2] == (DType.INT8, DType.INT8) for each in target.intrinsics)
-    return DType.INT8 if is_signed else DType.UINT8
+    of_products = [kernel.factors for kernel in target.micro_kernels if kernel.code_bits is None]
+    factors = of_products if target.micro_kernels else [each.dtypes[:2] for each in target.intrinsics]
+    return DType.INT8 if (DType.INT8, DType.INT8) in factors else DType.UINT8
 
 
 def flipped(x: Tensor) -> Tensor:

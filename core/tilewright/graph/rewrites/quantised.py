@@ -23,7 +23,7 @@ from tilewright.graph.rewrites.integers import (
 )
 from tilewright.ir.dtype import DType
 from tilewright.ir.tensor import Tensor
-from tilewright.ops.quantisation import BYTES, WIDENING, add_dequantised, quantise
+from tilewright.ops.quantisation import BYTES, WIDENING, add_dequantised, quantise, scale_and_shift
 
 _PRODUCTS = ["dense", *(f"{kind}conv{rank}d" for kind in ("", "group_", "depthwise_") for rank in (1, 2, 3))]
 _SHORT_BITS = 14
@@ -144,7 +144,12 @@ def _rounded(steps: Tensor, match: Match, name: str) -> Tensor:
     tail: Sequence[Tensor] = match[f"{name} tail"]
     for previous, node in zip([match[name], *tail], tail, strict=False):
         call = call_of(node)
-        steps = call.apply([steps if x is previous else ops.divide(x, match[f"{name} scale"]) for x in call.inputs])
+        operands = [steps if x is previous else ops.divide(x, match[f"{name} scale"]) for x in call.inputs]
+        scaling = made_by(steps, "multiply")
+        if scaling and call.op == "add" and len(operands) == 2:
+            steps = scale_and_shift(scaling.inputs[0], scaling.inputs[1], operands[operands[0] is steps])
+        else:
+            steps = call.apply(operands)
     return quantise(steps, None, match[f"{name} zero"])
 
 

@@ -24,6 +24,7 @@ from tilewright.backends.cpu.llvm.builder import (
 )
 from tilewright.backends.cpu.llvm.byte_tables import emit_byte_table
 from tilewright.backends.cpu.llvm.indices import Indices
+from tilewright.backends.cpu.llvm.integer_idioms import emit_dot_of_words, emit_saturated
 from tilewright.backends.cpu.llvm.intrinsic import VectorIntrinsic
 from tilewright.errors import Error
 from tilewright.ir import expr
@@ -67,7 +68,8 @@ def emit_store(frame: FunctionState, store: Store, masks: list[Guard]) -> None:
         emitter.accumulate(intrinsic, store.targets, operands)
         return
     emitter.leading_masks = [guard.value for guard in guards] if emitter.leading_lanes else []
-    values = [emitter.value(value, guards) for value in store.values]
+    emit = functools.partial(emitter.value, guards=guards)
+    values = [emit_saturated(frame.code, value, emitter.lanes, emit) or emit(value) for value in store.values]
     for target, value in zip(store.targets, values, strict=True):
         emitter.write(target, value, guards)
     if store.exits:
@@ -128,7 +130,10 @@ class _StoreEmitter:
         if op == "select":
             shuffled = emit_byte_table(self.code, node, self.lanes, functools.partial(self.value, guards=guards))
             return shuffled or self._select(*args, guards=guards)
-        if op == "add" and node.dtype.is_float:
+        if op == "add" and node.dtype is DType.INT32:
+            if dot := emit_dot_of_words(self.code, node, self.lanes, functools.partial(self.value, guards=guards)):
+                return dot
+        elif op == "add" and node.dtype.is_float:
             for addend, product in (args, args[::-1]):
                 if product.op == "mul":
                     return self.code.intrinsic("fmuladd", *[self.value(arg, guards) for arg in (*product.args, addend)])

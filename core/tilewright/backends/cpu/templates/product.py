@@ -15,6 +15,7 @@ A `Contraction` says what is multiplied, a `MicroKernel` how a step is taken, an
 The driver's knobs are in `product_knobs.py`, its computes in `product_stages.py`, and its schedule here.
 """
 
+from tilewright.backends.cpu.llvm.integer_idioms import packs_bytes
 from tilewright.backends.cpu.templates import panels
 from tilewright.backends.cpu.templates.copies import vectorize_copy
 from tilewright.backends.cpu.templates.product_stages import ProductStages
@@ -29,6 +30,7 @@ from tilewright.ir.index import volume
 from tilewright.ir.rewrite import typical
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.tree import Block, Loop, blocks_in
+from tilewright.ops.quantisation import BYTES
 from tilewright.schedule import Schedule
 from tilewright.schedule.base import BlockRef
 
@@ -132,9 +134,16 @@ class TiledProduct(ProductStages):
             unroll_and_vectorize(s, row, vector, lane)
         elif _rounds_to_16_bits(s.output):  # Each rounding waits for the last, so several vectors must be in flight.
             s.vectorize(s.fuse(vector, lane))
+        elif self._packs_pairs(s.output, config):
+            unroll_and_vectorize(s, *s.split(s.fuse(vector, lane), [None, 2 * self.lanes]))
         else:
             unroll_and_vectorize(s, vector, lane)
         return task, panel, tile
+
+    def _packs_pairs(self, output: Block, config: Config) -> bool:
+        """Whether the epilogue narrows two vectors to bytes at once. It needs whole pairs, as bytes have no masks."""
+        has_whole_pairs = config["vectors"] % 2 == 0 and self.columns % (2 * self.lanes) == 0
+        return has_whole_pairs and output.tensors[0].dtype in BYTES and packs_bytes(self.target)
 
     def _unrolls_epilogue(self) -> bool:
         """Whether the epilogue reads the registers, which takes a copy of its code for each row.

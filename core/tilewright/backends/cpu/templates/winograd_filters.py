@@ -31,7 +31,7 @@ _STORED_WIDTH = 16
 """The direct sums of unsafe tiles read their filters in panels of this width, so the two share one stored weight."""
 
 
-class _AtRunTime(Compute):
+class AtRunTime(Compute):
     """A stage that is left for the kernel to compute, although it reads only constants."""
 
     @property
@@ -64,7 +64,7 @@ def transformed_filters(c: Convolution, tile: int, width: int, when: str) -> Sta
     side = len(matrix)
     stage = compute([panels, side, 3, c.group_channels, width], along_i, in_bounds=True).source
     assert isinstance(stage, Compute)
-    (half,) = _AtRunTime(stage.axes, stage.values).named("winograd.filters.half")
+    (half,) = AtRunTime(stage.axes, stage.values).named("winograd.filters.half")
     shape = [panels, side, side, c.group_channels, width]
     return Stages(compute(shape, along_j, name="winograd.filters", in_bounds=True), taps=taps, half=half)
 
