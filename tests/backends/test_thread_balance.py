@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from support import assert_gives, random_array
+from block_products import assert_is_product, gguf_bytes, rounded
+from support import assert_close, assert_gives, random_array
 from task_counts import Nest, nests_of
 from thread_balance import Case, bound, count
 from tilewright import ops
@@ -80,3 +81,19 @@ def test_results_are_right_on_many_threads(rng, layer, sizes, template, threads)
     arrays = [random_array(rng, x.shape) for x in inputs]
     want = tw.build(inputs, result, "reference")(*arrays)
     assert_gives(tw.build(inputs, result, threads=threads, template=template), arrays, want)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("threads", [7, 64])
+def test_products_in_blocks_are_right_on_many_threads(rng, threads):
+    shape = [75, 224]
+    weights = [ops.dequantise_gguf(tw.constant(gguf_bytes(rng, "q4_1", shape)), "q4_1", shape) for _ in range(2)]
+    values = [tw.build([], w, "reference")().astype(float) for w in weights]
+    x = tw.placeholder((tw.dim("rows"), 224))
+    first, second = (ops.dense(ops.round_to_int8(x), w) for w in weights)
+    plain, gated = (tw.build([x], y, threads=threads) for y in (first, ops.multiply(ops.relu(first), second)))
+    for rows in (1, 3, 19, 131):
+        data = random_array(rng, (rows, 224))
+        assert_is_product(plain(data), data, values[0])
+        want = np.maximum(rounded(data) @ values[0].T, 0) * (rounded(data) @ values[1].T)
+        assert_close(gated(data), want.astype("float32"))

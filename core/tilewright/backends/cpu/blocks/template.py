@@ -15,16 +15,20 @@ Here the weights stay in registers and the sums pass through the L1 cache, which
 for all the rows, of which there may be any number. For a single row the sums stay in registers too.
 """
 
+import math
+
 from tilewright.backends.cpu.blocks.micro_kernels import block_kernels_for
 from tilewright.backends.cpu.blocks.panels import PANEL, STEP, STREAMS, WORD, Layout, Panels
 from tilewright.backends.cpu.blocks.product import BlockProduct
 from tilewright.backends.cpu.templates.rows import fold_lanes
+from tilewright.backends.cpu.templates.tiles import TASKS_PER_THREAD, has_many_threads
 from tilewright.backends.nests import unroll_and_vectorize
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.stages import Stages
 from tilewright.dispatch.template import Template, Variant, Workload
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import Index, as_index, volume
+from tilewright.ir.rewrite import typical
 from tilewright.ir.tensor import Tensor, stages
 from tilewright.ir.tree import Loop
 from tilewright.schedule import Schedule
@@ -33,6 +37,9 @@ from tilewright.target.micro_kernel import MicroKernel
 _FEW_ROWS = 4
 _ROUNDED_TOGETHER = 16
 """The scales of so many rows fill a cache line, so threads that round them share no line."""
+_STEPS_ROUNDED_TOGETHER = 4
+_OPEN_ROWS = 128
+"""The least number of rows to plan for when it is open."""
 
 
 class BlockDense(Template, op="block_dense", target="cpu", name="panels"):
@@ -103,11 +110,21 @@ def _for_many_rows(work: Workload) -> Config:
     kernel = next(iter(_micro_kernels(work).values()))
     return {
         "instruction": kernel.name,
-        "rows": 64,
+        "rows": _rows_in_a_task(work),
         "rows_unrolled": 2 // kernel.rows or 1,
         "vectors": 2 if work.target.vector_registers >= 32 else 1,
         "prefetch_bytes": 1024,
     }
+
+
+def _rows_in_a_task(work: Workload) -> int:
+    """Each task unpacks its weights anew, so it takes fewer rows only if many threads would be short of tasks."""
+    if not has_many_threads(work.target):
+        return 64
+    rows = _rows(work)
+    planned = max(typical(rows, 1), _OPEN_ROWS) if rows.terms else rows.const
+    blocks = TASKS_PER_THREAD * work.target.threads / _layout(work).panels
+    return next((each for each in (64, 32) if math.ceil(planned / each) >= blocks), 16)
 
 
 class _BlockSchedule:
@@ -153,11 +170,17 @@ class _BlockSchedule:
         *rows, column = s.loops(s.output)
         row_block, row = s.split(s.fuse(*rows), [None, self.block_rows])
         stream, panel, vector, lane = s.split(column, [None, self.layout.panels, PANEL // self.lanes, self.lanes])
-        s.reorder(row_block, panel, row, stream, vector, lane)
-        task = s.fuse(row_block, panel)
+        blocks = [row_block, stream, panel] if self._shares_streams() else [row_block, panel]
+        s.reorder(*blocks, *(loop for loop in (row, stream, vector, lane) if loop not in blocks))
+        task = s.fuse(*blocks)
         s.parallel(task)
         s.vectorize(s.fuse(vector, lane))
         return task
+
+    def _shares_streams(self) -> bool:
+        """Whether each stream of a single row gets tasks of its own, for threads that would otherwise have none."""
+        target = self.work.target
+        return self.is_single_row and has_many_threads(target) and STREAMS * self.layout.panels <= target.threads
 
     def _tile_sums(self, task: Loop) -> tuple[Loop, Loop, Loop]:
         """Returns the loops over the steps, over the columns that are in registers together, and over the rows."""
@@ -218,6 +241,8 @@ class _BlockSchedule:
             return step
         task, row = s.split(row, [None, _ROUNDED_TOGETHER])
         s.reorder(task, step, row)
+        if has_many_threads(self.work.target) and self.block_rows >= _ROUNDED_TOGETHER:
+            task = s.fuse(task, s.split(step, [None, _STEPS_ROUNDED_TOGETHER])[0])
         s.parallel(task)
         return row
 

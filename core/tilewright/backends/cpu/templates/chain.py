@@ -8,11 +8,12 @@ for each band of output rows, in parallel:
 """
 
 import math
+from dataclasses import replace
 
 from tilewright.backends.cpu.templates import stencil
 from tilewright.backends.cpu.templates.panels import pack_panels, panel_element
 from tilewright.backends.cpu.templates.product import TiledProduct
-from tilewright.backends.cpu.templates.tiles import lanes_for
+from tilewright.backends.cpu.templates.tiles import has_many_threads, lanes_for
 from tilewright.backends.nests import unroll_and_vectorize
 from tilewright.backends.sizes import even_tile
 from tilewright.backends.workloads import is_pointwise
@@ -133,8 +134,9 @@ def _band(links: dict[str, Convolution], target: Target) -> int:
 
 
 def _product(c: Convolution, target: Target) -> TiledProduct:
-    """A 1x1 convolution of one row."""
-    return TiledProduct(c.shape[2], c.filters, c.group_channels, c.group_channels, 1, c.dtype, target)
+    """A 1x1 convolution of one row. One thread computes it, so its tiles need not go round many."""
+    own = replace(target, threads=1) if has_many_threads(target) else target
+    return TiledProduct(c.shape[2], c.filters, c.group_channels, c.group_channels, 1, c.dtype, own)
 
 
 def _own(config: Config, role: str) -> Config:
