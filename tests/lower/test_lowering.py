@@ -100,3 +100,11 @@ def test_kernels_compile_for_arm():
     arm = tw.Target(name="arm", keys=("cpu",), triple="aarch64-unknown-linux-gnu", model="cortex-a76")
     (code,) = LLVMCodegen().compile(lower(tiled_product(tw.dim("n")).tree, arm), 1, arm)
     assert np.frombuffer(code, "<u2", 1, 18)[0] == 183  # ELF's number for AArch64.
+
+
+def test_a_loop_of_at_most_one_iteration_may_have_none():
+    x = tw.placeholder((tw.dim("n"), 16))
+    first_row = tw.ops.slice(x, [0], [1])
+    k = tw.reduce_axis(first_row.shape[0])
+    kernel = tw.build([x], tw.compute([], lambda: tw.sum(tw.const(1, "int32"), over=k)))
+    assert [kernel(np.ones((n, 16), "float32")) for n in (0, 1, 5)] == [0, 1, 1]

@@ -102,7 +102,7 @@ class Flattener:
         return (Allocate((flag,), (For(Var("once", 1), ONE, LoopKind.SERIAL, test + body),)),)
 
     def loop(self, loop: Loop, context: LoopContext) -> Body:
-        if loop.var.extent.hi == 1 and not loop.may_exit:
+        if loop.var.extent.lo == loop.var.extent.hi == 1 and not loop.may_exit:
             context = context.replacing(loop, ZERO)
         elif loop.kind is LoopKind.VECTOR:
             lanes = lane(loop.var.extent.const)
