@@ -10,6 +10,7 @@ from tilewright.ir.index import maximum
 from tilewright.ir.kernel import Body, FlatKernel, If
 from tilewright.ir.tensor import Tensor
 from tilewright.ir.tree import LoopTree
+from tilewright.lower.branches import branch_on_vectors
 from tilewright.lower.buffers import Buffers, Stored
 from tilewright.lower.flatten import Flattener
 from tilewright.lower.float16 import widen_16_bit_floats
@@ -18,6 +19,7 @@ from tilewright.lower.power import expand_float64_powers
 from tilewright.lower.registers import promote_registers
 from tilewright.lower.storage_types import expand_storage_types
 from tilewright.lower.tails import place_tails
+from tilewright.lower.transposes import transpose_squares
 from tilewright.lower.unroll import unroll
 from tilewright.lower.vouched import hoist_vouched
 from tilewright.target import Target
@@ -58,6 +60,8 @@ class Lowering(Generic[Machine]):
         body = hoist_vouched(body)
         body = place_tails(body)
         body = unroll(body)
+        body = transpose_squares(body)
+        body = branch_on_vectors(body)
         promote_registers(body)
         return body
 

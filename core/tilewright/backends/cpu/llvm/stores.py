@@ -322,6 +322,7 @@ class _StoreEmitter:
         low = min(places)
         width = max(places) - min(places) + 1
         is_vector = 1 < width <= self.lanes and not width & (width - 1)
+        is_vector |= 8 <= self.lanes < width <= 4 * self.lanes  # A few vectors and their shuffles beat a gather.
         return (rest + low, width, [place - low for place in places]) if is_vector else None
 
     def _register(self, buffer: Buffer, offset: Index) -> Value:

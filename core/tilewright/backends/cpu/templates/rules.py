@@ -36,22 +36,31 @@ class Elementwise(Rule, target="cpu", name="elementwise"):
         run = _inner_run(block, loops)
         outer = loops[: -len(run)]
         across = _transposed_loop(block, loops, run)
+        if across is not None:
+            end = outer.index(across) + 1
+            joined = _inner_run(block, outer[:end])
+            outer[end - len(joined) : end] = [across := s.fuse(*joined)]
         inner = s.fuse(*run)
         lanes = _lanes(block, inner, target)
         steps = even_tile(math.ceil(typical(inner.extent) / (lanes * config["vectors"])), 2 if across else 64)
         chunk, step, vector, lane = s.split(inner, [None, steps, config["vectors"], lanes])
         if across is not None:  # A tile uses up each line that it gathers from, while that is still in the cache.
-            outer[outer.index(across)], within = s.split(across, [None, 64])
-            s.reorder(*outer, chunk, within, step)
+            outer[outer.index(across)], square, row = s.split(across, [None, max(64 // lanes, 1), lanes])
+            s.reorder(*outer, chunk, square, step, row)  # Lowering transposes each square in registers.
         unroll_and_vectorize(s, vector, lane)
         if config["parallel"]:
             s.parallel(s.fuse(*outer, chunk))
 
 
 def _transposed_loop(block: Block, loops: list[Loop], run: Sequence[Loop]) -> Loop | None:
-    """If the reads are scattered along the inner run, an outer loop along which none is."""
-    candidates = (loop for loop in loops[: -len(run)] if typical(loop.extent) >= 16 and not gathers(block, [loop]))
-    return next(candidates, None) if block.loads and gathers(block, run) == len(block.loads) else None
+    """If a read is scattered along the inner run, an outer loop along which it is contiguous."""
+    offsets = [ravel([block.bind(index) for index in load.args[1:]], load.args[0].shape) for load in block.loads]
+    moving = [loop for loop in run if loop.extent != 1]
+    scattered = [offset for offset in offsets if moving and offset.coefficient(moving[-1].var) not in (0, 1)]
+    for end, loop in enumerate(loops[: -len(run)], start=1):
+        if scattered and all(offset.coefficient(loop.var) == 1 for offset in scattered):
+            return loop if typical(volume(each.extent for each in _inner_run(block, loops[:end]))) >= 16 else None
+    return None
 
 
 class Reduction(Rule, target="cpu", name="reduction"):
