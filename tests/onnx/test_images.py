@@ -62,7 +62,8 @@ def test_resize_with_filters_crops_and_kept_ratios(seed):
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize(("mode", "rank"), [("nearest", 2), ("linear", 2), ("linear", 3), ("cubic", 2)])
 def test_grid_sample(rng, mode, rank, padding):
-    x, grid = random_array(rng, (2, 3, *[5, 7, 2][:rank])), random_array(rng, (2, *[3, 19, 2][:rank], rank))
+    x = random_array(rng, (2, 3 if padding == "border" else 9, *[5, 7, 2][:rank]))
+    grid = random_array(rng, (2, *[3, 19, 2][:rank], rank))
     grid = (
         grid.clip(-1, 1) if (mode, padding) == ("cubic", "border") else grid * 2
     )  # Runtimes differ on where to clamp.

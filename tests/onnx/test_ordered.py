@@ -244,6 +244,17 @@ def test_one_compile_of_a_recurrent_layer_serves_every_length_and_batch(target, 
     assert ours.run({"x": np.zeros((0, 2, 7), "float32")})["y0"].shape == (0, 2, 2, 37)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("op", GATES)
+def test_threads_share_each_step_of_a_wide_recurrent_layer(rng, op):
+    feeds, weights, order = layer(rng, op, 2, steps=4, batch=8, units=531)
+    weights["r"] /= 8
+    open_axes = [("x", 1), ("lengths", 0), ("h", 1), *[("c", 1)] * (op == "LSTM")]
+    model = single(op, feeds, weights, 2, 18, open_axes, order, direction="bidirectional", hidden_size=531)
+    for got, want in zip(tw.compile(model, threads=2).run(feeds).values(), run_onnxruntime(model, feeds), strict=True):
+        assert_close(got, want)
+
+
 def test_layout_1_puts_the_batch_first(target, rng):
     feeds, weights, order = layer(rng, "LSTM", 2, units=5)
     options = {"outputs": 3, "order": order, "direction": "bidirectional", "hidden_size": 5}

@@ -33,6 +33,14 @@ def test_argwhere_at_every_level_of_its_tree(target, rng, size, share):
     assert_close(tw.build([x], ops.argwhere(x), target)(data), np.argwhere(data))
 
 
+def test_argwhere_gives_a_coordinate_for_each_axis(target, rng):
+    x = tw.placeholder((tw.dim("n"), 5, tw.dim("m")))
+    kernel = tw.build([x], ops.argwhere(x), target)
+    for shape in ((0, 5, 3), (1, 5, 1), (7, 5, 19)):
+        data = rng.choice(np.float32([0, 0, -0.0, np.nan, 0.25]), shape)
+        assert_close(kernel(data), np.argwhere(data))
+
+
 def test_a_graph_carries_on_after_each_count(target, rng):
     """Two counts in a row, with a tensor from before both that is still needed after them."""
     x, w = tw.placeholder((tw.dim("n"), 5)), random_array(rng, (3, 5))

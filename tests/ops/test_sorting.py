@@ -42,6 +42,18 @@ def test_a_long_sort_is_not_quadratic(rng):
     assert_close(tw.build([x], tw.ops.argsort(x))(data), np.argsort(data, kind="stable"))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int8", "uint64", pytest.param("int64", marks=pytest.mark.long)])
+def test_one_build_takes_few_by_a_heap_and_many_by_radix(rng, dtype):
+    x = tw.placeholder((2, tw.dim("n")), dtype)
+    kernel = tw.build([x], tw.ops.argsort(x, descending=True, count=70))
+    ends = [-np.inf, np.inf, -0.0] if x.dtype.is_float else [x.dtype.lowest, x.dtype.highest]
+    values = np.concatenate([np.array([*ends, 0], dtype), rng.integers(-(2**40), 2**40, 50).astype(dtype)])
+    for n in (70, 301, 3001):
+        data = rng.choice(values, (2, n))
+        want = [sorted(range(n), key=row.__getitem__, reverse=True)[:70] for row in data.tolist()]
+        np.testing.assert_array_equal(kernel(data), want)
+
+
 def test_unique_joins_nans_and_takes_an_empty_input(target):
     x = tw.placeholder((tw.dim("n"),))
     kernel = tw.build([x], list(tw.ops.unique(x)), target)

@@ -6,16 +6,17 @@ unless given. They give the output of every step, (T, D, B, H), and the last sta
 (B,) its output is zero, and so are the last states of one that has no steps.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tilewright.errors import Error
-from tilewright.ir import expr
+from tilewright.ir import expr, reduction
 from tilewright.ir.compute import compute, require_shape
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr, function, where
-from tilewright.ir.index import Index, Site, Size, as_index, checked
-from tilewright.ir.serial import Steps, Variable
+from tilewright.ir.index import Index, Site, Size, as_index, ceil_div, checked
+from tilewright.ir.scan import scan
 from tilewright.ir.tensor import Tensor
 from tilewright.ops import functions
 from tilewright.ops.definition import operator, require_same_dtype, require_tensors
@@ -40,6 +41,12 @@ ACTIVATIONS: dict[str, Callable[..., Expr]] = {
     "scaledtanh": lambda x, alpha, beta: function("tanh", x * beta) * alpha,
     "hardsigmoid": lambda x, alpha=0.2, beta=0.5: expr.extreme("min", expr.extreme("max", x * alpha + beta, 0), 1),
 }
+PANEL = 64
+"""The recurrent weights are read in panels of so many columns, each of which lies together in memory."""
+PRODUCT = "recurrent.product"
+"""The name of each stage that multiplies a state by the recurrent weights."""
+_Gate = Callable[[int, Index, Index, Index], Expr]
+"""What goes into a gate, by the gate's number, the direction, the item and the unit."""
 _GATES = {"rnn": 1, "gru": 3, "lstm": 4}
 _USUAL = {"rnn": ("tanh",), "gru": ("sigmoid", "tanh"), "lstm": ("sigmoid", "tanh", "tanh")}
 _DIRECTIONS = {"forward": 1, "reverse": 1, "bidirectional": 2}
@@ -140,7 +147,6 @@ def recur(
     directions = _DIRECTIONS[direction]
     gates = _GATES[kind]
     chosen = _USUAL[kind] * directions if activations is None else activations
-    s = Steps(kind, in_bounds=True)
     checks = require_shape(w_shape, [directions, gates * units], f"{kind}: the first two axes of w")
     for name, given, shape in [
         ("r", r, [directions, gates * units, units]),
@@ -161,127 +167,155 @@ def recur(
     def read(tensor: Tensor | None, *at: Index) -> Expr:
         return expr.const(0, dtype) if tensor is None else tensor[at].astype(dtype)
 
-    def state(name: str, start: Tensor | None = None) -> Variable:
-        return s.array(
-            compute([directions, batch, units], lambda *at: read(start, *at), name=name, in_bounds=True), name
-        )
+    def per_unit(name: str, element: Callable[[Index, Index, Index], Expr]) -> Tensor:
+        return compute([directions, batch, units], element, name=f"{kind}.{name}", in_bounds=True)
 
-    def activate(which: int, value: Expr, bound: float | None = clip) -> Expr:
+    def length(item: Index) -> Expr:
+        return as_index(steps).astype(DType.INT64) if checked_lengths is None else checked_lengths[item]
+
+    def time(way: Index, step: Index) -> Index:
+        """The position in the input that a step reads. It is also the step that reads that position."""
+        is_backward = way if direction == "bidirectional" else int(direction == "reverse")
+        return step + (steps - 1 - 2 * step) * is_backward
+
+    def activate(way: Index, which: int, value: Expr, bound: float | None = clip) -> Expr:
         value = value if bound is None else expr.extreme("min", expr.extreme("max", value, -bound), bound)
         first, last = (_activated(each, value) for each in (chosen[which], chosen[which - len(_USUAL[kind])]))
         return first if first is last else where(way < 1, first, last)
 
-    def from_input(gate: int, unit: Index) -> Expr:
-        return products[t, item, (way * gates + gate) * units + unit] + read(bias, way, gate * units + unit)
+    def from_input(step: Index, gate: int, way: Index, item: Index, unit: Index) -> Expr:
+        row = gate * units + unit
+        return products[time(way, step), item, way * gates * units + row] + read(bias, way, row)
 
-    def from_state(source: Variable, unit: Index, *which: int) -> list[Expr]:
-        if r_scale is not None:
-            return from_quantised_state(unit, *which)
-        totals = [s.scalar(read(bias, way, (gates + gate) * units + unit), "total") for gate in which]
-        with s.loop(units, "k") as k:
-            for gate, total in zip(which, totals, strict=True):
-                total.value += source[way, item, k] * weights[way, k, gate, unit]
-        return [total.value for total in totals]
+    def from_state(source: Tensor, which: range) -> _Gate:
+        """Multiply a state by the weights of some gates."""
+        first = which.start * units
+        weights = _in_panels(r, first, len(which) * units, r.dtype if r_scale else dtype)
+        quantised = _quantised(source) if r_scale else None
+        sums = _product(source if quantised is None else quantised.levels, weights)
 
-    def from_quantised_state(unit: Index, *which: int) -> list[Expr]:
-        totals = [s.scalar(expr.const(0, DType.INT32), "total") for _ in which]
-        with s.loop(units, "k") as k:
-            for gate, total in zip(which, totals, strict=True):
-                total.value += quantised.levels[way, item, k] * weights[way, k, gate, unit].astype(DType.INT32)
-        results = []
-        for gate, total in zip(which, totals, strict=True):
+        def element(gate: int, way: Index, item: Index, unit: Index) -> Expr:
             row = gate * units + unit
-            exact = total.value - quantised.total * r_zero[way, row].astype(DType.INT32) if r_zero else total.value
-            scale = quantised.scale * read(r_scale, way, row)
-            results.append(exact.astype(dtype) * scale + read(bias, way, gates * units + row))
-        return results
+            total = sums[way, item, row - first]
+            if quantised is not None:
+                total = total - quantised.total[way, item] * r_zero[way, row].astype(DType.INT32) if r_zero else total
+                total = total.astype(dtype) * (quantised.scale[way, item] * read(r_scale, way, row))
+            return total + read(bias, way, gates * units + row)
 
-    def sums(source: Variable, unit: Index, *which: int) -> list[Expr]:
-        return [from_input(g, unit) + part for g, part in zip(which, from_state(source, unit, *which), strict=True)]
+        return element
 
-    def lstm(unit: Index) -> Expr:
-        entry, leave, forget, new = sums(h, unit, 0, 1, 2, 3)
+    def from_both(step: Index, source: Tensor, which: range) -> _Gate:
+        own = from_state(source, which)
+        return lambda gate, *at: from_input(step, gate, *at) + own(gate, *at)
 
-        def gate(total: Expr, which: int) -> Expr:
-            peep = read(peepholes, way, which * units + unit) * other[way, item, unit]
-            return activate(0, total if peepholes is None else total + peep)
+    def lstm(step: Index, h: Tensor, c: Tensor) -> list[Tensor]:
+        total = from_both(step, h, range(4))
 
-        taken = s.scalar(gate(entry, 0), "taken").value
-        kept = 1 - taken if coupled else gate(forget, 2)
-        other[way, item, unit] = kept * other[way, item, unit] + taken * activate(1, new)
-        return gate(leave, 1) * activate(2, other[way, item, unit], None)
+        def gate(which: int, peeped: Tensor, way: Index, item: Index, unit: Index) -> Expr:
+            value = total(which, way, item, unit)
+            peep = read(peepholes, way, which * units + unit) * peeped[way, item, unit]
+            return activate(way, 0, value if peepholes is None else value + peep)
 
-    def gru(unit: Index) -> Expr:
-        if resets_product:
-            update, reset, new = from_state(h, unit, 0, 1, 2)
-            update = update + from_input(0, unit)
-            reset = reset + from_input(1, unit)
-            new = from_input(2, unit) + activate(0, reset) * new
-        else:
-            (update,) = sums(h, unit, 0)
-            (new,) = sums(other, unit, 2)
-        kept = activate(0, update)
-        return (1 - kept) * activate(1, new) + kept * h[way, item, unit]
+        def next_cell(*at: Index) -> Expr:
+            taken = gate(0, c, *at)
+            kept = 1 - taken if coupled else gate(2, c, *at)
+            return kept * c[at] + taken * activate(at[0], 1, total(3, *at))
 
-    def rnn(unit: Index) -> Expr:
-        return activate(0, sums(h, unit, 0)[0])
+        new = per_unit("cell", next_cell)
+        return [per_unit("hidden", lambda *at: gate(1, new, *at) * activate(at[0], 2, new[at], None)), new]
 
-    weights = compute(
-        [directions, units, gates, units],
-        lambda d, k, g, j: r[d, g * units + j, k].astype(r.dtype if r_scale else dtype),
-        name="weights",
-        in_bounds=True,
-    )
-    result = s.filled([steps + 1 + (kind == "lstm"), directions, batch, units], expr.const(0, dtype))
-    h = state("hidden", hidden)
-    other = state("cell", cell)
-    levels = s.filled(h.shape, expr.const(0, DType.INT32), "levels") if r_scale else None
-    with s.loops([directions, batch]) as (way, item):
-        length = s.scalar(steps if lengths is None else _length(kind, lengths[item], steps), "length").value
-        with s.loop(steps, "step") as step:
-            is_backward = way if direction == "bidirectional" else int(direction == "reverse")
-            t = step + (steps - 1 - 2 * step) * is_backward
-            with s.when(t < length):
-                if levels is not None:
-                    quantised = _quantise_state(s, h, levels, way, item)
-                if kind == "gru" and not resets_product:
-                    with s.loop(units, "unit") as j:
-                        other[way, item, j] = activate(0, sums(h, j, 1)[0]) * h[way, item, j]
-                with s.loop(units, "unit") as j:
-                    result[t, way, item, j] = {"rnn": rnn, "gru": gru, "lstm": lstm}[kind](j)
-                with s.loop(units, "unit") as j:
-                    h[way, item, j] = result[t, way, item, j]
-        with s.when(length > 0), s.loop(units, "unit") as j:
-            for n, last in enumerate([h, other] if kind == "lstm" else [h]):
-                result[steps + n, way, item, j] = last[way, item, j]
-    return s.result(result, checks=checks)
+    def gru(step: Index, h: Tensor) -> list[Tensor]:
+        own = from_state(h, range(3 if resets_product else 2))
+
+        def gate(which: int, *at: Index) -> Expr:
+            return activate(at[0], 0, from_input(step, which, *at) + own(which, *at))
+
+        if not resets_product:
+            after_reset = from_state(per_unit("reset", lambda *at: gate(1, *at) * h[at]), range(2, 3))
+
+        def next_hidden(*at: Index) -> Expr:
+            new = from_input(step, 2, *at) + (gate(1, *at) * own(2, *at) if resets_product else after_reset(2, *at))
+            return (1 - gate(0, *at)) * activate(at[0], 1, new) + gate(0, *at) * h[at]
+
+        return [per_unit("hidden", next_hidden)]
+
+    def rnn(step: Index, h: Tensor) -> list[Tensor]:
+        total = from_both(step, h, range(1))
+        return [per_unit("hidden", lambda *at: activate(at[0], 0, total(0, *at)))]
+
+    def one_step(step: Index, *old: Tensor) -> list[Tensor]:
+        """The next states, and the step's output. An item that has no such step keeps its states."""
+
+        def within_length(new: Tensor, otherwise: Tensor | None) -> Tensor:
+            def element(*at: Index) -> Expr:
+                return where(length(at[1]) > time(at[0], step), new[at], read(otherwise, *at))
+
+            return new if lengths is None else per_unit("kept", element)
+
+        new = lstm(step, *old) if kind == "lstm" else {"gru": gru, "rnn": rnn}[kind](step, *old)
+        return [*map(within_length, new, old), within_length(new[0], None)]
+
+    def packed(t: Index, way: Index, item: Index, unit: Index) -> Expr:
+        last = expr.pick(t - steps, [state[way, item, unit] for state in states])
+        return where(t < steps, outputs[time(way, t), way, item, unit], where(length(item) > 0, last, 0))
+
+    checked_lengths = lengths and compute([batch], lambda i: _length(kind, lengths[i], steps), in_bounds=True)
+    starts = [per_unit("start", functools.partial(read, x)) for x in ([hidden, cell] if kind == "lstm" else [hidden])]
+    *states, outputs = scan(steps, starts, one_step, name=f"{kind}.steps", checks=checks)
+    return compute([steps + len(states), directions, batch, units], packed, name=kind, in_bounds=True)
+
+
+def _in_panels(r: Tensor, first: Size, count: Size, dtype: DType) -> Tensor:
+    """Some rows of `r`, as the columns of panels (D, panels, H, PANEL). The last panel is padded with zeros."""
+    (directions, _, units) = r.shape
+
+    def element(way: Index, panel: Index, k: Index, column: Index) -> Expr:
+        row = panel * PANEL + column
+        return where(row < count, r[way, first + row, k].astype(dtype), 0)
+
+    return compute([directions, ceil_div(count, PANEL), units, PANEL], element, name="weights", in_bounds=True)
+
+
+def _product(state: Tensor, weights: Tensor) -> Tensor:
+    """Multiply a state (D, B, H) by each direction's panels."""
+    (directions, batch, units) = state.shape
+    k = reduction.reduce_axis(units, "k")
+
+    def element(way: Index, item: Index, column: Index) -> Expr:
+        weight = weights[way, column // PANEL, k, column % PANEL].astype(state.dtype)
+        return reduction.sum(state[way, item, k] * weight, over=k)
+
+    return compute([directions, batch, weights.shape[1] * PANEL], element, name=PRODUCT, in_bounds=True)
 
 
 class _QuantisedState(NamedTuple):
-    """One item's hidden state, as `levels * scale`. The levels have their zero point taken off, and sum to `total`."""
+    """A hidden state, as `levels * scale`. The levels have their zero point taken off, and an item's sum to `total`."""
 
-    levels: Variable
-    scale: Expr
-    total: Expr
+    levels: Tensor
+    scale: Tensor
+    total: Tensor
 
 
-def _quantise_state(s: Steps, hidden: Variable, levels: Variable, way: Index, item: Index) -> _QuantisedState:
-    """Write the steps that round one item's hidden state to 256 levels, which span its values and 0."""
-    units = hidden.shape[2]
-    low = s.scalar(expr.const(0, hidden.dtype), "low")
-    high = s.scalar(expr.const(0, hidden.dtype), "high")
-    with s.loop(units, "unit") as j:
-        low.value = expr.extreme("min", low.value, hidden[way, item, j])
-        high.value = expr.extreme("max", high.value, hidden[way, item, j])
-    scale = s.scalar(where(expr.equal(low.value, high.value), 1, (high.value - low.value) / 255), "scale").value
-    zero = s.scalar(function("round", -low.value / scale), "zero").value
-    with s.loop(units, "unit") as j:
-        level = expr.extreme("max", function("round", hidden[way, item, j] / scale), -zero)
-        levels[way, item, j] = expr.extreme("min", level, 255 - zero).astype(DType.INT32)
-    total = s.scalar(expr.const(0, DType.INT32), "sum")
-    with s.loop(units, "unit") as j:
-        total.value += levels[way, item, j]
-    return _QuantisedState(levels, scale, total.value)
+def _quantised(hidden: Tensor) -> _QuantisedState:
+    """Round each item's hidden state to 256 levels, which span its values and 0."""
+    *items, units = hidden.shape
+    k = reduction.reduce_axis(units, "k")
+    least = compute(items, lambda *at: reduction.min(hidden[*at, k], over=k), name="least")
+    most = compute(items, lambda *at: reduction.max(hidden[*at, k], over=k), name="most")
+
+    def scale_and_zero(*at: Index) -> tuple[Expr, Expr]:
+        low = expr.extreme("min", least[at], 0)
+        high = expr.extreme("max", most[at], 0)
+        step = where(expr.equal(low, high), 1, (high - low) / 255)
+        return step, function("round", -low / step)
+
+    def level(*at: Index) -> Expr:
+        rounded = expr.extreme("max", function("round", hidden[at] / scale[at[:-1]]), -zero[at[:-1]])
+        return expr.extreme("min", rounded, 255 - zero[at[:-1]]).astype(DType.INT32)
+
+    scale, zero = compute(items, scale_and_zero, name="scale")
+    levels = compute(hidden.shape, level, name="levels")
+    return _QuantisedState(levels, scale, compute(items, lambda *at: reduction.sum(levels[*at, k], over=k), name="sum"))
 
 
 def _activated(activation: Activation, value: Expr) -> Expr:

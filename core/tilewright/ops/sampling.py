@@ -11,16 +11,20 @@ from tilewright.ir.compute import compute, require, require_equal
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr, as_expr, extreme, function, where
 from tilewright.ir.index import Index, Size, as_index, volume
-from tilewright.ir.tensor import Tensor, size_from
+from tilewright.ir.rewrite import typical
+from tilewright.ir.tensor import Check, Tensor, size_from
 from tilewright.ops.definition import operator, require_tensors
+from tilewright.ops.movement import transpose
 from tilewright.ops.resizing import as_cell, clamped, weights_between
 from tilewright.ops.windows import Ints, per_axis
 
 _MOST_SAMPLES = 4096
 """The limit on the samples along one side of one bin."""
+_LEAST_CHANNELS = 8
+"""So many channels are worth putting last, where neighbours in memory share their places and their weights."""
 
 
-@operator(exact=["grid"])
+@operator(composite=True, exact=["grid"])
 def grid_sample(
     x: Tensor, grid: Tensor, *, mode: str = "linear", padding: str = "zeros", align_corners: bool = False
 ) -> Tensor:
@@ -29,7 +33,6 @@ def grid_sample(
     `mode` is "nearest", "linear" or "cubic". `padding` is "zeros", "border" or "reflection".
     """
     rank = x.ndim - 2
-    wide = x.dtype.widened if x.dtype.is_float else DType.FLOAT32
     if mode not in ("nearest", "linear", "cubic") or padding not in ("zeros", "border", "reflection"):
         raise Error(f"grid_sample: there is no mode '{mode}' with padding '{padding}'")
     if not grid.dtype.is_float or not (x.dtype.is_float or mode == "nearest"):
@@ -37,6 +40,21 @@ def grid_sample(
     misfit = f"grid_sample: a grid of {list(grid.shape)} does not fit data of {list(x.shape)}, with 1 to 3 spatial axes"
     checks = [require(1 <= rank <= 3 and grid.ndim == x.ndim, misfit), require_equal(grid.shape[-1], rank, misfit)]
     checks += [require_equal(grid.shape[0], x.shape[0], misfit), require(as_index(volume(x.shape[2:])) > 0, misfit)]
+    sampled = functools.partial(_grid_samples, mode=mode, padding=padding, align_corners=align_corners, checks=checks)
+    if typical(x.shape[1]) < _LEAST_CHANNELS:
+        return sampled(x, grid, channel_axis=1)
+    samples = sampled(transpose(x, [0, *range(2, x.ndim), 1]), grid, channel_axis=x.ndim - 1)
+    return transpose(samples, [0, x.ndim - 1, *range(1, x.ndim - 1)])
+
+
+@operator("grid_samples", exact=["grid"])
+def _grid_samples(
+    x: Tensor, grid: Tensor, *, channel_axis: int, mode: str, padding: str, align_corners: bool, checks: Sequence[Check]
+) -> Tensor:
+    """`grid_sample`, with the channels of the data and of the result on some axis."""
+    rank = x.ndim - 2
+    wide = x.dtype.widened if x.dtype.is_float else DType.FLOAT32
+    sides = [*x.shape[1:channel_axis], *x.shape[channel_axis + 1 :]]
 
     def reflected(place: Expr, size: Index) -> Expr:
         margin, span = (0, size - 1) if align_corners else (0.5, size)
@@ -46,7 +64,7 @@ def grid_sample(
 
     def taps(at: Sequence[Index], axis: int) -> list[tuple[Expr, Expr, Expr]]:
         """The cells that a sample reads along one axis. Each comes with whether it counts, and its weight."""
-        size = as_index(x.shape[2 + axis])
+        size = as_index(sides[axis])
         unit = grid[*at, rank - 1 - axis].astype(wide) + 1
         place = unit * 0.5 * (size - 1) if align_corners else (unit * size - 1) * 0.5
         if mode != "cubic" and padding != "zeros":
@@ -60,19 +78,21 @@ def grid_sample(
             result.append((clamped(cell, size - 1), counts, weight))
         return result
 
-    def element(n: Index, c: Index, *at: Index) -> Expr:
-        each = [taps([n, *at], axis) for axis in range(rank)]
+    def element(*at: Index) -> Expr:
+        each = [taps([*at[:channel_axis], *at[channel_axis + 1 :]], axis) for axis in range(rank)]
 
         def sample(cells: list[Expr]) -> Expr:
             if len(cells) == rank:
-                return x[n, c, *cells] if mode == "nearest" else x[n, c, *cells].astype(wide)
+                cell = x[at[0], *cells[: channel_axis - 1], at[channel_axis], *cells[channel_axis - 1 :]]
+                return cell if mode == "nearest" else cell.astype(wide)
             values = [(counts, sample([*cells, cell]), weight) for cell, counts, weight in each[len(cells)]]
             terms = [where(counts, value if mode == "nearest" else value * w, 0) for counts, value, w in values]
             return sum(terms[1:], terms[0])
 
         return sample([]).astype(x.dtype)
 
-    return compute([*x.shape[:2], *grid.shape[1:-1]], element, name="grid_sample", checks=checks, in_bounds=True)
+    shape = [x.shape[0], *grid.shape[1:channel_axis], x.shape[channel_axis], *grid.shape[channel_axis:-1]]
+    return compute(shape, element, name="grid_sample", checks=checks, in_bounds=True)
 
 
 def roi_align(
@@ -98,7 +118,7 @@ def roi_align(
         raise Error(f"roi_align: there is no mode '{mode}' with bins of {samples} samples a side")
     bins = _bins(boxes, size, scale, samples, half_pixel)
     most = [samples or _most_samples(bins, axis) for axis in (0, 1)]
-    return _pooled(x, bins, images, size, most, mode)
+    return transpose(_pooled(transpose(x, [0, 2, 3, 1]), bins, images, size, most, mode), [0, 3, 1, 2])
 
 
 @operator("roi_bins", exact=["boxes"])
@@ -129,17 +149,18 @@ def _most_samples(bins: Tensor, axis: int) -> Size:
 
 @operator("roi_align", exact=["bins"])
 def _pooled(x: Tensor, bins: Tensor, images: Tensor, size: Sequence[int], most: Sequence[Size], mode: str) -> Tensor:
+    """The data and the result have their channels last, since all the channels are sampled at the same places."""
     wide = x.dtype.widened
     steps = [reduction.reduce_axis(count) for count in most]
     checks = [require_equal(bins.shape[0], images.shape[0], "roi_align: each box needs the number of its image")]
-    checks.append(require(as_index(volume([x.shape[0], *x.shape[2:]])) > 0, "roi_align: the data is empty"))
+    checks.append(require(as_index(volume(x.shape[:3])) > 0, "roi_align: the data is empty"))
 
-    def element(box: Index, c: Index, *at: Index) -> Expr:
+    def element(box: Index, *at: Index) -> Expr:
         is_used = expr.TRUE
         is_inside = expr.TRUE
         total = expr.const(1, wide)
         taps = []
-        for axis, (step, side) in enumerate(zip(steps, map(as_index, x.shape[2:]), strict=True)):
+        for axis, (step, side) in enumerate(zip(steps, map(as_index, x.shape[1:3]), strict=True)):
             start, length, count = (bins[box, axis, n].astype(wide) for n in range(3))
             place = start + length * at[axis] + (step.astype(wide) + 0.5) * length / count
             is_used &= count > step
@@ -148,7 +169,7 @@ def _pooled(x: Tensor, bins: Tensor, images: Tensor, size: Sequence[int], most: 
             low = function("floor", place := clamped(place, side - 1))
             weights = weights_between("linear", place - low)
             taps.append([(clamped(as_cell(low) + tap, side - 1), weight) for tap, weight in weights.items()])
-        corners = [x[images[box], c, i, j].astype(wide) * (u * v) for (i, u), (j, v) in itertools.product(*taps)]
+        corners = [x[images[box], i, j, at[2]].astype(wide) * (u * v) for (i, u), (j, v) in itertools.product(*taps)]
         if mode == "avg":
             value = reduction.sum(where(is_used & is_inside, sum(corners[1:], corners[0]), 0), over=steps) / total
         else:
@@ -156,4 +177,4 @@ def _pooled(x: Tensor, bins: Tensor, images: Tensor, size: Sequence[int], most: 
             value = reduction.max(where(is_used, largest, -math.inf), over=steps)
         return where(total > 0, value, 0).astype(x.dtype)
 
-    return compute([bins.shape[0], x.shape[1], *size], element, name="roi_align", checks=checks, in_bounds=True)
+    return compute([bins.shape[0], *size, x.shape[3]], element, name="roi_align", checks=checks, in_bounds=True)

@@ -97,22 +97,30 @@ def _length(first: Expr, last: Expr, step: Expr) -> Expr:
 
 
 def argwhere(x: Tensor) -> Tensor:
-    """The int64 indices of the elements that are not zero, a row each, in row-major order.
-
-    A run first counts them, in a tree of running totals, and then walks down that tree to each.
-    """
+    """The int64 indices of the elements that are not zero, a row each, in row-major order."""
     require_tensors("argwhere", x=x)
+    return _places(x, size_from(_count(x)))
 
-    def flag(position: Index) -> Expr:
-        return x[unravel(position, x.shape)].astype(DType.BOOL).astype(DType.INT64)
 
-    counts = compute([volume(x.shape)], flag, name="argwhere.flags", in_bounds=True)
-    levels = []
-    for level in range(_LEVELS + 1):
-        levels.append(_running_totals(counts, _FAN if level < _LEVELS else index.maximum(counts.shape[0], 1)))
+@operator("count_nonzero")
+def _count(x: Tensor) -> Tensor:
+    k = reduction.reduce_axis(volume(x.shape))
+    return compute([], lambda: reduction.sum(flag_at(x, k), over=k), name="count_nonzero", in_bounds=True)
+
+
+def flag_at(x: Tensor, position: Index) -> Expr:
+    """An int64 that is 1 if the element at this position in row-major order is not zero, and otherwise 0."""
+    return x[unravel(position, x.shape)].astype(DType.BOOL).astype(DType.INT64)
+
+
+@operator("argwhere")
+def _places(x: Tensor, found: Size) -> Tensor:
+    """Count the `found` elements in a tree of running totals, and then walk down that tree to each."""
+    counts = compute([volume(x.shape)], lambda i: flag_at(x, i), name="argwhere.flags", in_bounds=True)
+    levels = [_running_totals(counts, _FAN)]
+    for level in range(1, _LEVELS + 1):
         counts = _last_column(levels[-1])
-    k = reduction.reduce_axis(counts.shape[0])
-    found = size_from(compute([], lambda: reduction.sum(counts[k], over=k), name="argwhere"))
+        levels.append(_running_totals(counts, _FAN if level < _LEVELS else index.maximum(counts.shape[0], 1)))
 
     group, rank = compute([found], lambda row: (expr.const(0, DType.INT64), row), name="argwhere.start")
     for totals in reversed(levels):

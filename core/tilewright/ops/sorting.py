@@ -1,6 +1,8 @@
-"""Sorting, by a heap: the first K of N take N log K steps. Equal values keep their order, and NaN is the largest."""
+"""Sorting. Equal values keep their order, and NaN is the largest.
 
-from collections.abc import Callable
+A heap finds the first K of N in N log K steps. If K is a large share of N, a radix sort orders all of them instead.
+"""
+
 from typing import NamedTuple
 
 from tilewright.ir import expr, index, reduction
@@ -9,16 +11,22 @@ from tilewright.ir.division import unravel
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import Index, Size, as_index, volume
-from tilewright.ir.serial import Steps, Variable
+from tilewright.ir.serial import Steps
 from tilewright.ir.tensor import Tensor
 from tilewright.ops.definition import normalise_axis, operator, require_tensors
 from tilewright.ops.elementwise import cast, subtract
-from tilewright.ops.heaps import Heap, Order, by_key, sort_key
+from tilewright.ops.heaps import Heap, by_key, sort_key
 from tilewright.ops.indexing import take, take_along_axis
 from tilewright.ops.movement import reshape
+from tilewright.ops.radix_sort import Key, RadixSort
 from tilewright.ops.scans import cumsum
 from tilewright.ops.scatters import scatter_along_axis
 from tilewright.ops.sized import arange, argwhere
+
+_LEAST_FOR_RADIX = 64
+"""For fewer results than this, a heap costs less than the counting of a radix sort."""
+_LEAST_SHARE_FOR_RADIX = 32
+"""So it does if they are less than one part in so many of the axis."""
 
 
 @operator()
@@ -29,12 +37,55 @@ def argsort(x: Tensor, axis: int = -1, *, descending: bool = False, count: Size 
     length = x.shape[along]
     kept = as_index(length if count is None else count)
     check = require((kept >= 0) & (kept <= length), f"argsort: it cannot take {kept} of an axis of {length}")
-    keys = compute(x.shape, lambda *at: sort_key(x[at]), name="argsort.keys")
+    keys = compute(x.shape, lambda *at: _rising_key(x[at], descending), name="argsort.keys")
+    rows = [*x.shape[:along], *x.shape[along + 1 :]]
+    slots = s.array(compute([*rows[:along], kept, *rows[along:]], lambda *at: at[along], name="positions"), "heap")
+    margin = index.minimum(kept - _LEAST_FOR_RADIX, kept * _LEAST_SHARE_FOR_RADIX - length)
+    by_radix = index.minimum(index.maximum(margin + 1, 0), 1)
+    radix_sort = RadixSort(s, rows, length, by_radix) if by_radix.hi else None
+    with s.loops(rows) as row, s.when(kept > 0):
 
-    def order(row: tuple[Index, ...]) -> Order:
-        return by_key(lambda position: keys[*row[:along], position, *row[along:]], descending)
+        def key(position: Expr | Index) -> Expr:
+            return keys[*row[:along], position, *row[along:]]
 
-    return s.result(_first(s, [*x.shape[:along], kept, *x.shape[along + 1 :]], along, length, order), checks=[check])
+        precedes = by_key(key)
+        heap = Heap(s, slots, row, along, lambda a, b: precedes(b, a))
+        if radix_sort is not None:
+            with s.when(by_radix > 0):
+                in_order = radix_sort(row, key)
+                with s.loop(kept) as i:
+                    heap[i] = in_order(i)
+        if not by_radix.lo:
+            with s.when(by_radix < 1):
+                heap.build(kept)
+                _keep_the_first(s, heap, kept, length, key)
+                _take_apart(s, heap, kept)
+    return s.result(slots, checks=[check])
+
+
+def _rising_key(value: Expr, descending: bool) -> Expr:
+    key = sort_key(value)
+    return (
+        expr.bitwise("xor", key, expr.const(-1 if key.dtype.is_signed else key.dtype.highest, key.dtype))
+        if descending
+        else key
+    )
+
+
+def _keep_the_first(s: Steps, heap: Heap, kept: Index, length: Size, key: Key) -> None:
+    """Offer each later position to a heap of `kept` positions, whose root is the last of them in the order."""
+    last = s.scalar(key(heap[0]), "last")
+    with s.loop(index.maximum(length - kept, 0)) as i, s.when(key(kept + i) < last.value):
+        heap.sink(kept + i, kept)
+        last.value = key(heap[0])
+
+
+def _take_apart(s: Steps, heap: Heap, count: Index) -> None:
+    """Move each root in turn to the end of the heap, which leaves the slots in the opposite of the heap's order."""
+    with s.loop(index.maximum(count - 1, 0)) as i:
+        moved = s.scalar(heap[count - 1 - i], "moved")
+        heap[count - 1 - i] = heap[0]
+        heap.sink(moved.value, count - 1 - i)
 
 
 def sort(x: Tensor, axis: int = -1, *, descending: bool = False) -> Tensor:
@@ -46,28 +97,6 @@ def top_k(x: Tensor, k: Size, axis: int = -1, *, largest: bool = True) -> tuple[
     """The `k` largest (or smallest) values of an axis, the most extreme first, and their int64 indices."""
     indices = argsort(x, axis, descending=largest, count=k)
     return take_along_axis(x, indices, axis), indices
-
-
-def _first(
-    s: Steps, shape: list[Size], axis: int, length: Size, order: Callable[[tuple[Index, ...]], Order]
-) -> Variable:
-    """Sort `length` positions, and keep as many of the first as `shape` has room for.
-
-    The kept positions are in a heap whose root is the last of them in the order.
-    """
-    slots = s.array(compute(shape, lambda *at: at[axis], name="positions"), "heap")
-    kept = as_index(shape[axis])
-    with s.loops(shape[:axis] + shape[axis + 1 :]) as row, s.when(kept > 0):
-        precedes = order(row)
-        heap = Heap(s, slots, row, axis, lambda a, b: precedes(b, a))
-        heap.build(kept)
-        with s.loop(index.maximum(length - kept, 0)) as i, s.when(precedes(expr.as_expr(kept + i), heap[0])):
-            heap.sink(kept + i, kept)
-        with s.loop(index.maximum(kept - 1, 0)) as i:
-            moved = s.scalar(heap[kept - 1 - i], "moved")
-            heap[kept - 1 - i] = heap[0]
-            heap.sink(moved.value, kept - 1 - i)
-    return slots
 
 
 class Unique(NamedTuple):
@@ -88,7 +117,7 @@ def unique(x: Tensor, axis: int | None = None, *, by_value: bool = True) -> Uniq
     along = normalise_axis("unique", axis, x.ndim)
     keys = _slice_keys(x, along)
     (length, width) = keys.shape
-    order = _sorted_rows(keys)
+    order = argsort(reshape(keys, [length])) if width == 1 else _sorted_rows(keys)
     k = reduction.reduce_axis(width)
 
     def starts_a_run(i: Index) -> Expr:
@@ -132,4 +161,9 @@ def _sorted_rows(keys: Tensor) -> Tensor:
             column.value += 1
         return by_key(lambda row: keys[row, column.value])(a, b)
 
-    return s.result(_first(s, [length], 0, length, lambda row: precedes))
+    slots = s.array(compute([length], lambda i: i, name="positions"), "heap")
+    with s.when(as_index(length) > 0):
+        heap = Heap(s, slots, (), 0, lambda a, b: precedes(b, a))
+        heap.build(length)
+        _take_apart(s, heap, as_index(length))
+    return s.result(slots)

@@ -354,6 +354,11 @@ def _determinant(draw: Draw) -> Tensor:
     return ops.determinant(draw.data([*batch, size, size], "float32", range(3), values))
 
 
+def _grid_sample(draw: Draw) -> Tensor:
+    x = draw.data([2, draw.size(3, 9, 21), 5, 7], open_axes=[0, 2, 3])
+    return ops.grid_sample(x, draw.data([2, 3, 4, 2], open_axes=[0, 1]), mode=draw.pick("linear", "nearest"))
+
+
 LAYERS: dict[str, list[Maker]] = {
     f"{kind}conv{rank}d{end}": [partial(maker, rank=rank)]
     for kind, end, maker in [
@@ -381,6 +386,7 @@ LAYERS |= {
     "max_pool": [max_pool],
     "avg_pool": [avg_pool],
     "group_norm": [group_norm],
+    "grid_samples": [_grid_sample],
     "reduction": [reduction],
     "rows": [rows],
     "elementwise": [*[elementwise] * 4, transpose],

@@ -10,6 +10,7 @@ from tilewright.backends.cpu.processors import describe, diagnose
 from tilewright.backends.cpu.templates import (
     attention,
     chain,
+    compaction,
     conv,
     dense,
     depthwise,
@@ -20,8 +21,10 @@ from tilewright.backends.cpu.templates import (
     norm,
     planar,
     pool,
+    recurrent,
     rows,
     rules,
+    sampling,
     scan,
     steps,
     transposed,
@@ -57,4 +60,5 @@ def tilewright_register(registry: Registry) -> None:
     registry.add_templates(BlockDense, BlockRows)
     registry.add_micro_kernels(*micro_kernels.X86, *block_kernels.BUILT_IN)
     registry.add_templates(*narrow.Strip.for_ops(*plain, *grouped), *narrow.Dot.for_ops(*plain), norm.Pieces)
+    registry.add_templates(recurrent.Tiles, compaction.InOrder, sampling.Channels)
     registry.add_templates(rules.Elementwise, rules.Reduction, rows.Rows, steps.SerialRule, scan.ScanRule)

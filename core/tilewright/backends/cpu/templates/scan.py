@@ -31,10 +31,11 @@ class ScanRule(Rule, target="cpu", name="scan"):
             if config["parallel"]:
                 s.parallel(s.fuse(*tiles))
         for member in group.blocks:
-            _schedule_block(s, member, target, is_parallel=config["parallel"] and not group.axes)
+            schedule_block(s, member, target, is_parallel=config["parallel"] and not group.axes)
 
 
-def _schedule_block(s: Schedule, block: Block, target: Target, *, is_parallel: bool) -> None:
+def schedule_block(s: Schedule, block: Block, target: Target, *, is_parallel: bool) -> None:
+    """Lay vectors along the last axis of a block of a scan. If `is_parallel`, threads share it unless it is small."""
     loops = own_loops(block)
     kept = [loop for loop in loops if not loop.is_reduction]
     if not kept:
