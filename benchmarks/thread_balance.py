@@ -34,7 +34,6 @@ from tilewright.ir.index import Dim
 from tilewright.lower import lower
 from tilewright.runtime.options import Options
 from tilewright.runtime.sizes import Sizes
-from tilewright_llm.formats import gguf
 
 OPEN_SIZE = 128
 
@@ -113,9 +112,11 @@ def read(path: Path) -> tuple[Graph, list[Case]]:
     """A model's graph, and the runs to count."""
     if path.suffix != ".gguf":
         return _plain(as_graph(path, None)), [Case(path.stem)]
+    from tilewright_llm.formats import gguf
+
     outline = gguf.outline(path)
     graph = _plain(as_graph(FileWithSettings(outline.file, outline.front_end, {}), None))
-    name = f"{path.parent.name} {path.stem}"
+    name = f"{path.resolve().parent.name}/{path.stem}"
     cases = [Case(f"{name}, a prompt"), Case(f"{name}, a token", held=OPEN_SIZE, length=1)]
     return with_state(graph, Options("cpu", 1, state=tuple(outline.state.items()))), cases
 
