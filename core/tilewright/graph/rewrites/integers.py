@@ -3,7 +3,8 @@
     conv(dequantise(x, sx, zx), dequantise(w, sw, zw))  ->  (conv(x, w) - zx * sum(w - zw) - zw * sum(x)) * (sx * sw)
 
 The weights are constant, and so are their sums. They are made signed, which mostly leaves `zw` at 0 and no need for
-the sums of `x`. Padding stands for the real number 0, so it is filled with `zx`.
+the sums of `x`. Padding stands for the real number 0, so it is filled with `zx`. A `batch_matmul` may multiply two
+activations, as in attention, and then each run works out the sums of both.
 """
 
 from __future__ import annotations
@@ -22,12 +23,15 @@ from tilewright.ir.dtype import DType
 from tilewright.ir.index import as_index, volume
 from tilewright.ir.tensor import Call, Tensor, constant
 from tilewright.ops.convolution import Convolution
+from tilewright.ops.movement import transposed_order
 from tilewright.ops.quantisation import BYTES, WIDENING, flip_sign
 from tilewright.target import Target
 
 _MOVES = ("reshape", "squeeze", "expand_dims", "slice", "transpose")
 _DEEPEST = 2**31 // 255**2
 """The most terms whose sum is sure to fit int32."""
+_LEAST_PROBABILITY_STEP = 1e-6
+"""Rounding at most doubles a probability. So with steps this large, a softmax's row times any bytes fits int32."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,8 @@ def preferred_dtype(target: Target) -> DType:
 
 def flipped(x: Tensor) -> Tensor:
     """int8 as uint8, or the reverse."""
+    if move := made_by(x, "transpose"):  # A product can then still read through the transpose.
+        return move.apply([flipped(move.inputs[0])])
     earlier = made_by(x, "flip_sign")
     return earlier.inputs[0] if earlier else _folded_if_known(flip_sign(x))
 
@@ -105,7 +111,11 @@ def integer_product(product: Tensor, match: Match) -> tuple[Tensor, Tensor | Non
     if len(call.inputs) != 2 or any(operand.dtype is not product.dtype for operand in call.inputs):
         return None
     x, w = map(quantised_form, call.inputs)
-    if x is None or w is None or is_constant(x.values) or not all(map(is_constant, (w.values, *w.parameters))):
+    if x is None or w is None or is_constant(x.values):
+        return None
+    if call.op == "batch_matmul":
+        return _batch_product(product, x, w, match)
+    if not all(map(is_constant, (w.values, *w.parameters))):
         return None
     is_dense = call.op == "dense"
     filter_axis = 0 if is_dense else call.attrs["weight_layout"].index("O")
@@ -135,13 +145,66 @@ def integer_product(product: Tensor, match: Match) -> tuple[Tensor, Tensor | Non
         return ops.reshape(parameter, [volume(parameter.shape), *[1] * axes_after_channels])
 
     if not _is_zero(x.zero):
-        centred = ops.subtract(ops.cast(w.values, DType.INT32), ops.cast(w.zero, DType.INT32))
-        sums = ops.subtract(sums, ops.multiply(ops.cast(x.zero, DType.INT32), by_filter(ops.sum(centred, depth_axes))))
+        totals = by_filter(ops.sum(_centred(w), depth_axes))
+        sums = ops.subtract(sums, ops.multiply(ops.cast(x.zero, DType.INT32), totals))
     if not _is_zero(w.zero):
         one_filter = [1 if axis == filter_axis else size for axis, size in enumerate(w.values.shape)]
         totals = call.apply([data, constant(np.ones(one_filter, np.int8))], **attrs)
         sums = ops.subtract(sums, ops.multiply(totals, by_filter(ops.cast(w.zero, DType.INT32))))
     return sums, None if x.scale is None or w.scale is None else ops.multiply(x.scale, by_filter(w.scale))
+
+
+def _batch_product(product: Tensor, a: Quantised, b: Quantised, match: Match) -> tuple[Tensor, Tensor | None] | None:
+    """The same for a batch of products. The parameters may differ from row to row, and from column to column."""
+    call = call_of(product)
+    if call.attrs["transpose_a"] or call.attrs["transpose_b"]:
+        return None
+    depth = a.values.shape[-1]
+    for operand, summed in ((a, a.values.ndim - 1), (b, b.values.ndim - 2)):
+        if not operand.varies_only_along([axis for axis in range(operand.values.ndim) if axis != summed]):
+            return None
+    if b.scale and as_index(depth).hi > _DEEPEST and not _holds_probabilities(a):
+        return None
+
+    a = a.held_as(preferred_dtype(match.target))
+    b = b.held_as(DType.INT8)
+    sums = call.apply([a.values, b.values], out_dtype=DType.INT32)
+    if sums.shape != product.shape or not _is_faster(sums, product if b.scale else None, match):
+        return None
+    if not _is_zero(a.zero):
+        totals = _totals(b, b.values.ndim - 2)
+        sums = ops.subtract(sums, ops.multiply(ops.cast(a.zero, DType.INT32), totals))
+    if not _is_zero(b.zero):
+        totals = _totals(Quantised(a.values, constant(0, a.values.dtype)), a.values.ndim - 1)
+        sums = ops.subtract(sums, ops.multiply(totals, ops.cast(b.zero, DType.INT32)))
+    return sums, None if a.scale is None or b.scale is None else ops.multiply(a.scale, b.scale)
+
+
+def _holds_probabilities(x: Quantised) -> bool:
+    """Whether its rows are those of a softmax, in steps so large that no sum with them overflows, however long."""
+    flip = made_by(x.values, "flip_sign")
+    rounding = made_by(flip.inputs[0] if flip else x.values, "quantise")
+    if rounding is None or len(rounding.inputs) != 3 or not all(map(is_constant, (*rounding.inputs[1:], x.zero))):
+        return False
+    source, step, zero = rounding.inputs
+    softmax = made_by(source, "softmax")
+    if softmax is None or softmax.attrs["axis"] not in (-1, source.ndim - 1):
+        return False
+    has_same_zero = np.array_equal(value_of(flipped(zero) if flip else zero), value_of(x.zero))
+    return has_same_zero and bool((value_of(step) >= _LEAST_PROBABILITY_STEP).all())
+
+
+def _totals(x: Quantised, axis: int) -> Tensor:
+    """Sum the centred values along an axis. That comes before any transpose, which the product alone then reads."""
+    move = made_by(x.values, "transpose")
+    if move is None or x.zero.ndim:
+        return ops.sum(_centred(x), [axis], keepdims=True)
+    order = transposed_order(move.attrs["axes"], x.values.ndim)
+    return move.apply([_totals(Quantised(move.inputs[0], x.zero), order[axis])])
+
+
+def _centred(x: Quantised) -> Tensor:
+    return ops.subtract(ops.cast(x.values, DType.INT32), ops.cast(x.zero, DType.INT32))
 
 
 def _is_faster(sums: Tensor, real: Tensor | None, match: Match) -> bool:
@@ -152,7 +215,8 @@ def _is_faster(sums: Tensor, real: Tensor | None, match: Match) -> bool:
     if real is None:
         return match.estimate(sums) < math.inf
     data, weights = call_of(real).inputs
-    return match.estimate(sums) < match.estimate(call_of(real).apply([data, folded(weights)]))
+    weights = folded(weights) if is_constant(call_of(sums).inputs[1]) else weights
+    return match.estimate(sums) < match.estimate(call_of(real).apply([data, weights]))
 
 
 def _padded(x: Quantised, conv: Convolution) -> Tensor:

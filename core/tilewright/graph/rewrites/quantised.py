@@ -25,7 +25,8 @@ from tilewright.ir.dtype import DType
 from tilewright.ir.tensor import Tensor
 from tilewright.ops.quantisation import BYTES, WIDENING, add_dequantised, quantise, scale_and_shift
 
-_PRODUCTS = ["dense", *(f"{kind}conv{rank}d" for kind in ("", "group_", "depthwise_") for rank in (1, 2, 3))]
+_CONVOLUTIONS = [f"{kind}conv{rank}d" for kind in ("", "group_", "depthwise_") for rank in (1, 2, 3)]
+_PRODUCTS = ["dense", "batch_matmul", *_CONVOLUTIONS]
 _SHORT_BITS = 14
 
 
@@ -130,9 +131,9 @@ def requantise_product(match: Match) -> Tensor | None:
 def _product_in_steps(match: Match) -> Tensor | None:
     """The integer product, as a multiple of the scale that it is quantised with."""
     step = match["product scale"]
-    data = quantised_form(call_of(match["product"]).inputs[0])
-    if data is None or data.scale is None or not is_constant(data.scale):
-        return None
+    for operand in map(quantised_form, call_of(match["product"]).inputs):
+        if operand is None or operand.scale is None or not is_constant(operand.scale):
+            return None
     found = integer_product(match["product"], match) if _can_multiply_instead(step, match["product zero"]) else None
     if found is None or found[1] is None:
         return None
@@ -155,11 +156,18 @@ def _rounded(steps: Tensor, match: Match, name: str) -> Tensor:
 
 @rewrite("multiply_integers", _PRODUCT, phase="quantised")
 def multiply_integers(match: Match) -> Tensor | None:
-    found = integer_product(match.result, match)
+    found = None if _is_left_for_attention(match) else integer_product(match.result, match)
     if found is None:
         return None
     sums, scale = found
     return sums if scale is None else ops.multiply(ops.cast(sums, DType.FLOAT32), scale)
+
+
+def _is_left_for_attention(match: Match) -> bool:
+    """Whether a batch of products gives floats that are not quantised at once. Fused attention never stores those."""
+    if call_of(match.result).op != "batch_matmul" or not match.result.dtype.is_float:
+        return False
+    return not all(reader is not None and made_by(reader, "quantise") for reader in match.readers(match.result))
 
 
 def _can_multiply_instead(scale: Tensor, zero: Tensor) -> bool:
