@@ -81,6 +81,8 @@ class MicroKernel:
     code_bits: int | None = None
     """If given, it serves block-quantised weights and nothing else. It then need be exact only for data from -127 to
     127, and for codes of up to so many bits, which are never negative unless they have all 8."""
+    largest_weight: int | None = None
+    """If given, it is exact only for weights of up to this magnitude, and serves only constants that are so small."""
 
     def __post_init__(self) -> None:
         if problem := self._problem():

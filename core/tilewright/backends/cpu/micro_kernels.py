@@ -1,13 +1,13 @@
 """The built-in micro-kernels: the vector multiply-add that any CPU has, and x86's dot products of small integers.
 
 An x86 instruction takes one word of data, which every sum shares, and a vector of weights as (columns, k).
-`vpmaddubsw` saturates, so it serves only block-quantised weights, whose micro-kernels are in `blocks/`.
+`pmaddubsw` saturates, so it serves only small weights, and block-quantised ones, whose micro-kernels are in `blocks/`.
 """
 
 import functools
 from collections.abc import Callable, Sequence
 
-from tilewright.backends.cpu.llvm.builder import Builder, Value
+from tilewright.backends.cpu.llvm.builder import Builder, Value, literal, vector_type
 from tilewright.backends.cpu.llvm.intrinsic import VectorIntrinsic
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import ZERO
@@ -19,17 +19,19 @@ _Emit = Callable[..., list[Value]]
 
 
 def micro_kernels_for(
-    target: Target, data: DType, weights: DType, sums: DType, *, with_instructions: bool
+    target: Target, data: DType, weights: DType, sums: DType, *, with_instructions: bool, for_small_weights: bool = False
 ) -> dict[str, MicroKernel]:
     """The target's micro-kernels for these types, by name and the cheapest first.
 
-    The plain multiply-add is among them unless one of the others costs no more.
+    The plain multiply-add is among them unless one of the others costs no more. Those that have a `largest_weight` are
+    left out, unless the caller asks for them and checks the weights itself.
     """
     plain = multiply_add(sums)
     found: dict[str, MicroKernel] = {}
     for kernel in sorted([*target.micro_kernels, plain], key=lambda kernel: kernel.cost):
         is_allowed = not found if kernel is plain else with_instructions or kernel.instruction is None
-        if is_allowed and kernel.code_bits is None and kernel.takes(data, weights, sums):
+        is_general = kernel.code_bits is None and (for_small_weights or kernel.largest_weight is None)
+        if is_allowed and is_general and kernel.takes(data, weights, sums):
             found.setdefault(kernel.name, kernel)
     return found
 
@@ -89,6 +91,31 @@ def _pmaddwd(lanes: int, llvm_name: str, *features: str) -> MicroKernel:
     )
 
 
+def _pmaddubsw(lanes: int, multiply: str, widen: str, feature: str) -> MicroKernel:
+    """Four products for each sum in three instructions, where `pmaddwd` takes four.
+
+    Pairs of products are added in int16, with saturation. Weights of 7 bits reach at most 2 * 255 * 64 = 32,640.
+    """
+
+    def emit(code: Builder, sums: Sequence[Value], left: Value, right: Value) -> list[Value]:
+        data = code.reinterpret(code.splat(code.reinterpret(left, "i32", 0), lanes), "i8", 4 * lanes)
+        pairs = code.here("i16", 2 * lanes, code.call_text(vector_type("i16", 2 * lanes), multiply, data, right))
+        ones = code.splat(literal("i16", 1), 2 * lanes)
+        return [code.binary("add", sums[0], code.here("i32", lanes, code.call_text(sums[0].type, widen, pairs, ones)))]
+
+    return MicroKernel(
+        name="pmaddubsw",
+        runs_on=x86_with(feature),
+        data={DType.UINT8: Encoding(DType.UINT8), DType.INT8: Encoding(DType.UINT8, offset=128)},
+        weights={DType.INT8: Encoding(DType.INT8)},
+        sums=DType.INT32,
+        instruction=_word_by_vector("pmaddubsw", lanes, DType.UINT8, DType.INT8, emit),
+        registers=lambda tile: broadcast_registers(tile) + 2,  # One holds the products, and one the ones.
+        cost=0.55,
+        largest_weight=64,
+    )
+
+
 def _vpdpwssd(lanes: int, feature: str) -> MicroKernel:
     """`pmaddwd` with its addition. It is slower than `vpdpbusd`, and serves operands that outgrow a byte."""
 
@@ -136,6 +163,9 @@ X86 = (
     vpdpbusd(8, DType.UINT8, "avxvnni"),
     _vpdpwssd(16, "avx512vnni"),
     _vpdpwssd(8, "avxvnni"),
+    _pmaddubsw(16, "llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512", "avx512bw"),
+    _pmaddubsw(8, "llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd", "avx2"),
+    _pmaddubsw(4, "llvm.x86.ssse3.pmadd.ub.sw.128", "llvm.x86.sse2.pmadd.wd", "ssse3"),
     _pmaddwd(16, "llvm.x86.avx512.pmaddw.d.512", "avx512bw"),
     _pmaddwd(8, "llvm.x86.avx2.pmadd.wd", "avx2"),
     _pmaddwd(4, "llvm.x86.sse2.pmadd.wd"),

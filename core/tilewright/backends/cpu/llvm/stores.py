@@ -230,8 +230,28 @@ class _StoreEmitter:
             if buffer in self.frame.read_only and buffer.size is ONE and offset is ZERO and valid is None:
                 return code.pure(zeros.scalar, lanes, text, pointer)  # A passed number hoists like a literal.
             if by_lane := self._all_of([condition for condition in conditions if lanes and condition.lanes]):
+                whole = text
                 text = code.call_text(zeros.type, f"llvm.masked.load.{zeros.suffix}.p0", pointer, align, by_lane, zeros)
+                if self._masks_by_branches(buffer.dtype) and any(x not in self.leading_masks for x in conditions):
+                    return self._whole_or_masked(zeros, by_lane, whole, text)
         return (code.shared if buffer in self.frame.read_only else code.here)(zeros.scalar, lanes, text)
+
+    def _masks_by_branches(self, dtype: DType) -> bool:
+        """Whether a masked load takes a branch for each lane. AVX2 masks only elements of 32 bits or more."""
+        target = self.code.module.target
+        return dtype.bytes < 4 and target is not None and "avx512bw" not in target.features
+
+    def _whole_or_masked(self, like: Value, mask: Value, whole: str, masked: str) -> Value:
+        """Emit the plain load `whole` for when every lane is on, as most are, and else the load `masked`."""
+        code = self.code
+        slot = code.alloca(like.type)
+
+        def load(text: str) -> None:
+            code.store(code.here(like.scalar, like.lanes, text), slot)
+
+        is_partial = code.any_lane(code.binary("xor", mask, TRUE))
+        code.branch(is_partial, functools.partial(load, masked), functools.partial(load, whole))
+        return code.load(like.scalar, slot, like.lanes)
 
     def write(self, target: Expr, value: Value, guards: _Conditions) -> None:
         """Emit the store of a value to the element that `target` loads."""

@@ -1,5 +1,6 @@
 """The base of the CPU templates for operators that are one contraction. It picks the micro-kernel for the driver."""
 
+import weakref
 from typing import ClassVar
 
 from tilewright.backends.contraction import Contraction, contraction_of
@@ -10,7 +11,9 @@ from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.stages import Stages
 from tilewright.dispatch.template import Decline, Template, Variant, Workload
 from tilewright.graph.encoded import narrow_dtype
+from tilewright.graph.fold import value_of
 from tilewright.ir.dtype import DType
+from tilewright.ir.tensor import Tensor
 from tilewright.ops.quantisation import BYTES
 from tilewright.schedule import Schedule
 from tilewright.target.micro_kernel import Encoding, MicroKernel
@@ -109,6 +112,37 @@ class Int8Template(DrivenTemplate):
         if isinstance(upgraded.get("columns"), int):
             upgraded["vectors"] = upgraded.pop("columns") // self.tiled(work, {}).lanes
         return upgraded
+
+
+class SmallWeightsTemplate(Int8Template):
+    """Takes a micro-kernel that is exact only for small weights, such as those of a quantiser's "reduced range".
+
+    It is a template of its own because layers share a kernel only if they have the same template.
+    """
+
+    def micro_kernels(self, work: Workload) -> dict[str, MicroKernel]:
+        dtypes = (work.inputs[0].dtype, work.inputs[1].dtype, work.attrs["out_dtype"])
+        kernels = micro_kernels_for(work.target, *dtypes, with_instructions=True, for_small_weights=True)
+        cheapest = next(iter(kernels.values()))
+        return {cheapest.name: cheapest}
+
+    def check(self, work: Workload) -> None:
+        super().check(work)
+        largest = self.micro_kernel(work, {}).largest_weight
+        if largest is None:
+            raise Decline("the processor's best instruction takes any weights")
+        if not work.constant[1] or _largest_magnitude(work.call.inputs[1]) > largest:
+            raise Decline(f"the weights must be constants from {-largest} to {largest}")
+
+
+_magnitudes: weakref.WeakKeyDictionary[Tensor, int] = weakref.WeakKeyDictionary()
+
+
+def _largest_magnitude(weights: Tensor) -> int:
+    if weights not in _magnitudes:
+        values = value_of(weights)
+        _magnitudes[weights] = max(int(values.max()), -int(values.min()))
+    return _magnitudes[weights]
 
 
 def _data_encoding(work: Workload, c: Contraction, kernel: MicroKernel) -> Encoding | None:

@@ -1,6 +1,6 @@
 """Dense layers and batches of matrix products."""
 
-from tilewright.backends.cpu.templates.contractions import DrivenTemplate, Int8Template
+from tilewright.backends.cpu.templates.contractions import DrivenTemplate, Int8Template, SmallWeightsTemplate
 from tilewright.backends.cpu.templates.tiles import lanes_for
 from tilewright.backends.nests import unroll_and_vectorize
 from tilewright.backends.sizes import even_tile
@@ -24,6 +24,10 @@ class Dense(DrivenTemplate, op="dense", target="cpu", name="pack"):
 
 class Int8Dense(Int8Template, Dense, name="int8"):
     """Weights packed into panels, and exact sums by the processor's best instruction for 8-bit integers."""
+
+
+class SmallWeightsDense(SmallWeightsTemplate, Dense, name="int8_small"):
+    """As `int8`, by a faster instruction that is exact because the weights are small."""
 
 
 class NoPack(Template, op="dense", target="cpu", name="nopack"):

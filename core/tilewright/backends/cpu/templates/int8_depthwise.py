@@ -86,17 +86,18 @@ class _Words:
         self.count = functools.reduce(operator.mul, self.shape)
 
     def data(self, image: Index, outputs: Sequence[Index], at: Sequence[Index], channel: Index) -> Expr:
-        return self._word(at, lambda taps: self.c.data(image, outputs, taps, channel))
+        return self._word(self.c.x.dtype, at, lambda taps: self.c.data(image, outputs, taps, channel))
 
     def weights(self, filter_: Index, at: Sequence[Index]) -> Expr:
-        return self._word(at, lambda taps: self.c.weight(filter_, taps, ZERO))
+        return self._word(self.c.w.dtype, at, lambda taps: self.c.weight(filter_, taps, ZERO))
 
-    def _word(self, at: Sequence[Index], read: Callable[[Sequence[Index]], Expr]) -> Expr:
+    def _word(self, dtype: DType, at: Sequence[Index], read: Callable[[Sequence[Index]], Expr]) -> Expr:
         """Zeros fill the last word, if the taps do not."""
         bits = 32 // self.depth
         parts = []
         for part in range(min(self.depth, self._length)):
             tap = at[self._axis] * self.depth + part
             taps = [*at[: self._axis], minimum(tap, as_index(self._length - 1)), *at[self._axis + 1 :]]
-            parts.append(expr.where(tap < self._length, (read(taps) & (1 << bits) - 1) << bits * part, 0))
+            value = read(taps) & (1 << bits) - 1 if dtype.is_signed else read(taps)
+            parts.append(expr.where(tap < self._length, value << bits * part, 0))
         return functools.reduce(operator.or_, parts)

@@ -22,7 +22,7 @@ import numpy as np
 from tilewright.backends.contraction import or_zero
 from tilewright.backends.cpu.micro_kernels import micro_kernels_for
 from tilewright.backends.cpu.templates.product import TiledProduct
-from tilewright.backends.cpu.templates.tiles import lanes_for
+from tilewright.backends.cpu.templates.tiles import balanced_tile, lanes_for
 from tilewright.backends.cpu.templates.winograd_filters import AtRunTime
 from tilewright.backends.nests import inline, is_packed, unroll_and_vectorize
 from tilewright.backends.sizes import even_tile, round_up
@@ -144,6 +144,8 @@ class Int8Winograd(Template, op="conv2d", target="cpu", name="int8_winograd"):
         row_tiles = even_tile(tiles, _MOST_TILES // rows)
         panels = math.ceil(typical(c.filters) / (vectors * product.lanes))
         is_fused = math.ceil(tiles / row_tiles) >= 2 * work.target.threads or panels == 1
+        overhead = _FILTER_COST / product.kernel.cost / rows
+        row_tiles = balanced_tile(tiles, row_tiles, work.target, copies=1 if is_fused else panels, overhead=overhead)
         return {
             "rows": Choice(*row_choices, default=rows),
             "vectors": Choice(1, 2, default=vectors),
