@@ -55,6 +55,28 @@ def test_sums_of_the_largest_bytes_never_saturate(cpu, left, right):
     assert not cpu.startswith("cpu") or any(name.endswith("/dense/int8") for name in used)
 
 
+@pytest.mark.skipif("avx2" not in host_processor()[2], reason="needs AVX2")
+@pytest.mark.parametrize("left", ["int8", "uint8"])
+def test_only_weights_of_7_bits_take_the_instruction_that_saturates(rng, left):
+    """The layers have one structure, so they would share a kernel if they had one template."""
+    x = random_bytes(rng, (13, 70), left)
+    x[0] = np.iinfo(left).max
+    small = rng.integers(-64, 65, (29, 70), "int8")
+    small[:2] = [[64], [-64]]
+    weights = [
+        small,
+        np.where(small == 64, 65, small).astype("int8"),
+        np.where(small == -64, -65, small).astype("int8"),
+    ]
+    inputs = [tw.placeholder(x.shape, left) for _ in weights]
+    results = [ops.dense(data, tw.constant(w), out_dtype="int32") for data, w in zip(inputs, weights, strict=True)]
+    with configs() as used:
+        kernel = tw.build(inputs, results, "cpu:x86-64-v3", threads=2)
+    assert used["cpu/dense/int8_small"]["instruction"] == "pmaddubsw"
+    for got, w in zip(kernel(x, x, x), weights, strict=True):
+        np.testing.assert_array_equal(got, exact_dense(x, w))
+
+
 @pytest.mark.seeds(4, 60)
 def test_dense_with_random_configs(cpu, seed):
     rng, (left, right) = np.random.default_rng([seed, len(cpu)]), SIGNS[seed % 4]

@@ -194,6 +194,48 @@ def test_an_embedding_table_stays_in_bytes(rng, axis):
     assert artifact(model).weights.size < 3000 * 40 * 1.2
 
 
+@pytest.mark.seeds(1, 16)
+def test_a_product_of_two_activations_runs_on_integers(cpu, seed):
+    rng = np.random.default_rng(seed)
+    b, rows, depth, columns = Builder(rng), pick(rng, 7, 30), pick(rng, 5, 18, 67), pick(rng, 3, 19, 70)
+    feeds = {"a": random_array(rng, (2, rows, 3, depth)), "b": random_array(rng, (pick(rng, 1, 2), columns, 3, depth))}
+    left = b("Transpose", b.rounded("a", pick(rng, "int8", "uint8")), perm=[0, 2, 1, 3])
+    right = b("Transpose", b.rounded("b", pick(rng, "int8", "uint8")), perm=[0, 2, 3, 1])
+    model = b.model(feeds, y := b.rounded(b("MatMul", left, right), exponent=-2))
+    with configs() as used:
+        compiled = tw.compile(model, cpu)
+    assert not is_cpu(cpu) or "instruction" in used["cpu/batch_matmul/pack"]
+    assert_close(compiled.run(feeds)[y], run_onnxruntime(model, feeds)[0], 1e-5)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("rounds_scores", [True, False])
+def test_attention_of_any_length_runs_on_integers_if_its_scores_are_quantised(rng, rounds_scores):
+    b = Builder(rng)
+    x = b.rounded("x")
+    scores = b("MatMul", x, b("Transpose", x, perm=[0, 2, 1]))
+    weights = b("Softmax", b.rounded(scores, exponent=-1) if rounds_scores else scores)
+    y = b("MatMul", b.pair(weights, np.float32(1 / 256), np.int8(-128)), x)
+    model = b.model({"x": (2, "length", 6)}, b.rounded(y) if rounds_scores else y)
+    with configs() as used:
+        compiled = tw.compile(model)
+    assert ("instruction" in used.get("cpu/batch_matmul/pack", {})) == rounds_scores
+    assert any("attention" in name for name in used) != rounds_scores
+    for length in (1, 9, 70):
+        feeds = {"x": random_array(rng, (2, length, 6))}
+        (got,), (want,) = compiled.run(feeds).values(), run_onnxruntime(model, feeds)
+        assert np.mean(abs(got - want) > 1e-5) < 0.02
+
+
+@pytest.mark.long
+def test_a_sum_of_two_activations_that_may_not_fit_32_bits_is_left_in_floats(rng):
+    b, one = Builder(rng), np.float32(1)
+    product = b("MatMul", b("DequantizeLinear", "a", one), b("DequantizeLinear", "b", one))
+    feeds = {"a": np.full((1, 1, 40_000), 255, np.uint8), "b": np.full((1, 40_000, 2), 255, np.uint8)}
+    model = b.model(feeds, y := b("QuantizeLinear", product, np.float32(2**24), np.uint8(0)))
+    assert tw.compile(model).run(feeds)[y].tolist() == [[[155, 155]]]
+
+
 def test_attention_fuses_between_products_that_share_their_bytes(rng):
     b = Builder(rng)
     x, scale, zero = b("DynamicQuantizeLinear", "x", results=3)

@@ -19,7 +19,13 @@ _Emit = Callable[..., list[Value]]
 
 
 def micro_kernels_for(
-    target: Target, data: DType, weights: DType, sums: DType, *, with_instructions: bool, for_small_weights: bool = False
+    target: Target,
+    data: DType,
+    weights: DType,
+    sums: DType,
+    *,
+    with_instructions: bool,
+    for_small_weights: bool = False,
 ) -> dict[str, MicroKernel]:
     """The target's micro-kernels for these types, by name and the cheapest first.
 
