@@ -96,7 +96,7 @@ def test_pools_and_convolutions(target, seed):
     feeds = [{"x": b.bytes((2, 9, width, 9), dtype)} for width in (13, 4)]
     with configs() as used:
         b.check(feeds, {"x": {2: "width"}}, outputs, target)
-    assert "cpu/conv2d/int8" in used or not target.startswith("cpu")
+    assert any(name.startswith("cpu/conv2d/int8") for name in used) or not target.startswith("cpu")
 
 
 def test_reduce_mean(rng):
@@ -132,7 +132,7 @@ def test_products(target, seed):
     feeds = [{"a": b.bytes((rows, 37), "uint8"), "x": random_array(rng, (2, rows, 37))} for rows in (13, 1)]
     with configs() as used:
         b.check(feeds, {"a": {0: "rows"}, "x": {1: "rows"}}, outputs, target)
-    assert "cpu/dense/int8" in used or not target.startswith("cpu")
+    assert any(name.startswith("cpu/dense/int8") for name in used) or not target.startswith("cpu")
 
 
 @pytest.mark.long

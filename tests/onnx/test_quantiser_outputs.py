@@ -86,7 +86,7 @@ def test_static_quantisation(seed, tmp_path):
         extra_options={"UseQDQContribOps": dtype == "QUInt16"},
     )
     used = check(optimised(path) if is_optimised else onnx.load(path), feeds, operators)
-    assert "cpu/conv2d/int8" in used or dtype == "QUInt16"
+    assert any(name.startswith("cpu/conv2d/int8") for name in used) or dtype == "QUInt16"
 
 
 @pytest.mark.seeds(1, 2)
@@ -97,4 +97,4 @@ def test_dynamic_quantisation(seed, tmp_path):
     quantization.quantize_dynamic(model, path, per_channel=bool(seed), reduce_range=True)
     feeds = [{"x": random_array(rng, (steps, 1, 12))} for steps in (9, 2)]
     used = check(optimised(path), feeds, {"DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "MatMulIntegerToFloat"})
-    assert "cpu/dense/int8" in used
+    assert any(name.startswith("cpu/dense/int8") for name in used)
