@@ -172,7 +172,7 @@ def main() -> None:
             graph, cases = read(path)
             counted = {threads: count(graph, cases, args.target, threads) for threads in (1, *counts)}
         except tw.Error as problem:
-            sys.exit(f"{path}: {problem}")
+            sys.exit(f"{path}: " + str(problem).removeprefix(f"{path}: "))
         for case in cases:
             alone = counted[1][case]
             bounds = [bound(alone, counted[threads][case]) for threads in counts]
