@@ -117,7 +117,8 @@ class Int8Template(DrivenTemplate):
 class SmallWeightsTemplate(Int8Template):
     """Takes a micro-kernel that is exact only for small weights, such as those of a quantiser's "reduced range".
 
-    It is a template of its own because layers share a kernel only if they have the same template.
+    It is a template of its own because layers share a kernel only if they have the same template. Where the best
+    micro-kernel takes any weights, it is the same as `int8`, which wins the tie.
     """
 
     def micro_kernels(self, work: Workload) -> dict[str, MicroKernel]:
@@ -130,7 +131,7 @@ class SmallWeightsTemplate(Int8Template):
         super().check(work)
         largest = self.micro_kernel(work, {}).largest_weight
         if largest is None:
-            raise Decline("the processor's best instruction takes any weights")
+            return
         if not work.constant[1] or _largest_magnitude(work.call.inputs[1]) > largest:
             raise Decline(f"the weights must be constants from {-largest} to {largest}")
 

@@ -1,5 +1,9 @@
 """Dense layers and batches of matrix products."""
 
+from functools import partial
+from typing import Any
+
+from tilewright import ops
 from tilewright.backends.cpu.templates.contractions import DrivenTemplate, Int8Template, SmallWeightsTemplate
 from tilewright.backends.cpu.templates.tiles import lanes_for
 from tilewright.backends.nests import unroll_and_vectorize
@@ -8,6 +12,7 @@ from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Template, Workload
 from tilewright.ir.index import volume
 from tilewright.ir.rewrite import typical
+from tilewright.ir.tensor import Tensor
 from tilewright.schedule import Schedule
 
 
@@ -29,6 +34,13 @@ class Int8Dense(Int8Template, Dense, name="int8"):
 class SmallWeightsDense(SmallWeightsTemplate, Dense, name="int8_small"):
     """As `int8`, by a faster instruction that is exact because the weights are small."""
 
+    def workload(self, draw: Any) -> Tensor:
+        """A layer for the conformance kit, whose own weights take the whole range."""
+        depth = draw.size(1, 4, 18, 131)
+        x = draw.data([draw.size(1, 7, 30), depth], "uint8", [0], partial(draw.rng.integers, 0, 256))
+        w = draw.constant([draw.size(1, 16, 37), depth], "int8", partial(draw.rng.integers, -64, 65))
+        return ops.dense(x, w, out_dtype="int32")
+
 
 class NoPack(Template, op="dense", target="cpu", name="nopack"):
     """Weights read in place, with vectors along K and a tile of rows by columns of partial sums."""
@@ -49,8 +61,8 @@ class NoPack(Template, op="dense", target="cpu", name="nopack"):
         tile = s.fuse(column_tile, *rows)
         s.parallel(tile)
         k = s.compute_at(work.stages.result, tile)[-1]
-        partial = s.rfactor(s.split(k, [None, lanes_for(k.extent, work.attrs["out_dtype"], work.target)])[1])
-        *cells, lane, k = s.compute_at(partial, tile)
+        by_lane = s.rfactor(s.split(k, [None, lanes_for(k.extent, work.attrs["out_dtype"], work.target)])[1])
+        *cells, lane, k = s.compute_at(by_lane, tile)
         s.reorder(k, *cells, lane)
         unroll_and_vectorize(s, *cells, lane)
 

@@ -16,9 +16,12 @@ to 900 times the sums, modulo 2**32. The odd factor, 225, has an inverse there, 
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
+from tilewright import ops
 from tilewright.backends.contraction import or_zero
 from tilewright.backends.cpu.micro_kernels import micro_kernels_for
 from tilewright.backends.cpu.templates.product import TiledProduct
@@ -127,6 +130,14 @@ class Int8Winograd(Template, op="conv2d", target="cpu", name="int8_winograd"):
         products = _product(work).kernel.cost + _FILTER_COST / min(tiles, _MOST_TILES)
         transforms = _TILE_COST * (1 / typical(c.group_channels) + 1 / typical(c.filters))
         return _SIDE**2 * tiles * (products + transforms) / (9 * _planned_count(c, 1))
+
+    def workload(self, draw: Any) -> Tensor:
+        """A layer for the conformance kit, which seldom draws one that suits."""
+        channels = draw.size(1, 6, 19, 70)
+        shape = [draw.pick(1, 2), channels, draw.size(3, 6, 13), draw.size(3, 5, 18)]
+        x = draw.data(shape, "uint8", [0, 2, 3], partial(draw.rng.integers, 0, 256))
+        w = draw.constant([draw.size(1, 8, 37), channels, 3, 3], "int8", partial(draw.rng.integers, -128, 128))
+        return ops.conv(x, w, padding=draw.pick(0, 1, 2, [2, 0, 0, 1]), out_dtype="int32")
 
     def layouts(self, work: Workload) -> Mapping[str, str]:
         return dict.fromkeys(("layout", "out_layout"), f"N{Convolution(work.inputs, work.attrs).spatial}C")
