@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from tilewright.compiler.progress import Progress
-from tilewright.runtime import cache
+from tilewright.runtime import cache, cache_files
 from tilewright.runtime.artifact import Artifact, Stale
 from tilewright.runtime.model import Model
 from tilewright.runtime.options import Options
@@ -47,10 +47,13 @@ def opened(result: Artifact | Model, options: Options) -> Model:
     return result.open(options.device) if isinstance(result, Artifact) else result
 
 
-def compiled(graph: Graph | Divided, options: Options, progress: Progress | None) -> Artifact | Model:
+def compiled(
+    graph: Graph | Divided, options: Options, progress: Progress | None, *, is_for_cache: bool = False
+) -> Artifact | Model:
+    """Compile a graph. One that is for the cache takes what kernels it can from there."""
     from tilewright.compiler.pipeline import compile_graph
 
-    return compile_graph(graph, options, progress=progress)
+    return compile_graph(graph, options, progress=progress, is_for_cache=is_for_cache and cache_files.is_on())
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -71,7 +72,7 @@ class FileCompiler:
     def afresh(self) -> Artifact | Model:
         """Compile with no cache, for use where no variant can be compiled later."""
         with reporting(self.progress) as report:
-            return self._compile(lambda: self._read(self.reading), report)
+            return self._compile(lambda: self._read(self.reading), report, is_for_cache=False)
 
     def usual(self) -> Model:
         reading = replace(self.reading, has_variants=True)
@@ -106,13 +107,16 @@ class FileCompiler:
         return fingerprint.combine("file", settings, model, reading.exact_shapes, answers, is_probe)
 
     def _through_cache(self, key: str, read: Callable[[], Graph | Divided], report: Progress | None) -> Model:
-        return cached.through_cache(key, self.files.digests, self.options, lambda: self._compile(read, report))
+        compile_it = functools.partial(self._compile, read, report, is_for_cache=True)
+        return cached.through_cache(key, self.files.digests, self.options, compile_it)
 
-    def _compile(self, read: Callable[[], Graph | Divided], report: Progress | None) -> Artifact | Model:
+    def _compile(
+        self, read: Callable[[], Graph | Divided], report: Progress | None, *, is_for_cache: bool
+    ) -> Artifact | Model:
         files = self.files
         with cached.collecting_afterwards():
             try:
-                result = cached.compiled(read(), self.options, report)
+                result = cached.compiled(read(), self.options, report, is_for_cache=is_for_cache)
             finally:
                 files.require_unchanged()
         return replace(result, sources=files.digests(files.named)) if isinstance(result, Artifact) else result

@@ -115,7 +115,7 @@ def as_graph(model: ModelLike, shapes: Shapes | None) -> Graph | Divided:
 def _graph_through_cache(graph: Graph | Divided, options: Options, progress: Progress | None) -> Model:
     from tilewright.compiler.graph_digest import digest_of_graph
 
-    compile_it = functools.partial(cached.compiled, graph, options, progress)
+    compile_it = functools.partial(cached.compiled, graph, options, progress, is_for_cache=True)
     digest = digest_of_graph(graph) if cache.limit_bytes() else None
     if digest is None:
         logging.getLogger("tilewright").info("the graph is not cached: the cache is off, or the graph has no digest")

@@ -38,7 +38,12 @@ from tilewright.target import Target
 
 
 def compile_graph(
-    model: Graph | Divided, options: Options, *, forced: Forced | None = None, progress: Progress | None = None
+    model: Graph | Divided,
+    options: Options,
+    *,
+    forced: Forced | None = None,
+    progress: Progress | None = None,
+    is_for_cache: bool = False,
 ) -> Artifact | Model:
     """A target that interprets has nothing to store, so it gives a model at once."""
     backend, target = plugins.installed().resolve(options)
@@ -46,7 +51,8 @@ def compile_graph(
         require_pairs(model.signature(), options.state)
         model = with_state(model, options) if isinstance(model, Graph) else model
     if backend.interpreter is None:
-        steering = Steering(forced=forced, choices=Choices.of(options, target))
+        cache_options = options if is_for_cache else None
+        steering = Steering(forced=forced, choices=Choices.of(options, target), cache_options=cache_options)
         return compile_with_report(model, backend, target, steering, progress).artifact
     signature = model.signature()
     Scheduler(plugins.installed(), target, forced).require_forced_was_used()
@@ -98,7 +104,8 @@ def _compile(
     scheduler.require_forced_was_used()
 
     signature, body = (divided.whole, divided.body) if kept is None else kept.added_to(divided.whole, divided.body)
-    artifact, lowered = link_programs(signature, body, [part.program for part in parts], backend, target, progress)
+    programs = [part.program for part in parts]
+    artifact, lowered = link_programs(signature, body, programs, backend, target, progress, steering.cache_options)
     if steering.choices is not None:
         artifact = replace(artifact, warnings=steering.choices.warnings())
         artifact.warn()

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tilewright import ops
 from tilewright.compiler.choosing import Forced, TemplateChooser
 from tilewright.compiler.inlining import inline_cheap_stages
+from tilewright.compiler.kernel_identity import Identifier, KernelIdentity
 from tilewright.compiler.renaming import SizeRenamer, anonymous
 from tilewright.compiler.steps import Argument, KernelSource, Use, argument_for
 from tilewright.dispatch.knobs import Candidate, Config
@@ -21,9 +24,10 @@ from tilewright.graph.graph import call_of, is_constant, operation_of
 from tilewright.ir import expr
 from tilewright.ir.compute import compute
 from tilewright.ir.index import Dim, as_index, volume
+from tilewright.ir.rewrite import Rewriter
 from tilewright.ir.scan import Scan
 from tilewright.ir.tensor import Compute, Tensor, placeholder, stages
-from tilewright.ir.tree import Block, LoopKind, LoopTree, StepBlock, blocks_in, loops_in, nest_of
+from tilewright.ir.tree import Block, LoopKind, StepBlock, blocks_in, loops_in, nest_of
 from tilewright.schedule import Schedule
 from tilewright.target import Target
 
@@ -48,12 +52,25 @@ class _Anchor:
         return all(self.use.config[name] == knob.default for name, knob in self.use.knobs.items())
 
 
+class _Built(NamedTuple):
+    """A kernel, as it serves the groups of one structure."""
+
+    kernel: KernelSource
+    placeholders: list[Tensor]
+    """One for each of a group's inputs."""
+    inputs: list[Tensor]
+    """For each of the kernel's inputs, a placeholder or a constant that is made from placeholders."""
+
+
 class Scheduler(TemplateChooser):
-    """Builds the kernels of one compile. Groups of the same structure share a kernel."""
+    """Builds the kernels of one compile. Groups share a kernel if their structure or their computes are the same."""
 
     def __init__(self, registry: Catalogue, target: Target, forced: Forced | None) -> None:
         super().__init__(registry, target, forced)
-        self._kernels: dict[Hashable, tuple[KernelSource, list[Tensor]]] = {}
+        self._kernels: dict[Hashable, _Built] = {}
+        self._identifier = Identifier()
+        self._by_digest: dict[str, KernelSource] = {}
+        self._is_steered = forced is not None
         self._by_anonymous_key: dict[Hashable, tuple[Hashable, tuple[Dim, ...]]] = {}
         """For each key without the names of its sizes: the first key of that kind, and its sizes."""
         self._literals: dict[Hashable, list[expr.Expr | None]] = {}
@@ -85,14 +102,10 @@ class Scheduler(TemplateChooser):
         }
         key = structure, *map(literals.get, inputs)
         if key not in self._kernels and not self._reuse_with_other_sizes(key, group.label):
-            placeholders = [_placeholder_for(x, literals.get(x)) for x in inputs]
-            tree, uses = self._schedule(group, template, tuned, placeholders, literals)
-            read = {own for own, x in zip(placeholders, inputs, strict=True) if x in group.operands}
-            operands = (x for x in tree.inputs if x in read or any(read.intersection(s.inputs) for s in stages([x])))
-            self._kernels[key] = KernelSource(tree, group.label, frozenset(operands), uses), placeholders
-        kernel, placeholders = self._kernels[key]
+            self._kernels[key] = self._build(group, template, tuned, literals)
+        kernel, placeholders, kernel_inputs = self._kernels[key]
         actual = {own: x for own, x in zip(placeholders, inputs, strict=True) if x not in literals}
-        return kernel, [argument_for(tensor, actual) for tensor in kernel.tree.inputs]
+        return kernel, [argument_for(tensor, actual) for tensor in kernel_inputs]
 
     def _reuse_with_other_sizes(self, key: Hashable, label: str) -> bool:
         """Give a key the kernel of an earlier one that differs only in its sizes' names. Say if there is one."""
@@ -102,35 +115,60 @@ class Scheduler(TemplateChooser):
         first_key, first_sizes = self._by_anonymous_key.setdefault(anonymous_key, (key, sizes))
         if first_key not in self._kernels:
             return False
-        kernel, placeholders = self._kernels[first_key]
+        first = self._kernels[first_key]
         renamer = SizeRenamer(dict(zip(first_sizes, sizes, strict=True)))
-        self._kernels[key] = replace(kernel, label=label, renames=(kernel, renamer)), placeholders
+        self._kernels[key] = first._replace(kernel=replace(first.kernel, label=label, renames=(first.kernel, renamer)))
         return True
+
+    def _build(
+        self, group: Group, template: Template | None, tuned: Candidate | None, literals: dict[Tensor, expr.Expr]
+    ) -> _Built:
+        """Compute the group on placeholders. Scheduling is put off, since the kernel may be one that exists already."""
+        placeholders = [_placeholder_for(x, literals.get(x)) for x in group.inputs]
+        pairs = list(zip(placeholders, group.inputs, strict=True))
+        constants = [own for own, x in pairs if is_constant(x) and x not in literals]
+        results, anchor = self._compute(group, placeholders, template, tuned, {})
+        s = Schedule(results, given=_known_ahead(results, constants, anchor), in_place=group.overwrites is not None)
+        inputs = s.tree.inputs
+        read = {own for own, x in pairs if x in group.operands}
+        is_operand = [x in read or any(read.intersection(stage.inputs) for stage in stages([x])) for x in inputs]
+        identity = self._identifier.identify(
+            results, inputs, is_operand, constants, group.overwrites is not None, tuned, _choices(anchor)
+        )
+        if identity is not None and identity.digest in self._by_digest:
+            return _Built(_with_sizes(self._by_digest[identity.digest], identity, group.label), placeholders, inputs)
+
+        @functools.cache
+        def schedule() -> list[Use]:
+            return self._schedule(s, group, anchor, template, tuned, placeholders, constants)
+
+        if tuned is not None or self._is_steered:  # The caller must know now whether its choice applies.
+            schedule()
+        operands = frozenset(x for x, chosen in zip(inputs, is_operand, strict=True) if chosen)
+        kernel = KernelSource(s.tree, group.label, operands, schedule, identity)
+        if identity is not None:
+            self._by_digest[identity.digest] = kernel
+        return _Built(kernel, placeholders, inputs)
 
     def _schedule(
         self,
+        s: Schedule,
         group: Group,
+        anchor: _Anchor | None,
         template: Template | None,
         tuned: Candidate | None,
         placeholders: list[Tensor],
-        literals: dict[Tensor, expr.Expr],
-    ) -> tuple[LoopTree, list[Use]]:
-        """Compute the group on placeholders, and schedule that once for each of its template's variants."""
-        results, anchor = self._compute(group, placeholders, template, tuned, {})
-        constants = [
-            own for own, x in zip(placeholders, group.inputs, strict=True) if is_constant(x) and x not in literals
-        ]
-        given = _known_ahead(results, constants, anchor)
-
-        s = Schedule(results, given=given, in_place=group.overwrites is not None)
+        constants: list[Tensor],
+    ) -> list[Use]:
+        """Schedule the group's computes, and again for each of its template's variants."""
         if anchor is None:
-            return s.tree, self._apply(s, None, {}, tuned)
+            return self._apply(s, None, {}, tuned)
         uses = [anchor.use, *self._apply(s, anchor, anchor.use.config, None)]
         # A config that was tuned or forced was chosen for every size.
         for variant in anchor.template.variants(anchor.work, anchor.use.config) if anchor.has_default_config else ():
             if unknown := variant.config.keys() - anchor.use.knobs.keys():
                 raise Error(f"a variant of {anchor.template} sets '{min(unknown)}', which is not one of its knobs")
-            own_results = results
+            own_results = s.tree.outputs
             own_anchor: _Anchor | None = anchor
             if variant.recomputes:
                 own_results, own_anchor = self._compute(group, placeholders, template, tuned, variant.config)
@@ -140,7 +178,7 @@ class Scheduler(TemplateChooser):
             other.tree.inputs = s.tree.inputs
             self._apply(other, own_anchor, {**anchor.use.config, **variant.config}, None)
             s.tree.variants.append((as_index(variant.size) - variant.at_most - 1, other.tree))
-        return s.tree, uses
+        return uses
 
     def _compute(
         self,
@@ -187,6 +225,23 @@ class Scheduler(TemplateChooser):
                 use.owner.schedule(s, block, self._target, use.config)
                 uses.append(use)
         return uses
+
+
+def _choices(anchor: _Anchor | None) -> object:
+    """Return all that a template's schedule is given besides the computes."""
+    if anchor is None:
+        return None
+    template, work = anchor.template, anchor.work
+    code = type(template).__module__, type(template).__qualname__, template.full_name
+    return code, anchor.use.config, work.call.definition, work.inputs, work.constant, work.stages.result
+
+
+def _with_sizes(kernel: KernelSource, identity: KernelIdentity, label: str) -> KernelSource:
+    """Return a kernel that runs the code of one with the same digest, on its own symbolic sizes."""
+    assert kernel.identity is not None
+    pairs = zip(kernel.identity.sizes, identity.sizes, strict=True)
+    names = {old: new for old, new in pairs if old is not new}
+    return replace(kernel, label=label, renames=(kernel, SizeRenamer(names) if names else Rewriter()))
 
 
 def _storable(result: Tensor, *, is_templated: bool) -> Tensor:

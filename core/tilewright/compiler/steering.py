@@ -12,6 +12,7 @@ from tilewright.compiler.steps import Argument, KernelSource
 from tilewright.errors import LimitError
 from tilewright.graph.fuse import Group
 from tilewright.lower import lowering_for
+from tilewright.runtime.options import Options
 from tilewright.target import Target
 
 
@@ -21,6 +22,8 @@ class Steering:
 
     forced: Forced | None = None
     choices: Choices | None = None
+    cache_options: Options | None = None
+    """The options of a compile that goes through the cache, and so may take kernels from other entries."""
     keeps_results: bool = False
     """Whether the model also gives back what each kernel read and wrote, as `compiler/keeping.py` describes."""
 

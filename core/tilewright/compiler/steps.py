@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tilewright.compiler.renaming import SizeRenamer
+from tilewright.compiler.kernel_identity import KernelIdentity
 from tilewright.dispatch.knobs import Config, Knobs
 from tilewright.dispatch.registry import Verdict
 from tilewright.dispatch.template import Rule, Template
 from tilewright.evaluate import evaluate
 from tilewright.ir.index import Index, Size, as_index
+from tilewright.ir.rewrite import Rewriter
 from tilewright.ir.tensor import Array, Tensor, stages
 from tilewright.ir.tree import LoopTree
 
@@ -30,28 +31,40 @@ class Use(NamedTuple):
 
 @dataclass(eq=False)
 class KernelSource:
-    """A scheduled kernel that has yet to be lowered."""
+    """A kernel that has yet to be lowered. It is scheduled only if something asks for its `tree` or its `uses`."""
 
-    tree: LoopTree
+    draft: LoopTree
+    """The tree, which may not be scheduled yet. Its inputs and outputs are final."""
     label: str
     operands: frozenset[Tensor] = frozenset()
     """The inputs that a template's own operator reads, and not those that only its epilogue reads."""
-    uses: Sequence[Use] = ()
-    renames: tuple[KernelSource, SizeRenamer] | None = None
+    schedule: Callable[[], Sequence[Use]] = tuple
+    """Schedules the draft in place the first time that it is called, and says what did so."""
+    identity: KernelIdentity | None = None
+    renames: tuple[KernelSource, Rewriter] | None = None
     """If this is another kernel, launched with other symbolic sizes: that kernel, and what exchanges the sizes."""
+
+    @property
+    def tree(self) -> LoopTree:
+        self.schedule()
+        return self.draft
+
+    @property
+    def uses(self) -> Sequence[Use]:
+        return self.schedule()
 
     @property
     def original(self) -> KernelSource:
         """The kernel whose code this one runs."""
-        return self if self.renames is None else self.renames[0]
+        return self if self.renames is None else self.renames[0].original
 
     def size(self, in_tree: Size) -> Index:
         """Return what a size of the tree, or of the code that is made from it, stands for in this kernel."""
-        return as_index(in_tree) if self.renames is None else self.renames[1].index(as_index(in_tree))
+        return as_index(in_tree) if self.renames is None else self.renames[1].index(self.renames[0].size(in_tree))
 
     @property
     def parameters(self) -> list[Tensor]:
-        return [*self.tree.inputs, *self.tree.outputs]
+        return [*self.draft.inputs, *self.draft.outputs]
 
 
 @dataclass(frozen=True)

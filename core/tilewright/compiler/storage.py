@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.compiler.narrowing import narrowed
 from tilewright.compiler.steps import Argument, Packed, Step
@@ -17,7 +17,7 @@ from tilewright.ir.dtype import DType
 from tilewright.ir.index import volume
 from tilewright.ir.rewrite import typical
 from tilewright.ir.tensor import Tensor
-from tilewright.ir.tree import StepBlock
+from tilewright.ir.tree import LoopTree, StepBlock
 from tilewright.lower import Stored, lowering_for
 from tilewright.lower.float16 import fits_float16
 from tilewright.target import Target
@@ -34,6 +34,22 @@ class _Choice(NamedTuple):
     passed: Argument
     form: Stored
     tables: tuple[Packed, ...] = ()
+
+
+class _Parameters(Sequence[tuple[LoopTree, Tensor]]):
+    """The tree and the parameter of each use. A kernel is scheduled only if the lowering looks at its tree."""
+
+    def __init__(self, uses: _Uses) -> None:
+        self._uses = uses
+
+    def __len__(self) -> int:
+        return len(self._uses)
+
+    def __getitem__(self, position: Any) -> Any:
+        if isinstance(position, slice):
+            return _Parameters(self._uses[position])
+        step, tensor = self._uses[position]
+        return step.kernel.tree, tensor
 
 
 class StorageChooser:
@@ -75,7 +91,7 @@ def choose_storage(steps: Sequence[Step], visible: Container[object], target: Ta
 
 def _choose(argument: Argument, uses: _Uses, target: Target) -> _Choice:
     whole = _tensor_of(argument)
-    parameters = [(step.kernel.tree, tensor) for step, tensor in uses]
+    parameters = _Parameters(uses)
     lowering = lowering_for(target)
     if isinstance(argument, Packed) and _is_large(whole) and (narrow := narrowed(argument)):
         form = lowering.storage(whole, narrow.values.recipe.dtype, parameters)

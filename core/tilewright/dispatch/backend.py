@@ -30,6 +30,14 @@ class Codegen:
         """Return all the code that the loader needs, by name."""
         raise Error(f"the code generator of target '{target}' has no method 'link'; its plugin must define one")
 
+    def renamed(self, code: bytes, old: str, new: str) -> bytes:
+        """Return what `compile` gave for the kernel named `old`, as it would be for one named `new`.
+
+        With this method, models take kernels from each other's cache entries. Define it only if each kernel is one
+        launch on the host, and if its code cannot go stale.
+        """
+        raise NotImplementedError
+
     def package(self, artifact: Artifact, name: str, target: Target) -> dict[str, bytes] | None:
         """Return the files of an export as a native library, by name. With None, an export holds what `link` gave."""
         return None

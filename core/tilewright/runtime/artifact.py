@@ -6,6 +6,7 @@ import importlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from tilewright.errors import Error
 from tilewright.runtime.defaults import with_defaults
@@ -16,6 +17,15 @@ from tilewright.runtime.weights import Weights
 
 class Stale(Error):
     """Raised by a loader that finds another device or driver than the code was built for. The cache then misses."""
+
+
+class ReusableKernel(NamedTuple):
+    """A kernel that other models may take from the cache."""
+
+    name: str
+    """Its name in the artifact's code."""
+    record: Any
+    """How to launch it, as data that JSON can hold."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,8 @@ class Artifact:
     """What the compile had to say. A cache hit says it again."""
     seed: int | None = None
     """For an export with a C interface: the seed of its runs, if it was given one."""
+    kernels: Mapping[str, ReusableKernel] = field(default_factory=dict)
+    """For an artifact on its way into the cache: its kernels, by their keys."""
 
     def warn(self) -> None:
         for warning in self.warnings:

@@ -3,10 +3,14 @@
 An entry is named KEY.twc, or KEY-DIGEST.twc if the model has external files, so that models which differ only in those
 each have their own. It is:
 
-    magic (8 bytes) | format version (4) | header length (4) | checksum (16) | JSON header | code | small weights
+    magic (8 bytes) | format version (4) | the lengths of the next three parts (4 each) | checksum (16)
+    | kernels' keys | kernels' JSON records | JSON header | code | small weights
 
-The checksum is XXH3-128 of the header and the code, and the header has the digest of each weight. Numbers are
+The checksum is XXH3-128 of all from the keys to the code, and the header has the digest of each weight. Numbers are
 little-endian. The other weights are in files that entries share, which `weight_files.py` describes.
+
+Each kernel has a key of its own, by which a compile of another model finds it. A kernel needs no file of its own, so
+it is as private as its entry, and it is evicted with the last entry that uses it.
 """
 
 import contextlib
@@ -19,21 +23,22 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import xxhash
 
 from tilewright.errors import Error
 from tilewright.runtime import cache_files, stamps, weight_files
-from tilewright.runtime.artifact import Artifact
+from tilewright.runtime.artifact import Artifact, ReusableKernel
 from tilewright.runtime.cache_files import OTHERS_ACCESS, OTHERS_WRITE, open_trusted
 from tilewright.runtime.cache_files import folder as folder
 from tilewright.runtime.plan_json import plan_from_json, plan_to_json
 from tilewright.runtime.weights import WeightAllocator, Weights
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _MAGIC = b"tilewrit"
-_PREFIX = struct.Struct("<8sII16s")
+_PREFIX = struct.Struct("<8sIIII16s")
+_KEY_BYTES = 16
 _SHARED_FROM_BYTES = 128 << 10
 """A weight of this size is in a file that entries share. Opening one for less would cost more than it saves."""
 
@@ -41,6 +46,8 @@ _BASE_LIMIT_BYTES = 4096 << 20
 _LARGE_MODELS_KEPT = 3
 _OURS = re.compile(r"[0-9a-f]{32}(-[0-9a-f]{32})?\.(twc|tww|tws|[0-9a-f]{16}\.tmp)")
 _ABANDONED_AFTER_S = 3600
+_ENTRIES_SEARCHED = 256
+"""Kernels are looked for in this many entries, the most recently used, so that a full cache slows no compile."""
 
 _log = logging.getLogger("tilewright")
 
@@ -73,6 +80,28 @@ def load(key: str, digests: Callable[[Iterable[str]], Mapping[str, str]]) -> Art
         return None
     _mark_used(path, files)
     return artifact
+
+
+def load_kernels(keys: Iterable[str]) -> dict[str, tuple[ReusableKernel, bytes]]:
+    """Return those of these kernels that some entry has, each with its code."""
+    wanted = {bytes.fromhex(key) for key in keys}
+    found = {}
+    for path in [path for path, _ in entries() if path.suffix == ".twc"][:_ENTRIES_SEARCHED]:
+        if not wanted:
+            break
+        # An unusable entry is reported when its own model is compiled.
+        with contextlib.suppress(OSError, Error), open_trusted(path) as file:
+            listed = _split_keys(file.read(_read_prefix(file)[0][0]))
+            if wanted.isdisjoint(listed):
+                continue
+            file.seek(0)
+            head = _read_head(file)
+            code = _read_code(file, head)
+            for key, (name, record) in zip(_split_keys(head.keys), json.loads(head.records), strict=True):
+                if key in wanted:
+                    wanted.remove(key)
+                    found[key.hex()] = ReusableKernel(name, record), code[name]
+    return found
 
 
 def store(key: str, artifact: Artifact) -> Artifact:
@@ -158,7 +187,7 @@ def _locations(key: str) -> list[str]:
     with contextlib.suppress(OSError):
         for path in folder().glob(f"{key}-*.twc"):
             with contextlib.suppress(OSError, Error, LookupError, AttributeError), open_trusted(path) as file:
-                sources = _read_header(file)[0]["sources"]
+                sources = _read_head(file).header["sources"]
                 if _path(key, sources) == path:
                     return list(sources)
     return []
@@ -202,44 +231,74 @@ def _entry_contents(artifact: Artifact, name: str, files: Sequence[str]) -> list
         "sources": dict(artifact.sources),
         "warnings": artifact.warnings,
     }
-    parts = [json.dumps(header).encode(), *artifact.code.values()]
+    keys = b"".join(map(bytes.fromhex, artifact.kernels))
+    records = json.dumps([*artifact.kernels.values()]).encode()
+    parts = [keys, records, json.dumps(header).encode(), *artifact.code.values()]
     checksum = xxhash.xxh3_128()
     for part in parts:
         checksum.update(part)
     small_weights = (array.data for array in artifact.weights.arrays if array.size < _SHARED_FROM_BYTES)
-    return [_PREFIX.pack(_MAGIC, FORMAT_VERSION, len(parts[0]), checksum.digest()), *parts, *small_weights]
+    return [_PREFIX.pack(_MAGIC, FORMAT_VERSION, *map(len, parts[:3]), checksum.digest()), *parts, *small_weights]
 
 
-def _read_header(file: BinaryIO) -> tuple[dict[str, Any], bytes, bytes]:
-    """The header, its text, and the checksum that the entry should have."""
+class _Head(NamedTuple):
+    """What comes before an entry's code."""
+
+    keys: bytes
+    records: bytes
+    text: bytes
+    header: dict[str, Any]
+    """The same as `text`, parsed."""
+    checksum: bytes
+
+
+def _split_keys(keys: bytes) -> list[bytes]:
+    return [keys[start : start + _KEY_BYTES] for start in range(0, len(keys), _KEY_BYTES)]
+
+
+def _read_prefix(file: BinaryIO) -> tuple[list[int], bytes]:
+    """The lengths of the keys, the records and the header, and the checksum that the entry should have."""
     prefix = file.read(_PREFIX.size)
-    size = os.fstat(file.fileno()).st_size
     if len(prefix) < _PREFIX.size or not prefix.startswith(_MAGIC):
         raise Error("it is not a compiled model")
-    _, version, header_size, expected = _PREFIX.unpack(prefix)
+    _, version, *lengths, checksum = _PREFIX.unpack(prefix)
     if version != FORMAT_VERSION:
         raise Error(f"it has format version {version}, and this release reads version {FORMAT_VERSION}")
-    text = file.read(min(header_size, size))
+    if sum(lengths) > os.fstat(file.fileno()).st_size:
+        raise Error("it is truncated or damaged")
+    return lengths, checksum
+
+
+def _read_head(file: BinaryIO) -> _Head:
+    lengths, checksum = _read_prefix(file)
+    keys, records, text = map(file.read, lengths)
     try:
         header = json.loads(text)
         small_weights = sum(length for _, length in header["weights"] if length < _SHARED_FROM_BYTES)
-        whole = _PREFIX.size + header_size + sum(header["code"].values()) + small_weights == size
+        size = _PREFIX.size + sum(lengths) + sum(header["code"].values()) + small_weights
     except (ValueError, LookupError, TypeError, AttributeError):
-        whole = False
-    if not whole:
+        size = -1
+    if size != os.fstat(file.fileno()).st_size:
         raise Error("it is truncated or damaged")
-    return header, text, expected
+    return _Head(keys, records, text, header, checksum)
+
+
+def _read_code(file: BinaryIO, head: _Head) -> dict[str, bytes]:
+    """Read each piece of code, and check it and the head against the checksum."""
+    code = {name: file.read(length) for name, length in head.header["code"].items()}
+    checksum = xxhash.xxh3_128()
+    for part in (head.keys, head.records, head.text, *code.values()):
+        checksum.update(part)
+    if checksum.digest() != head.checksum:
+        raise Error("its checksum does not match")
+    return code
 
 
 def _read(file: BinaryIO, entry: str) -> tuple[Artifact, list[str]]:
     """Return the artifact, and the names of the files of its weights."""
-    header, text, expected = _read_header(file)
-    checksum = xxhash.xxh3_128(text)
-    code = {name: file.read(length) for name, length in header["code"].items()}
-    for part in code.values():
-        checksum.update(part)
-    if checksum.digest() != expected:
-        raise Error("its checksum does not match")
+    head = _read_head(file)
+    header = head.header
+    code = _read_code(file, head)
     if header.get("name") != entry:
         raise Error("it was renamed, and holds another model")
     plan = plan_from_json(header["plan"])

@@ -55,12 +55,12 @@ _KINDS: dict[str, tuple[type[Any], dict[str, str]]] = {
     "if": (Branch, {"label": "plain", "condition": "condition", "then": "statements", "otherwise": "statements"}),
     "while": (While, {"label": "plain", "iteration": "dim", "condition": "condition", "body": "statements"}),
 }
-"""The class of each kind of statement. Each field names the method of `_Writer` and `_Reader` that converts it."""
+"""The class of each kind of statement. Each field names the method of the writer and the reader that converts it."""
 _KIND_OF_CLASS = {statement_class: kind for kind, (statement_class, _) in _KINDS.items()}
 
 
 def plan_to_json(plan: Plan) -> dict[str, Any]:
-    writer = _Writer()
+    writer = JSONWriter()
     signature = plan.signature
     state = [
         [x.name, x.axis, *writer.sizes([x.length, x.next_length]), x.is_tiled, x.is_narrowed] for x in signature.state
@@ -81,7 +81,7 @@ def plan_to_json(plan: Plan) -> dict[str, Any]:
 
 
 def plan_from_json(data: dict[str, Any]) -> Plan:
-    reader = _Reader(data["sizes"])
+    reader = JSONReader(data["sizes"])
     optional_inputs, assumed, unread = data.get("provisos", ([], [], []))
     signature = Signature(
         reader.infos(data["inputs"]),
@@ -96,13 +96,16 @@ def plan_from_json(data: dict[str, Any]) -> Plan:
     return Plan(signature, reader.statements(data["body"]), tuple(data["updated_inputs"]))
 
 
-class _Writer:
-    def __init__(self) -> None:
+class JSONWriter:
+    """Turns the parts of a Plan into JSON. The `given` sizes count as the first rows, and are left out of the table."""
+
+    def __init__(self, given: Iterable[Dim] = ()) -> None:
         self.table: list[list[Any]] = []
-        self._rows: dict[object, int] = {}
+        self._rows: dict[object, int] = {dim: row for row, dim in enumerate(given)}
+        self._first_row = len(self._rows)
 
     def _add(self, node: object, row: list[Any]) -> None:
-        self._rows[node] = len(self.table)
+        self._rows[node] = self._first_row + len(self.table)
         self.table.append(row)
 
     def size(self, size: Size) -> Any:
@@ -181,9 +184,11 @@ class _Writer:
         return written
 
 
-class _Reader:
-    def __init__(self, table: Iterable[list[Any]]) -> None:
-        self._nodes: list[Any] = []
+class JSONReader:
+    """Reads what a `JSONWriter` wrote. The `given` sizes take the places of those that it was given."""
+
+    def __init__(self, table: Iterable[list[Any]], given: Iterable[Dim] = ()) -> None:
+        self._nodes: list[Any] = [dim.index for dim in given]
         for kind, *operands in table:
             self._nodes.append(self._node(kind, operands))
 

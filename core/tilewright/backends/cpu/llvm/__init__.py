@@ -18,15 +18,35 @@ from tilewright.target.extensions import family
 
 __all__ = ["LLVMCodegen"]
 
+_LONG_SYMBOL = "kernel".ljust(63, "_")
+"""Every kernel is compiled under this name, which leaves room in its object file for any other."""
+
+
+def _padded(name: str) -> bytes:
+    assert len(name) <= len(_LONG_SYMBOL)
+    return name.encode().ljust(len(_LONG_SYMBOL) + 1, b"\0")
+
 
 class LLVMCodegen(Codegen):
     loader = "tilewright.runtime.native:NativeExecutable"
 
     def compile(self, kernels: Iterable[FlatKernel], count: int, target: Target) -> list[bytes]:
-        texts = (emit_kernel(kernel, target) for kernel in kernels)
         if target.is_export:  # They will be compiled together, by `package`.
-            return [text.encode() for text in texts]
-        return compile_modules(texts, count, target.triple, target.threads)
+            return [emit_kernel(kernel, target).encode() for kernel in kernels]
+        names = []
+
+        def text_of(kernel: FlatKernel) -> str:
+            names.append(kernel.name)
+            return emit_kernel(kernel, target, _LONG_SYMBOL)
+
+        objects = compile_modules(map(text_of, kernels), count, target.triple, target.threads)
+        return [self.renamed(code, _LONG_SYMBOL, name) for code, name in zip(objects, names, strict=True)]
+
+    def renamed(self, code: bytes, old: str, new: str) -> bytes:
+        """Overwrite the name in the object file's table of strings, which comes after its code and constants."""
+        before, found, after = code.rpartition(_padded(old))
+        assert found, f"the object file has no symbol '{old}'"
+        return before + _padded(new) + after
 
     def link(self, plan: Plan, kernels: dict[str, bytes], target: Target) -> dict[str, bytes]:
         if target.is_export:  # The Plan is compiled with the functions that call it, by `package`.

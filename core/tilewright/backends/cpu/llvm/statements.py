@@ -23,8 +23,8 @@ from tilewright.runtime.abi import Context
 from tilewright.target import Target
 
 
-def emit_kernel(kernel: FlatKernel, target: Target) -> str:
-    """The LLVM text of a kernel, with the calling convention of `runtime.abi`."""
+def emit_kernel(kernel: FlatKernel, target: Target, symbol: str | None = None) -> str:
+    """The LLVM text of a kernel, with the calling convention of `runtime.abi`. Its symbol is its name by default."""
     module = Module(target=target)
     code = Builder(module)
     for position, buffer in enumerate(kernel.arguments):
@@ -35,7 +35,7 @@ def emit_kernel(kernel: FlatKernel, target: Target) -> str:
         code, Value("ptr", "%context"), frozenset(kernel.arguments) - flat.written(kernel.body), kernel.sites
     )
     _FunctionEmitter(frame, {"arena": Value("ptr", "%workspace")}).body(kernel.body)
-    code.finish(f"void @{kernel.name}(ptr %arguments, ptr %sizes, ptr %workspace, ptr %context)")
+    code.finish(f"void @{symbol or kernel.name}(ptr %arguments, ptr %sizes, ptr %workspace, ptr %context)")
     return str(module)
 
 
