@@ -38,6 +38,7 @@ _MAX_PRODUCT_COMPLEXITY = 512
 _MAX_MERGED_DIVISOR = 2**40
 """Divisions in a row become one only up to this divisor, so that a long chain's constants still fit 64 bits."""
 
+_NO_USES: Uses = frozenset()
 _serials = itertools.count()
 _atoms: InternTable[Atom] = InternTable()
 _indices: InternTable[Index] = InternTable()
@@ -188,12 +189,17 @@ class Index:
         self.const = const
         lo: float = const
         hi: float = const
-        uses: Uses = frozenset()
+        uses = _NO_USES
         for atom, coef in terms:
-            lo += coef * (atom.lo if coef > 0 else atom.hi)
-            hi += coef * (atom.hi if coef > 0 else atom.lo)
+            if coef > 0:
+                lo += coef * atom.lo
+                hi += coef * atom.hi
+            else:
+                lo += coef * atom.hi
+                hi += coef * atom.lo
             uses = uses | atom.uses if uses else atom.uses
-        self.lo, self.hi = lo, hi
+        self.lo = lo
+        self.hi = hi
         self.uses = uses
 
     @property
@@ -234,6 +240,8 @@ class Index:
         return from_index(self).astype(dtype)
 
     def __add__(self, other: IndexLike) -> Index:
+        if type(other) is int:
+            return from_sorted_terms(self.terms, self.const + other) if other else self
         if isinstance(other, Index):
             if self.terms and other.terms:
                 return linear(self.terms + other.terms, self.const + other.const)
@@ -251,13 +259,17 @@ class Index:
         if isinstance(other, Index):
             if not other.terms:
                 return from_sorted_terms(self.terms, self.const - other.const)
-            return linear((*self.terms, *((atom, -coef) for atom, coef in other.terms)), self.const - other.const)
+            return linear([*self.terms, *[(atom, -coef) for atom, coef in other.terms]], self.const - other.const)
         return self + -operator.index(other) if hasattr(other, "__index__") else NotImplemented
 
     def __rsub__(self, other: int) -> Index:
         return -self + other
 
     def __mul__(self, other: IndexLike) -> Index:
+        if type(other) is int and other:
+            if other == 1:
+                return self
+            return from_sorted_terms(tuple([(atom, coef * other) for atom, coef in self.terms]), self.const * other)
         if not isinstance(other, Index) and not hasattr(other, "__index__"):
             return NotImplemented
         other = as_index(other)
@@ -271,7 +283,7 @@ class Index:
                 self = with_named_terms(self)
                 other = with_named_terms(other)
         scale = other.const
-        scaled = tuple((atom, coef * scale) for atom, coef in self.terms) if scale else ()
+        scaled = tuple([(atom, coef * scale) for atom, coef in self.terms]) if scale else ()
         if not other.terms:
             return from_sorted_terms(scaled, self.const * scale)
         crossed = [(product((*factors_of(a), *factors_of(b))), i * j) for a, i in self.terms for b, j in other.terms]
@@ -318,9 +330,13 @@ def from_sorted_terms(terms: Terms, const: int) -> Index:
     if not terms:
         return _constant_index(const)
     # Keys hold serial numbers, not atoms, so that a stale entry keeps no tensor alive.
-    key = (const, *[(atom.serial, coef) for atom, coef in terms])
-    found = _indices.get(key)
-    return _indices.add(key, Index(terms, const)) if found is None else found
+    numbers = [const]
+    for atom, coef in terms:
+        numbers += atom.serial, coef
+    key = tuple(numbers)
+    if (reference := _indices.reference(key)) is not None and (found := reference()) is not None:
+        return found
+    return _indices.add(key, Index(terms, const))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -335,7 +351,11 @@ def linear(terms: Iterable[tuple[Atom, int]], const: int = 0) -> Index:
         serial = term[0].serial
         earlier = merged.get(serial)
         merged[serial] = term if earlier is None else (term[0], earlier[1] + term[1])
-    return from_sorted_terms(tuple([term for _, term in sorted(merged.items()) if term[1]]), const)
+    kept = []
+    for serial in sorted(merged):
+        if (term := merged[serial])[1]:
+            kept.append(term)
+    return from_sorted_terms(tuple(kept), const)
 
 
 def as_index(value: IndexLike) -> Index:
@@ -483,8 +503,9 @@ def _take_multiples(x: Index, divisor: Index) -> tuple[Index, Index]:
         d = divisor.const
         if d <= 0:
             raise Error(f"an index can be divided only by a positive number, not by {d}")
-        quotient = linear(((atom, coef // d) for atom, coef in x.terms if coef % d == 0), x.const // d)
-        return quotient, linear((term for term in x.terms if term[1] % d), x.const % d)
+        multiples = tuple([(atom, coef // d) for atom, coef in x.terms if coef % d == 0])
+        others = tuple([term for term in x.terms if term[1] % d]) if multiples else x.terms
+        return from_sorted_terms(multiples, x.const // d), from_sorted_terms(others, x.const % d)
     leading, leading_coef = max(divisor.terms, key=lambda term: len(factors_of(term[0])))
     needed = factors_of(leading)
     quotient = ZERO
@@ -571,12 +592,16 @@ class Expr:
         self.op = op
         self.dtype = dtype
         self.args = args
-        uses: Uses = frozenset()
-        if op != "const":
-            for arg in args:
-                uses |= {arg} if isinstance(arg, Memory) else arg.uses
+        uses = _NO_USES
+        depth = 0
+        for arg in () if op == "const" else args:
+            if isinstance(arg, Expr) and arg.depth > depth:
+                depth = arg.depth
+            more = frozenset((arg,)) if isinstance(arg, Memory) else arg.uses
+            if not more <= uses:  # Expressions share their sets where they can, which leaves less to collect.
+                uses = more if uses <= more else uses | more
         self.uses = uses
-        self.depth: int = 1 + max([arg.depth for arg in args if isinstance(arg, Expr)], default=0)
+        self.depth: int = 1 + depth
 
     def astype(self, dtype: DTypeLike) -> Expr:
         dtype = as_dtype(dtype)
@@ -674,8 +699,9 @@ def make(op: str, dtype: DType, *args: Any) -> Expr:
                     return other if this is neutral else this  # type: ignore[no-any-return]
     # Keys hold ids, not objects, so that a stale entry keeps no tensor alive.
     key = (op, dtype, *map(id, args))
-    found = _expressions.get(key)
-    return _expressions.add(key, Expr(op, dtype, args)) if found is None else found
+    if (reference := _expressions.reference(key)) is not None and (found := reference()) is not None:
+        return found
+    return _expressions.add(key, Expr(op, dtype, args))
 
 
 def const(value: float, dtype: DTypeLike) -> Expr:

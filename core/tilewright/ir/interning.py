@@ -19,6 +19,8 @@ class InternTable(Generic[T]):
 
     def __init__(self) -> None:
         self._references: dict[Hashable, weakref.ref[T]] = {}
+        self.reference = self._references.get
+        """Gives the weak reference for a key, or None. It saves the hottest callers a call of `get`."""
         self._sweep_at = _SWEEP_EVERY
         self._new_lock()
         os.register_at_fork(after_in_child=self._new_lock)
@@ -31,18 +33,25 @@ class InternTable(Generic[T]):
         return None if reference is None else reference()
 
     def add(self, key: Hashable, candidate: T) -> T:
-        """Return the object for `key`: `candidate`, unless another thread got there first."""
-        with self._lock:
-            reference = weakref.ref(candidate)
-            if (found := self._references.setdefault(key, reference)()) is not None:
-                candidate = found
-            else:
-                self._references[key] = reference
-            if len(self._references) > self._sweep_at:
+        """Return the object for `key`: `candidate`, unless another thread got there first.
+
+        Adding a key is atomic. Only replacing or removing a dead reference needs the lock.
+        """
+        references = self._references
+        reference = weakref.ref(candidate)
+        if references.setdefault(key, reference) is reference:
+            if len(references) > self._sweep_at:
                 self._sweep()
+            return candidate
+        with self._lock:
+            if (found := references.setdefault(key, reference)()) is not None:
+                return found
+            references[key] = reference
             return candidate
 
     def _sweep(self) -> None:
         """Forget the keys of objects that are gone."""
-        self._references = {key: ref for key, ref in self._references.items() if ref() is not None}
-        self._sweep_at = 2 * len(self._references) + _SWEEP_EVERY
+        with self._lock:
+            for key in [key for key, reference in self._references.copy().items() if reference() is None]:
+                del self._references[key]
+            self._sweep_at = 2 * len(self._references) + _SWEEP_EVERY

@@ -264,8 +264,10 @@ def uses(body: Sequence[Statement]) -> set[object]:
     found: set[object] = set()
     for statement in statements(body):
         if isinstance(statement, Store):
-            found.update(*(part.uses for part in (*statement.targets, *statement.values)))
-            found.update(*(guard.uses for guard in statement.guards))
+            for part in (*statement.targets, *statement.values):
+                found |= part.uses
+            for guard in statement.guards:
+                found |= guard.uses
         elif isinstance(statement, Prefetch):
             found.update(statement.offset.uses, [statement.buffer])
         elif isinstance(statement, Allocate):
@@ -315,10 +317,13 @@ def rewrite(body: Body, rewriter: Rewriter) -> Body:
     result: list[Statement] = []
     for statement in body:
         if isinstance(statement, Store):
-            guards = tuple(guard for guard in map(rewriter.index, statement.guards) if not always_holds(guard))
-            if not any(map(never_holds, guards)):
-                targets, values = (tuple(map(rewriter.expr, part)) for part in (statement.targets, statement.values))
-                result.append(Store(targets, values, guards, statement.lane, statement.intrinsic, statement.exits))
+            if guards := statement.guards:
+                guards = tuple([guard for guard in map(rewriter.index, guards) if not always_holds(guard)])
+                if any(map(never_holds, guards)):
+                    continue
+            targets = tuple(map(rewriter.expr, statement.targets))
+            values = tuple(map(rewriter.expr, statement.values))
+            result.append(Store(targets, values, guards, statement.lane, statement.intrinsic, statement.exits))
         elif isinstance(statement, Prefetch):
             result.append(replace(statement, offset=rewriter.index(statement.offset)))
         elif isinstance(statement, Barrier):

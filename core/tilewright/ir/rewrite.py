@@ -53,21 +53,24 @@ class Rewriter:
         self._done: dict[object, Any] = dict(variables)
 
     def index(self, index: Index) -> Index:
-        if self._is_unaffected(index.uses):
+        is_unaffected = self._is_unaffected
+        if is_unaffected(index.uses):
             return index
         result: Index | None = self._done.get(index)
         if result is None:
             terms: list[tuple[Atom, int]] = []
             const = index.const
             is_sorted = True
-            for atom, coef in index.terms:
-                if self._is_unaffected(atom.uses):
-                    terms.append((atom, coef))
+            for term in index.terms:
+                atom, coef = term
+                if is_unaffected(atom.uses):
+                    terms.append(term)
                 else:
                     part = self._atom(atom)
-                    terms += [(inner, coef * scale) for inner, scale in part.terms]
                     const += coef * part.const
-                    is_sorted = is_sorted and not part.terms
+                    for inner, scale in part.terms:
+                        terms.append((inner, coef * scale))
+                        is_sorted = False
             # Unrolling only drops terms, and then those that remain are in order as they are.
             result = from_sorted_terms(tuple(terms), const) if is_sorted else division.recombine(linear(terms, const))
             self._done[index] = result
@@ -170,6 +173,8 @@ def typical(size: Size, guess: int = 128) -> int:
     """
     if isinstance(size, int):
         return max(size, 1)
+    if not size.terms:
+        return max(size.const, 1)
     pending = [used for used in size.uses if isinstance(used, Named)]
     while pending:
         last = pending[-1]

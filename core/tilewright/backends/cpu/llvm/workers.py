@@ -25,34 +25,46 @@ def compile_modules(texts: Iterable[str], count: int, triple: str, threads: int)
     """Compile `count` modules to object files. `texts` may be a slow generator, and compiling starts as it yields."""
     sources: list[str] = []
     objects: dict[int, bytes] = {}
+    taken_back: set[int] = set()
     waiting: queue.SimpleQueue[int | None] = queue.SimpleQueue()
 
-    def feed(child: subprocess.Popen[bytes]) -> None:
+    def feed(child: subprocess.Popen[bytes], sent: queue.SimpleQueue[int | None]) -> None:
         assert child.stdin
+        with contextlib.suppress(OSError):
+            while (number := waiting.get()) is not None:
+                if number not in taken_back:
+                    sent.put(number)
+                    machine.send(child.stdin, json.dumps([sources[number], triple]).encode())
+        sent.put(None)
+
+    def collect(child: subprocess.Popen[bytes], sent: queue.SimpleQueue[int | None]) -> None:
         assert child.stdout
         with contextlib.suppress(OSError, EOFError):
-            while (number := waiting.get()) is not None:
-                machine.send(child.stdin, json.dumps([sources[number], triple]).encode())
+            while (number := sent.get()) is not None:
                 objects[number] = machine.receive(child.stdout)
 
     children = _start(_worker_count(count, threads))
-    feeders = [threading.Thread(target=feed, args=[child], daemon=True) for child in children]
+    # A thread waits for milliseconds to run. So one keeps a child's pipe full, and does not wait for its answers.
+    pipes = [(child, queue.SimpleQueue[int | None]()) for child in children]
+    helpers = [threading.Thread(target=task, args=pipe, daemon=True) for pipe in pipes for task in (feed, collect)]
     try:
-        for feeder in feeders:
-            feeder.start()
+        for helper in helpers:
+            helper.start()
         for text in texts:
             sources.append(text)
             waiting.put(len(sources) - 1)
         for number in reversed(range(len(sources))):  # From the far end, until we meet the children.
             if number not in objects:
+                taken_back.add(number)
                 objects[number] = machine.compile_module(sources[number], triple)
     finally:
         for child in children:
             waiting.put(None)
             child.kill()
-        for child, feeder in zip(children, feeders, strict=True):
-            if feeder.is_alive():
-                feeder.join()
+        for helper in helpers:
+            if helper.is_alive():
+                helper.join()
+        for child in children:
             with contextlib.suppress(OSError), child:
                 pass
     return [objects[number] for number in range(len(sources))]
