@@ -128,7 +128,8 @@ class _Walk:
             return self._describe((value.operator.name, *value.attrs.items(), value.inputs, value.outputs))
         if isinstance(value, Mapping):
             return self._describe([*value.items()])
-        return self._describe([getattr(value, name) for name in _fields(type(value))])
+        kind: type = type(value)
+        return self._describe([getattr(value, name) for name in _fields(kind)])
 
 
 @functools.cache

@@ -504,8 +504,8 @@ def _take_multiples(x: Index, divisor: Index) -> tuple[Index, Index]:
         if d <= 0:
             raise Error(f"an index can be divided only by a positive number, not by {d}")
         multiples = tuple([(atom, coef // d) for atom, coef in x.terms if coef % d == 0])
-        others = tuple([term for term in x.terms if term[1] % d]) if multiples else x.terms
-        return from_sorted_terms(multiples, x.const // d), from_sorted_terms(others, x.const % d)
+        left = tuple([term for term in x.terms if term[1] % d]) if multiples else x.terms
+        return from_sorted_terms(multiples, x.const // d), from_sorted_terms(left, x.const % d)
     leading, leading_coef = max(divisor.terms, key=lambda term: len(factors_of(term[0])))
     needed = factors_of(leading)
     quotient = ZERO
