@@ -60,7 +60,7 @@ class RunFrame(abc.ABC):
     def _with_sizes_of_output(self, sizes: Sizes, position: int) -> Sizes:
         shape = self.plan.signature.outputs[position].shape
         dims = given_dims(used for size in shape for used in as_index(size).uses)
-        return sizes.updated({dim: int(self.slots[self.layout.dims[dim]]) for dim in dims})
+        return sizes.with_output(position, {dim: int(self.slots[self.layout.dims[dim]]) for dim in dims})
 
     def _grow(self, record: int, size: int, kept: int) -> None:
         slots = self.slots

@@ -106,6 +106,13 @@ class Sizes:
         """Return these sizes with some more, or with new values for some. Nothing is checked."""
         return Sizes(self._signature, {**self.values, **values}, self._origins)
 
+    def with_output(self, position: int, values: Mapping[Dim, int]) -> Sizes:
+        """Return these sizes with those that a run has found for one output. No other output's shape is worked out."""
+        sizes = self.updated(values)
+        sizes.output_shapes = self.output_shapes.copy()
+        sizes.output_shapes[position] = sizes.shape(self._signature.outputs[position].shape)
+        return sizes
+
     def for_part(self, signature: Signature) -> Sizes:
         """Return the sizes with which a part of the model starts, once they have passed that part's checks."""
         return Sizes(signature, {dim: self.values[dim] for dim in signature.initial_dims}, self._origins).checked()
