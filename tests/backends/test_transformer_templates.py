@@ -74,3 +74,14 @@ def test_dense_serves_every_size_from_one_build(template, rng):
     for m, k, n in [(1, 40, 50), (0, 3, 3), (3, 0, 3), (3, 3, 0), (1, 1, 1), *((m, 97, 67) for m in range(2, 18))]:
         a, b = random_array(rng, (m, k)), random_array(rng, (n, k))
         assert_gives(kernel, [a, b], a @ b.T)
+
+
+def test_attention_of_a_single_query_is_a_variant_of_one_build(cpu, rng):
+    queries, keys = tw.dim("queries"), tw.dim("keys")
+    inputs = [tw.placeholder(shape) for shape in [(2, queries, 19), (2, keys, 19), (2, keys, 21), (keys,)]]
+    kernel = tw.build(inputs, spelled_attention(*inputs)[1], cpu)
+    for rows, columns in [(1, 1), (1, 83), (2, 83)]:
+        q, k, v = (random_array(rng, shape) for shape in [(2, rows, 19), (2, columns, 19), (2, columns, 21)])
+        mask = random_array(rng, columns)
+        weights = np.exp(q @ k.swapaxes(1, 2) / 2.5 + mask)
+        assert_close(kernel(q, k, v, mask), weights / weights.sum(-1, keepdims=True) @ v)

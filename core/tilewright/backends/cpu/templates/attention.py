@@ -22,7 +22,7 @@ from tilewright.backends.nests import unroll_and_vectorize
 from tilewright.backends.sizes import even_tile, round_up
 from tilewright.dispatch.knobs import Choice, Config, Count, Knobs
 from tilewright.dispatch.stages import Stages
-from tilewright.dispatch.template import Decline, Template, Workload
+from tilewright.dispatch.template import Decline, Template, Variant, Workload
 from tilewright.ir import expr, index, reduction
 from tilewright.ir.compute import compute
 from tilewright.ir.division import ravel, unravel
@@ -69,11 +69,17 @@ class Fused(Template, op="attention", target="cpu", name="fused"):
             return even_tile(math.ceil(typical(columns) / target.lanes(parts.first.dtype)), most_vectors)
 
         return {
-            "rows": Choice(1, 2, 4, 6, 8, default=_ROWS),
+            "rows": Choice(1, 2, 4, 6, 8, default=1 if parts.first.rows == 1 else _ROWS),
             "key_vectors": Choice(1, 2, 4, default=vectors(parts.first.columns)),
             "value_vectors": Choice(1, 2, 4, default=vectors(parts.second.columns)),
             "row_tiles": Count(1, 4, 16, 128, default=_tiles_in_a_task(parts, target)),
         }
+
+    def variants(self, work: Workload, config: Config) -> Sequence[Variant]:
+        """A decoder's step has a single query. It is told by its keys, whose number is not that of the queries."""
+        first = Attention(work.call, work.inputs).first
+        may_decode = not isinstance(first.rows, int) and first.rows != first.columns
+        return [Variant(first.rows, 1, {"rows": 1})] if may_decode else []
 
     def compute(self, work: Workload, config: Config) -> Stages:
         parts = Attention(work.call, work.inputs)
@@ -183,6 +189,10 @@ class Fused(Template, op="attention", target="cpu", name="fused"):
             vectorize_by(s, s.compute_at(stages.queries, tile)[-1], lanes)
         for reduced in (stages.total, stages.top):
             fold_lanes(s, s.block(reduced), lanes, 1)
+        if config["rows"] == 1:  # Nothing is read twice, so only a panel of keys at a time is worth a copy.
+            vectorize_copy(s, s.block(stages.keys), s.compute_at(stages.keys, panel), lanes)
+            s.compute_inline(stages.values)
+            return
         for packed in (stages.keys, stages.values):
             vectorize_copy(s, s.block(packed), s.compute_at(packed, task), lanes)
 
