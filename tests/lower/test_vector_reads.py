@@ -42,3 +42,9 @@ def test_a_strided_read(rng, step, dtype):
     x = tw.placeholder((149 * step - step + 1,), dtype)
     data = rng.integers(0, 256, x.shape).astype(dtype)
     np.testing.assert_array_equal(tw.build([x], tw.compute([149], lambda i: x[i * step]))(data), data[::step])
+
+
+def test_a_tile_of_rows_that_no_vector_divides(rng):
+    x = tw.placeholder((tw.dim("n"), 21))
+    data = random_array(rng, (3, 21))
+    np.testing.assert_array_equal(tw.build([x], ops.tile(x, [2, 3]))(data), np.tile(data, [2, 3]))

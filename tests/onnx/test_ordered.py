@@ -146,6 +146,12 @@ def test_non_max_suppression(target, seed):
     assert_as_onnxruntime(target, "NonMaxSuppression", feeds, fixed, center_point_box=seed % 2, is_open=is_open)
 
 
+def test_non_max_suppression_of_more_boxes_than_it_compares_at_once(rng):
+    corners = rng.uniform(0, 40, (1, 300, 2))
+    feeds = {"boxes": np.float32(np.concatenate([corners, corners + 5], -1)), "scores": random_array(rng, (1, 2, 300))}
+    assert_as_onnxruntime("cpu", "NonMaxSuppression", feeds, {"most": np.array([97]), "overlap": np.float32([0.3])})
+
+
 def test_non_max_suppression_keeps_nothing_by_default(target, rng):
     feeds = {"boxes": random_array(rng, (1, 5, 4)), "scores": random_array(rng, (1, 2, 5))}
     assert_as_onnxruntime(target, "NonMaxSuppression", feeds)

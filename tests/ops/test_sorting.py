@@ -78,6 +78,17 @@ def test_scatters_keep_a_nan_and_take_no_updates(target):
     assert_gives(kernel, [data, np.zeros(0, "int64"), np.float32([])], data)
 
 
+@pytest.mark.parametrize("width", [19, 7], ids=["whole rows", "parts of rows"])
+def test_a_scatter_whose_indices_are_broadcast_along_rows(rng, width):
+    count = tw.dim("n")
+    x, rows, new = tw.placeholder((5, 19)), tw.placeholder((count, 1), "int64"), tw.placeholder((count, width))
+    result = tw.ops.scatter_along_axis(x, tw.ops.broadcast_to(rows, new.shape), new, reduction="add")
+    arrays = [random_array(rng, x.shape), np.array([[4], [0], [-1], [2]]), random_array(rng, (4, width))]
+    want = arrays[0].copy()
+    np.add.at(want[:, :width], arrays[1][:, 0], arrays[2])
+    assert_gives(tw.build([x, rows, new], result), arrays, want)
+
+
 def test_suppression_takes_no_boxes(target):
     boxes, scores = tw.placeholder((1, tw.dim("n"), 4)), tw.placeholder((1, 2, tw.dim("n")))
     kernel = tw.build([boxes, scores], tw.ops.non_max_suppression(boxes, scores, 3, 0.5), target)

@@ -4,9 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewright.backends.sizes import covering_power
 from tilewright.ir import expr
-from tilewright.ir.index import Size, as_index
 from tilewright.ir.tree import Block, Loop, TreeNode, blocks_in, loops_around
 from tilewright.schedule import Schedule, ScheduleError
 from tilewright.schedule.tiling import shared_axis
@@ -55,14 +53,6 @@ def _independent_axes(s: Schedule, nests: Sequence[TreeNode], first: Block, keep
             shared_axis(s.tree, nests, first, number, keep_whole=keep_whole)
             found += [number] if axis.extent.hi > 1 else []
     return found
-
-
-def fitted(most: int, size: Size) -> int:
-    """How many vector lanes or threads to lay along an axis: `most`, or fewer if the axis is sure to be shorter.
-
-    An open size is taken to be long, since even a count of frames, which is a small fraction of an input, often is.
-    """
-    return covering_power(int(min(as_index(size).hi, most)))
 
 
 def own_loops(block: Block) -> list[Loop]:

@@ -2,7 +2,7 @@
 
 import math
 
-from tilewright.ir.index import Size, ceil_div
+from tilewright.ir.index import Size, as_index, ceil_div
 from tilewright.ir.rewrite import typical
 
 
@@ -18,6 +18,14 @@ def power_of_two(most: int) -> int:
 def covering_power(size: Size) -> int:
     """The least power of two that is at least the typical value of this size."""
     return 1 << (typical(size) - 1).bit_length()
+
+
+def fitted(most: int, size: Size) -> int:
+    """How many vector lanes or threads to lay along an axis: `most`, or fewer if the axis is sure to be shorter.
+
+    An open size is taken to be long, since even a count of frames, which is a small fraction of an input, often is.
+    """
+    return covering_power(int(min(as_index(size).hi, most)))
 
 
 def even_tile(size: Size, most: int) -> int:

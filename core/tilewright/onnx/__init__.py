@@ -21,6 +21,7 @@ from tilewright.onnx import (  # noqa: F401
     reductions,
     reshaping,
     resizing,
+    rotary,
     sequences,
     shapes,
     signals,

@@ -8,6 +8,7 @@ import numpy as np
 
 from tilewright import ops
 from tilewright.errors import Error
+from tilewright.evaluate import evaluate
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import volume
 from tilewright.ir.tensor import Tensor, constant
@@ -16,6 +17,7 @@ from tilewright.onnx.protos import TensorProto
 from tilewright.onnx.values import Container
 from tilewright.ops.elementwise import converted
 from tilewright.ops.ragged import only_if
+from tilewright.ops.sorting import find
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,12 +112,9 @@ def _label_encoder(node: Node) -> Tensor:
     default = converted(constant(default_float if values.dtype.is_float else default_integer), values.dtype)
     if (stored := node.attribute("default_tensor", TensorProto, None)) is not None:
         default = ops.reshape(node.scope.shared.weights.constant(stored, "default"), [])
-    x = ops.expand_dims(node[0], -1)
-    matches = ops.equal(x, keys)
-    if keys.dtype.is_float:
-        matches = ops.logical_or(matches, ops.logical_and(ops.not_equal(x, x), ops.not_equal(keys, keys)))
-    found = ops.take(values, ops.argmax(ops.cast(matches, DType.INT32), -1))
-    return ops.where(ops.any(matches, -1), found, default)
+    order = constant(np.argsort(evaluate([keys])[0], kind="stable"))
+    outcomes = ops.concat([ops.take(values, order), ops.reshape(default, [1])])
+    return ops.take(outcomes, find(node[0], ops.take(keys, order)))
 
 
 @converts("ai.onnx.ml.LinearRegressor")

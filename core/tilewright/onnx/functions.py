@@ -15,7 +15,7 @@ FunctionKey = tuple[str, str, str]
 EXPANDED = frozenset({
     "Attention", "BlackmanWindow", "CausalConvWithState", "Celu", "CenterCropPad", "GeGLU", "GroupedMatMul",
     "HammingWindow", "HannWindow", "LinearAttention", "NegativeLogLikelihoodLoss", "Pack",
-    "RMSNormalization", "RotaryEmbedding", "Shrink", "SoftmaxCrossEntropyLoss", "Softsign", "SwiGLU", "Swish",
+    "RMSNormalization", "Shrink", "SoftmaxCrossEntropyLoss", "Softsign", "SwiGLU", "Swish",
     "Unpack", "ai.onnx.preview.FlexAttention",
 })  # fmt: skip
 """The operators that have no converter, and run as their function bodies."""

@@ -11,6 +11,7 @@ from tilewright.ir.index import Index, Size, as_index, volume
 from tilewright.ir.tensor import Tensor, size_from
 from tilewright.onnx.lists import read_integers, read_sizes
 from tilewright.onnx.node import Node, converts
+from tilewright.onnx.subgraphs import known_value
 from tilewright.ops.definition import normalise_axis
 
 
@@ -68,7 +69,12 @@ def _compress(node: Node) -> Tensor:
 def _non_max_suppression(node: Node) -> Tensor:
     most, overlap, score = map(node.optional, (2, 3, 4))
     centred = node.choice("center_point_box", 0, 1)
-    return ops.non_max_suppression(node[0], node[1], most or 0, overlap or 0.0, score, centred=bool(centred))
+    limit: Tensor | int
+    if most is not None and most.dtype.is_integer and most.is_constant and volume(most.shape) == 1:
+        limit = known_value(most) or 0  # The room for the kept boxes is then no larger than this.
+    else:
+        limit = most or 0
+    return ops.non_max_suppression(node[0], node[1], limit, overlap or 0.0, score, centred=bool(centred))
 
 
 @converts("Scatter", "ScatterElements")

@@ -70,24 +70,39 @@ def _floored(rest: Expr, y: Expr) -> Expr:
 
 @operator("float_remainder")
 def _float_remainder(a: Tensor, b: Tensor, truncated: bool) -> Tensor:
-    """The exact remainder of floats, each of which is an integer times a power of two.
-
-    The integer of `a` is multiplied by the ratio of the two powers, 62 bits at a time, modulo the integer of `b`.
-    """
-    k = reduction.reduce_axis({DType.FLOAT16: 2, _WIDE: 35}.get(a.dtype, 6))
-
     def element(x: Expr, y: Expr) -> Expr:
-        (digits, high), (modulus, low) = _digits_and_exponent(x), _digits_and_exponent(y)
-        power = bitwise("shl", const(1, _WORD), extreme("max", extreme("min", high - low - (k - 1) * 62, 62), 0))
-        terms = [_rest(where(k < 1, digits, power), modulus), modulus]
-        left, _ = reduction.reduce(terms, over=k, identity=[1, 0], combine=_modular_product)
-        size = (left.astype(_WIDE) * (abs(y).astype(_WIDE) / modulus.astype(_WIDE))).astype(x.dtype)
+        size = _rest_by_digits(x, y) if x.dtype is _WIDE else _rest_by_long_division(x, y)
         rest = where((abs(x) < abs(y)) | equal(x, 0), x, where(x < 0, -size, size))
         if not truncated:
             rest = where(equal(rest, 0), where(y < 0, const(-0.0, x.dtype), 0), _floored(rest, y))
         return where((abs(x) < math.inf) & (abs(y) > 0), rest, math.nan)
 
     return map_elements("remainder", element, a, b)
+
+
+def _rest_by_long_division(x: Expr, y: Expr) -> Expr:
+    """The magnitude of the remainder of floats that have at most 24 digits.
+
+    Each step takes 28 bits of the quotient. Their product with the divisor fits float64, so no step rounds.
+    """
+    rest = abs(x).astype(_WIDE)
+    for step in reversed(range(2 if x.dtype is DType.FLOAT16 else 10)):
+        divisor = abs(y).astype(_WIDE) * 2.0 ** (28 * step)
+        rest = rest - expr.function("floor", rest / divisor) * divisor
+    return rest.astype(x.dtype)
+
+
+def _rest_by_digits(x: Expr, y: Expr) -> Expr:
+    """The magnitude of the remainder of float64s, each of which is an integer times a power of two.
+
+    The integer of `x` is multiplied by the ratio of the two powers, 62 bits at a time, modulo the integer of `y`.
+    """
+    k = reduction.reduce_axis(35)
+    (digits, high), (modulus, low) = _digits_and_exponent(x), _digits_and_exponent(y)
+    power = bitwise("shl", const(1, _WORD), extreme("max", extreme("min", high - low - (k - 1) * 62, 62), 0))
+    terms = [_rest(where(k < 1, digits, power), modulus), modulus]
+    left, _ = reduction.reduce(terms, over=k, identity=[1, 0], combine=_modular_product)
+    return left.astype(_WIDE) * (abs(y) / modulus.astype(_WIDE))
 
 
 def _digits_and_exponent(x: Expr) -> tuple[Expr, Expr]:

@@ -13,12 +13,12 @@ from tilewright.ir.serial import Steps
 from tilewright.ir.tensor import Tensor
 from tilewright.ops.definition import operator, require_floats
 from tilewright.ops.indexing import require_elements
+from tilewright.ops.movement import transpose
 
 _FARTHEST = 2.0**30
 """A corner is cut to this many cells from the origin, so that it can become an integer."""
 
 
-@operator()
 def max_roi_pool(x: Tensor, regions: Tensor, bins: Sequence[int], scale: float = 1.0) -> Tensor:
     """Cut each region of `x` (N, C, H, W) into a grid of `bins`, and take the maximum of each, or 0 if it is empty.
 
@@ -28,23 +28,33 @@ def max_roi_pool(x: Tensor, regions: Tensor, bins: Sequence[int], scale: float =
     require_floats(op, x)
     if x.ndim != 4 or regions.ndim != 2 or len(bins) != 2 or min(bins) < 1:
         raise Error(f"{op}: it takes images of four axes, a matrix and two numbers of bins, not {x}, {regions}, {bins}")
-    shape = [regions.shape[0], x.shape[1], *bins]
+    return transpose(_pooled(transpose(x, [0, 2, 3, 1]), regions, bins, scale), [0, 3, 1, 2])
+
+
+@operator("max_roi_pool")
+def _pooled(x: Tensor, regions: Tensor, bins: Sequence[int], scale: float) -> Tensor:
+    """The data and the result have their channels last, since all the channels have the same bins."""
+    op = "max_roi_pool"
+    _, height, width, channels = x.shape
+    shape = [regions.shape[0], *bins, channels]
     checks = require_shape(regions.shape, [regions.shape[0], 5], f"{op}: the regions")
-    checks += [require_elements(x.shape[axis], shape, f"{op}: the images are empty") for axis in (0, 2, 3)]
+    checks += [require_elements(x.shape[axis], shape, f"{op}: the images are empty") for axis in (0, 1, 2)]
     s = Steps(op)
     result = s.filled(shape, expr.const(0, x.dtype))
-    with s.loops(shape) as at:
-        region, channel, row, column = at
+    with s.loops(shape[:-1]) as at:
+        region, row, column = at
         image, left, top, right, bottom = (regions[region, n].astype(DType.FLOAT32) for n in range(5))
-        first_row, end_row = (s.scalar(n).value for n in _bin(top * scale, bottom * scale, row, bins[0], x.shape[2]))
-        first, end = (s.scalar(n).value for n in _bin(left * scale, right * scale, column, bins[1], x.shape[3]))
-        result[at] = expr.where((first_row < end_row) & (first < end), expr.const(-math.inf, x.dtype), 0)
+        first_row, end_row = (s.scalar(n).value for n in _bin(top * scale, bottom * scale, row, bins[0], height))
+        first, end = (s.scalar(n).value for n in _bin(left * scale, right * scale, column, bins[1], width))
+        with s.loop(channels) as c:
+            result[*at, c] = expr.where((first_row < end_row) & (first < end), expr.const(-math.inf, x.dtype), 0)
         with (
-            s.loop(x.shape[2], "row", until=lambda i: first_row + i >= end_row) as i,
-            s.loop(x.shape[3], "column", until=lambda j: first + j >= end) as j,
+            s.loop(height, "row", until=lambda i: first_row + i >= end_row) as i,
+            s.loop(width, "column", until=lambda j: first + j >= end) as j,
+            s.loop(channels) as c,
         ):
-            cell = x[image.astype(DType.INT64), channel, first_row + i, first + j]
-            result[at] = expr.extreme("max", result[at], cell)
+            cell = x[image.astype(DType.INT64), first_row + i, first + j, c]
+            result[*at, c] = expr.extreme("max", result[*at, c], cell)
     return s.result(result, checks=checks)
 
 

@@ -60,6 +60,13 @@ def scatter_along_axis(
 @operator()
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str | None = None) -> Tensor:
     """Each row of `indices` (..., K) picks a slice of `x` by its first K axes, and `updates` has one for each row."""
+    return scattered_slices(x, indices, updates, reduction, is_slice_innermost=False)
+
+
+def scattered_slices(
+    x: Tensor, indices: Tensor, updates: Tensor, reduction: str | None, *, is_slice_innermost: bool
+) -> Tensor:
+    """The steps of `scatter_nd`. The loops over a slice's elements go inside or outside those over the updates."""
     op = "scatter_nd"
     _require_kinds(op, x, indices, updates, reduction)
     if not indices.ndim or not isinstance(depth := indices.shape[-1], int) or depth > x.ndim:
@@ -71,7 +78,9 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str | 
 
     @contextlib.contextmanager
     def each_update() -> Iterator[_Update]:
-        with s.loops(x.shape[depth:]) as within, s.loops(indices.shape[:-1]) as row:
+        outside, inside = ((), x.shape[depth:]) if is_slice_innermost else (x.shape[depth:], ())
+        with s.loops(outside) as before, s.loops(indices.shape[:-1]) as row, s.loops(inside) as after:
+            within = before + after
             place = [checked_position(indices[*row, n], x.shape[n], message) for n, message in enumerate(messages)]
             yield (*place, *within), updates[*row, *within]
 

@@ -13,7 +13,7 @@ from tilewright.ir.expr import Expr
 from tilewright.ir.index import Index, Size, as_index, volume
 from tilewright.ir.serial import Steps
 from tilewright.ir.tensor import Tensor
-from tilewright.ops.definition import normalise_axis, operator, require_tensors
+from tilewright.ops.definition import normalise_axis, operator, require_same_dtype, require_tensors
 from tilewright.ops.elementwise import cast, subtract
 from tilewright.ops.heaps import Heap, by_key, sort_key
 from tilewright.ops.indexing import take, take_along_axis
@@ -97,6 +97,29 @@ def top_k(x: Tensor, k: Size, axis: int = -1, *, largest: bool = True) -> tuple[
     """The `k` largest (or smallest) values of an axis, the most extreme first, and their int64 indices."""
     indices = argsort(x, axis, descending=largest, count=k)
     return take_along_axis(x, indices, axis), indices
+
+
+@operator()
+def find(x: Tensor, among: Tensor) -> Tensor:
+    """For each element of `x`, the first position of a sorted vector that has its value, or else the vector's length.
+
+    It is a binary search. A NaN finds a NaN, and the two zeros are equal.
+    """
+    require_same_dtype("find", x, among)
+    (length,) = among.shape
+    keys = compute([length], lambda i: sort_key(among[i]), name="find.keys")
+    s = Steps("find")
+    found = s.filled(x.shape, 0)
+    with s.loops(x.shape) as at:
+        wanted = s.scalar(sort_key(x[at]), "wanted").value
+        below = s.scalar(0, "below")
+        bits = int(min(as_index(length).hi, 2**62)).bit_length()
+        with s.loop(bits, "bit") as bit:
+            step = expr.const(1, DType.INT64) << (bits - 1 - bit).astype(DType.INT64)
+            more = s.scalar(expr.extreme("min", below.value + step, length - 1), "more").value
+            below.value = expr.where(keys[expr.extreme("max", more - 1, 0)] < wanted, more, below.value)
+        found[at] = expr.where(expr.equal(keys[below.value], wanted), below.value, length)
+    return s.result(found)
 
 
 class Unique(NamedTuple):

@@ -1,17 +1,19 @@
 """Non-maximum suppression."""
 
 from tilewright.errors import Error
-from tilewright.ir import expr, reduction
+from tilewright.ir import expr, index, reduction
 from tilewright.ir.compute import compute, require_equal
 from tilewright.ir.dtype import DType
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import Index, volume
+from tilewright.ir.index import Index, as_index, ceil_div, volume
 from tilewright.ir.serial import Steps
 from tilewright.ir.tensor import Tensor, size_from
 from tilewright.ops.definition import operator
 from tilewright.ops.heaps import Heap, by_key, sort_key
 
 _OP = "non_max_suppression"
+_CHUNK = 32
+"""A box is compared with so many of the kept ones at once."""
 
 
 def non_max_suppression(
@@ -63,7 +65,10 @@ def _choose(
     checks = [require_equal(a, b, message) for a, b in zip(boxes.shape, (images, length, 4), strict=True)]
     edges = compute([images, length], lambda b, i: _edges(boxes, b, i, centred), name="edges", in_bounds=True)
     slots = s.filled([images, classes, length + 1], 0, "heap")
-    hidden = s.filled(scores.shape, False, "hidden")
+    room = as_index(length) if isinstance(most, Tensor) else index.minimum(length, max(most, 0))
+    kept_shape = [images, classes, ceil_div(room, _CHUNK), _CHUNK]
+    kept_edges = [s.filled(kept_shape, expr.const(0, edge.dtype), "kept") for edge in edges]
+    hits = s.filled([images, classes, _CHUNK], False, "hits")
     with s.loops([images, classes]) as row:
         heap = Heap(s, slots, row, 2, by_key(lambda i: sort_key(scores[*row, i]), descending=True))
         waiting = s.scalar(0, "waiting")
@@ -79,13 +84,24 @@ def _choose(
             best = s.scalar(heap[0], "best")
             waiting.value -= 1
             heap.sink(heap[waiting.value], waiting.value)
-            with s.when(~hidden[*row, best.value]):
+            box = [s.scalar(edge[row[0], best.value], "edge").value for edge in edges]
+            limit = s.scalar(_number(iou_threshold, box[0].dtype), "limit").value
+            with s.loop(_CHUNK, "other") as other:
+                hits[*row, other] = False
+            # The places that no kept box has filled yet hold empty boxes, which overlap nothing.
+            with (
+                s.loop(kept_shape[2], "chunk", until=lambda i: kept.value <= i * _CHUNK) as chunk,
+                s.loop(_CHUNK, "other") as other,
+            ):
+                hits[*row, other] |= _overlaps([edge[*row, chunk, other] for edge in kept_edges], box, limit)
+            is_hidden = s.scalar(False, "is_hidden")
+            with s.loop(_CHUNK, "other") as other:
+                is_hidden.value |= hits[*row, other]
+            with s.when(~is_hidden.value):
+                for edge, value in zip(kept_edges, box, strict=True):
+                    edge[*row, kept.value / _CHUNK, kept.value & _CHUNK - 1] = value
                 kept.value += 1
                 heap[length - kept.value] = best.value  # The heap has shrunk past this slot.
-                box = [s.scalar(edge[row[0], best.value], "edge").value for edge in edges]
-                limit = s.scalar(_number(iou_threshold, box[0].dtype), "limit")
-                with s.loop(length, "other") as other:
-                    hidden[*row, other] |= _overlaps(box, [edge[row[0], other] for edge in edges], limit.value)
         heap[length] = kept.value
     return s.result(slots, checks=checks)
 

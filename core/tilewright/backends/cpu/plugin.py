@@ -26,6 +26,7 @@ from tilewright.backends.cpu.templates import (
     rules,
     sampling,
     scan,
+    scatters,
     steps,
     transposed,
     winograd,
@@ -61,5 +62,5 @@ def tilewright_register(registry: Registry) -> None:
     registry.add_templates(BlockDense, BlockRows)
     registry.add_micro_kernels(*micro_kernels.X86, *block_kernels.BUILT_IN)
     registry.add_templates(*narrow.Strip.for_ops(*plain, *grouped), *narrow.Dot.for_ops(*plain), norm.Pieces)
-    registry.add_templates(recurrent.Tiles, compaction.InOrder, sampling.Channels)
+    registry.add_templates(recurrent.Tiles, compaction.InOrder, sampling.Channels, scatters.Slices)
     registry.add_templates(rules.Elementwise, rules.Reduction, rows.Rows, steps.SerialRule, scan.ScanRule)

@@ -40,6 +40,7 @@ def tilewright_register(registry: Registry) -> None:
         moves.merge_reshapes_around_cast,
         moves.take_before_choosing,
         moves.fold_pad,
+        moves.scatter_rows,
         attention.gather_attention,
         siblings.merge_products,
     )

@@ -60,6 +60,20 @@ def fold_pad(match: Match) -> Tensor | None:
     return window.apply([data, *window.inputs[1:]], **attrs)
 
 
+@rewrite(
+    "scatter_rows",
+    Op("scatter_along_axis", Value("x"), Op("broadcast_to", Value("rows"), name="indices", shared=True), Value("new")),
+)
+def scatter_rows(match: Match) -> Tensor | None:
+    """Indices that are the same all along each row pick whole rows, as PyTorch's `index_add` is exported."""
+    x, rows, indices, updates = (match[name] for name in ("x", "rows", "indices", "new"))
+    attrs = call_of(match.result).attrs
+    is_a_column = rows.shape == (indices.shape[0], *[1] * (x.ndim - 1))
+    if attrs["axis"] % x.ndim or not is_a_column or indices.shape[1:] != x.shape[1:]:
+        return None
+    return ops.scatter_nd(x, ops.reshape(rows, [rows.shape[0], 1]), updates, reduction=attrs["reduction"])
+
+
 def _attributes_with_padding(window: Call, added: list[int], value: float) -> dict[str, object] | None:
     """The attributes that give a window these further cells of `value`, or None if it cannot pad that way."""
     padding = window.attrs["padding"]

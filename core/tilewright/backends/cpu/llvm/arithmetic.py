@@ -94,6 +94,8 @@ def _cast(code: Builder, value: Value, source: DType, target: DType) -> Value:
         return value
     if source.is_float and target.is_float:
         return code.convert("fpext" if target.bytes > source.bytes else "fptrunc", value, scalar)
+    if source.is_float and value.lanes and target in (DType.INT32, DType.INT64):
+        return _saturated(code, value, target)
     if source.is_float:
         result = Value(scalar, "", value.lanes)
         name = f"llvm.fpto{'s' if target.is_signed else 'u'}i.sat.{result.suffix}.{value.suffix}"
@@ -103,3 +105,16 @@ def _cast(code: Builder, value: Value, source: DType, target: DType) -> Value:
     if source is not DType.BOOL and target.bytes < source.bytes:
         return code.convert("trunc", value, scalar)
     return code.convert("sext" if source.is_signed else "zext", value, scalar)
+
+
+def _saturated(code: Builder, value: Value, target: DType) -> Value:
+    """Convert a vector of floats as `llvm.fptosi.sat` does, which x86 would run one lane at a time."""
+    scalar = register_type(target)
+    result = code.convert("fptosi", value, scalar)
+    for test, limit, outcome in [
+        ("fcmp oge", -float(target.lowest), target.highest),
+        ("fcmp olt", float(target.lowest), target.lowest),
+        ("fcmp uno", 0.0, 0),
+    ]:
+        result = code.select(code.binary(test, value, literal(value.scalar, limit)), literal(scalar, outcome), result)
+    return result

@@ -11,7 +11,7 @@ from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Decline, Rule
 from tilewright.ir import expr
 from tilewright.ir.division import ravel, unravel
-from tilewright.ir.index import Index, Var, volume
+from tilewright.ir.index import Binary, Index, Var, volume
 from tilewright.ir.rewrite import Rewriter, typical
 from tilewright.ir.tree import Block, Loop
 from tilewright.schedule import Schedule, ScheduleError
@@ -33,6 +33,8 @@ class Elementwise(Rule, target="cpu", name="elementwise"):
     def schedule(self, s: Schedule, block: Block, target: Target, config: Config) -> None:
         if not (loops := s.loops(block)):
             return
+        if period := _period(block, loops[-1], target):
+            loops[-1:] = s.split(loops[-1], [None, period])
         run = _inner_run(block, loops)
         outer = loops[: -len(run)]
         across = _transposed_loop(block, loops, run)
@@ -50,6 +52,14 @@ class Elementwise(Rule, target="cpu", name="elementwise"):
         unroll_and_vectorize(s, vector, lane)
         if config["parallel"]:
             s.parallel(s.fuse(*outer, chunk))
+
+
+def _period(block: Block, loop: Loop, target: Target) -> int | None:
+    """A number of a loop's iterations after which a read wraps around, as a tile's does, if that fills a vector."""
+    for atom, _ in (term for index in _indices(block) for term in index.terms):
+        if isinstance(atom, Binary) and atom.op == "mod" and atom.a is loop.var.index and not atom.b.terms:
+            return atom.b.const if atom.b.const >= _lanes(block, loop, target) else None
+    return None
 
 
 def _transposed_loop(block: Block, loops: list[Loop], run: Sequence[Loop]) -> Loop | None:

@@ -1,7 +1,8 @@
 """The rule for a scan."""
 
 from tilewright.backends.cpu.templates.tiles import parallel_knob
-from tilewright.backends.scans import chooses_cases, fitted, own_loops, scan_group
+from tilewright.backends.scans import chooses_cases, own_loops, scan_group
+from tilewright.backends.sizes import fitted
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Rule
 from tilewright.ir.tree import Block, loops_around

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from tilewright.backends.cpu.parallelism import PARALLEL_POINTS
-from tilewright.backends.sizes import covering_power, even_tile
+from tilewright.backends.sizes import even_tile, fitted
 from tilewright.dispatch.knobs import Choice
 from tilewright.ir.dtype import DType
 from tilewright.ir.index import Size, volume
@@ -43,8 +43,11 @@ def parallel_knob(loops: Sequence[Loop]) -> Choice:
 
 
 def lanes_for(size: Size, dtype: DType, target: Target) -> int:
-    """The lanes of a whole register, or for a short axis the least power of two that covers it."""
-    return min(target.lanes(dtype), covering_power(size))
+    """The lanes of a whole register, or for a short axis the least power of two that covers it.
+
+    An open size is taken to be long, unless it has a bound.
+    """
+    return fitted(target.lanes(dtype), size)
 
 
 def vectorize_by(s: Schedule, loop: Loop, lanes: int) -> None:

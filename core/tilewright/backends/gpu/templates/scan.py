@@ -1,8 +1,8 @@
 """The rule for a scan."""
 
 from tilewright.backends.gpu.templates.threads import as_gpu, most_threads
-from tilewright.backends.scans import ScanGroup, fitted, own_loops, scan_group
-from tilewright.backends.sizes import covering_power, power_of_two
+from tilewright.backends.scans import ScanGroup, own_loops, scan_group
+from tilewright.backends.sizes import covering_power, fitted, power_of_two
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Rule
 from tilewright.ir.index import Size, volume
