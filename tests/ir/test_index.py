@@ -11,7 +11,7 @@ from tilewright.ir import index
 from tilewright.ir.division import ravel, recombine, unravel
 from tilewright.ir.index import Binary, ProductAtom, Var, as_index
 from tilewright.ir.interval import interval, is_negative
-from tilewright.ir.rewrite import Rewriter
+from tilewright.ir.rewrite import Rewriter, typical
 
 
 def value_of(x, env):
@@ -98,3 +98,11 @@ def test_ravel_undoes_unravel_where_the_terms_of_a_stride_cancel():
 def test_dividing_by_zero_is_refused():
     with pytest.raises(tw.Error, match="positive number"):
         Var("i", 3).index // 0
+
+
+def test_a_count_of_frames_is_not_taken_to_be_tiny():
+    samples = tw.dim("samples")
+    assert typical(samples // 160 + 1) > 64
+    assert typical(((samples - 400) // 160 + 1) * 80) > 64 * 80
+    assert typical(index.minimum(samples // 160, 3)) <= 3
+    assert typical(samples // 2) == 64

@@ -1,6 +1,7 @@
 """Substitution in indices and expressions. The result is simplified again as it is rebuilt."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -170,11 +171,19 @@ def typical(size: Size, guess: int = 128) -> int:
     """Estimate a size, by taking `guess` for each symbolic size in it. The result is at least 1.
 
     Use it only for choices that are correct at any size, such as a tile's shape.
+
+    An unbounded size that comes to 1 or less is a small share of a long input, as a count of frames is of the samples.
+    It is estimated from the square of the guess.
     """
     if isinstance(size, int):
         return max(size, 1)
     if not size.terms:
         return max(size.const, 1)
+    estimate = _estimated(size, guess)
+    return max(_estimated(size, guess**2) if estimate <= 1 and math.isinf(size.hi) else estimate, 1)
+
+
+def _estimated(size: Index, guess: int) -> int:
     pending = [used for used in size.uses if isinstance(used, Named)]
     while pending:
         last = pending[-1]
@@ -183,7 +192,7 @@ def typical(size: Size, guess: int = 128) -> int:
             pending += unknown
         elif guess not in pending.pop().guesses:
             last.guesses[guess] = max(min(_guessed(last.definition, guess), INT64_LIMIT), -INT64_LIMIT)
-    return max(_guessed(size, guess), 1)
+    return _guessed(size, guess)
 
 
 def _guessed(size: Index, guess: int) -> int:
