@@ -5,6 +5,7 @@ from tilewright.backends.cpu.blocks import micro_kernels as block_kernels
 from tilewright.backends.cpu.blocks.int8_precision import quantise_convolution, quantise_dense
 from tilewright.backends.cpu.blocks.rewrites import gate_block_products, pack_block_weights
 from tilewright.backends.cpu.blocks.template import BlockDense, BlockRows
+from tilewright.backends.cpu.deformable import multiply_samples
 from tilewright.backends.cpu.llvm import LLVMCodegen
 from tilewright.backends.cpu.processors import describe, diagnose
 from tilewright.backends.cpu.templates import (
@@ -57,7 +58,7 @@ def tilewright_register(registry: Registry) -> None:
     registry.add_templates(dense.Int8Dense, *conv.Int8Conv.for_ops(*plain, "group_conv1d", "group_conv2d"))
     registry.add_templates(dense.SmallWeightsDense)
     registry.add_templates(int8_winograd.Int8Winograd, *int8_depthwise.Int8Depthwise.for_ops(*per_channel))
-    registry.add_rewrites(widen_activation)
+    registry.add_rewrites(multiply_samples, widen_activation)
     registry.add_rewrites(quantise_dense, quantise_convolution, gate_block_products, pack_block_weights)
     registry.add_templates(BlockDense, BlockRows)
     registry.add_micro_kernels(*micro_kernels.X86, *block_kernels.BUILT_IN)

@@ -18,6 +18,8 @@ from tilewright.schedule import Schedule, ScheduleError
 from tilewright.target import Target
 
 _LONG_REDUCTION = 1 << 13
+_TRANSPOSED_RUN = 256
+"""A transpose reads so many elements in a row from each place, which is enough for the hardware to prefetch them."""
 
 
 class Elementwise(Rule, target="cpu", name="elementwise"):
@@ -44,10 +46,10 @@ class Elementwise(Rule, target="cpu", name="elementwise"):
             outer[end - len(joined) : end] = [across := s.fuse(*joined)]
         inner = s.fuse(*run)
         lanes = _lanes(block, inner, target)
-        steps = even_tile(math.ceil(typical(inner.extent) / (lanes * config["vectors"])), 2 if across else 64)
+        steps = even_tile(math.ceil(typical(inner.extent) / (lanes * config["vectors"])), 1 if across else 64)
         chunk, step, vector, lane = s.split(inner, [None, steps, config["vectors"], lanes])
         if across is not None:  # A tile uses up each line that it gathers from, while that is still in the cache.
-            outer[outer.index(across)], square, row = s.split(across, [None, max(64 // lanes, 1), lanes])
+            outer[outer.index(across)], square, row = s.split(across, [None, max(_TRANSPOSED_RUN // lanes, 1), lanes])
             s.reorder(*outer, chunk, square, step, row)  # Lowering transposes each square in registers.
         unroll_and_vectorize(s, vector, lane)
         if config["parallel"]:
