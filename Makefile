@@ -49,6 +49,7 @@ bench: .venv/.tox
 	$(RUN) exports -- $(FILES) $(call record,exports)
 	$(RUN) kernel-library -- $(call record,kernel-library)
 	$(RUN) run-costs -- $(call record,run-costs)
+	$(RUN) operator-sweep -- $(call record,operator-sweep)
 	$(RUN) state -- $(call record,state)
 	$(RUN) import-time -- $(call record,import-time)
 
