@@ -208,6 +208,15 @@ def test_a_product_of_two_activations_runs_on_integers(cpu, seed):
     assert_close(compiled.run(feeds)[y], run_onnxruntime(model, feeds)[0], 1e-5)
 
 
+def test_the_zero_points_of_transposed_activations_are_taken_out_in_the_epilogue(rng):
+    b = Builder(rng)
+    left, right = b("Transpose", "a", perm=[1, 0, 2]), b("Transpose", "b", perm=[1, 2, 0])
+    feeds = {"a": b.bytes((5, 3, 8), "uint8"), "b": b.bytes((7, 3, 8), "int8")}
+    model = b.model(feeds, b("MatMulInteger", left, right, np.uint8(9), np.int8(3)))
+    check(model, "cpu", feeds)
+    assert len(kernels(model)) == 3  # Each operand's sums, and the product.
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("rounds_scores", [True, False])
 def test_attention_of_any_length_runs_on_integers_if_its_scores_are_quantised(rng, rounds_scores):

@@ -83,6 +83,9 @@ class Scheduler(TemplateChooser):
 
         `tuned` takes the place of the template; or, if there is none, of the first rule.
         """
+        if template is not None and tuned is not None and group.anchor is not None:
+            # A template may accept by the values of the weights, so it is asked about each group that shares a kernel.
+            self.substitute(tuned.name, template, self.workload(call_of(group.anchor)))
         inputs = group.inputs
         direct = call_of(group.anchor).inputs if group.anchor else ()
         literals = {x: _literal(x) for x in inputs if is_constant(x) and volume(x.shape) == 1 and x not in direct}

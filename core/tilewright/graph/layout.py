@@ -150,7 +150,7 @@ class _Layouts:
         wanted = [x for x in moved if self.stored[x].is_wanted]
         peers = [self.of(x) for x in call.inputs if x.shape == node.shape and not is_constant(x)]
         agree = call.elementwise and len({(peer.order, peer.block) for peer in peers}) == 1
-        leads = wanted or (moved if agree else [])
+        leads = wanted or [x for x in moved if agree and x.shape == node.shape]
         return min(leads, key=lambda x: x.shape != node.shape, default=None)
 
     def _following(self, call: Call, lead: Tensor) -> list[_Stored] | None:

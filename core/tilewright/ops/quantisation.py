@@ -1,5 +1,7 @@
 """Real numbers held as small integers: `real = (integer - zero) * scale`. Scales and zero points broadcast."""
 
+from collections.abc import Sequence
+
 from tilewright.errors import Error
 from tilewright.ir import expr, reduction
 from tilewright.ir.compute import compute
@@ -65,6 +67,19 @@ def centre(x: Tensor, zero: Tensor) -> Tensor:
     """`x - zero`, in int32 if they are integers."""
     require_quantised("centre", x, zero)
     return map_elements("centre", centred, x, zero)
+
+
+@operator()
+def sum_transposed(x: Tensor, zero: Tensor, order: Sequence[int], axis: int) -> Tensor:
+    """The sums of `transpose(x, order) - zero` along an axis, which is kept. They are int32, and `zero` is a scalar."""
+    k = reduction.reduce_axis(x.shape[order[axis]], "k")
+
+    def element(*at: Index) -> Expr:
+        positions = dict(zip(order, at, strict=True)) | {order[axis]: k}
+        return reduction.sum(centred(x[[positions[n] for n in range(x.ndim)]], zero[()]), over=k)
+
+    shape = [1 if n == axis else x.shape[source] for n, source in enumerate(order)]
+    return compute(shape, element, name="sum_transposed", in_bounds=True)
 
 
 @operator(elementwise=True)

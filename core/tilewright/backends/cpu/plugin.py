@@ -56,7 +56,7 @@ def tilewright_register(registry: Registry) -> None:
     registry.add_templates(*attention.Fused.for_ops("attention", "flex_attention"))
     registry.add_templates(grouped_attention.Spans)
     registry.add_templates(dense.Int8Dense, *conv.Int8Conv.for_ops(*plain, "group_conv1d", "group_conv2d"))
-    registry.add_templates(dense.SmallWeightsDense)
+    registry.add_templates(dense.SmallWeightsDense, *conv.SmallWeightsConv.for_ops("conv2d"))
     registry.add_templates(int8_winograd.Int8Winograd, *int8_depthwise.Int8Depthwise.for_ops(*per_channel))
     registry.add_rewrites(multiply_samples, widen_activation)
     registry.add_rewrites(quantise_dense, quantise_convolution, gate_block_products, pack_block_weights)

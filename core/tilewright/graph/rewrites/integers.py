@@ -24,7 +24,7 @@ from tilewright.ir.index import as_index, volume
 from tilewright.ir.tensor import Call, Tensor, constant
 from tilewright.ops.convolution import Convolution
 from tilewright.ops.movement import transposed_order
-from tilewright.ops.quantisation import BYTES, WIDENING, flip_sign
+from tilewright.ops.quantisation import BYTES, WIDENING, flip_sign, sum_transposed
 from tilewright.target import Target
 
 _MOVES = ("reshape", "squeeze", "expand_dims", "slice", "transpose")
@@ -195,12 +195,11 @@ def _holds_probabilities(x: Quantised) -> bool:
 
 
 def _totals(x: Quantised, axis: int) -> Tensor:
-    """Sum the centred values along an axis. That comes before any transpose, which the product alone then reads."""
+    """Sum the centred values along an axis. Like the product, it reads through a transpose, which is never stored."""
     move = made_by(x.values, "transpose")
     if move is None or x.zero.ndim:
         return ops.sum(_centred(x), [axis], keepdims=True)
-    order = transposed_order(move.attrs["axes"], x.values.ndim)
-    return move.apply([_totals(Quantised(move.inputs[0], x.zero), order[axis])])
+    return sum_transposed(move.inputs[0], x.zero, [*transposed_order(move.attrs["axes"], x.values.ndim)], axis)
 
 
 def _centred(x: Quantised) -> Tensor:

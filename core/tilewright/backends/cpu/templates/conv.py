@@ -1,15 +1,18 @@
 """Convolution as a matrix product whose rows are output pixels, read in place with no im2col copy."""
 
 from collections.abc import Mapping
+from functools import partial
+from typing import Any
 
-from tilewright.backends.cpu.templates.contractions import DrivenTemplate, Int8Template
+from tilewright import ops
+from tilewright.backends.cpu.templates.contractions import DrivenTemplate, Int8Template, SmallWeightsTemplate
 from tilewright.backends.cpu.templates.product import SHORT_RUN
 from tilewright.backends.workloads import FEW_CHANNELS, is_pointwise, require_static_groups
 from tilewright.dispatch.knobs import Choice, Config, Knobs
 from tilewright.dispatch.template import Variant, Workload
 from tilewright.ir.index import volume
 from tilewright.ir.rewrite import typical
-from tilewright.ir.tensor import Compute
+from tilewright.ir.tensor import Compute, Tensor
 from tilewright.ops.convolution import Convolution
 
 
@@ -56,3 +59,15 @@ class Conv(DrivenTemplate, target="cpu", name="direct"):
 
 class Int8Conv(Int8Template, Conv, name="int8"):
     """Channels last, packed weights, and exact sums by the processor's best instruction for 8-bit integers."""
+
+
+class SmallWeightsConv(SmallWeightsTemplate, Conv, name="int8_small"):
+    """As `int8`, by a faster instruction that is exact because the weights are small."""
+
+    def workload(self, draw: Any) -> Tensor:
+        """A layer for the conformance kit, whose own weights take the whole range."""
+        channels = draw.size(1, 3, 8, 37)
+        x = draw.data([2, channels, 7, draw.size(5, 12)], "uint8", [0, 2, 3], partial(draw.rng.integers, 0, 256))
+        shape = [draw.size(1, 16, 37), channels, draw.size(1, 3), draw.size(1, 2, 3)]
+        w = draw.constant(shape, "int8", partial(draw.rng.integers, -64, 65))
+        return ops.conv(x, w, stride=draw.pick(1, 2), padding=draw.pick(0, 1), out_dtype="int32")
