@@ -8,7 +8,7 @@ EXAMPLES := fpga,c99
 # An environment for each processor, so that one's install overlaps another's tests. The longest are named first.
 SIDE_BY_SIDE := PYTEST_XDIST_AUTO_NUM_WORKERS=1 $(BIN)/tox run-parallel --parallel-no-spinner
 
-.PHONY: demo test test-full published bench bench-families bench-published bench-llm bench-scaling bench-tune bench-gpu bench-arm test-cuda bench-cuda checkers clean
+.PHONY: demo test test-full published bench bench-families bench-published bench-llm bench-scaling bench-threads bench-tune bench-gpu bench-arm test-cuda bench-cuda checkers clean
 
 demo: .venv/.tilewright
 	$(BIN)/python examples/resnet18.py build/resnet18.onnx
@@ -76,6 +76,11 @@ bench-scaling: .venv/.tox
 		$(call record,compile-scaling)
 	$(RUN) compile-scaling -- unnamed_axes branches --nodes 50 --stage export $(call record,export-scaling)
 	$(RUN) node-tests -- $(call record,node-tests)
+
+# It also counts the language model of `make bench-llm`, if that has been written.
+bench-threads: .venv/.tox
+	$(RUN) models -- $(MODELS)
+	$(RUN) thread-balance -- $(FILES) $(wildcard models/llm/smol360M/Q4_0.gguf) $(call record,thread-balance)
 
 bench-tune: .venv/.tox
 	$(RUN) models -- mobilenetv2 resnet50 minilm
