@@ -7,7 +7,7 @@ Here a complex tensor has a first axis of two, for its real and its imaginary pa
 - A short transform puts the batch in the columns. A long one is split into two sets of short ones, on the columns and
   then on the rows of a matrix, so that even a single signal has many columns (Bailey's four-step algorithm).
 - A length that is open, or that has a large prime factor, becomes a convolution whose length is a power of two
-  (Bluestein's algorithm).
+  (Bluestein's algorithm). A run skips that if an open length is a power of two itself.
 """
 
 import itertools
@@ -379,13 +379,46 @@ def _by_convolution(signal: Tensor, length: Size) -> Tensor:
     """
     plans = _convolution_plans(length)
     padded = index.volume(plan.length for plan in plans)
-    # With a fixed length, the filter's spectrum is folded while compiling.
-    chirp = _chirp(length, DType.FLOAT64 if isinstance(length, int) else signal.dtype)
+    if not isinstance(length, int):
+        return _by_convolution_unless_direct(signal, length, plans)
+    # The filter's spectrum is folded while compiling.
+    chirp = _chirp(length, DType.FLOAT64)
     response = converted(_transformed(_chirp_filter(chirp, padded), plans), signal.dtype)
     chirp = converted(chirp, signal.dtype)
     spectrum = _transformed(_times(signal, chirp, padded), plans)
     convolved = _transformed(_times(spectrum, response, padded), plans)
     return _times(_backwards(convolved, length), chirp, length)
+
+
+def _by_convolution_unless_direct(signal: Tensor, length: Index, plans: Sequence[_Plan]) -> Tensor:
+    """An open length may turn out to be the plans' own, and then the first of the three FFTs is the whole transform.
+
+    So all the other steps have one more axis, whose size is 1 if they are needed and otherwise 0.
+    """
+    padded = index.volume(plan.length for plan in plans)
+    needed = index.named(_exceeds(as_index(padded), length))
+    chirp = _chirp(length, signal.dtype)
+    response = _transformed(_copies(_chirp_filter(chirp, padded), needed), plans)
+    spectrum = _transformed(_copy_or_else(_times(_copies(signal, needed), chirp, padded), signal), plans)
+    convolved = _transformed(_times(_copies(spectrum, needed), response, padded), plans)
+    return _copy_or_else(_times(_backwards(convolved, length), chirp, length), spectrum)
+
+
+@operator("fft_copies")
+def _copies(x: Tensor, count: Size) -> Tensor:
+    """So many copies of a complex tensor, along a new axis after that of its parts."""
+    return compute([2, count, *x.shape[1:]], lambda part, _, *at: x[part, *at], name="fft_copies")
+
+
+@operator("fft_copy_or_else")
+def _copy_or_else(copies: Tensor, other: Tensor) -> Tensor:
+    """The one copy, if there is one. If there is none, the other tensor must turn out to have a copy's shape."""
+    _, count, *shape = copies.shape
+
+    def element(part: Index, *at: Index) -> Expr:
+        return where(as_index(count) > 0, copies[part, 0, *at], other[part, *at])
+
+    return compute([2, *shape], element, name="fft_copy_or_else", in_bounds=True)
 
 
 @operator("fft_chirp")
@@ -412,10 +445,11 @@ def _chirp_filter(chirp: Tensor, padded: Size) -> Tensor:
 
 @operator("fft_multiply", exact=["factors"])
 def _times(x: Tensor, factors: Tensor, padded: Size) -> Tensor:
-    """Multiply each complex row by a vector, and pad it with zeros."""
+    """Multiply each complex row by a vector, and pad it with zeros. Both may have an axis of `_copies`."""
 
     def element(part: Index, *at: Index) -> Expr:
-        return where(at[-1] < x.shape[-1], _part_of_product(part, x, at, factors, at[-1:]), 0)
+        product = _part_of_product(part, x, at, factors, [*at[: factors.ndim - 2], at[-1]])
+        return where(at[-1] < x.shape[-1], product, 0)
 
     return compute([*x.shape[:-1], padded], element, name="fft_multiply", in_bounds=True)
 
