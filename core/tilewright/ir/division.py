@@ -32,9 +32,14 @@ def ravel(indices: Sequence[IndexLike], shape: Sequence[IndexLike]) -> Index:
     const = 0
     stride: IndexLike = 1
     for index, size in zip(reversed(indices), reversed(shape), strict=True):
-        part = as_index(index) * stride
-        terms += part.terms
-        const += part.const
+        part = as_index(index)
+        if isinstance(stride, int):  # The product need not be made as an index of its own.
+            terms += [(atom, coef * stride) for atom, coef in part.terms]
+            const += part.const * stride
+        else:
+            part *= stride
+            terms += part.terms
+            const += part.const
         stride = stride * size
     return recombine(linear(terms, const))
 

@@ -19,6 +19,7 @@ from tilewright.ir.index import (
     Var,
     as_index,
     is_size,
+    linear,
     maximum,
     minimum,
     tight_bounds,
@@ -39,15 +40,25 @@ class Interval:
 
 def interval(index: Index, running: Set[object]) -> Interval | None:
     """An interval that holds every value of `index` as the `running` variables vary, or None if none is found."""
-    first = as_index(index.const)
-    span = ZERO
+    starts = []
+    spans = []
     for atom, coef in index.terms:
         part = _atom_interval(atom, running)
         if part is None:
             return None
-        first += (part.first if coef > 0 else part.last) * coef
-        span += part.span * abs(coef)
-    return Interval(first, span)
+        starts.append((part.first if coef > 0 else part.last, coef))
+        spans.append((part.span, abs(coef)))
+    return Interval(_weighted_sum(starts, index.const), _weighted_sum(spans, 0))
+
+
+def _weighted_sum(parts: Iterable[tuple[Index, int]], const: int) -> Index:
+    """Add up multiples of indices at once, which makes none of the partial sums."""
+    terms = []
+    for part, factor in parts:
+        const += part.const * factor
+        for atom, coef in part.terms:
+            terms.append((atom, coef * factor))
+    return linear(terms, const)
 
 
 def covering(indices: Iterable[Index], running: Set[object], size: IndexLike) -> Interval:

@@ -60,7 +60,9 @@ class Buffer(Memory):
 
 def is_inside(buffer: Buffer, offset: Index) -> bool:
     """Whether the offset is provably that of one of the buffer's elements."""
-    return offset.lo >= 0 and is_negative(less_than(offset, buffer.size))
+    if offset.lo < 0:
+        return False
+    return offset.hi < buffer.size.lo or is_negative(less_than(offset, buffer.size))
 
 
 class Lane(Var):
@@ -294,6 +296,8 @@ def with_bodies(statement: Statement, change: Callable[[Body], Body]) -> Stateme
     """The statement with `change` applied to each body directly inside it."""
     if isinstance(statement, If):
         return If(statement.guard, change(statement.body), change(statement.otherwise))
+    if isinstance(statement, For):
+        return For(statement.var, statement.extent, statement.kind, change(statement.body))
     return statement if isinstance(statement, Leaf) else replace(statement, body=change(statement.body))
 
 
@@ -309,7 +313,13 @@ def map_stores(body: Body, change: Callable[[Store], Store | None]) -> Body:
 def map_operations(body: Body, rule: Callable[[Expr], Expr]) -> Body:
     """Apply a rule to every operation of every stored value, and of every index from data that is stored at."""
     apply = OperationRewriter(rule).expr
-    return map_stores(body, lambda s: replace(s, targets=(*map(apply, s.targets),), values=(*map(apply, s.values),)))
+
+    def change(store: Store) -> Store:
+        targets = tuple(map(apply, store.targets))
+        values = tuple(map(apply, store.values))
+        return Store(targets, values, store.guards, store.lane, store.intrinsic, store.exits)
+
+    return map_stores(body, change)
 
 
 def rewrite(body: Body, rewriter: Rewriter) -> Body:
@@ -338,7 +348,7 @@ def rewrite(body: Body, rewriter: Rewriter) -> Body:
                 result.append(If(guard, then, otherwise))
         elif inner := rewrite(statement.body, rewriter):
             if isinstance(statement, For):
-                result.append(replace(statement, extent=rewriter.index(statement.extent), body=inner))
+                result.append(For(statement.var, rewriter.index(statement.extent), statement.kind, inner))
             elif isinstance(statement, Let):
                 result.append(Let(statement.var, rewriter.expr(statement.value), inner))
             else:

@@ -374,16 +374,20 @@ def postorder(roots: Iterable[Node], inputs_of: Callable[[Node], Iterable[Node]]
     """Everything that `roots` depend on, each after its own inputs. Uses no recursion, so chains may be long."""
     order: list[Node] = []
     seen: set[Node] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            stack.extend((source, False) for source in reversed(list(inputs_of(node))))
-    return order
+    path: list[Node] = []
+    pending = [iter(list(roots))]
+    while True:
+        for node in pending[-1]:
+            if node not in seen:
+                seen.add(node)
+                path.append(node)
+                pending.append(iter(list(inputs_of(node))))
+                break
+        else:
+            if not path:
+                return order
+            pending.pop()
+            order.append(path.pop())
 
 
 def stages(outputs: Iterable[Tensor], given: Iterable[Tensor] = ()) -> list[Compute]:

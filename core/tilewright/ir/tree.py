@@ -217,7 +217,16 @@ def descendants(nodes: Sequence[TreeNode]) -> Iterator[TreeNode]:
 
 
 def blocks_in(nodes: Sequence[TreeNode]) -> list[Block]:
-    return [node for node in descendants(nodes) if isinstance(node, Block)]
+    """Every block in or under `nodes`, in order. Each primitive asks many times, so this avoids `descendants`."""
+    blocks = []
+    for node in nodes:
+        while isinstance(node, Loop) and len(node.body) == 1:
+            (node,) = node.body
+        if isinstance(node, Loop):
+            blocks += blocks_in(node.body)
+        else:
+            blocks.append(node)
+    return blocks
 
 
 def loops_in(nodes: Sequence[TreeNode]) -> list[Loop]:

@@ -45,7 +45,8 @@ class Value(NamedTuple):
         return f"v{self.lanes}{scalar}" if self.lanes else scalar
 
     def __str__(self) -> str:
-        return f"{self.type} {self.ref}"
+        scalar, ref, lanes, _ = self
+        return f"<{lanes} x {scalar}> {ref}" if lanes else f"{scalar} {ref}"
 
 
 def vector_type(scalar: str, lanes: int) -> str:
@@ -57,6 +58,7 @@ def register_type(dtype: DType) -> str:
     return "i1" if dtype is DType.BOOL else memory_type(dtype)
 
 
+@functools.cache
 def memory_type(dtype: DType) -> str:
     """The LLVM type of one stored element. 16-bit floats are stored as integers with the same bits."""
     return {DType.FLOAT32: "float", DType.FLOAT64: "double"}.get(dtype) or f"i{dtype.bytes * 8}"
@@ -103,6 +105,10 @@ class Module:
     def is_32_bit(self) -> bool:
         return self.target is not None and family(self.target.triple) == "arm"
 
+    @functools.cached_property
+    def is_x86(self) -> bool:
+        return self.target is not None and family(self.target.triple) == "x86_64"
+
     def string_constant(self, text: str) -> Value:
         return self.bytes_constant(text.replace("\0", "?").encode(errors="backslashreplace") + b"\0")
 
@@ -130,6 +136,8 @@ class _Region:
 
     floor: int
     """The depth of the innermost branch. Nothing is hoisted out of a branch, as the other side would pay for it."""
+    is_in_outer_loop: bool = False
+    """Whether the innermost loop around it has other loops inside."""
     lines: list[str] = field(default_factory=list)
     remembered: list[Hashable] = field(default_factory=list)
 
@@ -176,7 +184,7 @@ class Builder:
 
     def here(self, scalar: str, lanes: int, text: str) -> Value:
         """Write an instruction that must run at this very point."""
-        return self._write(scalar, lanes, text, self.depth)
+        return self._write(scalar, lanes, text, len(self._scopes) - 1)
 
     def shared(self, scalar: str, lanes: int, text: str) -> Value:
         """Write an instruction that may not be hoisted, but whose result can be reused, such as a load of an input."""
@@ -186,7 +194,10 @@ class Builder:
         """Write an instruction in the outermost loop that has its operands, unless the same one is there already."""
         if value := self.known.get(text):
             return value
-        depth = max(self._scopes[-1].floor, *[operand.depth for operand in operands])
+        depth = self._scopes[-1].floor
+        for operand in operands:
+            if operand.depth > depth:
+                depth = operand.depth
         return self.remember(text, self._write(scalar, lanes, text, depth))
 
     def _write(self, scalar: str, lanes: int, text: str, depth: int) -> Value:
@@ -225,7 +236,8 @@ class Builder:
         return [self.splat(value, lanes) for value in values] if lanes else list(values)
 
     def binary(self, op: str, a: Value, b: Value) -> Value:
-        a, b = self.widen(a, b)
+        if a.lanes != b.lanes:
+            a, b = self.widen(a, b)
         return self.pure("i1" if "cmp" in op else a.scalar, a.lanes, f"{op} {a}, {b.ref}", a, b)
 
     def fold(self, op: str, values: Iterable[Value]) -> Value:
@@ -278,6 +290,16 @@ class Builder:
         text = f"getelementptr {element}, {pointer}, {count}"
         return self.pure("ptr", pointer.lanes or count.lanes, text, pointer, count)
 
+    def opaque_if_outer(self, pointer: Value) -> Value:
+        """The same address, which LLVM cannot see into if an outer loop works it out.
+
+        LLVM reduces the strength of innermost loops alone, but it would spend much of its time on these as well. On
+        x86 the code is as fast without that. ARM's addressing depends on it more, so there the address stays as it is.
+        """
+        if not self._scopes[pointer.depth].is_in_outer_loop or pointer.lanes or not self.module.is_x86:
+            return pointer
+        return self.pure("ptr", 0, f"freeze {pointer}", pointer)
+
     def slots(self, count: int) -> Value:
         """Allocate an array of 8-byte slots on the stack."""
         return self.alloca(f"[{count} x i64]", 8)
@@ -299,8 +321,7 @@ class Builder:
         return array
 
     @contextlib.contextmanager
-    def _nested(self, before: list[str], after: list[str], *, is_branch: bool) -> Iterator[None]:
-        scope = _Region(self.depth + 1 if is_branch else self._scopes[-1].floor)
+    def _nested(self, before: list[str], after: list[str], scope: _Region) -> Iterator[None]:
         self._scopes.append(scope)
         yield
         self._scopes.pop()
@@ -310,12 +331,19 @@ class Builder:
 
     @contextlib.contextmanager
     def loop(
-        self, begin: Value, end: Value, *, may_be_empty: bool, is_narrow: bool = False, trips: int = 32
+        self,
+        begin: Value,
+        end: Value,
+        *,
+        may_be_empty: bool,
+        is_narrow: bool = False,
+        trips: int = 32,
+        is_outer: bool = False,
     ) -> Iterator[Value]:
         """Open a loop from `begin` to `end`, and give its counter.
 
         A narrow loop counts in 32 bits, which `end` must fit. `trips` is an estimate of the number of iterations, which
-        tells LLVM which loops need registers most.
+        tells LLVM which loops need registers most. An outer loop is one that has others inside.
         """
         n = next(self._numbers)
         type_ = "i32" if is_narrow else "i64"
@@ -329,7 +357,7 @@ class Builder:
         after = [f"br label %latch{n}", f"latch{n}:", f"%next{n} = add nuw nsw {type_} %i{n}, 1"]
         after.append(f"%more{n} = icmp ne {type_} %next{n}, {end.ref}")
         after.append(f"br i1 %more{n}, label %loop{n}, label %done{n}{_branch_weights(min(max(trips - 1, 1), 1000))}")
-        with self._nested(before, [*after, f"done{n}:"], is_branch=False):
+        with self._nested(before, [*after, f"done{n}:"], _Region(self._scopes[-1].floor, is_outer)):
             position = Value(type_, f"%i{n}", 0, self.depth)
             self._loops.append(n)
             yield self.convert("zext", position, "i64") if is_narrow else position
@@ -344,7 +372,10 @@ class Builder:
         """Write an if-else. `then` and `otherwise` are called to write its two sides."""
         n = next(self._numbers)
         join = f"br label %join{n}"
-        with self._nested([f"br {condition}, label %then{n}, label %else{n}", f"then{n}:"], [join], is_branch=True):
+        with self._nested([f"br {condition}, label %then{n}, label %else{n}", f"then{n}:"], [join], self._side()):
             then()
-        with self._nested([f"else{n}:"], [join, f"join{n}:"], is_branch=True):
+        with self._nested([f"else{n}:"], [join, f"join{n}:"], self._side()):
             otherwise()
+
+    def _side(self) -> _Region:
+        return _Region(self.depth + 1, self._scopes[-1].is_in_outer_loop)

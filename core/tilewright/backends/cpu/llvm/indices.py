@@ -57,9 +57,13 @@ class Indices:
 
     def advance(self, pointer: Value, buffer: Buffer, terms: Terms, const: int, check: RangeCheck) -> Value:
         """Move a pointer into `buffer` by the sum of `terms` and `const` elements."""
-        for count in (*self._terms(terms, check), i64(const)):
-            pointer = self.code.offset(pointer, memory_type(buffer.dtype), count)
-        return pointer
+        code = self.code
+        element = memory_type(buffer.dtype)
+        for count in self._terms(terms, check):
+            pointer = code.offset(pointer, element, count)
+            if buffer.scope != "local":  # LLVM must still know that these alias nothing else.
+                pointer = code.opaque_if_outer(pointer)
+        return code.offset(pointer, element, i64(const))
 
     def _terms(self, terms: Terms, check: RangeCheck) -> list[Value]:
         """The value of each term. Scalars come first, outermost loop first, and then vectors."""

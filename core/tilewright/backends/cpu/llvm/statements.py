@@ -81,7 +81,10 @@ class _FunctionEmitter:
     def _loop(self, loop: For, begin: Value, end: Value, may_be_empty: bool) -> None:
         is_narrow = self.code.module.is_32_bit and loop.var.hi < 2**31 - 1
         trips = typical(loop.var.extent)
-        with self.code.loop(begin, end, may_be_empty=may_be_empty, is_narrow=is_narrow, trips=trips) as position:
+        is_outer = any(isinstance(statement, For) for statement in flat.statements(loop.body))
+        with self.code.loop(
+            begin, end, may_be_empty=may_be_empty, is_narrow=is_narrow, trips=trips, is_outer=is_outer
+        ) as position:
             self.code.remember(loop.var, position)
             self.body(loop.body)
 
