@@ -161,10 +161,11 @@ class ProductKnobs:
         if isinstance(self.rows, int):
             return min(fitting, key=lambda tile: self._cycles(*tile))
         few = replace(self, rows=_MOST_ROWS)
+        for_few = {vectors: few._cycles(*few._best_tile([vectors])) for vectors in {tile[1] for tile in fitting}}
 
         def cycles_for_many_and_few(tile: tuple[int, int]) -> tuple[float, float]:
             """The variants must share the panels, so a tie goes to the width that suits them."""
-            return round(self._cycles(*tile), 6), few._cycles(*few._best_tile([tile[1]]))
+            return round(self._cycles(*tile), 6), for_few[tile[1]]
 
         return min(fitting, key=cycles_for_many_and_few)
 
