@@ -51,6 +51,7 @@ bench: .venv/.tox
 	$(RUN) run-costs -- $(call record,run-costs)
 	$(RUN) operator-sweep -- $(call record,operator-sweep)
 	$(RUN) state -- $(call record,state)
+	$(RUN) fine-tunes -- $(FILES) $(call record,fine-tunes)
 	$(RUN) import-time -- $(call record,import-time)
 
 bench-families: .venv/.tox

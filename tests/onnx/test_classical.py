@@ -49,6 +49,8 @@ def test_the_steps_of_a_pipeline(target, rng):
         ml("FeatureVectorizer", "x scaled", "joined", inputdimensions=[2, 5]),
         ml("OneHotEncoder", "codes", "hot", cats_int64s=[4, 0, 2]),
         ml("LabelEncoder", "codes", "encoded", keys_int64s=[3, 1, 0], values_floats=[0.5, 7.0, 2.0], default_float=9.0),
+        ml("LabelEncoder", "codes", "narrow", keys_int64s=[2], values_int64s=[8]),
+        ml("LabelEncoder", "codes", "sparse", keys_int64s=[10**9, 1, -(2**63)], values_int64s=[4, 5, 6]),
         ml("LabelEncoder", "gaps", "decoded", keys_floats=[np.nan, -1.0], values_int64s=[5, 6]),
         ml("LinearRegressor", "x", "one_target", **linear(1), post_transform="LOGISTIC"),
         ml("LinearRegressor", "x", "targets", **linear(2), targets=2, post_transform="LOGISTIC"),

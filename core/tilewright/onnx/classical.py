@@ -19,6 +19,9 @@ from tilewright.ops.elementwise import converted
 from tilewright.ops.ragged import only_if
 from tilewright.ops.sorting import find
 
+_MOST_GAPS = 1024
+_MOST_GAPS_PER_KEY = 8
+
 
 @dataclass(frozen=True, eq=False)
 class ClassScores(Container):
@@ -114,7 +117,24 @@ def _label_encoder(node: Node) -> Tensor:
         default = ops.reshape(node.scope.shared.weights.constant(stored, "default"), [])
     order = constant(np.argsort(evaluate([keys])[0], kind="stable"))
     outcomes = ops.concat([ops.take(values, order), ops.reshape(default, [1])])
-    return ops.take(outcomes, find(node[0], ops.take(keys, order)))
+    sorted_keys = ops.take(keys, order)
+    labels = node[0]
+    if (span := _dense_span(sorted_keys)) is None or labels.dtype is not keys.dtype:
+        return ops.take(outcomes, find(labels, sorted_keys))
+    # Each label of the span is searched for while compiling. Its two ends are no keys, so they stand for all others.
+    table = ops.take(outcomes, find(ops.arange(span.start, span.stop, dtype=keys.dtype), sorted_keys))
+    return ops.take(table, ops.subtract(ops.minimum(ops.maximum(labels, span.start), span.stop - 1), span.start))
+
+
+def _dense_span(sorted_keys: Tensor) -> range | None:
+    """From just below the least integer key to just above the greatest, if a table of that length is small."""
+    if sorted_keys.dtype is not DType.INT64 or sorted_keys.shape == (0,):
+        return None
+    (keys,) = evaluate([sorted_keys])
+    low = int(keys[0]) - 1
+    high = int(keys[-1]) + 1
+    is_small = high - low < _MOST_GAPS + _MOST_GAPS_PER_KEY * keys.size and max(-low, high) < 2**62
+    return range(low, high + 1) if is_small else None
 
 
 @converts("ai.onnx.ml.LinearRegressor")

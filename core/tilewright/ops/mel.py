@@ -18,24 +18,24 @@ def mel_weights(bands: Size, length: Size, rate: Tensor, lowest: Tensor, highest
 
     The sampling `rate` and the `lowest` and `highest` frequencies are scalars. Corners are placed in float64.
     """
+    wide = DType.FLOAT64 if dtype is DType.FLOAT64 else DType.FLOAT32
 
     def corner(number: Index) -> Expr:
         """The frequency bin at which one band has its peak, the band before it ends, and the band after it starts."""
         low, high = (expr.function("log", 1 + x[()].astype(DType.FLOAT64) / _CORNER_HERTZ) for x in (lowest, highest))
         mel = low + (high - low) * number.astype(DType.FLOAT64) / as_index(bands + 2).astype(DType.FLOAT64)
         hertz = where(number < 1, lowest[()].astype(DType.FLOAT64), (expr.function("exp", mel) - 1) * _CORNER_HERTZ)
-        return expr.function(
-            "floor", hertz * as_index(length + 1).astype(DType.FLOAT64) / rate[()].astype(DType.FLOAT64)
-        )
+        place = hertz * as_index(length + 1).astype(DType.FLOAT64) / rate[()].astype(DType.FLOAT64)
+        return expr.function("floor", place).astype(wide)
 
     corners = compute([bands + 2], corner, name="mel_corners")
 
     def element(row: Index, band: Index) -> Expr:
-        at = row.astype(DType.FLOAT64)
+        at = row.astype(wide)
         start, peak, end = (corners[band + n] for n in range(3))
-        rising = where(at > start, (at - start) / (peak - start), 0)
-        falling = where(at < end, (end - at) / (end - peak), 0)
-        return where(equal(at, peak), 1, where(at < peak, rising, falling)).astype(dtype)
+        distance = where(at < peak, at - start, end - at)
+        slope = where(distance > 0, distance / where(at < peak, peak - start, end - peak), 0)
+        return where(equal(at, peak), 1, slope).astype(dtype)
 
     check = require(as_index(length) >= 0, f"mel_weights: the length of the transform cannot be {length}")
     return compute([as_index(length) // 2 + 1, bands], element, name="mel_weights", checks=[check])
