@@ -143,6 +143,13 @@ def run_onnxruntime(model, feeds):
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
 
 
+def standard_converters():
+    """The converters without those of ONNX Runtime's own operators, which are loaded only when a model needs them."""
+    from tilewright.onnx import CONVERTERS
+
+    return {op: each for op, each in CONVERTERS.items() if ".microsoft." not in f"{each.__module__} .{op}"}
+
+
 def run_python(script, *arguments, **options):
     command = [sys.executable, "-c", textwrap.dedent(script), *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)

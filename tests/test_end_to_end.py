@@ -26,7 +26,10 @@ def test_minilm_at_any_size_from_one_compile(target, rng):
     for feeds, message in [
         ({**good, "input_ids": good["input_ids"] + 30522}, "an index in 'input_ids' is out of range .* size is 30522"),
         (tokens(rng, 1, 513), r"sequence_length can be at most 512 \(sequence_length = 513 from axis 1 of 'input_ids'"),
-        ({**good, "attention_mask": np.ones((2, 6), int)}, "'attention_mask' .* axis 1 should be 5 .* of 'input_ids'"),
+        (
+            {**good, "attention_mask": np.ones((2, 6), int)},
+            "5 from axis 1 of 'input_ids', .* 6 from axis 1 of 'attention_mask'",
+        ),
     ]:
         with pytest.raises(tw.Error, match=message):
             model.run(feeds)

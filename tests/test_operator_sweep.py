@@ -7,14 +7,14 @@ from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 import operator_sweep
 from operator_cases import cases
 from operator_sweep import Timing
-from tilewright.onnx import CONVERTERS
+from support import standard_converters
 from tilewright.onnx.functions import EXPANDED
 
 
 def test_each_operator_that_both_engines_run_has_a_case():
     kernels = [each for each in get_all_opkernel_def() if each.provider == "CPUExecutionProvider"]
     theirs = {f"{each.domain}.{each.op_name}".lstrip(".") for each in kernels if each.domain in ("", "ai.onnx.ml")}
-    left_out = theirs.intersection({*CONVERTERS, *EXPANDED}) - {case.op for case in cases()}
+    left_out = theirs.intersection({*standard_converters(), *EXPANDED}) - {case.op for case in cases()}
     steering = {"If", "Loop", "Scan", "ai.onnx.ml.ZipMap"}
     assert {op for op in left_out - steering if "Sequence" not in op and "Optional" not in op} == set()
 

@@ -10,8 +10,7 @@ from onnx.numpy_helper import from_array
 
 import tilewright as tw
 from node_tests import node_tests
-from support import assert_close, onnx_model, pick, random_array, run_onnxruntime
-from tilewright.onnx import CONVERTERS
+from support import assert_close, onnx_model, pick, random_array, run_onnxruntime, standard_converters
 from tilewright.onnx.functions import EXPANDED, op_name
 
 
@@ -238,11 +237,6 @@ CASES = [
 @pytest.mark.parametrize(("op", "feeds", "options"), CASES, ids=[case[0] for case in CASES])
 def test_operator(op, feeds, options):
     check(op, feeds, **options)
-
-
-def standard_converters():
-    """The converters without those of ONNX Runtime's own operators, which have their own tests and page."""
-    return {op: each for op, each in CONVERTERS.items() if ".microsoft." not in each.__module__}
 
 
 def test_every_operator_has_a_case_here_or_in_onnx():

@@ -72,12 +72,12 @@ def test_a_compile_stops_no_other_request_and_is_done_once(rng, monkeypatch):
     compiled.run(old)
     started, may_finish, compile_graph, held_up = threading.Event(), threading.Event(), cached.compiled, []
 
-    def slowly(graph, *others):
+    def slowly(graph, *others, **options):
         if "y" in graph.outputs and graph.outputs["y"].ndim == 3:
             held_up.append(graph)
             started.set()
             assert may_finish.wait(60)
-        return compile_graph(graph, *others)
+        return compile_graph(graph, *others, **options)
 
     monkeypatch.setattr(cached, "compiled", slowly)
     monkeypatch.setenv("TILEWRIGHT_CACHE_MB", "0")
