@@ -149,8 +149,12 @@ def integer_product(product: Tensor, match: Match) -> tuple[Tensor, Tensor | Non
         sums = ops.subtract(sums, ops.multiply(ops.cast(x.zero, DType.INT32), totals))
     if not _is_zero(w.zero):
         one_filter = [1 if axis == filter_axis else size for axis, size in enumerate(w.values.shape)]
-        totals = call.apply([data, constant(np.ones(one_filter, np.int8))], **attrs)
-        sums = ops.subtract(sums, ops.multiply(totals, by_filter(ops.cast(w.zero, DType.INT32))))
+        if volume(w.zero.shape) == 1:  # As a filter, it is not written into the kernel, so layers can share that.
+            excess = call.apply([data, constant(np.full(one_filter, value_of(w.zero).item(), np.int8))], **attrs)
+        else:
+            totals = call.apply([data, constant(np.ones(one_filter, np.int8))], **attrs)
+            excess = ops.multiply(totals, by_filter(ops.cast(w.zero, DType.INT32)))
+        sums = ops.subtract(sums, excess)
     return sums, None if x.scale is None or w.scale is None else ops.multiply(x.scale, by_filter(w.scale))
 
 

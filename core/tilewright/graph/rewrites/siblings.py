@@ -21,6 +21,8 @@ from tilewright.ops.definition import same_attributes
 _NEUTRAL = {"multiply": 1.0, "divide": 1.0, "add": -0.0}
 """For steps that only some of the products have: the operand that leaves every float as it is."""
 _LONGEST_EPILOGUE = 12
+_MOST_SIBLINGS = 16
+"""The reader of each part needs a kernel of its own for its offset, where readers of whole tensors would share one."""
 
 
 @rewrite("merge_products", Op("dense", Value("x"), Const()))
@@ -34,7 +36,7 @@ def merge_products(match: Match) -> dict[Tensor, Tensor] | None:
     if not is_first_use or not _may_merge(match.result, match) or next(siblings, None) is not match.result:
         return None
     weights = [call_of(product).inputs[1] for product in (match.result, *siblings)]
-    if len(weights) < 2:
+    if not 2 <= len(weights) <= _MOST_SIBLINGS:
         return None
     replacements: dict[Tensor, Tensor] = {}
     for products in _joint_uses(weights, match):
