@@ -78,12 +78,19 @@ def add_options(parser: argparse.ArgumentParser, page: Path | None = None) -> No
 
 
 def record(
-    table: Table, args: argparse.Namespace, *, threads: int | None = None, packages: Sequence[str] = (), part: str = ""
+    table: Table,
+    args: argparse.Namespace,
+    *,
+    threads: int | None = None,
+    packages: Sequence[str] = (),
+    others: Sequence[str] = (),
+    part: str = "",
 ) -> None:
     """Write the table to the place that `--record` names, if that option was given.
 
-    The versions of `packages` are noted under it. A benchmark's second table names a `part`. That table is written
-    to the place `NAME-PART`, and only if the page has such a place.
+    The versions of `packages` are noted under it, and so are `others`, which name the versions of packages in another
+    environment. A benchmark's second table names a `part`. That table is written to the place `NAME-PART`, and
+    only if the page has such a place.
     """
     name = f"{args.record}-{part}" if part else args.record
     if args.record is None or (part and name not in names(args.page)):
@@ -91,8 +98,8 @@ def record(
     facts = [f"Measured on {args.hardware or _this_machine()}"]
     if threads is not None:
         facts.append("on one thread" if threads == 1 else f"on {threads} threads")
-    if packages:
-        versions = (f"{_PACKAGE_TITLES.get(each, each)} {importlib.metadata.version(each)}" for each in packages)
+    versions = [f"{_PACKAGE_TITLES.get(each, each)} {importlib.metadata.version(each)}" for each in packages]
+    if versions := [*versions, *others]:
         facts.append(f"with {' and '.join(versions)}")
     if commit := _commit():
         facts.append(f"at commit {commit}")

@@ -45,10 +45,10 @@ def table_of(*rows):
 def test_recording_replaces_one_table_and_names_the_machine(page):
     args = options("--record", "first", "--hardware", "an abacus")
     tables.record(table_of(("stale", 9)), args)
-    tables.record(table_of(("a", 1), ("b", "")), args, threads=1)
+    tables.record(table_of(("a", 1), ("b", "")), args, threads=1, others=["beads 2"])
     assert tables.read("first") == [{"Model": "a", "Time": "1"}, {"Model": "b", "Time": ""}]
     text = page.read_text()
-    assert "Measured on an abacus, on one thread." in text
+    assert "Measured on an abacus, on one thread, with beads 2." in text
     assert text.startswith("Before.\n")
     assert text.endswith(PAGE[PAGE.index("Between.") :])
 

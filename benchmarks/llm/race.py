@@ -196,11 +196,12 @@ def main() -> None:
     probe = Probe(args.threads)
     for name in args.models:
         race(ENTRIES[name], args, probe, results)
-    versions = peers_versions(args.peers)
-    for part, table in results.by_part().items():
+    for table in results.by_part().values():
         print()
         table.show()
-        tables.record(table, args, threads=args.threads, packages=versions, part=part)
+    versions = peers_versions(args.peers)
+    for part, table in results.by_part().items():
+        tables.record(table, args, threads=args.threads, others=versions, part=part)
 
 
 if __name__ == "__main__":
