@@ -80,8 +80,13 @@ def test_the_race_compares_with_the_faster_peer(page):
     assert [row["Speed"][:-1] for row in tables.read("first")] == ["2.00", "8.00", "4.00"]
 
 
-def test_each_table_of_the_page_has_one_place_and_the_makefile_records_only_those():
-    names = tables.names()
-    assert len(set(names)) == len(names) == len(re.findall(r"^\| ---", tables.PAGE.read_text(), re.MULTILINE))
-    assert all(tables.read(name) for name in names)
-    assert set(re.findall(r"call record,([\w-]+)", (ROOT / "Makefile").read_text())) <= set(names)
+def test_every_table_of_the_performance_page_is_a_measured_one():
+    assert len(tables.names()) == len(re.findall(r"^\| ---", tables.PAGE.read_text(), re.MULTILINE))
+
+
+def test_each_measured_table_has_one_place_in_the_docs_and_the_makefile_records_only_those():
+    places = [(name, page) for page in (ROOT / "docs").glob("*.md") for name in tables.names(page)]
+    names = {name for name, _ in places}
+    assert len(names) == len(places)
+    assert all(tables.read(name, page) for name, page in places)
+    assert set(re.findall(r"call record,([\w-]+)", (ROOT / "Makefile").read_text())) <= names
